@@ -1,0 +1,81 @@
+"""The CPU engine."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from tilewright import reference
+from tilewright.cpu.candidates import CANDIDATES
+from tilewright.cpu.context import Context
+from tilewright.cpu.machine import Caches, Machine, chosen_target, host_caches
+from tilewright.cpu.pool import pool
+from tilewright.errors import ArgumentError
+from tilewright.language.target import Target
+from tilewright.operations.operation import Operation
+from tilewright.runtime.engine import Engine
+from tilewright.runtime.plan import Declined, Proposal
+from tilewright.runtime.routine import Prepared, Routine
+
+
+class ReferenceRoutine(Routine):
+    """The NumPy definition, as the last candidate."""
+
+    def __init__(self, operation: Operation) -> None:
+        self._operation = operation
+
+    def run(self, *arrays: Any) -> None:
+        count = len(self._operation.inputs)
+        inputs = [a._snapshot if isinstance(a, Prepared) else a for a in arrays[:count]]
+        if not any(output.size for output in arrays[count:]):
+            return
+        results = reference.evaluate(self._operation, *inputs)
+        with np.errstate(all="ignore"):
+            for output, result in zip(arrays[count:], results, strict=True):
+                output[...] = result
+
+
+class CpuEngine(Engine):
+    """Plans for this processor, or for the target and the cache sizes that it is given."""
+
+    name = "cpu"
+
+    def __init__(self, target: Target | None = None, caches: Caches | None = None) -> None:
+        self._given_target, self._given_caches = target, caches
+
+    @cached_property
+    def target(self) -> Target | None:
+        """None where no code can be generated."""
+        try:
+            target = self._given_target or chosen_target()
+            pool.start()
+        except ArgumentError:
+            raise
+        except (ImportError, OSError, RuntimeError) as error:
+            message = f"Tilewright cannot generate code here, and will use slow NumPy code: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return None
+        return target
+
+    def propose(
+        self, operation: Operation, constant: frozenset[str]
+    ) -> Iterator[Proposal | Declined]:
+        definition = Proposal("reference", math.inf, partial(ReferenceRoutine, operation))
+        is_empty = any(
+            not s.size for s in (*operation.inputs.values(), *operation.outputs.values())
+        )
+        if is_empty or operation.algorithm == "reference" or self.target is None:
+            # With no kernel to run, the definition stands in for whichever algorithm is asked for.
+            asked = "reference" if operation.algorithm == "auto" else operation.algorithm
+            yield replace(definition, algorithm=asked)
+            return
+        yield replace(definition, algorithm="reference")
+        machine = Machine(self.target, self._given_caches or host_caches(), pool.threads)
+        for candidate in CANDIDATES.get(type(operation), ()):
+            yield from candidate(operation, Context(machine, constant, self))

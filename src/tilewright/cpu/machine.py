@@ -1,0 +1,70 @@
+"""What planning knows of the processor."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from tilewright.language.target import TARGETS, Target, host_targets
+from tilewright.operations.parameters import choice
+
+
+class Caches(NamedTuple):
+    """Sizes in bytes. The defaults are modest enough for a system that does not tell."""
+
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+    l3: int = 8 << 20
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: Target
+    caches: Caches
+    threads: int
+
+
+def chosen_target() -> Target:
+    """The widest target that the processor has and TILEWRIGHT_ISA allows."""
+    targets = host_targets()
+    if not (cap := os.environ.get("TILEWRIGHT_ISA", "").strip().lower()):
+        return targets[0]
+    widest = TARGETS[choice("TILEWRIGHT_ISA", cap, TARGETS)].vector_bytes
+    return next(target for target in targets if target.vector_bytes <= widest)
+
+
+@cache
+def host_caches() -> Caches:
+    sizes = _darwin_caches() if sys.platform == "darwin" else _linux_caches()
+    return Caches(*(sizes.get(level) or usual for level, usual in enumerate(Caches(), start=1)))
+
+
+def _linux_caches() -> dict[int, int]:
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with suppress(OSError, ValueError):
+            kind, level, size = ((folder / name).read_bytes() for name in ("type", "level", "size"))
+            if not kind.startswith(b"Instruction"):
+                sizes[int(level)] = int(size.strip().removesuffix(b"K")) << 10
+    return sizes
+
+
+def _darwin_caches() -> dict[int, int]:
+    def read(name: str) -> int:
+        value, length = ctypes.c_int64(), ctypes.c_size_t(8)
+        query = ctypes.CDLL(None).sysctlbyname
+        query(name.encode(), ctypes.byref(value), ctypes.byref(length), None, ctypes.c_size_t(0))
+        return value.value
+
+    sharers = read("hw.perflevel0.cpusperl2") or 1
+    return {
+        1: read("hw.l1dcachesize"),
+        2: read("hw.l2cachesize") // sharers,
+        3: read("hw.l3cachesize"),
+    }

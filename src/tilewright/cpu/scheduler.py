@@ -1,0 +1,241 @@
+"""The native code that runs a program: the launcher, the workers and the sharing of tasks.
+
+It needs only CPython's own buffer and lock functions. All records are arrays of int64 words.
+
+A caller offers its job to each idle worker, through that worker's seat, and starts on the job at
+once. It withdraws the offers that nobody took, so a busy, sleeping or missing worker costs only
+speed, and any number of callers may share the pool.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum, auto
+
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.module import I32, I64
+from tilewright.language.values import Int, Value, minimum, select
+
+RECORD_WORDS = 16  # two cache lines, since processors fetch them in pairs
+RECORD_BYTES = 8 * RECORD_WORDS
+MOST_ARRAYS = 32
+EXPORTS = ("launch", "serve", "idle")
+IMPORTS = (
+    "PyObject_GetBuffer",
+    "PyBuffer_Release",
+    "PyEval_SaveThread",
+    "PyEval_RestoreThread",
+    "PyLong_AsVoidPtr",
+    "PyBool_FromLong",
+    "PyThread_acquire_lock",
+    "PyThread_acquire_lock_timed",
+    "PyThread_release_lock",
+)
+
+
+class Record(IntEnum):
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
+        return count
+
+
+class Pool(Record):
+    """The head of the pool's state. Seat t is record t; the caller, thread 0, needs none."""
+
+    THREADS = auto()
+    SPINS = auto()
+    FLUSH_DENORMALS = auto()
+    NAP_LOCK = auto()  # always held, so that waiting for it with a time limit is a short sleep
+
+
+class Seat(Record):
+    JOB = auto()  # 0, the address of a job on offer, or that address + 1 once taken
+    ASLEEP = auto()
+    LOCK = auto()
+    THREAD = auto()
+
+
+class Header(Record):
+    """The head of a program. Its steps follow."""
+
+    STEPS = auto()
+    SHARED_BYTES = auto()
+    LOCAL_BYTES = auto()
+
+
+class Step(Record):
+    FUNCTION = auto()
+    TASKS = auto()
+    ARGUMENTS = auto()  # where they start in the program
+
+
+class Job(Record):
+    """The head of a call's scratch. Each thread's own part starts with a record for its counter."""
+
+    ALARM = auto()  # a kernel sets it to make the launcher return True
+    FUNCTION = auto()
+    ARGUMENTS = auto()
+    SLOTS = auto()
+    LOCALS = auto()
+    LOCAL_BYTES = auto()
+    THREADS = auto()
+    FLUSH_DENORMALS = auto()
+
+
+_NEXT_TASK, _STOP_TASK = 0, 1
+_BUFFER_WORDS, _BUFFER_LENGTH = 10, 2  # Py_buffer, which starts with the address
+_WITH_STRIDES = 0x18  # PyBUF_STRIDES
+_NAP_MICROSECONDS = 30
+_PATIENCE = 20  # times a worker's spin, before a caller naps
+
+
+def trace(k: Kernel) -> None:
+    with k.function("drain", 2) as (job, thread):
+        _drain(k, Pointer.at(job, I64), thread)
+    with k.function("serve", 1) as (seat,):
+        _serve(k, Pointer.at(seat, I64))
+    with k.function("idle", 1) as (spins,), k.loop(spins):
+        _pause(k)
+    with k.function("launch", 3) as (owner, objects, count):
+        _launch(
+            k, Pointer.at(k.call("PyLong_AsVoidPtr", owner), I64), Pointer.at(objects, I64), count
+        )
+
+
+def _launch(k: Kernel, pool: Pointer, objects: Pointer, count: Value) -> None:
+    """A METH_FASTCALL function of (program, scratch, *arrays). Slot i is the i-th's address."""
+    buffers, slots = k.stack(I64, MOST_ARRAYS * _BUFFER_WORDS), k.stack(I64, MOST_ARRAYS)
+
+    def release(held: Value) -> None:
+        with k.loop(held) as i:
+            k.call("PyBuffer_Release", (buffers + i * _BUFFER_WORDS).address)
+
+    with k.loop(count) as i:
+        buffer = buffers + i * _BUFFER_WORDS
+        status = k.call("PyObject_GetBuffer", objects[i], buffer.address, _WITH_STRIDES, result=I32)
+        with k.when(status < 0):
+            release(i)
+            k.leave(0)
+        slots[i] = buffer[0]
+
+    program, job = Pointer.at(slots[0], I64), Pointer.at(slots[1], I64)
+    shared, local = program[Header.SHARED_BYTES], program[Header.LOCAL_BYTES]
+    threads = minimum(
+        pool[Pool.THREADS], (buffers[_BUFFER_WORDS + _BUFFER_LENGTH] - shared) // local
+    )
+    job[Job.ALARM], job[Job.SLOTS] = 0, slots.address
+    job[Job.LOCALS], job[Job.LOCAL_BYTES] = job.address + shared, local
+    job[Job.FLUSH_DENORMALS] = pool[Pool.FLUSH_DENORMALS]
+
+    python = k.call("PyEval_SaveThread")
+    with k.loop(program[Header.STEPS]) as i:
+        step = program + len(Header) + i * len(Step)
+        job[Job.FUNCTION] = step[Step.FUNCTION]
+        job[Job.ARGUMENTS] = (program + step[Step.ARGUMENTS]).address
+        _share(k, pool, job, step[Step.TASKS], minimum(threads, step[Step.TASKS]))
+    k.call("PyEval_RestoreThread", python)
+    release(count)
+    k.leave(k.call("PyBool_FromLong", job[Job.ALARM]))
+
+
+def _share(k: Kernel, pool: Pointer, job: Pointer, tasks: Value, threads: Value) -> None:
+    """Run one step. Each thread starts on a run of its own, so that neighbours share a cache."""
+    job[Job.THREADS] = threads
+    with k.loop(threads) as t:
+        counter = _local(job, t)
+        counter[_NEXT_TASK], counter[_STOP_TASK] = tasks * t // threads, tasks * (t + 1) // threads
+    with k.loop(1, threads) as t:
+        seat = pool + t * RECORD_WORDS
+        with k.when((seat + Seat.JOB).compare_and_swap(0, job.address)):
+            _wake(k, seat)
+    k.call("drain", job.address, 0)
+    spins = k.variable(_PATIENCE * pool[Pool.SPINS])
+    with k.loop(1, threads) as t:
+        offer = pool + t * RECORD_WORDS + Seat.JOB
+        offer.compare_and_swap(job.address, 0)
+        with k.repeat_while(lambda: offer.atomic_load().equals(job.address + 1)):
+            _pause(k)
+            spins.value -= 1
+            with k.when(spins.value < 0):
+                k.call("PyThread_acquire_lock_timed", pool[Pool.NAP_LOCK], _NAP_MICROSECONDS, 0)
+
+
+def _drain(k: Kernel, job: Pointer, thread: Value) -> None:
+    """Finish this thread's run of tasks, then help with the others'."""
+    threads, scratch = job[Job.THREADS], (_local(job, thread) + RECORD_WORDS).address
+    with _floating_point_mode(k, job[Job.FLUSH_DENORMALS].differs(0)), k.loop(threads) as turn:
+        counter, task = _local(job, (thread + turn) % threads), k.variable(0)
+
+        def claim() -> Value:
+            task.value = (counter + _NEXT_TASK).atomic("add", 1)
+            return task.value < counter[_STOP_TASK]
+
+        with k.repeat_while(claim):
+            k.call(job[Job.FUNCTION], job[Job.ARGUMENTS], job[Job.SLOTS], task.value, scratch)
+
+
+def _serve(k: Kernel, seat: Pointer) -> None:
+    """A worker: spin briefly for a job, then sleep. It never ends."""
+    offer, thread = seat + Seat.JOB, seat[Seat.THREAD]
+    pool = seat + thread * -RECORD_WORDS
+    idle = k.variable(0)
+    with k.repeat_while(lambda: thread > 0):
+        job = offer.atomic_load()
+        for is_offered in k.cases(job.differs(0)):
+            if is_offered:
+                with k.when(offer.compare_and_swap(job, job + 1)):
+                    k.call("drain", job, thread)
+                    offer.atomic("xchg", 0)
+                idle.value = 0
+            else:
+                _pause(k)
+                idle.value += 1
+                with k.when(idle.value > pool[Pool.SPINS]):
+                    _sleep(k, seat)
+                    idle.value = 0
+
+
+def _sleep(k: Kernel, seat: Pointer) -> None:
+    asleep, must_wait = seat + Seat.ASLEEP, k.variable(1)
+    asleep.atomic("xchg", 1)
+    with k.when((seat + Seat.JOB).atomic_load().differs(0)):
+        # If a caller cleared the flag first, its release is on the way and must be consumed.
+        must_wait.value = 1 - asleep.atomic("xchg", 0)
+    with k.when(must_wait.value > 0):
+        k.call("PyThread_acquire_lock", seat[Seat.LOCK], 1)
+
+
+def _wake(k: Kernel, seat: Pointer) -> None:
+    with k.when((seat + Seat.ASLEEP).atomic("xchg", 0) > 0):
+        k.call("PyThread_release_lock", seat[Seat.LOCK])
+
+
+def _local(job: Pointer, thread: Int) -> Pointer:
+    return Pointer.at(job[Job.LOCALS] + job[Job.LOCAL_BYTES] * thread, I64)
+
+
+def _pause(k: Kernel) -> None:
+    if k.target.is_x86:
+        k.module.call("void", "llvm.x86.sse2.pause", [])
+    else:
+        k.module.call("void", "llvm.aarch64.isb", [("i32", "15")])
+
+
+@contextmanager
+def _floating_point_mode(k: Kernel, flush: Value) -> Iterator[None]:
+    """Give every thread the same rounding and denormal mode, and put its own back afterwards."""
+    call = k.module.call
+    if k.target.is_x86:
+        saved, wanted = k.stack(I32, 1), k.stack(I32, 1)
+        wanted[0] = select(flush, k.constant(0x9FC0, I32), 0x1F80)
+        call("void", "llvm.x86.sse.stmxcsr", [("ptr", saved.ir)])
+        call("void", "llvm.x86.sse.ldmxcsr", [("ptr", wanted.ir)])
+        yield
+        call("void", "llvm.x86.sse.ldmxcsr", [("ptr", saved.ir)])
+    else:
+        previous = call("i64", "llvm.aarch64.get.fpcr", [])
+        call("void", "llvm.aarch64.set.fpcr", [("i64", select(flush, k.integer(1 << 24), 0).ir)])
+        yield
+        call("void", "llvm.aarch64.set.fpcr", [("i64", previous)])

@@ -1,0 +1,54 @@
+"""Strided views of memory, as planners describe them and kernels index them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.language.arguments import Fixed
+from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE, Pointer
+from tilewright.language.values import Int
+
+
+def dot(index: Sequence[Int], strides: Sequence[Int]) -> Int:
+    """The offset of an index, which may leave out the last axes."""
+    total: Int = 0
+    for position, stride in zip(index, strides, strict=False):
+        if not any(isinstance(factor, int) and factor == 0 for factor in (position, stride)):
+            total = position * stride + total
+    return total
+
+
+class View(NamedTuple):
+    """A base and a stride for each axis. The extents travel apart, since tasks cut them up."""
+
+    base: Pointer
+    strides: tuple[Int, ...]
+    # The order in which a sweep should nest the axes. Vectors lie along the last.
+    order: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, base: Pointer, strides: Sequence[int], order: Sequence[int]) -> View:
+        """For planners. The order is compiled in, and so is a small stride along the vectors."""
+        return cls(base, tuple(map(int, strides)), tuple(map(Fixed, order))).fixing(order[-1])
+
+    def fixing(self, axis: int) -> View:
+        """For planners: compile in the stride of an axis, if a vector access gains by that."""
+        stride = self.strides[axis]
+        assert isinstance(stride, int)
+        if not 0 <= stride <= LONGEST_SHUFFLED_STRIDE:
+            return self
+        return self._replace(
+            strides=(*self.strides[:axis], Fixed(stride), *self.strides[axis + 1 :])
+        )
+
+    @property
+    def fast(self) -> int:
+        return self.order[-1]
+
+    def at(self, *index: Int) -> Pointer:
+        return self.base + dot(index, self.strides)
+
+    def shifted(self, *index: Int) -> View:
+        """The view whose origin is the given index of this one."""
+        return self._replace(base=self.at(*index))

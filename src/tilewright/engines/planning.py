@@ -1,0 +1,54 @@
+"""From operations to plans and primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from typing import Any
+
+from tilewright.engines.lookup import EngineLike, find_engine
+from tilewright.errors import ArgumentError
+from tilewright.language.bounded import BoundedCache
+from tilewright.operations.operation import Operation
+from tilewright.operations.parameters import choice, show
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.primitive import Primitive
+from tilewright.verbose import report
+
+# By operation, and by the quicker keys that the one-call functions make.
+primitives: BoundedCache[Hashable, Any] = BoundedCache(2048)
+
+
+def plans(
+    operation: Operation, engine: EngineLike = None, constant: Collection[str] = ()
+) -> list[Plan]:
+    """Every way that the engine can compute the operation, cheapest first.
+
+    `constant` names the inputs that you will pass through `prepare`, so that packing them does
+    not count toward a plan's cost.
+    """
+    if not isinstance(operation, Operation):
+        raise ArgumentError(
+            f"only an operation, such as tw.Conv, can be planned: {show(operation)}"
+        )
+    names = constant if isinstance(constant, list | tuple | set | frozenset) else [constant]
+    label = f"{operation.name}: a constant input"
+    checked = frozenset(choice(label, name, operation.inputs) for name in names)
+    return find_engine(engine).plans(operation, checked)
+
+
+def plan(operation: Operation, engine: EngineLike = None, constant: Collection[str] = ()) -> Plan:
+    """The cheapest of `plans`."""
+    best = plans(operation, engine, constant)[0]
+    report(best)
+    return best
+
+
+def primitive_for(
+    operation: Operation, engine: EngineLike = None, constant: tuple[str, ...] = ()
+) -> Primitive:
+    """The compiled cheapest plan, from a bounded cache."""
+    key = (operation, find_engine(engine), constant)
+    primitive: Primitive | None = primitives.get(key)
+    if primitive is None:
+        primitives.put(key, primitive := plan(operation, engine, constant).compile())
+    return primitive

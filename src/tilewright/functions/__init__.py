@@ -1,0 +1,3 @@
+"""The one-call functions. Private: `tilewright` exports them."""
+
+__all__: list[str] = []

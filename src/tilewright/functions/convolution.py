@@ -1,0 +1,135 @@
+"""Convolution, its two gradients and its transpose."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from tilewright.engines.lookup import EngineLike
+from tilewright.functions.dispatch import call
+from tilewright.operations.convolution import (
+    Conv,
+    ConvBackwardData,
+    ConvBackwardWeights,
+    ConvTranspose,
+)
+from tilewright.operations.post_ops import PostOps
+from tilewright.operations.windows import Padding, PerAxis
+
+
+def conv(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    post_ops: PostOps = (),
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    layout: str = "channels_first",
+    weights_layout: str | None = None,
+    algorithm: str = "auto",
+    out: Any = None,
+    engine: EngineLike = None,
+) -> Any:
+    """Slide the filters `w` over `x`. As in every framework, the window is not flipped.
+
+    Args:
+        x: Data with 1 to 3 spatial axes. It decides the type and the memory order of the result.
+        w: The filters.
+        bias: One number for each output channel.
+        post_ops: Steps from `tw.post`, or their names, applied in order after the bias.
+        stride: The distance between windows: one integer, or one per axis.
+        padding: One amount, one per axis, a (before, after) pair per axis, "valid", or "same"
+            for ceil(size / stride) outputs. Negative amounts crop.
+        dilation: The distance between a window's taps.
+        groups: How many independent convolutions the channels are split into.
+        padding_mode: "zeros", or NumPy's "edge", "reflect", "symmetric" or "wrap".
+        layout: "channels_first" for (N, C, ...) data and (O, I/groups, ...) weights,
+            "channels_last" for (N, ..., C) and (..., I/groups, O), or "spatial" for data and
+            weights with neither batch nor channels. Names like "nchw" and "nhwc" work too.
+        weights_layout: "oihw", "hwio" or "ohwi", in place of what `layout` implies.
+        algorithm: "auto", "direct" (exact on small integers), "winograd", "fft" or "reference".
+        out: An array for the result. It may overlap an input.
+        engine: Where to compute.
+    """
+    return call(Conv, locals())
+
+
+def conv_backward_data(
+    dy: ArrayLike,
+    w: ArrayLike,
+    x_shape: Sequence[int],
+    *,
+    post_ops: PostOps = (),
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    layout: str = "channels_first",
+    weights_layout: str | None = None,
+    algorithm: str = "auto",
+    out: Any = None,
+    engine: EngineLike = None,
+) -> Any:
+    """The gradient of `conv` for x, given `dy`, that for its result. This is the exact adjoint.
+
+    `x_shape` is needed since, with a stride, several sizes of x give one size of dy. The keywords
+    are those of the forward call.
+    """
+    return call(ConvBackwardData, locals())
+
+
+def conv_backward_weights(
+    dy: ArrayLike,
+    x: ArrayLike,
+    w_shape: Sequence[int],
+    *,
+    with_bias: bool = False,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    layout: str = "channels_first",
+    weights_layout: str | None = None,
+    algorithm: str = "auto",
+    out: Any = None,
+    engine: EngineLike = None,
+) -> Any:
+    """The gradient of `conv` for w or, `with_bias`, the named pair (dw, dbias).
+
+    The other keywords are those of the forward call.
+    """
+    return call(ConvBackwardWeights, locals())
+
+
+def conv_transpose(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    output_padding: PerAxis = 0,
+    post_ops: PostOps = (),
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    layout: str = "channels_first",
+    weights_layout: str | None = None,
+    algorithm: str = "auto",
+    out: Any = None,
+    engine: EngineLike = None,
+) -> Any:
+    """The adjoint of the `conv` that has these weights and keywords, plus a bias.
+
+    Each axis of the result has the least size that `conv` would turn into that of x, plus
+    `output_padding`. With padding="same" it has size * stride.
+    """
+    return call(ConvTranspose, locals())

@@ -1,0 +1,99 @@
+"""The path from a function's arguments to a primitive. A repeated call builds no operation."""
+
+from __future__ import annotations
+
+import marshal
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.engines.lookup import EngineLike, find_engine
+from tilewright.engines.planning import primitive_for, primitives
+from tilewright.operations.intake import Array, as_array
+from tilewright.operations.operation import Operation
+from tilewright.operations.post_ops import PostOp, as_post_ops, operand_name
+from tilewright.operations.specs import spec_of
+from tilewright.runtime.arrays import lies_as
+from tilewright.runtime.primitive import Primitive, writable
+
+
+class _Known(NamedTuple):
+    primitive: Primitive
+    takes_arrays_as_they_are: bool
+
+
+def call(kind: type[Operation], options: dict[str, Any]) -> Any:
+    """Run a function, given its `locals()`: the operation's parameters and `engine`."""
+    engine, out = options.pop("engine"), options.pop("out")
+    arrays: dict[str, Array] = {}
+    for name in kind._arrays:
+        if (array := options[name]) is not None:
+            del options[name]
+            is_plain = type(array) is np.ndarray
+            arrays[name] = array if is_plain else as_array(f"{kind.name}: {name}", array)
+    steps = options.get("post_ops", ())
+    if type(steps) is not tuple or steps:
+        options["post_ops"] = _take_operands(kind, steps, arrays)
+    targets = () if out is None else _targets(kind, out)
+
+    key: list[object] = [kind, engine if engine is None else find_engine(engine), *arrays]
+    for array in (*arrays.values(), *targets):
+        key += (None,) if array is None else (array.shape, array.strides, array.dtype)
+    try:  # unlike a tuple, this tells 1 from 1.0 and True, and takes lists
+        key.append(marshal.dumps([*options.values()], 2))
+    except ValueError:
+        key.append(None)
+
+    known = primitives.get(tuple(key))
+    if known is None:
+        known = _learn(kind, options, arrays, targets, engine)
+        if _is_plain(list(options.values())):  # marshal reduces NumPy's values to bare bytes
+            primitives.put(tuple(key), known)
+    primitive, takes_arrays_as_they_are = known
+    if takes_arrays_as_they_are and out is None:
+        return primitive._run(arrays.values())
+    return primitive(*[arrays[name] for name in primitive.operation.inputs], out=out)
+
+
+def _take_operands(kind: type[Operation], given: Any, arrays: dict[str, Array]) -> list[Any]:
+    """Move the post-ops' arrays to `arrays`, and return the rest as plain data."""
+    steps = as_post_ops(kind.name, given)
+    for position, step in enumerate(steps):
+        if step.operand is not None:
+            name = operand_name(position)
+            arrays[name] = as_array(f"{kind.name}: {name}", step.operand)
+    return [(step.kind, step.numbers) for step in steps]
+
+
+def _targets(kind: type[Operation], out: Any) -> tuple[Array | None, ...]:
+    entries = out if isinstance(out, tuple) else (out,)
+    return tuple(None if e is None else writable(f"{kind.name}: out", e) for e in entries)
+
+
+def _learn(
+    kind: type[Operation],
+    options: dict[str, Any],
+    arrays: dict[str, Array],
+    targets: tuple[Array | None, ...],
+    engine: EngineLike,
+) -> _Known:
+    specs = {name: spec_of(f"{kind.name}: {name}", array) for name, array in arrays.items()}
+    arguments = options | {name: specs[name] for name in kind._arrays if name in specs}
+    if "post_ops" in options:
+        arguments["post_ops"] = [
+            PostOp(name, numbers, specs.get(operand_name(i)))
+            for i, (name, numbers) in enumerate(options["post_ops"])
+        ]
+    if targets:
+        outs = [None if t is None else spec_of(f"{kind.name}: out", t) for t in targets]
+        arguments["out"] = tuple(outs)
+    primitive = primitive_for(kind(**arguments), engine)
+    inputs = primitive.operation.inputs
+    fit = list(inputs) == list(arrays) and all(map(lies_as, arrays.values(), inputs.values()))
+    return _Known(primitive, fit)
+
+
+def _is_plain(value: object, depth: int = 5) -> bool:
+    if type(value) is tuple or type(value) is list:
+        return depth > 0 and all(_is_plain(item, depth - 1) for item in value)
+    return value is None or type(value) in (bool, int, float, str)

@@ -1,0 +1,84 @@
+"""Splits a kernel's arguments into what is compiled in and what is passed at run time.
+
+Arguments are trees of tuples and named tuples. Their leaves:
+
+- `int`, `float` and `Address` are passed at run time. The kernel sees an int64 value, a float64
+  value and a pointer, so a new size, stride or number needs no new code.
+- Everything else (`Fixed`, `bool`, `str`, `None`, types, frozen dataclasses) is compiled in, and
+  so is part of the kernel's key. Its `repr` must tell it from every other such value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tilewright.language.memory import Pointer
+from tilewright.language.module import F64, I64, DType
+from tilewright.language.values import Int
+
+
+class Fixed(int):
+    """An integer argument that is compiled into the kernel."""
+
+
+class Address(Pointer):
+    """A place in a named region of memory. It stands in for a pointer while a plan is made."""
+
+    __slots__ = ("offset", "region")
+
+    def __init__(self, region: Any, dtype: DType, offset: int = 0) -> None:
+        self.region, self.dtype, self.offset = region, dtype, offset  # the offset is in bytes
+
+    def __add__(self, offset: Int) -> Address:
+        assert isinstance(offset, int)
+        return Address(self.region, self.dtype, self.offset + offset * self.dtype.itemsize)
+
+    def cast(self, dtype: DType) -> Address:
+        return Address(self.region, dtype, self.offset)
+
+    def __repr__(self) -> str:
+        return f"Address({self.region!r}, {self.dtype}, {self.offset})"
+
+
+class Hole(NamedTuple):
+    """Where a run-time leaf stood."""
+
+    dtype: DType
+    is_pointer: bool = False
+
+
+class _Branch(NamedTuple):
+    kind: type[tuple[Any, ...]]
+    children: tuple[Hashable, ...]
+
+
+Leaf: TypeAlias = int | float | Address
+_INTEGER, _FLOAT = Hole(I64), Hole(F64)
+
+
+def split(tree: object, leaves: list[Leaf]) -> Hashable:
+    """Append the run-time leaves to `leaves`, and return the skeleton that is left."""
+    if isinstance(tree, np.number):
+        tree = tree.item()
+    if type(tree) is int or type(tree) is float:
+        leaves.append(tree)
+        return _INTEGER if type(tree) is int else _FLOAT
+    if isinstance(tree, tuple):
+        return _Branch(type(tree), tuple([split(child, leaves) for child in tree]))
+    if isinstance(tree, Address):
+        leaves.append(tree)
+        return Hole(tree.dtype, is_pointer=True)
+    return tree
+
+
+def fill(skeleton: Hashable, supply: Callable[[Hole], object]) -> Any:
+    """The tree again, with what `supply` gives for each hole in turn."""
+    if isinstance(skeleton, Hole):
+        return supply(skeleton)
+    if isinstance(skeleton, _Branch):
+        children = [fill(child, supply) for child in skeleton.children]
+        return tuple(children) if skeleton.kind is tuple else skeleton.kind(*children)
+    return int(skeleton) if isinstance(skeleton, Fixed) else skeleton

@@ -1,0 +1,134 @@
+"""From a traced module to machine code in this process. llvmlite is imported on first use."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
+from itertools import count
+from typing import Any
+
+from tilewright.language import disk_cache
+from tilewright.language.bounded import BoundedCache
+from tilewright.language.kernel import Kernel
+from tilewright.language.target import Target
+from tilewright.verbose import report
+
+# ORC keeps about 9 KB for each library that it ever linked, so its session is renewed.
+_LINKS_PER_SESSION = 256
+_LOADED_KERNELS = 1024
+
+
+class Code:
+    """Loaded machine code: `code[name]` is an address, valid while this object lives."""
+
+    def __init__(self, library: Any, session: Any) -> None:
+        self._library, self._session = library, session
+
+    def __getitem__(self, name: str) -> int:
+        return int(self._library[name])
+
+    def keep_forever(self) -> None:
+        """Never unload it, not even while the interpreter shuts down."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+
+@cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
+
+
+@cache
+def _target_machine(target: Target) -> Any:
+    triple = _llvm().Target.from_triple(target.triple)
+    return triple.create_target_machine(
+        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def translate(kernel: Kernel, *, assembly: bool = False) -> bytes:
+    """An object file, or its assembly. A trace is already scheduled, so it needs no optimiser."""
+    with _lock:
+        llvm, machine = _llvm(), _target_machine(kernel.target)
+        with llvm.create_context() as context:  # types and constants die with their context
+            source = f'target triple = "{machine.triple}"\n{kernel.module}'
+            with llvm.parse_assembly(source, context) as module:
+                module.data_layout = str(machine.target_data)
+                module.verify()
+                _promote_variables(module, machine)
+                if assembly:
+                    return str(machine.emit_assembly(module)).encode()
+                return bytes(machine.emit_object(module))
+
+
+def _promote_variables(module: Any, machine: Any) -> None:
+    llvm = _llvm()
+    with llvm.create_new_module_pass_manager() as passes:
+        passes.add_sroa_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+
+
+class _Linker:
+    def __init__(self) -> None:
+        self._session: Any = None
+        self._links = count()
+
+    def link(self, image: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Code:
+        number = next(self._links)
+        if self._session is None or number % _LINKS_PER_SESSION == 0:
+            self._session = _llvm().create_lljit_compiler(suppress_errors=True)
+        library = _llvm().JITLibraryBuilder().add_object_img(image)
+        for name in exports:
+            library.export_symbol(name)
+        for name, address in imports.items():
+            library.import_symbol(name, address)
+        return Code(library.link(self._session, f"library{number}"), self._session)
+
+
+_lock = threading.RLock()
+_linker = _Linker()
+_loaded: BoundedCache[Hashable, Code] = BoundedCache(_LOADED_KERNELS)
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of its work
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def load(
+    name: str,
+    settings: Hashable,
+    target: Target,
+    trace: Callable[[Kernel], None],
+    exports: Sequence[str],
+    imports: Mapping[str, int] | None = None,
+) -> Code:
+    """The code that `trace` writes, from memory, from disk or from the compiler.
+
+    The name of the function that is traced, its settings and the target must decide that code.
+    """
+    key = (name, settings, target)
+    with _lock:
+        if (code := _loaded.get(key)) is not None:
+            return code
+        # The disk cache notices edits to this package's source, and to no other.
+        entry = repr(key) if name.startswith("tilewright.") else None
+        if entry and (image := disk_cache.read(entry)):
+            try:
+                code = _linker.link(image, exports, imports or {})
+            except RuntimeError as error:
+                report(f"cached {name} does not link: {error}")
+        if code is None:
+            report(f"compiling {name} for {target.isa}")
+            trace(kernel := Kernel(target))
+            code = _linker.link(image := translate(kernel), exports, imports or {})
+            if entry:
+                disk_cache.write(entry, image)
+        _loaded.put(key, code)
+        return code

@@ -1,0 +1,125 @@
+"""Object files kept between runs. Whatever goes wrong here costs only a recompile.
+
+An entry is a SHA-256 of its key and contents, then the contents. ORC loads a damaged object
+without complaint, so nothing reaches it unchecked.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import sys
+import threading
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+CAPACITY_BYTES = 64 << 20
+_SUFFIX = ".kernel"
+_DIGEST_BYTES = 32
+_WRITES_PER_TRIM = 64
+_writes = 0
+
+
+def _source_digest() -> bytes:
+    """Any edit to the package retires its entries. Empty if its source is not in files."""
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    try:
+        return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).digest() if sources else b""
+    except OSError:
+        return b""
+
+
+_SOURCE = _source_digest()  # taken on import: the files may be upgraded under a running process
+
+
+def folder() -> Path | None:
+    """Where entries live, or None if the cache is off."""
+    setting = os.environ.get("TILEWRIGHT_CACHE", "")
+    if setting.lower() == "off" or not _SOURCE:
+        return None
+    try:
+        if setting:
+            return Path(setting).expanduser()
+        if sys.platform == "darwin":
+            return Path.home() / "Library/Caches/tilewright"
+        base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+        return Path(base or Path.home() / ".cache") / "tilewright"
+    except RuntimeError:  # no home folder
+        return None
+
+
+def read(key: str) -> bytes | None:
+    if (path := _path(key)) is None:
+        return None
+    with suppress(OSError):
+        if not _is_trusted(path.stat()):
+            return None
+        stored = path.read_bytes()
+        digest, image = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+        if digest == _checksum(path, image):
+            return image
+    return None
+
+
+def write(key: str, image: bytes) -> None:
+    global _writes
+    if (path := _path(key)) is None:
+        return
+    draft = path.with_name(f"{path.stem}.{os.getpid()}.{threading.get_ident()}{_SUFFIX}")
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft.touch(mode=0o600, exist_ok=False)
+        draft.write_bytes(_checksum(path, image) + image)
+        draft.replace(path)
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
+    if _writes % _WRITES_PER_TRIM == 0:
+        trim(CAPACITY_BYTES)
+    _writes += 1
+
+
+def entries() -> dict[Path, os.stat_result]:
+    found = {}
+    with suppress(OSError):
+        for path in home.glob(f"{'[0-9a-f]' * 64}*{_SUFFIX}") if (home := folder()) else ():
+            with suppress(OSError):  # another process removed it
+                found[path] = path.stat()
+    return found
+
+
+def trim(capacity: int) -> None:
+    """Remove the oldest entries until the rest fit."""
+    total = 0
+    for path, status in sorted(entries().items(), key=lambda entry: -entry[1].st_mtime):
+        total += status.st_size
+        if total > capacity or not capacity:
+            with suppress(OSError):
+                path.unlink()
+
+
+@cache
+def _compiler_version() -> bytes:
+    import llvmlite
+
+    return str(llvmlite.__version__).encode()
+
+
+def _path(key: str) -> Path | None:
+    name = hashlib.sha256(_SOURCE + _compiler_version() + key.encode()).hexdigest()
+    return home / f"{name}{_SUFFIX}" if (home := folder()) else None
+
+
+def _checksum(path: Path, image: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + image).digest()
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """An entry is run as code, so it must be a plain file that no other user could have made."""
+    if not stat.S_ISREG(status.st_mode) or status.st_size > CAPACITY_BYTES:
+        return False
+    if sys.platform == "win32":
+        return True
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022

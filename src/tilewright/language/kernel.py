@@ -1,0 +1,162 @@
+"""A function being traced: its control flow, variables and constants."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from tilewright.language.memory import Pointer
+from tilewright.language.module import BOOL, I64, DType, Module, type_name
+from tilewright.language.target import Target
+from tilewright.language.values import Int, Number, Value, constant, minimum, unify, vector
+
+
+class Variable:
+    """A value that changes from one round of a loop to the next. It lives in a register."""
+
+    def __init__(self, first: Value) -> None:
+        self._like = first
+        self._slot = first.module.allocate(first.type)
+        self.value = first
+
+    @property
+    def value(self) -> Value:
+        like = self._like
+        loaded = like.module.let(f"load {like.type}, ptr {self._slot}")
+        return Value(like.module, loaded, like.dtype, like.lanes)
+
+    @value.setter
+    def value(self, new: Number) -> None:
+        self._like.module.do(f"store {unify(self._like, new)[1].typed}, ptr {self._slot}")
+
+
+class Kernel:
+    """Writes the functions of one module for one target."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.module = Module()
+
+    @contextmanager
+    def function(self, name: str, parameters: int) -> Iterator[list[Value]]:
+        """Define a C function of int64 or pointer-sized parameters. It returns 0 by default."""
+        values = [Value(self.module, f"%{self.module.name()}", I64) for _ in range(parameters)]
+        self.module.begin(name, "i64", [value.typed for value in values])
+        yield values
+        self.module.do("ret i64 0")
+        self.module.end()
+
+    def leave(self, result: Int = 0) -> None:
+        """Return from the function."""
+        self.module.do(f"ret {self.integer(result).typed}")
+        self._place(self.module.name())
+
+    def call(self, function: str | Value, *arguments: Int, result: DType = I64) -> Value:
+        """Call a function by its address, or one that the loader will supply by its name."""
+        values = [a if isinstance(a, Value) else self.integer(a) for a in arguments]
+        if isinstance(function, str):
+            name = self.module.call(type_name(result), function, [(v.type, v.ir) for v in values])
+        else:
+            callee, operands = Pointer.at(function, I64).ir, ", ".join(v.typed for v in values)
+            name = self.module.let(f"call {type_name(result)} {callee}({operands})")
+        return Value(self.module, name, result)
+
+    def lanes(self, dtype: DType) -> int:
+        return self.target.lanes(dtype)
+
+    def integer(self, number: Int) -> Value:
+        return number if isinstance(number, Value) else constant(self.module, number, I64)
+
+    def constant(self, number: float, dtype: DType, lanes: int = 1) -> Value:
+        return constant(self.module, number, dtype, lanes)
+
+    def vector(self, numbers: Sequence[float], dtype: DType) -> Value:
+        return vector(self.module, numbers, dtype)
+
+    def zeros(self, dtype: DType) -> Value:
+        """A whole register of zeros."""
+        return self.constant(0, dtype, self.lanes(dtype))
+
+    def variable(self, first: Int) -> Variable:
+        return Variable(self.integer(first))
+
+    def stack(self, dtype: DType, elements: int) -> Pointer:
+        """A small uninitialised array."""
+        return Pointer(self.module, self.module.allocate(type_name(dtype), elements), dtype)
+
+    @contextmanager
+    def loop(self, first: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Value]:
+        """Like `range`, with a step above zero. It may run zero times."""
+        start, stop = (0, first) if stop is None else (first, stop)
+        if all(isinstance(n, int) for n in (start, stop, step)) and start < stop <= start + step:
+            yield self.integer(start)
+            return
+        index = self.variable(start)
+        with self.when(start < stop):
+            body, after = self.module.name(), self.module.name()
+            self._jump(body, then=body)
+            yield (current := index.value)
+            index.value = following = current + step
+            self._branch(following < stop, body, after, then=after)
+
+    @contextmanager
+    def loops(self, *stops: Int) -> Iterator[list[Value]]:
+        """Nested loops from zero, the first outermost."""
+        with ExitStack() as nest:
+            yield [nest.enter_context(self.loop(stop)) for stop in stops]
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        test, body, after = (self.module.name() for _ in range(3))
+        self._jump(test, then=test)
+        self._branch(condition(), body, after, then=body)
+        yield
+        self._jump(test, then=after)
+
+    def strips(self, total: Int, lanes: int) -> Iterator[tuple[Value, Int]]:
+        """Cover range(total) with vectors: yields (start, count) inside a run-time loop.
+
+        The body of the `for` is traced once more for the tail, unless masks are free.
+        """
+        if lanes == 1 or (isinstance(total, Value) and self.target.free_masks):
+            with self.loop(0, total, lanes) as start:
+                yield start, 1 if lanes == 1 else minimum(total - start, lanes)
+            return
+        tail = total % lanes
+        whole = total - tail
+        if isinstance(whole, Value) or whole:
+            with self.loop(0, whole, lanes) as start:
+                yield start, lanes
+        if isinstance(tail, Value) or tail:
+            with self.when(tail > 0):
+                yield self.integer(whole), tail
+
+    @contextmanager
+    def when(self, condition: Value | bool) -> Iterator[None]:
+        """Run the block only if the scalar condition holds."""
+        if isinstance(condition, bool):
+            condition = Value(self.module, str(int(condition)), BOOL)
+        body, after = self.module.name(), self.module.name()
+        self._branch(condition, body, after, then=body)
+        yield
+        self._jump(after, then=after)
+
+    def cases(self, condition: Value) -> Iterator[bool]:
+        """Trace the body of a `for` as both arms of a branch: it gets True, then False."""
+        yes, no, after = (self.module.name() for _ in range(3))
+        self._branch(condition, yes, no, then=yes)
+        yield True
+        self._jump(after, then=no)
+        yield False
+        self._jump(after, then=after)
+
+    def _jump(self, label: str, then: str) -> None:
+        self.module.do(f"br label %{label}")
+        self._place(then)
+
+    def _branch(self, condition: Value, yes: str, no: str, then: str) -> None:
+        self.module.do(f"br {condition.typed}, label %{yes}, label %{no}")
+        self._place(then)
+
+    def _place(self, label: str) -> None:
+        self.module.do(f"{label}:")

@@ -1,0 +1,137 @@
+"""Pointers. Offsets count elements and are 64-bit; no alignment is assumed."""
+
+from __future__ import annotations
+
+from tilewright.language.module import BOOL, I32, I64, DType, Module, type_name, type_suffix
+from tilewright.language.values import Int, Number, Value, constant, vector
+
+# Up to this stride, a wide masked access and a shuffle beat a gather or a scatter.
+LONGEST_SHUFFLED_STRIDE = 4
+
+
+class Pointer:
+    """The address of elements of one type. `p[i]` reads or writes one element."""
+
+    __slots__ = ("dtype", "ir", "module")
+
+    def __init__(self, module: Module, ir: str, dtype: DType) -> None:
+        self.module, self.ir, self.dtype = module, ir, dtype
+
+    @classmethod
+    def at(cls, address: Value, dtype: DType) -> Pointer:
+        return cls(address.module, address.module.let(f"inttoptr {address.typed} to ptr"), dtype)
+
+    @property
+    def address(self) -> Value:
+        return Value(self.module, self.module.let(f"ptrtoint ptr {self.ir} to i64"), I64)
+
+    def __add__(self, offset: Int) -> Pointer:
+        if isinstance(offset, int):
+            if offset == 0:
+                return self
+            offset = constant(self.module, offset, I64)
+        step = f"getelementptr {type_name(self.dtype)}, ptr {self.ir}, {offset.typed}"
+        return Pointer(self.module, self.module.let(step), self.dtype)
+
+    def __getitem__(self, offset: Int) -> Value:
+        return (self + offset).load(1)
+
+    def __setitem__(self, offset: Int, value: Number) -> None:
+        (self + offset).store(self._value(value))
+
+    def cast(self, dtype: DType) -> Pointer:
+        return Pointer(self.module, self.ir, dtype)
+
+    def unless(self, condition: Value, other: Pointer) -> Pointer:
+        """`other` if the condition holds, else this pointer."""
+        choice = self.module.let(f"select {condition.typed}, ptr {other.ir}, ptr {self.ir}")
+        return Pointer(self.module, choice, self.dtype)
+
+    def load(self, lanes: int, count: Int | None = None, stride: Int = 1) -> Value:
+        """A vector of `count` elements that lie `stride` apart.
+
+        Nothing else is read. The remaining lanes hold zero, except at stride 0.
+        """
+        count = lanes if count is None else count
+        module, type_ = self.module, type_name(self.dtype, lanes)
+        if isinstance(count, int) and _equals(stride, 1):
+            text = f"load {type_name(self.dtype, count)}, ptr {self.ir}, align 1"
+            part = Value(module, module.let(text), self.dtype, count)
+            return part if count == lanes else part.shuffle([min(i, count) for i in range(lanes)])
+        if _equals(stride, 0):
+            return self[0].spread(lanes)
+        if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
+            wide = self.load(lanes * stride, (count - 1) * stride + 1)
+            return wide.shuffle(range(0, lanes * stride, stride))
+        kind, where = self._places(lanes, stride, "load", "gather")
+        mask = self._mask(lanes, count)
+        name = f"llvm.masked.{kind.format(type_suffix(self.dtype, lanes))}"
+        loaded = module.call(
+            type_, name, [*where, (mask.type, mask.ir), (type_, "zeroinitializer")]
+        )
+        return Value(module, loaded, self.dtype, lanes)
+
+    def store(self, value: Value, count: Int | None = None, stride: Int = 1) -> None:
+        """Write the first `count` lanes to elements that lie `stride` apart, and nothing else."""
+        if value.dtype != self.dtype:
+            raise TypeError(f"cannot store {value.dtype} as {self.dtype}")
+        lanes = value.lanes
+        count = lanes if count is None else count
+        if isinstance(count, int) and _equals(stride, 1):
+            part = value if count == lanes else value.shuffle(range(count))
+            self.module.do(f"store {part.typed}, ptr {self.ir}, align 1")
+            return
+        mask = self._mask(lanes, count)
+        if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
+            picks = [lanes if i % stride else i // stride for i in range(lanes * stride)]
+            value, mask, stride = value.shuffle(picks), mask.shuffle(picks), 1
+        kind, where = self._places(value.lanes, stride, "store", "scatter")
+        name = f"llvm.masked.{kind.format(type_suffix(self.dtype, value.lanes))}"
+        self.module.call("void", name, [(value.type, value.ir), *where, (mask.type, mask.ir)])
+
+    def prefetch(self, level: int = 1) -> None:
+        """Ask for this cache line in the given level. Any address will do: this never faults."""
+        hints = [("i32", "0"), ("i32", str(4 - level)), ("i32", "1")]
+        self.module.call("void", "llvm.prefetch.p0", [("ptr", self.ir), *hints])
+
+    def invariant(self, offset: int) -> Value:
+        """An element that never changes, which LLVM may read again rather than spill."""
+        text = f"load {type_name(self.dtype)}, ptr {(self + offset).ir}, !invariant.load !0"
+        return Value(self.module, self.module.let(text), self.dtype)
+
+    def atomic_load(self) -> Value:
+        text = f"load atomic i64, ptr {self.ir} seq_cst, align 8"
+        return Value(self.module, self.module.let(text), I64)
+
+    def atomic(self, operation: str, operand: Int) -> Value:
+        """Apply "add", "or", "xchg" or the like to an int64, and return what it held."""
+        text = f"atomicrmw {operation} ptr {self.ir}, {self._value(operand).typed} seq_cst"
+        return Value(self.module, self.module.let(text), I64)
+
+    def compare_and_swap(self, expected: Int, new: Int) -> Value:
+        """Replace an int64 if it is as expected, and tell whether it was."""
+        operands = f"{self._value(expected).typed}, {self._value(new).typed}"
+        pair = self.module.let(f"cmpxchg ptr {self.ir}, {operands} seq_cst seq_cst")
+        return Value(self.module, self.module.let(f"extractvalue {{i64, i1}} {pair}, 1"), BOOL)
+
+    def _value(self, number: Number) -> Value:
+        return number if isinstance(number, Value) else constant(self.module, number, self.dtype)
+
+    def _mask(self, lanes: int, count: Int) -> Value:
+        if isinstance(count, int):
+            return vector(self.module, [lane < count for lane in range(lanes)], BOOL)
+        return vector(self.module, range(lanes), I32) < count.cast(I32)
+
+    def _places(
+        self, lanes: int, stride: Int, adjacent: str, apart: str
+    ) -> tuple[str, list[tuple[str, str]]]:
+        """The name and the address operands of a masked intrinsic."""
+        alignment = ("i32", "1")
+        if _equals(stride, 1):
+            return f"{adjacent}.{{}}.p0", [("ptr", self.ir), alignment]
+        addresses = self + vector(self.module, range(lanes), I64) * stride
+        return f"{apart}.{{}}.v{lanes}p0", [(f"<{lanes} x ptr>", addresses.ir), alignment]
+
+
+def _equals(number: Int, known: int) -> bool:
+    return isinstance(number, int) and number == known

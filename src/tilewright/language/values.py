@@ -1,0 +1,286 @@
+"""Run-time scalars and vectors.
+
+Python numbers mix freely with values and take their type, and a scalar beside a vector is spread
+over its lanes. There is no fast-math: a multiplication fuses with an addition only in `fma`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NoReturn, TypeAlias, overload
+
+from tilewright.language.module import BOOL, I32, DType, Module, literal, type_name, type_suffix
+
+# The instruction for signed integers, unsigned integers and floats.
+_INSTRUCTIONS = {
+    "+": ("add", "add", "fadd"),
+    "-": ("sub", "sub", "fsub"),
+    "*": ("mul", "mul", "fmul"),
+    "/": (None, None, "fdiv"),
+    "//": ("udiv", "udiv", None),
+    "%": ("urem", "urem", None),
+    "&": ("and", "and", None),
+    "|": ("or", "or", None),
+    "^": ("xor", "xor", None),
+    "<<": ("shl", "shl", None),
+    ">>": ("ashr", "lshr", None),
+    "<": ("icmp slt", "icmp ult", "fcmp olt"),
+    "<=": ("icmp sle", "icmp ule", "fcmp ole"),
+    ">": ("icmp sgt", "icmp ugt", "fcmp ogt"),
+    ">=": ("icmp sge", "icmp uge", "fcmp oge"),
+    "==": ("icmp eq", "icmp eq", "fcmp oeq"),
+    "!=": ("icmp ne", "icmp ne", "fcmp une"),
+}
+
+
+class Value:
+    """A scalar or vector that exists when the kernel runs. `//` and `%` need operands >= 0."""
+
+    __slots__ = ("dtype", "ir", "lanes", "module")
+    __array_ufunc__ = None  # so that NumPy scalars leave arithmetic to the reflected methods
+
+    def __init__(self, module: Module, ir: str, dtype: DType, lanes: int = 1) -> None:
+        self.module, self.ir, self.dtype, self.lanes = module, ir, dtype, lanes
+
+    @property
+    def type(self) -> str:
+        return type_name(self.dtype, self.lanes)
+
+    @property
+    def typed(self) -> str:
+        return f"{self.type} {self.ir}"
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a run-time value cannot steer Python: use k.when() or select()")
+
+    def __add__(self, other: Number) -> Value:
+        return self if _is_integer(other, 0, self) else _binary("+", self, other)
+
+    def __mul__(self, other: Number) -> Value:
+        return self if _is_integer(other, 1, self) else _binary("*", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __sub__(self, other: Number) -> Value:
+        return self if _is_integer(other, 0, self) else _binary("-", self, other)
+
+    def __rsub__(self, other: Number) -> Value:
+        return _binary("-", other, self)
+
+    def __truediv__(self, other: Number) -> Value:
+        return _binary("/", self, other)
+
+    def __rtruediv__(self, other: Number) -> Value:
+        return _binary("/", other, self)
+
+    def __floordiv__(self, other: Int) -> Value:
+        return self if _is_integer(other, 1, self) else _binary("//", self, other)
+
+    def __rfloordiv__(self, other: int) -> Value:
+        return _binary("//", other, self)
+
+    def __mod__(self, other: Int) -> Value:
+        return _binary("%", self, other)
+
+    def __rmod__(self, other: int) -> Value:
+        return _binary("%", other, self)
+
+    def __and__(self, other: Int) -> Value:
+        return _binary("&", self, other)
+
+    def __or__(self, other: Int) -> Value:
+        return _binary("|", self, other)
+
+    def __xor__(self, other: Int) -> Value:
+        return _binary("^", self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __lshift__(self, other: Int) -> Value:
+        return _binary("<<", self, other)
+
+    def __rshift__(self, other: Int) -> Value:
+        return _binary(">>", self, other)
+
+    def __invert__(self) -> Value:
+        return self ^ (1 if self.dtype == BOOL else -1)
+
+    def __neg__(self) -> Value:
+        return self._result(f"fneg {self.typed}") if self.dtype.kind == "f" else 0 - self
+
+    def __abs__(self) -> Value:
+        return intrinsic("fabs", self) if self.dtype.kind == "f" else maximum(self, -self)
+
+    def __lt__(self, other: Number) -> Value:
+        return _binary("<", self, other)
+
+    def __le__(self, other: Number) -> Value:
+        return _binary("<=", self, other)
+
+    def __gt__(self, other: Number) -> Value:
+        return _binary(">", self, other)
+
+    def __ge__(self, other: Number) -> Value:
+        return _binary(">=", self, other)
+
+    def equals(self, other: Number) -> Value:
+        return _binary("==", self, other)
+
+    def differs(self, other: Number) -> Value:
+        """Not equal. As in NumPy, NaN differs from everything, itself included."""
+        return _binary("!=", self, other)
+
+    def within(self, stop: Int) -> Value:
+        """0 <= self < stop, as one unsigned comparison."""
+        index, limit = unify(self, stop)
+        return index._result(f"icmp ult {index.typed}, {limit.ir}", BOOL)
+
+    def cast(self, dtype: DType) -> Value:
+        """The same number in another type. A float is cut toward zero, and must fit."""
+        old, new = self.dtype, dtype
+        if type_name(old) == type_name(new):
+            return Value(self.module, self.ir, dtype, self.lanes)
+        if new == BOOL:
+            return self.differs(0)
+        if old.kind == "f" and new.kind == "f":
+            instruction = "fpext" if new.itemsize > old.itemsize else "fptrunc"
+        elif old.kind == "f":
+            instruction = "fptosi" if new.kind == "i" else "fptoui"
+        elif new.kind == "f":
+            instruction = "sitofp" if old.kind == "i" else "uitofp"
+        elif new.itemsize < old.itemsize:
+            instruction = "trunc"
+        else:
+            instruction = "sext" if old.kind == "i" else "zext"
+        return self._result(f"{instruction} {self.typed} to {type_name(new, self.lanes)}", new)
+
+    def bitcast(self, dtype: DType) -> Value:
+        """The same bits in another type; the number of lanes follows."""
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self._result(f"bitcast {self.typed} to {type_name(dtype, lanes)}", dtype, lanes)
+
+    def spread(self, lanes: int) -> Value:
+        """A scalar in every lane."""
+        if self.lanes == lanes:
+            return self
+        if self.lanes != 1:
+            raise TypeError(f"a vector of {self.lanes} lanes stands beside one of {lanes}")
+        empty = f"{type_name(self.dtype, lanes)} poison"
+        first = self._result(f"insertelement {empty}, {self.typed}, i32 0", lanes=lanes)
+        return first.shuffle([0] * lanes)
+
+    def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
+        """The given lanes of `self` followed by `other`, or else by zeros."""
+        if self.lanes == 1:
+            return self.spread(2).shuffle(
+                [2 * p for p in picks], None if other is None else other.spread(2)
+            )
+        if len(picks) == 1:
+            return self.shuffle([*picks, *picks], other).lane(0)
+        second = f"{self.type} zeroinitializer" if other is None else other.typed
+        pattern = vector(self.module, picks, I32).typed
+        return self._result(f"shufflevector {self.typed}, {second}, {pattern}", lanes=len(picks))
+
+    def lane(self, index: int) -> Value:
+        if self.lanes == 1:
+            return self
+        return self._result(f"extractelement {self.typed}, i32 {index}", lanes=1)
+
+    def _result(self, instruction: str, dtype: DType | None = None, lanes: int = 0) -> Value:
+        dtype = self.dtype if dtype is None else dtype
+        return Value(self.module, self.module.let(instruction), dtype, lanes or self.lanes)
+
+
+Int: TypeAlias = int | Value
+Number: TypeAlias = float | Value
+
+
+def constant(module: Module, number: float, dtype: DType, lanes: int = 1) -> Value:
+    text = literal(number, dtype)
+    return Value(module, text if lanes == 1 else f"splat ({type_name(dtype)} {text})", dtype, lanes)
+
+
+def vector(module: Module, numbers: Sequence[float], dtype: DType) -> Value:
+    """A constant with a number of its own in each lane."""
+    if len(numbers) == 1:
+        return constant(module, numbers[0], dtype)
+    scalar = type_name(dtype)
+    elements = ", ".join(f"{scalar} {literal(number, dtype)}" for number in numbers)
+    return Value(module, f"<{elements}>", dtype, len(numbers))
+
+
+def unify(*operands: Number) -> list[Value]:
+    """The operands, of which one at least is a value, as values of one type and width."""
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    module, dtype = values[0].module, values[0].dtype
+    if any(value.dtype != dtype for value in values):
+        raise TypeError(f"operands differ in type: {[str(value.dtype) for value in values]}")
+    lanes = max(value.lanes for value in values)
+    return [
+        x.spread(lanes) if isinstance(x, Value) else constant(module, x, dtype, lanes)
+        for x in operands
+    ]
+
+
+def intrinsic(name: str, *operands: Number) -> Value:
+    """`llvm.<name>` on operands of one type, such as sqrt or copysign."""
+    values = unify(*operands)
+    first = values[0]
+    function = f"llvm.{name}.{type_suffix(first.dtype, first.lanes)}"
+    result = first.module.call(first.type, function, [(v.type, v.ir) for v in values])
+    return Value(first.module, result, first.dtype, first.lanes)
+
+
+def fma(a: Number, b: Number, c: Number) -> Value:
+    """a * b + c, rounded once where the target can."""
+    return intrinsic("fmuladd", a, b, c)
+
+
+def select(condition: Value, yes: Number, no: Number) -> Value:
+    """`yes` where the condition holds, else `no`. One of the two must be a value."""
+    first, second = unify(yes, no)
+    lanes = max(condition.lanes, first.lanes)
+    first, second = first.spread(lanes), second.spread(lanes)
+    return first._result(f"select {condition.typed}, {first.typed}, {second.typed}")
+
+
+@overload
+def minimum(a: Value, b: Number) -> Value: ...
+@overload
+def minimum(a: Int, b: Int) -> Int: ...
+def minimum(a: Number, b: Number) -> Number:
+    """The lesser. If either is NaN the result is `a`, so `minimum(x, limit)` keeps a NaN in x."""
+    if isinstance(a, Value) or isinstance(b, Value):
+        return select(_binary("<", b, a), b, a)
+    return min(a, b)
+
+
+@overload
+def maximum(a: Value, b: Number) -> Value: ...
+@overload
+def maximum(a: Int, b: Int) -> Int: ...
+def maximum(a: Number, b: Number) -> Number:
+    """The greater. If either is NaN the result is `a`."""
+    if isinstance(a, Value) or isinstance(b, Value):
+        return select(_binary(">", b, a), b, a)
+    return max(a, b)
+
+
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: Int, b: Int) -> Int: ...
+def ceil_div(a: Int, b: Int) -> Int:
+    return (a + (b - 1)) // b
+
+
+def _is_integer(operand: Number, number: int, beside: Value) -> bool:
+    return isinstance(operand, int) and operand == number and beside.dtype.kind != "f"
+
+
+def _binary(operator: str, left: Number, right: Number) -> Value:
+    a, b = unify(left, right)
+    instruction = _INSTRUCTIONS[operator][{"i": 0, "f": 2}.get(a.dtype.kind, 1)]
+    if instruction is None:
+        raise TypeError(f"{operator} does not apply to {a.dtype}")
+    return a._result(f"{instruction} {a.typed}, {b.ir}", BOOL if "cmp" in instruction else None)

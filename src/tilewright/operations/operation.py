@@ -1,0 +1,134 @@
+"""The base of all operations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
+from typing import Any, ClassVar, NoReturn, Self
+
+import numpy as np
+
+from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.post_ops import PostOp, operand_name, operands
+from tilewright.operations.specs import Shape, TensorSpec, describe, overlaps_itself
+
+
+class Operation:
+    """What to compute. It is checked once, cannot change, and is the key of every cache.
+
+    `inputs` and `outputs` are the specs of its arrays by name, in the order of a call.
+    """
+
+    name: ClassVar[str]  # that of its function
+    _arrays: ClassVar[tuple[str, ...]]  # the parameters that take arrays
+
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+    post_ops: tuple[PostOp, ...] = ()
+    algorithm: str = "auto"
+    # The constructor's arguments in one normal form. They alone make up the operation's identity,
+    # and are what is saved, so that loading repeats every check.
+    _arguments: Mapping[str, Any]
+
+    def _define(self, outputs: Mapping[str, TensorSpec], **arguments: Any) -> None:
+        """The last step of each constructor, which passes all its arguments but `out`."""
+        arrays = {n: arguments[n] for n in self._arrays if isinstance(arguments[n], TensorSpec)}
+        results = tuple(outputs.values())
+        arguments["out"] = results[0] if len(results) == 1 else results
+        self.post_ops = arguments.get("post_ops", ())
+        self.algorithm = arguments.get("algorithm", "auto")
+        self.inputs = MappingProxyType(arrays | operands(self.post_ops))
+        self.outputs = MappingProxyType(dict(outputs))
+        self._arguments = MappingProxyType(arguments)
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**{**self._arguments, **changes})
+
+    def _bundle(self, results: list[Any]) -> Any:
+        """What a call returns. Operations with several results give a named tuple."""
+        return results[0]
+
+    def _best_order(self, name: str, rank: int) -> Shape:
+        """The memory order that kernels like best for an array whose order is "any"."""
+        return tuple(range(rank))
+
+    def _settled(self) -> Self:
+        """The same operation with a memory order for every array."""
+        given = {**self.inputs, **self.outputs}
+        if all(spec.strides is not None for spec in given.values()):
+            return self
+        specs = {
+            name: TensorSpec(spec.shape, spec.dtype, self._best_order(name, spec.ndim))
+            if spec.strides is None
+            else spec
+            for name, spec in given.items()
+        }
+        changes: dict[str, Any] = {name: specs[name] for name in self._arrays if name in specs}
+        results = tuple(specs[name] for name in self.outputs)
+        if self.post_ops:
+            changes["post_ops"] = [
+                replace(step, operand=specs.get(operand_name(i)))
+                for i, step in enumerate(self.post_ops)
+            ]
+        return self._replace(out=results[0] if len(results) == 1 else results, **changes)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if "_arguments" in vars(self):
+            self.__delattr__(name)
+        vars(self)[name] = value
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is frozen: {name} cannot change")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Operation):
+            return NotImplemented
+        return type(self) is type(other) and self._arguments == other._arguments
+
+    def __hash__(self) -> int:
+        return hash((type(self), *self._arguments.values()))
+
+    def __reduce__(self) -> tuple[Callable[[], Self], tuple[()]]:
+        return partial(type(self), **self._arguments), ()
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{name}={value!r}" for name, value in self._arguments.items())
+        return f"{type(self).__name__}({listed})"
+
+
+def result_spec(
+    name: str, shape: Shape, dtype: np.dtype[Any], like: TensorSpec | None, out: Any
+) -> TensorSpec:
+    """The spec of a result: that of `out` if given, else dense in the memory order of `like`."""
+    if out is None:
+        if like is None or like.ndim != len(shape):
+            return TensorSpec(shape, dtype)
+        return TensorSpec(shape, dtype, "any" if like.strides is None else like.order)
+    spec = describe(f"{name}: out", out)
+    check_result(name, spec, shape, dtype)
+    return spec
+
+
+def check_result(name: str, out: TensorSpec, shape: Shape, dtype: np.dtype[Any]) -> None:
+    if out.shape != shape:
+        raise ShapeError(f"{name}: out has shape {out.shape}, but the result has {shape}")
+    if out.dtype != dtype:
+        raise DTypeError(f"{name}: out has type {out.dtype}, but the result has {dtype}")
+    if out.strides is not None and overlaps_itself(out):
+        raise ArgumentError(
+            f"{name}: out overlaps itself (shape {shape}, strides {out.strides} in elements)"
+        )
+
+
+def each_out(name: str, out: Any, count: int) -> tuple[Any, ...]:
+    """`out` as one entry per result. An entry of None asks for a new array."""
+    if out is None:
+        return (None,) * count
+    entries = tuple(out) if isinstance(out, tuple) else (out,)
+    if len(entries) != count:
+        raise ArgumentError(
+            f"{name}: out needs an array for each of {count} results, got {len(entries)}"
+        )
+    return entries

@@ -1,0 +1,92 @@
+"""Elementwise steps that are applied to a result before it is stored."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewright.errors import ArgumentError, ShapeError
+from tilewright.operations.parameters import choice, real, show
+from tilewright.operations.specs import TensorSpec, converted, describe
+
+MOST_POST_OPS = 16
+
+# Each kind's numbers, with their defaults. One with no default must be given.
+KINDS: Mapping[str, Mapping[str, float | None]] = {
+    "add": {"scale": 1.0},
+    "multiply": {},
+    "relu": {},
+    "leaky_relu": {"slope": 0.01},
+    "clip": {"low": None, "high": None},
+}
+WITH_OPERAND = ("add", "multiply")
+
+
+@dataclass(frozen=True)
+class PostOp:
+    """One step. Inside an operation, `operand` is a spec; a caller's may be an array."""
+
+    kind: str
+    numbers: tuple[float, ...] = ()
+    operand: Any = None
+
+    def __post_init__(self) -> None:
+        names = KINDS[choice("a post-op", self.kind, KINDS)]
+        if len(self.numbers) != len(names):
+            raise ArgumentError(f"{self.kind} takes ({', '.join(names)}), got {show(self.numbers)}")
+        if (self.operand is None) == (self.kind in WITH_OPERAND):
+            raise ArgumentError(f"{self.kind} takes {'an' if self.operand is None else 'no'} array")
+        pairs = zip(names, self.numbers, strict=True)
+        vars(self)["numbers"] = tuple(real(f"{self.kind}: {name}", n) for name, n in pairs)
+
+
+PostOps: TypeAlias = str | PostOp | Sequence[str | PostOp] | None
+
+
+def as_post_ops(name: str, given: Any) -> tuple[PostOp, ...]:
+    """Post-ops from one or several, each a `PostOp` or the name of a kind."""
+    steps = given if isinstance(given, list | tuple) else () if given is None else (given,)
+    if len(steps) > MOST_POST_OPS:
+        raise ArgumentError(f"{name}: at most {MOST_POST_OPS} post-ops fit, got {len(steps)}")
+    return tuple(step if isinstance(step, PostOp) else _named(name, step) for step in steps)
+
+
+def resolve_post_ops(name: str, given: Any, result: TensorSpec) -> tuple[PostOp, ...]:
+    """The post-ops of an operation, with each array described and checked against the result."""
+    return tuple(
+        step if step.operand is None else replace(step, operand=_operand(name, step, result))
+        for step in as_post_ops(name, given)
+    )
+
+
+def operands(post_ops: Sequence[PostOp]) -> dict[str, Any]:
+    """The post-ops' arrays, under the names that they have among an operation's inputs."""
+    return {operand_name(i): op.operand for i, op in enumerate(post_ops) if op.operand is not None}
+
+
+def operand_name(position: int) -> str:
+    return f"post_ops[{position}]"
+
+
+def _named(name: str, kind: Any) -> PostOp:
+    defaults = KINDS[choice(f"{name}: a post-op that is not from tw.post", kind, KINDS)].values()
+    if kind in WITH_OPERAND or None in defaults:
+        raise ArgumentError(f"{name}: post-op {kind!r} needs arguments: use tw.post.{kind}(...)")
+    return PostOp(kind, tuple(number for number in defaults if number is not None))
+
+
+def _operand(name: str, step: PostOp, result: TensorSpec) -> TensorSpec:
+    spec = describe(f"{name}: the array of post-op {step.kind}", step.operand)
+    try:
+        fits = np.broadcast_shapes(spec.shape, result.shape) == result.shape
+    except ValueError:
+        fits = False
+    if not fits:
+        raise ShapeError(
+            f"{name}: the array of post-op {step.kind} has shape {spec.shape}, "
+            f"which does not broadcast to the result's {result.shape}"
+        )
+    return converted(spec, result.dtype)

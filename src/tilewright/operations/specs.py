@@ -1,0 +1,206 @@
+"""Descriptions of arrays: shape, element type and memory order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.intake import Array, as_array
+from tilewright.operations.parameters import choice, integer, is_sequence, show
+
+Shape: TypeAlias = tuple[int, ...]
+Order: TypeAlias = str | Sequence[int]
+
+MOST_AXES = 32
+LARGEST_BYTES = 1 << 44
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class TensorSpec:
+    """The shape, element type and memory order of an array.
+
+    `order` is "C", "F", "channels_last" (axis 1 varies fastest), the axes from slowest to fastest,
+    or "any", which leaves it to the plan. `strides`, in elements, describes a view instead.
+    """
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    strides: Shape | None  # None for "any"; 0 along an axis of one element
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: DTypeLike = "float32",
+        order: Order = "C",
+        *,
+        strides: Sequence[int] | None = None,
+    ) -> None:
+        shape, dtype = as_shape("TensorSpec: shape", shape), _as_dtype(dtype)
+        if strides is not None:
+            if not is_sequence(strides) or len(strides) != len(shape):
+                raise ShapeError(f"TensorSpec: strides {show(strides)} do not fit shape {shape}")
+            strides = [integer("TensorSpec: a stride", stride) for stride in strides]
+        elif not (isinstance(order, str) and order == "any"):
+            strides = dense_strides(shape, _as_axes(order, len(shape)))
+        if strides is not None:
+            empty = 0 in shape
+            strides = tuple(
+                0 if empty or n == 1 else s for n, s in zip(shape, strides, strict=True)
+            )
+        vars(self).update(shape=shape, dtype=dtype, strides=strides)
+        elements = max(math.prod(n or 1 for n in shape), self.span if strides else 0)
+        if elements * dtype.itemsize > LARGEST_BYTES:
+            raise ShapeError(f"an array of shape {shape} and type {dtype} is over the 16 TiB limit")
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def order(self) -> Shape:
+        """The axes from slowest to fastest. Where several orders fit, the most usual one."""
+        axes = range(self.ndim)
+        if self.strides is None:
+            return tuple(axes)
+        steps = [abs(stride) for stride in self.strides]
+        telling = [axis for axis in axes if steps[axis]]
+        by_step = sorted(telling, key=lambda axis: -steps[axis])
+        for usual in _usual_orders(self.ndim).values():
+            if [axis for axis in usual if steps[axis]] == by_step:
+                return usual
+        return tuple(by_step.pop(0) if steps[axis] else axis for axis in axes)
+
+    @property
+    def steps(self) -> Shape:
+        """The strides of a spec whose order is settled."""
+        if self.strides is None:
+            raise ArgumentError(f"{self} has no strides until it is planned: see plan.specs")
+        return self.strides
+
+    @property
+    def span(self) -> int:
+        """How many elements lie between the lowest address and the highest, both included."""
+        return 1 + sum((n - 1) * abs(s) for n, s in zip(self.shape, self.steps, strict=True))
+
+    def __repr__(self) -> str:
+        if self.strides is None:
+            memory = ", order='any'"
+        elif self == dense(self):
+            memory = "" if self.order == tuple(range(self.ndim)) else f", order={self.order}"
+        else:
+            memory = f", strides={self.strides}"
+        return f"TensorSpec({self.shape}, '{self.dtype}'{memory})"
+
+
+def as_shape(name: str, shape: Any) -> Shape:
+    if not is_sequence(shape) or len(shape) > MOST_AXES:
+        raise ShapeError(
+            f"{name} must be a sequence of at most {MOST_AXES} sizes, got {show(shape)}"
+        )
+    try:
+        return tuple(integer("a size", size, least=0) for size in shape)
+    except ArgumentError as error:
+        raise ShapeError(f"{name} is {show(shape)}, but {error}") from None
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Shape:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= shape[axis]
+    return tuple(strides)
+
+
+def dense(spec: TensorSpec, dtype: DTypeLike | None = None) -> TensorSpec:
+    """The spec of a copy: the same memory order with no gaps, and perhaps another type."""
+    order = "any" if spec.strides is None else spec.order
+    return TensorSpec(spec.shape, spec.dtype if dtype is None else dtype, order)
+
+
+def converted(spec: TensorSpec, dtype: np.dtype[Any]) -> TensorSpec:
+    """What an array looks like once it has the given type."""
+    return spec if spec.dtype == dtype else dense(spec, dtype)
+
+
+def overlaps_itself(spec: TensorSpec) -> bool:
+    """Whether two elements may share an address, as in a broadcast or a sliding window."""
+    reach = 1
+    for step, size in sorted(zip(map(abs, spec.steps), spec.shape, strict=True)):
+        if size > 1 and step < reach and spec.size:
+            return True
+        reach += (size - 1) * step
+    return False
+
+
+def spec_of(name: str, array: Array) -> TensorSpec:
+    """The array as it lies, or else its copy where kernels cannot read it in place."""
+    if array.dtype.kind not in "biuf":
+        raise DTypeError(f"{name} must hold real numbers, got type {array.dtype}")
+    item = array.dtype.itemsize
+    whole = all(n == 1 or s % item == 0 for n, s in zip(array.shape, array.strides, strict=True))
+    spec = TensorSpec(array.shape, array.dtype, strides=[s // item for s in array.strides])
+    return spec if whole and array.dtype.isnative else dense(spec)
+
+
+def describe(name: str, value: Any) -> TensorSpec:
+    """A spec as it is, or the spec of an array that stands for others like it."""
+    if isinstance(value, TensorSpec):
+        return value
+    spec = spec_of(name, as_array(name, value))
+    return dense(spec) if overlaps_itself(spec) else spec
+
+
+def compute_type(name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type that an operation works in when its first input has this one."""
+    if dtype.kind in "biu":
+        return np.dtype(np.float32 if dtype.itemsize <= 2 else np.float64)
+    if dtype not in (np.float32, np.float64):
+        raise DTypeError(f"{name} has type {dtype}; convert it to float32 or float64")
+    return dtype
+
+
+@cache
+def _usual_orders(rank: int) -> dict[str, Shape]:
+    axes = tuple(range(rank))
+    return {
+        "C": axes,
+        "channels_last": (*axes[:1], *axes[2:], *axes[1:2]),
+        "last_axis_second": (*axes[:1], *axes[1:][-1:], *axes[1:-1]),
+        "F": axes[::-1],
+    }
+
+
+def _as_dtype(value: Any) -> np.dtype[Any]:
+    try:
+        dtype: np.dtype[Any] = np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):
+        raise DTypeError(f"TensorSpec: {show(value)} is not a type") from None
+    if dtype.kind not in "biuf":
+        raise DTypeError(f"TensorSpec: the type must be one of real numbers, got {dtype}")
+    return np.dtype(f"{dtype.kind}{dtype.itemsize}")
+
+
+def _as_axes(order: Any, rank: int) -> Shape:
+    axes = tuple(range(rank))
+    if not is_sequence(order):
+        names = ("C", "F", "channels_last", "any")
+        return _usual_orders(rank)[choice("TensorSpec: order", order, names)]
+    given = tuple(integer("TensorSpec: an axis", axis) for axis in order[: rank + 1])
+    if tuple(sorted(given)) != axes:
+        raise ArgumentError(f"TensorSpec: order {show(order)} must name each of {rank} axes once")
+    return given

@@ -1,0 +1,72 @@
+"""How a window slides along each spatial axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from tilewright.errors import ArgumentError, ShapeError
+from tilewright.operations.parameters import choice, each_axis, integer, is_sequence, show
+
+PerAxis: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
+Pads: TypeAlias = tuple[tuple[int, int], ...]
+
+PADDING_MODES = ("zeros", "edge", "reflect", "symmetric", "wrap")
+
+
+class Slide(NamedTuple):
+    """Along one axis, tap j of output o reads input o * stride + j * dilation - before."""
+
+    size: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    outputs: int
+
+    @property
+    def span(self) -> int:
+        return window_span(self.taps, self.dilation)
+
+
+def window_span(taps: int, dilation: int) -> int:
+    return (taps - 1) * dilation + 1
+
+
+def resolve_padding(
+    name: str, padding: Any, sizes: Sequence[int], spans: Sequence[int], strides: Sequence[int]
+) -> Pads:
+    """A (before, after) pair for each axis, from any of the ways to write padding."""
+    if not isinstance(padding, str):
+        return tuple(_pair(name, entry) for entry in each_axis(name, padding, len(sizes)))
+    if choice(f"{name}, as a word,", padding.lower(), ("same", "valid")) == "valid":
+        return ((0, 0),) * len(sizes)
+    totals = (
+        max(0, (-(-size // stride) - 1) * stride + span - size)
+        for size, span, stride in zip(sizes, spans, strides, strict=True)
+    )
+    return tuple((total // 2, total - total // 2) for total in totals)
+
+
+def slide(
+    name: str, axis: int, size: int, taps: int, stride: int, dilation: int, pads: tuple[int, int]
+) -> Slide:
+    """The slide that has as many outputs as whole windows fit."""
+    span, padded = window_span(taps, dilation), size + sum(pads)
+    if padded < span:
+        dilated = f" ({taps} taps, dilation {dilation})" if span != taps else ""
+        raise ShapeError(
+            f"{name}: on spatial axis {axis}, the window of {span}{dilated} is larger than "
+            f"the input, which has size {size} and padding {pads}"
+        )
+    return Slide(size, taps, stride, dilation, *pads, (padded - span) // stride + 1)
+
+
+def _pair(name: str, entry: Any) -> tuple[int, int]:
+    if not is_sequence(entry):
+        entry = (entry, entry)
+    if len(entry) != 2:
+        raise ArgumentError(f"{name} of an axis must be one amount or two, got {show(entry)}")
+    return integer(name, entry[0]), integer(name, entry[1])

@@ -1,0 +1,41 @@
+"""Each operation in plain float64 NumPy: its definition, and the tests' oracle. Private.
+
+Nothing here is shared with the kernels, and nothing here has a fast path.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tilewright.operations.convolution import (
+    Conv,
+    ConvBackwardData,
+    ConvBackwardWeights,
+    ConvTranspose,
+)
+from tilewright.operations.intake import Array
+from tilewright.operations.operation import Operation
+from tilewright.reference import convolution
+
+__all__: list[str] = []
+
+# Each takes the operation and its inputs by name, and gives its outputs in order.
+_DEFINITIONS: Mapping[type[Operation], Callable[[Any, Mapping[str, Array]], list[Array]]] = {
+    Conv: convolution.forward,
+    ConvBackwardData: convolution.backward_data,
+    ConvBackwardWeights: convolution.backward_weights,
+    ConvTranspose: convolution.transpose,
+}
+
+
+def evaluate(operation: Operation, *arrays: Array) -> list[Array]:
+    """The operation's results, with all floating-point arithmetic in float64."""
+    inputs = {
+        name: np.asarray(array, np.float64 if spec.dtype.kind == "f" else spec.dtype)
+        for (name, spec), array in zip(operation.inputs.items(), arrays, strict=True)
+    }
+    with np.errstate(all="ignore"):
+        return _DEFINITIONS[type(operation)](operation, inputs)

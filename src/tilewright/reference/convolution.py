@@ -1,0 +1,99 @@
+"""The convolutions, one tap at a time. A tap that falls on zero padding adds nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from tilewright.operations.convolution import Convolution, Geometry
+from tilewright.operations.intake import Array
+from tilewright.operations.windows import Slide
+from tilewright.reference.post_ops import apply_post_ops
+
+
+def forward(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
+    geometry = operation.geometry
+    result = np.zeros(geometry.y_shape)
+    x, y, w = _grouped(geometry, inputs["x"], result, inputs["w"])
+    for tap, reads, writes in _taps(geometry):
+        y[writes] += np.einsum("ngi...,goi->ngo...", x[reads], w[tap], optimize=True)
+    return _finish(operation, result, inputs)
+
+
+def backward_data(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
+    geometry = operation.geometry
+    result = np.zeros(geometry.x_shape)
+    dx, dy, w = _grouped(geometry, result, inputs["dy"], inputs["w"])
+    for tap, reads, writes in _taps(geometry):
+        share = np.einsum("ngo...,goi->ngi...", dy[writes], w[tap], optimize=True)
+        if geometry.padding_mode == "zeros":
+            dx[reads] += share
+        else:  # several outputs may have read one element
+            np.add.at(dx, reads, share)
+    return _finish(operation, result, inputs)
+
+
+def transpose(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
+    return backward_data(operation, {**inputs, "dy": inputs["x"]})
+
+
+def backward_weights(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
+    geometry = operation.geometry
+    result = np.zeros(operation.outputs["dw"].shape)
+    x, dy, dw = _grouped(geometry, inputs["x"], inputs["dy"], result)
+    space = "zyx"[: len(geometry.slides)]
+    for tap, reads, writes in _taps(geometry):
+        dw[tap] = np.einsum(f"ngo{space},ngi{space}->goi", dy[writes], x[reads], optimize=True)
+    if "dbias" not in operation.outputs:
+        return [result]
+    return [result, dy.sum(axis=(0, *range(3, dy.ndim))).ravel()]
+
+
+def source_positions(positions: Array, size: int, mode: str) -> Array:
+    """The element that NumPy's padding in a mode other than zeros puts at each position."""
+    if mode == "edge":
+        return positions.clip(0, size - 1)
+    if mode == "wrap":
+        return positions % size
+    period = 2 * size if mode == "symmetric" else max(1, 2 * size - 2)
+    folded = positions % period
+    return np.where(folded < size, folded, period - folded - (mode == "symmetric"))
+
+
+def _grouped(geometry: Geometry, x: Array, y: Array, w: Array) -> tuple[Array, Array, Array]:
+    """Views as x[n, g, i, ...], y[n, g, o, ...] and w[g, o, i, ...]."""
+    x, y, w = geometry.layout.view(x), geometry.layout.view(y), geometry.weights_layout.view(w)
+    return (
+        x.reshape(geometry.batch, geometry.groups, geometry.in_channels, *x.shape[2:]),
+        y.reshape(geometry.batch, geometry.groups, geometry.out_channels, *y.shape[2:]),
+        w.reshape(geometry.groups, geometry.out_channels, *w.shape[1:]),
+    )
+
+
+def _taps(geometry: Geometry) -> Iterator[tuple[Any, Any, Any]]:
+    """For each tap: its index in w, the inputs that it reads and the outputs that it feeds."""
+    axes = [list(_along(slide, geometry.padding_mode)) for slide in geometry.slides]
+    for combination in product(*axes):
+        tap, reads, writes = zip(*combination, strict=True)
+        yield (..., *tap), (..., *np.ix_(*reads)), (..., *np.ix_(*writes))
+
+
+def _along(slide: Slide, mode: str) -> Iterator[tuple[int, Array, Array]]:
+    outputs = np.arange(slide.outputs)
+    for tap in range(slide.taps):
+        positions = outputs * slide.stride + tap * slide.dilation - slide.before
+        if mode == "zeros":
+            inside = (positions >= 0) & (positions < slide.size)
+            yield tap, positions[inside], outputs[inside]
+        else:
+            yield tap, source_positions(positions, slide.size, mode), outputs
+
+
+def _finish(operation: Convolution, result: Array, inputs: Mapping[str, Array]) -> list[Array]:
+    if "bias" in inputs:
+        channels_last = np.moveaxis(operation.geometry.layout.view(result), 1, -1)
+        channels_last += inputs["bias"]
+    return [apply_post_ops(result, operation.post_ops, inputs)]

@@ -1,0 +1,60 @@
+"""NumPy arrays that lie exactly as a spec says."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from tilewright.errors import ArgumentError
+from tilewright.operations.intake import Array
+from tilewright.operations.specs import TensorSpec, overlaps_itself
+
+CACHE_LINE = 64
+_SMALLEST_ALIGNED_BYTES = 1 << 15  # below this, aligning costs more than it saves
+
+
+def aligned_bytes(size: int) -> Array:
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + size]
+
+
+def allocator(spec: TensorSpec) -> Callable[[], Array]:
+    """Makes uninitialised arrays for the spec."""
+    is_plain = spec == TensorSpec(spec.shape, spec.dtype)
+    if is_plain and spec.nbytes < _SMALLEST_ALIGNED_BYTES:
+        return partial(np.empty, spec.shape, spec.dtype)
+    size = spec.span * spec.dtype.itemsize
+    if is_plain:
+        return lambda: np.ndarray(spec.shape, spec.dtype, aligned_bytes(size))
+    return lambda: view_as(spec, aligned_bytes(size))
+
+
+def view_as(spec: TensorSpec, memory: Array) -> Array:
+    """An array for the spec in the given bytes, which must hold its span."""
+    item, pairs = spec.dtype.itemsize, list(zip(spec.shape, spec.steps, strict=True))
+    offset = sum((1 - size) * stride for size, stride in pairs if stride < 0) * item
+    strides = [(stride if size > 1 else 1) * item for size, stride in pairs]
+    return np.ndarray(spec.shape, spec.dtype, memory, offset, strides)
+
+
+def lies_as(array: Array, spec: TensorSpec) -> bool:
+    """Whether kernels made for the spec may use the array in place."""
+    if array.shape != spec.shape or array.dtype != spec.dtype:
+        return False
+    item = array.itemsize
+    for size, actual, wanted in zip(spec.shape, array.strides, spec.steps, strict=True):
+        if actual != wanted * item and size > 1:
+            return array.size == 0
+    return True
+
+
+def copy_as(name: str, array: Array, spec: TensorSpec) -> Array:
+    if overlaps_itself(spec):
+        raise ArgumentError(f"{name} was planned as the broadcast {spec}, and must lie just so")
+    copy = allocator(spec)()
+    with np.errstate(over="ignore"):
+        np.copyto(copy, array, casting="unsafe")
+    return copy

@@ -1,0 +1,36 @@
+"""Engines, and how one chooses among its candidates."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+from tilewright.errors import UnsupportedError
+from tilewright.operations.operation import Operation
+from tilewright.runtime.plan import Declined, Plan, Proposal
+
+
+class Engine(ABC):
+    """Somewhere that operations run."""
+
+    name: str
+
+    @abstractmethod
+    def propose(
+        self, operation: Operation, constant: frozenset[str]
+    ) -> Iterable[Proposal | Declined]:
+        """Ask each candidate. `constant` names the inputs that will be prepared."""
+
+    def plans(self, operation: Operation, constant: frozenset[str] = frozenset()) -> list[Plan]:
+        """Every way to compute the operation with its algorithm, cheapest first."""
+        operation, wanted = operation._settled(), operation.algorithm
+        answers = [a for a in self.propose(operation, constant) if wanted in ("auto", a.algorithm)]
+        declined = tuple(answer for answer in answers if isinstance(answer, Declined))
+        proposals = [answer for answer in answers if isinstance(answer, Proposal)]
+        if not proposals:
+            reasons = "; ".join(map(str, declined)) or "it has no such candidate for this operation"
+            raise UnsupportedError(
+                f"{operation.name}: algorithm={wanted!r} cannot run on {self.name}: {reasons}"
+            )
+        proposals.sort(key=lambda proposal: proposal.cost)
+        return [Plan(operation, self.name, constant, proposal, declined) for proposal in proposals]

@@ -1,0 +1,135 @@
+"""Primitives: compiled plans, which check the arrays that they are given and run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.intake import Array, as_array
+from tilewright.operations.operation import check_result, each_out
+from tilewright.operations.parameters import choice
+from tilewright.operations.specs import TensorSpec, compute_type, spec_of
+from tilewright.runtime.arrays import allocator, copy_as, lies_as
+from tilewright.runtime.routine import Prepared, Routine
+
+if TYPE_CHECKING:
+    from tilewright.runtime.plan import Plan
+
+
+class Primitive:
+    """Call it with the operation's arrays, in order. Any number of threads may do so at once.
+
+    An array in another memory order than the plan's is copied first.
+    """
+
+    def __init__(self, plan: Plan, routine: Routine) -> None:
+        self.plan, self.operation, self._routine = plan, plan.operation, routine
+        self._allocators = [allocator(spec) for spec in plan.operation.outputs.values()]
+
+    def prepare(self, name: str, array: Any) -> Prepared:
+        """A snapshot of a constant input, packed for the kernel. Pass it in the input's place."""
+        name = choice(f"{self.operation.name}: the input to prepare", name, self.operation.inputs)
+        source = self._checked(name, array._snapshot if isinstance(array, Prepared) else array)
+        prepared = Prepared(copy_as(self._label(name), source, self.operation.inputs[name]))
+        if name in self._routine.prepares:
+            self._routine.prepare(name, prepared)
+        return prepared
+
+    def __call__(self, *arrays: Any, out: Any = None) -> Any:
+        names = self.operation.inputs
+        if len(arrays) != len(names):
+            raise ArgumentError(
+                f"{self.operation.name}: this primitive takes {len(names)} arrays "
+                f"({', '.join(names)}), got {len(arrays)}"
+            )
+        inputs = list(map(self._input, names, arrays))
+        return self._run(inputs) if out is None else self._run_into(inputs, out)
+
+    def _run(self, inputs: Iterable[Any]) -> Any:
+        """Run on inputs that are known to lie as planned."""
+        outputs = [allocate() for allocate in self._allocators]
+        self._routine.run(*inputs, *outputs)
+        return self.operation._bundle(outputs)
+
+    def _run_into(self, inputs: Sequence[Any], out: Any) -> Any:
+        specs = self.operation.outputs.values()
+        given = each_out(self.operation.name, out, len(specs))
+        targets = list(map(self._target, given, specs, self._allocators))
+        for i, target in enumerate(targets):
+            if any(np.shares_memory(target, other) for other in targets[:i]):
+                raise ArgumentError(f"{self.operation.name}: the arrays of out overlap each other")
+        outputs = [
+            target if lies_as(target, spec) and self._is_clear(target, i, inputs) else allocate()
+            for i, (target, spec, allocate) in enumerate(
+                zip(targets, specs, self._allocators, strict=True)
+            )
+        ]
+        self._routine.run(*inputs, *outputs)
+        for target, output in zip(targets, outputs, strict=True):
+            if output is not target:
+                target[...] = output
+        pairs = zip(given, targets, strict=True)
+        return self.operation._bundle([new if mine is None else mine for mine, new in pairs])
+
+    def _input(self, name: str, value: Any) -> Any:
+        spec = self.operation.inputs[name]
+        array = value._snapshot if type(value) is Prepared else value
+        if type(array) is np.ndarray and lies_as(array, spec):
+            return value if name in self._routine.prepares else array
+        array = self._checked(name, array)
+        return array if lies_as(array, spec) else copy_as(self._label(name), array, spec)
+
+    def _checked(self, name: str, value: Any) -> Array:
+        label, spec = self._label(name), self.operation.inputs[name]
+        array = as_array(label, value)
+        dtype = spec_of(label, array).dtype
+        if array.shape != spec.shape:
+            raise ShapeError(f"{label} has shape {array.shape}, but was planned with {spec.shape}")
+        decides_type = name == next(iter(self.operation.inputs))
+        if decides_type and dtype != spec.dtype and compute_type(label, dtype) != spec.dtype:
+            raise DTypeError(f"{label} has type {dtype}, but was planned with {spec.dtype}")
+        return array
+
+    def _target(self, given: Any, spec: TensorSpec, allocate: Any) -> Any:
+        if given is None:
+            return allocate()
+        target = writable(self._label("out"), given)
+        if not lies_as(target, spec):
+            check_result(
+                self.operation.name, spec_of(self._label("out"), target), spec.shape, spec.dtype
+            )
+        return target
+
+    def _is_clear(self, target: Array, position: int, inputs: Sequence[Any]) -> bool:
+        """Whether the kernel can write here without spoiling an input that it has yet to read."""
+        for name, array in zip(self.operation.inputs, inputs, strict=True):
+            if type(array) is not Prepared and np.may_share_memory(array, target):
+                is_allowed = position == 0 and name in self._routine.in_place
+                if not (is_allowed and _is_same_view(array, target)):
+                    return False
+        return True
+
+    def _label(self, name: str) -> str:
+        return f"{self.operation.name}: {name}"
+
+    def __repr__(self) -> str:
+        return f"<primitive {self.plan.name!r} for {self.operation.name} on {self.plan.engine}>"
+
+
+def writable(name: str, value: Any) -> Array:
+    """An array that shares the memory of `value`, and may be written."""
+    array = as_array(name, value)
+    is_copy = array is not value and not np.may_share_memory(array, as_array(name, value))
+    if is_copy and array.size:
+        raise DTypeError(f"{name} must be an array to write in, got a {type(value).__name__}")
+    if not array.flags.writeable:
+        raise ArgumentError(f"{name} is read-only")
+    return array
+
+
+def _is_same_view(a: Array, b: Array) -> bool:
+    alike = (a.shape, a.strides, a.dtype) == (b.shape, b.strides, b.dtype)
+    return a is b or (alike and a.ctypes.data == b.ctypes.data)

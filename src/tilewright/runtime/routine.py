@@ -1,0 +1,54 @@
+"""The part of a primitive that an engine supplies."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any, Self
+
+from tilewright.operations.intake import Array
+
+
+class Prepared:
+    """A snapshot of a constant input, with the forms that kernels want it in.
+
+    Any primitive that takes an array of its shape accepts it, and adds its own form on first use.
+    """
+
+    def __init__(self, snapshot: Array) -> None:
+        self._snapshot = snapshot
+        self._forms: dict[Hashable, Any] = {}
+
+    def _form(self, key: Hashable, make: Callable[[Array], Any]) -> Any:
+        if (form := self._forms.get(key)) is None:
+            form = self._forms[key] = make(self._snapshot)
+        return form
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Array]]:
+        return type(self), (self._snapshot,)
+
+    def __repr__(self) -> str:
+        return f"<prepared {self._snapshot.dtype} array of shape {self._snapshot.shape}>"
+
+
+class Routine(ABC):
+    """Computes one operation on arrays that are known to fit. Making one compiles nothing."""
+
+    # The inputs that `run` takes as a `Prepared` too.
+    prepares: tuple[str, ...] = ()
+    # The inputs that may be the very same view as the first output.
+    in_place: tuple[str, ...] = ()
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 0
+
+    def load(self) -> None:  # noqa: B027
+        """Compile and link whatever `run` needs."""
+
+    def prepare(self, name: str, prepared: Prepared) -> None:  # noqa: B027
+        """Add the form that `run` wants of one of the inputs in `prepares`."""
+
+    @abstractmethod
+    def run(self, *arrays: Any) -> object:
+        """Take the inputs, then the outputs. Each lies as its spec says; no output overlaps any."""
