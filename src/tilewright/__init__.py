@@ -18,19 +18,25 @@ from tilewright.functions.convolution import (
     conv_backward_weights,
     conv_transpose,
 )
+from tilewright.functions.normalization import RunningStatistics, batch_norm, batch_norm_backward
+from tilewright.functions.reduction import moments, reduce, reduce_backward
 from tilewright.operations.convolution import (
     Conv,
     ConvBackwardData,
     ConvBackwardWeights,
     ConvTranspose,
 )
+from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.operation import Operation
+from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
 from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.primitive import Primitive
 
 __all__ = [
     "ArgumentError",
+    "BatchNorm",
+    "BatchNormBackward",
     "Conv",
     "ConvBackwardData",
     "ConvBackwardWeights",
@@ -38,21 +44,30 @@ __all__ = [
     "DTypeError",
     "Error",
     "FormatError",
+    "Moments",
     "Operation",
     "Plan",
     "Primitive",
+    "Reduce",
+    "ReduceBackward",
+    "RunningStatistics",
     "ShapeError",
     "TensorSpec",
     "UnsupportedError",
     "__version__",
+    "batch_norm",
+    "batch_norm_backward",
     "conv",
     "conv_backward_data",
     "conv_backward_weights",
     "conv_transpose",
     "get_threads",
+    "moments",
     "plan",
     "plans",
     "post",
+    "reduce",
+    "reduce_backward",
     "set_flush_denormals",
     "set_threads",
 ]

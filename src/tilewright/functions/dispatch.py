@@ -27,10 +27,10 @@ def call(kind: type[Operation], options: dict[str, Any]) -> Any:
     engine, out = options.pop("engine"), options.pop("out")
     arrays: dict[str, Array] = {}
     for name in kind._arrays:
-        if (array := options[name]) is not None:
-            del options[name]
-            is_plain = type(array) is np.ndarray
-            arrays[name] = array if is_plain else as_array(f"{kind.name}: {name}", array)
+        if type(array := options[name]) is np.ndarray:
+            arrays[name] = options.pop(name)
+        elif array is not None and not (name in kind._shapes and isinstance(array, tuple)):
+            arrays[name] = as_array(f"{kind.name}: {name}", options.pop(name))
     steps = options.get("post_ops", ())
     if type(steps) is not tuple or steps:
         options["post_ops"] = _take_operands(kind, steps, arrays)

@@ -23,6 +23,7 @@ class Operation:
 
     name: ClassVar[str]  # that of its function
     _arrays: ClassVar[tuple[str, ...]]  # the parameters that take arrays
+    _shapes: ClassVar[tuple[str, ...]] = ()  # those of them for which a tuple is just a shape
 
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]

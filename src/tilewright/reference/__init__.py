@@ -17,8 +17,10 @@ from tilewright.operations.convolution import (
     ConvTranspose,
 )
 from tilewright.operations.intake import Array
+from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.operation import Operation
-from tilewright.reference import convolution
+from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
+from tilewright.reference import convolution, normalization, reduction
 
 __all__: list[str] = []
 
@@ -28,6 +30,11 @@ _DEFINITIONS: Mapping[type[Operation], Callable[[Any, Mapping[str, Array]], list
     ConvBackwardData: convolution.backward_data,
     ConvBackwardWeights: convolution.backward_weights,
     ConvTranspose: convolution.transpose,
+    BatchNorm: normalization.forward,
+    BatchNormBackward: normalization.backward,
+    Moments: reduction.moments,
+    Reduce: reduction.forward,
+    ReduceBackward: reduction.backward,
 }
 
 

@@ -1,0 +1,68 @@
+"""Reductions, their gradient, and moments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from tilewright.engines.lookup import EngineLike
+from tilewright.functions.dispatch import call
+from tilewright.operations.reduction import Axes, Moments, Reduce, ReduceBackward
+
+
+def reduce(
+    x: ArrayLike,
+    kind: str,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    out: Any = None,
+    engine: EngineLike = None,
+) -> Any:
+    """Gather the elements along some axes. NaN and empty input behave as in NumPy.
+
+    Args:
+        x: An array of any rank. A view is read in place.
+        kind: "sum", "mean", "min", "max", "argmin" or "argmax". The last two give the position
+            of the first extreme as an int64, counted in C order over the reduced axes.
+        axis: One axis, several, or None for all.
+        keepdims: Whether the reduced axes stay in the result, with size 1.
+        out: An array for the result.
+        engine: Where to compute.
+    """
+    return call(Reduce, locals())
+
+
+def reduce_backward(
+    dy: ArrayLike,
+    x: ArrayLike,
+    kind: str,
+    axis: Axes = None,
+    *,
+    out: Any = None,
+    engine: EngineLike = None,
+) -> Any:
+    """The gradient of `reduce` for x, given `dy`, that for its result, with or without keepdims.
+
+    For "min" and "max", the first extreme takes it all. For "sum" and "mean", x may be just its
+    shape, as a tuple. The result has the memory order of x.
+    """
+    return call(ReduceBackward, locals())
+
+
+def moments(
+    x: ArrayLike,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    ddof: int = 0,
+    out: Any = None,
+    engine: EngineLike = None,
+) -> Any:
+    """The named pair (mean, variance) along some axes, from one pass over x.
+
+    The variance divides by the count less `ddof`, and stays accurate where the mean is far larger
+    than the spread. The other parameters are those of `reduce`.
+    """
+    return call(Moments, locals())

@@ -1,0 +1,148 @@
+"""Batch normalization and its gradient."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from tilewright.errors import ArgumentError, ShapeError
+from tilewright.operations.intake import Array
+from tilewright.operations.operation import each_out, result_spec
+from tilewright.operations.parameters import flag, real
+from tilewright.operations.post_ops import PostOps, resolve_post_ops
+from tilewright.operations.reduction import Reduction, as_axis, as_computed
+from tilewright.operations.specs import Shape, TensorSpec, converted, describe
+
+
+class Normalized(NamedTuple):
+    y: Array
+    mean: Array
+    variance: Array
+
+
+class NormalizationGradients(NamedTuple):
+    dx: Array
+    dscale: Array
+    dshift: Array
+
+
+class Normalization(Reduction):
+    """What batch normalization and its gradient share. They reduce every axis but `axis`."""
+
+    axis: int
+    epsilon: float
+    training: bool  # whether the statistics are those of the batch
+
+    def _shared_arguments(
+        self, x: TensorSpec, axis: Any, epsilon: Any, **vectors: Any
+    ) -> dict[str, Any]:
+        self.x_shape, self.axis = x.shape, as_axis(self.name, axis, x.shape)
+        self.axes = tuple(other for other in range(x.ndim) if other != self.axis)
+        self.epsilon = real(f"{self.name}: epsilon", epsilon)
+        if not 0 <= self.epsilon < math.inf:
+            raise ArgumentError(
+                f"{self.name}: epsilon must be finite and not negative, got {self.epsilon}"
+            )
+        specs = {name: self._per_channel(name, value, x) for name, value in vectors.items()}
+        return {"x": x, **specs, "epsilon": self.epsilon, "axis": self.axis}
+
+    def _per_channel(self, name: str, value: Any, x: TensorSpec) -> TensorSpec | None:
+        if value is None:
+            return None
+        spec, channels = describe(f"{self.name}: {name}", value), x.shape[self.axis]
+        if spec.shape != (channels,):
+            raise ShapeError(
+                f"{self.name}: {name} has shape {spec.shape}, but must have ({channels},) to go "
+                f"with axis {self.axis} of x {x.shape}. If the channels are elsewhere, set axis."
+            )
+        return converted(spec, x.dtype)
+
+    def _results(self, names: tuple[str, ...], like: TensorSpec, out: Any) -> dict[str, TensorSpec]:
+        """One result like x, then two with a number for each channel."""
+        shapes = [like.shape, *[(like.shape[self.axis],)] * 2]
+        return {
+            name: result_spec(self.name, shape, like.dtype, like, given)
+            for name, shape, given in zip(names, shapes, each_out(self.name, out, 3), strict=True)
+        }
+
+    def _best_order(self, name: str, rank: int) -> Shape:
+        is_data = rank == len(self.x_shape)
+        return (*self.axes, self.axis) if is_data else super()._best_order(name, rank)
+
+
+class BatchNorm(Normalization):
+    """y = (x - mean) / sqrt(variance + epsilon) * scale + shift, for each channel."""
+
+    name = "batch_norm"
+    _arrays = ("x", "scale", "shift", "mean", "variance")
+
+    def __init__(
+        self,
+        x: Any,
+        *,
+        scale: Any = None,
+        shift: Any = None,
+        mean: Any = None,
+        variance: Any = None,
+        epsilon: float = 1e-5,
+        axis: int = 1,
+        post_ops: PostOps = (),
+        out: Any = None,
+    ) -> None:
+        x = as_computed(f"{self.name}: x", x)
+        if (mean is None) != (variance is None):
+            raise ArgumentError(
+                f"{self.name}: got {'variance' if mean is None else 'mean'} alone; give both "
+                "mean and variance, or neither to use those of the batch"
+            )
+        self.training = mean is None
+        arguments = self._shared_arguments(
+            x, axis, epsilon, scale=scale, shift=shift, mean=mean, variance=variance
+        )
+        outputs = self._results(("y", "used_mean", "used_variance"), x, out)
+        steps = resolve_post_ops(self.name, post_ops, outputs["y"])
+        self._define(outputs, **arguments, post_ops=steps)
+
+    def _bundle(self, results: list[Any]) -> Normalized:
+        return Normalized(*results)
+
+
+class BatchNormBackward(Normalization):
+    """The gradients of `BatchNorm`, post-ops included, for x, the scale and the shift."""
+
+    name = "batch_norm_backward"
+    _arrays = ("dy", "x", "mean", "variance", "scale", "shift")
+
+    def __init__(
+        self,
+        dy: Any,
+        x: Any,
+        *,
+        mean: Any,
+        variance: Any,
+        training: bool,
+        scale: Any = None,
+        shift: Any = None,
+        epsilon: float = 1e-5,
+        axis: int = 1,
+        post_ops: PostOps = (),
+        out: Any = None,
+    ) -> None:
+        dy = as_computed(f"{self.name}: dy", dy)
+        x = converted(describe(f"{self.name}: x", x), dy.dtype)
+        if dy.shape != x.shape:
+            raise ShapeError(f"{self.name}: dy has shape {dy.shape}, but x has {x.shape}")
+        if mean is None or variance is None:
+            raise ArgumentError(
+                f"{self.name}: mean and variance must be those that batch_norm returned, not None"
+            )
+        self.training = flag(f"{self.name}: training", training)
+        arguments = self._shared_arguments(
+            x, axis, epsilon, mean=mean, variance=variance, scale=scale, shift=shift
+        )
+        outputs = self._results(NormalizationGradients._fields, dy, out)
+        steps = resolve_post_ops(self.name, post_ops, outputs["dx"])
+        self._define(outputs, dy=dy, **arguments, training=self.training, post_ops=steps)
+
+    def _bundle(self, results: list[Any]) -> NormalizationGradients:
+        return NormalizationGradients(*results)

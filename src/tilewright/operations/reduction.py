@@ -1,0 +1,175 @@
+"""Reductions over any axes, their gradient, and the mean with the variance."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tilewright.errors import ArgumentError, ShapeError
+from tilewright.operations.intake import Array
+from tilewright.operations.operation import Operation, each_out, result_spec
+from tilewright.operations.parameters import choice, flag, integer, is_sequence, show
+from tilewright.operations.specs import (
+    Shape,
+    TensorSpec,
+    as_shape,
+    compute_type,
+    converted,
+    describe,
+)
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+SUMS = ("sum", "mean")
+EXTREMES = ("min", "max")
+POSITIONS = ("argmin", "argmax")
+
+
+class Statistics(NamedTuple):
+    mean: Array
+    variance: Array
+
+
+class Reduction(Operation):
+    """An operation that gathers the elements along some axes of x."""
+
+    x_shape: Shape
+    axes: Shape  # those that are reduced, in rising order
+
+    @property
+    def count(self) -> int:
+        """How many elements go into each result."""
+        return math.prod(self.x_shape[axis] for axis in self.axes)
+
+    @property
+    def kept(self) -> Shape:
+        """The other axes."""
+        return tuple(axis for axis in range(len(self.x_shape)) if axis not in self.axes)
+
+    def _reduced_shape(self, keepdims: bool) -> Shape:
+        if keepdims:
+            return tuple(1 if axis in self.axes else n for axis, n in enumerate(self.x_shape))
+        return tuple(self.x_shape[axis] for axis in self.kept)
+
+    def _reduced_spec(
+        self, x: TensorSpec, keepdims: bool, dtype: np.dtype[Any], out: Any
+    ) -> TensorSpec:
+        shape, kept = self._reduced_shape(keepdims), self.kept
+        order = x.order if keepdims else [kept.index(axis) for axis in x.order if axis in kept]
+        like = TensorSpec(shape, dtype, "any" if x.strides is None else order)
+        return result_spec(self.name, shape, dtype, like, out)
+
+    def _require_elements(self, kind: str) -> None:
+        if kind not in SUMS and not self.count:
+            raise ShapeError(
+                f"{self.name}: x has shape {self.x_shape}, so there is no element "
+                f"to take the {kind} of along axes {self.axes}"
+            )
+
+
+class Reduce(Reduction):
+    """The sum, the mean, an extreme or the position of the first extreme along some axes."""
+
+    name = "reduce"
+    _arrays = ("x",)
+
+    def __init__(
+        self, x: Any, kind: str, axis: Axes = None, *, keepdims: bool = False, out: Any = None
+    ) -> None:
+        self.kind = kind = choice(f"{self.name}: kind", kind, (*SUMS, *EXTREMES, *POSITIONS))
+        x = (as_computed if kind in SUMS else _as_compared)(f"{self.name}: x", x)
+        self.x_shape, self.axes = x.shape, as_axes(self.name, axis, x.shape)
+        self.keepdims = flag(f"{self.name}: keepdims", keepdims)
+        self._require_elements(kind)
+        dtype = np.dtype(np.int64) if kind in POSITIONS else x.dtype
+        y = self._reduced_spec(x, self.keepdims, dtype, *each_out(self.name, out, 1))
+        self._define({"y": y}, x=x, kind=kind, axis=self.axes, keepdims=self.keepdims)
+
+
+class ReduceBackward(Reduction):
+    """The gradient of `Reduce` for x. For a sum or a mean, a tuple for x is just its shape."""
+
+    name = "reduce_backward"
+    _arrays = ("dy", "x")
+    _shapes = ("x",)
+
+    def __init__(self, dy: Any, x: Any, kind: str, axis: Axes = None, *, out: Any = None) -> None:
+        self.kind = kind = choice(f"{self.name}: kind", kind, (*SUMS, *EXTREMES))
+        dy = as_computed(f"{self.name}: dy", dy)
+        if not isinstance(x, tuple):
+            x = like = _as_compared(f"{self.name}: x", x)
+        elif kind in SUMS:
+            x = as_shape(f"{self.name}: the shape of x", x)
+            like = TensorSpec(x)
+        else:
+            raise ArgumentError(
+                f"{self.name}: the gradient of {kind} needs the array x, not a shape: {show(x)}"
+            )
+        self.x_shape, self.axes = like.shape, as_axes(self.name, axis, like.shape)
+        self._require_elements(kind)
+        dropped, with_ones = self._reduced_shape(False), self._reduced_shape(True)
+        if dy.shape not in (dropped, with_ones):
+            raise ShapeError(
+                f"{self.name}: dy has shape {dy.shape}, but reducing {like.shape} "
+                f"along axes {self.axes} gives {dropped} or {with_ones}"
+            )
+        dx = result_spec(self.name, like.shape, dy.dtype, like, *each_out(self.name, out, 1))
+        self._define({"dx": dx}, dy=dy, x=x, kind=kind, axis=self.axes)
+
+
+class Moments(Reduction):
+    """The mean, and the sum of squared distances from it divided by count - ddof."""
+
+    name = "moments"
+    _arrays = ("x",)
+
+    def __init__(
+        self, x: Any, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0, out: Any = None
+    ) -> None:
+        x = as_computed(f"{self.name}: x", x)
+        self.x_shape, self.axes = x.shape, as_axes(self.name, axis, x.shape)
+        self.keepdims = flag(f"{self.name}: keepdims", keepdims)
+        self.ddof = integer(f"{self.name}: ddof", ddof, least=0)
+        outputs = {
+            name: self._reduced_spec(x, self.keepdims, x.dtype, given)
+            for name, given in zip(Statistics._fields, each_out(self.name, out, 2), strict=True)
+        }
+        self._define(outputs, x=x, axis=self.axes, keepdims=self.keepdims, ddof=self.ddof)
+
+    def _bundle(self, results: list[Any]) -> Statistics:
+        return Statistics(*results)
+
+
+def as_axis(name: str, axis: Any, shape: Shape) -> int:
+    """An axis of x, counted from the start. `name` is the operation's."""
+    number = integer(f"{name}: axis", axis)
+    if not -len(shape) <= number < len(shape):
+        raise ShapeError(f"{name}: there is no axis {number} in x, which has shape {shape}")
+    return number % len(shape)
+
+
+def as_axes(name: str, axis: Any, shape: Shape) -> Shape:
+    """Distinct axes in rising order, from one, several, or None for all."""
+    if axis is None:
+        return tuple(range(len(shape)))
+    given = list(islice(axis, len(shape) + 1)) if is_sequence(axis) else [axis]
+    axes = {as_axis(name, entry, shape) for entry in given}
+    if len(axes) != len(given):
+        raise ArgumentError(f"{name}: axis {show(axis)} names an axis of shape {shape} twice")
+    return tuple(sorted(axes))
+
+
+def as_computed(name: str, value: Any) -> TensorSpec:
+    """The spec of an array in the type that arithmetic on it is done in."""
+    spec = describe(name, value)
+    return converted(spec, compute_type(name, spec.dtype))
+
+
+def _as_compared(name: str, value: Any) -> TensorSpec:
+    """The spec of an array whose elements are only compared, so that integers stay exact."""
+    spec = describe(name, value)
+    return as_computed(name, spec) if spec.dtype.kind == "f" else spec
