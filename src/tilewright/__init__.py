@@ -3,6 +3,7 @@
 from tilewright import post
 from tilewright._version import __version__
 from tilewright.engines.planning import plan, plans
+from tilewright.engines.saving import dumps, loads
 from tilewright.engines.settings import get_threads, set_flush_denormals, set_threads
 from tilewright.errors import (
     ArgumentError,
@@ -61,7 +62,9 @@ __all__ = [
     "conv_backward_data",
     "conv_backward_weights",
     "conv_transpose",
+    "dumps",
     "get_threads",
+    "loads",
     "moments",
     "plan",
     "plans",

@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from tilewright.cpu.machine import Caches, Machine, chosen_target, host_caches
 from tilewright.cpu.pool import pool
 from tilewright.errors import ArgumentError
 from tilewright.language.target import Target
+from tilewright.lazy import lazy
 from tilewright.operations.operation import Operation
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.plan import Declined, Proposal
@@ -49,7 +50,7 @@ class CpuEngine(Engine):
     def __init__(self, target: Target | None = None, caches: Caches | None = None) -> None:
         self._given_target, self._given_caches = target, caches
 
-    @cached_property
+    @lazy
     def target(self) -> Target | None:
         """None where no code can be generated."""
         try:

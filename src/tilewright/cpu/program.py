@@ -10,7 +10,6 @@ import struct
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import count
 from typing import Any, Concatenate, ParamSpec
 
@@ -28,6 +27,7 @@ from tilewright.language.memory import Pointer
 from tilewright.language.module import BYTE, I64, DType
 from tilewright.language.target import Target
 from tilewright.language.values import Value, maximum
+from tilewright.lazy import lazy
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.runtime.arrays import CACHE_LINE, aligned_bytes
@@ -79,7 +79,6 @@ class Program(Routine):
         self._tables: list[Array] = []
         self._sizes = {_SCRATCH: RECORD_BYTES, _LOCAL: 0}
         self._packed_bytes = self._packed_position = 0
-        self._code: list[compiler.Code] = []
 
     def array(self, name: str) -> Address:
         """The first element of one of the operation's inputs or outputs."""
@@ -135,7 +134,7 @@ class Program(Routine):
 
     def load(self) -> None:
         pool.start()
-        self._code = [step.load(self.target) for step in (*self.packing_steps, *self.steps)]
+        _ = self._code
 
     def prepare(self, name: str, prepared: Prepared) -> None:
         prepared._form(self._packing_key, self._pack)
@@ -156,22 +155,27 @@ class Program(Routine):
         shared = self._shared_bytes
         return self._encode(steps, (_SCRATCH, shared), shared + self._packed_bytes)
 
-    @cached_property
+    @lazy
+    def _code(self) -> list[compiler.Code]:
+        """Loaded only once, since the launchers hold its addresses."""
+        return [step.load(self.target) for step in (*self.packing_steps, *self.steps)]
+
+    @lazy
     def _for_plain(self) -> Callable[..., bool]:
         return _launcher(self.encode([code["kernel"] for code in self._code]))
 
-    @cached_property
+    @lazy
     def _for_packed(self) -> Callable[..., bool]:
         return self._part(self.steps, self._code[len(self.packing_steps) :], self._packed_position)
 
-    @cached_property
+    @lazy
     def _loaded_fallback(self) -> Routine:
         assert self.fallback is not None
         routine = self.fallback()
         routine.load()
         return routine
 
-    @cached_property
+    @lazy
     def _packing_key(self) -> str:
         """Equal for programs that pack alike, so that they share a prepared form."""
         steps = [(s.emit.__qualname__, s.skeleton, s.leaves) for s in self.packing_steps]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 from collections.abc import Collection, Hashable
 from typing import Any
 
@@ -52,3 +53,20 @@ def primitive_for(
     if primitive is None:
         primitives.put(key, primitive := plan(operation, engine, constant).compile())
     return primitive
+
+
+def _unpickle_plan(operation: Operation, engine: str, constant: frozenset[str], name: str) -> Plan:
+    """The candidate that was pickled if this machine has it, or else the cheapest."""
+    return min(plans(operation, engine, constant), key=lambda offered: offered.name != name)
+
+
+def _pickle_plan(chosen: Plan) -> tuple[Any, ...]:
+    return _unpickle_plan, (chosen.operation, chosen.engine, chosen._constant, chosen.name)
+
+
+def _pickle_primitive(primitive: Primitive) -> tuple[Any, ...]:
+    return Plan.compile, (primitive.plan,)
+
+
+copyreg.pickle(Plan, _pickle_plan)
+copyreg.pickle(Primitive, _pickle_primitive)

@@ -250,7 +250,10 @@ class _Window:
         layout: str = "channels_first",
         weights_layout: str | None = None,
         algorithm: str = "auto",
+        **unknown: object,
     ) -> None:
+        if unknown:
+            raise TypeError(f"{name} got an unexpected keyword argument {next(iter(unknown))!r}")
         self.name, self.padding, self.w_shape = name, padding, w_shape
         self.layout = layouts.data_layout(f"{name}: {data_name}", layout, data_shape)
         self.weights_layout = layouts.weights_layout(name, weights_layout, self.layout)

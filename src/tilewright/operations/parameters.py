@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import operator
 import reprlib
@@ -44,7 +45,8 @@ def real(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real):
         raise ArgumentError(f"{name} must be a real number, got {show(value)}")
     try:
-        return float(value)
+        # One NaN object, since tuples then compare equal and operations find their cache entries.
+        return math.nan if math.isnan(value) else float(value)
     except OverflowError:
         raise ArgumentError(f"{name} is too large for a float: {show(value)}") from None
 

@@ -42,6 +42,9 @@ class PostOp:
         pairs = zip(names, self.numbers, strict=True)
         vars(self)["numbers"] = tuple(real(f"{self.kind}: {name}", n) for name, n in pairs)
 
+    def __reduce__(self) -> tuple[type[PostOp], tuple[Any, ...]]:
+        return PostOp, (self.kind, self.numbers, self.operand)
+
 
 PostOps: TypeAlias = str | PostOp | Sequence[str | PostOp] | None
 

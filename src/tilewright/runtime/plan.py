@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 
+from tilewright.lazy import lazy
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.primitive import Primitive
@@ -66,7 +66,7 @@ class Plan:
         self._routine.load()
         return Primitive(self, self._routine)
 
-    @cached_property
+    @lazy
     def _routine(self) -> Routine:
         return self._proposal.build()
 

@@ -76,10 +76,14 @@ class Primitive:
 
     def _input(self, name: str, value: Any) -> Any:
         spec = self.operation.inputs[name]
-        array = value._snapshot if type(value) is Prepared else value
-        if type(array) is np.ndarray and lies_as(array, spec):
-            return value if name in self._routine.prepares else array
-        array = self._checked(name, array)
+        if type(value) is Prepared:
+            if not lies_as(value._snapshot, spec):
+                self._checked(name, value._snapshot)
+                value = value._form(spec, lambda snapshot: self.prepare(name, snapshot))
+            return value if name in self._routine.prepares else value._snapshot
+        if type(value) is np.ndarray and lies_as(value, spec):
+            return value
+        array = self._checked(name, value)
         return array if lies_as(array, spec) else copy_as(self._label(name), array, spec)
 
     def _checked(self, name: str, value: Any) -> Array:
