@@ -20,6 +20,7 @@ from tilewright.functions.convolution import (
     conv_transpose,
 )
 from tilewright.functions.normalization import RunningStatistics, batch_norm, batch_norm_backward
+from tilewright.functions.pooling import pool, pool_backward
 from tilewright.functions.reduction import moments, reduce, reduce_backward
 from tilewright.operations.convolution import (
     Conv,
@@ -29,6 +30,7 @@ from tilewright.operations.convolution import (
 )
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.operation import Operation
+from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
 from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.plan import Plan
@@ -48,6 +50,8 @@ __all__ = [
     "Moments",
     "Operation",
     "Plan",
+    "Pool",
+    "PoolBackward",
     "Primitive",
     "Reduce",
     "ReduceBackward",
@@ -68,6 +72,8 @@ __all__ = [
     "moments",
     "plan",
     "plans",
+    "pool",
+    "pool_backward",
     "post",
     "reduce",
     "reduce_backward",

@@ -19,8 +19,9 @@ from tilewright.operations.convolution import (
 from tilewright.operations.intake import Array
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.operation import Operation
+from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
-from tilewright.reference import convolution, normalization, reduction
+from tilewright.reference import convolution, normalization, pooling, reduction
 
 __all__: list[str] = []
 
@@ -33,6 +34,8 @@ _DEFINITIONS: Mapping[type[Operation], Callable[[Any, Mapping[str, Array]], list
     BatchNorm: normalization.forward,
     BatchNormBackward: normalization.backward,
     Moments: reduction.moments,
+    Pool: pooling.forward,
+    PoolBackward: pooling.backward,
     Reduce: reduction.forward,
     ReduceBackward: reduction.backward,
 }

@@ -1,0 +1,151 @@
+"""Pooling and its gradient."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Unpack
+
+import numpy as np
+
+from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.intake import Array
+from tilewright.operations.operation import Operation, each_out, result_spec
+from tilewright.operations.parameters import flag
+from tilewright.operations.pooling.geometry import PoolGeometry, PoolOptions, resolve
+from tilewright.operations.post_ops import PostOps, as_post_ops, resolve_post_ops
+from tilewright.operations.specs import (
+    Shape,
+    TensorSpec,
+    as_shape,
+    compute_type,
+    converted,
+    describe,
+)
+from tilewright.operations.windows import PerAxis
+
+_INDEX = np.dtype(np.int64)
+
+
+class Pooled(NamedTuple):
+    y: Array
+    indices: Array
+
+
+class Pooling(Operation):
+    """What pooling and its gradient share."""
+
+    geometry: PoolGeometry
+
+    def _best_order(self, name: str, rank: int) -> Shape:
+        layout = self.geometry.layout
+        if rank == layout.ndim:
+            return layout.order((0, *range(2, 2 + layout.rank), 1))
+        return super()._best_order(name, rank)
+
+
+class Pool(Pooling):
+    """y[n, c, p] = the maximum, the average or the L2 norm of x[n, c] over window p."""
+
+    name = "pool"
+    _arrays = ("x",)
+
+    def __init__(
+        self,
+        x: Any,
+        kind: str,
+        size: PerAxis | None = None,
+        *,
+        return_indices: bool = False,
+        post_ops: PostOps = (),
+        out: Any = None,
+        **options: Unpack[PoolOptions],
+    ) -> None:
+        x, post_ops = describe(f"{self.name}: x", x), as_post_ops(self.name, post_ops)
+        is_max = isinstance(kind, str) and kind == "max"
+        if post_ops or not is_max or x.dtype.kind == "f":
+            x = converted(x, compute_type(f"{self.name}: x", x.dtype))
+        self.geometry, arguments = resolve(self.name, x.shape, x.dtype, kind, size, **options)
+        return_indices = flag(f"{self.name}: return_indices", return_indices)
+        if return_indices and not is_max:
+            raise ArgumentError(f"{self.name}: only max pooling has indices, not {kind!r}")
+        if x.dtype.kind != "f" and np.isnan(self.geometry.empty):
+            raise ArgumentError(f"{self.name}: empty is NaN, which a result of {x.dtype} lacks")
+        shape, outs = self.geometry.y_shape, each_out(self.name, out, 1 + return_indices)
+        outputs = {"y": result_spec(self.name, shape, x.dtype, x, outs[0])}
+        if return_indices:
+            outputs["indices"] = result_spec(self.name, shape, _INDEX, x, outs[1])
+        self._define(
+            outputs,
+            x=x,
+            **arguments,
+            return_indices=return_indices,
+            post_ops=resolve_post_ops(self.name, post_ops, outputs["y"]),
+        )
+
+    def _bundle(self, results: list[Any]) -> Any:
+        return Pooled(*results) if len(results) > 1 else results[0]
+
+
+class PoolBackward(Pooling):
+    """The gradient of `Pool` for x. Where x is given as a shape, it is not among the inputs."""
+
+    name = "pool_backward"
+    _arrays = ("dy", "x", "indices")
+    _shapes = ("x",)
+
+    def __init__(
+        self,
+        dy: Any,
+        x: Any,
+        kind: str,
+        size: PerAxis | None = None,
+        *,
+        indices: Any = None,
+        out: Any = None,
+        **options: Unpack[PoolOptions],
+    ) -> None:
+        dy = describe(f"{self.name}: dy", dy)
+        dy = converted(dy, compute_type(f"{self.name}: dy", dy.dtype))
+        if isinstance(x, tuple):
+            x = x_shape = as_shape(f"{self.name}: x", x)
+        else:
+            x = converted(describe(f"{self.name}: x", x), dy.dtype)
+            x_shape = x.shape
+        self.geometry, arguments = resolve(self.name, x_shape, dy.dtype, kind, size, **options)
+        self._check_like_y("dy", dy)
+        if indices is not None:
+            indices = self._indices(indices)
+        elif kind != "average" and not isinstance(x, TensorSpec):
+            other = ", or else indices" if kind == "max" else ""
+            raise ArgumentError(
+                f"{self.name}: the gradient of {kind!r} needs the values of x{other}; "
+                f"got only the shape {x}"
+            )
+        like = x if isinstance(x, TensorSpec) and _may_lie_like(dy, x) else dy
+        dx = result_spec(self.name, x_shape, dy.dtype, like, *each_out(self.name, out, 1))
+        self._define({"dx": dx}, dy=dy, x=x, **arguments, indices=indices)
+
+    def _indices(self, given: Any) -> TensorSpec:
+        if self.geometry.kind != "max":
+            raise ArgumentError(
+                f"{self.name}: only max pooling has indices, not {self.geometry.kind!r}"
+            )
+        spec = describe(f"{self.name}: indices", given)
+        if spec.dtype.kind not in "iu":
+            raise DTypeError(f"{self.name}: indices must be integers, got type {spec.dtype}")
+        self._check_like_y("indices", spec)
+        return converted(spec, _INDEX)
+
+    def _check_like_y(self, name: str, spec: TensorSpec) -> None:
+        if spec.shape != self.geometry.y_shape:
+            raise ShapeError(
+                f"{self.name}: {name} has shape {spec.shape}, but pooling x of shape "
+                f"{self.geometry.x_shape} gives {self.geometry.y_shape}"
+            )
+
+
+def _may_lie_like(dy: TensorSpec, x: TensorSpec) -> bool:
+    """Whether dy fits the order of x. After global pooling, it fits several."""
+    if dy.strides is None or x.strides is None:
+        return False
+    steps = [abs(dy.strides[axis]) for axis in x.order if dy.strides[axis]]
+    return steps == sorted(steps, reverse=True)

@@ -1,0 +1,37 @@
+"""The rules of pooling on which systems disagree, and each system's choice."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Convention(NamedTuple):
+    """The defaults of the keywords with these names."""
+
+    divisor: str = "valid"
+    l2: str = "sum"
+    drop_last: str = "ceil"
+    nan: str = "propagate"
+    empty: float | str | None = None  # of a max; the other kinds give 0 everywhere
+    initial: float | str | None = None
+    # Whether rounding up may give a first window that is larger than the padded input.
+    allows_oversize: bool = True
+
+
+CONVENTIONS: Mapping[str, Convention] = {
+    "armnn": Convention(
+        l2="mean", drop_last="always", nan="skip", empty=0, initial="lowest", allows_oversize=False
+    ),
+    "mps": Convention(divisor="kernel", drop_last="never", nan="skip", empty=0),
+    "onednn": Convention(drop_last="never", nan="skip", empty="lowest", initial="lowest"),
+    "onnx": Convention(nan="skip"),
+    "pytorch": Convention(divisor="padded", l2="rescaled"),
+}
+
+CHOICES: Mapping[str, tuple[str, ...]] = {
+    "divisor": ("valid", "padded", "kernel"),
+    "l2": ("sum", "mean", "rescaled"),
+    "drop_last": ("ceil", "always", "never"),
+    "nan": ("propagate", "skip"),
+}

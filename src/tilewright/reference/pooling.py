@@ -1,0 +1,160 @@
+"""Pooling, one axis at a time and one tap at a time. A box window allows that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import reduce
+
+import numpy as np
+
+from tilewright.operations.intake import Array
+from tilewright.operations.pooling import Pooling
+from tilewright.operations.pooling.geometry import Axis, PoolGeometry
+from tilewright.reference.post_ops import apply_post_ops
+
+_NOWHERE = -1
+
+
+def forward(operation: Pooling, inputs: Mapping[str, Array]) -> list[Array]:
+    geometry = operation.geometry
+    x, extras = geometry.layout.view(inputs["x"]), []
+    if geometry.kind == "max":
+        y, indices = _maxima(geometry, x)
+        extras = [_physical(geometry, indices)] if "indices" in operation.outputs else []
+    elif geometry.kind == "average":
+        y = _sums(geometry, x) / _divisors(geometry)
+    else:
+        y = np.sqrt(_sums(geometry, x * x) / _divisors(geometry))
+    y = np.where(_has_data(geometry), y, _nearest(geometry.empty, y.dtype))
+    return [apply_post_ops(_physical(geometry, y), operation.post_ops, inputs), *extras]
+
+
+def backward(operation: Pooling, inputs: Mapping[str, Array]) -> list[Array]:
+    geometry = operation.geometry
+    arrays = {name: geometry.layout.view(array) for name, array in inputs.items()}
+    dy, divisors = arrays["dy"], _divisors(geometry)
+    if geometry.kind == "max":
+        indices = arrays["indices"] if "indices" in arrays else _maxima(geometry, arrays["x"])[1]
+        dx = _to_winners(geometry, dy, indices)
+    elif geometry.kind == "average":
+        dx = _spread(geometry, dy / divisors)
+    else:
+        x = arrays["x"]
+        y = np.sqrt(_sums(geometry, x * x) / divisors)
+        shares = _spread(geometry, np.where(y == 0, 0, dy / (divisors * y)))
+        dx = np.where(shares == 0, 0, x * shares)  # an unread NaN has no gradient
+    return [_physical(geometry, dx)]
+
+
+def _positions(axis: Axis) -> Iterator[tuple[Array, Array]]:
+    """For each tap: where it lies in each window, and which windows have such a tap."""
+    outputs = np.arange(axis.outputs)
+    for tap in range(axis.taps):
+        if axis.is_adaptive:
+            positions = outputs * axis.size // axis.outputs + tap
+            yield positions, positions < -(-(outputs + 1) * axis.size // axis.outputs)
+        else:
+            yield outputs * axis.stride + tap * axis.dilation - axis.before, outputs >= 0
+
+
+def _taps(axis: Axis, mode: str) -> Iterator[tuple[Array, Array, Array]]:
+    """For each tap: the inputs that it reads, the outputs that they feed, and all its outputs."""
+    for positions, exists in _positions(axis):
+        if mode == "edge":
+            positions = positions.clip(0, axis.stop - 1)
+        reads = exists & (positions >= 0) & (positions < axis.stop)
+        yield positions[reads], reads, exists if mode == "zeros" else reads
+
+
+def _tap_counts(geometry: PoolGeometry, divisor: str) -> Array:
+    def along(axis: Axis) -> Array:
+        low, high = {
+            "valid": (0, axis.stop),
+            "padded": (-axis.counted[0], axis.stop + axis.counted[1]),
+            "kernel": (-math.inf, math.inf),
+        }[divisor]
+        counts = np.zeros(axis.outputs)
+        for positions, exists in _positions(axis):
+            counts += exists & (positions >= low) & (positions < high)
+        return counts
+
+    return reduce(np.multiply.outer, map(along, geometry.axes))
+
+
+def _has_data(geometry: PoolGeometry) -> Array:
+    return _tap_counts(geometry, "valid" if geometry.padding_mode == "ignore" else "kernel") > 0
+
+
+def _divisors(geometry: PoolGeometry) -> Array | float:
+    """What each window's sum, of values or of squares, is divided by."""
+    if geometry.kind == "max" or (geometry.kind == "l2" and geometry.l2 == "sum"):
+        return 1.0
+    counts = _tap_counts(geometry, geometry.divisor)
+    return counts / _tap_counts(geometry, "kernel") if geometry.l2 == "rescaled" else counts
+
+
+def _sums(geometry: PoolGeometry, x: Array) -> Array:
+    for axis in reversed(geometry.axes):
+        sums = np.zeros((*x.shape[:-1], axis.outputs))
+        for positions, reads, _ in _taps(axis, geometry.padding_mode):
+            sums[..., reads] += x[..., positions]
+        x = np.moveaxis(sums, -1, 2)
+    return x
+
+
+def _spread(geometry: PoolGeometry, dy: Array) -> Array:
+    """The adjoint of `_sums`."""
+    for axis in reversed(geometry.axes):
+        shares = np.zeros((*dy.shape[:-1], axis.size))
+        for positions, reads, _ in _taps(axis, geometry.padding_mode):
+            np.add.at(shares.T, positions, dy.T[reads])
+        dy = np.moveaxis(shares, -1, 2)
+    return dy
+
+
+def _maxima(geometry: PoolGeometry, x: Array) -> tuple[Array, Array]:
+    """Each window's maximum and its flat position. The last axis goes first, to settle ties."""
+    plane = np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:])
+    places: Array = np.broadcast_to(plane, x.shape)
+    takes_part: Array = np.ones(x.shape, bool)
+    for axis in reversed(geometry.axes):
+        shape = (*x.shape[:-1], axis.outputs)
+        best = np.full(shape, _nearest(geometry.initial, x.dtype))
+        winners, has_winner = np.full(shape, _NOWHERE), np.zeros(shape, bool)
+        for positions, reads, exists in _taps(axis, geometry.padding_mode):
+            value, place = np.zeros(shape, x.dtype), np.full(shape, _NOWHERE)
+            competes = np.broadcast_to(exists, shape).copy()
+            for tap, whole in ((value, x), (place, places), (competes, takes_part)):
+                tap[..., reads] = whole[..., positions]
+            wins = np.where(has_winner, value > best, value >= best)
+            if geometry.nan == "propagate":
+                wins |= np.isnan(value) & ~np.isnan(best)
+            wins &= competes
+            best[wins], winners[wins], has_winner[wins] = value[wins], place[wins], True
+        x, places, takes_part = (np.moveaxis(a, -1, 2) for a in (best, winners, has_winner))
+    return x, places
+
+
+def _to_winners(geometry: PoolGeometry, dy: Array, indices: Array) -> Array:
+    sizes = [axis.size for axis in geometry.axes]
+    dx = np.zeros((*dy.shape[:2], math.prod(sizes)))
+    has_winner = (indices >= 0) & (indices < dx.shape[2])
+    images, channels, *_ = np.nonzero(has_winner)
+    np.add.at(dx, (images, channels, indices[has_winner]), dy[has_winner])
+    return dx.reshape(*dy.shape[:2], *sizes)
+
+
+def _nearest(number: float, dtype: np.dtype[np.generic]) -> Array:
+    """The value of the type that is nearest to a number."""
+    if dtype.kind == "f":
+        return np.array(number, dtype)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype.str).min, np.iinfo(dtype.str).max)
+    return np.array(round(min(max(number, low), high)), dtype)
+
+
+def _physical(geometry: PoolGeometry, logical: Array) -> Array:
+    """The inverse of `layout.view`."""
+    if geometry.layout.name == "spatial":
+        return logical.reshape(logical.shape[2:])
+    return logical.transpose(geometry.layout.physical(range(logical.ndim)))
