@@ -1,0 +1,36 @@
+# Each target installs what it needs into .venv, so all of them work in a fresh clone.
+#   make demo ARGS=photo.jpg    make test ARGS="-k pool"    make bench ARGS=--help
+
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= auto
+BIN := $(VENV)/bin
+
+.PHONY: demo deblur test bench lint
+
+demo: deblur
+
+deblur: $(VENV)/has-demo
+	$(BIN)/python examples/deblur.py $(ARGS)
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n $(WORKERS) --maxprocesses 8 --ignore tests/outside $(ARGS)
+
+bench: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# has-NAME records that the project is installed with the extra NAME.
+$(VENV)/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"Tilewright needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
