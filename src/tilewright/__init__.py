@@ -19,7 +19,9 @@ from tilewright.functions.convolution import (
     conv_backward_weights,
     conv_transpose,
 )
+from tilewright.functions.elementwise import elementwise, elementwise_backward
 from tilewright.functions.normalization import RunningStatistics, batch_norm, batch_norm_backward
+from tilewright.functions.pad import pad, pad_backward
 from tilewright.functions.pooling import pool, pool_backward
 from tilewright.functions.reduction import moments, reduce, reduce_backward
 from tilewright.operations.convolution import (
@@ -28,8 +30,10 @@ from tilewright.operations.convolution import (
     ConvBackwardWeights,
     ConvTranspose,
 )
+from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.operation import Operation
+from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
 from tilewright.operations.specs import TensorSpec
@@ -45,10 +49,14 @@ __all__ = [
     "ConvBackwardWeights",
     "ConvTranspose",
     "DTypeError",
+    "Elementwise",
+    "ElementwiseBackward",
     "Error",
     "FormatError",
     "Moments",
     "Operation",
+    "Pad",
+    "PadBackward",
     "Plan",
     "Pool",
     "PoolBackward",
@@ -67,9 +75,13 @@ __all__ = [
     "conv_backward_weights",
     "conv_transpose",
     "dumps",
+    "elementwise",
+    "elementwise_backward",
     "get_threads",
     "loads",
     "moments",
+    "pad",
+    "pad_backward",
     "plan",
     "plans",
     "pool",

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View
-from tilewright.language.activations import apply_post_op
+from tilewright.language.activations import apply_post_op, post_op_gradient
+from tilewright.language.module import DType
 from tilewright.language.values import Int, Number, Value
 from tilewright.operations.operation import Operation
 from tilewright.operations.post_ops import operand_name
@@ -19,17 +20,30 @@ class Stage(NamedTuple):
     numbers: tuple[Number, ...]
     operand: View | None  # indexed like the result
 
+    def parameters(self, dtype: DType, read: Callable[[View], Value]) -> list[Number]:
+        operands = [] if self.operand is None else [read(self.operand)]
+        return [*operands, *(n.cast(dtype) if isinstance(n, Value) else n for n in self.numbers)]
+
 
 class Epilogue(NamedTuple):
     stages: tuple[Stage, ...] = ()
 
     def apply(self, value: Value, read: Callable[[View], Value]) -> Value:
         """`read` loads the lanes of an operand that lie beside those of `value`."""
-        for kind, numbers, operand in self.stages:
-            operands = [] if operand is None else [read(operand)]
-            typed = [n.cast(value.dtype) if isinstance(n, Value) else n for n in numbers]
-            value = apply_post_op(kind, value, *operands, *typed)
+        for stage in self.stages:
+            value = apply_post_op(stage.kind, value, *stage.parameters(value.dtype, read))
         return value
+
+    def gradient(self, dy: Value, x: Value, read: Callable[[View], Value]) -> Value:
+        """The gradient for `x`, given `dy`, that for `apply(x, read)`."""
+        visited = []
+        for stage in self.stages:
+            parameters = stage.parameters(x.dtype, read)
+            visited.append((stage.kind, x, parameters))
+            x = apply_post_op(stage.kind, x, *parameters)  # LLVM drops whatever goes unused
+        for kind, x, parameters in reversed(visited):
+            dy = post_op_gradient(kind, dy, x, *parameters)
+        return dy
 
     def shifted(self, *index: Int) -> Epilogue:
         return self.with_operands(lambda view: view.shifted(*index))

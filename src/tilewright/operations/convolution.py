@@ -17,9 +17,9 @@ from tilewright.operations.specs import (
     Shape,
     TensorSpec,
     as_shape,
-    compute_type,
     converted,
     describe,
+    typed_specs,
 )
 from tilewright.operations.windows import (
     PADDING_MODES,
@@ -106,7 +106,7 @@ class Conv(Convolution):
         out: Any = None,
         **options: Unpack[WindowOptions],
     ) -> None:
-        x, w = _typed_pair(self.name, x=x, w=w)
+        x, w = typed_specs(self.name, x=x, w=w)
         window = _Window(self.name, "x", x.shape, w.shape, **options)
         self.geometry = window.geometry("x", x.shape)
         y = result_spec(self.name, self.geometry.y_shape, x.dtype, x, *each_out(self.name, out, 1))
@@ -136,7 +136,7 @@ class ConvBackwardData(Convolution):
         out: Any = None,
         **options: Unpack[WindowOptions],
     ) -> None:
-        dy, w = _typed_pair(self.name, dy=dy, w=w)
+        dy, w = typed_specs(self.name, dy=dy, w=w)
         x_shape = as_shape(f"{self.name}: x_shape", x_shape)
         window = _Window(self.name, "x_shape", x_shape, w.shape, **options)
         self.geometry = window.geometry("x_shape", x_shape)
@@ -168,7 +168,7 @@ class ConvBackwardWeights(Convolution):
         out: Any = None,
         **options: Unpack[WindowOptions],
     ) -> None:
-        dy, x = _typed_pair(self.name, dy=dy, x=x)
+        dy, x = typed_specs(self.name, dy=dy, x=x)
         w_shape = as_shape(f"{self.name}: w_shape", w_shape)
         with_bias = flag(f"{self.name}: with_bias", with_bias)
         window = _Window(self.name, "x", x.shape, w_shape, **options)
@@ -211,7 +211,7 @@ class ConvTranspose(Convolution):
         out: Any = None,
         **options: Unpack[WindowOptions],
     ) -> None:
-        x, w = _typed_pair(self.name, x=x, w=w)
+        x, w = typed_specs(self.name, x=x, w=w)
         window = _Window(self.name, "x", x.shape, w.shape, **options)
         extra = per_axis(
             f"{self.name}: output_padding", output_padding, window.layout.rank, least=0
@@ -357,14 +357,6 @@ class _Window:
             layout=self.layout,
             weights_layout=self.weights_layout,
         )
-
-
-def _typed_pair(name: str, **arrays: Any) -> list[TensorSpec]:
-    """The specs of two inputs, in the type that the first decides."""
-    specs = {key: describe(f"{name}: {key}", array) for key, array in arrays.items()}
-    first, spec = next(iter(specs.items()))
-    dtype = compute_type(f"{name}: {first}", spec.dtype)
-    return [converted(spec, dtype) for spec in specs.values()]
 
 
 def _bias(name: str, bias: Any, result: TensorSpec, layout: Layout) -> TensorSpec | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -18,11 +19,39 @@ MOST_POST_OPS = 16
 KINDS: Mapping[str, Mapping[str, float | None]] = {
     "add": {"scale": 1.0},
     "multiply": {},
+    "divide": {},
+    "minimum": {},
+    "maximum": {},
+    "linear": {"scale": 1.0, "shift": 0.0},
     "relu": {},
     "leaky_relu": {"slope": 0.01},
+    "prelu": {},
+    "bounded_relu": {"limit": None, "slope": 0.0},
     "clip": {"low": None, "high": None},
+    "elu": {"alpha": 1.0},
+    "sigmoid": {},
+    "hard_sigmoid": {"scale": 1 / 6, "shift": 0.5},
+    "tanh": {"outer": 1.0, "inner": 1.0},
+    "softplus": {"outer": 1.0, "inner": 1.0},
+    "softsign": {},
+    "silu": {},
+    "hard_swish": {},
+    "mish": {},
+    "gelu": {},
+    "gelu_tanh": {},
+    "erf": {},
+    "abs": {},
+    "square": {},
+    "sqrt": {},
+    "rectified_sqrt": {},
+    "reciprocal": {},
+    "exp": {},
+    "log": {},
+    "power": {"exponent": None, "scale": 1.0, "shift": 0.0},
+    "exponential": {"base": math.e, "scale": 1.0, "shift": 0.0},
+    "logarithm": {"base": math.e, "scale": 1.0, "shift": 0.0},
 }
-WITH_OPERAND = ("add", "multiply")
+WITH_OPERAND = ("add", "multiply", "divide", "minimum", "maximum", "prelu")
 
 
 @dataclass(frozen=True)

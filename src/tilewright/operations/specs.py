@@ -174,6 +174,14 @@ def compute_type(name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype
 
 
+def typed_specs(name: str, **arrays: Any) -> list[TensorSpec]:
+    """The specs of some inputs, in the type that the first decides."""
+    specs = {key: describe(f"{name}: {key}", array) for key, array in arrays.items()}
+    first, spec = next(iter(specs.items()))
+    dtype = compute_type(f"{name}: {first}", spec.dtype)
+    return [converted(spec, dtype) for spec in specs.values()]
+
+
 @cache
 def _usual_orders(rank: int) -> dict[str, Shape]:
     axes = tuple(range(rank))

@@ -9,7 +9,8 @@ from tilewright.errors import ArgumentError, ShapeError
 from tilewright.operations.parameters import choice, each_axis, integer, is_sequence, show
 
 PerAxis: TypeAlias = int | Sequence[int]
-Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
+Widths: TypeAlias = int | Sequence[int | Sequence[int]]
+Padding: TypeAlias = str | Widths
 Pads: TypeAlias = tuple[tuple[int, int], ...]
 
 PADDING_MODES = ("zeros", "edge", "reflect", "symmetric", "wrap")
@@ -40,7 +41,7 @@ def resolve_padding(
 ) -> Pads:
     """A (before, after) pair for each axis, from any of the ways to write padding."""
     if not isinstance(padding, str):
-        return tuple(_pair(name, entry) for entry in each_axis(name, padding, len(sizes)))
+        return tuple(pad_pair(name, entry) for entry in each_axis(name, padding, len(sizes)))
     if choice(f"{name}, as a word,", padding.lower(), ("same", "valid")) == "valid":
         return ((0, 0),) * len(sizes)
     totals = (
@@ -64,7 +65,7 @@ def slide(
     return Slide(size, taps, stride, dilation, *pads, (padded - span) // stride + 1)
 
 
-def _pair(name: str, entry: Any) -> tuple[int, int]:
+def pad_pair(name: str, entry: Any) -> tuple[int, int]:
     if not is_sequence(entry):
         entry = (entry, entry)
     if len(entry) != 2:

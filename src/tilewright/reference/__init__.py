@@ -16,12 +16,14 @@ from tilewright.operations.convolution import (
     ConvBackwardWeights,
     ConvTranspose,
 )
+from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.intake import Array
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.operation import Operation
+from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
-from tilewright.reference import convolution, normalization, pooling, reduction
+from tilewright.reference import convolution, elementwise, normalization, pad, pooling, reduction
 
 __all__: list[str] = []
 
@@ -33,6 +35,10 @@ _DEFINITIONS: Mapping[type[Operation], Callable[[Any, Mapping[str, Array]], list
     ConvTranspose: convolution.transpose,
     BatchNorm: normalization.forward,
     BatchNormBackward: normalization.backward,
+    Elementwise: elementwise.forward,
+    ElementwiseBackward: elementwise.backward,
+    Pad: pad.forward,
+    PadBackward: pad.backward,
     Moments: reduction.moments,
     Pool: pooling.forward,
     PoolBackward: pooling.backward,

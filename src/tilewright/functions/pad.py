@@ -1,0 +1,47 @@
+"""Padding and its adjoint."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from tilewright.engines.lookup import EngineLike
+from tilewright.functions.dispatch import call
+from tilewright.operations.pad import Pad, PadBackward
+from tilewright.operations.windows import Widths
+
+
+def pad(
+    x: ArrayLike,
+    widths: Widths,
+    *,
+    mode: str = "zeros",
+    value: float = 0,
+    out: Any = None,
+    engine: EngineLike = None,
+) -> Any:
+    """Extend or crop `x` along any of its axes.
+
+    Args:
+        x: Data of any rank. It decides the type and the memory order of the result.
+        widths: One amount, one per axis, or a (before, after) pair per axis. A negative amount
+            crops, after the other end has been padded.
+        mode: "zeros" for a constant, or NumPy's "edge", "reflect", "symmetric" or "wrap".
+        value: The constant of mode "zeros".
+        out: An array for the result. It may overlap `x`.
+        engine: Where to compute.
+    """
+    return call(Pad, locals())
+
+
+def pad_backward(
+    dy: ArrayLike,
+    widths: Widths,
+    *,
+    mode: str = "zeros",
+    out: Any = None,
+    engine: EngineLike = None,
+) -> Any:
+    """The gradient of `pad` for x, given `dy`, that for its result. This is the exact adjoint."""
+    return call(PadBackward, locals())

@@ -1,0 +1,71 @@
+"""Padding and its adjoint."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.errors import ArgumentError, ShapeError
+from tilewright.operations.operation import Operation, each_out, result_spec
+from tilewright.operations.parameters import choice, is_sequence, real, show
+from tilewright.operations.specs import Shape, typed_specs
+from tilewright.operations.windows import PADDING_MODES, Pads, Widths, pad_pair
+
+
+class Pad(Operation):
+    """y[p] = x[p - before] along each axis, where `mode` says what lies outside x."""
+
+    name = "pad"
+    _arrays = ("x",)
+
+    def __init__(
+        self, x: Any, widths: Widths, *, mode: str = "zeros", value: float = 0, out: Any = None
+    ) -> None:
+        (x,) = typed_specs(self.name, x=x)
+        self.widths = _resolve_widths(self.name, widths, x.shape)
+        self.mode = choice(f"{self.name}: mode", mode, PADDING_MODES)
+        self.value = real(f"{self.name}: value", value)
+        if self.value and self.mode != "zeros":
+            raise ArgumentError(
+                f"{self.name}: value={self.value} goes with mode 'zeros', not {self.mode!r}"
+            )
+        shape = tuple(size + sum(pair) for size, pair in zip(x.shape, self.widths, strict=True))
+        _check_sizes(self.name, x.shape, shape, self.widths, self.mode)
+        y = result_spec(self.name, shape, x.dtype, x, *each_out(self.name, out, 1))
+        self._define({"y": y}, x=x, widths=self.widths, mode=self.mode, value=self.value)
+
+
+class PadBackward(Operation):
+    """The gradient of `Pad` for x: each element collects that of all its copies."""
+
+    name = "pad_backward"
+    _arrays = ("dy",)
+
+    def __init__(self, dy: Any, widths: Widths, *, mode: str = "zeros", out: Any = None) -> None:
+        (dy,) = typed_specs(self.name, dy=dy)
+        self.widths = _resolve_widths(self.name, widths, dy.shape)
+        self.mode = choice(f"{self.name}: mode", mode, PADDING_MODES)
+        shape = tuple(size - sum(pair) for size, pair in zip(dy.shape, self.widths, strict=True))
+        _check_sizes(self.name, shape, dy.shape, self.widths, self.mode)
+        dx = result_spec(self.name, shape, dy.dtype, dy, *each_out(self.name, out, 1))
+        self._define({"dx": dx}, dy=dy, widths=self.widths, mode=self.mode)
+
+
+def _resolve_widths(name: str, widths: Any, shape: Shape) -> Pads:
+    entries = widths if is_sequence(widths) else [widths] * len(shape)
+    if len(entries) != len(shape):
+        raise ArgumentError(
+            f"{name}: widths needs an amount or a (before, after) pair for each axis of shape "
+            f"{shape}, got {show(widths)}"
+        )
+    return tuple(pad_pair(f"{name}: the width", entry) for entry in entries)
+
+
+def _check_sizes(name: str, plain: Shape, padded: Shape, widths: Pads, mode: str) -> None:
+    for axis, (size, padded_size, pair) in enumerate(zip(plain, padded, widths, strict=True)):
+        if min(size, padded_size) < 0:
+            raise ShapeError(
+                f"{name}: on axis {axis}, widths {pair} take more than the "
+                f"{max(size, padded_size)} elements that there are"
+            )
+        if mode != "zeros" and size == 0 < padded_size:
+            raise ShapeError(f"{name}: on axis {axis}, mode {mode!r} has no data to repeat")
