@@ -109,7 +109,9 @@ class Value:
         return self._result(f"fneg {self.typed}") if self.dtype.kind == "f" else 0 - self
 
     def __abs__(self) -> Value:
-        return intrinsic("fabs", self) if self.dtype.kind == "f" else maximum(self, -self)
+        if self.dtype.kind == "f":
+            return intrinsic("fabs", self)
+        return maximum(self, -self) if self.dtype.kind == "i" else self
 
     def __lt__(self, other: Number) -> Value:
         return _binary("<", self, other)

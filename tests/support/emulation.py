@@ -1,0 +1,154 @@
+"""An engine whose NEON kernels run under qemu-user: the `neon` fixture.
+
+It works wherever an engine does. Each launch copies its arrays into a memory image, each beside
+a guard page, runs a static Arm program on that image, and copies back what changed.
+"""
+
+import ctypes
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from tests.support.outside import require_program
+from tilewright.cpu import program, scheduler
+from tilewright.cpu.engine import CpuEngine
+from tilewright.cpu.scheduler import RECORD_WORDS, Header, Pool, Step
+from tilewright.language import compiler
+from tilewright.language.kernel import Kernel
+from tilewright.language.target import TARGETS
+
+NEON = TARGETS["neon"]
+
+_PAGE = 1 << 16  # a multiple of any host's
+_IMAGE = 1 << 32
+_JUMPS = 1 << 24  # a branch to each step's kernel, so that their addresses are known here
+_START = Path(__file__).with_name("arm_start.s")
+
+
+class Image:
+    """The emulated memory. Its first page is kept for the records of the call."""
+
+    def __init__(self):
+        self.size, self.guards, self._blocks = _PAGE, [], {}
+        self._add_guard()
+
+    def place(self, array):
+        """The address that the array's first element will have."""
+        low, high = bounds = byte_bounds(array)
+        if bounds not in self._blocks:
+            padding = (low - high) % _PAGE
+            follows_a_guard = low % 4096 == 0 and high % 4096 != 0  # as `guarded` lays it here
+            self._blocks[bounds] = self.size + (0 if follows_a_guard else padding)
+            self.size += high - low + padding
+            self._add_guard()
+        return _IMAGE + self._blocks[bounds] + array.ctypes.data - low
+
+    @contextmanager
+    def as_file(self, records):
+        with tempfile.TemporaryFile() as file:
+            image = np.memmap(file, np.uint8, "w+", shape=self.size)
+            image[: 8 * len(records)].view(np.int64)[:] = records
+            pairs = [
+                (_host_bytes(low, high), image[start : start + high - low])
+                for (low, high), start in self._blocks.items()
+            ]
+            for host, guest in pairs:
+                guest[:] = host
+            yield file
+            # Blocks may overlap, so find every change before making any.
+            for host, guest, changed in [(host, guest, host != guest) for host, guest in pairs]:
+                np.copyto(host, guest, where=changed)
+
+    def _add_guard(self):
+        self.guards.append(_IMAGE + self.size)
+        self.size += _PAGE
+
+
+class Emulator:
+    def __init__(self, folder):
+        tools = ("aarch64-linux-gnu-as", "aarch64-linux-gnu-ld", "qemu-aarch64")
+        self._assembler, self._linker, self._qemu = map(require_program, tools)
+        self._folder, self._numbers = folder, {}
+        self._compile("scheduler", scheduler.trace)
+        symbols = [f"--defsym=IMAGE={_IMAGE}", f"--defsym=PAGE={_PAGE}"]
+        self._tool(self._assembler, *symbols, "-o", "start.o", _START)
+
+    def load(self, step):
+        """Compile a step. A negative number stands in for the address of its code."""
+        key = (step.emit, step.skeleton)
+        if key not in self._numbers:
+            name = f"kernel{len(self._numbers) + 1}"
+            self._compile(name, lambda k: step.trace(k, name))
+            self._numbers[key] = len(self._numbers) + 1
+        return {"kernel": -self._numbers[key]}
+
+    def launch(self, words, *arrays):
+        words = words.copy()
+        functions = _functions(words)
+        executable = self._link([f"kernel{-number}" for number in functions])
+        functions[:] = _JUMPS + 4 * np.arange(len(functions))
+        scratch = np.full(words[Header.SHARED_BYTES] + words[Header.LOCAL_BYTES], 255, np.uint8)
+        pool = np.zeros(RECORD_WORDS, np.int64)
+        pool[Pool.THREADS], pool[Pool.FLUSH_DENORMALS] = 1, program.pool.flush_denormals
+
+        image = Image()
+        buffers = np.array([(image.place(a), a.nbytes) for a in (words, scratch, *arrays)])
+        objects = image.place(buffers) + buffers.strides[0] * np.arange(len(buffers))
+        arguments = [image.place(pool), image.place(objects), len(objects)]
+        with image.as_file([*arguments, *image.guards, 0]) as file:
+            process = subprocess.run(
+                [self._qemu, executable], stdin=file, cwd=self._folder, capture_output=True
+            )
+        assert process.returncode in (0, 1), f"the Arm code crashed: {process.stderr.decode()}"
+        return bool(process.returncode)
+
+    def _compile(self, name, trace):
+        trace(kernel := Kernel(NEON))
+        (self._folder / f"{name}.o").write_bytes(compiler.translate(kernel))
+
+    def _link(self, kernels):
+        executable = self._folder / f"run{hash(tuple(kernels))}"
+        if not executable.exists():
+            jumps = ['.section .jumps, "ax"', *(f"b {kernel}" for kernel in kernels), ""]
+            self._tool(self._assembler, "-o", "jumps.o", input="\n".join(jumps))
+            objects = [f"{name}.o" for name in ("start", "jumps", "scheduler", *set(kernels))]
+            placement = f"--section-start=.jumps={_JUMPS:#x}"
+            self._tool(self._linker, placement, "-o", executable, *objects)
+        return executable
+
+    def _tool(self, *command, **options):
+        subprocess.run(command, cwd=self._folder, text=True, check=True, **options)
+
+
+@contextmanager
+def emulated_engine(folder):
+    """Programs for other targets run natively meanwhile, as ever."""
+    emulator, native_load, native_launcher = Emulator(folder), program.Step.load, program._launcher
+
+    def load(step, target):
+        return emulator.load(step) if target is NEON else native_load(step, target)
+
+    def launcher(words, *others):
+        if any(_functions(words) < 0):
+            return lambda *arrays: emulator.launch(words, *arrays)
+        return native_launcher(words, *others)
+
+    with (
+        mock.patch.object(program.Step, "load", load),
+        mock.patch.object(program, "_launcher", launcher),
+    ):
+        yield CpuEngine(NEON)
+
+
+def _functions(words):
+    """A view of where a program keeps the address of each step's code."""
+    return words[len(Header) + Step.FUNCTION :: len(Step)][: words[Header.STEPS]]
+
+
+def _host_bytes(low, high):
+    return np.frombuffer((ctypes.c_uint8 * (high - low)).from_address(low), np.uint8)

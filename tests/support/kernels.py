@@ -1,0 +1,26 @@
+"""Runs a kernel that a test wrote, with no operation behind it."""
+
+from types import SimpleNamespace
+
+from tilewright.cpu.program import Program
+from tilewright.operations.specs import spec_of
+
+
+def program_for(engine, *arrays):
+    """An empty program on these arrays, and their addresses in it."""
+    specs = {str(i): spec_of("array", array) for i, array in enumerate(arrays)}
+    program = Program(SimpleNamespace(inputs=specs, outputs={}), engine.target)
+    return program, [program.array(name) for name in specs]
+
+
+def run_kernel(engine, emit, arrays, *arguments, tasks=1):
+    """Run `emit(k, task, *pointers, *arguments)`."""
+    program, addresses = program_for(engine, *arrays)
+    # Code is cached by the function's name, so the closure itself must be part of the key.
+    program.step(_call, tasks, emit, *addresses, *arguments)
+    program.load()
+    program.run(*arrays)
+
+
+def _call(k, task, emit, *arguments):
+    emit(k, task, *arguments)
