@@ -1,10 +1,8 @@
-"""From a traced module to machine code in this process. llvmlite is imported on first use."""
+"""From a traced module to machine code in this process."""
 
 from __future__ import annotations
 
 import ctypes
-import os
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from itertools import count
@@ -13,6 +11,7 @@ from typing import Any
 from tilewright.language import disk_cache
 from tilewright.language.bounded import BoundedCache
 from tilewright.language.kernel import Kernel
+from tilewright.language.llvm import binding, lock
 from tilewright.language.target import Target
 from tilewright.verbose import report
 
@@ -36,17 +35,8 @@ class Code:
 
 
 @cache
-def _llvm() -> Any:
-    import llvmlite.binding as llvm
-
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm
-
-
-@cache
 def _target_machine(target: Target) -> Any:
-    triple = _llvm().Target.from_triple(target.triple)
+    triple = binding().Target.from_triple(target.triple)
     return triple.create_target_machine(
         target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
     )
@@ -54,8 +44,8 @@ def _target_machine(target: Target) -> Any:
 
 def translate(kernel: Kernel, *, assembly: bool = False) -> bytes:
     """An object file, or its assembly. A trace is already scheduled, so it needs no optimiser."""
-    with _lock:
-        llvm, machine = _llvm(), _target_machine(kernel.target)
+    with lock:
+        llvm, machine = binding(), _target_machine(kernel.target)
         with llvm.create_context() as context:  # types and constants die with their context
             source = f'target triple = "{machine.triple}"\n{kernel.module}'
             with llvm.parse_assembly(source, context) as module:
@@ -68,9 +58,10 @@ def translate(kernel: Kernel, *, assembly: bool = False) -> bytes:
 
 
 def _promote_variables(module: Any, machine: Any) -> None:
-    llvm = _llvm()
+    llvm = binding()
     with llvm.create_new_module_pass_manager() as passes:
         passes.add_sroa_pass()
+        # llvmlite loses 1.5 KB with each builder, but does not promise that one can run twice.
         passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
 
 
@@ -82,8 +73,8 @@ class _Linker:
     def link(self, image: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Code:
         number = next(self._links)
         if self._session is None or number % _LINKS_PER_SESSION == 0:
-            self._session = _llvm().create_lljit_compiler(suppress_errors=True)
-        library = _llvm().JITLibraryBuilder().add_object_img(image)
+            self._session = binding().create_lljit_compiler(suppress_errors=True)
+        library = binding().JITLibraryBuilder().add_object_img(image)
         for name in exports:
             library.export_symbol(name)
         for name, address in imports.items():
@@ -91,14 +82,8 @@ class _Linker:
         return Code(library.link(self._session, f"library{number}"), self._session)
 
 
-_lock = threading.RLock()
 _linker = _Linker()
 _loaded: BoundedCache[Hashable, Code] = BoundedCache(_LOADED_KERNELS)
-
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of its work
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 def load(
@@ -114,7 +99,7 @@ def load(
     The name of the function that is traced, its settings and the target must decide that code.
     """
     key = (name, settings, target)
-    with _lock:
+    with lock:
         if (code := _loaded.get(key)) is not None:
             return code
         # The disk cache notices edits to this package's source, and to no other.

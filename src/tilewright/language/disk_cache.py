@@ -19,7 +19,6 @@ CAPACITY_BYTES = 64 << 20
 _SUFFIX = ".kernel"
 _DIGEST_BYTES = 32
 _WRITES_PER_TRIM = 64
-_writes = 0
 
 
 def _source_digest() -> bytes:
@@ -53,10 +52,10 @@ def folder() -> Path | None:
 def read(key: str) -> bytes | None:
     if (path := _path(key)) is None:
         return None
-    with suppress(OSError):
-        if not _is_trusted(path.stat()):
+    with suppress(OSError), open(path, "rb", opener=_open_without_waiting) as file:
+        if not _is_trusted(os.fstat(file.fileno())):
             return None
-        stored = path.read_bytes()
+        stored = file.read()
         digest, image = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
         if digest == _checksum(path, image):
             return image
@@ -64,7 +63,6 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, image: bytes) -> None:
-    global _writes
     if (path := _path(key)) is None:
         return
     draft = path.with_name(f"{path.stem}.{os.getpid()}.{threading.get_ident()}{_SUFFIX}")
@@ -76,9 +74,9 @@ def write(key: str, image: bytes) -> None:
     except OSError:
         with suppress(OSError):
             draft.unlink()
-    if _writes % _WRITES_PER_TRIM == 0:
+    # Listing a full cache is slow. The name's hash decides when, so short processes share the work.
+    if int(path.stem, 16) % _WRITES_PER_TRIM == 0:
         trim(CAPACITY_BYTES)
-    _writes += 1
 
 
 def entries() -> dict[Path, os.stat_result]:
@@ -114,6 +112,10 @@ def _path(key: str) -> Path | None:
 
 def _checksum(path: Path, image: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + image).digest()
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))  # it might be a named pipe
 
 
 def _is_trusted(status: os.stat_result) -> bool:

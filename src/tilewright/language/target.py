@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import UnsupportedError
+from tilewright.language.llvm import binding, lock
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,13 @@ TARGETS = {
 @cache
 def host_targets() -> tuple[Target, ...]:
     """Every target that this processor can run, widest first. The widest is tuned for it."""
-    import llvmlite.binding as llvm
-
-    triple = llvm.get_process_triple()
-    try:
-        features = llvm.get_host_cpu_features()
-    except RuntimeError:  # some systems do not tell; the baseline always runs
-        features = {}
+    with lock:
+        llvm = binding()
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        try:
+            features = llvm.get_host_cpu_features()
+        except RuntimeError:  # some systems do not tell; the baseline always runs
+            features = {}
 
     if triple.startswith("x86_64"):
         wide = [
@@ -72,5 +73,5 @@ def host_targets() -> tuple[Target, ...]:
         raise UnsupportedError(f"there are no kernels for this processor ({triple})")
 
     if features:
-        targets[0] = replace(targets[0], cpu=llvm.get_host_cpu_name(), features=features.flatten())
+        targets[0] = replace(targets[0], cpu=cpu, features=features.flatten())
     return tuple(replace(target, triple=triple) for target in targets)

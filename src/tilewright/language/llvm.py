@@ -1,0 +1,26 @@
+"""The way in to llvmlite, which is imported on first use."""
+
+from __future__ import annotations
+
+import os
+import threading
+from functools import cache
+from typing import Any
+
+# Held around all work in LLVM, so that a forked child never inherits it half done.
+lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+
+
+@cache
+def binding() -> Any:
+    """Call this with the lock held."""
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm
