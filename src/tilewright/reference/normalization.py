@@ -6,10 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tilewright.errors import UnsupportedError
 from tilewright.operations.intake import Array
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward, Normalization
-from tilewright.reference.post_ops import apply_post_ops
+from tilewright.reference.post_ops import apply_post_ops, post_ops_gradient
 from tilewright.reference.reduction import mean_and_variance
 
 
@@ -22,10 +21,8 @@ def forward(operation: BatchNorm, inputs: Mapping[str, Array]) -> list[Array]:
 
 
 def backward(operation: BatchNormBackward, inputs: Mapping[str, Array]) -> list[Array]:
-    z, slope, _ = _normalize(operation, inputs)
-    if operation.post_ops:
-        raise UnsupportedError(f"{operation.name}: post-ops have no derivatives yet")
-    dy = inputs["dy"]
+    z, slope, y = _normalize(operation, inputs)
+    dy = post_ops_gradient(inputs["dy"], y, operation.post_ops, inputs)
     dscale = np.sum(dy * z, operation.axes, keepdims=True)
     dshift = np.sum(dy, operation.axes, keepdims=True)
     if operation.training:
