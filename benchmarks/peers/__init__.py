@@ -1,0 +1,1 @@
+"""Bindings for the peers that need more than an import."""
