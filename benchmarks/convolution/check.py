@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ def _sample_pixels(layer: Layer, inputs: Mapping[str, Array], result: Array) -> 
         else:
             places, between = np.divmod(where[:, 1:] - offset, layer.stride)
             places[between != 0] = -1  # this tap of no window falls on the pixel
-        used = ((places >= 0) & (places < source.shape[1:-1])).all(axis=1)
+        used: Any = ((places >= 0) & (places < source.shape[1:-1])).all(axis=1)
         values = source[where[:, 0], *(places * used[:, None]).T] * used[:, None]
         values = values.astype(np.float64).reshape(_PIXELS, layer.groups, -1)
         weights = inputs["w"][..., *tap].astype(np.float64)

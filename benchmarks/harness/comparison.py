@@ -55,10 +55,11 @@ def measure(
 ) -> tuple[list[Row], dict[str, str]]:
     """A row for each case, and the version of each side that took part."""
     workers, versions, rows = {}, {}, []
+    wanted = [side for side in sides if not settings.sides or side.name in settings.sides]
+    if not wanted:
+        print(f"--sides names none of these: {', '.join(side.name for side in sides)}")
     with ExitStack() as stack:
-        for side in sides:
-            if settings.sides and side.name not in settings.sides:
-                continue
+        for side in wanted:
             process = stack.enter_context(closing(Worker(settings, side.environment)))
             try:
                 if settings.isa and not side.obeys_isa_cap:
@@ -66,7 +67,7 @@ def measure(
                 versions[side.name], workers[side] = process.call(side.version), process
             except Unavailable as reason:
                 print(f"{side.name} is skipped: {reason}", flush=True)
-        for number, case in enumerate(cases, start=1):
+        for number, case in enumerate(cases if workers else [], start=1):
             earlier = settings.earlier.get(case.label, {})
             reused = {
                 side.name: replace(earlier[side.name], reused=True)

@@ -13,7 +13,7 @@ Peer = tuple[str, ...]  # the fastest of these sides, case by case
 
 def report(title: str, rows: list[Row], ours: str, peers: Sequence[Peer], summed: bool) -> Report:
     if not rows:
-        return Report(title, "No case was selected.")
+        return Report(title, "Nothing ran: no case or no side was selected.")
     speeds = {" or ".join(peer): _speeds(rows, ours, peer, summed) for peer in peers}
     speeds = {name: found for name, found in speeds.items() if found}
     figures: dict[str, float] = {}

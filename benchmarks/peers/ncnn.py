@@ -32,6 +32,9 @@ class Convolution:
         ncnn: Any = importlib.import_module("ncnn")
         self._net = net = ncnn.Net()
         net.opt.num_threads, net.opt.use_vulkan_compute = versions.threads(), False
+        # With the network's own pool, every result would be copied on its way out.
+        self._pools, self._new_mat = (ncnn.PoolAllocator(), ncnn.PoolAllocator()), ncnn.Mat
+        net.opt.blob_allocator, net.opt.workspace_allocator = self._pools
         for option in _LOW_PRECISION:
             setattr(net.opt, f"use_{option}", False)
         fields = {0: len(w), 6: w.size}
@@ -53,6 +56,9 @@ class Convolution:
     def __call__(self) -> Any:
         return self._extract("packed", self._packed, "y")
 
+    def __del__(self) -> None:
+        self._packed = None  # its memory goes back to a pool, which must still be there
+
     def read(self, result: Any) -> Array:
         """What a call returned, as a (C, H, W) array."""
         return np.array(self._extract("y", result, "y", 0))
@@ -60,7 +66,6 @@ class Convolution:
     def _extract(self, source: str, data: Any, target: str, form: int = _KEEP_PACKED) -> Any:
         extractor = self._net.create_extractor()
         extractor.input(source, data)
-        status, result = extractor.extract(target, form)
-        if status:
+        if status := extractor.extract(target, result := self._new_mat(), form):
             raise RuntimeError(f"ncnn returned status {status}")
         return result
