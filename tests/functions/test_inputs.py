@@ -1,0 +1,153 @@
+"""What the functions accept as arrays, and what they give back."""
+
+import array
+import ctypes
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import tilewright as tw
+
+X = np.arange(2 * 3 * 4 * 5, dtype=np.float32).reshape(2, 3, 4, 5) % 7
+W = np.arange(2 * 3 * 2 * 2, dtype=np.float32).reshape(2, 3, 2, 2) % 5
+
+
+def expected(x, w):
+    windows = sliding_window_view(np.asarray(x, float), (2, 2), axis=(2, 3))
+    return np.einsum("nihwyx,oiyx->nohw", windows, np.asarray(w, float))
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def read_only(values):
+    return np.frombuffer(values.tobytes(), values.dtype).reshape(values.shape)
+
+
+def unaligned(values):
+    return np.frombuffer(b"\0" + values.tobytes(), values.dtype, offset=1).reshape(values.shape)
+
+
+def record_field(values):
+    records = np.zeros(values.shape, [("flag", "u1"), ("value", values.dtype)])
+    records["value"] = values
+    return records["value"]
+
+
+FORMS = {
+    "read-only": read_only,
+    "unaligned": unaligned,
+    "field of records": record_field,
+    "byte-swapped": lambda a: a.astype(a.dtype.newbyteorder()),
+    "Fortran order": np.asfortranarray,
+    "reversed": lambda a: np.flip(np.flip(a).copy()),
+    "with gaps": lambda a: a.repeat(2, axis=-1)[..., ::2],
+    "memoryview": memoryview,
+    "ctypes": lambda a: np.ctypeslib.as_ctypes(a.copy()),
+    "DLPack": OnlyDLPack,
+    "masked, with nothing masked": np.ma.masked_array,
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_any_form_of_array_is_read_rightly(form):
+    primitive = tw.plan(tw.Conv(X, W)).compile()
+    for convolve in (tw.conv, tw.conv, primitive):  # the second call takes the remembered path
+        y = convolve(form(X), form(W))
+
+        assert (type(y), y.dtype) == (np.ndarray, np.float32)
+        np.testing.assert_array_equal(y, expected(X, W))
+
+
+def test_broadcast_and_overlapping_inputs():
+    broadcast = np.broadcast_to(X[:1, :1], X.shape)
+    overlapping = sliding_window_view(X.reshape(2, 3, -1), 5, axis=2)
+    for x in (broadcast, overlapping):
+        np.testing.assert_array_equal(tw.conv(x, W), expected(x, W))
+
+
+def test_memory_mapped_files_are_read_and_written(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    out = np.lib.format.open_memmap(tmp_path / "y.npy", "w+", np.float32, (2, 2, 3, 4))
+
+    assert tw.conv(np.load(tmp_path / "x.npy", mmap_mode="r"), W, out=out) is out
+    out.flush()
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected(X, W))
+
+
+@pytest.mark.parametrize(
+    ("signal", "dtype"),
+    [
+        ([1, 2, 3], np.float64),
+        (b"\1\2\3", np.float32),
+        (array.array("f", [1, 2, 3]), np.float32),
+        ((ctypes.c_double * 3)(1, 2, 3), np.float64),
+    ],
+)
+def test_plain_sequences_and_buffers(signal, dtype):
+    y = tw.conv(signal, (1, 3), layout="spatial")
+    assert (y.tolist(), y.dtype) == ([7, 11], dtype)
+
+
+@pytest.mark.parametrize(
+    ("given", "computed"),
+    [
+        *((name, "float32") for name in ("bool", "uint8", "int8", "int16", "uint16", "float32")),
+        *((name, "float64") for name in ("int32", "uint32", "int64", "float64")),
+    ],
+)
+def test_the_first_input_decides_the_type(given, computed):
+    x = X.astype(given)
+    y = tw.conv(x, W.astype(np.float64), [1, 1])
+
+    assert y.dtype == computed
+    np.testing.assert_array_equal(y, expected(x, W) + 1)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (3, 2, 1, 0), (2, 0, 3, 1)])
+def test_the_result_has_the_memory_order_of_the_first_input(order):
+    x = np.ascontiguousarray(X.transpose(order)).transpose(np.argsort(order))
+    y = tw.conv(x, W)
+
+    assert y.transpose(order).flags.c_contiguous
+    np.testing.assert_array_equal(y, expected(X, W))
+
+
+def test_an_ambiguous_order_gives_c_order():
+    assert tw.conv(np.ones((1, 4, 5, 1)).transpose(0, 3, 1, 2), W[:, :1]).flags.c_contiguous
+
+
+def test_weights_are_read_anew_in_each_call():
+    w = W.copy()
+    tw.conv(X, w)
+    w *= 2
+    np.testing.assert_array_equal(tw.conv(X, w), 2 * expected(X, W))
+
+
+def test_a_remembered_call_does_not_excuse_a_bad_one():
+    tw.conv(X, W, stride=1)
+    tw.conv(X, W, stride=np.int32(1))
+    for stride in (1.0, True, np.int32(1).view(np.float32)):
+        with pytest.raises(tw.ArgumentError, match="stride must be an integer"):
+            tw.conv(X, W, stride=stride)
+
+
+@pytest.mark.parametrize(
+    ("x", "error", "message"),
+    [
+        (None, tw.DTypeError, "x must be an array of numbers, got None"),
+        ("cat.png", tw.DTypeError, "x must be an array of numbers, got 'cat.png'"),
+        ([[[1, 2], [3]]], tw.ShapeError, "x is not a rectangular array"),
+        (X.astype(complex), tw.DTypeError, "x must hold real numbers, got type complex128"),
+        (X.astype(object), tw.DTypeError, "x must hold real numbers, got type object"),
+        (X.astype("M8[s]"), tw.DTypeError, "x must hold real numbers"),
+        (np.ma.masked_equal(X, 3), tw.DTypeError, "x has masked elements"),
+    ],
+    ids=range(7),
+)
+def test_what_is_no_array_of_numbers_is_refused(x, error, message):
+    with pytest.raises(error, match=f"conv: {message}"):
+        tw.conv(x, W)
