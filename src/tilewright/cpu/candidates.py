@@ -4,7 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from tilewright.cpu import bias_gradient, elementwise, pad, padding_modes
 from tilewright.cpu.context import Candidate
+from tilewright.operations.convolution import (
+    Conv,
+    ConvBackwardData,
+    ConvBackwardWeights,
+    ConvTranspose,
+)
+from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.operation import Operation
+from tilewright.operations.pad import Pad, PadBackward
 
-CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {}
+CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
+    Conv: [padding_modes.propose],
+    ConvBackwardData: [padding_modes.propose],
+    ConvBackwardWeights: [padding_modes.propose, bias_gradient.propose],
+    ConvTranspose: [padding_modes.propose],
+    Elementwise: [elementwise.propose],
+    ElementwiseBackward: [elementwise.propose],
+    Pad: [pad.propose],
+    PadBackward: [pad.propose],
+}

@@ -72,9 +72,13 @@ def plan_epilogue(
     program: Program, operation: Operation, strides_of: Callable[[str], Sequence[int]]
 ) -> Epilogue:
     """The operation's post-ops. `strides_of` gives an input's strides along the kernel's axes."""
+    return epilogue_of(operation, lambda name: View(program.array(name), tuple(strides_of(name))))
+
+
+def epilogue_of(operation: Operation, view_of: Callable[[str], View]) -> Epilogue:
+    """The operation's post-ops, given the view of each of their arrays by its name."""
     stages = []
     for position, step in enumerate(operation.post_ops):
-        name = operand_name(position)
-        view = View(program.array(name), tuple(strides_of(name))) if step.operand else None
+        view = view_of(operand_name(position)) if step.operand else None
         stages.append(Stage(step.kind, step.numbers, view))
     return Epilogue(tuple(stages))

@@ -36,7 +36,7 @@ class View(NamedTuple):
         """For planners: compile in the stride of an axis, if a vector access gains by that."""
         stride = self.strides[axis]
         assert isinstance(stride, int)
-        if not 0 <= stride <= LONGEST_SHUFFLED_STRIDE:
+        if not -1 <= stride <= LONGEST_SHUFFLED_STRIDE:
             return self
         return self._replace(
             strides=(*self.strides[:axis], Fixed(stride), *self.strides[axis + 1 :])

@@ -53,8 +53,8 @@ class Pointer:
         Nothing else is read. The remaining lanes hold zero, except at stride 0.
         """
         count = lanes if count is None else count
-        module, type_ = self.module, type_name(self.dtype, lanes)
-        if isinstance(count, int) and _equals(stride, 1):
+        module = self.module
+        if isinstance(count, int) and (lanes == 1 or _equals(stride, 1)):
             text = f"load {type_name(self.dtype, count)}, ptr {self.ir}, align 1"
             part = Value(module, module.let(text), self.dtype, count)
             return part if count == lanes else part.shuffle([min(i, count) for i in range(lanes)])
@@ -63,8 +63,15 @@ class Pointer:
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
             wide = self.load(lanes * stride, (count - 1) * stride + 1)
             return wide.shuffle(range(0, lanes * stride, stride))
-        kind, where = self._places(lanes, stride, "load", "gather")
         mask = self._mask(lanes, count)
+        if _equals(stride, -1):
+            backwards = range(lanes - 1, -1, -1)
+            return (self + (1 - lanes))._load_masked(mask.shuffle(backwards), 1).shuffle(backwards)
+        return self._load_masked(mask, stride)
+
+    def _load_masked(self, mask: Value, stride: Int) -> Value:
+        module, lanes, type_ = self.module, mask.lanes, type_name(self.dtype, mask.lanes)
+        kind, where = self._places(lanes, stride, "load", "gather")
         name = f"llvm.masked.{kind.format(type_suffix(self.dtype, lanes))}"
         loaded = module.call(
             type_, name, [*where, (mask.type, mask.ir), (type_, "zeroinitializer")]
@@ -77,7 +84,7 @@ class Pointer:
             raise TypeError(f"cannot store {value.dtype} as {self.dtype}")
         lanes = value.lanes
         count = lanes if count is None else count
-        if isinstance(count, int) and _equals(stride, 1):
+        if isinstance(count, int) and (lanes == 1 or _equals(stride, 1)):
             part = value if count == lanes else value.shuffle(range(count))
             self.module.do(f"store {part.typed}, ptr {self.ir}, align 1")
             return

@@ -1,0 +1,19 @@
+"""The weights' gradient with the bias's: the same without it, and then a sum over dy."""
+
+from __future__ import annotations
+
+from tilewright.cpu.composite import Part, compose
+from tilewright.cpu.context import Answers, Context
+from tilewright.operations.convolution import ConvBackwardWeights
+from tilewright.operations.reduction import Reduce
+
+
+def propose(operation: ConvBackwardWeights, context: Context) -> Answers:
+    if "dbias" not in operation.outputs:
+        return ()
+    dy, channels = operation.inputs["dy"], operation.geometry.layout.axes[1]
+    axes = tuple(axis for axis in range(dy.ndim) if axis != channels)
+    # Without a channel axis the sum is a scalar, which lies just as dbias's one element does.
+    total = Reduce(dy, "sum", axes, out=None if channels is None else operation.outputs["dbias"])
+    main = Part(operation._replace(with_bias=False, out=operation.outputs["dw"]), {})
+    return compose(operation, context, [main, Part(total, {"x": "dy", "y": "dbias"})], main)

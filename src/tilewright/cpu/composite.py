@@ -1,0 +1,109 @@
+"""Operations that are computed as a sequence of simpler ones, with temporaries between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from tilewright.cpu import scratch
+from tilewright.cpu.context import Context
+from tilewright.operations.operation import Operation
+from tilewright.operations.specs import TensorSpec
+from tilewright.runtime.arrays import view_as
+from tilewright.runtime.plan import Declined, Proposal
+from tilewright.runtime.routine import Prepared, Routine
+
+
+class Part(NamedTuple):
+    """An operation within another. Its arrays are those of the same name, unless `renamed`.
+
+    A name that the whole does not have is a temporary. Its spec must be dense.
+    """
+
+    operation: Operation
+    renamed: Mapping[str, str]
+
+    @property
+    def arrays(self) -> list[tuple[str, TensorSpec]]:
+        """In the order of a call, under the names that the whole knows them by."""
+        own = (*self.operation.inputs.items(), *self.operation.outputs.items())
+        return [(self.renamed.get(name, name), spec) for name, spec in own]
+
+
+def compose(
+    whole: Operation, context: Context, parts: Sequence[Part], main: Part
+) -> Iterator[Proposal | Declined]:
+    """An answer for each one that the main part gets. The other parts take their best plans."""
+    others = {i: context.plan(part.operation) for i, part in enumerate(parts) if part is not main}
+    extra_cost = sum(plan.cost for plan in others.values())
+    steps = {"steps": ", ".join(part.operation.name for part in parts)}
+
+    def build(chosen: Proposal) -> Routine:
+        routines = [
+            others[i]._routine if i in others else chosen.build() for i in range(len(parts))
+        ]
+        return Composite(whole, parts, routines)
+
+    for answer in context.engine.propose(main.operation, context.constant.difference(main.renamed)):
+        if isinstance(answer, Declined):
+            yield answer
+        elif answer.name != "reference":
+            cost, details = answer.cost + extra_cost, {**steps, **answer.details}
+            yield replace(answer, cost=cost, details=details, build=partial(build, answer))
+
+
+class Composite(Routine):
+    def __init__(
+        self, whole: Operation, parts: Sequence[Part], routines: Sequence[Routine]
+    ) -> None:
+        names = [*whole.inputs, *whole.outputs]
+        specs = {name: spec for part in parts for name, spec in part.arrays if name not in names}
+        self._temporaries = list(specs.values())
+        self._steps = [
+            _Step(
+                routine,
+                [[*names, *specs].index(name) for name, _ in part.arrays],
+                [name in routine.prepares for name in part.operation.inputs],
+            )
+            for part, routine in zip(parts, routines, strict=True)
+        ]
+        self._preparers = [
+            (part.renamed.get(name, name), routine, name)
+            for part, routine in zip(parts, routines, strict=True)
+            for name in routine.prepares
+        ]
+        self.prepares = tuple(name for name, _, _ in self._preparers if name in whole.inputs)
+
+    @property
+    def scratch_bytes(self) -> int:
+        own = sum(spec.nbytes for spec in self._temporaries)
+        return own + max(step.routine.scratch_bytes for step in self._steps)
+
+    def load(self) -> None:
+        for step in self._steps:
+            step.routine.load()
+
+    def prepare(self, name: str, prepared: Prepared) -> None:
+        for outer_name, routine, inner_name in self._preparers:
+            if outer_name == name:
+                routine.prepare(inner_name, prepared)
+
+    def run(self, *arrays: Any) -> None:
+        blocks = [scratch.borrow(spec.nbytes) for spec in self._temporaries]
+        everything: list[Any] = [*arrays, *map(view_as, self._temporaries, blocks)]
+        for routine, positions, takes_prepared in self._steps:
+            given = [everything[position] for position in positions]
+            for i, takes in enumerate(takes_prepared):
+                if type(given[i]) is Prepared and not takes:
+                    given[i] = given[i]._snapshot
+            routine.run(*given)
+        for block in reversed(blocks):
+            scratch.give_back(block)
+
+
+class _Step(NamedTuple):
+    routine: Routine
+    positions: Sequence[int]  # of its arrays, among the whole's and then the temporaries
+    takes_prepared: Sequence[bool]  # for each input

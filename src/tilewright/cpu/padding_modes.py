@@ -1,0 +1,69 @@
+"""Convolutions whose padding repeats the data: an explicit pad beside a convolution without one."""
+
+from __future__ import annotations
+
+import math
+
+from tilewright.cpu.composite import Part, compose
+from tilewright.cpu.context import Answers, Context
+from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution, ConvTranspose
+from tilewright.operations.elementwise import Elementwise
+from tilewright.operations.pad import Pad, PadBackward
+from tilewright.operations.post_ops import PostOp, operand_name
+from tilewright.operations.specs import TensorSpec
+from tilewright.operations.windows import Pads
+from tilewright.runtime.plan import Declined
+
+# A huge stride or dilation can skip nearly all of a huge padding, which is then not worth making.
+_MOST_GROWTH = 64
+_ALWAYS_AFFORDABLE_ELEMENTS = 1 << 22
+
+
+def propose(operation: Convolution, context: Context) -> Answers:
+    geometry = operation.geometry
+    if geometry.padding_mode == "zeros" or "dbias" in operation.outputs:
+        return ()
+    # Padding past the last window is never read.
+    pads = [
+        (s.before, (s.outputs - 1) * s.stride + s.span - s.before - s.size) for s in geometry.slides
+    ]
+    if all(amount <= 0 for pair in pads for amount in pair):
+        alone = Part(operation._replace(padding_mode="zeros"), {})
+        return compose(operation, context, [alone], alone)
+
+    widths = geometry.layout.physical([(0, 0), (0, 0), *pads])
+    shape = [size + sum(pair) for size, pair in zip(geometry.x_shape, widths, strict=True)]
+    data = math.prod(geometry.x_shape) + math.prod(geometry.y_shape)
+    if math.prod(shape) > max(_MOST_GROWTH * data, _ALWAYS_AFFORDABLE_ELEMENTS):
+        reason = f"the padded input, of shape {tuple(shape)}, would dwarf the data"
+        return [Declined(f"{geometry.padding_mode} padding", reason)]
+
+    if isinstance(operation, Conv | ConvBackwardWeights):
+        pad = Pad(operation.inputs["x"], widths, mode=geometry.padding_mode)
+        inner = operation._replace(x=pad.outputs["y"], padding=0, padding_mode="zeros")
+        main = Part(inner, {"x": "padded"})
+        return compose(operation, context, [Part(pad, {"y": "padded"}), main], main)
+    parts = _adjoint_parts(operation, shape, widths)
+    return compose(operation, context, parts, parts[0])
+
+
+def _adjoint_parts(operation: Convolution, shape: list[int], widths: Pads) -> list[Part]:
+    """The bias and the post-ops must wait until the padding is folded back."""
+    ((name, result),) = operation.outputs.items()
+    padded = TensorSpec(shape, result.dtype, result.order)
+    is_transpose = isinstance(operation, ConvTranspose)
+    changes = {"bias": None, "output_padding": 0} if is_transpose else {"x_shape": shape}
+    inner = operation._replace(out=padded, padding=0, padding_mode="zeros", post_ops=(), **changes)
+    fold = PadBackward(padded, widths, mode=operation.geometry.padding_mode, out=result)
+    parts = [Part(inner, {name: "padded"}), Part(fold, {"dy": "padded", "dx": name})]
+
+    in_place = {"x": name, "y": name}
+    if bias := operation.inputs.get("bias"):
+        layout = operation.geometry.layout
+        strides = layout.physical([0, *(bias.steps or [0]), *[0] * layout.rank])
+        spread = PostOp("add", (1,), TensorSpec(result.shape, result.dtype, strides=strides))
+        add = Elementwise(result, spread, out=result)
+        parts.append(Part(add, {**in_place, operand_name(0): "bias"}))
+    if operation.post_ops:
+        parts.append(Part(Elementwise(result, operation.post_ops, out=result), in_place))
+    return parts
