@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.cpu import bias_gradient, elementwise, pad, padding_modes
 from tilewright.cpu.context import Candidate
+from tilewright.cpu.convolution.candidates import propose_convolution
 from tilewright.operations.convolution import (
     Conv,
     ConvBackwardData,
@@ -17,10 +18,10 @@ from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
 
 CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
-    Conv: [padding_modes.propose],
-    ConvBackwardData: [padding_modes.propose],
-    ConvBackwardWeights: [padding_modes.propose, bias_gradient.propose],
-    ConvTranspose: [padding_modes.propose],
+    Conv: [propose_convolution, padding_modes.propose],
+    ConvBackwardData: [propose_convolution, padding_modes.propose],
+    ConvBackwardWeights: [propose_convolution, padding_modes.propose, bias_gradient.propose],
+    ConvTranspose: [propose_convolution, padding_modes.propose],
     Elementwise: [elementwise.propose],
     ElementwiseBackward: [elementwise.propose],
     Pad: [pad.propose],

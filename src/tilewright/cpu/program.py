@@ -143,10 +143,10 @@ class Program(Routine):
         position = self._packed_position
         if self.prepares and type(arrays[position]) is Prepared:
             packed = arrays[position]._form(self._packing_key, self._pack)
-            alarmed = self._for_packed(*arrays[:position], packed, *arrays[position + 1 :])
-        else:
-            alarmed = self._for_plain(*arrays)
-        if alarmed:
+            before, after = arrays[:position], arrays[position + 1 :]
+            if self._for_packed(*before, packed, *after):
+                self._loaded_fallback.run(*before, arrays[position]._snapshot, *after)
+        elif self._for_plain(*arrays):
             self._loaded_fallback.run(*arrays)
 
     def encode(self, addresses: Sequence[int]) -> Array:

@@ -8,6 +8,7 @@ from tilewright.cpu.epilogue import Epilogue
 from tilewright.cpu.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import transpose
+from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, select
 
 
@@ -67,7 +68,8 @@ def transfer(
             store((square + i * lanes).load(lanes), moved, counts[along])
 
 
-def clear(k: Kernel, target: View, extents: Sequence[Int]) -> None:
-    zeros = k.zeros(target.base.dtype)
-    for index, counts in sweep(k, extents, target.order, {target.fast}, zeros.lanes):
-        target.at(*index).store(zeros, counts[target.fast], target.strides[target.fast])
+def clear(k: Kernel, scratch: Pointer, size: Int) -> None:
+    """Write zeros, up to the end of the last vector."""
+    zeros = k.zeros(scratch.dtype)
+    with k.loop(0, size, zeros.lanes) as offset:
+        (scratch + offset).store(zeros)

@@ -52,3 +52,6 @@ class View(NamedTuple):
     def shifted(self, *index: Int) -> View:
         """The view whose origin is the given index of this one."""
         return self._replace(base=self.at(*index))
+
+    def moved(self, offset: Int) -> View:
+        return self._replace(base=self.base + offset)

@@ -77,6 +77,12 @@ class Kernel:
         """A whole register of zeros."""
         return self.constant(0, dtype, self.lanes(dtype))
 
+    def zeros_in_memory(self, dtype: DType) -> Pointer:
+        """One vector of zeros, to load in place of padding."""
+        zeros = self.stack(dtype, self.lanes(dtype))
+        zeros.store(self.zeros(dtype))
+        return zeros
+
     def variable(self, first: Int) -> Variable:
         return Variable(self.integer(first))
 
@@ -118,7 +124,8 @@ class Kernel:
 
         The body of the `for` is traced once more for the tail, unless masks are free.
         """
-        if lanes == 1 or (isinstance(total, Value) and self.target.free_masks):
+        has_both = isinstance(total, Value) or (total > lanes and total % lanes)
+        if lanes == 1 or (has_both and self.target.free_masks):
             with self.loop(0, total, lanes) as start:
                 yield start, 1 if lanes == 1 else minimum(total - start, lanes)
             return
@@ -134,8 +141,11 @@ class Kernel:
     @contextmanager
     def when(self, condition: Value | bool) -> Iterator[None]:
         """Run the block only if the scalar condition holds."""
-        if isinstance(condition, bool):
-            condition = Value(self.module, str(int(condition)), BOOL)
+        if condition is True:
+            yield
+            return
+        if condition is False:
+            condition = Value(self.module, "false", BOOL)
         body, after = self.module.name(), self.module.name()
         self._branch(condition, body, after, then=body)
         yield

@@ -1,0 +1,72 @@
+"""Cuts the cells [n, z, y, x] into boxes, and channels into blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from tilewright.language.values import Int, Value, ceil_div, minimum
+from tilewright.operations.specs import Shape
+
+
+class Box(NamedTuple):
+    start: tuple[Int, ...]
+    extent: tuple[Int, ...]
+
+    def scaled(self, factors: Sequence[Int], limits: Sequence[Int]) -> Box:
+        """The same box in smaller units, cut off at the limits."""
+        start = [first * factor for first, factor in zip(self.start, factors, strict=True)]
+        columns = zip(self.extent, factors, limits, start, strict=True)
+        return Box(tuple(start), tuple(minimum(e * f, limit - s) for e, f, limit, s in columns))
+
+
+class Grid(NamedTuple):
+    """Boxes of `steps` cells, smaller at the far edges, numbered with the last axis fastest."""
+
+    sizes: Shape
+    steps: Shape
+
+    @property
+    def boxes(self) -> int:
+        return prod(map(ceil_div, self.sizes, self.steps))
+
+    @property
+    def volume(self) -> int:
+        return prod(self.steps)
+
+    def box(self, number: Value) -> Box:
+        start: list[Int] = []
+        for size, step in zip(self.sizes[::-1], self.steps[::-1], strict=True):
+            count = ceil_div(size, step)
+            start.insert(0, number % count * step)
+            number = number // count
+        columns = zip(self.sizes, self.steps, start, strict=True)
+        return Box(
+            tuple(start), tuple(minimum(step, size - first) for size, step, first in columns)
+        )
+
+
+def even_step(size: int, most: float, granule: int = 1) -> int:
+    """A multiple of `granule`, of about `most` at most, that cuts `size` into near-equal parts."""
+    parts = ceil_div(size, max(granule, int(most)))
+    return min(size, round_up(ceil_div(size, parts), granule))
+
+
+def round_up(number: int, granule: int) -> int:
+    return ceil_div(number, granule) * granule
+
+
+def cut(sizes: Shape, volume: float, granule: int = 1, least: Shape = (1, 1, 1, 1)) -> Grid:
+    """Boxes of about `volume` cells that are as long as they can be along the last axes.
+
+    Their rows are a multiple of `granule` long. `least` holds back some depth along each axis, for
+    where a box is read with a halo.
+    """
+    steps: list[int] = []
+    for axis in reversed(range(len(sizes))):
+        held_back = prod(map(min, least[:axis], sizes[:axis]))
+        most = max(least[axis], volume / held_back)
+        steps.insert(0, even_step(sizes[axis], most, 1 if steps else granule))
+        volume /= steps[0]
+    return Grid(sizes, tuple(steps))

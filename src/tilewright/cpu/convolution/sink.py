@@ -1,0 +1,119 @@
+"""How a task writes the target: straight from registers, or through a block of its own scratch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.cpu.convolution.boxes import Box
+from tilewright.cpu.convolution.problem import CHANNELS_LAST, C, Problem
+from tilewright.cpu.epilogue import Epilogue, Stage, plan_epilogue
+from tilewright.cpu.program import Program
+from tilewright.cpu.transfer import transfer
+from tilewright.cpu.views import View, dot
+from tilewright.language.activations import CHEAP
+from tilewright.language.arguments import Fixed
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.values import Int, Value
+from tilewright.operations.post_ops import operand_name
+from tilewright.operations.specs import Shape, dense_strides
+
+_MOST_UNROLLED_POST_OPS = 3
+
+
+class Outlet(NamedTuple):
+    """Where a kernel stores vectors of channels, at a pixel's offset and a channel past its first."""
+
+    base: Pointer
+    strides: tuple[Int, ...]  # from a target's index within the box to its offset
+    origin: Int = 0
+    epilogue: Epilogue = Epilogue()  # its arrays are indexed [offset, channel]
+
+    def offset(self, index: Sequence[Int]) -> Int:
+        return dot(index, self.strides) + self.origin
+
+    def store(self, results: Sequence[tuple[Int, Int, Value, Int]]) -> None:
+        """Take (offset, channel, vector, count). An offset may repeat, with the same values."""
+        finished = [self._finish(*result) for result in results]  # an operand may be the target
+        for (offset, channel, _, count), value in zip(results, finished, strict=True):
+            (self.base + offset + channel).store(value, count)
+
+    def _finish(self, offset: Int, channel: Int, value: Value, count: Int) -> Value:
+        def read(view: View) -> Value:
+            return view.at(offset, channel).load(value.lanes, count, view.strides[1])
+
+        return self.epilogue.apply(value, read)
+
+
+class Sink(NamedTuple):
+    """The target with its bias and post-ops. Without a buffer, they are applied in registers."""
+
+    target: View
+    epilogue: Epilogue
+    buffer: View | None
+    ups: tuple[Int, ...]
+    sizes: tuple[Int, ...]
+
+    def open(self, box: Box, channel: Int) -> Outlet:
+        if self.buffer is not None:
+            return Outlet(self.buffer.base, self.buffer.strides)
+        origin = dot(box.scaled(self.ups, self.sizes).start, self.target.strides)
+        epilogue = self.epilogue.shifted(0, channel)
+        return Outlet(self.target.base + channel, self.target.strides, origin, epilogue)
+
+    def close(self, k: Kernel, box: Box, channel: Int, channels: Int) -> None:
+        if self.buffer is not None:
+            start, extent = box.scaled(self.ups, self.sizes)
+            target, epilogue = (x.shifted(*start, channel) for x in (self.target, self.epilogue))
+            transfer(k, (*extent, channels), self.buffer, target, epilogue)
+
+
+def is_buffered(problem: Problem) -> bool:
+    """Whether vectors of channels cannot go straight to the target."""
+    post_ops, target = problem.operation.post_ops, problem.strides[problem.target]
+    names = [operand_name(i) for i, step in enumerate(post_ops) if step.operand is not None]
+    return not (
+        problem.has_adjacent_channels(problem.target)
+        and len(post_ops) <= _MOST_UNROLLED_POST_OPS
+        and all(step.kind in CHEAP for step in post_ops)
+        and all(problem.strides[name][:C] in (target[:C], (0,) * C) for name in names)
+    )
+
+
+def plan_sink(program: Program, problem: Problem, steps: Shape, channels: int) -> Sink:
+    """For boxes of `steps` cells, and `channels` at a time."""
+    target, epilogue = target_and_epilogue(program, problem)
+    ups, sizes = zip(*((axis.up, axis.targets) for axis in problem.axes), strict=True)
+    if not is_buffered(problem):
+        flat = epilogue.with_operands(_by_offset)
+        return Sink(target._replace(order=()), flat, None, ups, sizes)
+    shape = [
+        *(min(step * up, size) for step, up, size in zip(steps, ups, sizes, strict=True)),
+        channels,
+    ]
+    strides = dense_strides(shape, CHANNELS_LAST)
+    buffer = View.of(program.local(problem.dtype, strides[0] * shape[0]), strides, CHANNELS_LAST)
+    return Sink(target, epilogue.with_operands(lambda v: v.fixing(target.fast)), buffer, ups, sizes)
+
+
+def target_and_epilogue(program: Program, problem: Problem) -> tuple[View, Epilogue]:
+    """The bias is the first stage of the epilogue."""
+    name, strides = problem.target, problem.strides
+    stages = plan_epilogue(program, problem.operation, strides.__getitem__).stages
+    if "bias" in strides:
+        stages = (Stage("add", (1.0,), View(program.array("bias"), strides["bias"])), *stages)
+    return View.of(program.array(name), strides[name], problem.order(name)), Epilogue(stages)
+
+
+def operands_in_place(problem: Problem) -> tuple[str, ...]:
+    """The post-ops' arrays: a kernel that stores each target once reads them just before."""
+    return tuple(
+        name for name in problem.strides if name not in (problem.source, problem.target, "bias")
+    )
+
+
+def _by_offset(operand: View) -> View:
+    """An array that lies like the target, or else is the same at every pixel."""
+    follows_pixels = any(stride != 0 for stride in operand.strides[:C] if isinstance(stride, int))
+    return View(operand.base, (Fixed(follows_pixels), operand.strides[C])).fixing(1)

@@ -1,0 +1,3 @@
+"""Winograd convolution: fewer multiplications, at a small and bounded cost in accuracy. Private."""
+
+__all__: list[str] = []

@@ -1,0 +1,201 @@
+"""Winograd for the gradient of the weights: the products are summed over all tiles, point by
+point, and go through one inverse transform at the end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod, sqrt
+from typing import NamedTuple
+
+from tilewright.cpu.convolution import costs
+from tilewright.cpu.convolution.boxes import Box, Grid, even_step, round_up
+from tilewright.cpu.convolution.gradient import assemble, choose_splits, target_axes
+from tilewright.cpu.convolution.knob import knob
+from tilewright.cpu.convolution.source import spread_pitch
+from tilewright.cpu.convolution.tile import Panels, Tile
+from tilewright.cpu.convolution.weights import Filters, filters_of, packing_cycles
+from tilewright.cpu.convolution.winograd.schemes import Scheme
+from tilewright.cpu.convolution.winograd.tiles import Reader, Tiling, Walk, Watch
+from tilewright.cpu.convolution.winograd.transforms import strided, transform
+from tilewright.cpu.program import Program
+from tilewright.cpu.views import View
+from tilewright.language.arguments import Fixed
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.values import Int, ceil_div, minimum
+
+
+@dataclass(frozen=True)
+class GradientSchedule:
+    tiling: Tiling
+
+    @cached_property
+    def panels(self) -> Panels:
+        p = self.tiling.problem
+        return Panels.choose(p.machine.target, p.dtype, p.outputs)
+
+    @cached_property
+    def grid(self) -> Grid:
+        return self.tiling.grid(knob("gtiles", 64))
+
+    @property
+    def depth(self) -> int:
+        """Of one running sum."""
+        return self.tiling.count(self.grid.steps)
+
+    def _blocks(self, count: int) -> Grid:
+        """At least `count` blocks [group, output, input]. Each transforms its own x and dy."""
+        p, width = self.tiling.problem, self.panels.width
+        fitting = (
+            p.machine.caches.l2 * knob("wgblock", 2.5) / (self.tiling.points * p.dtype.itemsize)
+        )
+        area = min(fitting, p.groups * p.inputs * p.outputs / count)
+        outputs = even_step(p.outputs, max(sqrt(area) * knob("aspect", 1), area / p.inputs), width)
+        inputs = even_step(p.inputs, area / outputs, p.lanes)
+        return Grid((p.groups, p.outputs, p.inputs), (1, round_up(outputs, width), inputs))
+
+    @cached_property
+    def _finish_cycles(self) -> float:
+        tiling, p = self.tiling, self.tiling.problem
+        vectors = p.groups * p.inputs * ceil_div(p.outputs, p.lanes)
+        return vectors * (tiling.transform_cycles(p.window) + 3 * tiling.points) + packing_cycles(p)
+
+    @cached_property
+    def cycles(self) -> float:
+        tiling, p, (_, outputs, inputs) = self.tiling, self.tiling.problem, self._blocks(1).steps
+        vectors_in, vectors_out = ceil_div(p.inputs, p.lanes), ceil_div(p.outputs, p.lanes)
+        rows = tiling.points * p.inputs
+        products = rows * (
+            tiling.tiles * self.panels.cycles(p.outputs) + self.grid.boxes * 2.5 * vectors_out
+        )
+        x = (
+            tiling.tiles
+            * vectors_in
+            * (tiling.transform_cycles([s.span for s in tiling.schemes]) + tiling.points)
+        )
+        dy = (
+            tiling.tiles
+            * vectors_out
+            * (tiling.transform_cycles([s.cells for s in tiling.schemes]) + tiling.points)
+        )
+        if not p.has_adjacent_channels(p.source):
+            x += 1.3 * p.source_pixels * costs.moving(p, p.source, p.inputs, to_rows=False)
+        if not p.has_adjacent_channels(p.target):
+            dy += p.target_pixels * costs.moving(p, p.target, p.outputs, to_rows=False)
+        transforms = x * ceil_div(p.outputs, outputs) + dy * ceil_div(p.inputs, inputs)
+        return p.groups * (products + transforms) + costs.array_traffic(p) + self._finish_cycles
+
+    def build(self) -> Program:
+        tiling, p, grid, width = self.tiling, self.tiling.problem, self.grid, self.panels.width
+        program = Program(p.operation, p.machine.target)
+        splits = choose_splits(p, grid.boxes, self.cycles, self._finish_cycles)
+        blocks = self._blocks(ceil_div(costs.wanted_tasks(p.machine, self.cycles, each=1), splits))
+        _, outputs, inputs = blocks.steps
+
+        def by_points(pitch: int) -> View:
+            matrix = spread_pitch(self.depth * pitch, p.dtype)
+            return View(
+                program.local(p.dtype, tiling.points * matrix + 1), (matrix, Fixed(pitch), Fixed(1))
+            )
+
+        matrix = spread_pitch((inputs + 1) * width, p.dtype)
+        method = _WinogradGradient(
+            schemes=tiling.schemes,
+            walk=tiling.walk,
+            panels=self.panels,
+            x=Reader.of(program, tiling.layout(p.source, p.axes, grid, inputs), tiling.spacings),
+            dy=Reader.of(
+                program, tiling.layout(p.target, target_axes(p), grid, width), tiling.spacings
+            ),
+            inputs=p.inputs,
+            outputs=p.outputs,
+            x_points=by_points(spread_pitch(round_up(inputs, p.lanes), p.dtype)),
+            dy_points=by_points(width),
+            matrix=matrix,
+            taps=program.local(p.dtype, prod(p.window) * matrix),
+            alarm=program.alarm,
+        )
+        size = outputs // width * tiling.points * matrix
+        return assemble(
+            program,
+            p,
+            method,
+            grid=grid,
+            blocks=blocks,
+            splits=splits,
+            sums_size=size,
+            filters=filters_of,
+        )
+
+
+class _WinogradGradient(NamedTuple):
+    """The sums are [panel, point, input, output]."""
+
+    schemes: tuple[Scheme, ...]
+    walk: Walk
+    panels: Panels
+    x: Reader
+    dy: Reader
+    inputs: Int
+    outputs: Int
+    x_points: View  # [point, tile, input]
+    dy_points: View  # [point, tile, output]
+    matrix: Int  # the size of one [input, output]
+    taps: Pointer  # one panel's result
+    alarm: Pointer
+
+    def accumulate(self, k: Kernel, box: Box, block: Box, sums: Pointer) -> None:
+        (group, first_output, first_input), (_, outputs, inputs) = block
+        width, points = self.panels.width, prod(scheme.points for scheme in self.schemes)
+        for_x = [scheme.matrices.data for scheme in self.schemes]
+        for_dy = [scheme.matrices.results.T for scheme in self.schemes]
+        tiles = self.x.read(
+            k, self.walk, for_x, box, group * self.inputs + first_input, inputs, self.x_points
+        )
+        with k.loop(0, outputs, width) as output:
+            channel, channels = first_output + output, minimum(outputs - output, width)
+            self.dy.read(
+                k, self.walk, for_dy, box, group * self.outputs + channel, channels, self.dy_points
+            )
+            for count in self.panels.each_width(k, lambda: channel + width >= self.outputs):
+                with k.loop(points) as point:
+                    matrix = sums + (output // width * points + point) * self.matrix
+                    for row, rows in self.panels.each_height(k, 0, k.integer(inputs)):
+                        tile = Tile(k, sums.dtype, rows, ceil_div(count, self.panels.lanes))
+                        sources = [self.x_points.at(point, 0, row) + r for r in range(rows)]
+                        place = matrix + row * width
+                        with k.loop(tiles) as t:
+                            tile.add(
+                                sources, t * self.x_points.strides[1], self.dy_points.at(point, t)
+                            )
+                            (place + t * tile.lanes).prefetch()
+                        tile.absorb(place, width)
+                        tile.keep(place, width)
+
+    def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
+        (group, first_output, first_input), (_, outputs, inputs) = block
+        width, lanes, watch = (
+            self.panels.width,
+            self.panels.lanes,
+            Watch(k, self.alarm, k.zeros(sums.dtype)),
+        )
+        window, points = [s.window for s in self.schemes], [s.points for s in self.schemes]
+        matrices = {axis: scheme.matrices.filters.T for axis, scheme in enumerate(self.schemes)}
+        taps = View(self.taps, (self.matrix, width, 1))
+        with k.loop(0, outputs, width) as output:
+            panel = taps._replace(base=sums + output // width * prod(points) * self.matrix)
+            channels = minimum(outputs - output, width)
+            with k.loop(inputs) as i, k.loop(0, channels, lanes) as c:
+                result = taps.shifted(0, i, c)
+                transform(
+                    k,
+                    matrices,
+                    strided(panel.shifted(0, i, c), points),
+                    points,
+                    strided(result, window),
+                )
+                with k.loop(prod(window)) as tap:
+                    watch.see([result.at(tap).load(lanes)])
+            filters.write(k, (group, first_input, first_output + output), (inputs, channels), taps)
+        watch.report()
