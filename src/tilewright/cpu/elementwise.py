@@ -1,15 +1,15 @@
 """Post-ops on their own, their gradient, and changes of memory order.
 
 A task walks one box in the order of the result. An input whose vectors lie along another axis is
-first transposed into the thread's scratch, which stays in the cache.
+transposed in registers, a square at a time.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import count
+from itertools import product
+from typing import TypeAlias
 
 from tilewright.cpu.boxes import BYTES_PER_SECOND, Axis, Boxes, box_sides, count_boxes, merge_axes
 from tilewright.cpu.context import Answers, Context
@@ -17,17 +17,20 @@ from tilewright.cpu.epilogue import Epilogue, epilogue_of, operand_strides
 from tilewright.cpu.machine import Machine
 from tilewright.cpu.program import Program
 from tilewright.cpu.short_rows import ShortRows
-from tilewright.cpu.transfer import sweep, transfer
+from tilewright.cpu.transfer import sweep, transposed_square
 from tilewright.cpu.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.values import Int, Value
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
-from tilewright.operations.specs import dense_strides
+from tilewright.runtime.arrays import CACHE_LINE
 from tilewright.runtime.plan import Proposal
 
 _BOX_BYTES = 64 << 10
+
+# The result's vector, given a way to read the vector of any input that lies beside it.
+_Formula: TypeAlias = Callable[[Callable[[View], Value]], Value]
 
 
 def propose(operation: Elementwise | ElementwiseBackward, context: Context) -> Answers:
@@ -35,7 +38,12 @@ def propose(operation: Elementwise | ElementwiseBackward, context: Context) -> A
     result = next(iter(specs.values()))
     strides = {name: spec.steps for name, spec in specs.items()} | operand_strides(operation)
     axes = merge_axes(result.shape, list(strides.values()))
-    sides = box_sides(axes, _BOX_BYTES // result.dtype.itemsize)
+    # Two memory orders need long runs in both, and so larger boxes.
+    is_crossed = any(
+        _fast_axis(each) != len(axes) - 1 for each in zip(*(a.strides for a in axes), strict=True)
+    )
+    box_bytes = context.machine.caches.l2 // 4 if is_crossed else _BOX_BYTES
+    sides = box_sides(axes, box_bytes // result.dtype.itemsize)
     yield Proposal(
         "map",
         sum(spec.nbytes for spec in specs.values()) / BYTES_PER_SECOND,
@@ -70,8 +78,6 @@ def _build(
 
     target, *sources = (view_of(name) for name in (names[0], *operation._arrays))
     epilogue = epilogue_of(operation, view_of)
-    crossed = sum(view.fast != target.fast for view in (*sources, *epilogue.operands))
-    buffer = program.local(dtype, crossed * math.prod(sides))
     program.step(
         _emit_box,
         count_boxes(axes, sides),
@@ -79,7 +85,6 @@ def _build(
         target,
         tuple(sources),
         epilogue,
-        View.of(buffer, dense_strides(sides, target.order), target.order),
         Fixed(columns) if has_short_rows else None,
     )
     return program
@@ -101,45 +106,63 @@ def _emit_box(
     target: View,
     sources: tuple[View, ...],
     epilogue: Epilogue,
-    buffers: View,
     short_columns: int | None,
 ) -> None:
     """With one source, target = epilogue(x). With (dy, x), it is the gradient of that."""
     origin, extents = boxes.locate(task)
-    target, used_buffers = target.shifted(*origin), count()
-
-    def in_box(view: View) -> View:
-        if view.fast == target.fast:
-            return view.shifted(*origin)
-        buffer = buffers.shifted(next(used_buffers) * boxes.sides[0])
-        transfer(k, extents, view.shifted(*origin), buffer, order=view.order)
-        return buffer
-
-    inputs, epilogue = [in_box(view) for view in sources], epilogue.with_operands(in_box)
+    target, epilogue = target.shifted(*origin), epilogue.shifted(*origin)
+    inputs = [view.shifted(*origin) for view in sources]
 
     def compute(read: Callable[[View], Value]) -> Value:
         if len(inputs) == 1:
             return epilogue.apply(read(inputs[0]), read)
         return epilogue.gradient(read(inputs[0]), read(inputs[1]), read)
 
-    if short_columns is None:
-        _emit_strips(k, extents, target, compute)
-    else:
+    if short_columns is not None:
         _emit_short_rows(k, extents, short_columns, target, compute)
+    elif crossed := [view for view in (*inputs, *epilogue.operands) if view.fast != target.fast]:
+        # Any that lie along yet another axis are gathered.
+        alike = [view for view in crossed if view.fast == crossed[0].fast]
+        _emit_squares(k, extents, target, alike, compute)
+    else:
+        lanes = k.lanes(target.base.dtype)
+        for index, counts in sweep(k, extents, target.order, {target.fast}, lanes, streams=True):
+            _emit_vector(k, target, index, counts[-1], compute, {})
 
 
-_Formula = Callable[[Callable[[View], Value]], Value]
+def _emit_vector(
+    k: Kernel,
+    target: View,
+    index: Sequence[Int],
+    count: Int,
+    compute: _Formula,
+    loaded: Mapping[View, Value],
+) -> None:
+    def read(view: View) -> Value:
+        if view in loaded:
+            return loaded[view]
+        return view.at(*index).load(k.lanes(view.base.dtype), count, view.strides[-1])
+
+    target.at(*index).store(compute(read), count, target.strides[-1])
 
 
-def _emit_strips(k: Kernel, extents: Sequence[Int], target: View, compute: _Formula) -> None:
-    lanes = k.lanes(target.base.dtype)
-
-    def emit_vector(index: Sequence[Int], size: Int) -> None:
-        value = compute(lambda view: view.at(*index).load(lanes, size, view.strides[-1]))
-        target.at(*index).store(value, size, target.strides[-1])
-
-    for index, counts in sweep(k, extents, target.order, {target.fast}, lanes):
-        emit_vector(index, counts[-1])
+def _emit_squares(
+    k: Kernel, extents: Sequence[Int], target: View, crossed: Sequence[View], compute: _Formula
+) -> None:
+    """A square touches more streams than processors follow, so each row asks for its next line."""
+    along, across, lanes = target.fast, crossed[0].fast, k.lanes(target.base.dtype)
+    line = CACHE_LINE // target.base.dtype.itemsize
+    for corner, counts in sweep(k, extents, target.order, {along, across}, lanes, streams=True):
+        views = [view.shifted(*corner) for view in crossed]
+        squares = [transposed_square(k, view, along, counts) for view in views]
+        for view, lane in product(views, range(lanes)):
+            (view.base + (lane * view.strides[along] + line)).prefetch()
+        with k.loop(counts[across]) as row:
+            index = [*corner[:across], corner[across] + row, *corner[across + 1 :]]
+            (target.at(*index) + 2 * line).prefetch()
+            rows = [(square + row * lanes).load(lanes) for square in squares]
+            loaded = dict(zip(crossed, rows, strict=True))
+            _emit_vector(k, target, index, counts[along], compute, loaded)
 
 
 def _emit_short_rows(

@@ -23,7 +23,7 @@ from tilewright.cpu.boxes import (
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.machine import Machine
 from tilewright.cpu.program import Program
-from tilewright.cpu.transfer import clear, sweep
+from tilewright.cpu.transfer import sweep
 from tilewright.cpu.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
@@ -32,6 +32,8 @@ from tilewright.operations.pad import Pad, PadBackward
 from tilewright.runtime.plan import Proposal
 
 _LONGEST_CELL = 1024
+# Blocks are visited out of order, so each access asks for one about a box further on.
+_AHEAD = 4096
 
 
 class _Line(NamedTuple):
@@ -126,7 +128,7 @@ def _emit_box(
     spans = [(start, start + extent) for start, extent in zip(origin, extents, strict=True)]
     if action == "collect":
         whole_cells = [*extents[:-1], 1, extents[-1] * cell]
-        clear(k, target.shifted(*origin), whole_cells)
+        _move(k, whole_cells, k.zeros(target.base.dtype), target.shifted(*origin))
 
     for runs in _blocks(k, lines, spans, _runs_from if action == "collect" else _runs_into):
         plain = _along(runs, target if action == "collect" else source)
@@ -227,8 +229,10 @@ def _move(
     k: Kernel, extents: Sequence[Int], source: View | Value, target: View, accumulate: bool = False
 ) -> None:
     lanes = k.lanes(target.base.dtype) if isinstance(extents[-1], Value) else 1
-    for index, counts in sweep(k, extents, target.order, {target.fast}, lanes):
+    for index, counts in sweep(k, extents, target.order, {target.fast}, lanes, streams=True):
+        (target.at(*index) + _AHEAD).prefetch(2)
         if isinstance(source, View):
+            (source.at(*index) + _AHEAD).prefetch(2)
             value = source.at(*index).load(lanes, counts[-1], source.strides[-1])
         else:
             value = source.spread(lanes)

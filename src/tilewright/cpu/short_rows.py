@@ -8,6 +8,9 @@ from tilewright.cpu.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value
 
+# Processors may not fetch ahead of masked accesses, so these do, by this many elements.
+_AHEAD = 512
+
 
 class ShortRows(NamedTuple):
     """The first rows of a view's last two axes, laid end to end in one vector."""
@@ -19,6 +22,7 @@ class ShortRows(NamedTuple):
     def load(self, view: View) -> Value:
         lanes, (down, along) = self.k.lanes(view.base.dtype), view.strides[-2:]
         if self._is_dense(view):
+            (view.base + _AHEAD).prefetch()
             return view.base.load(lanes, self._count(self.rows * self.columns))
         # A line is a row or a column, whichever takes fewer loads. Each lane is a place in one.
         cells = [divmod(lane % (self.rows * self.columns), self.columns) for lane in range(lanes)]
@@ -31,13 +35,17 @@ class ShortRows(NamedTuple):
 
         result = self.k.zeros(view.base.dtype)
         for line in sorted({line for line, _ in cells}):
-            part = (view.base + line * between).load(lanes, self._count(length), within)
+            first = view.base + line * between
+            if not _is_known(down, 0):
+                (first + _AHEAD).prefetch()
+            part = first.load(lanes, self._count(length), within)
             picks = [lanes + place if own == line else i for i, (own, place) in enumerate(cells)]
             result = result.shuffle(picks, part)
         return result
 
     def store(self, view: View, value: Value) -> None:
         if self._is_dense(view):
+            (view.base + _AHEAD).prefetch()
             view.base.store(value, self._count(self.rows * self.columns))
             return
         down, along = view.strides[-2:]

@@ -59,7 +59,19 @@ def _softplus(x: Value) -> Value:
     return maximum(x, 0) + log1p(exp(-abs(x)))
 
 
-def _gelu_tanh_gate(x: Value) -> Value:
+def _mish_gate(x: Value) -> Value:
+    """tanh(softplus(x)), which is rational in e ** x, and rounds to 1 well before x is 40."""
+    e = exp(minimum(x, 40))
+    return (top := e * (e + 2)) / (top + 2)
+
+
+def _mish_gate_slope(x: Value) -> Value:
+    e = exp(minimum(x, 40))
+    bottom = fma(e, e + 2, 2)
+    return (4 * e / bottom) * ((e + 1) / bottom)
+
+
+def _gelu_tanh_argument(x: Value) -> Value:
     return x * fma(x * x, _GELU_CUBIC, _GELU_LINEAR)
 
 
@@ -138,13 +150,13 @@ _COSTLY: Mapping[str, _Formula] = {
         lambda dy, x, alpha: select(x > 0, dy, dy * alpha * exp(x)),
     ),
     "silu": _gated(_sigmoid, _sigmoid_slope),
-    "mish": _gated(
-        lambda x: tanh(_softplus(x)), lambda x: 4 * _sigmoid_slope(2 * _softplus(x)) * _sigmoid(x)
-    ),
+    "mish": _gated(_mish_gate, _mish_gate_slope),
     "gelu": _gated(normal_cdf, lambda x: gaussian(x, 0.5) * math.sqrt(0.5 / math.pi)),
     "gelu_tanh": _gated(
-        lambda x: _sigmoid(_gelu_tanh_gate(x)),
-        lambda x: _sigmoid_slope(_gelu_tanh_gate(x)) * fma(x * x, 3 * _GELU_CUBIC, _GELU_LINEAR),
+        lambda x: _sigmoid(_gelu_tanh_argument(x)),
+        lambda x: (
+            _sigmoid_slope(_gelu_tanh_argument(x)) * fma(x * x, 3 * _GELU_CUBIC, _GELU_LINEAR)
+        ),
     ),
     "erf": _Formula(erf, lambda dy, x: dy * math.sqrt(4 / math.pi) * gaussian(x, 1)),
     "exp": _Formula(exp, lambda dy, x: dy * exp(x)),

@@ -129,6 +129,13 @@ class Kernel:
             with self.loop(0, total, lanes) as start:
                 yield start, 1 if lanes == 1 else minimum(total - start, lanes)
             return
+        yield from self.whole_strips(total, lanes)
+
+    def whole_strips(self, total: Int, lanes: int) -> Iterator[tuple[Value, Int]]:
+        """Like `strips`, but only the tail has a mask, even where masks are free.
+
+        This is for data that is not in the cache, which masked accesses may stream at half speed.
+        """
         tail = total % lanes
         whole = total - tail
         if isinstance(whole, Value) or whole:
