@@ -1,0 +1,152 @@
+"""A graph compiled for one set of input shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from tilewright.errors import ArgumentError, DTypeError
+from tilewright.graph.layers.base import Bound, View
+from tilewright.graph.limits import require_memory
+from tilewright.graph.memory import plan_memory
+from tilewright.graph.structure import Graph, Node
+from tilewright.operations.intake import Array
+from tilewright.operations.specs import TensorSpec
+from tilewright.runtime.arrays import aligned_bytes, copy_as, lies_as, view_as
+from tilewright.runtime.engine import Engine
+from tilewright.runtime.routine import Prepared
+
+_MOST_SPARE_WORKSPACES = 8
+
+
+class Weights:
+    """A model's prepared constants, which the executables for all its input shapes share."""
+
+    def __init__(self) -> None:
+        self._prepared: WeakValueDictionary[Hashable, Prepared] = WeakValueDictionary()
+
+    def prepared(self, array: Array) -> Prepared:
+        """Constants never change, so the array itself is the snapshot."""
+        # Each executable makes its own views of a constant, so go by where the elements lie.
+        key = (array.ctypes.data, array.shape, array.strides, array.dtype)
+        return self._prepared.setdefault(key, Prepared(array))
+
+
+class Workspace(NamedTuple):
+    """The memory of one run, with every call's arguments worked out ahead."""
+
+    arrays: dict[str, Array]
+    calls: dict[Hashable, Callable[[], object]]  # by the node's outputs
+
+
+class Executable:
+    """Takes a graph that `rewrites.optimize` gave. Any number of threads may run it at once.
+
+    Nodes whose shapes depend on values are planned as they run, after all the others.
+    """
+
+    def __init__(self, graph: Graph, engine: Engine, weights: Weights) -> None:
+        self.graph, self._engine = graph, engine
+        self._planned = [node for node in graph.nodes if node.outputs[0] in graph.specs]
+        self._unplanned = [node for node in graph.nodes if node.outputs[0] not in graph.specs]
+        kept = [*graph.outputs.values(), *(t for node in self._unplanned for t in node.reads)]
+        self.memory = plan_memory(self._planned, graph.specs, graph.inputs, kept)
+        require_memory("a run", self.memory.size)
+        self._bound: dict[Hashable, Bound] = {}
+        self._constants: dict[Hashable, dict[int, Any]] = {}
+        for node in self._planned:
+            if not isinstance(node.layer, View):
+                with node.blamed():
+                    self._bind(node, weights)
+        self._spare: list[Workspace] = []
+
+    def where(self, node: Node) -> str:
+        """What runs a node: the name of its plan, "NumPy", "view" or "planned per run"."""
+        if node.outputs in self._bound:
+            return self._bound[node.outputs].where
+        return "view" if isinstance(node.layer, View) else "planned per run"
+
+    def run(
+        self, inputs: Mapping[str, Array], watch: Callable[[Node | None], None] | None = None
+    ) -> dict[str, Array]:
+        """`watch` is called with None before the first node, and with each node once it has run."""
+        with self._workspace() as (arrays, calls), np.errstate(all="ignore"):
+            for name, array in inputs.items():
+                _copy_in(name, array, arrays[name])
+            if self._unplanned:
+                arrays = dict(arrays)
+            if watch:
+                watch(None)
+            for node in self._planned:
+                if call := calls.get(node.outputs):
+                    try:
+                        call()
+                    except (IndexError, ValueError):
+                        with node.blamed():
+                            raise
+                if watch:
+                    watch(node)
+            for node in self._unplanned:
+                self._evaluate(node, arrays)
+                if watch:
+                    watch(node)
+            outputs = self.graph.outputs.items()
+            return {name: np.array(arrays[tensor], order="C") for name, tensor in outputs}
+
+    def _bind(self, node: Node, weights: Weights) -> None:
+        specs, constants = self.graph.specs, self.graph.constants
+        arrays = {i: constants[name] for i, name in enumerate(node.inputs) if name in constants}
+        inputs, outputs = [specs[t] for t in node.inputs], [specs[t] for t in node.outputs]
+        bound = self._bound[node.outputs] = node.layer.bind(self._engine, inputs, outputs, arrays)
+        fitted = {i: _fitted(array, bound.inputs[i]) for i, array in arrays.items()}
+        prepared = {i: weights.prepared(fitted[i]) for i in bound.prepared}
+        self._constants[node.outputs] = {**fitted, **prepared}
+
+    def _evaluate(self, node: Node, arrays: dict[str, Array]) -> None:
+        with node.blamed():
+            layer = node.settled(arrays).layer
+            results = layer.evaluate(self._engine, *(arrays[name] for name in node.inputs))
+            if len(results) < len(node.outputs):
+                raise ArgumentError(f"it has {len(results)} results, not {len(node.outputs)}")
+        arrays.update(zip(node.outputs, results, strict=False))
+
+    @contextmanager
+    def _workspace(self) -> Iterator[Workspace]:
+        try:
+            workspace = self._spare.pop()
+        except IndexError:
+            workspace = self._new_workspace()
+        yield workspace
+        if len(self._spare) < _MOST_SPARE_WORKSPACES:
+            self._spare.append(workspace)
+
+    def _new_workspace(self) -> Workspace:
+        block, specs = aligned_bytes(self.memory.size), self.graph.specs
+        placed = self.memory.offsets.items()
+        arrays = self.graph.constants | {t: view_as(specs[t], block[at:]) for t, at in placed}
+        calls: dict[Hashable, Callable[[], object]] = {}
+        for node in self._planned:
+            if isinstance(node.layer, View):
+                views = node.layer.view(arrays[node.inputs[0]])
+                arrays.update(zip(node.outputs, views, strict=True))
+                continue
+            constants, tensors = self._constants[node.outputs], (*node.inputs, *node.outputs)
+            arguments = (constants.get(i, arrays[name]) for i, name in enumerate(tensors))
+            calls[node.outputs] = partial(self._bound[node.outputs].run, *arguments)
+        return Workspace(arrays, calls)
+
+
+def _copy_in(name: str, array: Array, target: Array) -> None:
+    target[...] = array
+    is_narrowed = array.dtype != target.dtype and target.dtype.kind in "iu"
+    if is_narrowed and not np.array_equal(array, target):
+        raise DTypeError(f"input {name!r} has values that the model's {target.dtype} cannot hold")
+
+
+def _fitted(array: Array, spec: TensorSpec) -> Array:
+    return array if lies_as(array, spec) else copy_as("a constant", array, spec)

@@ -1,0 +1,42 @@
+"""The layers that a `Graph` is built from. Their arrays are their inputs, not their fields."""
+
+from tilewright.graph.layers.arithmetic import Activation, Arithmetic, Cast, Clip
+from tilewright.graph.layers.base import Layer
+from tilewright.graph.layers.convolution import Conv, ConvTranspose, MatMul
+from tilewright.graph.layers.indexing import Gather
+from tilewright.graph.layers.movement import Concat, Pad
+from tilewright.graph.layers.normalization import BatchNorm, GroupNorm, LayerNorm
+from tilewright.graph.layers.pooling import Pool
+from tilewright.graph.layers.recurrent import Recurrent
+from tilewright.graph.layers.reduction import Reduce, Softmax
+from tilewright.graph.layers.resize import Resize
+from tilewright.graph.layers.selection import TopK
+from tilewright.graph.layers.views import Flatten, Reshape, Slice, Split, Transpose
+
+__all__ = [
+    "Activation",
+    "Arithmetic",
+    "BatchNorm",
+    "Cast",
+    "Clip",
+    "Concat",
+    "Conv",
+    "ConvTranspose",
+    "Flatten",
+    "Gather",
+    "GroupNorm",
+    "Layer",
+    "LayerNorm",
+    "MatMul",
+    "Pad",
+    "Pool",
+    "Recurrent",
+    "Reduce",
+    "Reshape",
+    "Resize",
+    "Slice",
+    "Softmax",
+    "Split",
+    "TopK",
+    "Transpose",
+]

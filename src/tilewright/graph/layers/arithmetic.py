@@ -1,0 +1,170 @@
+"""Elementwise layers: activations, broadcasting arithmetic and changes of type."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.graph.layers.base import (
+    Apply,
+    Composite,
+    Fusable,
+    Glue,
+    Step,
+    as_scalar,
+    like,
+)
+from tilewright.operations import elementwise
+from tilewright.operations.intake import Array
+from tilewright.operations.operation import Operation
+from tilewright.operations.parameters import choice
+from tilewright.operations.post_ops import KINDS
+from tilewright.operations.specs import TensorSpec
+
+
+def step(kind: str, *numbers: float) -> Step:
+    """A post-op whose remaining numbers have their defaults."""
+    defaults = list(KINDS[choice("an activation", kind, KINDS)].items())[len(numbers) :]
+    if missing := [name for name, default in defaults if default is None]:
+        raise ArgumentError(f"{kind} needs numbers for {' and '.join(missing)}")
+    return kind, (*numbers, *(default for _, default in defaults if default is not None))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Elementwise(Fusable):
+    """`tw.elementwise`."""
+
+    def operation_with(self, x: Any, **options: Any) -> Operation:
+        return elementwise.Elementwise(x, **options)
+
+
+def chain(*steps: Step | str) -> Elementwise:
+    return Elementwise(post_ops=tuple(step(s) if isinstance(s, str) else s for s in steps))
+
+
+SUBTRACT = step("add", -1.0)
+
+
+@dataclass(frozen=True)
+class Activation(Composite):
+    """A post-op by name, with its numbers. One that takes an array has it as a second input."""
+
+    kind: str = "relu"
+    numbers: tuple[float, ...] = ()
+
+    def expand(self, apply: Apply, x: Any, *operand: Any) -> Any:
+        if x.dtype.kind != "f" and self.kind == "relu":
+            return apply(Clip(low=0), x)
+        if x.dtype.kind != "f" and self.kind == "abs":
+            return apply(Arithmetic("absolute"), x)
+        y = apply(chain(step(self.kind, *self.numbers)), x, *operand)
+        return typed_like(apply, y, x)
+
+
+@dataclass(frozen=True)
+class Clip(Composite):
+    """x limited to [low, high]. Where low is above high, high wins."""
+
+    low: float | None = None
+    high: float | None = None
+
+    def expand(self, apply: Apply, x: Any) -> Any:
+        low, high = as_scalar("low", self.low), as_scalar("high", self.high)
+        if x.dtype.kind == "f":
+            high = math.inf if high is None else high
+            return apply(chain(step("clip", min(-math.inf if low is None else low, high), high)), x)
+        for kind, limit in (("maximum", low), ("minimum", high)):
+            if limit is not None:
+                x = apply(Arithmetic(kind), x, np.array(limit, x.dtype))
+        return x
+
+
+def _divide(a: Array, b: Array, out: Array | None = None) -> Any:
+    """Integers round toward zero."""
+    if np.result_type(a, b).kind == "f":
+        return np.divide(a, b, out=out)
+    return np.floor_divide(a - np.fmod(a, b), b, out=out)
+
+
+def _power(a: Array, b: Array, out: Array | None = None) -> Any:
+    """The result has the type of the base."""
+    out = np.empty(np.broadcast_shapes(a.shape, b.shape), a.dtype) if out is None else out
+    return np.power(a, b, out=out, casting="unsafe")
+
+
+def _where(condition: Array, a: Array, b: Array, out: Array | None = None) -> Any:
+    return np.where(condition, a, b) if out is None else np.copyto(out, np.where(condition, a, b))
+
+
+_UFUNCS = (
+    "add subtract multiply minimum maximum remainder fmod negative absolute sign floor ceil rint "
+    "sin cos isnan equal less less_equal greater greater_equal "
+    "logical_and logical_or logical_xor logical_not"
+)
+_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in _UFUNCS.split()},
+    "divide": _divide,
+    "power": _power,
+    "where": _where,
+}
+
+
+@dataclass(frozen=True)
+class Arithmetic(Glue):
+    """NumPy's function of this name, such as "add", on inputs that broadcast.
+
+    Sums, products and the like of real numbers become post-ops when the graph is optimised.
+    """
+
+    kind: str = "add"
+
+    def result(self, *inputs: TensorSpec) -> TensorSpec:
+        function = _FUNCTIONS[choice("kind", self.kind, _FUNCTIONS)]
+        count = getattr(function, "nin", 3 if self.kind == "where" else 2)
+        if len(inputs) != count:
+            raise ArgumentError(f"it takes {count} inputs, got {len(inputs)}")
+        try:
+            shape = np.broadcast_shapes(*(spec.shape for spec in inputs))
+        except ValueError:
+            shapes = " and ".join(str(spec.shape) for spec in inputs)
+            raise ShapeError(f"shapes {shapes} do not broadcast") from None
+        dtype = function(*(np.ones(1, spec.dtype) for spec in inputs)).dtype
+        return like(max(inputs, key=lambda spec: spec.size), shape, dtype)
+
+    def compute(self, *inputs: Array, out: Array) -> None:
+        _FUNCTIONS[self.kind](*inputs, out=out)
+
+
+@dataclass(frozen=True)
+class Cast(Glue):
+    """x in another type. Real numbers round toward zero to become integers."""
+
+    dtype: str = "float32"
+
+    def result(self, x: TensorSpec) -> TensorSpec:
+        if not isinstance(self.dtype, str):
+            raise DTypeError("the type must be given by name, such as 'float32'")
+        return like(x, x.shape, self.dtype)
+
+    def compute(self, x: Array, out: Array) -> None:
+        np.copyto(out, x, casting="unsafe")
+
+
+@dataclass(frozen=True)
+class CastLike(Composite):
+    """The first input in the type of the second."""
+
+    ignores_values_of = (1,)
+
+    def expand(self, apply: Apply, x: Any, model: Any) -> Any:
+        return typed_like(apply, x, model)
+
+
+def typed_like(apply: Apply, x: Any, model: Any) -> Any:
+    """Kernels compute integers as real numbers, but a network's tensors keep their types."""
+    return x if x.dtype == model.dtype else apply(Cast(model.dtype.name), x)

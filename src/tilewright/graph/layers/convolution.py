@@ -1,0 +1,167 @@
+"""Convolutions, and matrix products as pointwise convolutions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import ShapeError
+from tilewright.graph.layers.arithmetic import typed_like
+from tilewright.graph.layers.base import Apply, Bound, Composite, Fusable, Specs
+from tilewright.graph.layers.views import Expand, Reshape
+from tilewright.operations import convolution
+from tilewright.operations.layouts import Layout, data_layout, weights_layout
+from tilewright.operations.operation import Operation
+from tilewright.operations.specs import Shape, TensorSpec
+from tilewright.operations.windows import Padding, PerAxis
+from tilewright.runtime.engine import Engine
+
+# Like "same", but with the odd cell at the start.
+SAME_LOWER = "same_lower"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution(Fusable):
+    stride: PerAxis = 1
+    padding: Padding = 0
+    dilation: PerAxis = 1
+    groups: int = 1
+    layout: str = "channels_first"
+    weights_layout: str | None = None
+
+    def infer(self, *inputs: TensorSpec) -> Specs:
+        operation = self.operation(*inputs)
+        (y,) = operation.outputs.values()
+        return [TensorSpec(y.shape, y.dtype, operation._best_order("y", y.ndim))]
+
+    def layouts(self, w_shape: Shape) -> tuple[Layout, Layout]:
+        """Of the data and of the weights, which have as many axes."""
+        data = data_layout("w", self.layout, w_shape)
+        return data, weights_layout("w", self.weights_layout, data)
+
+    def _window(self, padding: Padding) -> dict[str, Any]:
+        names = ("stride", "dilation", "groups", "layout", "weights_layout")
+        return {"padding": padding, **{name: getattr(self, name) for name in names}}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conv(Convolution):
+    """`tw.conv` of x, w and perhaps a bias. `padding` may also be "same_lower"."""
+
+    padding_mode: str = "zeros"
+
+    def operation_with(self, x: Any, w: Any, bias: Any = None, **options: Any) -> Operation:
+        padding = self.padding
+        if padding == SAME_LOWER:
+            slides = convolution.Conv(x, w, **self._window("same")).geometry.slides
+            padding = [(slide.after, slide.before) for slide in slides]
+        options |= self._window(padding)
+        return convolution.Conv(x, w, bias, padding_mode=self.padding_mode, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvTranspose(Convolution):
+    """`tw.conv_transpose` of x, w and perhaps a bias.
+
+    With "same" or "same_lower", the result has `output_size`, by default the size times the stride.
+    """
+
+    output_padding: PerAxis = 0
+    output_size: Sequence[int] | None = None
+
+    def operation_with(self, x: Any, w: Any, bias: Any = None, **options: Any) -> Operation:
+        padding, options["output_padding"] = self.padding, self.output_padding
+        if padding in ("same", SAME_LOWER):
+            whole = convolution.ConvTranspose(
+                x, w, output_padding=self.output_padding, **self._window(0)
+            ).geometry.slides
+            sizes = self.output_size or [slide.outputs * slide.stride for slide in whole]
+            padding = [
+                self._share(slide.size - size)
+                for slide, size in zip(whole, sizes[-len(whole) :], strict=True)
+            ]
+        return convolution.ConvTranspose(x, w, bias, **options, **self._window(padding))
+
+    def _share(self, excess: int) -> tuple[int, int]:
+        before = excess - excess // 2 if self.padding == SAME_LOWER else excess // 2
+        return before, excess - before
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dense(Fusable):
+    """x (..., K) of 2 to 4 axes times w (1, ..., K, N), which has as many and at least 3."""
+
+    def operation_with(self, x: Any, w: Any, **options: Any) -> Operation:
+        return convolution.Conv(x, w, layout="channels_last", **options)
+
+    def infer(self, *inputs: TensorSpec) -> Specs:
+        x, *others = inputs
+        (y,) = super().infer(_with_batch(x), *others)
+        return [TensorSpec(y.shape[-x.ndim :], y.dtype)]
+
+    def bind(
+        self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
+    ) -> Bound:
+        (x, *others), (y,) = inputs, outputs
+        weights = [position for position in constant if position]
+        bound = super().bind(engine, [_with_batch(x), *others], [_with_batch(y)], weights)
+
+        def run_on_matrix(x: Any, *others: Any) -> None:
+            bound.run(x[None], *others[:-1], others[-1][None])
+
+        run = bound.run if x.ndim > 2 else run_on_matrix
+        return bound._replace(run=run, inputs=[x, *bound.inputs[1:]])
+
+
+@dataclass(frozen=True)
+class MatMul(Composite):
+    """The product of two matrices or stacks of them, as in `numpy.matmul`."""
+
+    def expand(self, apply: Apply, a: Any, b: Any) -> Any:
+        if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(2, b.ndim)]:
+            raise ShapeError(f"shapes {a.shape} and {b.shape} cannot be multiplied")
+        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        rows, columns = a.shape[-2:-1], b.shape[1:][-1:]
+        if 0 in (shape := (*stack, *rows, *columns)):
+            return np.zeros(shape, a.dtype)
+        product = self._by_matrix if math.prod(b.shape[:-2]) == 1 else self._by_stack
+        y = product(apply, a, b, math.prod(columns))
+        if y.shape != shape:
+            y = apply(Reshape(shape), y)
+        return typed_like(apply, y, a)
+
+    @staticmethod
+    def _by_matrix(apply: Apply, a: Any, b: Any, columns: int) -> Any:
+        depth = a.shape[-1]
+        if not 2 <= a.ndim <= 4:
+            a = apply(Reshape((math.prod(a.shape[:-1]), depth)), a)
+        window = (1,) * max(1, a.ndim - 2)
+        return apply(Dense(), a, apply(Reshape((*window, depth, columns)), b))
+
+    @staticmethod
+    def _by_stack(apply: Apply, a: Any, b: Any, columns: int) -> Any:
+        """One group for each pair: the rows of a filter the columns of b."""
+        stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        groups, rows, depth = math.prod(stack), math.prod(a.shape[-2:-1]), a.shape[-1]
+        a, b = apply(Expand((*stack, rows, depth)), a), apply(Expand((*stack, 1, 1)), b)
+        x = apply(Reshape((1, groups * depth, columns)), b)
+        w = apply(Reshape((groups * rows, depth, 1)), a)
+        return apply(_StackedProduct(groups=groups), x, w)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StackedProduct(Conv):
+    """Its channels are the rows of matrices, so they do not go last in memory."""
+
+    def infer(self, *inputs: TensorSpec) -> Specs:
+        return [TensorSpec(y.shape, y.dtype) for y in super().infer(*inputs)]
+
+
+def _with_batch(spec: TensorSpec) -> TensorSpec:
+    if spec.ndim > 2:
+        return spec
+    return TensorSpec((1, *spec.shape), spec.dtype, strides=(0, *spec.steps))

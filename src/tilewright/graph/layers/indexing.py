@@ -1,0 +1,148 @@
+"""Layers that pick elements by index, and those that make shapes and indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.errors import DTypeError, ShapeError
+from tilewright.graph.layers.base import Glue, as_axis, as_scalar, like
+from tilewright.operations.intake import Array
+from tilewright.operations.parameters import choice
+from tilewright.operations.specs import TensorSpec
+
+_COMBINATIONS: Mapping[str, np.ufunc | None] = {
+    "none": None,
+    "add": np.add,
+    "mul": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+
+
+@dataclass(frozen=True)
+class ShapeOf(Glue):
+    """x.shape[start:end]"""
+
+    ignores_values_of = (0,)
+
+    start: int = 0
+    end: int | None = None
+
+    def result(self, x: TensorSpec) -> TensorSpec:
+        return TensorSpec((len(x.shape[self.start : self.end]),), np.int64)
+
+    def compute(self, x: Array, out: Array) -> None:
+        out[...] = x.shape[self.start : self.end]
+
+
+@dataclass(frozen=True)
+class Range(Glue):
+    """Numbers from `start` up to `limit`, in the type of its input."""
+
+    ignores_values_of = (0,)
+
+    start: float = 0
+    limit: float = 0
+    delta: float = 1
+
+    def result(self, model: TensorSpec) -> TensorSpec:
+        start, limit, delta = (as_scalar(name, value) for name, value in vars(self).items())
+        return TensorSpec((max(0, math.ceil((limit - start) / delta)),), model.dtype)
+
+    def compute(self, model: Array, out: Array) -> None:
+        out[...] = np.arange(len(out)) * as_scalar("delta", self.delta) + self.start
+
+
+@dataclass(frozen=True)
+class Gather(Glue):
+    """`numpy.take` of x and indices."""
+
+    axis: int = 0
+
+    def result(self, x: TensorSpec, indices: TensorSpec) -> TensorSpec:
+        axis = as_axis(self.axis, x.ndim)
+        _require_integers(indices)
+        shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+        return like(x, shape)
+
+    def compute(self, x: Array, indices: Array, out: Array) -> None:
+        axis = self.axis % x.ndim
+        if indices.size and not -x.shape[axis] <= indices.min() <= indices.max() < x.shape[axis]:
+            raise ShapeError(
+                f"indices from {indices.min()} to {indices.max()} do not fit "
+                f"axis {axis} of shape {x.shape}"
+            )
+        if indices.ndim == 1:  # NumPy is quick only when both arrays are in C order
+            order = sorted(range(x.ndim), key=lambda other: -out.strides[other])
+            x, out, axis = x.transpose(order), out.transpose(order), order.index(axis)
+        np.take(x, indices, axis, out, mode="wrap")
+
+
+@dataclass(frozen=True)
+class GatherElements(Glue):
+    """`numpy.take_along_axis` of x and indices, which may be smaller than x along any axis."""
+
+    axis: int = 0
+
+    def result(self, x: TensorSpec, indices: TensorSpec) -> TensorSpec:
+        as_axis(self.axis, x.ndim)
+        _require_integers(indices)
+        return TensorSpec(indices.shape, x.dtype)
+
+    def compute(self, x: Array, indices: Array, out: Array) -> None:
+        out[...] = x[_along(indices, self.axis)]
+
+
+@dataclass(frozen=True)
+class GatherND(Glue):
+    """The slices of x at the coordinates along the last axis of the indices."""
+
+    batch_axes: int = 0
+
+    def result(self, x: TensorSpec, indices: TensorSpec) -> TensorSpec:
+        _require_integers(indices)
+        slice_shape = x.shape[self.batch_axes + indices.shape[-1] :]
+        return TensorSpec((*indices.shape[:-1], *slice_shape), x.dtype)
+
+    def compute(self, x: Array, indices: Array, out: Array) -> None:
+        batch = np.indices(indices.shape[:-1], sparse=True)[: self.batch_axes]
+        out[...] = x[*batch, *np.moveaxis(indices, -1, 0)]
+
+
+@dataclass(frozen=True)
+class Scatter(Glue):
+    """x with updates at the places that `GatherElements` reads or, with no axis, `GatherND`."""
+
+    axis: int | None = None
+    combine: str = "none"
+
+    def result(self, x: TensorSpec, indices: TensorSpec, updates: TensorSpec) -> TensorSpec:
+        choice("combine", self.combine, _COMBINATIONS)
+        _require_integers(indices)
+        return like(x, x.shape)
+
+    def compute(self, x: Array, indices: Array, updates: Array, out: Array) -> None:
+        out[...] = x
+        if self.axis is None:
+            places = tuple(np.moveaxis(indices, -1, 0))
+        else:
+            places = _along(indices, self.axis)
+        if (function := _COMBINATIONS[self.combine]) is None:
+            out[places] = updates
+        else:
+            function.at(out, places, updates)
+
+
+def _along(indices: Array, axis: int) -> tuple[Array, ...]:
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
+    places[axis] = indices
+    return tuple(places)
+
+
+def _require_integers(indices: TensorSpec) -> None:
+    if indices.dtype.kind not in "iu":
+        raise DTypeError(f"indices must be integers, got type {indices.dtype}")

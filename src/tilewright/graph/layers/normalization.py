@@ -1,0 +1,96 @@
+"""Normalization layers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.errors import ShapeError
+from tilewright.graph.layers.arithmetic import SUBTRACT, chain, step, typed_like
+from tilewright.graph.layers.base import Apply, Composite, Fusable, as_axis
+from tilewright.graph.layers.pooling import Pool
+from tilewright.graph.layers.reduction import Moments
+from tilewright.graph.layers.views import Reshape, Transpose
+from tilewright.operations import normalization
+from tilewright.operations.operation import Operation
+from tilewright.operations.specs import Shape
+
+
+@dataclass(frozen=True)
+class BatchNorm(Fusable):
+    """`tw.batch_norm` of x, scale and shift, then mean and variance unless they are the batch's."""
+
+    epsilon: float = 1e-5
+    axis: int = 1
+
+    def operation_with(
+        self, x: Any, scale: Any, shift: Any, mean: Any = None, variance: Any = None, **options: Any
+    ) -> Operation:
+        options |= {"scale": scale, "shift": shift, "mean": mean, "variance": variance}
+        return normalization.BatchNorm(x, epsilon=self.epsilon, axis=self.axis, **options)
+
+
+@dataclass(frozen=True)
+class LayerNorm(Composite):
+    """Normalizes the axes from `axis` on, then applies a scale and perhaps a shift.
+
+    Its other results are the mean and the reciprocal of the standard deviation.
+    """
+
+    axis: int = -1
+    epsilon: float = 1e-5
+
+    def expand(self, apply: Apply, x: Any, scale: Any, shift: Any = None) -> Any:
+        axes = tuple(range(as_axis(self.axis, x.ndim), x.ndim))
+        y, mean, factor = _standardized(apply, x, axes, self.epsilon)
+        y = apply(chain("multiply"), y, scale)
+        return y if shift is None else apply(chain("add"), y, shift), mean, factor
+
+
+@dataclass(frozen=True)
+class GroupNorm(Composite):
+    """Normalizes each image's channels in `groups`, by default one for each channel.
+
+    The scale and the shift have a number for each channel, or for each group.
+    """
+
+    groups: int | None = None
+    epsilon: float = 1e-5
+
+    def expand(self, apply: Apply, x: Any, scale: Any, shift: Any) -> Any:
+        batch, channels, *space = x.shape
+        groups = channels if self.groups is None else self.groups
+        if groups < 1 or channels % groups:
+            raise ShapeError(f"{channels} channels do not divide into {groups} groups")
+        grouped = apply(Reshape((batch, groups, channels // groups, math.prod(space))), x)
+        y = _standardized(apply, grouped, (2, 3), self.epsilon)[0]
+        vectors = (apply(Reshape((groups, -1, 1)), vector) for vector in (scale, shift))
+        return apply(Reshape(x.shape), apply(chain("multiply", "add"), y, *vectors))
+
+
+@dataclass(frozen=True)
+class LocalResponseNorm(Composite):
+    """x / (bias + alpha * the mean square of `size` neighbouring channels) ** beta"""
+
+    size: int = 1
+    alpha: float = 1e-4
+    beta: float = 0.75
+    bias: float = 1.0
+
+    def expand(self, apply: Apply, x: Any) -> Any:
+        flat = apply(Reshape((*x.shape[:2], math.prod(x.shape[2:]))), x)
+        pixels = apply(Transpose((0, 2, 1)), flat)
+        padding = (((self.size - 1) // 2, self.size // 2),)
+        window = Pool("average", self.size, 1, padding, divisor="kernel")
+        means = apply(window, apply(chain("square"), pixels))
+        y = apply(
+            chain(step("power", -self.beta, self.alpha, self.bias), "multiply"), means, pixels
+        )
+        return typed_like(apply, apply(Reshape(x.shape), apply(Transpose((0, 2, 1)), y)), x)
+
+
+def _standardized(apply: Apply, x: Any, axes: Shape, epsilon: float) -> tuple[Any, Any, Any]:
+    mean, variance = apply(Moments(axes), x)
+    factor = apply(chain(step("linear", 1.0, epsilon), "sqrt", "reciprocal"), variance)
+    return apply(chain(SUBTRACT, "multiply"), x, mean, factor), mean, factor

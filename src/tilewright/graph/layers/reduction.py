@@ -1,0 +1,147 @@
+"""Reductions, and the softmax that is built on them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.graph.layers.arithmetic import (
+    SUBTRACT,
+    Activation,
+    Arithmetic,
+    Clip,
+    chain,
+    typed_like,
+)
+from tilewright.graph.layers.base import Apply, Composite, Glue, Kernel, as_axes, as_axis
+from tilewright.graph.layers.views import Slice
+from tilewright.operations import reduction
+from tilewright.operations.intake import Array
+from tilewright.operations.operation import Operation
+from tilewright.operations.parameters import choice
+from tilewright.operations.specs import Shape, TensorSpec
+
+# What is done to each element before a sum, and to the sum afterwards.
+_AROUND_A_SUM: Mapping[str, tuple[str | None, str | None]] = {
+    "l1": ("abs", None),
+    "l2": ("square", "sqrt"),
+    "sum_square": ("square", None),
+    "log_sum": (None, "log"),
+}
+_PLAIN = (*reduction.SUMS, *reduction.EXTREMES, *reduction.POSITIONS, "product")
+_KINDS = (*_PLAIN, *_AROUND_A_SUM, "log_sum_exp", "last_argmin", "last_argmax")
+
+
+@dataclass(frozen=True)
+class Reduce(Composite):
+    """The kinds of `tw.reduce`, and "product", "l1", "l2", "sum_square", "log_sum", "log_sum_exp",
+    "last_argmin" and "last_argmax". The extreme of nothing is the type's opposite extreme.
+    """
+
+    kind: str = "sum"
+    axis: int | Sequence[int] | None = None
+    keepdims: bool = False
+    empty_axis_means_all: bool = False
+
+    def expand(self, apply: Apply, x: Any) -> Any:
+        kind = choice("kind", self.kind, _KINDS)
+        is_all = self.axis is None or (self.axis == () and self.empty_axis_means_all)
+        axes = tuple(range(x.ndim)) if is_all else as_axes(self.axis, x.ndim)
+        if kind in _PLAIN:
+            return self._plain(apply, x, kind, axes)
+        if kind == "log_sum_exp":
+            return typed_like(apply, self._log_sum_exp(apply, x, axes), x)
+        if kind not in _AROUND_A_SUM:
+            (axis,) = axes
+            backwards = apply(Slice((-1,), (-x.shape[axis] - 1,), axes, (-1,)), x)
+            position = self._plain(apply, backwards, kind.removeprefix("last_"), axes)
+            return apply(Arithmetic("subtract"), np.array(x.shape[axis] - 1, np.int64), position)
+        before, after = _AROUND_A_SUM[kind]
+        total = self._plain(apply, apply(Activation(before), x) if before else x, "sum", axes)
+        return apply(Activation(after), total) if after else total
+
+    def _plain(self, apply: Apply, x: Any, kind: str, axes: Shape) -> Any:
+        must_stay_exact = kind == "sum" and x.dtype.kind != "f"
+        is_of_nothing = kind in reduction.EXTREMES and not math.prod(x.shape[a] for a in axes)
+        if kind == "product" or must_stay_exact or is_of_nothing:
+            return apply(_NumPyReduce(kind, axes, self.keepdims), x)
+        y = apply(ReduceKernel(kind, axes, self.keepdims), x)
+        return y if kind in reduction.POSITIONS else typed_like(apply, y, x)
+
+    def _log_sum_exp(self, apply: Apply, x: Any, axes: Shape) -> Any:
+        x = x if x.dtype.kind == "f" else apply(chain(), x)
+        largest = float(np.finfo(x.dtype).max)  # so that infinity is not taken from itself
+        shift = apply(Clip(-largest, largest), apply(Reduce("max", axes, True), x))
+        total = self._plain(apply, apply(chain(SUBTRACT, "exp"), x, shift), "sum", axes)
+        return apply(chain("log", "add"), total, self._plain(apply, shift, "max", axes))
+
+
+@dataclass(frozen=True)
+class ReduceKernel(Kernel):
+    """`tw.reduce`."""
+
+    kind: str = "sum"
+    axis: Shape = ()
+    keepdims: bool = False
+
+    def operation(self, *inputs: Any, out: Any = None) -> Operation:
+        (x,) = inputs
+        return reduction.Reduce(x, self.kind, self.axis, keepdims=self.keepdims, out=out)
+
+
+@dataclass(frozen=True)
+class Moments(Kernel):
+    """`tw.moments`, with the axes kept."""
+
+    axis: Shape = ()
+
+    def operation(self, *inputs: Any, out: Any = None) -> Operation:
+        (x,) = inputs
+        return reduction.Moments(x, self.axis, keepdims=True, out=out)
+
+
+@dataclass(frozen=True)
+class _NumPyReduce(Glue):
+    kind: str
+    axis: Shape
+    keepdims: bool
+
+    def result(self, x: TensorSpec) -> TensorSpec:
+        y = reduction.Reduce(x, "sum", self.axis, keepdims=self.keepdims).outputs["y"]
+        return TensorSpec(y.shape, x.dtype)
+
+    def compute(self, x: Array, out: Array) -> None:
+        if self.kind in reduction.EXTREMES:
+            out[...] = _range_of(x.dtype)[self.kind == "min"]
+        else:
+            function = np.add if self.kind == "sum" else np.multiply
+            function.reduce(x, self.axis, x.dtype, out=out, keepdims=self.keepdims)
+
+
+@dataclass(frozen=True)
+class Softmax(Composite):
+    """exp(x) over its sum along `axis`, or the `log` of that. `trailing` adds all later axes."""
+
+    axis: int = -1
+    log: bool = False
+    trailing: bool = False
+
+    def expand(self, apply: Apply, x: Any) -> Any:
+        axis = as_axis(self.axis, x.ndim)
+        axes = tuple(range(axis, x.ndim if self.trailing else axis + 1))
+        largest = apply(Reduce("max", axes, True), x)
+        powers = apply(chain(SUBTRACT, "exp"), x, largest)
+        total = apply(Reduce("sum", axes, True), powers)
+        if self.log:
+            return apply(chain(SUBTRACT, SUBTRACT), x, largest, apply(chain("log"), total))
+        return apply(chain("divide"), powers, total)
+
+
+def _range_of(dtype: np.dtype[Any]) -> tuple[float, float]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-math.inf, math.inf)

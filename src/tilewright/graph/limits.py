@@ -1,0 +1,29 @@
+"""How large a network may be."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+
+from tilewright.errors import ShapeError
+from tilewright.operations.specs import LARGEST_BYTES
+
+MOST_LAYERS = 100_000
+LONGEST_PARAMETER = 1 << 16  # in elements, of a tensor that holds sizes, axes or the like
+
+
+def require_memory(what: str, size: int) -> None:
+    """Refuse what could never fit, before the system starts to swap or kills the process."""
+    if size > _installed_bytes():
+        raise ShapeError(
+            f"{what} needs {size / 2**30:,.1f} GiB, "
+            f"but this machine has {_installed_bytes() / 2**30:,.1f} GiB of memory"
+        )
+
+
+@cache
+def _installed_bytes() -> int:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        return LARGEST_BYTES

@@ -1,0 +1,154 @@
+"""Models: graphs that run."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from types import MappingProxyType
+from typing import Any, Self
+
+import numpy as np
+
+from tilewright.engines.lookup import EngineLike, find_engine
+from tilewright.engines.settings import get_threads
+from tilewright.errors import ArgumentError, DTypeError, Error, ShapeError
+from tilewright.graph import report, rewrites
+from tilewright.graph.executable import Executable, Weights
+from tilewright.graph.structure import Graph, Input, Node
+from tilewright.language.bounded import BoundedCache
+from tilewright.operations.intake import Array, as_array
+from tilewright.operations.parameters import integer, show
+from tilewright.operations.specs import Shape, TensorSpec, as_shape, spec_of
+
+Shapes = Mapping[str, Sequence[int]]
+
+_MOST_EXECUTABLES = 16
+_USUAL_IMAGE_SIZE = 224
+
+
+class Model:
+    """A network that is ready to run. Any number of threads may run it at once.
+
+    It is compiled for each set of input shapes that it meets, and keeps the newest of those.
+    """
+
+    def __init__(self, graph: Graph, engine: EngineLike = None) -> None:
+        if not isinstance(graph, Graph) or not graph.outputs:
+            raise ArgumentError(f"a model needs a graph that has an output, got {show(graph)}")
+        self._engine, self._graph = find_engine(engine), rewrites.simplify(graph)
+        self._weights = Weights()
+        self._executables: BoundedCache[Hashable, Executable] = BoundedCache(_MOST_EXECUTABLES)
+        self._newest: Executable | None = None
+
+    @property
+    def inputs(self) -> Mapping[str, Input]:
+        """The `shape` and `dtype` of each input. A size that may vary is a name, or None."""
+        return MappingProxyType(self._graph.inputs)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The names of the outputs."""
+        return tuple(self._graph.outputs)
+
+    def run(self, inputs: Any) -> dict[str, Array]:
+        """New arrays by output name, from arrays by input name. A sole input needs no name."""
+        arrays = self._arrays(inputs)
+        return self._executable(arrays).run(arrays)
+
+    def prepare(self, shapes: Shapes | None = None) -> Self:
+        """Compile for these input shapes and pack the weights now, by running once on zeros."""
+        sizes = self._shapes(shapes)
+        self.run({name: np.zeros(sizes[name], given.dtype) for name, given in self.inputs.items()})
+        return self
+
+    def graph(self, shapes: Shapes | None = None) -> Graph:
+        """The layers after folding, with every tensor's shape for inputs of these shapes."""
+        return rewrites.simplify(self._graph, self._shapes(shapes))
+
+    def profile(self, inputs: Any, repeats: int = 10) -> report.Profile:
+        """Time each layer over some runs, after one that is not counted."""
+        repeats, arrays = integer("profile: repeats", repeats, least=1), self._arrays(inputs)
+        executable, times = self._executable(arrays), defaultdict(list)
+        start = time.perf_counter()
+
+        def watch(node: Node | None) -> None:
+            nonlocal start
+            times[node and node.outputs].append(time.perf_counter() - start)
+            start = time.perf_counter()
+
+        for _ in range(1 + repeats):
+            executable.run(arrays, watch)
+        medians = {key: statistics.median(spans[1:]) for key, spans in times.items()}
+        nodes = executable.graph.nodes
+        return report.Profile([report.layer_time(executable, n, medians[n.outputs]) for n in nodes])
+
+    def __str__(self) -> str:
+        """The layers that run for the newest shapes, or else for one image of a usual size."""
+        executable = self._newest
+        if executable is None:
+            with suppress(Error):
+                shapes = self._shapes({name: _usual(given) for name, given in self.inputs.items()})
+                specs = {n: TensorSpec(shapes[n], given.dtype) for n, given in self.inputs.items()}
+                executable = self._compile(specs)
+        return report.describe(self._graph, executable)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name!r} {given}" for name, given in self.inputs.items())
+        return f"<model of {len(self._graph.nodes)} layers on {self._engine.name}, taking {inputs}>"
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Graph, str]]:
+        return type(self), (self._graph, self._engine.name)
+
+    def _arrays(self, inputs: Any) -> dict[str, Array]:
+        declared = self._graph.inputs
+        if not isinstance(inputs, Mapping):
+            if len(declared) != 1:
+                raise ArgumentError(f"run: the model needs a dict with inputs {list(declared)}")
+            inputs = dict.fromkeys(declared, inputs)
+        if inputs.keys() != declared.keys():
+            raise ArgumentError(f"run: the model takes {list(declared)}, got {show(list(inputs))}")
+        return {name: as_array(f"run: input {name!r}", inputs[name]) for name in declared}
+
+    def _executable(self, arrays: Mapping[str, Array]) -> Executable:
+        key = (get_threads(), *[(a.shape, a.strides, a.dtype) for a in arrays.values()])
+        if (executable := self._executables.get(key)) is None:
+            executable = self._compile({name: self._spec(name, a) for name, a in arrays.items()})
+            self._executables.put(key, executable)
+        self._newest = executable
+        return executable
+
+    def _compile(self, inputs: Mapping[str, TensorSpec]) -> Executable:
+        return Executable(rewrites.optimize(self._graph, inputs), self._engine, self._weights)
+
+    def _spec(self, name: str, array: Array) -> TensorSpec:
+        """How the model's own copy of an input lies."""
+        given, dtype = spec_of(f"run: input {name!r}", array), self.inputs[name].dtype
+        is_integer = given.dtype.kind in "iu" and dtype.kind in "iu"
+        if not is_integer and not np.can_cast(given.dtype, dtype, "same_kind"):
+            raise DTypeError(f"input {name!r} has type {given.dtype}, but the model takes {dtype}")
+        return TensorSpec(self._checked(name, given.shape), dtype, given.order)
+
+    def _shapes(self, given: Shapes | None) -> dict[str, Shape]:
+        given = {} if given is None else given
+        if not isinstance(given, Mapping) or given.keys() - self.inputs.keys():
+            raise ArgumentError(f"shapes must be a dict for {list(self.inputs)}, got {show(given)}")
+        for name, declared in self.inputs.items():
+            if name not in given and not declared.is_fixed:
+                raise ArgumentError(f"input {name!r} is {declared}, so its shape must be given")
+        return {n: self._checked(n, given.get(n, d.shape)) for n, d in self.inputs.items()}
+
+    def _checked(self, name: str, given: Any) -> Shape:
+        shape, declared = as_shape(f"the shape of input {name!r}", given), self.inputs[name]
+        wanted = shape if declared.shape is None else declared.shape
+        pairs = zip(shape, wanted, strict=False)
+        if len(shape) != len(wanted) or any(isinstance(w, int) and w != n for n, w in pairs):
+            raise ShapeError(f"input {name!r} has shape {shape}, but the model takes {declared}")
+        return shape
+
+
+def _usual(declared: Input) -> Shape:
+    sizes = enumerate(declared.shape or ())
+    return tuple(n if isinstance(n, int) else _USUAL_IMAGE_SIZE if i else 1 for i, n in sizes)

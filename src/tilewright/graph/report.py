@@ -1,0 +1,85 @@
+"""Tables of a model's layers: what they are, what runs them, and how long they take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.graph.executable import Executable
+from tilewright.graph.structure import Graph, Node
+
+_WIDEST_NAME = 40
+
+
+class LayerTime(NamedTuple):
+    name: str
+    layer: str
+    result: str
+    runs_on: str  # the name of a plan, "NumPy", "view" or "planned per run"
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The median time of each layer, in the order of a run. Print it for a table."""
+
+    layers: Sequence[LayerTime]
+
+    @property
+    def seconds(self) -> float:
+        return sum(layer.seconds for layer in self.layers)
+
+    def __str__(self) -> str:
+        total = self.seconds or 1
+        rows = [
+            (f"{t.seconds * 1e3:8.3f}", f"{t.seconds / total:6.1%}", *_columns(*t[:4]))
+            for t in self.layers
+        ]
+        heading = ("      ms", " share", *_columns("name", "layer", "result", "runs on"))
+        return _table([heading, *rows, (f"{self.seconds * 1e3:8.3f}", "", "in all")])
+
+
+def layer_time(executable: Executable, node: Node, seconds: float = 0.0) -> LayerTime:
+    result = _result(executable.graph, node)
+    return LayerTime(node.name, _layer(node), result, executable.where(node), seconds)
+
+
+def describe(graph: Graph, executable: Executable | None) -> str:
+    """The inputs and outputs of the graph, then the layers that run for one set of shapes."""
+    lines = [f"input  {_printable(name)}: {declared}" for name, declared in graph.inputs.items()]
+    lines += [f"output {_printable(name)}" for name in graph.outputs]
+    if executable is None:
+        lines.append("Its layers are chosen once it has run, or has been prepared for some shapes.")
+        rows = [(_printable(node.name), _layer(node)) for node in graph.nodes]
+        return "\n".join([*lines, _table(rows)])
+    fixed = executable.graph
+    shapes = ", ".join(f"{_printable(name)} {fixed.specs[name].shape}" for name in fixed.inputs)
+    lines.append(f"For {shapes or 'no input'}, in {executable.memory.size:,} bytes of tensors:")
+    steps = [_columns(*layer_time(executable, node)[:4]) for node in fixed.nodes]
+    return "\n".join([*lines, _table([_columns("name", "layer", "result", "runs on"), *steps])])
+
+
+def _columns(name: str, layer: str, result: str, runs_on: str) -> tuple[str, ...]:
+    short = name if len(name) <= _WIDEST_NAME else "..." + name[3 - _WIDEST_NAME :]
+    return _printable(short), result, runs_on, layer
+
+
+def _layer(node: Node) -> str:
+    return f"{node.layer} with computed {', '.join(node.late)}" if node.late else str(node.layer)
+
+
+def _result(graph: Graph, node: Node) -> str:
+    spec = graph.specs.get(node.outputs[0])
+    return "?" if spec is None else f"{spec.dtype}{list(spec.shape)}"
+
+
+def _printable(name: str) -> str:
+    """Names come from files, and must not steer a terminal."""
+    return name if name.isprintable() else ascii(name)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    count = max(map(len, rows), default=0)
+    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(count)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,47 @@
+"""Rewrites. Each takes a graph and gives another that computes the same. Private."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+
+from tilewright.graph.rewrites.choose_orders import choose_orders
+from tilewright.graph.rewrites.expand_composites import expand_composites
+from tilewright.graph.rewrites.fold_batch_norm import fold_batch_norm
+from tilewright.graph.rewrites.fold_constants import fold_constants
+from tilewright.graph.rewrites.fold_pad import fold_pad
+from tilewright.graph.rewrites.fuse_post_ops import fuse_post_ops
+from tilewright.graph.rewrites.lower_arithmetic import lower_arithmetic
+from tilewright.graph.rewrites.recognize_activations import recognize_activations
+from tilewright.graph.structure import Graph
+from tilewright.operations.specs import TensorSpec
+
+__all__: list[str] = []
+
+Rewrite = Callable[[Graph], Graph]
+
+# These leave layers as a person would write them, so that they can be saved and exported.
+FOLDS: Sequence[Rewrite] = (fold_batch_norm, fold_pad)
+# These turn them into kernels. An activation that is spelled out can only fuse once it has a name.
+LOWERINGS: Sequence[Rewrite] = (
+    expand_composites,
+    lower_arithmetic,
+    fuse_post_ops,
+    recognize_activations,
+    fuse_post_ops,
+)
+
+
+def simplify(graph: Graph, shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
+    """Fold what can be folded. Given the inputs' shapes, it infers all others that it can."""
+    return _apply(FOLDS, fold_constants(graph, shapes))
+
+
+def optimize(graph: Graph, inputs: Mapping[str, TensorSpec]) -> Graph:
+    """The graph that runs, on inputs that lie as given. Its specs hold memory orders."""
+    simple = simplify(graph, {name: spec.shape for name, spec in inputs.items()})
+    return choose_orders(_apply(LOWERINGS, simple), inputs)
+
+
+def _apply(rewrites: Sequence[Rewrite], graph: Graph) -> Graph:
+    return reduce(lambda result, rewrite: rewrite(result), rewrites, graph)

@@ -1,0 +1,64 @@
+"""Settles the memory order of every tensor, once.
+
+Convolutions write channels last, and most other layers follow their input. A view has whatever
+strides it has, and a reshape that no view can serve gets a copy before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.graph.layers.arithmetic import Cast, Elementwise
+from tilewright.graph.layers.base import View
+from tilewright.graph.layers.convolution import Convolution
+from tilewright.graph.layers.views import Reshape
+from tilewright.graph.structure import Graph, Node
+from tilewright.operations.specs import TensorSpec, spec_of
+from tilewright.runtime.arrays import allocator
+
+
+def choose_orders(graph: Graph, inputs: Mapping[str, TensorSpec]) -> Graph:
+    graph = graph.pruned()
+    specs, nodes = graph.specs, []
+    specs |= {name: spec_of(name, array) for name, array in graph.constants.items()}
+    specs |= inputs
+    convolved = {
+        node.inputs[0]
+        for node in graph.nodes
+        if isinstance(node.layer, Convolution) and node.layer.layout == "channels_first"
+    }
+    for node in graph.nodes:
+        if node.outputs[0] not in specs:
+            results: Sequence[TensorSpec] | None = ()
+        elif not isinstance(node.layer, View):
+            results = node.layer.infer(*(specs[name] for name in node.inputs))
+        elif (results := _viewed(node.layer, specs[node.inputs[0]])) is None:
+            x, copy = specs[node.inputs[0]], graph.fresh(node.name)
+            layer = Elementwise() if x.dtype.kind == "f" else Cast(x.dtype.name)
+            nodes.append(Node(node.name, layer, node.inputs, (copy,)))
+            specs[copy] = _staging(x, specs[node.outputs[0]], node.outputs[0] in convolved)
+            results, node = _viewed(node.layer, specs[copy]), replace(node, inputs=(copy,))
+        specs.update(zip(node.outputs, results or (), strict=False))
+        nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def _viewed(layer: View, x: TensorSpec) -> list[TensorSpec] | None:
+    """How the results lie, or None if they cannot share the input's memory."""
+    probe = allocator(x)()
+    views = layer.view(probe)
+    if any(view.size and not np.may_share_memory(view, probe) for view in views):
+        return None
+    return [spec_of("a view", view) for view in views]
+
+
+def _staging(x: TensorSpec, reshaped: TensorSpec, is_convolved: bool) -> TensorSpec:
+    """How a copy of x should lie so that its reshaped view suits whoever reads it."""
+    if is_convolved:
+        wanted = TensorSpec(reshaped.shape, x.dtype, "channels_last")
+        if found := _viewed(Reshape(x.shape), wanted):
+            return found[0]
+    return TensorSpec(x.shape, x.dtype)

@@ -1,0 +1,63 @@
+"""Folds a batch normalization with known statistics into the convolution before it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.graph.layers.convolution import Conv, Convolution
+from tilewright.graph.layers.normalization import BatchNorm
+from tilewright.graph.structure import Graph, Node
+from tilewright.operations.intake import Array
+
+
+def fold_batch_norm(graph: Graph) -> Graph:
+    graph = graph.pruned()
+    producers, reads, nodes = graph.sole_producers(), graph.reads(), []
+    for node in graph.nodes:
+        is_wanted = isinstance(node.layer, BatchNorm) and len(node.inputs) == 5
+        shows_statistics = any(reads[name] for name in node.outputs[1:])
+        if is_wanted and node.inputs[0] in producers and not shows_statistics:
+            with node.blamed():
+                node = _folded(graph, producers[node.inputs[0]], node) or node
+        nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def _folded(graph: Graph, before: Node, node: Node) -> Node | None:
+    conv, norm = before.layer, node.layer
+    if not isinstance(conv, Convolution) or not isinstance(norm, BatchNorm):
+        return None
+    names = (*before.inputs[1:], *node.inputs[1:])
+    if conv.post_ops or norm.post_ops or not names[4:] or not graph.constants.keys() >= {*names}:
+        return None
+    w, *bias = (graph.constants[name] for name in before.inputs[1:])
+    vectors = [graph.constants[name].astype(np.float64) for name in node.inputs[1:]]
+    data, weights = conv.layouts(w.shape)
+    filters, depth, *_ = weights.logical(w.shape, 1)
+    channels = filters if isinstance(conv, Conv) else depth * conv.groups
+    if w.dtype.kind != "f" or norm.axis not in (data.axes[1], (data.axes[1] or 0) - data.ndim):
+        return None
+    if any(vector.shape != (channels,) for vector in (*bias, *vectors)) or filters % conv.groups:
+        return None
+
+    scale, shift, mean, variance = vectors
+    with np.errstate(all="ignore"):
+        factors = scale / np.sqrt(variance + norm.epsilon)
+        offsets = ((sum(bias) - mean) * factors + shift).astype(w.dtype)
+        scaled = np.array(w)
+        weights.view(scaled)[...] *= _per_weight(conv, factors.astype(w.dtype), filters, w.ndim)
+    if not (np.isfinite(scaled).all() and np.isfinite(offsets).all()):
+        return None
+    constants = (graph.adopt(graph.fresh(before.name), array) for array in (scaled, offsets))
+    return replace(before, inputs=(before.inputs[0], *constants), outputs=node.outputs[:1])
+
+
+def _per_weight(conv: Convolution, factors: Array, filters: int, rank: int) -> Array:
+    """The factor of each output channel, placed to broadcast over logical weights."""
+    if isinstance(conv, Conv):
+        table = factors[:, None]
+    else:
+        table = factors.reshape(conv.groups, -1).repeat(filters // conv.groups, axis=0)
+    return table.reshape(table.shape + (1,) * (rank - 2))

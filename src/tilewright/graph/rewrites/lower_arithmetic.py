@@ -1,0 +1,48 @@
+"""Turns arithmetic on real numbers into post-ops, so that kernels do it and it can be fused."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tilewright.graph.layers.arithmetic import SUBTRACT, Arithmetic, chain, step
+from tilewright.graph.layers.base import Fusable, Step
+from tilewright.graph.structure import Graph, Node
+
+_NEGATE = step("linear", -1.0, -0.0)
+# The post-ops that take the second input to the first, and those that take the first to the second.
+_BINARY: Mapping[str, tuple[Sequence[Step], Sequence[Step]]] = {
+    **{kind: ([step(kind)], [step(kind)]) for kind in ("add", "multiply", "minimum", "maximum")},
+    "subtract": ([SUBTRACT], [_NEGATE, step("add")]),
+    "divide": ([step("divide")], []),
+}
+
+
+def lower_arithmetic(graph: Graph) -> Graph:
+    times = {node.outputs: time for time, node in enumerate(graph.nodes)}
+    # Of two inputs, the one to carry on from is the later one that a kernel could finish.
+    appeal = {
+        name: times[node.outputs]
+        for name, node in graph.sole_producers().items()
+        if isinstance(node.layer, Fusable | Arithmetic)
+    }
+    return graph.with_nodes([_lowered(graph, node, appeal) for node in graph.nodes])
+
+
+def _lowered(graph: Graph, node: Node, appeal: Mapping[str, int]) -> Node:
+    result = graph.specs.get(node.outputs[0])
+    if not isinstance(node.layer, Arithmetic) or result is None or result.dtype.kind != "f":
+        return node
+    kind, specs = node.layer.kind, [graph.specs[name] for name in node.inputs]
+    if kind == "negative":
+        return replace(node, layer=chain(_NEGATE))
+    if kind == "power" and specs[0] == result and graph.scalar(node.inputs[1]) == 2:
+        return replace(node, layer=chain("square"), inputs=node.inputs[:1])
+    if kind not in _BINARY or any(spec.dtype != result.dtype for spec in specs):
+        return node
+    sides = [side for side in (0, 1) if specs[side] == result and _BINARY[kind][side]]
+    if not sides:
+        return node
+    side = max(sides, key=lambda side: appeal.get(node.inputs[side], -1))
+    inputs = (node.inputs[side], node.inputs[1 - side])
+    return replace(node, layer=chain(*_BINARY[kind][side]), inputs=inputs)

@@ -1,0 +1,255 @@
+"""Graphs: layers, and the named tensors between them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tilewright.errors import ArgumentError, Error, ShapeError
+from tilewright.graph.layers.base import Layer
+from tilewright.graph.limits import LONGEST_PARAMETER, require_memory
+from tilewright.operations.intake import Array, as_array
+from tilewright.operations.parameters import is_sequence, show
+from tilewright.operations.specs import TensorSpec, as_shape, spec_of
+
+
+class Input(NamedTuple):
+    """What a graph takes. A size that is a name or None is settled by each run."""
+
+    shape: tuple[int | str | None, ...] | None  # None: any number of axes
+    dtype: np.dtype[Any]
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
+        return f"{self.dtype}[{', '.join(map(str, sizes))}]"
+
+
+@dataclass(frozen=True)
+class Node:
+    """A layer in its place. `late` names the tensors that some of its fields are read from."""
+
+    name: str
+    layer: Layer
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    late: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (*self.inputs, *self.late.values())
+
+    def settled(self, arrays: Mapping[str, Array]) -> Node:
+        """The node with each late field filled in whose tensor is among the arrays."""
+        known = {name: arrays[tensor] for name, tensor in self.late.items() if tensor in arrays}
+        if not known:
+            return self
+        for name, array in known.items():
+            if max((array.size, *array.shape)) > LONGEST_PARAMETER:
+                raise ShapeError(f"{name} has shape {array.shape}, too large for a parameter")
+        values: dict[str, Any] = known
+        late = {name: tensor for name, tensor in self.late.items() if name not in known}
+        return replace(self, layer=replace(self.layer, **values), late=late)
+
+    def renamed(self, names: Mapping[str, str]) -> Node:
+        """The node reading other tensors."""
+        inputs = tuple(names.get(tensor, tensor) for tensor in self.inputs)
+        late = {name: names.get(tensor, tensor) for name, tensor in self.late.items()}
+        return replace(self, inputs=inputs, late=late)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Makes an error name this layer. NumPy's complaints about parameters become ours."""
+        try:
+            yield
+        except Error as error:
+            raise type(error)(f"layer {self.name!r}, {self.layer}: {error}") from None
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            raise ArgumentError(f"layer {self.name!r}, {self.layer}: {error}") from error
+
+
+class Graph:
+    """A network under construction. Each method that makes a tensor returns its name.
+
+    `specs` holds the shape and type of every tensor for which they are known so far.
+    """
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, Input] = {}
+        self.outputs: dict[str, str] = {}  # the tensor that each stands for
+        self.constants: dict[str, Array] = {}
+        self.nodes: list[Node] = []  # each after those that it reads from
+        self.specs: dict[str, TensorSpec] = {}
+        self._tensors: set[str] = set()
+        self._taken: dict[str, int] = {}  # the last number that was put after each name
+
+    def input(
+        self, name: str, shape: Sequence[int | str | None] | None, dtype: DTypeLike = "float32"
+    ) -> str:
+        """Declare an input. A size may be a name, such as "batch", or None."""
+        if shape is not None:
+            given = shape if is_sequence(shape) else ()
+            is_open = [size is None or isinstance(size, str) for size in given]
+            closed = [1 if o else size for o, size in zip(is_open, given, strict=True)]
+            sizes = as_shape(f"the shape of input {show(name)}", closed or shape)
+            shape = tuple(g if o else n for o, g, n in zip(is_open, given, sizes, strict=True))
+        declared = Input(shape, TensorSpec((), dtype).dtype)
+        spec = TensorSpec(sizes, dtype) if declared.is_fixed else None
+        self.inputs[self._define(name, spec)] = declared
+        return name
+
+    def constant(self, value: Any, name: str = "constant") -> str:
+        """Add a copy of an array."""
+        array = as_array(f"constant {name!r}", value)
+        native = array.astype(spec_of(f"constant {name!r}", array).dtype)
+        return self.adopt(self.fresh(name), native)
+
+    def add(self, layer: Layer, *inputs: Any, name: str | None = None) -> str:
+        """Add a layer on tensors' names or on arrays, and return its first result."""
+        return self.add_several(layer, *inputs, name=name, results=1)[0]
+
+    def add_several(
+        self, layer: Layer, *inputs: Any, results: int, name: str | None = None
+    ) -> tuple[str, ...]:
+        """`add` for a layer with several results."""
+        if not isinstance(layer, Layer):
+            raise ArgumentError(f"only a layer, such as layers.Conv(), can be added: {show(layer)}")
+        label = name or self.fresh(type(layer).__name__.lower())
+        tensors = [
+            value if isinstance(value, str) else self.constant(value, f"{label}.{position}")
+            for position, value in enumerate(inputs)
+        ]
+        first = self.fresh(label) if name else label
+        outputs = (first, *(self.fresh(label) for _ in range(results - 1)))
+        self.append(Node(label, layer, tuple(tensors), outputs))
+        return outputs
+
+    def output(self, tensor: str, name: str | None = None) -> None:
+        """Have each run return a tensor, under its own name or another."""
+        self._require(tensor, "an output is")
+        name = tensor if name is None else name
+        if not isinstance(name, str) or name in self.outputs:
+            raise ArgumentError(f"an output needs a name of its own, got {show(name)}")
+        self.outputs[name] = tensor
+
+    # The rest serves importers and rewrites, which choose their own names.
+
+    def fresh(self, hint: str) -> str:
+        """A name that no tensor has, and that is not given out again."""
+        name = hint
+        while name in self._taken:
+            self._taken[hint] += 1
+            name = f"{hint}_{self._taken[hint]}"
+        self._taken[name] = 0
+        return name
+
+    def reserve(self, names: Iterable[str]) -> None:
+        """Keep `fresh` from giving out names that are still to come."""
+        self._taken = dict.fromkeys(names, 0) | self._taken
+
+    def adopt(self, name: str, array: Array) -> str:
+        """Add a constant without a copy. Nobody may change the array afterwards."""
+        self.fix(self._define(name, None), array)
+        return name
+
+    def fix(self, name: str, array: Array) -> None:
+        """Make a constant of a tensor that the graph has."""
+        self.constants[name], self.specs[name] = array.view(), _bounded(name, array)
+        self.constants[name].flags.writeable = False
+
+    def append(self, node: Node) -> None:
+        """Add a node, with its results' shapes if they can be inferred."""
+        specs: Sequence[TensorSpec] = ()
+        with node.blamed():
+            for tensor in node.reads:
+                self._require(tensor, "it reads")
+            node = node.settled(self.constants)
+            is_ready = not node.late and all(tensor in self.specs for tensor in node.inputs)
+            if is_ready and not node.layer.is_data_dependent:
+                specs = node.layer.infer(*(self.specs[tensor] for tensor in node.inputs))
+                if len(specs) < len(node.outputs):
+                    raise ArgumentError(f"it has {len(specs)} results, not {len(node.outputs)}")
+                unnamed = (self.fresh(node.name) for _ in specs[len(node.outputs) :])
+                node = replace(node, outputs=(*node.outputs, *unnamed))
+            for i, name in enumerate(node.outputs):
+                self._define(name, specs[i] if specs else None)
+        self.nodes.append(node)
+
+    def restarted(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
+        """The same inputs, constants and outputs, for a rewrite to append the nodes to."""
+        graph = Graph()
+        for name, declared in self.inputs.items():
+            graph.input(name, (shapes or {}).get(name, declared.shape), declared.dtype)
+        graph.constants, graph.outputs = dict(self.constants), dict(self.outputs)
+        graph.specs |= {name: self.specs[name] for name in self.constants}
+        graph._tensors.update(self.constants)
+        graph.reserve(self._taken)
+        return graph
+
+    def with_nodes(self, nodes: Sequence[Node]) -> Graph:
+        """A graph of these nodes, whose tensors keep their specs, less whatever nothing needs."""
+        needed, kept = {*self.inputs, *self.outputs.values()}, []
+        for node in reversed(nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.reads, node.outputs)
+                kept.append(node)
+        graph = Graph()
+        graph.inputs, graph.outputs, graph.nodes = dict(self.inputs), dict(self.outputs), kept[::-1]
+        graph.constants = {name: array for name, array in self.constants.items() if name in needed}
+        graph.specs = {name: spec for name, spec in self.specs.items() if name in needed}
+        graph._tensors, graph._taken = needed, dict(self._taken)
+        return graph
+
+    def pruned(self) -> Graph:
+        """A copy without the nodes and constants that no output needs."""
+        return self.with_nodes(self.nodes)
+
+    def scalar(self, tensor: str) -> float | None:
+        """The value of a constant that has one element."""
+        array = self.constants.get(tensor)
+        return array.item() if array is not None and array.size == 1 else None
+
+    def reads(self) -> Counter[str]:
+        """How often each tensor is read, by nodes and as an output."""
+        return Counter([*self.outputs.values(), *(t for node in self.nodes for t in node.reads)])
+
+    def sole_producers(self) -> dict[str, Node]:
+        """The node behind each first result that is read exactly once. Rewrites may absorb it."""
+        reads = self.reads()
+        return {
+            node.outputs[0]: node
+            for node in self.nodes
+            if reads[node.outputs[0]] == 1 and not any(reads[other] for other in node.outputs[1:])
+        }
+
+    def _require(self, tensor: Any, role: str) -> None:
+        if not isinstance(tensor, str) or tensor not in self._tensors:
+            raise ArgumentError(f"{role} {show(tensor)}, which is no tensor of the graph so far")
+
+    def _define(self, name: str, spec: TensorSpec | None) -> str:
+        if not isinstance(name, str) or name in self._tensors:
+            raise ArgumentError(f"a tensor needs a name of its own, got {show(name)}")
+        if spec is not None:
+            self.specs[name] = _bounded(name, spec)
+        self._tensors.add(name)
+        self._taken.setdefault(name, 0)
+        return name
+
+
+def compact(array: Array) -> Array:
+    """What a broadcast array really holds: one element along each axis that repeats."""
+    return array[*(slice(None if stride else 1) for stride in array.strides), ...]
+
+
+def _bounded(name: str, tensor: Array | TensorSpec) -> TensorSpec:
+    require_memory(f"tensor {name!r} of shape {tensor.shape}", tensor.nbytes)
+    return TensorSpec(tensor.shape, tensor.dtype)
