@@ -114,9 +114,9 @@ _CHEAP: Mapping[str, _Formula] = {
         ),
     ),
     "clip": _Formula(clamp, _clip_gradient),
-    "hard_sigmoid": _Formula(
-        lambda x, scale, shift: clamp(fma(x, scale, shift), 0, 1),
-        lambda dy, x, scale, shift: _clip_gradient(dy * scale, fma(x, scale, shift), 0, 1),
+    "hard_sigmoid": _Formula(  # unfused, so that -3 * (1 / 6) + 0.5 is on the kink
+        lambda x, scale, shift: clamp(x * scale + shift, 0, 1),
+        lambda dy, x, scale, shift: _clip_gradient(dy * scale, x * scale + shift, 0, 1),
     ),
     "hard_swish": _Formula(
         lambda x: maximum(x, -3) * (clamp(x + 3, 0, 6) * (1 / 6)),
