@@ -1,5 +1,5 @@
 # Each target installs what it needs into .venv, so all of them work in a fresh clone.
-#   make demo ARGS=photo.jpg    make test ARGS="-k pool"    make bench ARGS=--help
+#   make deblur ARGS=photo.jpg    make test ARGS="-k pool"    make bench ARGS=--help
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -8,7 +8,8 @@ BIN := $(VENV)/bin
 
 .PHONY: demo deblur test bench lint
 
-demo: deblur
+demo: $(VENV)/has-demo
+	$(BIN)/python examples/train.py $(ARGS)
 
 deblur: $(VENV)/has-demo
 	$(BIN)/python examples/deblur.py $(ARGS)
