@@ -36,22 +36,25 @@ def call(kind: type[Operation], options: dict[str, Any]) -> Any:
         options["post_ops"] = _take_operands(kind, steps, arrays)
     targets = () if out is None else _targets(kind, out)
 
-    key: list[object] = [kind, engine if engine is None else find_engine(engine), *arrays]
-    for array in (*arrays.values(), *targets):
-        key += (None,) if array is None else (array.shape, array.strides, array.dtype)
     try:  # unlike a tuple, this tells 1 from 1.0 and True, and takes lists
-        key.append(marshal.dumps([*options.values()], 2))
+        settings = marshal.dumps([*options.values()], 2)
     except ValueError:
-        key.append(None)
+        settings = None
+    key: tuple[object, ...] = (kind, engine if engine is None else find_engine(engine), settings)
+    for name, array in arrays.items():
+        key += name, array.shape, array.strides, array.dtype
+    for target in targets:
+        key += (None,) if target is None else (target.shape, target.strides, target.dtype)
 
-    known = primitives.get(tuple(key))
+    known = primitives.get(key)
     if known is None:
         known = _learn(kind, options, arrays, targets, engine)
         if _is_plain(list(options.values())):  # marshal reduces NumPy's values to bare bytes
-            primitives.put(tuple(key), known)
+            primitives.put(key, known)
     primitive, takes_arrays_as_they_are = known
-    if takes_arrays_as_they_are and out is None:
-        return primitive._run(arrays.values())
+    if takes_arrays_as_they_are:
+        inputs = arrays.values()
+        return primitive._run(inputs) if out is None else primitive._run_into(inputs, out)
     return primitive(*[arrays[name] for name in primitive.operation.inputs], out=out)
 
 

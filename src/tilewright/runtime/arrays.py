@@ -51,6 +51,23 @@ def lies_as(array: Array, spec: TensorSpec) -> bool:
     return True
 
 
+def fit_test(spec: TensorSpec) -> Callable[[object], bool]:
+    """`lies_as` for one spec and any value. It is quick for an array like the last that passed."""
+    passed = None
+
+    def fits(array: object) -> bool:
+        nonlocal passed
+        if type(array) is not np.ndarray:
+            return False
+        if (form := (array.shape, array.strides, array.dtype)) != passed:
+            if not lies_as(array, spec):
+                return False
+            passed = form
+        return True
+
+    return fits
+
+
 def copy_as(name: str, array: Array, spec: TensorSpec) -> Array:
     if overlaps_itself(spec):
         raise ArgumentError(f"{name} was planned as the broadcast {spec}, and must lie just so")

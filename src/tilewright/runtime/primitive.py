@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterable
+from itertools import combinations, starmap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from tilewright.operations.intake import Array, as_array
 from tilewright.operations.operation import check_result, each_out
 from tilewright.operations.parameters import choice
 from tilewright.operations.specs import TensorSpec, compute_type, spec_of
-from tilewright.runtime.arrays import allocator, copy_as, lies_as
+from tilewright.runtime.arrays import allocator, copy_as, fit_test
 from tilewright.runtime.routine import Prepared, Routine
 
 if TYPE_CHECKING:
@@ -28,6 +30,8 @@ class Primitive:
     def __init__(self, plan: Plan, routine: Routine) -> None:
         self.plan, self.operation, self._routine = plan, plan.operation, routine
         self._allocators = [allocator(spec) for spec in plan.operation.outputs.values()]
+        self._fits = {name: fit_test(spec) for name, spec in plan.specs.items()}
+        self._out_label = self._label("out")
 
     def prepare(self, name: str, array: Any) -> Prepared:
         """A snapshot of a constant input, packed for the kernel. Pass it in the input's place."""
@@ -50,41 +54,38 @@ class Primitive:
 
     def _run(self, inputs: Iterable[Any]) -> Any:
         """Run on inputs that are known to lie as planned."""
-        outputs = [allocate() for allocate in self._allocators]
+        outputs = list(map(operator.call, self._allocators))
         self._routine.run(*inputs, *outputs)
         return self.operation._bundle(outputs)
 
-    def _run_into(self, inputs: Sequence[Any], out: Any) -> Any:
-        specs = self.operation.outputs.values()
-        given = each_out(self.operation.name, out, len(specs))
-        targets = list(map(self._target, given, specs, self._allocators))
-        for i, target in enumerate(targets):
-            if any(np.shares_memory(target, other) for other in targets[:i]):
-                raise ArgumentError(f"{self.operation.name}: the arrays of out overlap each other")
-        outputs = [
-            target if lies_as(target, spec) and self._is_clear(target, i, inputs) else allocate()
-            for i, (target, spec, allocate) in enumerate(
-                zip(targets, specs, self._allocators, strict=True)
-            )
-        ]
+    def _run_into(self, inputs: Collection[Any], out: Any) -> Any:
+        given = each_out(self.operation.name, out, len(self._allocators))
+        targets = list(map(self._target, self.operation.outputs, given, self._allocators))
+        if len(targets) > 1 and any(starmap(np.shares_memory, combinations(targets, 2))):
+            raise ArgumentError(f"{self.operation.name}: the arrays of out overlap each other")
+        outputs, results = [], []
+        for i, (name, target) in enumerate(zip(self.operation.outputs, targets, strict=True)):
+            is_usable = self._fits[name](target) and self._is_clear(target, i, inputs)
+            outputs.append(target if is_usable else self._allocators[i]())
+            results.append(target if given[i] is None else given[i])
         self._routine.run(*inputs, *outputs)
         for target, output in zip(targets, outputs, strict=True):
             if output is not target:
                 target[...] = output
-        pairs = zip(given, targets, strict=True)
-        return self.operation._bundle([new if mine is None else mine for mine, new in pairs])
+        return self.operation._bundle(results)
 
     def _input(self, name: str, value: Any) -> Any:
+        fits = self._fits[name]
+        if fits(value):
+            return value
         spec = self.operation.inputs[name]
         if type(value) is Prepared:
-            if not lies_as(value._snapshot, spec):
+            if not fits(value._snapshot):
                 self._checked(name, value._snapshot)
                 value = value._form(spec, lambda snapshot: self.prepare(name, snapshot))
             return value if name in self._routine.prepares else value._snapshot
-        if type(value) is np.ndarray and lies_as(value, spec):
-            return value
         array = self._checked(name, value)
-        return array if lies_as(array, spec) else copy_as(self._label(name), array, spec)
+        return array if fits(array) else copy_as(self._label(name), array, spec)
 
     def _checked(self, name: str, value: Any) -> Array:
         label, spec = self._label(name), self.operation.inputs[name]
@@ -97,17 +98,16 @@ class Primitive:
             raise DTypeError(f"{label} has type {dtype}, but was planned with {spec.dtype}")
         return array
 
-    def _target(self, given: Any, spec: TensorSpec, allocate: Any) -> Any:
+    def _target(self, name: str, given: Any, allocate: Callable[[], Array]) -> Array:
         if given is None:
             return allocate()
-        target = writable(self._label("out"), given)
-        if not lies_as(target, spec):
-            check_result(
-                self.operation.name, spec_of(self._label("out"), target), spec.shape, spec.dtype
-            )
+        target = writable(self._out_label, given)
+        if not self._fits[name](target):
+            actual, spec = spec_of(self._out_label, target), self.operation.outputs[name]
+            check_result(self.operation.name, actual, spec.shape, spec.dtype)
         return target
 
-    def _is_clear(self, target: Array, position: int, inputs: Sequence[Any]) -> bool:
+    def _is_clear(self, target: Array, position: int, inputs: Iterable[Any]) -> bool:
         """Whether the kernel can write here without spoiling an input that it has yet to read."""
         for name, array in zip(self.operation.inputs, inputs, strict=True):
             if type(array) is not Prepared and np.may_share_memory(array, target):
