@@ -130,9 +130,18 @@ def test_weights_are_read_anew_in_each_call():
 def test_a_remembered_call_does_not_excuse_a_bad_one():
     tw.conv(X, W, stride=1)
     tw.conv(X, W, stride=np.int32(1))
-    for stride in (1.0, True, np.int32(1).view(np.float32)):
+    tw.conv(X, W, stride=(1, 1))
+    for stride in (1.0, True, (1, 1.0), np.int32(1).view(np.float32)):
         with pytest.raises(tw.ArgumentError, match="stride must be an integer"):
             tw.conv(X, W, stride=stride)
+
+
+def test_a_remembered_call_follows_the_values_of_its_arguments():
+    for step in (1, 2, 1, 2):
+        wanted = expected(X, W)[..., ::step, ::step]
+        np.testing.assert_array_equal(tw.conv(X, W, stride=np.array([step, step])), wanted)
+        np.testing.assert_array_equal(tw.conv(w=W, x=X, stride=step), wanted)
+        np.testing.assert_array_equal(tw.conv(X, W, (step, step)), expected(X, W) + step)
 
 
 @pytest.mark.parametrize(

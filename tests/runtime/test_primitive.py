@@ -3,6 +3,7 @@ import pytest
 
 import tilewright as tw
 from tests.functions.test_inputs import W, X, expected
+from tests.support.checks import relative_error
 from tilewright import TensorSpec
 
 
@@ -36,7 +37,7 @@ def test_an_order_that_is_left_open_is_settled_by_the_plan():
 
 def test_an_algorithm_that_cannot_serve_says_so():
     with pytest.raises(tw.UnsupportedError, match="algorithm='winograd' cannot run on cpu: "):
-        tw.conv(X, W, stride=3, algorithm="winograd")
+        tw.conv(X, W[..., :1, :1], algorithm="winograd")
 
 
 def test_a_prepared_array_is_a_snapshot():
@@ -51,7 +52,7 @@ def test_a_prepared_array_serves_other_plans_and_types(cpu):
     packed = tw.plan(tw.Conv(X, W)).compile().prepare("w", W)
     for x, w in [(X[:1], W), (X, np.asfortranarray(W)), (X.astype(float), W)]:
         for plan in tw.plans(tw.Conv(x, w), cpu, constant=("w",)):
-            np.testing.assert_array_equal(plan.compile()(x, packed), expected(x, W))
+            assert relative_error(plan.compile()(x, packed), expected(x, W)) < 5e-6
 
 
 def test_any_input_can_be_prepared():

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from tilewright.engines.lookup import EngineLike
 from tilewright.functions.dispatch import call
+from tilewright.functions.shortcut import shortcut
 from tilewright.operations.convolution import (
     Conv,
     ConvBackwardData,
@@ -19,6 +20,7 @@ from tilewright.operations.post_ops import PostOps
 from tilewright.operations.windows import Padding, PerAxis
 
 
+@shortcut(Conv)
 def conv(
     x: ArrayLike,
     w: ArrayLike,
@@ -60,6 +62,7 @@ def conv(
     return call(Conv, locals())
 
 
+@shortcut(ConvBackwardData)
 def conv_backward_data(
     dy: ArrayLike,
     w: ArrayLike,
@@ -85,6 +88,7 @@ def conv_backward_data(
     return call(ConvBackwardData, locals())
 
 
+@shortcut(ConvBackwardWeights)
 def conv_backward_weights(
     dy: ArrayLike,
     x: ArrayLike,
@@ -109,6 +113,7 @@ def conv_backward_weights(
     return call(ConvBackwardWeights, locals())
 
 
+@shortcut(ConvTranspose)
 def conv_transpose(
     x: ArrayLike,
     w: ArrayLike,

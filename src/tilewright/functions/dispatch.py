@@ -16,6 +16,8 @@ from tilewright.operations.specs import spec_of
 from tilewright.runtime.arrays import lies_as
 from tilewright.runtime.primitive import Primitive, writable
 
+SCALARS = frozenset({type(None), bool, int, float, str})
+
 
 class _Known(NamedTuple):
     primitive: Primitive
@@ -24,6 +26,16 @@ class _Known(NamedTuple):
 
 def call(kind: type[Operation], options: dict[str, Any]) -> Any:
     """Run a function, given its `locals()`: the operation's parameters and `engine`."""
+    out = options["out"]
+    (primitive, takes_arrays_as_they_are), arrays = resolve(kind, options)
+    if takes_arrays_as_they_are:
+        inputs = arrays.values()
+        return primitive._run(inputs) if out is None else primitive._run_into(inputs, out)
+    return primitive(*[arrays[name] for name in primitive.operation.inputs], out=out)
+
+
+def resolve(kind: type[Operation], options: dict[str, Any]) -> tuple[_Known, dict[str, Array]]:
+    """The primitive for a call, and its arrays by name. This uses `options` up."""
     engine, out = options.pop("engine"), options.pop("out")
     arrays: dict[str, Array] = {}
     for name in kind._arrays:
@@ -51,11 +63,7 @@ def call(kind: type[Operation], options: dict[str, Any]) -> Any:
         known = _learn(kind, options, arrays, targets, engine)
         if _is_plain(list(options.values())):  # marshal reduces NumPy's values to bare bytes
             primitives.put(key, known)
-    primitive, takes_arrays_as_they_are = known
-    if takes_arrays_as_they_are:
-        inputs = arrays.values()
-        return primitive._run(inputs) if out is None else primitive._run_into(inputs, out)
-    return primitive(*[arrays[name] for name in primitive.operation.inputs], out=out)
+    return known, arrays
 
 
 def _take_operands(kind: type[Operation], given: Any, arrays: dict[str, Array]) -> list[Any]:
@@ -99,4 +107,4 @@ def _learn(
 def _is_plain(value: object, depth: int = 5) -> bool:
     if type(value) is tuple or type(value) is list:
         return depth > 0 and all(_is_plain(item, depth - 1) for item in value)
-    return value is None or type(value) in (bool, int, float, str)
+    return type(value) in SCALARS

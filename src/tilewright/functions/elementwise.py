@@ -8,10 +8,12 @@ from numpy.typing import ArrayLike
 
 from tilewright.engines.lookup import EngineLike
 from tilewright.functions.dispatch import call
+from tilewright.functions.shortcut import shortcut
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.post_ops import PostOps
 
 
+@shortcut(Elementwise)
 def elementwise(
     x: ArrayLike, post_ops: PostOps = (), *, out: Any = None, engine: EngineLike = None
 ) -> Any:
@@ -27,6 +29,7 @@ def elementwise(
     return call(Elementwise, locals())
 
 
+@shortcut(ElementwiseBackward)
 def elementwise_backward(
     dy: ArrayLike,
     x: ArrayLike,

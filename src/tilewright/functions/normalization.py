@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from tilewright.engines.lookup import EngineLike
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.functions.dispatch import call
+from tilewright.functions.shortcut import shortcut
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.parameters import integer, real
@@ -17,6 +18,7 @@ from tilewright.operations.post_ops import PostOps
 from tilewright.operations.specs import TensorSpec, spec_of
 
 
+@shortcut(BatchNorm)
 def batch_norm(
     x: ArrayLike,
     *,
@@ -48,6 +50,7 @@ def batch_norm(
     return call(BatchNorm, locals())
 
 
+@shortcut(BatchNormBackward)
 def batch_norm_backward(
     dy: ArrayLike,
     x: ArrayLike,

@@ -8,10 +8,12 @@ from numpy.typing import ArrayLike
 
 from tilewright.engines.lookup import EngineLike
 from tilewright.functions.dispatch import call
+from tilewright.functions.shortcut import shortcut
 from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.windows import Widths
 
 
+@shortcut(Pad)
 def pad(
     x: ArrayLike,
     widths: Widths,
@@ -35,6 +37,7 @@ def pad(
     return call(Pad, locals())
 
 
+@shortcut(PadBackward)
 def pad_backward(
     dy: ArrayLike,
     widths: Widths,

@@ -8,11 +8,13 @@ from numpy.typing import ArrayLike
 
 from tilewright.engines.lookup import EngineLike
 from tilewright.functions.dispatch import call
+from tilewright.functions.shortcut import shortcut
 from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.post_ops import PostOps
 from tilewright.operations.windows import Padding, PerAxis
 
 
+@shortcut(Pool)
 def pool(
     x: ArrayLike,
     kind: str,
@@ -80,6 +82,7 @@ def pool(
     return call(Pool, locals())
 
 
+@shortcut(PoolBackward)
 def pool_backward(
     dy: ArrayLike,
     x: ArrayLike,

@@ -8,9 +8,11 @@ from numpy.typing import ArrayLike
 
 from tilewright.engines.lookup import EngineLike
 from tilewright.functions.dispatch import call
+from tilewright.functions.shortcut import shortcut
 from tilewright.operations.reduction import Axes, Moments, Reduce, ReduceBackward
 
 
+@shortcut(Reduce)
 def reduce(
     x: ArrayLike,
     kind: str,
@@ -34,6 +36,7 @@ def reduce(
     return call(Reduce, locals())
 
 
+@shortcut(ReduceBackward)
 def reduce_backward(
     dy: ArrayLike,
     x: ArrayLike,
@@ -51,6 +54,7 @@ def reduce_backward(
     return call(ReduceBackward, locals())
 
 
+@shortcut(Moments)
 def moments(
     x: ArrayLike,
     axis: Axes = None,

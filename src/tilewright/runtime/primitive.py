@@ -13,7 +13,7 @@ from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.operation import check_result, each_out
 from tilewright.operations.parameters import choice
-from tilewright.operations.specs import TensorSpec, compute_type, spec_of
+from tilewright.operations.specs import compute_type, spec_of
 from tilewright.runtime.arrays import allocator, copy_as, fit_test
 from tilewright.runtime.routine import Prepared, Routine
 

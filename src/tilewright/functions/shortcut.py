@@ -1,0 +1,74 @@
+"""A quicker way in for repeated calls that pass only NumPy arrays and plain values.
+
+Collecting a dozen parameters with `locals()` takes longer than a small kernel. The shortcut looks
+only at the arguments that were really passed.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, ParamSpec, TypeAlias
+
+from numpy import ndarray
+
+from tilewright.engines.planning import primitives
+from tilewright.functions.dispatch import SCALARS, resolve
+from tilewright.operations.intake import Array
+from tilewright.operations.operation import Operation
+
+Parameters = ParamSpec("Parameters")
+Runner: TypeAlias = Callable[[list[Array]], Any]
+
+
+def shortcut(
+    kind: type[Operation],
+) -> Callable[[Callable[Parameters, Any]], Callable[Parameters, Any]]:
+    """Decorates a function whose whole body is `return call(kind, locals())`."""
+
+    def decorate(function: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
+        @wraps(function)
+        def enter(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Any:
+            key: tuple[object, ...] = (function, *keywords)
+            arrays = []
+            for value in (*arguments, *keywords.values()):
+                if type(value) is ndarray:
+                    arrays.append(value)
+                    key += value.shape, value.strides, value.dtype
+                elif type(value) in SCALARS:
+                    key += type(value), value  # the type tells 1 from 1.0 and True
+                elif type(value) is tuple and SCALARS.issuperset(types := (*map(type, value),)):
+                    key += types, value
+                else:
+                    return function(*arguments, **keywords)
+            if run := primitives.get(key):
+                return run(arrays)
+            result = function(*arguments, **keywords)
+            if run is None:
+                primitives.put(key, _runner(kind, function, arguments, keywords) or False)
+            return result
+
+        return enter
+
+    return decorate
+
+
+def _runner(
+    kind: type[Operation],
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    keywords: Mapping[str, Any],
+) -> Runner | None:
+    """None unless the arrays passed are the inputs, ready for the kernel, and perhaps `out`."""
+    bound = inspect.signature(function).bind(*arguments, **keywords)
+    bound.apply_defaults()
+    passed = [*list(bound.arguments)[: len(arguments)], *keywords]
+    names = [name for name in passed if type(bound.arguments[name]) is ndarray]
+    (primitive, takes_arrays_as_they_are), _ = resolve(kind, dict(bound.arguments))
+    inputs = list(primitive.operation.inputs)
+    if takes_arrays_as_they_are and names == inputs:
+        return primitive._run
+    if takes_arrays_as_they_are and names == [*inputs, "out"]:
+        return lambda arrays: primitive._run_into(arrays[:-1], arrays[-1])
+    return None
