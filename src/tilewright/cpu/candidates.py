@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from tilewright.cpu import bias_gradient, elementwise, pad, padding_modes
 from tilewright.cpu.context import Candidate
 from tilewright.cpu.convolution.candidates import propose_convolution
+from tilewright.cpu.reduction import normalization, statistics
 from tilewright.operations.convolution import (
     Conv,
     ConvBackwardData,
@@ -14,10 +15,17 @@ from tilewright.operations.convolution import (
     ConvTranspose,
 )
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
+from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
+from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
 
 CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
+    BatchNorm: [normalization.batch_norm],
+    BatchNormBackward: [normalization.batch_norm_backward],
+    Moments: [statistics.moments],
+    Reduce: [statistics.reduce],
+    ReduceBackward: [statistics.reduce_backward],
     Conv: [propose_convolution, padding_modes.propose],
     ConvBackwardData: [propose_convolution, padding_modes.propose],
     ConvBackwardWeights: [propose_convolution, padding_modes.propose, bias_gradient.propose],

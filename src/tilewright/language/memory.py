@@ -61,7 +61,7 @@ class Pointer:
         if _equals(stride, 0):
             return self[0].spread(lanes)
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
-            wide = self.load(lanes * stride, (count - 1) * stride + 1)
+            wide = self.load(lanes * _power_of_two(stride), (count - 1) * stride + 1)
             return wide.shuffle(range(0, lanes * stride, stride))
         mask = self._mask(lanes, count)
         if _equals(stride, -1):
@@ -90,8 +90,11 @@ class Pointer:
             return
         mask = self._mask(lanes, count)
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
-            picks = [lanes if i % stride else i // stride for i in range(lanes * stride)]
-            value, mask, stride = value.shuffle(picks), mask.shuffle(picks), 1
+            wide = lanes * _power_of_two(stride)
+            picks = [lanes if i % stride else min(i // stride, lanes) for i in range(wide)]
+            is_picked = vector(self.module, [pick < lanes for pick in picks], BOOL)
+            value, mask = value.shuffle(picks), self._mask(wide, count * stride) & is_picked
+            stride = 1
         kind, where = self._places(value.lanes, stride, "store", "scatter")
         name = f"llvm.masked.{kind.format(type_suffix(self.dtype, value.lanes))}"
         self.module.call("void", name, [(value.type, value.ir), *where, (mask.type, mask.ir)])
@@ -142,3 +145,8 @@ class Pointer:
 
 def _equals(number: Int, known: int) -> bool:
     return isinstance(number, int) and number == known
+
+
+def _power_of_two(least: int) -> int:
+    """LLVM builds a run-time mask of any other width one bit at a time."""
+    return 1 << (least - 1).bit_length()

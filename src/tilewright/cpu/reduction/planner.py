@@ -1,0 +1,187 @@
+"""Turns a statistic and a spread into a program."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.cpu.context import Context
+from tilewright.cpu.epilogue import Epilogue, operand_strides, plan_epilogue
+from tilewright.cpu.program import Program
+from tilewright.cpu.reduction import kernels
+from tilewright.cpu.reduction.kernels import Cells, Partials, Spread, Statistic, Workspace
+from tilewright.cpu.reduction.nest import Nest, plan_nest
+from tilewright.cpu.reduction.spots import Positions
+from tilewright.cpu.reduction.walk import Loops
+from tilewright.cpu.views import View
+from tilewright.language.arguments import Address, Fixed
+from tilewright.language.module import BOOL, BYTE, I64, DType
+from tilewright.language.values import ceil_div
+from tilewright.operations.reduction import Reduction
+from tilewright.operations.specs import Shape, TensorSpec, dense_strides
+from tilewright.runtime.plan import Proposal
+
+_BYTES_PER_SECOND = 20e9
+_STREAMS = 8  # rows of all arrays together that are read side by side
+_AHEAD_BYTES = 8 << 10  # what memory delivers during its own latency, and some more
+_POSITIONS = "positions"
+
+
+class Planner:
+    """Gives the views that formulas are made of, then the program that runs them.
+
+    `swept` names the arrays that have all the elements; the first one's memory order is followed.
+    `state` is the widest type that the formulas compute with, and `in_c_order` is for `positions`.
+    """
+
+    def __init__(
+        self,
+        operation: Reduction,
+        context: Context,
+        swept: Sequence[str],
+        state: DType,
+        in_c_order: bool = False,
+    ) -> None:
+        self.operation, target = operation, context.machine.target
+        self.program, self._caches = Program(operation, target), context.machine.caches
+        self._specs = {**operation.inputs, **operation.outputs}
+        operands = operand_strides(operation)
+        self._swept = [*swept, *operands]
+        self._itemsize = self._specs[swept[0]].dtype.itemsize
+
+        strides = {name: self._along_x(spec) for name, spec in self._specs.items()} | operands
+        counted = operation.axes if in_c_order else self._specs[swept[0]].order
+        strides[_POSITIONS] = dense_strides(
+            operation.x_shape, [axis for axis in counted if axis in operation.axes]
+        )
+        self.nest = plan_nest(
+            operation.x_shape, operation.axes, strides, self._swept, self._itemsize, state, target
+        )
+        self._column = len(self.nest.kept) - 1
+        self._lane_axis = len(self.nest.axes) - 1 if self.nest.by_rows else self._column
+        self._results = math.prod(axis.size for axis in self.nest.kept)
+
+    def elements(self, name: str) -> View:
+        return View(self._array(name), self.nest.strides(name)).fixing(self._lane_axis)
+
+    def results(self, name: str) -> View:
+        """An array with one number for each result."""
+        return self._per_result(self._array(name), self.nest.strides(name))
+
+    def optional(self, name: str) -> View | None:
+        return self.results(name) if name in self._specs else None
+
+    def scratch(self, dtype: DType) -> View:
+        """Room for one number for each result."""
+        return self._packed(self.program.shared(dtype, self._results))
+
+    def sample(self, name: str, position: int) -> View:
+        """For each result, its element at the given place in memory order."""
+        index = np.unravel_index(position, [axis.size for axis in self.nest.reduced])
+        strides = self.nest.strides(name)
+        offset = int(np.dot(index, strides[self._column + 1 :]))
+        return self._per_result(self._array(name) + offset, strides)
+
+    def positions(self, dtype: DType) -> Positions:
+        """They count in C order if `in_c_order` was asked for, and else in memory order."""
+        return Positions(self.nest.strides(_POSITIONS), dtype)
+
+    def epilogue(self) -> Epilogue:
+        epilogue = plan_epilogue(self.program, self.operation, self.nest.strides)
+        return epilogue.with_operands(lambda view: view.fixing(self._lane_axis))
+
+    def propose(self, statistic: Statistic | None, spread: Spread | None = None) -> Proposal:
+        nest, program = self.nest, self.program
+        loops, tasks = self._loops(nest), nest.boxes * nest.parts
+        width = nest.widest_row + nest.lanes
+        cells_each = nest.group if nest.by_rows else 1
+        space = Workspace(self._cells(width), self._cells(width * cells_each))
+        is_whole = statistic is not None and nest.parts == 1
+        if statistic is not None and is_whole:
+            program.step(kernels.whole_results, tasks, loops, space, statistic, spread)
+        elif statistic is not None:
+            partials = self._partials(statistic)
+            program.step(kernels.partial_results, tasks, loops, space, statistic, partials)
+            unsplit = replace(nest, reduced=tuple(replace(a, step=a.size) for a in nest.reduced))
+            program.step(
+                kernels.merge_partials, nest.boxes, self._loops(unsplit), statistic, partials
+            )
+        if spread is not None and not is_whole:
+            program.step(kernels.spread_results, tasks, loops, space.parameters, spread, tasks - 1)
+
+        traffic = sum(self._specs[name].nbytes for name in self._swept)
+        return Proposal("sweep", traffic / _BYTES_PER_SECOND, lambda: program, nest.details())
+
+    def _along_x(self, spec: TensorSpec) -> Shape:
+        """An array's strides along the axes of x. One of lower rank has only the kept axes."""
+        rank = len(self.operation.x_shape)
+        axes = range(rank) if spec.ndim == rank else self.operation.kept
+        strides = dict(zip(axes, spec.steps, strict=False))
+        return tuple(strides.get(axis, 0) for axis in range(rank))
+
+    def _array(self, name: str) -> Address:
+        address = self.program.array(name)
+        return address.cast(BYTE) if address.dtype == BOOL else address
+
+    def _per_result(self, base: Address, strides: Sequence[int]) -> View:
+        unmoved = (Fixed(0),) * len(self.nest.reduced)
+        return View(base, (*strides[: self._column + 1], *unmoved)).fixing(self._column)
+
+    def _packed(self, base: Address) -> View:
+        sizes = [axis.size for axis in self.nest.kept]
+        return self._per_result(base, dense_strides(sizes, range(len(sizes))))
+
+    def _cells(self, count: int) -> Cells:
+        pitch = count + -count % 8
+        return Cells(self.program.local(I64, kernels.MOST_FIELDS * pitch), pitch)
+
+    def _partials(self, statistic: Statistic) -> Partials:
+        pitch = self._results + -self._results % 16  # whole cache lines, which tasks do not share
+        rooms = (
+            self.program.shared(dtype, self.nest.parts * pitch) for _, dtype in statistic.empty
+        )
+        fields = (View(v.base, (*v.strides[:-1], pitch)) for v in map(self._packed, rooms))
+        return Partials(tuple(fields), self.nest.parts)
+
+    def _loops(self, nest: Nest) -> Loops:
+        depth = max(2, _STREAMS // len(self._swept))
+        return Loops(
+            sizes=tuple(axis.size for axis in nest.axes),
+            steps=tuple(axis.step for axis in nest.axes),
+            column=Fixed(self._column),
+            by_rows=nest.by_rows,
+            has_short_rows=nest.by_rows and nest.reduced[-1].size <= nest.lanes,
+            lanes=Fixed(nest.lanes),
+            group=Fixed(nest.group),
+            tile=nest.tile,
+            replicas=nest.replicas,
+            replica_of=self.program.table(np.arange(nest.widest_row + nest.lanes) // nest.tile),
+            depth=depth,
+            ahead=self._ahead(depth * nest.replicas),
+        )
+
+    def _ahead(self, block: int) -> Shape:
+        """A move to the elements that are needed a little later.
+
+        It is along the outermost loop that is long enough to gain, and whose rounds are short
+        enough for what is fetched to stay cached.
+        """
+        nest, column, row = self.nest, self._column, len(self.nest.axes) - 1
+        steps = [axis.step for axis in nest.axes]
+        # From the inside, as `walk` nests them: each loop's axis, its extent and its step.
+        loops = [(row, steps[row], 1), (column, nest.tile, 1)]
+        if not nest.by_rows:
+            loops = [(row, min(block, steps[row]), 1), loops[1], (row, steps[row], block)]
+        loops += [(axis, steps[axis], 1) for axis in range(row - 1, column, -1)]
+        loops += [(column, steps[column], nest.tile)]
+        loops += [(axis, steps[axis], 1) for axis in range(column - 1, -1, -1)]
+
+        chosen, distance, round_bytes = row, 0, self._itemsize
+        for axis, extent, step in loops:
+            if extent >= 4 * step and round_bytes * len(self._swept) <= self._caches.l2 // 8:
+                chosen, distance = axis, step * ceil_div(_AHEAD_BYTES, round_bytes)
+            round_bytes *= ceil_div(extent, step)
+        return tuple(distance if axis == chosen else 0 for axis in range(row + 1))

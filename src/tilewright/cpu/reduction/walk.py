@@ -1,0 +1,123 @@
+"""The loops over one task's results and elements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright.cpu.reduction.spots import Spot
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.module import I64
+from tilewright.language.values import Int, Value, ceil_div, minimum, select
+
+
+class Loops(NamedTuple):
+    """A `Nest`, as kernels see it. The kept axes come first."""
+
+    sizes: tuple[Int, ...]
+    steps: tuple[Int, ...]
+    column: int  # the last kept axis
+    by_rows: bool
+    has_short_rows: bool  # which fit in one vector
+    lanes: int
+    group: int
+    tile: Int
+    replicas: Int
+    replica_of: Pointer  # for each column of a wide row, which of its narrow rows that is in
+    depth: Int  # how many wide rows are read before moving to their next columns
+    ahead: tuple[Int, ...]  # from an element to the one that is asked for in advance
+
+
+class Visit(NamedTuple):
+    """Vectors whose lanes all belong to the same results: one row, or a few rows' columns."""
+
+    cell: Value  # the first of those results, counted within the tile
+    is_first: Value  # whether the task has not met them before
+    spots: Iterable[Spot]
+
+
+class Tile:
+    """Results that are adjacent along the last kept axis, with a task's share of their elements."""
+
+    def __init__(self, loops: Loops, corner: Spot, counts: Sequence[Int], width: Int) -> None:
+        self.k, self.loops, self.width = corner.k, loops, width
+        self._corner, self._reduced_counts = corner, counts[loops.column + 1 :]
+        self._height, self._row_axis = counts[-1], len(counts) - 1
+
+    @classmethod
+    def each(cls, k: Kernel, loops: Loops, task: Int, *formulas: object) -> Iterator[Tile]:
+        """Loops over the tiles of a task. Tasks count through the reduced axes first.
+
+        The tiles' spots can read and write every view in the formulas.
+        """
+        origin: list[Int] = []
+        counts: list[Int] = []
+        for size, step in zip(loops.sizes[::-1], loops.steps[::-1], strict=True):
+            pieces = ceil_div(size, step)
+            origin.insert(0, task % pieces * step)
+            counts.insert(0, minimum(size - origin[0], step))
+            task = task // pieces
+        column = loops.column
+        first = Spot.origin(k, column, loops.lanes, formulas).moved(0, *origin).leading(loops.ahead)
+        with k.loops(*counts[:column]) as outer, k.loop(0, counts[column], loops.tile) as start:
+            width = minimum(counts[column] - start, loops.tile)
+            yield cls(loops, first.moved(0, *outer, start), counts, width)
+
+    @property
+    def replicas(self) -> Int:
+        """How many cells each result has in a sweep by columns."""
+        return minimum(self.loops.replicas, self._height)
+
+    def results(self) -> Iterator[tuple[Value, Spot]]:
+        """Loops over the results, a group at a time, and gives the number of its first too."""
+        group = replace(self._corner, lanes=self.loops.group, leads={})
+        for cell, count in self.k.strips(self.width, group.lanes):
+            yield cell, replace(group.moved(group.axis, cell), count=count)
+
+    def visits(self) -> Iterator[Visit]:
+        """Loops over the elements, nearly in memory order."""
+        with self.k.loops(*self._reduced_counts[:-1]) as outer:
+            corner = self._corner.moved(self.loops.column + 1, *outer)
+            is_first = sum(outer[1:], outer[0]) < 1
+            yield from (self._rows if self.loops.by_rows else self._columns)(corner, is_first)
+
+    def _rows(self, corner: Spot, is_first: Value) -> Iterator[Visit]:
+        corner = replace(corner, axis=self._row_axis).skewed(
+            self.k.vector(range(corner.lanes), I64)
+        )
+        with self.k.loop(self.width) as cell:
+            row = corner.moved(self.loops.column, cell)
+            if self.loops.has_short_rows:
+                yield Visit(cell, is_first, [replace(row, count=self._height)])
+            else:
+                yield Visit(cell, is_first, (spot for _, spot in _cover(row, self._height)))
+
+    def _columns(self, corner: Spot, is_first: Value) -> Iterator[Visit]:
+        """Blocks of wide rows. The narrow rows that are left over come last, as one shorter row."""
+        k, loops = self.k, self.loops
+        rest = self._height % loops.replicas
+        whole, block = self._height - rest, loops.depth * loops.replicas
+
+        def down(spot: Spot, rows: Int) -> Iterator[Spot]:
+            with k.loop(0, rows, loops.replicas) as row:
+                yield spot.moved(self._row_axis, row)
+
+        with k.loop(ceil_div(whole, block) + minimum(rest, 1)) as number:
+            top = minimum(k.integer(number * block), whole)
+            rows = select(top < whole, minimum(whole - top, block), rest)
+            width = minimum(rows, loops.replicas) * self.width
+            for cell, spot in _cover(corner.moved(self._row_axis, top), width):
+                skewed = spot.skewed((loops.replica_of + cell).load(spot.lanes))
+                yield Visit(cell, is_first & (number < 1), down(skewed, rows))
+
+
+def _cover(first: Spot, total: Int) -> Iterator[tuple[Value, Spot]]:
+    """Like `Kernel.strips`, but the tail is always apart: masks over several registers are dear."""
+    k, tail = first.k, total % first.lanes
+    whole = k.integer(total - tail)
+    with k.loop(0, whole, first.lanes) as start:
+        yield start, first.moved(first.axis, start)
+    with k.when(tail > 0):
+        yield whole, replace(first.moved(first.axis, whole), count=tail)

@@ -1,0 +1,49 @@
+"""Problems that reach every path of the kernels of reductions and batch normalization."""
+
+from unittest import mock
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.cpu.reduction import nest
+
+# Shapes with the axes to reduce.
+EDGES = [
+    ((1, 1), (0,)),
+    ((300, 3), (0,)),  # narrow rows read as one, with some left over
+    ((333, 24), (0,)),
+    ((17, 63), (0,)),  # around a vector and a block of rows
+    ((8, 64), (0,)),
+    ((9, 129), (0,)),
+    ((3, 9, 70), (1,)),
+    ((70, 3), (1,)),  # rows that are crossed with shuffles
+    ((17, 5), (1,)),
+    ((33, 16), (1,)),
+    ((5, 19, 49), (0, 2)),
+    ((2, 3, 641), (0, 2)),
+]
+
+VIEWS = {
+    "sub-rectangle": lambda x: x[1:, 2:-1, 3:-4],
+    "every second": lambda x: x[:, :, ::2],
+    "every seventh": lambda x: x[::2, :, ::7],
+    "reversed": lambda x: x[::-1, ::-1, ::-1],
+    "transposed": lambda x: x.transpose(2, 0, 1),
+}
+
+
+def small_tasks():
+    """While this holds, small arrays are cut into many tasks, as large ones are."""
+    sizes = {"_TASK_BYTES": 512, "_RUN_BYTES": 256, "_LEAST_DEPTH": 4, "_ENOUGH_TASKS": 4}
+    return mock.patch.multiple(nest, **sizes)
+
+
+def same_at_any_thread_count(compute):
+    before, runs = tw.get_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            tw.set_threads(threads)
+            runs.append([np.asarray(result).tobytes() for result in compute()])
+    finally:
+        tw.set_threads(before)
+    assert runs[0] == runs[1] == runs[2]
