@@ -143,10 +143,8 @@ def batch_norm(operation: BatchNorm, context: Context) -> Answers:
     state = F64 if operation.training else operation.inputs["x"].dtype
     planner = Planner(operation, context, ["x", "y"], state)
     planner.program.in_place = ("x", *operand_strides(operation))
-    y, used = (
-        planner.elements("y"),
-        (planner.results("used_mean"), planner.results("used_variance")),
-    )
+    y = planner.elements("y")
+    used = planner.results("used_mean"), planner.results("used_variance")
     if operation.training:
         exact = planner.scratch(F64), planner.scratch(F64)
         line = Line.plan(planner, operation, *exact)

@@ -140,10 +140,10 @@ class Planner:
 
     def _partials(self, statistic: Statistic) -> Partials:
         pitch = self._results + -self._results % 16  # whole cache lines, which tasks do not share
-        rooms = (
-            self.program.shared(dtype, self.nest.parts * pitch) for _, dtype in statistic.empty
-        )
-        fields = (View(v.base, (*v.strides[:-1], pitch)) for v in map(self._packed, rooms))
+        fields = []
+        for _, dtype in statistic.empty:
+            first = self._packed(self.program.shared(dtype, self.nest.parts * pitch))
+            fields.append(View(first.base, (*first.strides[:-1], pitch)))
         return Partials(tuple(fields), self.nest.parts)
 
     def _loops(self, nest: Nest) -> Loops:

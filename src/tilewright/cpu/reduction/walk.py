@@ -84,9 +84,8 @@ class Tile:
             yield from (self._rows if self.loops.by_rows else self._columns)(corner, is_first)
 
     def _rows(self, corner: Spot, is_first: Value) -> Iterator[Visit]:
-        corner = replace(corner, axis=self._row_axis).skewed(
-            self.k.vector(range(corner.lanes), I64)
-        )
+        lane_numbers = self.k.vector(range(corner.lanes), I64)
+        corner = replace(corner, axis=self._row_axis).skewed(lane_numbers)
         with self.k.loop(self.width) as cell:
             row = corner.moved(self.loops.column, cell)
             if self.loops.has_short_rows:

@@ -1,0 +1,11 @@
+"""Batch normalization of tensors of 10 to 100 MB. Every side writes into memory that it reuses."""
+
+from benchmarks.harness import Comparison
+from benchmarks.peers.traffic import MOVING
+from benchmarks.sweeps.normalization import ONEDNN, TILEWRIGHT, cases
+
+SUITE = Comparison(
+    title="batch normalization in both memory orders",
+    cases=cases,
+    sides=(TILEWRIGHT, ONEDNN, MOVING),
+)

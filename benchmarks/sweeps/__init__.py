@@ -1,0 +1,1 @@
+"""The cases and sides of the suites of reductions and batch normalization."""
