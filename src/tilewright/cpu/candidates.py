@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.cpu import bias_gradient, elementwise, pad, padding_modes
+from tilewright.cpu import bias_gradient, elementwise, pad, padding_modes, pooling
 from tilewright.cpu.context import Candidate
 from tilewright.cpu.convolution.candidates import propose_convolution
 from tilewright.cpu.reduction import normalization, statistics
@@ -18,6 +18,7 @@ from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
+from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
 
 CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
@@ -34,4 +35,6 @@ CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
     ElementwiseBackward: [elementwise.propose],
     Pad: [pad.propose],
     PadBackward: [pad.propose],
+    Pool: [pooling.propose],
+    PoolBackward: [pooling.propose],
 }

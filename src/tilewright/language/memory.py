@@ -50,7 +50,8 @@ class Pointer:
     def load(self, lanes: int, count: Int | None = None, stride: Int = 1) -> Value:
         """A vector of `count` elements that lie `stride` apart.
 
-        Nothing else is read. The remaining lanes hold zero, except at stride 0.
+        Nothing else is read. The remaining lanes hold zero, except at stride 0. Here and in
+        `store`, a mask of lanes may stand for the count, unless the stride is a shuffled one.
         """
         count = lanes if count is None else count
         module = self.module
@@ -130,6 +131,8 @@ class Pointer:
     def _mask(self, lanes: int, count: Int) -> Value:
         if isinstance(count, int):
             return vector(self.module, [lane < count for lane in range(lanes)], BOOL)
+        if count.dtype == BOOL:
+            return count
         return vector(self.module, range(lanes), I32) < count.cast(I32)
 
     def _places(

@@ -58,13 +58,13 @@ def _positions(axis: Axis) -> Iterator[tuple[Array, Array]]:
             yield outputs * axis.stride + tap * axis.dilation - axis.before, outputs >= 0
 
 
-def _taps(axis: Axis, mode: str) -> Iterator[tuple[Array, Array, Array]]:
-    """For each tap: the inputs that it reads, the outputs that they feed, and all its outputs."""
+def _taps(axis: Axis, mode: str) -> Iterator[tuple[Array, Array]]:
+    """For each tap: the inputs that it reads, and which outputs they feed."""
     for positions, exists in _positions(axis):
         if mode == "edge":
             positions = positions.clip(0, axis.stop - 1)
         reads = exists & (positions >= 0) & (positions < axis.stop)
-        yield positions[reads], reads, exists if mode == "zeros" else reads
+        yield positions[reads], reads
 
 
 def _tap_counts(geometry: PoolGeometry, divisor: str) -> Array:
@@ -97,7 +97,7 @@ def _divisors(geometry: PoolGeometry) -> Array | float:
 def _sums(geometry: PoolGeometry, x: Array) -> Array:
     for axis in reversed(geometry.axes):
         sums = np.zeros((*x.shape[:-1], axis.outputs))
-        for positions, reads, _ in _taps(axis, geometry.padding_mode):
+        for positions, reads in _taps(axis, geometry.padding_mode):
             sums[..., reads] += x[..., positions]
         x = np.moveaxis(sums, -1, 2)
     return x
@@ -107,7 +107,7 @@ def _spread(geometry: PoolGeometry, dy: Array) -> Array:
     """The adjoint of `_sums`."""
     for axis in reversed(geometry.axes):
         shares = np.zeros((*dy.shape[:-1], axis.size))
-        for positions, reads, _ in _taps(axis, geometry.padding_mode):
+        for positions, reads in _taps(axis, geometry.padding_mode):
             np.add.at(shares.T, positions, dy.T[reads])
         dy = np.moveaxis(shares, -1, 2)
     return dy
@@ -115,33 +115,45 @@ def _spread(geometry: PoolGeometry, dy: Array) -> Array:
 
 def _maxima(geometry: PoolGeometry, x: Array) -> tuple[Array, Array]:
     """Each window's maximum and its flat position. The last axis goes first, to settle ties."""
+    least = _nearest(-math.inf, x.dtype)
+    if geometry.nan == "skip":
+        x = np.where(np.isnan(x), least, x)
     plane = np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:])
     places: Array = np.broadcast_to(plane, x.shape)
-    takes_part: Array = np.ones(x.shape, bool)
     for axis in reversed(geometry.axes):
         shape = (*x.shape[:-1], axis.outputs)
-        best = np.full(shape, _nearest(geometry.initial, x.dtype))
-        winners, has_winner = np.full(shape, _NOWHERE), np.zeros(shape, bool)
-        for positions, reads, exists in _taps(axis, geometry.padding_mode):
-            value, place = np.zeros(shape, x.dtype), np.full(shape, _NOWHERE)
-            competes = np.broadcast_to(exists, shape).copy()
-            for tap, whole in ((value, x), (place, places), (competes, takes_part)):
-                tap[..., reads] = whole[..., positions]
-            wins = np.where(has_winner, value > best, value >= best)
-            if geometry.nan == "propagate":
-                wins |= np.isnan(value) & ~np.isnan(best)
-            wins &= competes
-            best[wins], winners[wins], has_winner[wins] = value[wins], place[wins], True
-        x, places, takes_part = (np.moveaxis(a, -1, 2) for a in (best, winners, has_winner))
-    return x, places
+        best, winners = np.full(shape, least), np.full(shape, _NOWHERE)
+        for positions, reads in _taps(axis, geometry.padding_mode):
+            new, old, holder = x[..., positions], best[..., reads], winners[..., reads]
+            wins = (holder == _NOWHERE) | (new > old) | (np.isnan(new) & ~np.isnan(old))
+            best[..., reads] = np.where(wins, new, old)
+            winners[..., reads] = np.where(wins, places[..., positions], holder)
+        x, places = np.moveaxis(best, -1, 2), np.moveaxis(winners, -1, 2)
+
+    floor = _nearest(geometry.initial, x.dtype)
+    if geometry.padding_mode == "zeros":
+        is_padded = _tap_counts(geometry, "valid") < _tap_counts(geometry, "kernel")
+        floor = np.where(is_padded, np.maximum(floor, np.zeros_like(floor)), floor)
+    return np.where(x < floor, floor, x), np.where(x < floor, _NOWHERE, places)
 
 
 def _to_winners(geometry: PoolGeometry, dy: Array, indices: Array) -> Array:
+    """An index that is not in its own window sends nothing."""
     sizes = [axis.size for axis in geometry.axes]
     dx = np.zeros((*dy.shape[:2], math.prod(sizes)))
-    has_winner = (indices >= 0) & (indices < dx.shape[2])
-    images, channels, *_ = np.nonzero(has_winner)
-    np.add.at(dx, (images, channels, indices[has_winner]), dy[has_winner])
+    in_plane = (indices >= 0) & (indices < dx.shape[2])
+    images, channels, *windows = np.nonzero(in_plane)
+    places, shares = indices[in_plane], dy[in_plane]
+    for axis, window, place in zip(
+        geometry.axes, windows, np.unravel_index(places, sizes), strict=True
+    ):
+        is_read = np.zeros(len(places), bool)
+        for positions, reads in _taps(axis, geometry.padding_mode):
+            read_by = np.full(axis.outputs, _NOWHERE)
+            read_by[reads] = positions
+            is_read |= read_by[window] == place
+        shares = np.where(is_read, shares, 0)
+    np.add.at(dx, (images, channels, places), shares)
     return dx.reshape(*dy.shape[:2], *sizes)
 
 

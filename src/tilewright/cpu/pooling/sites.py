@@ -1,0 +1,103 @@
+"""Where a vector's lanes lie. Every load and store of data in the pooling kernels is here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from tilewright.cpu.views import View, dot
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.module import I64, DType
+from tilewright.language.values import Int, Value, minimum, select
+from tilewright.runtime.arrays import CACHE_LINE
+
+IMAGE, CHANNEL, SPACE = 0, 1, 2  # a kernel's axes; the spatial ones start at SPACE
+
+
+class Box(NamedTuple):
+    """A range along each axis."""
+
+    starts: tuple[Int, ...]
+    stops: tuple[Int, ...]
+    ahead: tuple[Int, ...] = ()  # from this box to that of the next task
+
+
+class Local(NamedTuple):
+    """A thread's scratch, which holds just one box of an array."""
+
+    view: View
+
+
+Data: TypeAlias = View | Local
+
+
+class Site(NamedTuple):
+    """One vector of a box."""
+
+    k: Kernel
+    box: Box
+    position: Sequence[Int]
+    # From `position` to the first lane. It is kept apart so that a tile shares its address sums.
+    shift: Sequence[int]
+    along: int  # the axis whose stride separates the lanes in memory
+    lanes: int
+    columns: Sequence[int] = (0,)  # each lane's place on the last axis, counted from `position`
+    mask: Value | None = None  # the lanes that exist, if not all do
+    prefetches: bool = True
+
+    def coordinate(self, axis: int) -> Value:
+        """The position along a spatial axis, as a vector if it differs between lanes."""
+        position = self.k.integer(self.position[SPACE + axis])
+        if SPACE + axis < len(self.position) - 1 or not any(self.columns):
+            return position
+        return position + self.k.vector(self.columns, I64)
+
+    def place(self, strides: Sequence[Int], dtype: DType) -> Value:
+        """The flat position in the plane."""
+        first = self.k.integer(dot(self.position[SPACE:], strides)).cast(dtype)
+        if not any(self.columns):
+            return first
+        return first + self.k.vector(self.columns, dtype) * self.k.integer(strides[-1]).cast(dtype)
+
+    def load(self, data: Data, dtype: DType) -> Value:
+        """The lanes, in the given type. Those that do not exist hold zero."""
+        pointer, stride = self._locate(data)
+        value = pointer.load(self.lanes, self.mask, stride)
+        if self.mask is not None and isinstance(stride, int) and stride == 0:
+            value = select(self.mask, value, 0)
+        if dtype.kind == "i" and dtype.itemsize < value.dtype.itemsize:
+            # Narrowing must not turn a wild index into a real one.
+            unsigned = np.dtype(f"u{dtype.itemsize}")
+            value = minimum(value.cast(np.dtype(np.uint64)), np.iinfo(unsigned).max)
+        return value.cast(dtype)
+
+    def store(self, data: Data, value: Value) -> None:
+        pointer, stride = self._locate(data)
+        pointer.store(value.spread(self.lanes).cast(pointer.dtype), self.mask, stride)
+
+    def _locate(self, data: Data) -> tuple[Pointer, Int]:
+        """The first lane and the stride between lanes.
+
+        This also asks for the same place in the next task's box. Memory then streams evenly
+        in whatever order a walk visits its box, which the hardware's prefetcher cannot follow.
+        """
+        view = data.view if isinstance(data, Local) else data
+        if isinstance(data, Local):
+            view = view.shifted(*(-start for start in self.box.starts))
+        pointer = view.at(*self.position) + dot(self.shift, view.strides)
+        if self.prefetches and not isinstance(data, Local):
+            ahead = pointer + dot(self.box.ahead, view.strides)
+            for lane in range(0, self.lanes, CACHE_LINE // pointer.dtype.itemsize):
+                (ahead + lane).prefetch(level=2)
+        return pointer, view.strides[self.along] if self.lanes > 1 else 1
+
+
+def shift_along(axis: int, amount: int, rank: int, planes: int = 0) -> list[int]:
+    """A shift along one of `rank` axes, and by a number of planes."""
+    shift = [0] * rank
+    shift[CHANNEL] = planes
+    shift[axis] += amount
+    return shift

@@ -1,0 +1,71 @@
+"""A stage: one gather over a box of targets. The walks differ in how they lay vectors over it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from tilewright.cpu.pooling.axes import Gather
+from tilewright.cpu.pooling.reducers import Reducer, State
+from tilewright.cpu.pooling.sites import CHANNEL, IMAGE, SPACE, Box
+from tilewright.cpu.pooling.writers import Writer
+from tilewright.language.kernel import Kernel
+from tilewright.language.values import Value, minimum
+
+
+class Stage(NamedTuple):
+    axes: tuple[Gather, ...]
+    reducer: Reducer
+    writer: Writer
+
+    def reach(self, targets: Box) -> Box:
+        """A box that holds the sources of all these targets."""
+        ranges = zip(self.axes, targets.starts[SPACE:], targets.stops[SPACE:], strict=True)
+        starts, stops = zip(*(axis.reach(start, stop) for axis, start, stop in ranges), strict=True)
+        return Box((*targets.starts[:SPACE], *starts), (*targets.stops[:SPACE], *stops))
+
+    @contextmanager
+    def sources(self, k: Kernel, target: Sequence[Value]) -> Iterator[list[Value]]:
+        """Loop over the sources of a target along as many spatial axes as it names."""
+        pairs = zip(self.axes, target[SPACE:], strict=False)
+        with ExitStack() as nest:
+            inner = [nest.enter_context(axis.sources(k, position)) for axis, position in pairs]
+            yield [*target[:SPACE], *inner]
+
+
+class Accumulator:
+    """A reducer's state, carried through loops."""
+
+    def __init__(self, k: Kernel, first: State) -> None:
+        self._variables = [k.variable(value) for value in first]
+
+    @property
+    def state(self) -> State:
+        return [variable.value for variable in self._variables]
+
+    def update(self, step: Callable[..., State], *arguments: object) -> None:
+        for variable, value in zip(self._variables, step(self.state, *arguments), strict=True):
+            variable.value = value
+
+
+@contextmanager
+def positions(k: Kernel, box: Box, axes: range) -> Iterator[list[Value]]:
+    """Nested loops over some axes of a box."""
+    with ExitStack() as nest:
+        yield [nest.enter_context(k.loop(box.starts[i], box.stops[i])) for i in axes]
+
+
+@contextmanager
+def channel_tiles(k: Kernel, box: Box, width: int) -> Iterator[Value]:
+    """Loop over the first channel of each tile. The last steps back, so that it is whole."""
+    with k.loop(box.starts[CHANNEL], box.stops[CHANNEL], width) as channel:
+        yield channel if width == 1 else minimum(channel, box.stops[CHANNEL] - width)
+
+
+@contextmanager
+def planes(k: Kernel, box: Box, width: int) -> Iterator[list[Value]]:
+    """Loop over images and over tiles of channels."""
+    images = k.loop(box.starts[IMAGE], box.stops[IMAGE])
+    with images as image, channel_tiles(k, box, width) as channel:
+        yield [image, channel]

@@ -1,0 +1,59 @@
+"""Cuts the result into boxes, one for each task. No sum is cut, so any cut gives the same bits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tilewright.cpu.pooling.kernel import Cut, Walk
+from tilewright.cpu.pooling.problem import Problem
+from tilewright.cpu.pooling.sites import CHANNEL, SPACE
+from tilewright.cpu.pooling.stage import Stage
+from tilewright.language.values import ceil_div
+
+_LEAST_ROWS = 4  # over which a tile's masks pay off
+_HALOS_PER_BOX = 8  # so that at most an eighth of an earlier stage is done twice
+
+
+def box_extents(chain: Sequence[Stage], last: Sequence[int]) -> list[list[int]]:
+    """The most that each stage reads along each axis, then `last`, which the chain writes."""
+    extents = [list(last)]
+    for stage in reversed(chain):
+        pairs = zip(stage.axes, extents[0][SPACE:], strict=True)
+        extents.insert(0, [*last[:SPACE], *(axis.most_sources(n) for axis, n in pairs)])
+    return extents
+
+
+def cut_result(
+    problem: Problem, chain: Sequence[Stage], walks: Sequence[Walk], elements: int
+) -> tuple[Cut, ...]:
+    """Halve the slowest axes until a box touches about this many elements of any one array."""
+    sizes = [axis.outputs if problem.is_forward else axis.size for axis in problem.axes]
+    units = [1] * len(sizes)
+    units[CHANNEL], units[-1] = max(walk.channels for walk in walks), walks[-1].width
+    lengths = list(sizes)
+    for axis in problem.order:
+        least = max(units[axis], _least_length(problem, chain, walks, axis))
+        while max(map(math.prod, box_extents(chain, lengths))) > elements:
+            half = ceil_div(lengths[axis], 2 * units[axis]) * units[axis]
+            if not least <= half < lengths[axis]:
+                break
+            lengths[axis] = half
+
+    cuts, period = {}, 1
+    for axis in reversed(problem.order):
+        cuts[axis] = Cut(sizes[axis], lengths[axis], ceil_div(sizes[axis], lengths[axis]), period)
+        period *= ceil_div(sizes[axis], lengths[axis])
+    return tuple(cuts[axis] for axis in range(len(sizes)))
+
+
+def _least_length(
+    problem: Problem, chain: Sequence[Stage], walks: Sequence[Walk], axis: int
+) -> int:
+    if axis < SPACE:
+        return 1
+    windows = problem.axes[axis]
+    is_redone = len(chain) > 1 and (not problem.is_forward or axis == len(problem.axes) - 1)
+    halo = windows.span - 1 if is_redone else 0
+    shares_masks = walks[-1].width > 1 and axis == len(problem.axes) - 2
+    return max(halo * _HALOS_PER_BOX, _LEAST_ROWS if shares_masks else 1)
