@@ -39,28 +39,28 @@ def test_reorders_in_both_directions(channels, cpu, rng):
 
 
 @pytest.mark.parametrize("columns", [2, 3, 7])
-def test_short_rows_with_every_kind_of_operand(columns, cpu, rng):
+def test_short_rows_with_every_kind_of_operand(columns, any_cpu, rng):
     for rows in [9, 16, 9001]:
         x = Spec((rows, columns))
         operands = [Spec((columns,)), Spec((rows, 1)), Spec(()), Spec(x.shape, order="F")]
         mirrored = Spec(x.shape, strides=(columns, -1))
         gapped = Spec(x.shape, strides=(columns + 9, 1))
-        check(tw.Elementwise(mirrored, [post.add(spec) for spec in operands]), cpu, rng)
-        check(tw.ElementwiseBackward(gapped, x, post.prelu(operands[0]), out=gapped), cpu, rng)
+        check(tw.Elementwise(mirrored, [post.add(spec) for spec in operands]), any_cpu, rng)
+        check(tw.ElementwiseBackward(gapped, x, post.prelu(operands[0]), out=gapped), any_cpu, rng)
 
 
 @settings(max_examples=30)
 @given(data=st.data(), shape=st.lists(st.sampled_from([1, 2, 3, 9, 17, 40]), max_size=4))
-def test_any_rank_strides_and_broadcast(data, shape, cpu):
+def test_any_rank_strides_and_broadcast(data, shape, any_cpu):
     dtype = data.draw(st.sampled_from(["float32", "float64"]))
     shape = shape if np.prod(shape) < 30000 else shape[1:]
     dy, x, out = (data.draw(specs(shape, dtype)) for _ in range(3))
     thin = [data.draw(st.sampled_from([1, size])) for size in shape]
     steps = [post.multiply(data.draw(specs(thin, dtype))), post.clip(-4, 4)]
     if data.draw(st.booleans()):
-        check(tw.Elementwise(x, steps, out=out), cpu, np.random.default_rng(0))
+        check(tw.Elementwise(x, steps, out=out), any_cpu, np.random.default_rng(0))
     else:
-        check(tw.ElementwiseBackward(dy, x, steps, out=out), cpu, np.random.default_rng(0))
+        check(tw.ElementwiseBackward(dy, x, steps, out=out), any_cpu, np.random.default_rng(0))
 
 
 def test_several_inputs_in_other_orders_over_many_boxes(cpu, rng):

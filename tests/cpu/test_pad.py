@@ -43,14 +43,14 @@ def test_images_of_many_boxes(mode, order, cpu, rng):
     mode=st.sampled_from(PADDING_MODES),
     dtype=st.sampled_from(["float32", "float64"]),
 )
-def test_any_rank_strides_and_widths(data, shape, mode, dtype, cpu):
+def test_any_rank_strides_and_widths(data, shape, mode, dtype, any_cpu):
     pairs = st.tuples(st.integers(-2, 7), st.integers(-2, 7)) | st.just((0, 0))
     widths = [data.draw(pairs) for _ in shape]
     padded = [size + sum(pair) for size, pair in zip(shape, widths, strict=True)]
     assume(min(padded, default=1) > 0)
     x, y = data.draw(specs(shape, dtype)), data.draw(specs(padded, dtype))
 
-    check_both_ways(x, widths, mode, cpu, np.random.default_rng(0), y)
+    check_both_ways(x, widths, mode, any_cpu, np.random.default_rng(0), y)
 
 
 @pytest.mark.parametrize("mode", PADDING_MODES)

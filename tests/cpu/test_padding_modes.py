@@ -112,3 +112,11 @@ def test_the_bias_gradient_may_go_to_a_strided_result(order, rng):
         tw.ConvBackwardWeights(dy, x, (19, 4, 3, 3), with_bias=True, out=out, algorithm="direct"),
         rng,
     )
+
+
+def test_a_plan_lists_the_steps_of_its_parts_too():
+    x, window = Spec((2, 4, 6, 6)), {"padding": 1, "padding_mode": "edge"}
+
+    plan = tw.plan(tw.ConvBackwardWeights(x, x, (4, 4, 3, 3), with_bias=True, **window))
+
+    assert "steps: pad, conv_backward_weights, reduce" in str(plan)

@@ -92,12 +92,12 @@ def ulp(exact, dtype):
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
-def test_values_and_gradients_are_good_to_a_few_ulp(kind, dtype, cpu, rng):
+def test_values_and_gradients_are_good_to_a_few_ulp(kind, dtype, any_cpu, rng):
     x, dy = whole_range(rng, dtype), rng.choice([-1, 1], 4096).astype(dtype)
     operands = [rng.standard_normal(x.size).astype(dtype)] if kind in WITH_OPERAND else []
     step = PostOp(kind, NUMBERS.get(kind, ()), *operands)
 
-    y, dx = run(cpu, x, dy, step)
+    y, dx = run(any_cpu, x, dy, step)
 
     (exact_y,) = reference.evaluate(tw.Elementwise(x, step), x, *operands)
     (exact_dx,) = reference.evaluate(tw.ElementwiseBackward(dy, x, step), dy, x, *operands)
@@ -117,12 +117,12 @@ def test_values_and_gradients_are_good_to_a_few_ulp(kind, dtype, cpu, rng):
 
 
 @pytest.mark.parametrize("dtype", [F32, F64], ids=str)
-def test_power_has_the_special_cases_and_precision_of_c(dtype, cpu, rng):
+def test_power_has_the_special_cases_and_precision_of_c(dtype, any_cpu, rng):
     x = whole_range(rng, dtype)
     x[-1024:] = rng.uniform(0.7, 1.5, 1024)  # where the largest powers stay in range
     largest = np.log(np.finfo(dtype).max) / np.log(1.42)
     for exponent in [*special_values(dtype), dtype.type(largest), 2**23 + 1, 77, -20.25]:
-        y, _ = run(cpu, x, x, PostOp("power", (exponent, 1, -0.0)))
+        y, _ = run(any_cpu, x, x, PostOp("power", (exponent, 1, -0.0)))
 
         with np.errstate(all="ignore"):
             exact = np.float_power(x.astype(F64), float(exponent))

@@ -20,7 +20,7 @@ class Axis(NamedTuple):
 
 
 def merge_axes(shape: Shape, strides: Sequence[Shape], apart: Collection[int] = ()) -> list[Axis]:
-    """As few axes as visit the same elements, in the first array's memory order. There is one.
+    """The fewest axes, one at least, that visit the same elements, in the first array's order.
 
     The axes in `apart` are kept as they are, even those of one element.
     """

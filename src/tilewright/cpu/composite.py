@@ -38,7 +38,12 @@ def compose(
     """An answer for each one that the main part gets. The other parts take their best plans."""
     others = {i: context.plan(part.operation) for i, part in enumerate(parts) if part is not main}
     extra_cost = sum(plan.cost for plan in others.values())
-    steps = {"steps": ", ".join(part.operation.name for part in parts)}
+
+    def details(chosen: Proposal) -> dict[str, object]:
+        own = dict(chosen.details)
+        inner = own.pop("steps", main.operation.name)  # the main part may be composed too
+        steps = [str(inner) if part is main else part.operation.name for part in parts]
+        return {"steps": ", ".join(steps), **own}
 
     def build(chosen: Proposal) -> Routine:
         routines = [
@@ -50,8 +55,8 @@ def compose(
         if isinstance(answer, Declined):
             yield answer
         elif answer.name != "reference":
-            cost, details = answer.cost + extra_cost, {**steps, **answer.details}
-            yield replace(answer, cost=cost, details=details, build=partial(build, answer))
+            cost = answer.cost + extra_cost
+            yield replace(answer, cost=cost, details=details(answer), build=partial(build, answer))
 
 
 class Composite(Routine):
