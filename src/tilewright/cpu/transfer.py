@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 from tilewright.cpu.epilogue import Epilogue
 from tilewright.cpu.views import View
@@ -68,19 +69,38 @@ def transfer(
     along, across, dtype = target.fast, source.fast, target.base.dtype
     lanes = k.lanes(dtype)
 
-    def store(value: Value, index: Sequence[Int], count: Int) -> None:
-        value = epilogue.apply(value, lambda v: v.at(*index).load(lanes, count, v.strides[along]))
-        target.at(*index).store(value, count, target.strides[along])
+    def store(value: Value, count: Int, target: View, epilogue: Epilogue) -> None:
+        value = epilogue.apply(
+            value, lambda view: view.base.load(lanes, count, view.strides[along])
+        )
+        target.base.store(value, count, target.strides[along])
 
-    for index, counts in sweep(k, extents, order or target.order, {along, across}, lanes):
+    def move(counts: list[Int], source: View, target: View, epilogue: Epilogue) -> None:
+        count = counts[along]
         if along == across:
-            first = source.at(*index)
-            store(first.load(lanes, counts[along], source.strides[along]), index, counts[along])
-            continue
-        square = transposed_square(k, source.shifted(*index), along, counts)
+            store(source.base.load(lanes, count, source.strides[along]), count, target, epilogue)
+            return
+        square = transposed_square(k, source, along, counts)
         with k.loop(counts[across]) as i:
-            moved = [*index[:across], index[across] + i, *index[across + 1 :]]
-            store((square + i * lanes).load(lanes), moved, counts[along])
+            row = (*[0] * across, i)
+            store(
+                (square + i * lanes).load(lanes),
+                count,
+                target.shifted(*row),
+                epilogue.shifted(*row),
+            )
+
+    def descend(axes: Sequence[int], counts: list[Int], *views: Any) -> None:
+        """Each loop moves the views along its own axis, which keeps the inner ones short."""
+        if not axes:
+            return move(counts, *views)
+        axis = axes[0]
+        strips = k.whole_strips if axis == along == across else k.strips
+        for start, counts[axis] in strips(extents[axis], lanes if axis in (along, across) else 1):
+            descend(axes[1:], counts, *(view.shifted(*[0] * axis, start) for view in views))
+
+    with k.apart():
+        descend(order or target.order, [1] * len(extents), source, target, epilogue)
 
 
 def clear(k: Kernel, scratch: Pointer, size: Int) -> None:

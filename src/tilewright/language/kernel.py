@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BOOL, I64, DType, Module, type_name
@@ -45,6 +45,14 @@ class Kernel:
         yield values
         self.module.do("ret i64 0")
         self.module.end()
+
+    def apart(self) -> AbstractContextManager[None]:
+        """Compile the block as a function of its own, so that it has every register to itself.
+
+        LLVM otherwise keeps constants of the code around a hot loop in registers, and spills the
+        loop's sums. Values made in the block do not outlive it.
+        """
+        return self.module.apart()
 
     def leave(self, result: Int = 0) -> None:
         """Return from the function."""

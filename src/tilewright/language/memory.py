@@ -16,6 +16,7 @@ class Pointer:
 
     def __init__(self, module: Module, ir: str, dtype: DType) -> None:
         self.module, self.ir, self.dtype = module, ir, dtype
+        module.types[ir] = "ptr"
 
     @classmethod
     def at(cls, address: Value, dtype: DType) -> Pointer:

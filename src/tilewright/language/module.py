@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from itertools import count
 from typing import Any, TypeAlias
 
@@ -21,8 +24,10 @@ F64: DType = np.dtype(np.float64)
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 # Inline probes, because Windows would otherwise call a helper for a frame of more than a page.
 _ATTRIBUTES = 'nounwind "probe-stack"="inline-asm"'
+_DEFINED, _USED = re.compile(r"^%?(t\d+)", re.MULTILINE), re.compile(r"%(t\d+)")
 
 
+@cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     if dtype.kind == "f":
         scalar = _FLOATS[dtype.itemsize]
@@ -53,7 +58,9 @@ class Module:
     def __init__(self) -> None:
         self._declarations: dict[str, str] = {}
         self._lines: list[str] = []
+        self._finished: list[str] = []
         self._entry = 0
+        self.types: dict[str, str] = {}  # of the named values
         self._numbers = count()
 
     def name(self) -> str:
@@ -68,6 +75,19 @@ class Module:
     def end(self) -> None:
         self._lines.append("}")
 
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Move the block's instructions to a function that takes whatever values they use."""
+        outer, entry, name = self._lines, self._entry, self.name()
+        self._lines, self._entry = [], 0
+        yield
+        body, self._lines, self._entry = "\n".join(self._lines), outer, entry
+        own = set(_DEFINED.findall(body))
+        used = dict.fromkeys(f"%{n}" for n in _USED.findall(body) if n not in own)
+        signature = f"fastcc void @{name}({', '.join(f'{self.types[n]} {n}' for n in used)})"
+        self._finished += [f"define internal {signature} {_ATTRIBUTES} {{", body, "ret void", "}"]
+        self.do(f"call {signature}")
+
     def do(self, instruction: str) -> None:
         self._lines.append(instruction)
 
@@ -80,6 +100,7 @@ class Module:
     def allocate(self, type_: str, elements: int = 1) -> str:
         """Stack space, reserved on entry to the function however deep in loops it is asked for."""
         result = f"%{self.name()}"
+        self.types[result] = "ptr"
         self._lines.insert(self._entry, f"{result} = alloca [{elements} x {type_}], align 64")
         return result
 
@@ -97,4 +118,4 @@ class Module:
         self._declarations[name] = text
 
     def __str__(self) -> str:
-        return "\n".join([*self._declarations.values(), *self._lines, "!0 = !{}"])
+        return "\n".join([*self._declarations.values(), *self._finished, *self._lines, "!0 = !{}"])

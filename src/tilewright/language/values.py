@@ -36,15 +36,12 @@ _INSTRUCTIONS = {
 class Value:
     """A scalar or vector that exists when the kernel runs. `//` and `%` need operands >= 0."""
 
-    __slots__ = ("dtype", "ir", "lanes", "module")
+    __slots__ = ("dtype", "ir", "lanes", "module", "type")
     __array_ufunc__ = None  # so that NumPy scalars leave arithmetic to the reflected methods
 
     def __init__(self, module: Module, ir: str, dtype: DType, lanes: int = 1) -> None:
         self.module, self.ir, self.dtype, self.lanes = module, ir, dtype, lanes
-
-    @property
-    def type(self) -> str:
-        return type_name(self.dtype, self.lanes)
+        self.type = module.types[ir] = type_name(dtype, lanes)
 
     @property
     def typed(self) -> str:

@@ -29,8 +29,7 @@ def traffic(machine: Machine, size: float, footprint: float | None = None) -> fl
 
 def array_traffic(problem: Problem) -> float:
     """Reading or writing the source and the target once."""
-    elements = problem.source_pixels * problem.inputs + problem.target_pixels * problem.outputs
-    return traffic(problem.machine, elements * problem.groups * problem.dtype.itemsize)
+    return traffic(problem.machine, problem.array_bytes)
 
 
 def overlapped(arithmetic: float, memory: float) -> float:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.bands import Bands
-from tilewright.cpu.convolution.boxes import Box, Grid, cut, even_step
+from tilewright.cpu.convolution.boxes import Box, Grid, balanced, cut, even_step
 from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import C, N, Problem, X, Y, Z
 from tilewright.cpu.convolution.sink import Outlet, Sink, is_buffered, operands_in_place, plan_sink
@@ -107,7 +107,8 @@ class _Schedule:
         if self.is_staged or is_buffered(p) or fits:
             volume = min(volume, max(cells * p.groups / tasks, 8 * self.panels.rows))
         granule = p.lanes * 3 if self.is_staged or is_buffered(p) else self.panels.rows
-        grid = cut(p.cells, volume, granule, halo_depths(p.axes, times=2 * self.is_staged))
+        least = halo_depths(p.axes, times=2 * self.is_staged)
+        grid = balanced(lambda size: cut(p.cells, size, granule, least), volume, p.machine.threads)
         return grid, even_step(panels, panels / ceil_div(tasks, grid.boxes * p.groups))
 
     def build(self) -> Program:
@@ -160,8 +161,9 @@ def _emit(k: Kernel, task: Value, kernel: _Direct, grid: Grid, blocks: Grid) -> 
         panel = group * ceil_div(outputs, width) + output // width
         channel = group * outputs + output
         outlet, weights = kernel.sink.open(box, channel), kernel.weights + panel * kernel.panel_size
-        for count in kernel.panels.each_width(k, lambda: output + width >= outputs):
-            kernel.compute_panel(k, runs, cells, weights, outlet, count)
+        for count in kernel.panels.each_width(k, output + width >= outputs):
+            with k.apart():
+                kernel.compute_panel(k, runs, cells, weights, outlet, count)
         kernel.sink.close(k, box, channel, minimum(outputs - output, width))
 
 

@@ -14,7 +14,7 @@ from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.boxes import Box, Grid, cut, even_step, round_up
 from tilewright.cpu.convolution.gradient import assemble, choose_splits, target_axes
 from tilewright.cpu.convolution.knob import knob
-from tilewright.cpu.convolution.problem import Problem
+from tilewright.cpu.convolution.problem import Problem, X
 from tilewright.cpu.convolution.source import (
     InPlace,
     Patch,
@@ -27,11 +27,14 @@ from tilewright.cpu.convolution.tile import Panels, Tile
 from tilewright.cpu.convolution.weights import Filters, filters_of, packing_cycles
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View, dot
+from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I64
-from tilewright.language.values import Int, ceil_div, minimum
+from tilewright.language.values import Int, Value, ceil_div, minimum, select
 from tilewright.runtime.plan import Proposal
+
+_PIXEL_WORDS = 4
 
 
 def propose(problem: Problem) -> Iterator[Proposal]:
@@ -86,6 +89,31 @@ class _Schedule:
             self.problem, self.grid.boxes, self.cycles, packing_cycles(self.problem)
         )
 
+    def _x_layout(self, inputs: int) -> Whole | Patch:
+        p = self.problem
+        is_unpadded = all(axis.products == axis.targets * axis.window for axis in p.axes)
+        has_whole_blocks = p.inputs % inputs == 0 or prod(p.window) == 1
+        if (
+            is_unpadded
+            and has_whole_blocks
+            and p.has_adjacent_channels(p.source)
+            and knob("xin", 1)
+        ):
+            return Whole(p, p.source, p.axes)
+        return Patch(p, p.source, p.axes, self.grid.steps, inputs)
+
+    def _dy_layout(self, inputs: int) -> Whole | Patch:
+        """A panel whose pixels compete for a few sets of L1 is staged, if many tiles will read it."""
+        p, axes = self.problem, target_axes(self.problem)
+        competes = (
+            p.strides[p.target][X] * p.dtype.itemsize % (2 * self.panels.width * p.dtype.itemsize)
+            == 0
+        )
+        is_worth_staging = competes and prod(p.window) * inputs >= knob("dyst", 128)
+        if p.has_adjacent_channels(p.target) and p.outputs % p.lanes == 0 and not is_worth_staging:
+            return Whole(p, p.target, axes)
+        return Patch(p, p.target, axes, self.grid.steps, self.panels.width)
+
     def build(self) -> Program:
         p, panels, grid = self.problem, self.panels, self.grid
         program = Program(p.operation, p.machine.target)
@@ -93,32 +121,10 @@ class _Schedule:
             ceil_div(costs.wanted_tasks(p.machine, self.cycles, each=1), self.splits)
         )
         _, outputs, inputs = blocks.steps
-        is_unpadded = all(len(a.bands) == 1 and a.products == a.targets * a.window for a in p.axes)
-        x_in_place = (
-            is_unpadded
-            and p.has_adjacent_channels(p.source)
-            and p.inputs % inputs == 0
-            and knob("xin", 0)
-        )
-        x = (
-            Whole(p, p.source, p.axes)
-            if x_in_place
-            else Patch(p, p.source, p.axes, grid.steps, inputs)
-        )
-        axes = target_axes(p)
-        dy_in_place = (
-            p.has_adjacent_channels(p.target) and p.outputs % p.lanes == 0 and knob("dyin", 0)
-        )
-        dy = (
-            Whole(p, p.target, axes)
-            if dy_in_place
-            else Patch(
-                p, p.target, axes, grid.steps, min(panels.width, round_up(p.outputs, p.lanes))
-            )
-        )
-        rows = np.add.outer(
-            tap_offsets(x, [axis.phases[0] for axis in p.axes]), range(inputs)
-        ).ravel()
+        x, dy = self._x_layout(inputs), self._dy_layout(inputs)
+        taps = tap_offsets(x, [axis.phases[0] for axis in p.axes])
+        rows = np.add.outer(taps, range(inputs)).ravel()
+        tiles = ceil_div(len(rows), panels.rows)
         method = _DirectGradient(
             panels=panels,
             x=x.source(program),
@@ -127,8 +133,13 @@ class _Schedule:
             outputs=p.outputs,
             block_inputs=inputs,
             rows=len(rows),
-            row_offsets=program.table([*rows, rows[-1]]),
-            pixels=program.local(I64, 2 * grid.volume),
+            row_offsets=program.table(rows),
+            pixels=program.local(I64, _PIXEL_WORDS * grid.volume),
+            arrays=(
+                Whole(p, p.source, p.axes).source(program).cells,
+                Whole(p, p.target, target_axes(p)).source(program).cells,
+            ),
+            fetches=Fixed(min(panels.vectors, ceil_div(panels.vectors + 1, tiles))),
         )
         size = (len(rows) + 1) * outputs
         return assemble(
@@ -154,30 +165,58 @@ class _DirectGradient(NamedTuple):
     block_inputs: Int
     rows: Int
     row_offsets: Pointer
-    pixels: Pointer  # for each pixel of the box: its offsets in x and in dy
+    pixels: Pointer  # for each pixel of the box: its offsets in x and dy, then in their arrays
+    arrays: tuple[View, View]
+    fetches: int  # cache lines that each step of a tile asks for
 
-    def accumulate(self, k: Kernel, box: Box, block: Box, sums: Pointer) -> None:
+    def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
         (group, first_output, first_input), (_, outputs, inputs) = block
-        width, listed = self.panels.width, k.variable(0)
-        with k.loops(*box.extent) as cell:
-            entry = self.pixels + listed.value
-            entry[0], entry[1] = dot(cell, self.x.cells.strides), dot(cell, self.dy.cells.strides)
-            listed.value += 2
-        x = self.x.open(k, box, group * self.inputs + first_input, inputs).base
+        input_, width = group * self.inputs + first_input, self.panels.width
+        stop, used = self._list_pixels(k, box), self.rows - (self.block_inputs - inputs)
+        x = self.x.open(k, box, input_, inputs).base
+        x_array, dy_array = self.arrays
+        next_x, x_fetched = x_array.at(*following.start, input_), k.variable(0)
         with k.loop(0, outputs, width) as output:
-            channel = first_output + output
-            dy = self.dy.open(
-                k, box, group * self.outputs + channel, minimum(outputs - output, width)
-            ).base
-            for count in self.panels.each_width(k, lambda: channel + width >= self.outputs):
-                for row, rows in self.panels.each_height(k, 0, k.integer(self.rows)):
-                    tile = Tile(k, sums.dtype, rows, ceil_div(count, self.panels.lanes))
-                    sources = [x + self.row_offsets[row + r] for r in range(rows)]
-                    with k.loop(0, listed.value, 2) as pixel:
-                        tile.add(sources, self.pixels[pixel], dy + self.pixels[pixel + 1])
-                    place = sums + output * (self.rows + 1) + row * width
-                    tile.absorb(place, width)
-                    tile.keep(place, width)
+            channel = group * self.outputs + first_output + output
+            dy = self.dy.open(k, box, channel, minimum(outputs - output, width)).base
+            next_dy = dy_array.at(*box.start, channel + width).unless(
+                output + width >= outputs, dy_array.at(*following.start, channel - output)
+            )
+            panel, is_last = (
+                sums + output * (self.rows + 1),
+                first_output + output + width >= self.outputs,
+            )
+            for count in self.panels.each_width(k, is_last):
+                with k.apart():
+                    dy_fetched = k.variable(0)
+                    for row, rows in self.panels.each_height(k, 0, k.integer(used)):
+                        # Tiles fetch the next panel of dy, then the next box of x, a line at a time.
+                        wants_dy, step = dy_fetched.value < width, self.fetches * self.panels.lanes
+                        ahead = (next_x + minimum(x_fetched.value, inputs - 1)).unless(
+                            wants_dy, next_dy + dy_fetched.value
+                        )
+                        ahead_offsets = self.pixels + 2 + wants_dy.cast(I64)
+                        dy_fetched.value += step
+                        x_fetched.value += select(wants_dy, k.integer(0), step)
+
+                        tile = Tile(k, sums.dtype, rows, ceil_div(count, self.panels.lanes))
+                        sources = [
+                            x + self.row_offsets[minimum(row + r, used - 1)] for r in range(rows)
+                        ]
+                        with k.loop(0, stop, _PIXEL_WORDS) as pixel:
+                            for line in range(self.fetches * int(knob("_gp", 1))):
+                                (ahead + ahead_offsets[pixel] + line * tile.lanes).prefetch(level=2)
+                            tile.add(sources, self.pixels[pixel], dy + self.pixels[pixel + 1])
+                        tile.absorb(panel + row * width, width)
+                        tile.keep(panel + row * width, width)
+
+    def _list_pixels(self, k: Kernel, box: Box) -> Value:
+        listed = k.variable(0)
+        with k.loops(*box.extent) as cell:
+            for word, view in enumerate((self.x.cells, self.dy.cells, *self.arrays)):
+                self.pixels[listed.value + word] = dot(cell, view.strides)
+            listed.value += _PIXEL_WORDS
+        return listed.value
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
         (group, first_output, first_input), (_, outputs, inputs) = block

@@ -26,8 +26,8 @@ _MERGE_STEP = 4096
 
 
 class Method(Protocol):
-    def accumulate(self, k: Kernel, box: Box, block: Box, sums: Pointer) -> None:
-        """Add one box's share to the sums, which start as zero."""
+    def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
+        """Add one box's share to the sums, which start as zero. `following` is there to prefetch."""
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
         """Write the block of weights."""
@@ -88,7 +88,8 @@ def _emit_part(
     split, block = task // blocks.boxes, blocks.box(task % blocks.boxes)
     clear(k, sums, sums_size)
     with k.loop(split * grid.boxes // splits, (split + 1) * grid.boxes // splits) as number:
-        method.accumulate(k, grid.box(number), block, sums)
+        following = grid.box(minimum(number + 1, grid.boxes - 1))
+        method.accumulate(k, grid.box(number), following, block, sums)
     method.finish(k, block, sums, filters._replace(view=filters.view.moved(split * count)))
 
 

@@ -233,6 +233,14 @@ def _emit(k: Kernel, task: Value, kernel: _Narrow, grid: Grid, blocks: Grid) -> 
             (n, z * sink.ups[Z] + slab.phase, y * sink.ups[Y] + band.phase, x * shape.up)
         )
         for i, total in enumerate(sums):
+            if knob("_nd", 1):
+                (
+                    outlet.base
+                    + start
+                    + tile.channel
+                    + sink.ups[Y] * outlet.strides[Y]
+                    + i * outlet.strides[X]
+                ).prefetch(level=int(knob("_nd", 1)))
             is_certain = i <= len(sums) - shape.up  # a row's last cell may lack its later phases
             with k.when(is_certain or x * shape.up + i < targets):
                 outlet.store(
@@ -249,7 +257,7 @@ class _NarrowGradient(NamedTuple):
     pitch: int
     channels: int | None
 
-    def accumulate(self, k: Kernel, box: Box, block: Box, sums: Pointer) -> None:
+    def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
         rows, shape, ((first,), (channels,)) = self.rows, self.rows.shape, block
         lanes, zeros = k.lanes(sums.dtype), k.zeros_in_memory(sums.dtype)
         cells, dy_cells = (
@@ -260,6 +268,10 @@ class _NarrowGradient(NamedTuple):
             dy = [
                 (start + i * dy_cells.strides[X]).load(lanes, tile.count) for i in range(tile.cells)
             ]
+            for i in range(tile.cells * bool(knob("_nd", 1))):
+                (start + dy_cells.strides[Y] + i * dy_cells.strides[X]).prefetch(
+                    level=int(knob("_nd", 1))
+                )
             for line, offset in rows.lines(k, box, cells, tile):
                 for member in range(shape.group):
                     parts: dict[int, Value] = {}

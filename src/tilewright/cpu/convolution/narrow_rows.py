@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tilewright.cpu.convolution.bands import Bands, Part
 from tilewright.cpu.convolution.boxes import Box
+from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import N, Problem, X, Y, Z
 from tilewright.cpu.convolution.source import InPlace, Patch, Staged, Whole
 from tilewright.cpu.program import Program
@@ -72,6 +73,7 @@ class Rows(NamedTuple):
     origin: Int  # from a cell to its column 0
     width: Int
     bands: tuple[Bands, ...]
+    ahead: tuple[Int, ...]  # from a cell to the source rows that the next row of cells adds
 
     @classmethod
     def of(
@@ -106,7 +108,15 @@ class Rows(NamedTuple):
             for i, stride in ((Z, row * problem.axes[Y].window), (Y, row))
         )
         return cls(
-            shape, layout.source(program), layout.offset(X, low) - low * pitch, axis.sources, bands
+            shape,
+            layout.source(program),
+            layout.offset(X, low) - low * pitch,
+            axis.sources,
+            bands,
+            tuple(
+                layout.cell_strides[Y] + layout.offset(Y, o)
+                for o in problem.axes[Y].offsets[-problem.axes[Y].down :][-2:]
+            ),
         )
 
     def tiles(self, k: Kernel, box: Box, channels: Int, lanes: int) -> Iterator[RowTile]:
@@ -133,6 +143,11 @@ class Rows(NamedTuple):
         (along_z, along_y), (slab, band) = self.bands, tile.parts
         first = cells.at(*tile.cell, tile.channel) + self.origin
         left = (tile.cell[X] + box.start[X]) * self.shape.down
+        if self.shape.safe is not None and knob("_np", 1):
+            for row in range(len(self.ahead)):
+                start = first + self.ahead[row]
+                for column in range(tile.cells * self.shape.down):
+                    (start + column * self.shape.pitch).prefetch(level=int(knob("_np", 1)))
         with along_z.each_tap(k, slab.taps) as (dz, wz), along_y.each_tap(k, band.taps) as (dy, wy):
             yield Line(k, self, tile, first + dz + dy, left), wz + wy
 

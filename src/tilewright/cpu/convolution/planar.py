@@ -187,6 +187,7 @@ class _Planar(NamedTuple):
         dtype = cells.base.dtype
         run, step = (extent[Y] - 1) * cells.strides[Y] + extent[X], self.vectors * k.lanes(dtype)
         with (
+            k.apart(),
             k.loops(*extent[:Y]) as plane,
             k.loop(0, run, step) as position,
             k.loop(0, outputs, self.rows) as output,

@@ -86,7 +86,7 @@ class _PlanarGradient(NamedTuple):
     sums_strides: tuple[Int, Int, Int]
     offsets: Pointer  # in the patch, of each input and tap
 
-    def accumulate(self, k: Kernel, box: Box, block: Box, sums: Pointer) -> None:
+    def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
         ((first,), (groups,)), (rows, wide) = block, self.tile
         lanes, (group_stride, pitch, _) = k.lanes(sums.dtype), self.sums_strides
         x = self.x.open(k, box, first * self.inputs, groups * self.inputs)

@@ -70,6 +70,12 @@ class Problem:
         return prod(axis.targets for axis in self.axes)
 
     @property
+    def array_bytes(self) -> int:
+        """Of the source and the target together."""
+        elements = self.source_pixels * self.inputs + self.target_pixels * self.outputs
+        return elements * self.groups * self.dtype.itemsize
+
+    @property
     def weight_count(self) -> int:
         return prod(self.window) * self.groups * self.inputs * self.outputs
 

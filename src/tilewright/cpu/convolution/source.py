@@ -143,6 +143,9 @@ class Patch:
             size=size,
             axes=axes,
             cells=View(base, self.cell_strides).fixing(X if self.by_rows else C),
+            joins_rows=not self.by_rows
+            and strides[C] == 1
+            and stepped[X] == self.channels == self._strides[X],
         )
 
 
@@ -214,6 +217,7 @@ class Staged(NamedTuple):
     size: Int
     axes: tuple[_StagedAxis, ...]
     cells: View
+    joins_rows: bool  # a row's pixels adjoin in both, so few channels still fill the vectors
 
     def open(self, k: Kernel, box: Box, channel: Int, channels: Int) -> View:
         """Stage the box, and give a view like that of `InPlace`."""
@@ -223,6 +227,8 @@ class Staged(NamedTuple):
             first, skipped, extent = zip((box.start[N], 0, box.extent[N]), *spans, strict=True)
             source = self.array.moved(dot([*first, channel], self.array_strides))
             target = self.patch.moved(dot([0, *runs], self.run_strides)).shifted(*skipped)
+            if self.joins_rows:
+                extent, channels = (*extent[:X], 1), extent[X] * channels
             transfer(k, (*extent, channels), source, target, order=source.order)
         return self.cells
 

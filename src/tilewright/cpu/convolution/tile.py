@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.language.kernel import Kernel
@@ -78,12 +78,12 @@ class Panels:
     def width(self) -> int:
         return self.vectors * self.lanes
 
-    def each_width(self, k: Kernel, is_last: Callable[[], Value]) -> Iterator[int]:
+    def each_width(self, k: Kernel, is_last: Value) -> Iterator[int]:
         """Trace the body for each number of channels that a panel can have."""
         if self.is_single or self.last == self.width:
             yield self.last
             return
-        for last in k.cases(is_last()):
+        for last in k.cases(is_last):
             yield self.last if last else self.width
 
     def each_height(self, k: Kernel, first: Int, stop: Value) -> Iterator[tuple[Value, int]]:

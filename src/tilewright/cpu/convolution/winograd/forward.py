@@ -12,15 +12,16 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.convolution import costs
-from tilewright.cpu.convolution.boxes import Box, Grid, even_step, round_up
+from tilewright.cpu.convolution.boxes import Box, Grid, balanced, even_step, round_up
 from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import N, X, Y, Z
 from tilewright.cpu.convolution.sink import Sink, is_buffered, plan_sink
 from tilewright.cpu.convolution.source import spread_pitch
 from tilewright.cpu.convolution.tile import SHORT_ROWS, Panels, Tile
 from tilewright.cpu.convolution.weights import PanelPacker, packing_cycles
+from tilewright.cpu.convolution.winograd.reader import Reader
 from tilewright.cpu.convolution.winograd.schemes import Scheme
-from tilewright.cpu.convolution.winograd.tiles import Reader, Tiling, Walk, Watch
+from tilewright.cpu.convolution.winograd.tiles import Tiling, Walk, Watch
 from tilewright.cpu.convolution.winograd.transforms import combine, strided, transform
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View
@@ -103,7 +104,10 @@ class ForwardSchedule:
         tasks = costs.wanted_tasks(p.machine, self.cycles, each=1)
         is_near = self._weight_bytes < p.machine.caches.l2 * 2
         tiles = min(self._box_tiles, max(tiling.tiles * p.groups / tasks, 12 if is_near else 24))
-        grid, panels = tiling.grid(tiles), ceil_div(p.outputs, self.panels.width)
+        grid, panels = (
+            balanced(tiling.grid, tiles, p.machine.threads),
+            ceil_div(p.outputs, self.panels.width),
+        )
         boxes = grid.boxes * p.groups
 
         def finish_time(parts: int) -> float:
@@ -127,9 +131,7 @@ class ForwardSchedule:
             schemes=tiling.schemes,
             walk=tiling.walk,
             panels=self.panels,
-            reader=Reader.of(
-                program, tiling.layout(p.source, p.axes, grid, p.inputs), tiling.spacings
-            ),
+            reader=Reader.of(program, tiling, p.source, p.axes, grid, p.inputs),
             sink=plan_sink(program, p, grid.steps, width),
             weights=self._pack(program),
             inputs=Fixed(p.inputs),
@@ -247,6 +249,10 @@ class _Winograd(NamedTuple):
                     watch.see(line)
                     start = outlet.offset((cell[N], z + i * dz, y + j * dy, x))
                     for n, value in enumerate(line):
+                        if knob("_pd", 1):
+                            (
+                                outlet.base + start + c + (len(line) + n) * dx * outlet.strides[X]
+                            ).prefetch(level=int(knob("_pd", 1)))
                         with k.when(n == 0 or x + n * dx < extent[X]):
                             outlet.store([(start + n * dx * outlet.strides[X], c, value, count)])
         watch.report()
@@ -259,11 +265,12 @@ def _emit(k: Kernel, task: Value, kernel: _Winograd, grid: Grid, blocks: Grid) -
     outputs, width = blocks.sizes[1], kernel.panels.width
     matrices = [scheme.matrices.data for scheme in kernel.schemes]
     tiles = kernel.reader.read(
-        k, kernel.walk, matrices, box, group * kernel.inputs, kernel.inputs, kernel.points
+        k, matrices, box, group * kernel.inputs, kernel.inputs, kernel.points
     )
     with k.loop(first, first + channels, width) as output:
         panel = group * ceil_div(outputs, width) + output // width
         weights = kernel.weights + panel * (prod(map(len, matrices)) * kernel.inputs * width)
-        for count in kernel.panels.each_width(k, lambda: output + width >= outputs):
-            kernel.multiply(k, tiles, weights, count)
+        for count in kernel.panels.each_width(k, output + width >= outputs):
+            with k.apart():
+                kernel.multiply(k, tiles, weights, count)
         kernel.write(k, box, group * outputs + output, minimum(outputs - output, width))

@@ -15,8 +15,9 @@ from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.source import spread_pitch
 from tilewright.cpu.convolution.tile import Panels, Tile
 from tilewright.cpu.convolution.weights import Filters, filters_of, packing_cycles
+from tilewright.cpu.convolution.winograd.reader import Reader
 from tilewright.cpu.convolution.winograd.schemes import Scheme
-from tilewright.cpu.convolution.winograd.tiles import Reader, Tiling, Walk, Watch
+from tilewright.cpu.convolution.winograd.tiles import Tiling, Watch
 from tilewright.cpu.convolution.winograd.transforms import strided, transform
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View
@@ -102,12 +103,9 @@ class GradientSchedule:
         matrix = spread_pitch((inputs + 1) * width, p.dtype)
         method = _WinogradGradient(
             schemes=tiling.schemes,
-            walk=tiling.walk,
             panels=self.panels,
-            x=Reader.of(program, tiling.layout(p.source, p.axes, grid, inputs), tiling.spacings),
-            dy=Reader.of(
-                program, tiling.layout(p.target, target_axes(p), grid, width), tiling.spacings
-            ),
+            x=Reader.of(program, tiling, p.source, p.axes, grid, inputs),
+            dy=Reader.of(program, tiling, p.target, target_axes(p), grid, width),
             inputs=p.inputs,
             outputs=p.outputs,
             x_points=by_points(spread_pitch(round_up(inputs, p.lanes), p.dtype)),
@@ -133,7 +131,6 @@ class _WinogradGradient(NamedTuple):
     """The sums are [panel, point, input, output]."""
 
     schemes: tuple[Scheme, ...]
-    walk: Walk
     panels: Panels
     x: Reader
     dy: Reader
@@ -145,21 +142,17 @@ class _WinogradGradient(NamedTuple):
     taps: Pointer  # one panel's result
     alarm: Pointer
 
-    def accumulate(self, k: Kernel, box: Box, block: Box, sums: Pointer) -> None:
+    def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
         (group, first_output, first_input), (_, outputs, inputs) = block
         width, points = self.panels.width, prod(scheme.points for scheme in self.schemes)
         for_x = [scheme.matrices.data for scheme in self.schemes]
         for_dy = [scheme.matrices.results.T for scheme in self.schemes]
-        tiles = self.x.read(
-            k, self.walk, for_x, box, group * self.inputs + first_input, inputs, self.x_points
-        )
+        tiles = self.x.read(k, for_x, box, group * self.inputs + first_input, inputs, self.x_points)
         with k.loop(0, outputs, width) as output:
             channel, channels = first_output + output, minimum(outputs - output, width)
-            self.dy.read(
-                k, self.walk, for_dy, box, group * self.outputs + channel, channels, self.dy_points
-            )
-            for count in self.panels.each_width(k, lambda: channel + width >= self.outputs):
-                with k.loop(points) as point:
+            self.dy.read(k, for_dy, box, group * self.outputs + channel, channels, self.dy_points)
+            for count in self.panels.each_width(k, channel + width >= self.outputs):
+                with k.apart(), k.loop(points) as point:
                     matrix = sums + (output // width * points + point) * self.matrix
                     for row, rows in self.panels.each_height(k, 0, k.integer(inputs)):
                         tile = Tile(k, sums.dtype, rows, ceil_div(count, self.panels.lanes))

@@ -1,4 +1,4 @@
-"""The tiles of a box, and their way from an array to the points."""
+"""How tiles cover a problem and its boxes."""
 
 from __future__ import annotations
 
@@ -10,26 +10,14 @@ from math import prod
 from operator import add
 from typing import NamedTuple
 
-from tilewright.cpu.convolution.axes import Axis
 from tilewright.cpu.convolution.boxes import Box, Grid, cut
 from tilewright.cpu.convolution.problem import N, Problem, Z
-from tilewright.cpu.convolution.source import InPlace, Patch, Staged, Whole
 from tilewright.cpu.convolution.winograd.schemes import Scheme, spacing
-from tilewright.cpu.convolution.winograd.transforms import (
-    acts,
-    combine,
-    strided,
-    temporary,
-    transform,
-)
-from tilewright.cpu.program import Program
-from tilewright.cpu.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import fold
 from tilewright.language.memory import Pointer
-from tilewright.language.values import Int, Value, ceil_div, fma, maximum, minimum, select
-from tilewright.operations.intake import Array
+from tilewright.language.values import Int, Value, ceil_div, fma, minimum
 from tilewright.operations.specs import Shape
 
 
@@ -78,11 +66,6 @@ class Tiling:
             shape[axis] = points
         return cycles
 
-    def layout(self, name: str, axes: Sequence[Axis], grid: Grid, channels: int) -> Whole | Patch:
-        if self.problem.has_adjacent_channels(name):
-            return Whole(self.problem, name, axes)
-        return Patch(self.problem, name, axes, grid.steps, channels, dense=True)
-
     @property
     def walk(self) -> Walk:
         return Walk(self.periods[Z:], tuple(Fixed(1) if n == 1 else n for n in self.spacings))
@@ -108,94 +91,6 @@ class Walk(NamedTuple):
                 cell.append(start if is_dense else nest.enter_context(k.loop(start, stop)))
             yield number.value, cell
             number.value += 1
-
-
-class _ReadAxis(NamedTuple):
-    sources: Int
-    down: Int
-    low: Int  # the least offset and the greatest
-    high: Int
-    spacing: Int
-    step: Int  # in elements, from one of a tile's sources to the next
-
-
-class Reader(NamedTuple):
-    """Takes tiles of an array to their points."""
-
-    source: InPlace | Staged
-    origin: Int  # from a cell to its tile's first source
-    axes: tuple[_ReadAxis, ...]
-
-    @classmethod
-    def of(cls, program: Program, layout: Whole | Patch, spacings: Shape) -> Reader:
-        axes, origin = [], 0
-        for i, apart in enumerate(spacings, start=Z):
-            axis = layout.axes[i]
-            low, high, step = axis.offsets[0], axis.offsets[-1], layout.cell_strides[i] // axis.down
-            axes.append(
-                _ReadAxis(
-                    axis.sources,
-                    axis.down,
-                    low,
-                    high,
-                    Fixed(1) if apart == 1 else apart,
-                    step * apart,
-                )
-            )
-            origin += layout.offset(i, low)
-        return cls(layout.source(program), origin, tuple(axes))
-
-    def read(
-        self,
-        k: Kernel,
-        walk: Walk,
-        matrices: Sequence[Array],
-        box: Box,
-        channel: Int,
-        channels: Int,
-        points: View,
-    ) -> Value:
-        """Fill points[point, tile, channel], and return the number of tiles."""
-        cells = self.source.open(k, box, channel, channels)
-        dtype, (along_z, along_y, along_x) = cells.base.dtype, self.axes
-        lanes, zero, zeros, total = (
-            k.lanes(dtype),
-            k.zeros(dtype),
-            k.zeros_in_memory(dtype),
-            k.variable(0),
-        )
-        shape = [matrices[0].shape[1], matrices[1].shape[1], len(matrices[2])]
-        # What no target of the box needs counts as padding too, since a patch does not hold it.
-        stops = [
-            minimum(axis.sources, (start + extent - 1) * axis.down + axis.high + 1)
-            for axis, start, extent in zip(self.axes, box.start[Z:], box.extent[Z:], strict=True)
-        ]
-        stops = [maximum(stop, 0) for stop in stops]
-        with walk.tiles(k, box) as (number, cell):
-            total.value = number + 1
-            z, y, x = (
-                (c + start) * a.down + a.low
-                for c, start, a in zip(cell[Z:], box.start[Z:], self.axes, strict=True)
-            )
-            for c, count in k.strips(channels, lanes):
-                target = strided(points.shifted(0, number, c), [len(m) for m in matrices])
-                rows = temporary(k, dtype, shape) if any(map(acts, matrices[:2])) else target
-                with k.loops(*shape[:2]) as (i, j):
-                    has_row = (z + i * along_z.spacing).within(stops[0]) & (
-                        y + j * along_y.spacing
-                    ).within(stops[1])
-                    width = select(has_row, k.integer(stops[2]), 0)
-                    row = cells.at(*cell, c) + (self.origin + i * along_z.step + j * along_y.step)
-                    line = [
-                        zeros.unless(
-                            (x + n * along_x.spacing).within(width), row + n * along_x.step
-                        ).load(lanes, count)
-                        for n in range(matrices[2].shape[1])
-                    ]
-                    for n, value in enumerate(combine(matrices[2], line, zero)):
-                        rows.at(i, j, n).store(value)
-                transform(k, {1: matrices[1], 0: matrices[0]}, rows, shape, target)
-        return total.value
 
 
 class Watch:
