@@ -1,6 +1,7 @@
 """Neural-network primitives for NumPy arrays, on vector kernels generated at run time."""
 
 from tilewright import post
+from tilewright._networks import load_model
 from tilewright._version import __version__
 from tilewright.engines.planning import plan, plans
 from tilewright.engines.saving import dumps, loads
@@ -78,6 +79,7 @@ __all__ = [
     "elementwise",
     "elementwise_backward",
     "get_threads",
+    "load_model",
     "loads",
     "moments",
     "pad",

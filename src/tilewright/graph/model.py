@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -15,7 +17,7 @@ import numpy as np
 from tilewright.engines.lookup import EngineLike, find_engine
 from tilewright.engines.settings import get_threads
 from tilewright.errors import ArgumentError, DTypeError, Error, ShapeError
-from tilewright.graph import report, rewrites
+from tilewright.graph import report, rewrites, saving
 from tilewright.graph.executable import Executable, Weights
 from tilewright.graph.structure import Graph, Input, Node
 from tilewright.language.bounded import BoundedCache
@@ -84,6 +86,12 @@ class Model:
         medians = {key: statistics.median(spans[1:]) for key, spans in times.items()}
         nodes = executable.graph.nodes
         return report.Profile([report.layer_time(executable, n, medians[n.outputs]) for n in nodes])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `tw.load_model`. It is replaced whole, or not at all."""
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(f"save takes a path, got {show(path)}")
+        saving.write(self._graph, Path(path))
 
     def __str__(self) -> str:
         """The layers that run for the newest shapes, or else for one image of a usual size."""

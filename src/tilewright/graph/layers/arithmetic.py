@@ -103,7 +103,7 @@ def _where(condition: Array, a: Array, b: Array, out: Array | None = None) -> An
 
 _UFUNCS = (
     "add subtract multiply minimum maximum remainder fmod negative absolute sign floor ceil rint "
-    "sin cos isnan equal less less_equal greater greater_equal "
+    "sin cos log1p isnan equal less less_equal greater greater_equal "
     "logical_and logical_or logical_xor logical_not"
 )
 _FUNCTIONS: Mapping[str, Callable[..., Any]] = {

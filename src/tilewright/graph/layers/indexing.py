@@ -14,7 +14,7 @@ from tilewright.operations.intake import Array
 from tilewright.operations.parameters import choice
 from tilewright.operations.specs import TensorSpec
 
-_COMBINATIONS: Mapping[str, np.ufunc | None] = {
+COMBINATIONS: Mapping[str, np.ufunc | None] = {
     "none": None,
     "add": np.add,
     "mul": np.multiply,
@@ -121,7 +121,7 @@ class Scatter(Glue):
     combine: str = "none"
 
     def result(self, x: TensorSpec, indices: TensorSpec, updates: TensorSpec) -> TensorSpec:
-        choice("combine", self.combine, _COMBINATIONS)
+        choice("combine", self.combine, COMBINATIONS)
         _require_integers(indices)
         return like(x, x.shape)
 
@@ -131,7 +131,7 @@ class Scatter(Glue):
             places = tuple(np.moveaxis(indices, -1, 0))
         else:
             places = _along(indices, self.axis)
-        if (function := _COMBINATIONS[self.combine]) is None:
+        if (function := COMBINATIONS[self.combine]) is None:
             out[places] = updates
         else:
             function.at(out, places, updates)

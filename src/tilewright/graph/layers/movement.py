@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from tilewright.graph.layers.base import (
     as_tuple,
     like,
 )
-from tilewright.graph.layers.views import Expand, Reshape, Transpose
+from tilewright.graph.layers.views import Expand, Reshape, Slice, Transpose
 from tilewright.operations import pad
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
@@ -30,7 +30,10 @@ from tilewright.operations.windows import Pads
 
 @dataclass(frozen=True)
 class Pad(Composite):
-    """`tw.pad`, with a (before, after) pair for each of `axes`, by default all."""
+    """`tw.pad`, with a (before, after) pair for each of `axes`, by default all.
+
+    Negative widths crop first, so that what they remove is not repeated at the other end.
+    """
 
     widths: Sequence[Sequence[int]] = ()
     mode: str = "zeros"
@@ -49,6 +52,10 @@ class Pad(Composite):
 
     def expand(self, apply: Apply, x: Any) -> Any:
         kernel = self.resolved(x.ndim)
+        if self.mode != "zeros" and np.min(kernel.widths, initial=0) < 0:
+            starts, cut = np.maximum(np.negative(kernel.widths), 0).T
+            x = apply(Slice(starts, np.maximum(x.shape - cut, 0)), x)
+            kernel = replace(kernel, widths=np.maximum(kernel.widths, 0).tolist())
         return apply(kernel if x.dtype.kind == "f" else _NumPyPad(**vars(kernel)), x)
 
 

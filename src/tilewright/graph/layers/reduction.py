@@ -15,6 +15,7 @@ from tilewright.graph.layers.arithmetic import (
     Arithmetic,
     Clip,
     chain,
+    step,
     typed_like,
 )
 from tilewright.graph.layers.base import Apply, Composite, Glue, Kernel, as_axes, as_axis
@@ -135,10 +136,14 @@ class Softmax(Composite):
         axes = tuple(range(axis, x.ndim if self.trailing else axis + 1))
         largest = apply(Reduce("max", axes, True), x)
         powers = apply(chain(SUBTRACT, "exp"), x, largest)
-        total = apply(Reduce("sum", axes, True), powers)
-        if self.log:
-            return apply(chain(SUBTRACT, SUBTRACT), x, largest, apply(chain("log"), total))
-        return apply(chain("divide"), powers, total)
+        summed = Reduce("sum", axes, True)
+        if not self.log:
+            return apply(chain("divide"), powers, apply(summed, powers))
+        # The largest power is 1, and would swamp the others in a plain sum.
+        ones = apply(Arithmetic("floor"), powers)
+        others = apply(summed, apply(chain(SUBTRACT), powers, ones))
+        excess = apply(chain(step("linear", 1.0, -1.0), "add"), apply(summed, ones), others)
+        return apply(chain(SUBTRACT, SUBTRACT), x, largest, apply(Arithmetic("log1p"), excess))
 
 
 def _range_of(dtype: np.dtype[Any]) -> tuple[float, float]:

@@ -37,7 +37,7 @@ def _half_pixel(o: Array, axis: _Axis) -> Array:
 
 def _cropped(o: Array, axis: _Axis) -> Array:
     start, end = axis.region
-    share = o / (axis.width - 1) if axis.width != 1 else o + 0.5
+    share = o / (axis.outputs - 1) if axis.outputs > 1 else o + 0.5
     return (start + share * (end - start)) * (axis.size - 1)
 
 
@@ -46,7 +46,7 @@ _COORDINATES: Mapping[str, Callable[[Array, _Axis], Array]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda o, a: _half_pixel(o, a) + a.size / 2 * (1 - a.outputs / a.width),
     "pytorch_half_pixel": lambda o, a: _half_pixel(o, a) if a.outputs > 1 else o,
-    "align_corners": lambda o, a: o * (a.size - 1) / (a.width - 1) if a.outputs > 1 else o,
+    "align_corners": lambda o, a: o * (a.size - 1) / (a.outputs - 1) if a.outputs > 1 else o,
     "asymmetric": lambda o, a: o / a.scale,
     "tf_half_pixel_for_nn": lambda o, a: (o + 0.5) / a.scale,
     "tf_crop_and_resize": _cropped,

@@ -88,6 +88,14 @@ class Transpose(View):
 
 
 @dataclass(frozen=True)
+class MatrixTranspose(View):
+    """With its last two axes swapped. A vector stays as it is."""
+
+    def view(self, x: Array) -> Sequence[Array]:
+        return [x.mT if x.ndim > 1 else x]
+
+
+@dataclass(frozen=True)
 class Expand(View):
     """Broadcast against a shape."""
 

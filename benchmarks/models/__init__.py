@@ -1,0 +1,1 @@
+"""Whole networks as ONNX files, and the runtimes that run them."""

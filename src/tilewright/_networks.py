@@ -1,0 +1,21 @@
+"""`tw.load_model`, which keeps the graph package out of `import tilewright`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from tilewright.engines.lookup import EngineLike
+
+if TYPE_CHECKING:
+    from tilewright.graph.model import Model
+
+
+def load_model(source: Any, engine: EngineLike = None) -> Model:
+    """Load an ONNX model, or one that `Model.save` wrote. No code in it is run.
+
+    `source` is a path, the bytes of a file, or an `onnx.ModelProto`. A damaged model raises
+    `FormatError`. One that needs other operators raises `UnsupportedError`, and lists them all.
+    """
+    from tilewright.graph.loading import load
+
+    return load(source, engine)

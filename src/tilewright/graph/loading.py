@@ -1,0 +1,62 @@
+"""Models from files."""
+
+from __future__ import annotations
+
+import io
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tilewright.engines.lookup import EngineLike, find_engine
+from tilewright.errors import ArgumentError, FormatError
+from tilewright.graph import saving
+from tilewright.graph.model import Model
+from tilewright.graph.structure import Graph
+from tilewright.operations.parameters import show
+
+_LARGEST_ONNX_BYTES = 1 << 31  # the limit of Protocol Buffers
+
+
+def load(source: Any, engine: EngineLike = None) -> Model:
+    engine, is_path = find_engine(engine), isinstance(source, str | os.PathLike)
+    if not (is_path or isinstance(source, bytes) or type(source).__name__ == "ModelProto"):
+        raise ArgumentError(f"load_model takes a path, bytes or an ONNX model, got {show(source)}")
+    try:
+        return Model(_from_path(Path(source)) if is_path else _from_memory(source), engine)
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        name = repr(os.fspath(source)) if is_path else "the model"
+        raise FormatError(f"cannot load {name}: {error}") from error
+
+
+def _from_path(path: Path) -> Graph:
+    if path.exists() and not path.is_file():
+        raise FormatError("it is not a file")
+    with path.open("rb") as file:
+        return _read(file, path.stat().st_size, path)
+
+
+def _from_memory(source: Any) -> Graph:
+    if isinstance(source, bytes):
+        return _read(io.BytesIO(source), len(source), None)
+    from tilewright.graph.onnx.importer import to_graph
+
+    return to_graph(source)
+
+
+def _read(file: BinaryIO, length: int, path: Path | None) -> Graph:
+    is_ours = saving.MAGIC.startswith(file.read(len(saving.MAGIC)))
+    file.seek(0)
+    if is_ours:
+        return saving.read(file, length)
+    if length >= _LARGEST_ONNX_BYTES:
+        raise FormatError(f"it has {length:,} bytes, and ONNX files are under 2 GiB")
+    if find_spec("onnx") is None:
+        raise ModuleNotFoundError(
+            "this is not a saved Tilewright model, and reading ONNX needs the onnx package: "
+            "pip install 'tilewright[onnx]'",
+            name="onnx",
+        )
+    from tilewright.graph.onnx.importer import parse, to_graph
+
+    return to_graph(parse(file.read()), path)

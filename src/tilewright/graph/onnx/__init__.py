@@ -1,0 +1,3 @@
+"""Reads ONNX models. Private, and the only part of the package that needs `onnx`."""
+
+__all__: list[str] = []

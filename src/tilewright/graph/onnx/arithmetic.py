@@ -1,0 +1,143 @@
+"""Converters for activations, broadcasting arithmetic and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from tilewright.graph.layers.arithmetic import Activation, Arithmetic, Cast, CastLike, Clip
+from tilewright.graph.layers.reduction import Reduce
+from tilewright.graph.onnx.call import Call, Converter
+from tilewright.graph.onnx.tensors import element_type
+
+# The post-op, and the attributes that give its numbers, with their defaults.
+_ACTIVATIONS: Mapping[str, tuple[str, Mapping[str, float]]] = {
+    "Abs": ("abs", {}),
+    "Elu": ("elu", {"alpha": 1.0}),
+    "Erf": ("erf", {}),
+    "Exp": ("exp", {}),
+    "HardSigmoid": ("hard_sigmoid", {"alpha": 0.2, "beta": 0.5}),
+    "HardSwish": ("hard_swish", {}),
+    "LeakyRelu": ("leaky_relu", {"alpha": 0.01}),
+    "Log": ("log", {}),
+    "Mish": ("mish", {}),
+    "PRelu": ("prelu", {}),
+    "Reciprocal": ("reciprocal", {}),
+    "Relu": ("relu", {}),
+    "Sigmoid": ("sigmoid", {}),
+    "Softplus": ("softplus", {}),
+    "Softsign": ("softsign", {}),
+    "Sqrt": ("sqrt", {}),
+    "Tanh": ("tanh", {}),
+}
+_FUNCTIONS = {
+    **{name: name.lower() for name in ("Add", "Ceil", "Cos", "Equal", "Floor", "Greater", "IsNaN")},
+    **{name: name.lower() for name in ("Less", "Sign", "Sin", "Where")},
+    **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor", "Not")},
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Div": "divide",
+    "Pow": "power",
+    "Neg": "negative",
+    "Round": "rint",
+    "GreaterOrEqual": "greater_equal",
+    "LessOrEqual": "less_equal",
+}
+_REDUCTIONS = {
+    **{name: name.lower() for name in ("Sum", "Mean", "Min", "Max", "L1", "L2")},
+    "Prod": "product",
+    "SumSquare": "sum_square",
+    "LogSum": "log_sum",
+    "LogSumExp": "log_sum_exp",
+}
+
+
+def _activation(kind: str, defaults: Mapping[str, float], call: Call) -> Any:
+    numbers = [call.attribute(name, default) for name, default in defaults.items()]
+    return call.emit(Activation, *call.given, kind=kind, numbers=numbers)
+
+
+def scaled(call: Call, x: str, factor: float) -> Any:
+    return x if factor == 1 else call.emit(Activation, x, kind="linear", numbers=(factor,))
+
+
+def _selu(call: Call) -> Any:
+    y = _activation("elu", {"alpha": 1.6732632423543772}, call)
+    return scaled(call, y, call.attribute("gamma", 1.0507009873554805))
+
+
+def _stretched(kind: str, call: Call, factor: float) -> Any:
+    """f(factor * x) / factor"""
+    y = call.emit(Activation, scaled(call, call[0], factor), kind=kind)
+    return scaled(call, y, 1 / factor)
+
+
+def _gelu(call: Call) -> Any:
+    return _activation(call.word("approximate", {"none": "gelu", "tanh": "gelu_tanh"}), {}, call)
+
+
+def _thresholded_relu(call: Call) -> Any:
+    numbers = (call.constant(np.float32(n)) for n in (call.attribute("alpha", 1.0), 0))
+    threshold, zero = (call.emit(CastLike, number, call[0]) for number in numbers)
+    passes = call.emit(Arithmetic, call[0], threshold, kind="greater")
+    return call.emit(Arithmetic, passes, call[0], zero, kind="where")
+
+
+def _clip(call: Call) -> Any:
+    return call.emit(Clip, call[0], low=call.parameter("min", 1), high=call.parameter("max", 2))
+
+
+def _function(kind: str, call: Call) -> Any:
+    return call.emit(Arithmetic, *call.given, kind=kind)
+
+
+def _combined(kind: str, call: Call) -> Any:
+    return reduce(partial(call.emit, Arithmetic, kind=kind), call.given)
+
+
+def _cast(call: Call) -> Any:
+    call.ignore("saturate", "round_mode")  # they bear on 8-bit real numbers only
+    if "to" not in call.unread:
+        return call.emit(CastLike, call[0], call[1])
+    return call.emit(Cast, call[0], dtype=element_type(call.attribute("to")).name)
+
+
+def _reduce(kind: str, call: Call) -> Any:
+    means_all = not call.flag("noop_with_empty_axes")
+    axis, keepdims = (
+        call.parameter("axes", 1, None if means_all else ()),
+        call.flag("keepdims", True),
+    )
+    fields = {"axis": axis, "keepdims": keepdims, "empty_axis_means_all": means_all}
+    return call.emit(Reduce, call[0], kind=kind, **fields)
+
+
+def _position(kind: str, call: Call) -> Any:
+    kind = f"last_{kind}" if call.flag("select_last_index") else kind
+    axis, keepdims = call.attribute("axis", 0), call.flag("keepdims", True)
+    return call.emit(Reduce, call[0], kind=kind, axis=axis, keepdims=keepdims)
+
+
+OPERATORS: Mapping[str, Converter] = {
+    **{name: partial(_activation, *entry) for name, entry in _ACTIVATIONS.items()},
+    **{name: partial(_function, kind) for name, kind in _FUNCTIONS.items()},
+    **{f"Reduce{name}": partial(_reduce, kind) for name, kind in _REDUCTIONS.items()},
+    "ArgMax": partial(_position, "argmax"),
+    "ArgMin": partial(_position, "argmin"),
+    "Celu": lambda call: _stretched("elu", call, 1 / call.attribute("alpha", 1.0)),
+    "Swish": lambda call: _stretched("silu", call, call.attribute("alpha", 1.0)),
+    "Selu": _selu,
+    "Gelu": _gelu,
+    "ThresholdedRelu": _thresholded_relu,
+    "Clip": _clip,
+    "Mod": lambda call: _function("fmod" if call.flag("fmod") else "remainder", call),
+    "Sum": partial(_combined, "add"),
+    "Min": partial(_combined, "minimum"),
+    "Max": partial(_combined, "maximum"),
+    "Mean": lambda call: scaled(call, _combined("add", call), 1 / len(call.given)),
+    "Cast": _cast,
+    "CastLike": _cast,
+}

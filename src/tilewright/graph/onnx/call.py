@@ -1,0 +1,111 @@
+"""One use of an ONNX operator, as its converter sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from onnx import NodeProto, SparseTensorProto, TensorProto, helper
+
+from tilewright.errors import FormatError, UnsupportedError
+from tilewright.graph.layers.base import Layer, bundled
+from tilewright.graph.onnx.tensors import TensorReader
+from tilewright.graph.structure import Graph, Node
+from tilewright.operations.intake import Array
+
+_REQUIRED: Any = object()
+
+
+class Late(NamedTuple):
+    """Stands for a layer's field whose value is that of a tensor."""
+
+    tensor: str
+
+
+class Call:
+    """`inputs` are tensors of the graph, with None for one that is left out."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        node: NodeProto,
+        inputs: Sequence[str | None],
+        opset: int,
+        reader: TensorReader,
+    ) -> None:
+        self.graph, self.inputs, self.opset, self._reader = graph, inputs, opset, reader
+        self.label = str(node.name or next(filter(None, node.output), node.op_type))
+        self.results = max((i + 1 for i, name in enumerate(node.output) if name), default=1)
+        # Whatever a converter leaves here might change the answer, so it is refused.
+        self.unread = {attribute.name: attribute for attribute in node.attribute}
+
+    def __getitem__(self, position: int) -> str:
+        if (tensor := self.optional(position)) is None:
+            raise FormatError(f"input {position} is missing")
+        return tensor
+
+    def optional(self, position: int) -> str | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    @property
+    def given(self) -> list[str]:
+        """The inputs that are not left out."""
+        return [tensor for tensor in self.inputs if tensor is not None]
+
+    def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
+        if name not in self.unread:
+            if default is _REQUIRED:
+                raise FormatError(f"attribute {name} is missing")
+            return default
+        value = helper.get_attribute_value(self.unread.pop(name))
+        if isinstance(value, TensorProto):
+            return self._reader.read(value)
+        if isinstance(value, SparseTensorProto):
+            return self._reader.read_sparse(value)
+        return [_text(item) for item in value] if isinstance(value, list) else _text(value)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.attribute(name, default))
+
+    def word(self, name: str, meanings: Mapping[str, Any]) -> Any:
+        """The meaning of an attribute's word. The first word is its default."""
+        word = self.attribute(name, next(iter(meanings)))
+        if word not in meanings:
+            raise UnsupportedError(f"{name}={word!r}")
+        return meanings[word]
+
+    def require(self, name: str, *allowed: Any) -> None:
+        """Accept an attribute only with one of these values."""
+        if (value := self.attribute(name, allowed[0])) not in allowed:
+            raise UnsupportedError(f"{name}={value!r}")
+
+    def ignore(self, *names: str) -> None:
+        for name in names:
+            self.unread.pop(name, None)
+
+    def late(self, position: int, default: Any = None) -> Any:
+        return default if (tensor := self.optional(position)) is None else Late(tensor)
+
+    def parameter(self, name: str, position: int, default: Any = None) -> Any:
+        """What was an attribute in early opsets and is an input in later ones."""
+        return self.attribute(name, self.late(position, default))
+
+    def constant(self, array: Array | np.generic) -> str:
+        return self.graph.adopt(self.graph.fresh(self.label), np.asarray(array))
+
+    def emit(self, kind: type[Layer], /, *inputs: str, results: int = 1, **fields: Any) -> Any:
+        """Add a layer, and give its result or a tuple of several."""
+        late = {name: value.tensor for name, value in fields.items() if isinstance(value, Late)}
+        layer = kind(**{name: value for name, value in fields.items() if name not in late})
+        outputs = tuple(self.graph.fresh(self.label) for _ in range(results))
+        self.graph.append(Node(self.label, layer, inputs, outputs, late))
+        return bundled(outputs)
+
+
+# Adds an operator's layers to the graph, and gives its result or a tuple of several.
+Converter: TypeAlias = Callable[[Call], Any]
+
+
+def _text(value: Any) -> Any:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -1,0 +1,173 @@
+"""Converters for constants, shapes, and the operators that move or pick elements."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import FormatError
+from tilewright.graph.layers import indexing, movement, selection, views
+from tilewright.graph.layers.base import Layer
+from tilewright.graph.layers.reduction import Reduce
+from tilewright.graph.layers.resize import Resize
+from tilewright.graph.onnx.call import Call, Converter, Late
+
+_CONSTANTS = {
+    "value": None,
+    "sparse_value": None,
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+_PADDING_MODES = {"constant": "zeros", "reflect": "reflect", "edge": "edge", "wrap": "wrap"}
+_RESIZE_ATTRIBUTES = {
+    "mode": "mode",
+    "axes": "axes",
+    "coordinate_transformation_mode": "coordinates",
+    "nearest_mode": "rounding",
+    "cubic_coeff_a": "cubic_coefficient",
+    "antialias": "antialias",
+    "exclude_outside": "exclude_outside",
+    "keep_aspect_ratio_policy": "aspect_ratio",
+    "extrapolation_value": "outside_value",
+}
+
+
+def _direct(kind: type[Layer], **fields: str) -> Converter:
+    """For a layer that takes the operator's inputs. Each keyword names a field's attribute."""
+
+    def convert(call: Call) -> Any:
+        given = {f: call.attribute(name) for f, name in fields.items() if name in call.unread}
+        return call.emit(kind, *call.given, **given)
+
+    return convert
+
+
+def _constant(call: Call) -> Any:
+    for name, dtype in _CONSTANTS.items():
+        if name in call.unread:
+            return call.constant(np.asarray(call.attribute(name), dtype))
+    if not call.unread:
+        raise FormatError("it has no value")
+    return call.constant(np.float32(0))  # refused for its unread attribute
+
+
+def _constant_of_shape(call: Call) -> Any:
+    value = np.reshape(call.attribute("value", np.float32(0)), ())
+    return call.emit(views.Expand, call.constant(value), shape=Late(call[0]))
+
+
+def _reshape(call: Call) -> Any:
+    zero_copies = not call.flag("allowzero")
+    return call.emit(views.Reshape, call[0], shape=Late(call[1]), zero_copies=zero_copies)
+
+
+def _with_axes(kind: type[Layer], call: Call) -> Any:
+    return call.emit(kind, call[0], axes=call.parameter("axes", 1))
+
+
+def _slice(call: Call) -> Any:
+    names = ("starts", "ends", "axes", "steps")
+    fields = {name: call.parameter(name, position) for position, name in enumerate(names, start=1)}
+    return call.emit(views.Slice, call[0], **fields)
+
+
+def _split(call: Call) -> Any:
+    fields = {"axis": call.attribute("axis", 0), "sizes": call.parameter("split", 1)}
+    parts = call.attribute("num_outputs", call.results)
+    return call.emit(views.Split, call[0], results=call.results, parts=parts, **fields)
+
+
+def _pad(call: Call) -> Any:
+    listed = call.attribute("pads", None)
+    pads = call[1] if listed is None else call.constant(np.array(listed, np.int64))
+    pairs = call.emit(views.Transpose, call.emit(views.Reshape, pads, shape=(2, -1)))
+    fields = {"mode": call.word("mode", _PADDING_MODES), "value": call.parameter("value", 2, 0)}
+    return call.emit(movement.Pad, call[0], widths=Late(pairs), axes=call.late(3), **fields)
+
+
+def _resize(call: Call) -> Any:
+    if call.opset < 11:
+        return _upsample(call)
+    named = _RESIZE_ATTRIBUTES.items()
+    fields = {field: call.attribute(name) for name, field in named if name in call.unread}
+    fields |= {"region": call.late(1), "scales": call.late(2), "sizes": call.late(3)}
+    return call.emit(Resize, call[0], **fields)
+
+
+def _upsample(call: Call) -> Any:
+    mode = call.word("mode", {"nearest": "nearest", "linear": "linear", "bilinear": "linear"})
+    rules: dict[str, Any] = {"coordinates": "asymmetric", "rounding": "floor_when_enlarging"}
+    return call.emit(Resize, call[0], mode=mode, scales=call.parameter("scales", 1), **rules)
+
+
+def _shuffle(kind: type[Layer], call: Call) -> Any:
+    blocks_first = call.word("mode", {"DCR": True, "CRD": False})
+    return call.emit(kind, call[0], block=call.attribute("blocksize"), blocks_first=blocks_first)
+
+
+def _scatter(call: Call, axis: int | None) -> Any:
+    combine = call.word("reduction", {word: word for word in indexing.COMBINATIONS})
+    return call.emit(indexing.Scatter, *call.given, axis=axis, combine=combine)
+
+
+def _range(call: Call) -> Any:
+    call.ignore("stash_type")
+    start, limit, delta = (Late(call[position]) for position in range(3))
+    return call.emit(indexing.Range, call[0], start=start, limit=limit, delta=delta)
+
+
+def _top_k(call: Call) -> Any:
+    call.ignore("sorted")
+    fields = {"axis": call.attribute("axis", -1), "largest": call.flag("largest", True)}
+    return call.emit(selection.TopK, call[0], results=2, k=call.parameter("k", 1), **fields)
+
+
+def _non_max_suppression(call: Call) -> Any:
+    return call.emit(
+        selection.NonMaxSuppression,
+        call[0],
+        call[1],
+        most_per_class=call.late(2, 0),
+        overlap_threshold=call.late(3, 0.0),
+        score_threshold=call.late(4),
+        centred=call.flag("center_point_box"),
+    )
+
+
+OPERATORS: Mapping[str, Converter] = {
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "Range": _range,
+    "Shape": _direct(indexing.ShapeOf, start="start", end="end"),
+    "Size": lambda call: call.emit(Reduce, call.emit(indexing.ShapeOf, call[0]), kind="product"),
+    "Identity": lambda call: call[0],
+    "Reshape": _reshape,
+    "Flatten": _direct(views.Flatten, axis="axis"),
+    "Squeeze": partial(_with_axes, views.Squeeze),
+    "Unsqueeze": partial(_with_axes, views.Unsqueeze),
+    "Transpose": _direct(views.Transpose, axes="perm"),
+    "Expand": lambda call: call.emit(views.Expand, call[0], shape=Late(call[1])),
+    "Slice": _slice,
+    "Split": _split,
+    "Concat": _direct(movement.Concat, axis="axis"),
+    "Tile": lambda call: call.emit(movement.Tile, call[0], repeats=Late(call[1])),
+    "Pad": _pad,
+    "Resize": _resize,
+    "Upsample": _upsample,
+    "DepthToSpace": partial(_shuffle, movement.DepthToSpace),
+    "SpaceToDepth": partial(_shuffle, movement.SpaceToDepth),
+    "Gather": _direct(indexing.Gather, axis="axis"),
+    "GatherElements": _direct(indexing.GatherElements, axis="axis"),
+    "GatherND": _direct(indexing.GatherND, batch_axes="batch_dims"),
+    "Scatter": lambda call: _scatter(call, call.attribute("axis", 0)),
+    "ScatterElements": lambda call: _scatter(call, call.attribute("axis", 0)),
+    "ScatterND": lambda call: _scatter(call, None),
+    "TopK": _top_k,
+    "NonZero": _direct(selection.NonZero),
+    "NonMaxSuppression": _non_max_suppression,
+}

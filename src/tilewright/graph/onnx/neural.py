@@ -1,0 +1,201 @@
+"""Converters for convolutions, matrix products, pooling, normalization and recurrence."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import UnsupportedError
+from tilewright.graph.layers.arithmetic import Activation, Arithmetic, CastLike
+from tilewright.graph.layers.convolution import SAME_LOWER, Conv, ConvTranspose, MatMul
+from tilewright.graph.layers.indexing import ShapeOf
+from tilewright.graph.layers.normalization import BatchNorm, GroupNorm, LayerNorm, LocalResponseNorm
+from tilewright.graph.layers.pooling import FlatIndices, LpPool, MaxUnpool, Pool
+from tilewright.graph.layers.recurrent import Recurrent
+from tilewright.graph.layers.reduction import Reduce, Softmax
+from tilewright.graph.layers.views import Expand, MatrixTranspose, Transpose
+from tilewright.graph.onnx.arithmetic import scaled
+from tilewright.graph.onnx.call import Call, Converter, Late
+
+_AUTOMATIC_PADS = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same"}
+_USUAL_ACTIVATIONS = {
+    "rnn": ["Tanh"],
+    "gru": ["Sigmoid", "Tanh"],
+    "lstm": ["Sigmoid", "Tanh", "Tanh"],
+}
+
+
+def _pairs(pads: Sequence[int]) -> list[tuple[int, int]]:
+    """ONNX lists all the starts, then all the ends."""
+    return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
+
+
+def _window(call: Call) -> dict[str, Any]:
+    automatic = call.word("auto_pad", {**_AUTOMATIC_PADS, "SAME_LOWER": SAME_LOWER})
+    pads = call.attribute("pads", [])
+    explicit = _pairs(pads) if any(pads) else 0
+    strides, dilations = call.attribute("strides", []), call.attribute("dilations", [])
+    return {
+        "stride": 1 if set(strides) <= {1} else strides,
+        "dilation": 1 if set(dilations) <= {1} else dilations,
+        "padding": explicit if automatic is None else automatic,
+    }
+
+
+def _conv(call: Call) -> Any:
+    call.ignore("kernel_shape")
+    return call.emit(Conv, *call.given, groups=call.attribute("group", 1), **_window(call))
+
+
+def _conv_transpose(call: Call) -> Any:
+    call.ignore("kernel_shape")
+    fields = _window(call) | {"output_padding": call.attribute("output_padding", 0)}
+    if size := call.attribute("output_shape", None):
+        fields |= {"output_size": size}
+        fields["padding"] = "same" if fields["padding"] == "same" else SAME_LOWER
+    return call.emit(ConvTranspose, *call.given, groups=call.attribute("group", 1), **fields)
+
+
+def _gemm(call: Call) -> Any:
+    a = call.emit(MatrixTranspose, call[0]) if call.flag("transA") else call[0]
+    b = call.emit(MatrixTranspose, call[1]) if call.flag("transB") else call[1]
+    y = scaled(call, call.emit(MatMul, a, b), call.attribute("alpha", 1))
+    beta, c = call.attribute("beta", 1), call.optional(2)
+    return call.emit(Arithmetic, y, scaled(call, c, beta), kind="add") if c and beta else y
+
+
+def _pooling(call: Call) -> dict[str, Any]:
+    is_explicit = "auto_pad" not in call.unread or call.unread["auto_pad"].s in (b"", b"NOTSET")
+    ceil = call.flag("ceil_mode") and is_explicit
+    return {"size": call.attribute("kernel_shape"), "ceil": ceil, **_window(call)}
+
+
+def _max_pool(call: Call) -> Any:
+    fields = {"kind": "max", "convention": "onnx", **_pooling(call)}
+    column_major = call.flag("storage_order")
+    if call.results == 1:
+        return call.emit(Pool, call[0], **fields)
+    y, indices = call.emit(Pool, call[0], results=2, return_indices=True, **fields)
+    return y, call.emit(FlatIndices, indices, call[0], column_major=column_major)
+
+
+def _average_pool(call: Call) -> Any:
+    divisor = "padded" if call.flag("count_include_pad") else None
+    return call.emit(Pool, call[0], kind="average", divisor=divisor, **_pooling(call))
+
+
+def _max_unpool(call: Call) -> Any:
+    size, stride = call.attribute("kernel_shape"), call.attribute("strides", 1)
+    fields = {"size": size, "stride": stride, "padding": _pairs(call.attribute("pads", []))}
+    return call.emit(MaxUnpool, call[0], call[1], shape=call.late(2), **fields)
+
+
+def _batch_norm(call: Call) -> Any:
+    call.require("spatial", 1)
+    epsilon, momentum = call.attribute("epsilon", 1e-5), call.attribute("momentum", 0.9)
+    x, scale, shift, *running = (call[position] for position in range(5))
+    if not call.flag("training_mode"):
+        if call.results > 1:
+            raise UnsupportedError("the training outputs of opsets before 14")
+        return call.emit(BatchNorm, x, scale, shift, *running, epsilon=epsilon)
+    y, *current = call.emit(BatchNorm, x, scale, shift, results=3, epsilon=epsilon)
+    return y, *(
+        call.emit(Activation, scaled(call, old, momentum), new, kind="add", numbers=(1 - momentum,))
+        for old, new in zip(running, current, strict=True)
+    )
+
+
+def _group_norm(call: Call, groups: int | None) -> Any:
+    call.ignore("stash_type")
+    return call.emit(GroupNorm, *call.given, groups=groups, epsilon=call.attribute("epsilon", 1e-5))
+
+
+def _layer_norm(call: Call) -> Any:
+    call.ignore("stash_type")
+    fields = {"axis": call.attribute("axis", -1), "epsilon": call.attribute("epsilon", 1e-5)}
+    return call.emit(LayerNorm, *call.given, results=call.results, **fields)
+
+
+def _local_response_norm(call: Call) -> Any:
+    given = {
+        name: call.attribute(name) for name in ("alpha", "beta", "bias") if name in call.unread
+    }
+    return call.emit(LocalResponseNorm, call[0], size=call.attribute("size"), **given)
+
+
+def _lp_normalization(call: Call) -> Any:
+    kind, axis = {1: "l1", 2: "l2"}[call.attribute("p", 2)], call.attribute("axis", -1)
+    norm = call.emit(Reduce, call[0], kind=kind, axis=axis, keepdims=True)
+    is_zero = call.emit(Arithmetic, norm, kind="logical_not")
+    divisor = call.emit(Arithmetic, norm, is_zero, kind="add")  # so that zeros stay zeros
+    return call.emit(Arithmetic, call[0], divisor, kind="divide")
+
+
+def _softmax(log: bool, call: Call) -> Any:
+    is_old = call.opset < 13
+    axis = call.attribute("axis", 1 if is_old else -1)
+    return call.emit(Softmax, call[0], axis=axis, log=log, trailing=is_old)
+
+
+def _dropout(call: Call) -> Any:
+    call.ignore("ratio", "seed")
+    ratio, training = (call.optional(position) for position in (1, 2))
+    if training and call.graph.scalar(training) != 0 and call.graph.scalar(ratio or "") != 0:
+        raise UnsupportedError("a training mode that may be on")
+    kept = call.constant(np.True_)
+    kept = kept if call.opset >= 10 else call.emit(CastLike, kept, call[0])
+    return call[0], call.emit(Expand, kept, shape=Late(call.emit(ShapeOf, call[0])))
+
+
+def _recurrent(cell: str, call: Call) -> Any:
+    call.ignore("hidden_size")
+    call.require("activations", _USUAL_ACTIVATIONS[cell], _USUAL_ACTIVATIONS[cell] * 2)
+    call.require("input_forget", 0)
+    if call.optional(7):
+        raise UnsupportedError("peepholes")
+    is_batch_first = call.flag("layout")
+
+    def arranged(tensor: str, *axes: int) -> Any:
+        return call.emit(Transpose, tensor, axes=axes) if is_batch_first else tensor
+
+    zero = call.emit(CastLike, call.constant(np.zeros((1, 1, 1), np.float32)), call[1])
+    biases = call.optional(3) or call.emit(CastLike, call.constant(np.float32(0)), call[1])
+    lengths = call.optional(4) or call.constant(np.int64(np.iinfo(np.int64).max))
+    states = (arranged(call.optional(position) or zero, 1, 0, 2) for position in (5, 6))
+    sequence, *last = call.emit(
+        Recurrent,
+        *(arranged(call[0], 1, 0, 2), call[1], call[2], biases, lengths, *states),
+        results=3,
+        cell=cell,
+        direction=call.attribute("direction", "forward"),
+        linear_before_reset=call.flag("linear_before_reset"),
+    )
+    return arranged(sequence, 2, 0, 1, 3), *(arranged(state, 1, 0, 2) for state in last)
+
+
+OPERATORS: Mapping[str, Converter] = {
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "Gemm": _gemm,
+    "MatMul": lambda call: call.emit(MatMul, call[0], call[1]),
+    "MaxPool": _max_pool,
+    "AveragePool": _average_pool,
+    "LpPool": lambda call: call.emit(LpPool, call[0], p=call.attribute("p", 2), **_pooling(call)),
+    "GlobalMaxPool": lambda call: call.emit(Pool, call[0], kind="max", convention="onnx"),
+    "GlobalAveragePool": lambda call: call.emit(Pool, call[0], kind="average"),
+    "GlobalLpPool": lambda call: call.emit(LpPool, call[0], p=call.attribute("p", 2)),
+    "MaxUnpool": _max_unpool,
+    "BatchNormalization": _batch_norm,
+    "InstanceNormalization": lambda call: _group_norm(call, None),
+    "GroupNormalization": lambda call: _group_norm(call, call.attribute("num_groups")),
+    "LayerNormalization": _layer_norm,
+    "LRN": _local_response_norm,
+    "LpNormalization": _lp_normalization,
+    "Softmax": partial(_softmax, False),
+    "LogSoftmax": partial(_softmax, True),
+    "Dropout": _dropout,
+    **{cell.upper(): partial(_recurrent, cell) for cell in _USUAL_ACTIVATIONS},
+}

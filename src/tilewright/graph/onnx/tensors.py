@@ -1,0 +1,88 @@
+"""Arrays from ONNX's tensors, wherever their data is kept."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+
+from tilewright.errors import FormatError, UnsupportedError
+from tilewright.graph.limits import require_memory
+from tilewright.operations.intake import Array
+from tilewright.operations.specs import Shape, as_shape
+
+_INTEGERS = (f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64))
+_TYPES = ("FLOAT", "DOUBLE", "FLOAT16", "BOOL", *_INTEGERS)
+
+
+def element_type(code: int) -> np.dtype[Any]:
+    name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
+    if name not in _TYPES:
+        raise UnsupportedError(f"type {name}")
+    return helper.tensor_dtype_to_np_dtype(code)
+
+
+class TensorReader:
+    """`model_path` is None for a model in memory, which can have no external data."""
+
+    def __init__(self, model_path: Path | None) -> None:
+        self._model_path = model_path
+        self._total_bytes = 0
+
+    def read(self, tensor: TensorProto) -> Array:
+        dtype, shape = element_type(tensor.data_type), self._shape(tensor.name, tensor.dims)
+        self._count(tensor.name, shape, dtype)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return self._read_external(tensor, shape, dtype)
+        try:
+            return numpy_helper.to_array(tensor)
+        except ValueError as error:
+            raise FormatError(
+                f"the data of tensor {tensor.name!r} does not fit its shape {shape}: {error}"
+            ) from None
+
+    def read_sparse(self, tensor: SparseTensorProto) -> Array:
+        values, indices = self.read(tensor.values), self.read(tensor.indices)
+        shape = self._shape(tensor.values.name, tensor.dims)
+        self._count(tensor.values.name, shape, values.dtype)
+        array = np.zeros(shape, values.dtype)
+        flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
+        np.put(array, flat, values)
+        return array
+
+    @staticmethod
+    def _shape(name: str, sizes: Any) -> Shape:
+        return as_shape(f"the shape of tensor {name!r}", list(sizes))
+
+    def _count(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self._total_bytes += math.prod(shape) * dtype.itemsize
+        require_memory(f"with tensor {name!r} of shape {shape}, the model", self._total_bytes)
+
+    def _read_external(self, tensor: TensorProto, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        path, size = self._locate(entries.get("location", "")), math.prod(shape) * dtype.itemsize
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+        available = path.stat().st_size
+        if length != size or not 0 <= offset <= available - size:
+            raise FormatError(
+                f"tensor {tensor.name!r} of shape {shape} needs {size:,} bytes, but is given "
+                f"{length:,} from offset {offset:,} of {path.name!r}, which has {available:,}"
+            )
+        stored = np.fromfile(path, dtype.newbyteorder("<"), math.prod(shape), offset=offset)
+        return stored.astype(dtype, copy=False).reshape(shape)
+
+    def _locate(self, location: str) -> Path:
+        if self._model_path is None:
+            raise FormatError(f"its weights are in the file {location!r}, so load it by its path")
+        # Download caches link the model and its data to files that lie together elsewhere.
+        folders = (self._model_path.parent.resolve(), self._model_path.resolve().parent)
+        path = Path(os.path.realpath(self._model_path.parent / location))
+        if Path(location).is_absolute() or not any(map(path.is_relative_to, folders)):
+            raise FormatError(f"its external data {location!r} lies outside the model's folder")
+        if not path.is_file():
+            raise FormatError(f"its external data {location!r} is missing, or is not a file")
+        return path

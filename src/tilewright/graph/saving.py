@@ -1,0 +1,146 @@
+"""The file that `Model.save` writes. It says what to compute, and holds no plan and no code.
+
+    magic | version, JSON length, data length, CRC-32 of all that follows | JSON | arrays
+
+The numbers and the arrays are little-endian, and the arrays lie one after another in C order.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tilewright.engines.saving import decode, encode
+from tilewright.errors import ArgumentError, FormatError
+from tilewright.graph.layers.base import Layer
+from tilewright.graph.limits import MOST_LAYERS, require_memory
+from tilewright.graph.structure import Graph, Node, compact
+from tilewright.operations.intake import Array
+from tilewright.operations.specs import TensorSpec
+
+MAGIC = b"\x89TWM\r\n\x1a\n"
+VERSION = 1
+_HEADER = struct.Struct("<8sIQQI")
+_LONGEST_JSON = 64 << 20
+
+
+def write(graph: Graph, path: Path) -> None:
+    text = json.dumps(_described(graph)).encode()
+    if len(text) > _LONGEST_JSON or len(graph.nodes) > MOST_LAYERS:
+        raise ArgumentError(f"save: a graph of {len(graph.nodes):,} layers is too large to load")
+    checksum, size = zlib.crc32(text), 0
+    with _replacing(path) as file:
+        file.write(bytes(_HEADER.size) + text)
+        for array in map(compact, graph.constants.values()):
+            data = _bytes_of(np.ascontiguousarray(array, array.dtype.newbyteorder("<")))
+            checksum, size = zlib.crc32(data, checksum), size + file.write(data)
+        file.seek(0)
+        file.write(_HEADER.pack(MAGIC, VERSION, len(text), size, checksum))
+
+
+def read(file: BinaryIO, length: int) -> Graph:
+    """`length` is that of the whole file."""
+    if length < _HEADER.size:
+        raise FormatError(f"it is truncated: it has only {length} bytes")
+    _, version, text_size, data_size, expected = _HEADER.unpack(file.read(_HEADER.size))
+    if not 1 <= version <= VERSION:
+        raise FormatError(
+            f"it has format version {version}, but this release of Tilewright reads 1 to "
+            f"{VERSION}. A later version needs an upgrade."
+        )
+    if (promised := _HEADER.size + text_size + data_size) != length or text_size > _LONGEST_JSON:
+        raise FormatError(f"it is truncated or damaged: it has {length:,} of {promised:,} bytes")
+    require_memory("the model", data_size)
+    try:
+        description = json.loads(text := file.read(text_size))
+    except (ValueError, RecursionError):
+        raise FormatError("it is damaged: the list of its layers cannot be read") from None
+    specs = [TensorSpec(entry["stored"], entry["dtype"]) for entry in description["constants"]]
+    if sum(spec.nbytes for spec in specs) != data_size or len(description["nodes"]) > MOST_LAYERS:
+        raise FormatError("it is damaged: its arrays and layers are not of the sizes that it has")
+    checksum, arrays = zlib.crc32(text), []
+    for spec in specs:
+        data = file.read(spec.nbytes)
+        checksum, stored = zlib.crc32(data, checksum), spec.dtype.newbyteorder("<")
+        arrays.append(
+            np.frombuffer(data, stored).astype(spec.dtype, copy=False).reshape(spec.shape)
+        )
+    if checksum != expected:
+        raise FormatError("it is damaged: its checksum does not match")
+    return _built(description, arrays)
+
+
+def _described(graph: Graph) -> dict[str, Any]:
+    return {
+        "inputs": [
+            {"name": name, "shape": given.shape, "dtype": given.dtype.name}
+            for name, given in graph.inputs.items()
+        ],
+        "constants": [
+            {"name": name, "shape": a.shape, "stored": compact(a).shape, "dtype": a.dtype.name}
+            for name, a in graph.constants.items()
+        ],
+        "nodes": [
+            {
+                "name": node.name,
+                "layer": type(node.layer).__name__,
+                "fields": {name: encode(value) for name, value in vars(node.layer).items()},
+                "inputs": node.inputs,
+                "outputs": node.outputs,
+                "late": dict(node.late),
+            }
+            for node in graph.nodes
+        ],
+        "outputs": graph.outputs,
+    }
+
+
+def _built(description: Mapping[str, Any], arrays: list[Array]) -> Graph:
+    graph = Graph()
+    graph.reserve(name for entry in description["nodes"] for name in entry["outputs"])
+    for entry in description["inputs"]:
+        graph.input(entry["name"], entry["shape"], entry["dtype"])
+    for entry, array in zip(description["constants"], arrays, strict=True):
+        graph.adopt(entry["name"], np.broadcast_to(array, entry["shape"]))
+    for entry in description["nodes"]:
+        if entry["layer"] not in Layer.classes:
+            raise FormatError(f"it has a layer {entry['layer']!r}, perhaps of a newer version")
+        fields = {name: decode(value) for name, value in entry["fields"].items()}
+        layer = Layer.classes[entry["layer"]](**fields)
+        tensors = tuple(entry["inputs"]), tuple(entry["outputs"])
+        graph.append(Node(str(entry["name"]), layer, *tensors, dict(entry["late"])))
+    for name, tensor in description["outputs"].items():
+        graph.output(tensor, name)
+    return graph
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the path's place once it is whole. After an error nothing has changed."""
+    path = Path(os.path.realpath(path))
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+        raise ArgumentError(f"save: {str(path)!r} is not a file in a folder that exists")
+    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                draft.chmod(path.stat().st_mode)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
