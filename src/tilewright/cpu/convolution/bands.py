@@ -28,7 +28,7 @@ class Part(NamedTuple):
 class Bands(NamedTuple):
     """One axis, as tables."""
 
-    count: Int
+    number: Int
     bands: Pointer
     taps: Pointer
     up: Int
@@ -57,8 +57,8 @@ class Bands(NamedTuple):
 
     @contextmanager
     def parts(self, k: Kernel, start: Int, extent: Int) -> Iterator[Part]:
-        with k.loop(self.count) as number:
-            band = self.bands + number * _BAND_WORDS
+        with k.loop(self.number) as i:
+            band = self.bands + i * _BAND_WORDS
             first, stop = maximum(band[0] - start, 0), minimum(band[1] - start, extent)
             with k.when(first < stop):
                 yield Part(first, stop, band[2], (band[3], band[4]))

@@ -247,6 +247,8 @@ class _Direct(NamedTuple):
                         else self._between_chunks(k, tile, pixel, first, is_last)
                     ):
                         offsets = [entries[2 * r + 1] for r in range(rows)]
+                        for r, c, _ in tile if knob("_pt", 0) else ():
+                            (outlet.base + offsets[r] + int(knob("_pt", 0)) * rows * outlet.strides[X] + c).prefetch(level=int(knob("_pl", 1)))
                         outlet.store(
                             [(offsets[r], c, v, min(lanes, count - c)) for r, c, v in tile]
                         )
@@ -290,5 +292,7 @@ class _Direct(NamedTuple):
             rows = [source + offset for source in sources]
             with k.loop(depth) as i:
                 tile.add(rows, i * channel_stride, weights + i * width)
+                if knob("_ps", 0):
+                    (rows[0] + (i * len(rows) + self.inputs * len(rows) * int(knob("_ps", 0)))).prefetch(level=int(knob("_pl", 1)))
                 if self.prefetches:
                     (weights + ahead + i * tile.lanes).prefetch(level=2)

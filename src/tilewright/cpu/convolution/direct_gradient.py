@@ -93,12 +93,7 @@ class _Schedule:
         p = self.problem
         is_unpadded = all(axis.products == axis.targets * axis.window for axis in p.axes)
         has_whole_blocks = p.inputs % inputs == 0 or prod(p.window) == 1
-        if (
-            is_unpadded
-            and has_whole_blocks
-            and p.has_adjacent_channels(p.source)
-            and knob("xin", 1)
-        ):
+        if is_unpadded and has_whole_blocks and p.has_adjacent_channels(p.source):
             return Whole(p, p.source, p.axes)
         return Patch(p, p.source, p.axes, self.grid.steps, inputs)
 
@@ -204,7 +199,7 @@ class _DirectGradient(NamedTuple):
                             x + self.row_offsets[minimum(row + r, used - 1)] for r in range(rows)
                         ]
                         with k.loop(0, stop, _PIXEL_WORDS) as pixel:
-                            for line in range(self.fetches * int(knob("_gp", 1))):
+                            for line in range(self.fetches):
                                 (ahead + ahead_offsets[pixel] + line * tile.lanes).prefetch(level=2)
                             tile.add(sources, self.pixels[pixel], dy + self.pixels[pixel + 1])
                         tile.absorb(panel + row * width, width)

@@ -65,6 +65,8 @@ class _Schedule:
         p, axis = self.problem, self.problem.axes[X]
         is_roomy = p.machine.target.registers >= 32 and axis.up * axis.window * p.inputs <= 12
         options = (7, 8) if axis.up == 1 or is_roomy else (8 // axis.up,)
+        if p.inputs > 1 and axis.down > 1:  # every column stays in a register for each input
+            return 4
         return 4 if axis.cells < options[0] > 4 else min(options, key=lambda n: axis.cells % n)
 
     @cached_property
@@ -96,9 +98,10 @@ class _Schedule:
         return cycles
 
     def _partition(self, tasks: int) -> tuple[Grid, Grid]:
-        """Boxes, and blocks of channels. Staging takes one vector of channels at a time."""
+        """Boxes, and blocks of channels. A block is narrow, so that its rows stay in L1."""
         p = self.problem
-        step = p.lanes if self.is_staged else self.channels
+        widths = [n * p.lanes for n in ((1,) if self.is_staged else (4, 3, 2, 1))]
+        step = next((n for n in widths if self.channels % n == 0), min(widths[0], self.channels))
         cell_bytes = step * p.dtype.itemsize * (prod(a.down for a in p.axes) + p.phases)
         volume = min(
             p.machine.caches.l2 * knob("nbox", 0.25) / cell_bytes,
@@ -114,8 +117,8 @@ class _Schedule:
             return Whole(p, name, axes)
         return Patch(p, name, axes, grid.steps, p.lanes, dense=True)
 
-    def _in_one_block(self, blocks: Grid) -> int | None:
-        return Fixed(self.channels) if blocks.boxes == 1 else None
+    def _block_channels(self, blocks: Grid) -> int | None:
+        return Fixed(blocks.steps[0]) if self.channels % blocks.steps[0] == 0 else None
 
     def build(self) -> Program:
         p = self.problem
@@ -130,7 +133,7 @@ class _Schedule:
             )
         rows = Rows.of(program, p, self._layout(p.source, list(p.axes), grid), self.cells, pitch)
         sink = plan_sink(program, p, grid.steps, blocks.steps[0])
-        kernel = _Narrow(rows, sink, packed, Fixed(pitch), self._in_one_block(blocks))
+        kernel = _Narrow(rows, sink, packed, Fixed(pitch), self._block_channels(blocks))
         program.step(_emit, grid.boxes * blocks.boxes, kernel, grid, blocks)
         return program
 
@@ -143,7 +146,7 @@ class _Schedule:
             Rows.of(program, p, self._layout(p.source, list(p.axes), grid), self.cells, pitch),
             self._layout(p.target, target_axes(p), grid).source(program),
             Fixed(pitch),
-            self._in_one_block(blocks),
+            self._block_channels(blocks),
         )
         splits = choose_splits(p, grid.boxes, self.cycles, p.weight_count / 2)
         size = prod(p.window) * p.inputs * pitch
@@ -204,14 +207,15 @@ class _Narrow(NamedTuple):
     sink: Sink
     weights: Pointer
     pitch: int
-    channels: int | None  # if a task takes them all
+    channels: int | None  # of every block, if they are alike
 
 
 def _emit(k: Kernel, task: Value, kernel: _Narrow, grid: Grid, blocks: Grid) -> None:
     rows, sink, shape = kernel.rows, kernel.sink, kernel.rows.shape
-    box, ((first,), (channels,)) = grid.box(task % grid.boxes), blocks.box(task // grid.boxes)
+    box, ((first,), (channels,)) = grid.box(task // blocks.boxes), blocks.box(task % blocks.boxes)
     lanes, zeros = k.lanes(kernel.weights.dtype), k.zeros_in_memory(kernel.weights.dtype)
     cells, outlet = rows.source.open(k, box, first, channels), sink.open(box, first)
+    next_row = sink.ups[Y] * outlet.strides[Y]
     targets = box.scaled(sink.ups, sink.sizes).extent[X]
     for tile in rows.tiles(k, box, kernel.channels or channels, lanes):
         sums = [k.variable(k.zeros(zeros.dtype)) for _ in range(tile.cells * shape.up)]
@@ -233,18 +237,11 @@ def _emit(k: Kernel, task: Value, kernel: _Narrow, grid: Grid, blocks: Grid) -> 
             (n, z * sink.ups[Z] + slab.phase, y * sink.ups[Y] + band.phase, x * shape.up)
         )
         for i, total in enumerate(sums):
-            if knob("_nd", 1):
-                (
-                    outlet.base
-                    + start
-                    + tile.channel
-                    + sink.ups[Y] * outlet.strides[Y]
-                    + i * outlet.strides[X]
-                ).prefetch(level=int(knob("_nd", 1)))
+            (outlet.base + (start + next_row + i * outlet.strides[X] + tile.channel)).prefetch()
             is_certain = i <= len(sums) - shape.up  # a row's last cell may lack its later phases
             with k.when(is_certain or x * shape.up + i < targets):
                 outlet.store(
-                    [(start + i * outlet.strides[X], tile.channel, total.value, tile.count)]
+                    [(start + i * outlet.strides[X], tile.channel, total.value, tile.filled)]
                 )
     sink.close(k, box, first, channels)
 
@@ -266,12 +263,11 @@ class _NarrowGradient(NamedTuple):
         for tile in rows.tiles(k, box, self.channels or channels, lanes):
             start = dy_cells.at(*tile.cell, tile.channel)
             dy = [
-                (start + i * dy_cells.strides[X]).load(lanes, tile.count) for i in range(tile.cells)
+                (start + i * dy_cells.strides[X]).load(lanes, tile.filled)
+                for i in range(tile.cells)
             ]
-            for i in range(tile.cells * bool(knob("_nd", 1))):
-                (start + dy_cells.strides[Y] + i * dy_cells.strides[X]).prefetch(
-                    level=int(knob("_nd", 1))
-                )
+            for i in range(tile.cells):
+                (start + dy_cells.strides[Y] + i * dy_cells.strides[X]).prefetch()
             for line, offset in rows.lines(k, box, cells, tile):
                 for member in range(shape.group):
                     parts: dict[int, Value] = {}

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from tilewright.cpu.convolution.bands import Bands, Part
 from tilewright.cpu.convolution.boxes import Box
-from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import N, Problem, X, Y, Z
 from tilewright.cpu.convolution.source import InPlace, Patch, Staged, Whole
 from tilewright.cpu.program import Program
@@ -62,7 +61,7 @@ class RowTile(NamedTuple):
     cells: int
     parts: tuple[Part, Part]
     channel: Value
-    count: Int
+    filled: Int  # lanes
 
 
 class Rows(NamedTuple):
@@ -143,11 +142,10 @@ class Rows(NamedTuple):
         (along_z, along_y), (slab, band) = self.bands, tile.parts
         first = cells.at(*tile.cell, tile.channel) + self.origin
         left = (tile.cell[X] + box.start[X]) * self.shape.down
-        if self.shape.safe is not None and knob("_np", 1):
-            for row in range(len(self.ahead)):
-                start = first + self.ahead[row]
+        if self.shape.safe is not None:
+            for ahead in self.ahead:
                 for column in range(tile.cells * self.shape.down):
-                    (start + column * self.shape.pitch).prefetch(level=int(knob("_np", 1)))
+                    (first + ahead + column * self.shape.pitch).prefetch()
         with along_z.each_tap(k, slab.taps) as (dz, wz), along_y.each_tap(k, band.taps) as (dy, wy):
             yield Line(k, self, tile, first + dz + dy, left), wz + wy
 
@@ -165,7 +163,7 @@ class Line(NamedTuple):
         place = self.start + column * shape.pitch
         if shape.may_be_padding(column, self.tile.cells):
             place = place.unless(~(self.left + column).within(self.rows.width), zeros)
-        value = place.load(lanes, self.tile.count)
+        value = place.load(lanes, self.tile.filled)
         if shape.group == 1:
             return value
         return value.shuffle([lane - lane % shape.group + member for lane in range(lanes)])

@@ -249,10 +249,9 @@ class _Winograd(NamedTuple):
                     watch.see(line)
                     start = outlet.offset((cell[N], z + i * dz, y + j * dy, x))
                     for n, value in enumerate(line):
-                        if knob("_pd", 1):
-                            (
-                                outlet.base + start + c + (len(line) + n) * dx * outlet.strides[X]
-                            ).prefetch(level=int(knob("_pd", 1)))
+                        (
+                            outlet.base + (start + c + (len(line) + n) * dx * outlet.strides[X])
+                        ).prefetch()
                         with k.when(n == 0 or x + n * dx < extent[X]):
                             outlet.store([(start + n * dx * outlet.strides[X], c, value, count)])
         watch.report()

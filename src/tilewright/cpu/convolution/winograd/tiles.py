@@ -18,6 +18,7 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import fold
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, ceil_div, fma, minimum
+from tilewright.cpu.convolution.knob import knob
 from tilewright.operations.specs import Shape
 
 
@@ -64,7 +65,7 @@ class Tiling:
             if (points := self.schemes[axis].points) > 1:
                 cycles += prod(shape) / shape[axis] * (0.75 * points + 0.55 * shape[axis] + 1)
             shape[axis] = points
-        return cycles
+        return knob("c_tr", 1.5) * cycles + knob("c_pt", 3) * self.points
 
     @property
     def walk(self) -> Walk:
