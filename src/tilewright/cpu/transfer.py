@@ -61,10 +61,12 @@ def transfer(
     target: View,
     epilogue: Epilogue = Epilogue(),  # noqa: B008
     order: Sequence[int] | None = None,
+    ahead: tuple[Int | None, Int | None] = (None, None),
 ) -> None:
     """target = epilogue(source), visited in the given order or else the target's.
 
     Where the two views' vectors lie along different axes, squares are transposed in registers.
+    `ahead` says how many elements past each access to prefetch, in the source and in the target.
     """
     along, across, dtype = target.fast, source.fast, target.base.dtype
     lanes = k.lanes(dtype)
@@ -74,20 +76,25 @@ def transfer(
             value, lambda view: view.base.load(lanes, count, view.strides[along])
         )
         target.base.store(value, count, target.strides[along])
+        if ahead[1] is not None:
+            (target.base + ahead[1]).prefetch(level=2)
 
     def move(counts: list[Int], source: View, target: View, epilogue: Epilogue) -> None:
         count = counts[along]
+        if ahead[0] is not None:
+            with k.loop(1 if along == across else count) as row:
+                (source.base + ahead[0] + row * source.strides[along]).prefetch(level=2)
         if along == across:
             store(source.base.load(lanes, count, source.strides[along]), count, target, epilogue)
             return
         square = transposed_square(k, source, along, counts)
         with k.loop(counts[across]) as i:
-            row = (*[0] * across, i)
+            place: tuple[Int, ...] = (*[0] * across, i)
             store(
                 (square + i * lanes).load(lanes),
                 count,
-                target.shifted(*row),
-                epilogue.shifted(*row),
+                target.shifted(*place),
+                epilogue.shifted(*place),
             )
 
     def descend(axes: Sequence[int], counts: list[Int], *views: Any) -> None:

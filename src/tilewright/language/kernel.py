@@ -54,6 +54,15 @@ class Kernel:
         """
         return self.module.apart()
 
+    def settle(self, vectors: Sequence[Value]) -> None:
+        """Compute these before any later load. It emits no instruction.
+
+        LLVM's x86 scheduler otherwise gathers a loop's loads at its top, and runs out of registers.
+        """
+        if self.target.is_x86:
+            rules, operands = "v," * len(vectors), ", ".join(value.typed for value in vectors)
+            self.module.do(f'call void asm sideeffect "", "{rules}~{{memory}}"({operands})')
+
     def leave(self, result: Int = 0) -> None:
         """Return from the function."""
         self.module.do(f"ret {self.integer(result).typed}")

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ from tilewright.runtime.plan import Proposal
 _FEW_CHANNELS = 4  # up to here, the loop over them is unrolled
 _MOST_STRIDED_CHANNELS = 16  # beyond this, channels that lie far apart are staged
 _RUN_WORDS = 8
+_TILES_AHEAD = 2  # how far prefetching runs in front
 
 
 def propose(problem: Problem) -> Iterator[Proposal]:
@@ -247,8 +249,9 @@ class _Direct(NamedTuple):
                         else self._between_chunks(k, tile, pixel, first, is_last)
                     ):
                         offsets = [entries[2 * r + 1] for r in range(rows)]
-                        for r, c, _ in tile if knob("_pt", 0) else ():
-                            (outlet.base + offsets[r] + int(knob("_pt", 0)) * rows * outlet.strides[X] + c).prefetch(level=int(knob("_pl", 1)))
+                        later = outlet.base + _TILES_AHEAD * rows * outlet.strides[X]
+                        for offset, c in product(offsets, range(0, count, lanes)):
+                            (later + offset + c).prefetch()
                         outlet.store(
                             [(offsets[r], c, v, min(lanes, count - c)) for r, c, v in tile]
                         )
@@ -292,7 +295,7 @@ class _Direct(NamedTuple):
             rows = [source + offset for source in sources]
             with k.loop(depth) as i:
                 tile.add(rows, i * channel_stride, weights + i * width)
-                if knob("_ps", 0):
-                    (rows[0] + (i * len(rows) + self.inputs * len(rows) * int(knob("_ps", 0)))).prefetch(level=int(knob("_pl", 1)))
+                # The rows of a tile mostly adjoin, so this sweeps the sources of a later one.
+                (rows[0] + (i + _TILES_AHEAD * self.inputs) * len(rows)).prefetch()
                 if self.prefetches:
                     (weights + ahead + i * tile.lanes).prefetch(level=2)

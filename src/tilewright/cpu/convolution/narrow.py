@@ -65,7 +65,7 @@ class _Schedule:
         p, axis = self.problem, self.problem.axes[X]
         is_roomy = p.machine.target.registers >= 32 and axis.up * axis.window * p.inputs <= 12
         options = (7, 8) if axis.up == 1 or is_roomy else (8 // axis.up,)
-        if p.inputs > 1 and axis.down > 1:  # every column stays in a register for each input
+        if p.inputs > 1 and axis.down > 1:  # few cells, as each input loads every column again
             return 4
         return 4 if axis.cells < options[0] > 4 else min(options, key=lambda n: axis.cells % n)
 
@@ -230,6 +230,8 @@ def _emit(k: Kernel, task: Value, kernel: _Narrow, grid: Grid, blocks: Grid) -> 
                     x = line.read(column, member, zeros)
                     for target, j in uses:
                         sums[target].value = fma(x, w[j], sums[target].value)
+                    if shape.group > 1:
+                        k.settle([sums[target].value for target, _ in uses])
 
         n, z, y, x = tile.cell
         slab, band = tile.parts

@@ -20,7 +20,13 @@ from tilewright.cpu.convolution.boxes import Grid, cut, even_step, round_up
 from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import CHANNELS_FIRST, CHANNELS_LAST, C, N, Problem, X, Y, Z
 from tilewright.cpu.convolution.sink import operands_in_place, target_and_epilogue
-from tilewright.cpu.convolution.source import Patch, Staged, halo_depths, tap_offsets
+from tilewright.cpu.convolution.source import (
+    Patch,
+    Staged,
+    halo_depths,
+    prefetch_distance,
+    tap_offsets,
+)
 from tilewright.cpu.convolution.tile import Tile
 from tilewright.cpu.epilogue import Epilogue
 from tilewright.cpu.program import Program
@@ -30,6 +36,7 @@ from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, ceil_div, minimum
+from tilewright.operations.intake import Array
 from tilewright.runtime.plan import Declined, Proposal
 
 _MOST_ROWS = 6
@@ -109,7 +116,7 @@ class _Schedule:
         outputs = p.outputs if groups > 1 else even_step(p.outputs, 8 * rows, rows)
         patch = Patch(p, p.source, p.axes, grid.steps, groups * p.inputs, by_rows=True)
 
-        phases, taps = [], []
+        phases, taps = [], list[Array]()
         for numbers in product(*(range(axis.up) for axis in p.axes[Z:])):
             chosen = [axis.phases[r] for axis, r in zip(p.axes, (0, *numbers), strict=True)]
             weights = sum(
@@ -145,6 +152,7 @@ class _Schedule:
             epilogue=epilogue.with_operands(lambda view: view.fixing(target.fast)),
             ups=(*(axis.up for axis in p.axes[:X]), Fixed(p.axes[X].up)),
             sizes=tuple(axis.targets for axis in p.axes),
+            ahead=prefetch_distance(p, p.target),
         )
         blocks = Grid((p.groups,), (groups,))
         program.step(_emit, grid.boxes * blocks.boxes, kernel, grid, blocks)
@@ -172,6 +180,7 @@ class _Planar(NamedTuple):
     epilogue: Epilogue
     ups: tuple[Int, ...]
     sizes: tuple[Int, ...]
+    ahead: Int
 
     def compute(
         self,
@@ -232,4 +241,11 @@ def _emit(k: Kernel, task: Value, kernel: _Planar, grid: Grid, blocks: Grid) -> 
             return by_cells.shifted(*box.start, first * kernel.outputs + output)
 
         epilogue = kernel.epilogue.with_operands(to_phase)
-        transfer(k, (*extent, groups * outputs), kernel.buffer, to_phase(kernel.target), epilogue)
+        transfer(
+            k,
+            (*extent, groups * outputs),
+            kernel.buffer,
+            to_phase(kernel.target),
+            epilogue,
+            ahead=(None, kernel.ahead if knob("_ta", 1) else None),
+        )

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.cpu.convolution.boxes import Box
+from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import CHANNELS_LAST, C, Problem
+from tilewright.cpu.convolution.source import prefetch_distance
 from tilewright.cpu.epilogue import Epilogue, Stage, plan_epilogue
 from tilewright.cpu.program import Program
 from tilewright.cpu.transfer import transfer
@@ -54,6 +56,7 @@ class Sink(NamedTuple):
     buffer: View | None
     ups: tuple[Int, ...]
     sizes: tuple[Int, ...]
+    ahead: Int = 0
 
     def open(self, box: Box, channel: Int) -> Outlet:
         if self.buffer is not None:
@@ -65,8 +68,9 @@ class Sink(NamedTuple):
     def close(self, k: Kernel, box: Box, channel: Int, channels: Int) -> None:
         if self.buffer is not None:
             start, extent = box.scaled(self.ups, self.sizes)
-            target, epilogue = (x.shifted(*start, channel) for x in (self.target, self.epilogue))
-            transfer(k, (*extent, channels), self.buffer, target, epilogue)
+            origin, ahead = (*start, channel), (None, self.ahead if knob("_ta", 1) else None)
+            target, epilogue = self.target.shifted(*origin), self.epilogue.shifted(*origin)
+            transfer(k, (*extent, channels), self.buffer, target, epilogue, ahead=ahead)
 
 
 def is_buffered(problem: Problem) -> bool:
@@ -94,7 +98,14 @@ def plan_sink(program: Program, problem: Problem, steps: Shape, channels: int) -
     ]
     strides = dense_strides(shape, CHANNELS_LAST)
     buffer = View.of(program.local(problem.dtype, strides[0] * shape[0]), strides, CHANNELS_LAST)
-    return Sink(target, epilogue.with_operands(lambda v: v.fixing(target.fast)), buffer, ups, sizes)
+    return Sink(
+        target,
+        epilogue.with_operands(lambda v: v.fixing(target.fast)),
+        buffer,
+        ups,
+        sizes,
+        prefetch_distance(problem, problem.target),
+    )
 
 
 def target_and_epilogue(program: Program, problem: Problem) -> tuple[View, Epilogue]:

@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.cpu.convolution.axes import Axis, Phase
 from tilewright.cpu.convolution.boxes import Box, round_up
+from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import CHANNELS_FIRST, CHANNELS_LAST, C, N, Problem, X, Y, Z
 from tilewright.cpu.program import Program
 from tilewright.cpu.transfer import clear, transfer
@@ -89,7 +90,9 @@ class Patch:
         lengths = list(map(Strands.length, self.strands, self.steps))
         runs = [len(strands.starts) for strands in self.strands[Z:]]
         if self.by_rows:
-            return dense_strides([*lengths, self.channels, *runs], (N, C, 5, 6, 7, Z, Y, X))
+            _, *space, _, a, b, c = dense_strides([*lengths, 1, *runs], (N, C, 5, 6, 7, Z, Y, X))
+            plane = spread_pitch(prod(lengths[Z:]) * prod(runs), self.problem.dtype)
+            return plane * self.channels, *space, plane, a, b, c
         return dense_strides([*lengths, self._pixel_pitch, *runs], (N, 5, 6, 7, Z, Y, X, C))
 
     @property
@@ -143,6 +146,7 @@ class Patch:
             size=size,
             axes=axes,
             cells=View(base, self.cell_strides).fixing(X if self.by_rows else C),
+            ahead=prefetch_distance(problem, self.name),
             joins_rows=not self.by_rows
             and strides[C] == 1
             and stepped[X] == self.channels == self._strides[X],
@@ -168,6 +172,17 @@ class Whole:
 
     def source(self, program: Program) -> InPlace:
         return InPlace(View(program.array(self.name), self.cell_strides).fixing(C))
+
+
+def prefetch_distance(problem: Problem, name: str) -> int:
+    """For a sweep over a box, whose short runs the processor cannot foresee: a vector's worth of
+    channels where each has a plane, else a row or some pixels."""
+    strides = problem.strides[name]
+    if problem.order(name) == CHANNELS_FIRST:
+        return strides[C] * problem.lanes
+    return max(
+        strides[X] * problem.lanes, strides[Y] if problem.axes[Y].sources > 1 else 0, key=abs
+    )
 
 
 def spread_pitch(elements: int, dtype: DType) -> int:
@@ -217,6 +232,7 @@ class Staged(NamedTuple):
     size: Int
     axes: tuple[_StagedAxis, ...]
     cells: View
+    ahead: Int
     joins_rows: bool  # a row's pixels adjoin in both, so few channels still fill the vectors
 
     def open(self, k: Kernel, box: Box, channel: Int, channels: Int) -> View:
@@ -229,7 +245,14 @@ class Staged(NamedTuple):
             target = self.patch.moved(dot([0, *runs], self.run_strides)).shifted(*skipped)
             if self.joins_rows:
                 extent, channels = (*extent[:X], 1), extent[X] * channels
-            transfer(k, (*extent, channels), source, target, order=source.order)
+            transfer(
+                k,
+                (*extent, channels),
+                source,
+                target,
+                order=source.order,
+                ahead=(self.ahead if knob("_sa", 1) else None, None),
+            )
         return self.cells
 
     def _span(self, box: Box, i: int, run: Value) -> tuple[Int, Int, Int]:

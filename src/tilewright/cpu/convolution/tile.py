@@ -31,6 +31,7 @@ class Tile:
             scalar = row[offset].spread(self.lanes)
             for total, vector in zip(sums, vectors, strict=True):
                 total.value = fma(scalar, vector, total.value)
+            self.k.settle([total.value for total in sums])
 
     def __iter__(self) -> Iterator[tuple[int, int, Value]]:
         """Each sum, after its row and its first lane."""

@@ -11,6 +11,7 @@ from operator import add
 from typing import NamedTuple
 
 from tilewright.cpu.convolution.boxes import Box, Grid, cut
+from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import N, Problem, Z
 from tilewright.cpu.convolution.winograd.schemes import Scheme, spacing
 from tilewright.language.arguments import Fixed
@@ -18,7 +19,6 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import fold
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, ceil_div, fma, minimum
-from tilewright.cpu.convolution.knob import knob
 from tilewright.operations.specs import Shape
 
 
