@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,9 +48,10 @@ def host_caches() -> Caches:
 
 def _linux_caches() -> dict[int, int]:
     sizes = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        with suppress(OSError, ValueError):
-            kind, level, size = ((folder / name).read_bytes() for name in ("type", "level", "size"))
+    with suppress(OSError, ValueError):  # the first index that is missing ends the list
+        for index in count():
+            folder = f"/sys/devices/system/cpu/cpu0/cache/index{index}"
+            kind, level, size = (Path(folder, n).read_bytes() for n in ("type", "level", "size"))
             if not kind.startswith(b"Instruction"):
                 sizes[int(level)] = int(size.strip().removesuffix(b"K")) << 10
     return sizes

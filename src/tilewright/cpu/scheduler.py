@@ -92,6 +92,7 @@ _PATIENCE = 20  # times a worker's spin, before a caller naps
 
 
 def trace(k: Kernel) -> None:
+    k.is_hot = False
     with k.function("drain", 2) as (job, thread):
         _drain(k, Pointer.at(job, I64), thread)
     with k.function("serve", 1) as (seat,):

@@ -49,10 +49,16 @@ class Hole(NamedTuple):
     dtype: DType
     is_pointer: bool = False
 
+    def __repr__(self) -> str:  # part of each key of the disk cache; a type's own repr is slow
+        return f"{'*' if self.is_pointer else '?'}{self.dtype.str}"
+
 
 class _Branch(NamedTuple):
     kind: type[tuple[Any, ...]]
     children: tuple[Hashable, ...]
+
+    def __repr__(self) -> str:
+        return f"{self.kind.__module__}.{self.kind.__qualname__}{self.children}"
 
 
 Leaf: TypeAlias = int | float | Address
@@ -61,8 +67,6 @@ _INTEGER, _FLOAT = Hole(I64), Hole(F64)
 
 def split(tree: object, leaves: list[Leaf]) -> Hashable:
     """Append the run-time leaves to `leaves`, and return the skeleton that is left."""
-    if isinstance(tree, np.number):
-        tree = tree.item()
     if type(tree) is int or type(tree) is float:
         leaves.append(tree)
         return _INTEGER if type(tree) is int else _FLOAT
@@ -71,7 +75,7 @@ def split(tree: object, leaves: list[Leaf]) -> Hashable:
     if isinstance(tree, Address):
         leaves.append(tree)
         return Hole(tree.dtype, is_pointer=True)
-    return tree
+    return split(tree.item(), leaves) if isinstance(tree, np.number) else tree
 
 
 def fill(skeleton: Hashable, supply: Callable[[Hole], object]) -> Any:

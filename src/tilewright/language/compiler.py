@@ -35,17 +35,20 @@ class Code:
 
 
 @cache
-def _target_machine(target: Target) -> Any:
-    triple = binding().Target.from_triple(target.triple)
+def _target_machine(target: Target, is_hot: bool) -> Any:
+    llvm = binding()
+    llvm.initialize_all_targets()  # only now, since a cached kernel needs just the native one
+    llvm.initialize_all_asmprinters()
+    triple = llvm.Target.from_triple(target.triple)
     return triple.create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=2 if is_hot else 0, reloc="pic", codemodel="small"
     )
 
 
 def translate(kernel: Kernel, *, assembly: bool = False) -> bytes:
     """An object file, or its assembly. A trace is already scheduled, so it needs no optimiser."""
     with lock:
-        llvm, machine = binding(), _target_machine(kernel.target)
+        llvm, machine = binding(), _target_machine(kernel.target, kernel.is_hot)
         with llvm.create_context() as context:  # types and constants die with their context
             source = f'target triple = "{machine.triple}"\n{kernel.module}'
             with llvm.parse_assembly(source, context) as module:

@@ -23,11 +23,15 @@ _WRITES_PER_TRIM = 64
 
 def _source_digest() -> bytes:
     """Any edit to the package retires its entries. Empty if its source is not in files."""
-    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    digest, tree = hashlib.sha256(), os.walk(Path(__file__).parent.parent)
+    sources = [f"{home}/{name}" for home, _, names in tree for name in names if name[-3:] == ".py"]
     try:
-        return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).digest() if sources else b""
+        for source in sorted(sources):
+            with open(source, "rb", buffering=0) as file:  # noqa: PTH123 - half the time of a Path
+                digest.update(file.read())
     except OSError:
         return b""
+    return digest.digest() if sources else b""
 
 
 _SOURCE = _source_digest()  # taken on import: the files may be upgraded under a running process

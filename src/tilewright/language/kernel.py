@@ -36,6 +36,7 @@ class Kernel:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.module = Module()
+        self.is_hot = True  # code that is not compiles several times faster, and runs slower
 
     @contextmanager
     def function(self, name: str, parameters: int) -> Iterator[list[Value]]:

@@ -73,5 +73,6 @@ def host_targets() -> tuple[Target, ...]:
         raise UnsupportedError(f"there are no kernels for this processor ({triple})")
 
     if features:
-        targets[0] = replace(targets[0], cpu=cpu, features=features.flatten())
+        listed = ",".join(("+" if has else "-") + name for name, has in sorted(features.items()))
+        targets[0] = replace(targets[0], cpu=cpu, features=listed)
     return tuple(replace(target, triple=triple) for target in targets)

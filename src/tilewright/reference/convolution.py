@@ -78,18 +78,20 @@ def _taps(geometry: Geometry) -> Iterator[tuple[Any, Any, Any]]:
     axes = [list(_along(slide, geometry.padding_mode)) for slide in geometry.slides]
     for combination in product(*axes):
         tap, reads, writes = zip(*combination, strict=True)
-        yield (..., *tap), (..., *np.ix_(*reads)), (..., *np.ix_(*writes))
+        reads = reads if geometry.padding_mode == "zeros" else np.ix_(*reads)
+        yield (..., *tap), (..., *reads), (..., *writes)
 
 
-def _along(slide: Slide, mode: str) -> Iterator[tuple[int, Array, Array]]:
+def _along(slide: Slide, mode: str) -> Iterator[tuple[int, Any, slice]]:
     outputs = np.arange(slide.outputs)
     for tap in range(slide.taps):
         positions = outputs * slide.stride + tap * slide.dilation - slide.before
-        if mode == "zeros":
-            inside = (positions >= 0) & (positions < slide.size)
-            yield tap, positions[inside], outputs[inside]
-        else:
-            yield tap, source_positions(positions, slide.size, mode), outputs
+        if mode != "zeros":
+            yield tap, source_positions(positions, slide.size, mode), slice(None)
+        elif (inside := outputs[(positions >= 0) & (positions < slide.size)]).size:
+            first, last = inside[[0, -1]]
+            reads = slice(positions[first], positions[last] + 1, slide.stride)
+            yield tap, reads, slice(first, last + 1)
 
 
 def _finish(operation: Convolution, result: Array, inputs: Mapping[str, Array]) -> list[Array]:
