@@ -78,10 +78,11 @@ def test_an_idle_pool_uses_no_processor_time():
     assert float(process.stdout) < 0.01
 
 
-# Keeps one thread in kernels, and one in the compiler, for as long as the process lives.
+# Keeps a thread in kernels, one in the compiler and one in the planner, until the process ends.
 BUSY = """
-import itertools, os, signal, threading, time
+import os, signal, threading, time
 import numpy as np
+import tilewright as tw
 from tests.support.kernels import run_kernel
 from tests.support.workload import CPU, work, work_until_shared
 
@@ -90,11 +91,14 @@ def compile_one():
     run_kernel(CPU, lambda k, task, pointer: pointer.store(pointer[0] + 1), [array])
     assert array[0] == 1
 
+def plan_one():
+    assert tw.plan(tw.Conv(np.ones((1, 8, 9, 9)), np.ones((8, 8, 3, 3)))).scratch_bytes
+
 def repeat(action):
     while True:
         action()
 
-for action in (work, compile_one):
+for action in (work, compile_one, plan_one):
     threading.Thread(target=repeat, args=[action], daemon=True).start()
 """
 
@@ -106,6 +110,7 @@ for turn in range(10):  # the first comes while the other threads are still star
     if (child := os.fork()) == 0:
         signal.alarm(60)
         compile_one()
+        plan_one()
         os._exit(0 if work_until_shared() else 1)
     assert os.waitpid(child, 0)[1] == 0
 """

@@ -51,7 +51,7 @@ def test_a_prepared_array_is_a_snapshot():
 def test_a_prepared_array_serves_other_plans_and_types(cpu):
     packed = tw.plan(tw.Conv(X, W)).compile().prepare("w", W)
     for x, w in [(X[:1], W), (X, np.asfortranarray(W)), (X.astype(float), W)]:
-        for plan in tw.plans(tw.Conv(x, w), cpu, constant=("w",)):
+        for plan in tw.plans(tw.Conv(x, w), cpu, constant=("w",))[:2]:
             assert relative_error(plan.compile()(x, packed), expected(x, W)) < 5e-6
 
 

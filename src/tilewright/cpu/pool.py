@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import threading
 import timeit
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, PYFUNCTYPE, c_char_p, c_int, c_int64, c_size_t, c_ulong, c_void_p
@@ -17,6 +16,7 @@ from tilewright.cpu import scheduler
 from tilewright.cpu.cores import MOST_THREADS, allowed_cores, default_threads
 from tilewright.cpu.scheduler import RECORD_BYTES, RECORD_WORDS, Pool, Seat
 from tilewright.language import compiler
+from tilewright.language.llvm import lock
 from tilewright.language.target import host_targets
 
 # Long enough to bridge the gap between two calls, short enough to leave BLAS its cores.
@@ -97,7 +97,7 @@ class ThreadPool:
         return self._threads
 
     def configure(self, *, threads: int | None = None, flush_denormals: bool | None = None) -> None:
-        with self._lock:
+        with lock:
             self._threads = threads or self._threads
             if flush_denormals is not None:
                 self.flush_denormals = flush_denormals
@@ -105,7 +105,7 @@ class ThreadPool:
                 self._workers.configure(self.threads, self.flush_denormals)
 
     def start(self) -> None:
-        with self._lock:
+        with lock:
             if self._workers is None:
                 threads, workers = self.threads, _Workers()
                 workers.configure(threads, self.flush_denormals)
@@ -116,7 +116,6 @@ class ThreadPool:
         return self.launch(*buffers)
 
     def _forget_workers(self) -> None:
-        self._lock = threading.Lock()
         self._workers = None
         self.launch = self._start_and_launch
 

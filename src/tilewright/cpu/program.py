@@ -23,6 +23,7 @@ from tilewright.cpu.scheduler import Step as StepRecord
 from tilewright.language import compiler
 from tilewright.language.arguments import Address, Hole, Leaf, fill, split
 from tilewright.language.kernel import Kernel
+from tilewright.language.llvm import lock
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BYTE, I64, DType
 from tilewright.language.target import Target
@@ -171,7 +172,8 @@ class Program(Routine):
     @lazy
     def _loaded_fallback(self) -> Routine:
         assert self.fallback is not None
-        routine = self.fallback()
+        with lock:
+            routine = self.fallback()
         routine.load()
         return routine
 

@@ -7,7 +7,8 @@ import threading
 from functools import cache
 from typing import Any
 
-# Held around all work in LLVM, so that a forked child never inherits it half done.
+# Held around all planning and all work in LLVM. A fork waits for it, since the child would
+# inherit the locks that such work takes (LLVM's, an import's, a cached property's) still held.
 lock = threading.RLock()
 
 if hasattr(os, "register_at_fork"):

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
 from tilewright.errors import UnsupportedError
+from tilewright.language.llvm import lock
 from tilewright.operations.operation import Operation
 from tilewright.runtime.plan import Declined, Plan, Proposal
 
@@ -24,7 +25,9 @@ class Engine(ABC):
     def plans(self, operation: Operation, constant: frozenset[str] = frozenset()) -> list[Plan]:
         """Every way to compute the operation with its algorithm, cheapest first."""
         operation, wanted = operation._settled(), operation.algorithm
-        answers = [a for a in self.propose(operation, constant) if wanted in ("auto", a.algorithm)]
+        with lock:
+            offers = list(self.propose(operation, constant))
+        answers = [offer for offer in offers if wanted in ("auto", offer.algorithm)]
         declined = tuple(answer for answer in answers if isinstance(answer, Declined))
         proposals = [answer for answer in answers if isinstance(answer, Proposal)]
         if not proposals:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from tilewright.language.llvm import lock
 from tilewright.lazy import lazy
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec
@@ -68,7 +69,8 @@ class Plan:
 
     @lazy
     def _routine(self) -> Routine:
-        return self._proposal.build()
+        with lock:
+            return self._proposal.build()
 
     def __repr__(self) -> str:
         return f"<plan {self.name!r} for {self.operation.name} on {self.engine}>"
