@@ -15,6 +15,7 @@ from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.pooling.axes import known
 from tilewright.cpu.pooling.chains import Chains, fix_small
 from tilewright.cpu.pooling.kernel import Walk, pool_box
+from tilewright.cpu.pooling.pixels import Pixels
 from tilewright.cpu.pooling.problem import Problem
 from tilewright.cpu.pooling.sites import Local
 from tilewright.cpu.pooling.stage import Stage
@@ -80,7 +81,10 @@ def _build(
 ) -> Program:
     program = Program(problem.operation, context.machine.target)
 
-    elements = context.machine.caches.l1 // draft[0].reducer.dtype.itemsize
+    caches, last = context.machine.caches, walks[-1]
+    # Other walks prefetch a box ahead, so two boxes and the result must fit the first cache.
+    size = caches.l2 // 8 if isinstance(last, Pixels) and last.channels_inside else caches.l1 // 3
+    elements = size // next(iter(problem.operation.outputs.values())).dtype.itemsize
     cuts = cut_result(problem, draft, walks, elements)
     extents = box_extents(draft, [known(cut.length) for cut in cuts])
 

@@ -22,7 +22,7 @@ class Box(NamedTuple):
 
     starts: tuple[Int, ...]
     stops: tuple[Int, ...]
-    ahead: tuple[Int, ...] = ()  # from this box to that of the next task
+    ahead: tuple[Int, ...] = ()  # from any place to the one that is prefetched beside it
 
 
 class Local(NamedTuple):
@@ -81,8 +81,8 @@ class Site(NamedTuple):
     def _locate(self, data: Data) -> tuple[Pointer, Int]:
         """The first lane and the stride between lanes.
 
-        This also asks for the same place in the next task's box. Memory then streams evenly
-        in whatever order a walk visits its box, which the hardware's prefetcher cannot follow.
+        This also prefetches, as a rule the same place in the next task's box. Memory then streams
+        evenly in whatever order a walk visits its box, which the hardware alone cannot follow.
         """
         view = data.view if isinstance(data, Local) else data
         if isinstance(data, Local):
@@ -91,7 +91,7 @@ class Site(NamedTuple):
         if self.prefetches and not isinstance(data, Local):
             ahead = pointer + dot(self.box.ahead, view.strides)
             for lane in range(0, self.lanes, CACHE_LINE // pointer.dtype.itemsize):
-                (ahead + lane).prefetch(level=2)
+                (ahead + lane).prefetch()
         return pointer, view.strides[self.along] if self.lanes > 1 else 1
 
 

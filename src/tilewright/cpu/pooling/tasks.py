@@ -12,7 +12,7 @@ from tilewright.cpu.pooling.stage import Stage
 from tilewright.language.values import ceil_div
 
 _LEAST_ROWS = 4  # over which a tile's masks pay off
-_HALOS_PER_BOX = 8  # so that at most an eighth of an earlier stage is done twice
+_HALOS_PER_BOX = 4  # so that at most a quarter of an earlier stage is done twice
 
 
 def box_extents(chain: Sequence[Stage], last: Sequence[int]) -> list[list[int]]:

@@ -21,6 +21,7 @@ from tilewright.language.values import ceil_div
 
 _MOST_SHUFFLES = 160  # in one tile, which bounds the time to compile it
 _MOST_SOURCE_VECTORS = 9
+_MOST_SMALL_TERMS = 16
 _LOOP_CYCLES = 2  # to go round a loop, or to enter one
 _FOLD_CYCLES = 6  # to combine the lanes of a vector
 
@@ -43,7 +44,9 @@ class Tiler:
         channels, inside = self.problem.channels, self.problem.channels_inside
         lanes = min(self._lanes, 1 << channels.bit_length() - 1) if inside else 1
         terms, entries = self._terms(self.stage.axes), _LOOP_CYCLES * 2 * len(self.stage.axes)
-        for vectors in self._tile_sizes(channels // lanes):
+        # A small window streams best in short bursts, and a large one by whole pixels.
+        is_large = inside and terms > _MOST_SMALL_TERMS and isinstance(self.stage.axes[-1], Taps)
+        for vectors in self._tile_sizes(min(channels // lanes, 16 if is_large else 4)):
             tiles = self._rows * self._extents[-1] * ceil_div(channels, vectors * lanes)
             each = entries + terms * (_LOOP_CYCLES + vectors * self._tap_cycles(lanes)) + vectors
             yield tiles * each, Pixels(vectors, lanes, inside)
@@ -96,7 +99,7 @@ class Tiler:
     def _row_tile_cycles(self, tile: Rows) -> float:
         reducer = self.stage.reducer
         reads, writes = (tile.planes * tile.vectors(n) for n in (tile.source_width, tile.width))
-        if reads > _MOST_SOURCE_VECTORS or writes > self._most_vectors:
+        if reads > _MOST_SOURCE_VECTORS or writes > min(8, self._most_vectors):
             return math.inf
         # A term of a forward tile draws on about `stride` vectors.
         shuffles = writes * tile.terms * (max(1, tile.stride - 1) if tile.phase is None else 1)
@@ -116,7 +119,7 @@ class Tiler:
         )
 
     def _tile_sizes(self, available: int) -> list[int]:
-        return [size for size in (1, 2, 3, 4, 8) if size <= min(available, self._most_vectors)]
+        return [size for size in (1, 2, 3, 4, 8, 16) if size <= min(available, self._most_vectors)]
 
     def _tap_cycles(self, lanes: int) -> float:
         is_adjacent = abs(self.problem.main_strides[self.problem.order[-1]]) <= 1
@@ -131,7 +134,7 @@ class Tiler:
         """Half the registers hold states. A long post-op is repeated for each vector."""
         if any(step.kind not in CHEAP for step in self.problem.operation.post_ops):
             return 4
-        return min(8, self.target.registers // (4 if isinstance(self.stage.reducer, ArgMax) else 2))
+        return self.target.registers // (4 if isinstance(self.stage.reducer, ArgMax) else 2)
 
     @property
     def _lanes(self) -> int:
