@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+from tilewright.language.hoisting import Hoister
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BOOL, I64, DType, Module, type_name
 from tilewright.language.target import Target
@@ -64,6 +65,10 @@ class Kernel:
             rules, operands = "v," * len(vectors), ", ".join(value.typed for value in vectors)
             self.module.do(f'call void asm sideeffect "", "{rules}~{{memory}}"({operands})')
 
+    def hoist_invariants(self) -> None:
+        """From here on, write arithmetic before any loops that it does not depend on."""
+        self.module.hoister = Hoister()
+
     def leave(self, result: Int = 0) -> None:
         """Return from the function."""
         self.module.do(f"ret {self.integer(result).typed}")
@@ -116,7 +121,7 @@ class Kernel:
             yield self.integer(start)
             return
         index = self.variable(start)
-        with self.when(start < stop):
+        with self.when(start < stop), self.module.looping():
             body, after = self.module.name(), self.module.name()
             self._jump(body, then=body)
             yield (current := index.value)

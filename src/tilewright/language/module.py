@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tilewright.language.hoisting import Hoister
+
 DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)
@@ -59,9 +61,10 @@ class Module:
         self._declarations: dict[str, str] = {}
         self._lines: list[str] = []
         self._finished: list[str] = []
-        self._entry = 0
+        self._entry = self._slots = 0
         self.types: dict[str, str] = {}  # of the named values
         self._numbers = count()
+        self.hoister: Hoister | None = None
 
     def name(self) -> str:
         return f"t{next(self._numbers)}"
@@ -94,14 +97,29 @@ class Module:
     def let(self, instruction: str) -> str:
         """Write an instruction and return the name of its result."""
         result = f"%{self.name()}"
+        if self.hoister and (hoisted := self.hoister.take(result, instruction)):
+            return hoisted
         self._lines.append(f"{result} = {instruction}")
         return result
+
+    @contextmanager
+    def looping(self) -> Iterator[None]:
+        """Encloses a loop, from the jump into it."""
+        if self.hoister is None:
+            yield
+            return
+        start = len(self._lines) - self._slots
+        with self.hoister.loop() as prelude:
+            yield
+        start += self._slots  # stack space has been inserted above it
+        self._lines[start:start] = [f"{result} = {text}" for text, result in prelude.items()]
 
     def allocate(self, type_: str, elements: int = 1) -> str:
         """Stack space, reserved on entry to the function however deep in loops it is asked for."""
         result = f"%{self.name()}"
         self.types[result] = "ptr"
         self._lines.insert(self._entry, f"{result} = alloca [{elements} x {type_}], align 64")
+        self._slots += 1
         return result
 
     def call(self, result: str, function: str, arguments: Sequence[tuple[str, str]]) -> str:

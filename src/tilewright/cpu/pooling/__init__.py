@@ -15,11 +15,10 @@ from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.pooling.axes import known
 from tilewright.cpu.pooling.chains import Chains, fix_small
 from tilewright.cpu.pooling.kernel import Walk, pool_box
-from tilewright.cpu.pooling.pixels import Pixels
 from tilewright.cpu.pooling.problem import Problem
 from tilewright.cpu.pooling.sites import Local
 from tilewright.cpu.pooling.stage import Stage
-from tilewright.cpu.pooling.tasks import box_extents, cut_result
+from tilewright.cpu.pooling.tasks import box_extents, cut_result, prefetch_lead
 from tilewright.cpu.pooling.tiles import Options, Tiler
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View
@@ -81,11 +80,7 @@ def _build(
 ) -> Program:
     program = Program(problem.operation, context.machine.target)
 
-    caches, last = context.machine.caches, walks[-1]
-    # Other walks prefetch a box ahead, so two boxes and the result must fit the first cache.
-    size = caches.l2 // 8 if isinstance(last, Pixels) and last.channels_inside else caches.l1 // 3
-    elements = size // next(iter(problem.operation.outputs.values())).dtype.itemsize
-    cuts = cut_result(problem, draft, walks, elements)
+    cuts = cut_result(problem, draft, walks, context.machine.caches)
     extents = box_extents(draft, [known(cut.length) for cut in cuts])
 
     def scratch(stage: int, dtype: DType) -> Local:
@@ -95,7 +90,7 @@ def _build(
 
     stages = Chains(problem, program, scratch).chain(splits)
     tasks = math.prod(known(cut.pieces) for cut in cuts)
-    program.step(pool_box, tasks, cuts, tuple(walks), stages)
+    program.step(pool_box, tasks, cuts, tuple(walks), stages, prefetch_lead(problem, walks))
     return program
 
 

@@ -27,12 +27,25 @@ class Cut(NamedTuple):
 
 
 def pool_box(
-    k: Kernel, task: Value, cuts: tuple[Cut, ...], walks: tuple[Walk, ...], chain: tuple[Stage, ...]
+    k: Kernel,
+    task: Value,
+    cuts: tuple[Cut, ...],
+    walks: tuple[Walk, ...],
+    chain: tuple[Stage, ...],
+    lead: Int | None,
 ) -> None:
-    """Each stage computes, into the thread's scratch, just the box that the next one reads."""
+    """Each stage computes, into the thread's scratch, just the box that the next one reads.
+
+    Prefetches run `lead` channels ahead, or else in the box of the next task.
+    """
+    k.hoist_invariants()
     tile = max(walk.channels for walk in walks)
-    pairs = zip(_boxes(task, cuts, tile, chain), _boxes(task + 1, cuts, tile, chain), strict=True)
-    boxes = [box._replace(ahead=tuple(map(sub, then.starts, box.starts))) for box, then in pairs]
+    boxes = _boxes(task, cuts, tile, chain)
+    if lead is None:
+        pairs = zip(boxes, _boxes(task + 1, cuts, tile, chain), strict=True)
+        boxes = [box._replace(ahead=tuple(map(sub, to.starts, box.starts))) for box, to in pairs]
+    else:
+        boxes = [box._replace(ahead=(0, lead)) for box in boxes]
     for walk, stage, sources, targets in zip(walks, chain, boxes, boxes[1:], strict=False):
         walk.emit(k, stage, targets, sources)
 

@@ -13,7 +13,6 @@ from tilewright.cpu.pooling.stage import Accumulator, Stage, channel_tiles, plan
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value
 
-_LEAD_BYTES = 4096
 _MOST_NEW_SOURCES = 4
 
 
@@ -36,10 +35,6 @@ class Pixels:
     def emit(self, k: Kernel, stage: Stage, targets: Box, sources: Box) -> None:
         space = range(SPACE, len(targets.starts))
         if self.channels_inside:
-            # The order is that of memory, so what comes next is simply further on.
-            lead = _LEAD_BYTES // stage.reducer.dtype.itemsize
-            ahead = tuple(shift_along(CHANNEL, lead, len(targets.starts)))
-            targets, sources = targets._replace(ahead=ahead), sources._replace(ahead=ahead)
             with (
                 k.loop(targets.starts[IMAGE], targets.stops[IMAGE]) as image,
                 positions(k, targets, space) as pixel,

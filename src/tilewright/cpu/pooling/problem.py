@@ -54,6 +54,10 @@ class Problem:
         return self.axes[CHANNEL].size
 
     @property
+    def itemsize(self) -> int:
+        return next(iter(self.operation.outputs.values())).dtype.itemsize
+
+    @property
     def main_strides(self) -> Shape:
         """Those of x or dx, which is the array that most of the time goes to."""
         return self.strides["x" if self.is_forward else "dx"]

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tilewright.cpu.machine import Caches
 from tilewright.cpu.pooling.kernel import Cut, Walk
+from tilewright.cpu.pooling.pixels import Pixels
 from tilewright.cpu.pooling.problem import Problem
-from tilewright.cpu.pooling.sites import CHANNEL, SPACE
+from tilewright.cpu.pooling.sites import CHANNEL, IMAGE, SPACE
 from tilewright.cpu.pooling.stage import Stage
 from tilewright.language.values import ceil_div
 
+_LEAD_BYTES = 4096  # about what memory delivers during its latency
 _LEAST_ROWS = 4  # over which a tile's masks pay off
 _HALOS_PER_BOX = 4  # so that at most a quarter of an earlier stage is done twice
 
@@ -25,15 +28,16 @@ def box_extents(chain: Sequence[Stage], last: Sequence[int]) -> list[list[int]]:
 
 
 def cut_result(
-    problem: Problem, chain: Sequence[Stage], walks: Sequence[Walk], elements: int
+    problem: Problem, chain: Sequence[Stage], walks: Sequence[Walk], caches: Caches
 ) -> tuple[Cut, ...]:
-    """Halve the slowest axes until a box touches about this many elements of any one array."""
+    """Halve the slowest axes until a box touches few enough bytes of any one array."""
     sizes = [axis.outputs if problem.is_forward else axis.size for axis in problem.axes]
     units = [1] * len(sizes)
     units[CHANNEL], units[-1] = max(walk.channels for walk in walks), walks[-1].width
     lengths = list(sizes)
     for axis in problem.order:
         least = max(units[axis], _least_length(problem, chain, walks, axis))
+        elements = _box_bytes(problem, walks, caches, axis) // problem.itemsize
         while max(map(math.prod, box_extents(chain, lengths))) > elements:
             half = ceil_div(lengths[axis], 2 * units[axis]) * units[axis]
             if not least <= half < lengths[axis]:
@@ -45,6 +49,25 @@ def cut_result(
         cuts[axis] = Cut(sizes[axis], lengths[axis], ceil_div(sizes[axis], lengths[axis]), period)
         period *= ceil_div(sizes[axis], lengths[axis])
     return tuple(cuts[axis] for axis in range(len(sizes)))
+
+
+def prefetch_lead(problem: Problem, walks: Sequence[Walk]) -> int | None:
+    """If the walks follow the order of memory, how many elements ahead they should prefetch."""
+    if not _follows_memory(walks):
+        return None
+    lead = _LEAD_BYTES // problem.itemsize
+    return lead - lead % min(lead, problem.channels)  # whole pixels, as a box may lack channels
+
+
+def _follows_memory(walks: Sequence[Walk]) -> bool:
+    return isinstance(walks[-1], Pixels) and walks[-1].channels_inside
+
+
+def _box_bytes(problem: Problem, walks: Sequence[Walk], caches: Caches, axis: int) -> int:
+    if not _follows_memory(walks):
+        return caches.l1 // 3  # for this box, the one being prefetched, and the result
+    breaks_streams = axis not in (IMAGE, SPACE)
+    return caches.l2 // (2 if breaks_streams else 8)
 
 
 def _least_length(

@@ -23,6 +23,7 @@ _MOST_SHUFFLES = 160  # in one tile, which bounds the time to compile it
 _MOST_SOURCE_VECTORS = 9
 _MOST_SMALL_TERMS = 16
 _LOOP_CYCLES = 2  # to go round a loop, or to enter one
+_STORE_CYCLES = 4  # for a vector that leaves the first cache
 _FOLD_CYCLES = 6  # to combine the lanes of a vector
 
 Options = Iterator[tuple[float, Walk]]  # cycles, and the walk that takes them
@@ -46,9 +47,11 @@ class Tiler:
         terms, entries = self._terms(self.stage.axes), _LOOP_CYCLES * 2 * len(self.stage.axes)
         # A small window streams best in short bursts, and a large one by whole pixels.
         is_large = inside and terms > _MOST_SMALL_TERMS and isinstance(self.stage.axes[-1], Taps)
-        for vectors in self._tile_sizes(min(channels // lanes, 16 if is_large else 4)):
+        most = 8 * self.stage.reducer.dtype.itemsize // self.problem.itemsize if is_large else 4
+        for vectors in self._tile_sizes(min(channels // lanes, max(1, most))):
             tiles = self._rows * self._extents[-1] * ceil_div(channels, vectors * lanes)
-            each = entries + terms * (_LOOP_CYCLES + vectors * self._tap_cycles(lanes)) + vectors
+            each = entries + terms * (_LOOP_CYCLES + vectors * self._tap_cycles(lanes))
+            each += vectors * (_STORE_CYCLES if lanes > 1 else 1)
             yield tiles * each, Pixels(vectors, lanes, inside)
 
     def runs(self) -> Options:
