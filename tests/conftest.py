@@ -19,7 +19,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", params=host_targets(), ids=lambda target: target.isa)
+@pytest.fixture(scope="session", params=runnable_targets(), ids=lambda target: target.isa)
 def cpu(request):
     """An engine for each instruction set that this processor can run."""
     return CpuEngine(request.param)

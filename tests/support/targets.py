@@ -1,0 +1,27 @@
+"""The targets that tests run on this processor."""
+
+from dataclasses import replace
+
+from tilewright.language.kernel import Kernel
+from tilewright.language.target import TARGETS, host_targets
+
+_IMITATION = "like-avx512"
+_settle = Kernel.settle
+
+
+def runnable_targets():
+    """The processor's own. If AVX2 is the widest, one more has AVX-512's lanes, registers and
+    masks, which LLVM lowers to AVX2: it is slow, but takes the same tiles and tails."""
+    own, model = host_targets(), TARGETS["avx512"]
+    if own[0].isa != "avx2":
+        return own
+    shape = {name: getattr(model, name) for name in ("vector_bytes", "registers", "free_masks")}
+    return (*own, replace(own[0], isa=_IMITATION, **shape))
+
+
+def _settle_real_registers(k, vectors):
+    if k.target.isa != _IMITATION:
+        _settle(k, vectors)
+
+
+Kernel.settle = _settle_real_registers
