@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.emulation import emulated_engine
+from tests.support.targets import runnable_targets
 from tilewright.cpu.engine import CpuEngine
 from tilewright.language.target import host_targets
 
@@ -35,12 +36,12 @@ def neon(tmp_path_factory):
         yield engine
 
 
-@pytest.fixture(scope="session", params=[*(t.isa for t in host_targets() if t.is_x86), "neon"])
+@pytest.fixture(scope="session", params=[*(t.isa for t in runnable_targets() if t.is_x86), "neon"])
 def any_cpu(request):
     """Each engine of `cpu`, and `neon`."""
     if request.param == "neon":
         return request.getfixturevalue("neon")
-    return CpuEngine(next(target for target in host_targets() if target.isa == request.param))
+    return CpuEngine(next(t for t in runnable_targets() if t.isa == request.param))
 
 
 @pytest.fixture
