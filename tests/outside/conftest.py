@@ -1,8 +1,8 @@
 """Checks against outside systems. Ask for those through `tests.support.outside`."""
 
-import numpy as np
 import pytest
 
+from tests.support.networks import imagenet_input
 from tests.support.outside import require_data, require_model, require_module
 
 
@@ -27,7 +27,4 @@ def resnet18_weights():
 @pytest.fixture(scope="session")
 def photograph():
     """Stefan van der Walt's cat (CC0), as ImageNet models take it: float32 (1, 3, 224, 224)."""
-    square = require_module("skimage.data").chelsea()[:, 75:375]
-    pixels = require_module("skimage.transform").resize(square, (224, 224))
-    normalised = (pixels - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
-    return np.ascontiguousarray(normalised.transpose(2, 0, 1)[None], np.float32)
+    return imagenet_input("chelsea")
