@@ -47,3 +47,8 @@ def same_at_any_thread_count(compute):
     finally:
         tw.set_threads(before)
     assert runs[0] == runs[1] == runs[2]
+
+
+def slope_along(direction, x, loss, step=1e-6):
+    """The derivative of a scalar function, from central differences."""
+    return (loss(x + step * direction) - loss(x - step * direction)) / (2 * step)
