@@ -17,7 +17,7 @@ import numpy as np
 from tilewright.engines.lookup import EngineLike, find_engine
 from tilewright.engines.settings import get_threads
 from tilewright.errors import ArgumentError, DTypeError, Error, ShapeError
-from tilewright.graph import report, rewrites, saving
+from tilewright.graph import drawing, report, rewrites, saving
 from tilewright.graph.executable import Executable, Weights
 from tilewright.graph.structure import Graph, Input, Node
 from tilewright.language.bounded import BoundedCache
@@ -92,6 +92,16 @@ class Model:
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"save takes a path, got {show(path)}")
         saving.write(self._graph, Path(path))
+
+    def to_tosa(self, shapes: Shapes | None = None) -> str:
+        """The model as TOSA 1.0 in MLIR's generic syntax. Sizes that may vary must be given."""
+        from tilewright.graph.tosa.exporter import to_tosa
+
+        return to_tosa(self.graph(shapes))
+
+    def to_dot(self, shapes: Shapes | None = None) -> str:
+        """A drawing for Graphviz. It has the shapes that are fixed, or that follow from these."""
+        return drawing.to_dot(self._graph if shapes is None else self.graph(shapes))
 
     def __str__(self) -> str:
         """The layers that run for the newest shapes, or else for one image of a usual size."""

@@ -1,0 +1,72 @@
+"""Reductions, which TOSA takes one axis at a time, and batch normalization."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tilewright.errors import UnsupportedError
+from tilewright.graph.layers.normalization import BatchNorm
+from tilewright.graph.layers.reduction import Moments, ReduceKernel
+from tilewright.graph.tosa import mlir
+from tilewright.graph.tosa.tensors import Tensor, cast, elementwise, inverse, widened
+from tilewright.operations.reduction import EXTREMES, POSITIONS, as_axes
+from tilewright.operations.specs import Shape
+
+
+def lower_reduce(layer: ReduceKernel, x: Tensor) -> Tensor:
+    kind, axes = layer.kind, as_axes("reduce", layer.axis, x.shape)
+    if kind in POSITIONS:
+        y = _position(widened(x), kind, axes)
+    elif kind == "mean":
+        y = _mean(x, axes)
+    elif kind == "product" and x.dtype.kind != "f":
+        raise UnsupportedError("TOSA has no product of integers along an axis")
+    else:
+        y = _reduce(cast(x, np.float32) if x.dtype.kind == "f" else widened(x), kind, axes)
+    sizes = enumerate(x.shape)
+    return y.reshape([1 if i in axes else n for i, n in sizes if layer.keepdims or i not in axes])
+
+
+def lower_moments(layer: Moments, x: Tensor) -> list[Tensor]:
+    mean = _mean(x, layer.axis)
+    distance = cast(x, mean.dtype) - mean
+    return [mean, _mean(distance * distance, layer.axis)]
+
+
+def lower_batch_norm(layer: BatchNorm, x: Tensor, *vectors: Tensor) -> list[Tensor]:
+    axis = layer.axis % x.ndim
+    others = tuple(other for other in range(x.ndim) if other != axis)
+    per_channel = [1 if other in others else size for other, size in enumerate(x.shape)]
+    x = cast(x, np.float32)
+    scale, shift, *given = (cast(vector, x.dtype).reshape(per_channel) for vector in vectors)
+    mean, variance = given or lower_moments(Moments(others), x)
+    y = (x - mean) * (elementwise("rsqrt", variance + layer.epsilon) * scale) + shift
+    return [y, mean.reshape((x.shape[axis],)), variance.reshape((x.shape[axis],))]
+
+
+def _mean(x: Tensor, axes: Shape) -> Tensor:
+    count = math.prod(x.shape[axis] for axis in axes)
+    return _reduce(cast(x, np.float32), "sum", axes) * (1 / max(count, 1))
+
+
+def _reduce(x: Tensor, kind: str, axes: Shape) -> Tensor:
+    """With the axes kept."""
+    y, rules = x.transpose(x.order), {"nan_mode": mlir.nan_mode()} if kind in EXTREMES else {}
+    for place in map(x.order.index, axes):
+        shape = (*y.shape[:place], 1, *y.shape[place + 1 :])
+        y = y.apply(f"reduce_{kind}", shape, dtype=None, axis=f"{place} : i32", **rules)
+    return y.transpose(inverse(x.order))
+
+
+def _position(x: Tensor, kind: str, axes: Shape) -> Tensor:
+    """As a flat list."""
+    if x.dtype.kind != "f":  # TOSA's argmax takes no 32-bit integers
+        x = cast(elementwise("equal", x, _reduce(x, kind.removeprefix("arg"), axes)), np.int8)
+    elif kind == "argmin":
+        x = -x
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    rows, columns = (math.prod(x.shape[axis] for axis in group) for group in (kept, axes))
+    table = x.transpose((*kept, *axes)).reshape((rows, columns))
+    return table.apply("argmax", (rows,), dtype=np.int32, axis="1 : i32", nan_mode=mlir.nan_mode())
