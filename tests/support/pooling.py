@@ -94,11 +94,10 @@ def random_inputs(rng, operation, specials=()):
     return list(arrays.values())
 
 
-def assert_kernels_match(operation, engine, arrays):
-    """Maxima exactly, and the rest to a few roundings. Returns the names of the plans."""
+def assert_kernels_match(operation, engine, arrays, plans=slice(None)):
+    """Maxima exactly, and the rest to a few roundings. `plans` picks among the cheapest first."""
     expected = reference.evaluate(operation, *arrays)
-    plans = kernel_plans(operation, engine)
-    for plan in plans:
+    for plan in kernel_plans(operation, engine)[plans]:
         for actual, wanted in zip(run_guarded(plan, *arrays), expected, strict=True):
             context = f"{plan}\n{operation}"
             if operation.geometry.kind == "max":
@@ -107,4 +106,20 @@ def assert_kernels_match(operation, engine, arrays):
                 scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=3)
                 error = (1e-6 if actual.dtype == np.float32 else 1e-13) * scale
                 np.testing.assert_allclose(actual, wanted, rtol=0, atol=error, err_msg=context)
-    return [plan.name for plan in plans]
+
+
+def by_definition(operation, *arrays):
+    """The reference's first result."""
+    return reference.evaluate(operation, *arrays)[0]
+
+
+def sampled_results(number, operation, *arrays, period=40):
+    """For long runs of problems: the kernels compute one in each period, the reference the rest."""
+    if number % period:
+        return reference.evaluate(operation, *arrays)
+    results = tw.plan(operation).compile()(*arrays)
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def sampled_result(number, operation, *arrays, **options):
+    return sampled_results(number, operation, *arrays, **options)[0]

@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import tilewright as tw
+from tests.support.checks import kernel_plans, normal
+from tests.support.pooling import KINDS, assert_kernels_match, random_inputs, random_operation
+from tests.support.sweeps import same_at_any_thread_count
+from tilewright.cpu.engine import CpuEngine
+from tilewright.cpu.machine import Caches
+
+ORDERS = ("C", "channels_last")
+SPECIALS = (np.nan, np.inf, -np.inf)
+STEM = {"size": 3, "stride": 2, "padding": 1}
+# With these, a small array is cut into many boxes, as a large one is.
+TINY_CACHES = Caches(l1=1 << 10, l2=1 << 12, l3=1 << 14)
+
+
+def both_directions(shape, order, kind, **keywords):
+    x = tw.TensorSpec(shape, order=order)
+    forward = tw.Pool(x, kind, **keywords)
+    return forward, tw.PoolBackward(forward.outputs["y"], x, kind, **keywords)
+
+
+def check(operation, engine, rng, specials=(), plans=slice(1)):
+    assert_kernels_match(operation, engine, random_inputs(rng, operation, specials), plans)
+
+
+@pytest.mark.parametrize("number", range(8))
+def test_every_plan_of_a_random_problem_matches_the_reference(number, any_cpu, rng):
+    engine = CpuEngine(any_cpu.target, TINY_CACHES) if number % 2 else any_cpu
+    specials = SPECIALS if number % 4 > 1 else ()
+
+    check(random_operation(rng), engine, rng, specials, plans=slice(None))
+
+
+@pytest.mark.parametrize(("kind", "order"), [("max", "C"), ("l2", "channels_last")])
+def test_the_usual_window_on_every_instruction_set(kind, order, any_cpu, rng):
+    for operation in both_directions((2, 35, 7, 70), order, kind, **STEM):
+        check(operation, any_cpu, rng)
+
+
+def test_every_number_of_channels(cpu, rng):
+    for channels in range(1, 66):
+        x = tw.TensorSpec((1, channels, 5), order="channels_last")
+        check(tw.Pool(x, "average", output_size=2), cpu, rng)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_width_of_a_global_window(kind, rng):
+    for width in range(1, 36):
+        operation = both_directions((1, 5, width), "C", kind)[kind == "max"]
+        check(operation, CpuEngine(), rng)
+
+
+@pytest.mark.parametrize("width", [1, 7, 8, 9, 16, 17, 63, 65])
+def test_rows_that_end_around_a_vector(width, rng):
+    forward, _ = both_directions((1, 5, 4, width), "C", "max", **STEM)
+    _, backward = both_directions((1, 5, 4, width), "C", "average", size=3, stride=1, padding=1)
+    for operation in (forward, backward):
+        check(operation, CpuEngine(), rng)
+
+
+@pytest.mark.parametrize(("order", "size"), [("C", 2), ("C", None), ("channels_last", 2)])
+def test_nan_is_found_in_every_lane_and_in_the_tail(order, size, cpu):
+    x = np.where(np.eye(38), np.nan, 1).astype(np.float32)[None]
+    x = x if order == "C" else x.transpose(0, 2, 1)
+
+    y = tw.pool(x, "max", size, engine=cpu)
+
+    assert_array_equal(y, x.reshape(1, 38, -1, size or 38).max(-1))
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_many_small_boxes_give_the_same_bits_at_any_thread_count(kind, order, rng):
+    engine = CpuEngine(caches=TINY_CACHES)
+    for operation in both_directions((2, 35, 21, 70), order, kind, **STEM):
+        check(operation, engine, rng, SPECIALS)
+        primitive = kernel_plans(operation, engine)[0].compile()
+        arrays = [normal(rng, spec) for spec in operation.inputs.values()]
+        same_at_any_thread_count(lambda run=primitive, arrays=arrays: [run(*arrays)])
+
+
+def test_offsets_past_two_gigabytes(rng):
+    # Only the pages that are written take up memory.
+    x = np.zeros((2, 2**29 + 64), np.float32)[:, :40].reshape(1, 2, 40)
+    dx = np.zeros((2, 2**29 + 64), np.float32)[:, :40].reshape(1, 2, 40)
+    x[...] = rng.standard_normal(x.shape)
+
+    y = tw.pool(x, "max", 2)
+    tw.pool_backward(y, x, "max", 2, out=dx)
+
+    assert_array_equal(y, x.reshape(1, 2, 20, 2).max(-1))
+    assert_array_equal(dx, np.where(x == y.repeat(2, -1), x, 0))
+
+
+def test_a_new_batch_or_height_needs_no_new_kernel():
+    def kernel(batch, height):
+        x = tw.TensorSpec((batch, 64, height, 56))
+        return tw.plan(tw.Pool(x, "max", **STEM)).compile()._routine.steps[0].skeleton
+
+    assert kernel(2, 56) == kernel(5, 90)
