@@ -65,6 +65,11 @@ class Kernel:
             rules, operands = "v," * len(vectors), ", ".join(value.typed for value in vectors)
             self.module.do(f'call void asm sideeffect "", "{rules}~{{memory}}"({operands})')
 
+    def end_streams(self) -> None:
+        """Order the stores of `Pointer.stream` before later ones, as other threads see them."""
+        if self.target.is_x86:
+            self.module.call("void", "llvm.x86.sse.sfence", [])
+
     def hoist_invariants(self) -> None:
         """From here on, write arithmetic before any loops that it does not depend on."""
         self.module.hoister = Hoister()

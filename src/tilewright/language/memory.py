@@ -7,6 +7,7 @@ from tilewright.language.values import Int, Number, Value, constant, vector
 
 # Up to this stride, a wide masked access and a shuffle beat a gather or a scatter.
 LONGEST_SHUFFLED_STRIDE = 4
+STREAMED_BYTES = 16
 
 
 class Pointer:
@@ -100,6 +101,13 @@ class Pointer:
         kind, where = self._places(value.lanes, stride, "store", "scatter")
         name = f"llvm.masked.{kind.format(type_suffix(self.dtype, value.lanes))}"
         self.module.call("void", name, [(value.type, value.ir), *where, (mask.type, mask.ir)])
+
+    def stream(self, value: Value) -> None:
+        """Store a vector past the caches, which saves reading its line first.
+
+        The address must be a multiple of `STREAMED_BYTES`, and `Kernel.end_streams` must follow.
+        """
+        self.module.do(f"store {value.typed}, ptr {self.ir}, align 16, !nontemporal !{{i32 1}}")
 
     def prefetch(self, level: int = 1) -> None:
         """Ask for this cache line in the given level. Any address will do: this never faults."""

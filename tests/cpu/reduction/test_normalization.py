@@ -8,6 +8,7 @@ from tests.support.checks import assert_matches_reference, kernel_plans, normal
 from tests.support.sweeps import VIEWS, same_at_any_thread_count, small_tasks
 from tilewright import reference
 from tilewright.cpu.engine import CpuEngine
+from tilewright.cpu.machine import Caches
 
 ERRORS = {"float32": 1e-6, "float64": 1e-13}
 
@@ -38,6 +39,25 @@ def test_both_orders_with_relu(order, training, cpu, rng):
         with small_tasks():
             spec = tw.TensorSpec(shape, order=order)
             check_both_ways(spec, 1, training, cpu, rng, ["relu"])
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_maps_of_a_few_pixels(training, rng):
+    for pixels in (2, 3, 4):
+        check_both_ways(tw.TensorSpec((9, 37, pixels)), 1, training, CpuEngine(), rng)
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 100), (70, 20), (6, 37, 4)])
+def test_results_that_outgrow_the_caches(shape, cpu, rng):
+    engine, spec = CpuEngine(cpu.target, Caches(l3=1000)), tw.TensorSpec(shape)
+    assert tw.plan(tw.BatchNorm(spec), engine).details["past the caches"] == cpu.target.is_x86
+    check_both_ways(spec, 1, False, engine, rng)
+
+    x, room = normal(rng, spec), np.zeros(spec.size + 4, np.float32)
+    for start in range(4):  # every alignment
+        y = room[start : start + spec.size].reshape(shape)
+        tw.batch_norm(x, out=(y, None, None), engine=engine)
+        np.testing.assert_array_equal(y, tw.batch_norm(x, engine=cpu).y)
 
 
 def test_every_channel_count_up_to_65(cpu, rng):

@@ -126,8 +126,13 @@ def spread_results(
 class _State:
     """A statistic's state in registers. It starts empty."""
 
-    def __init__(self, k: Kernel, statistic: Statistic, lanes: int) -> None:
-        self._fields = [Variable(k.constant(*field, lanes)) for field in statistic.empty]
+    def __init__(
+        self, k: Kernel, statistic: Statistic, lanes: int, dtype: DType | None = None
+    ) -> None:
+        self._fields = [
+            Variable(k.constant(start, own if dtype is None else dtype, lanes))
+            for start, own in statistic.empty
+        ]
 
     @property
     def values(self) -> Values:
@@ -174,14 +179,15 @@ def _gather(tile: Tile, space: Workspace, statistic: Statistic) -> list[DType]:
     """
     k, loops = tile.k, tile.loops
     types = _stage(tile, space.parameters, statistic)
-    for visit in tile.visits():
+    for visit in tile.visits(loops.bands):
         parameters = _staged(loops, space.parameters, visit.cell, types)
-        running = _State(k, statistic, loops.lanes)
+        running = _State(k, statistic, loops.lanes, loops.block_type)
         for elements in visit.spots:
             old = running.values
             new = statistic.add(old, elements, parameters)
             running.values = list(map(elements.inside, new, old))
-        state, cell = running.values, visit.cell
+        state: Values = list(map(Value.cast, running.values, _types(statistic)))
+        cell = visit.cell
         if loops.by_rows:
             state, cell = _narrowed(statistic, state, loops.group), cell * loops.group
         for is_first in k.cases(visit.is_first):

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.cpu.boxes import merge_axes
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.target import Target
 from tilewright.language.values import ceil_div
@@ -47,6 +48,7 @@ class Nest:
     kept: tuple[Axis, ...]
     reduced: tuple[Axis, ...]
     by_rows: bool  # whether vectors lie along the last reduced axis, or else the last kept one
+    is_crossed: bool  # whether whole short rows are moved end to end, and shuffled into columns
     lanes: int  # of the vectors that hold elements; several registers hide the latency of a sum
     group: int  # of the vectors that hold results
     replicas: int  # how many narrow rows are read as one
@@ -55,6 +57,11 @@ class Nest:
     @property
     def axes(self) -> tuple[Axis, ...]:
         return self.kept + self.reduced
+
+    @property
+    def along(self) -> int:
+        """The number of the axis that memory is accessed along."""
+        return len(self.axes if self.by_rows or self.is_crossed else self.kept) - 1
 
     @property
     def boxes(self) -> int:
@@ -107,12 +114,19 @@ def plan_nest(
     register = target.lanes(state)
     most = 64 if target.free_masks else 16  # tails and gathers may take code for each lane
     lanes, replicas = min(4 * register, most), 1
-    if by_rows:
+    is_crossed = (
+        not by_rows
+        and row.size > 1
+        and all((column.strides[name], row.strides[name]) == (row.size, 1) for name in swept)
+    )
+    if is_crossed:
+        lanes = min(2 * register, most)
+    elif by_rows:
         lanes = min(register * _registers_for_row(ceil_div(row.size, register)), most)
     elif all(row.strides[name] == column.size * column.strides[name] for name in swept):
         replicas = _replicas(column.size, row.size, lanes)
     if not by_rows and column.size * replicas < lanes:
-        lanes = min(register * (1 if column.size <= register else 2), most)
+        lanes = min(register * (1 if column.size <= register else 2), lanes)
 
     group = min(register, _MOST_GROUP)
     units = (group if by_rows else lanes), (lanes if by_rows else replicas)
@@ -121,6 +135,7 @@ def plan_nest(
         tuple(axis for axis in axes if not axis.is_reduced),
         tuple(axis for axis in axes if axis.is_reduced),
         by_rows,
+        is_crossed,
         lanes,
         group,
         replicas,
@@ -131,22 +146,16 @@ def plan_nest(
 def _merged_axes(
     shape: Shape, reduced: Collection[int], strides: Mapping[str, Shape], leader: str
 ) -> list[Axis]:
-    """The axes of more than one element in memory order, broadcast ones first."""
-    axes: list[Axis] = []
-    for index in sorted(range(len(shape)), key=lambda i: -(abs(strides[leader][i]) or math.inf)):
-        if shape[index] == 1:
-            continue
-        axis = Axis(shape[index], {n: s[index] for n, s in strides.items()}, index in reduced)
-        if axes and _continues(axes[-1], axis):
-            axis = replace(axis, size=axes.pop().size * axis.size)
-        axes.append(axis)
-    return axes
+    """The axes of more than one element in memory order, broadcast ones first.
 
-
-def _continues(outer: Axis, inner: Axis) -> bool:
-    return outer.is_reduced == inner.is_reduced and all(
-        outer.strides[name] == inner.size * stride for name, stride in inner.strides.items()
-    )
+    Some array must move along the reduced axes alone, which keeps those from joining the others.
+    """
+    names = [leader, *(name for name in strides if name != leader)]
+    return [
+        Axis(axis.size, dict(zip(names, axis.strides, strict=True)), axis.origin in reduced)
+        for axis in merge_axes(shape, [strides[name] for name in names])
+        if axis.size > 1
+    ]
 
 
 def _last(axes: Sequence[Axis], is_reduced: bool) -> Axis:

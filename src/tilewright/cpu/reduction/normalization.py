@@ -21,6 +21,8 @@ from tilewright.language.module import F64, I64, DType
 from tilewright.language.values import Number, Value, fma
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward, Normalization
 
+_SHORT_BLOCK = 128  # terms, whose sum in float32 has about the error of the products in it
+
 
 class Line(NamedTuple):
     """Each channel's y = (x - centre) * slope + offset, and the post-ops after it.
@@ -109,7 +111,8 @@ class GradientSums(NamedTuple):
         distance, dy = self.line.gradient(self.dy, elements, parameters)
         if self.dx is not None:
             elements.write(self.dx, dy * parameters[1])
-        return [state[0] + dy.cast(F64), fma(dy.cast(F64), distance.cast(F64), state[1])]
+        dy, distance = dy.cast(state[0].dtype), distance.cast(state[0].dtype)
+        return [state[0] + dy, fma(dy, distance, state[1])]
 
     def merge(self, a: Values, b: Values) -> Values:
         return add_fields(a, b)
@@ -158,6 +161,7 @@ def batch_norm(operation: BatchNorm, context: Context) -> Answers:
 def batch_norm_backward(operation: BatchNormBackward, context: Context) -> Answers:
     planner = Planner(operation, context, ["dy", "x", "dx"], F64)
     planner.program.in_place = ("dy", "x")
+    planner.sum_blocks_in(operation.inputs["x"].dtype, _SHORT_BLOCK)
     line = Line.plan(planner, operation, planner.results("mean"), planner.results("variance"))
     dy, dx = planner.elements("dy"), planner.elements("dx")
     sums = GradientSums(line, dy, planner.results("dscale"), planner.results("dshift"), None)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilewright.cpu.boxes import BYTES_PER_SECOND
 from tilewright.cpu.context import Context
 from tilewright.cpu.epilogue import Epilogue, operand_strides, plan_epilogue
 from tilewright.cpu.program import Program
@@ -18,14 +19,14 @@ from tilewright.cpu.reduction.spots import Positions
 from tilewright.cpu.reduction.walk import Loops
 from tilewright.cpu.views import View
 from tilewright.language.arguments import Address, Fixed
+from tilewright.language.memory import STREAMED_BYTES
 from tilewright.language.module import BOOL, BYTE, I64, DType
 from tilewright.language.values import ceil_div
 from tilewright.operations.reduction import Reduction
 from tilewright.operations.specs import Shape, TensorSpec, dense_strides
 from tilewright.runtime.plan import Proposal
 
-_BYTES_PER_SECOND = 20e9
-_STREAMS = 8  # rows of all arrays together that are read side by side
+_BANDS = 4  # of rows that are read side by side
 _AHEAD_BYTES = 8 << 10  # what memory delivers during its own latency, and some more
 _POSITIONS = "positions"
 
@@ -51,6 +52,7 @@ class Planner:
         operands = operand_strides(operation)
         self._swept = [*swept, *operands]
         self._itemsize = self._specs[swept[0]].dtype.itemsize
+        self._traffic = sum(self._specs[name].nbytes for name in self._swept)
 
         strides = {name: self._along_x(spec) for name, spec in self._specs.items()} | operands
         counted = operation.axes if in_c_order else self._specs[swept[0]].order
@@ -61,11 +63,11 @@ class Planner:
             operation.x_shape, operation.axes, strides, self._swept, self._itemsize, state, target
         )
         self._column = len(self.nest.kept) - 1
-        self._lane_axis = len(self.nest.axes) - 1 if self.nest.by_rows else self._column
+        self._block_type: DType | None = None
         self._results = math.prod(axis.size for axis in self.nest.kept)
 
     def elements(self, name: str) -> View:
-        return View(self._array(name), self.nest.strides(name)).fixing(self._lane_axis)
+        return View(self._array(name), self.nest.strides(name)).fixing(self.nest.along)
 
     def results(self, name: str) -> View:
         """An array with one number for each result."""
@@ -91,7 +93,13 @@ class Planner:
 
     def epilogue(self) -> Epilogue:
         epilogue = plan_epilogue(self.program, self.operation, self.nest.strides)
-        return epilogue.with_operands(lambda view: view.fixing(self._lane_axis))
+        return epilogue.with_operands(lambda view: view.fixing(self.nest.along))
+
+    def sum_blocks_in(self, dtype: DType, most_terms: int) -> None:
+        """Have each visit sum in a narrower type than the state's, if it has so few terms."""
+        row = self.nest.reduced[-1]
+        if (ceil_div(row.step, self.nest.lanes) if self.nest.by_rows else _BANDS) <= most_terms:
+            self._block_type = dtype
 
     def propose(self, statistic: Statistic | None, spread: Spread | None = None) -> Proposal:
         nest, program = self.nest, self.program
@@ -106,14 +114,13 @@ class Planner:
             partials = self._partials(statistic)
             program.step(kernels.partial_results, tasks, loops, space, statistic, partials)
             unsplit = replace(nest, reduced=tuple(replace(a, step=a.size) for a in nest.reduced))
-            program.step(
-                kernels.merge_partials, nest.boxes, self._loops(unsplit), statistic, partials
-            )
+            merging = self._loops(unsplit)._replace(streams=False)
+            program.step(kernels.merge_partials, nest.boxes, merging, statistic, partials)
         if spread is not None and not is_whole:
             program.step(kernels.spread_results, tasks, loops, space.parameters, spread, tasks - 1)
 
-        traffic = sum(self._specs[name].nbytes for name in self._swept)
-        return Proposal("sweep", traffic / _BYTES_PER_SECOND, lambda: program, nest.details())
+        details = {**nest.details(), "past the caches": loops.streams}
+        return Proposal("sweep", self._traffic / BYTES_PER_SECOND, lambda: program, details)
 
     def _along_x(self, spec: TensorSpec) -> Shape:
         """An array's strides along the axes of x. One of lower rank has only the kept axes."""
@@ -147,23 +154,38 @@ class Planner:
         return Partials(tuple(fields), self.nest.parts)
 
     def _loops(self, nest: Nest) -> Loops:
-        depth = max(2, _STREAMS // len(self._swept))
         return Loops(
             sizes=tuple(axis.size for axis in nest.axes),
             steps=tuple(axis.step for axis in nest.axes),
             column=Fixed(self._column),
             by_rows=nest.by_rows,
             has_short_rows=nest.by_rows and nest.reduced[-1].size <= nest.lanes,
+            crossed_rows=Fixed(nest.reduced[-1].size) if nest.is_crossed else None,
             lanes=Fixed(nest.lanes),
             group=Fixed(nest.group),
             tile=nest.tile,
             replicas=nest.replicas,
             replica_of=self.program.table(np.arange(nest.widest_row + nest.lanes) // nest.tile),
-            depth=depth,
-            ahead=self._ahead(depth * nest.replicas),
+            bands=_BANDS,
+            ahead=self._ahead(),
+            block_type=self._block_type,
+            streams=self._streams(),
         )
 
-    def _ahead(self, block: int) -> Shape:
+    def _streams(self) -> bool:
+        """Whether to write past the caches: long aligned runs, and more than the caches hold."""
+        written = [name for name in self._swept if name in self.operation.outputs]
+        if not written or not self.program.target.is_x86 or self._traffic <= self._caches.l3:
+            return False
+        piece = STREAMED_BYTES // self._specs[written[0]].dtype.itemsize
+        others = list(self.nest.axes)
+        along = others.pop(self.nest.along)
+        run = along.size * (others.pop(self._column).size if self.nest.is_crossed else 1)
+        counts = [run, *(axis.strides[written[0]] for axis in others if axis.size > 1)]
+        is_aligned = all(count % piece == 0 for count in (*counts, self.nest.lanes))
+        return is_aligned and along.strides[written[0]] == 1
+
+    def _ahead(self) -> Shape:
         """A move to the elements that are needed a little later.
 
         It is along the outermost loop that is long enough to gain, and whose rounds are short
@@ -173,8 +195,8 @@ class Planner:
         steps = [axis.step for axis in nest.axes]
         # From the inside, as `walk` nests them: each loop's axis, its extent and its step.
         loops = [(row, steps[row], 1), (column, nest.tile, 1)]
-        if not nest.by_rows:
-            loops = [(row, min(block, steps[row]), 1), loops[1], (row, steps[row], block)]
+        if not (nest.by_rows or nest.is_crossed):
+            loops = [(row, nest.replicas, 1), loops[1], (row, steps[row], nest.replicas)]
         loops += [(axis, steps[axis], 1) for axis in range(row - 1, column, -1)]
         loops += [(column, steps[column], nest.tile)]
         loops += [(axis, steps[axis], 1) for axis in range(column - 1, -1, -1)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewright.cpu.views import View, dot
 from tilewright.language.kernel import Kernel
-from tilewright.language.memory import Pointer
+from tilewright.language.memory import STREAMED_BYTES, Pointer
 from tilewright.language.module import I32, DType
 from tilewright.language.values import Int, Value, select
 from tilewright.runtime.arrays import CACHE_LINE
@@ -37,6 +37,7 @@ class Spot:
     positions: Mapping[Positions, Int]
     leads: Mapping[View, Int] = field(default_factory=dict)  # how far ahead to ask for memory
     skews: Mapping[Positions, Value] = field(default_factory=dict)  # each lane's, from the first
+    streams: bool = False  # whether writes go past the caches
 
     @classmethod
     def origin(cls, k: Kernel, axis: int, lanes: int, formulas: object) -> Spot:
@@ -67,14 +68,16 @@ class Spot:
         return replace(self, skews=skews)
 
     def read(self, view: View, dtype: DType | None = None) -> Value:
-        self._prefetch(view)
-        value = self.places[view].load(self.lanes, self.count, view.strides[self.axis])
+        value = self._load(view)
         return value if dtype is None else value.cast(dtype)
 
     def write(self, view: View, value: Value) -> None:
-        self._prefetch(view)
         value = value.spread(self.lanes).cast(view.base.dtype)
-        self.places[view].store(value, self.count, view.strides[self.axis])
+        if self.streams:
+            self._stream(self.places[view], value)
+        else:
+            self._prefetch(view)
+            self.places[view].store(value, self.count, view.strides[self.axis])
 
     def first_position(self, positions: Positions) -> Value:
         return self.k.integer(self.positions[positions]).cast(positions.dtype)
@@ -89,11 +92,32 @@ class Spot:
         lane = self.k.vector(range(self.lanes), I32)
         return select(lane < self.k.integer(self.count).cast(I32), value, otherwise)
 
+    def _load(self, view: View) -> Value:
+        self._prefetch(view)
+        return self.places[view].load(self.lanes, self.count, view.strides[self.axis])
+
+    @property
+    def _most_count(self) -> int:
+        return self.count if isinstance(self.count, int) else self.lanes
+
+    def _stream(self, place: Pointer, value: Value) -> None:
+        """In aligned pieces. Lanes that do not make up such pieces are stored as usual."""
+        piece = STREAMED_BYTES // place.dtype.itemsize
+        remainder = (place.address | self.count * place.dtype.itemsize) % STREAMED_BYTES
+        for is_aligned in self.k.cases(remainder < 1):
+            if not is_aligned:
+                place.store(value, self.count)
+                continue
+            for start in range(0, self._most_count, piece):
+                with self.k.when(start < self.count):
+                    (place + start).stream(value.shuffle(range(start, start + piece)))
+
     def _prefetch(self, view: View) -> None:
         stride = view.strides[self.axis]
         if view in self.leads and isinstance(stride, int):
             later = self.places[view] + self.leads[view]
-            for offset in range(0, self.lanes * abs(stride), CACHE_LINE // later.dtype.itemsize):
+            line = CACHE_LINE // later.dtype.itemsize
+            for offset in range(0, self._most_count * abs(stride), line):
                 (later + offset).prefetch()
 
 

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tilewright.cpu.reduction.crossing import columns_of_rows
 from tilewright.cpu.reduction.spots import Spot
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
-from tilewright.language.module import I64
+from tilewright.language.module import I64, DType
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
 
 
@@ -21,13 +22,16 @@ class Loops(NamedTuple):
     column: int  # the last kept axis
     by_rows: bool
     has_short_rows: bool  # which fit in one vector
+    crossed_rows: int | None  # the length of rows that are shuffled into columns
     lanes: int
     group: int
     tile: Int
     replicas: Int
     replica_of: Pointer  # for each column of a wide row, which of its narrow rows that is in
-    depth: Int  # how many wide rows are read before moving to their next columns
+    bands: Int  # how many wide rows are read before moving to their next columns
     ahead: tuple[Int, ...]  # from an element to the one that is asked for in advance
+    block_type: DType | None  # of the sums within one visit, if it is narrower than their own
+    streams: bool  # whether elements are written past the caches
 
 
 class Visit(NamedTuple):
@@ -60,10 +64,13 @@ class Tile:
             counts.insert(0, minimum(size - origin[0], step))
             task = task // pieces
         column = loops.column
-        first = Spot.origin(k, column, loops.lanes, formulas).moved(0, *origin).leading(loops.ahead)
+        first = Spot.origin(k, column, loops.lanes, formulas).moved(0, *origin)
+        first = replace(first, streams=loops.streams).leading(loops.ahead)
         with k.loops(*counts[:column]) as outer, k.loop(0, counts[column], loops.tile) as start:
             width = minimum(counts[column] - start, loops.tile)
             yield cls(loops, first.moved(0, *outer, start), counts, width)
+        if loops.streams:
+            k.end_streams()
 
     @property
     def replicas(self) -> Int:
@@ -72,16 +79,21 @@ class Tile:
 
     def results(self) -> Iterator[tuple[Value, Spot]]:
         """Loops over the results, a group at a time, and gives the number of its first too."""
-        group = replace(self._corner, lanes=self.loops.group, leads={})
+        group = replace(self._corner, lanes=self.loops.group, leads={}, streams=False)
         for cell, count in self.k.strips(self.width, group.lanes):
             yield cell, replace(group.moved(group.axis, cell), count=count)
 
-    def visits(self) -> Iterator[Visit]:
+    def visits(self, bands: Int = 1) -> Iterator[Visit]:
         """Loops over the elements, nearly in memory order."""
         with self.k.loops(*self._reduced_counts[:-1]) as outer:
             corner = self._corner.moved(self.loops.column + 1, *outer)
             is_first = sum(outer[1:], outer[0]) < 1
-            yield from (self._rows if self.loops.by_rows else self._columns)(corner, is_first)
+            if self.loops.by_rows:
+                yield from self._rows(corner, is_first)
+            elif self.loops.crossed_rows:
+                yield from self._crossed(corner, is_first, self.loops.crossed_rows)
+            else:
+                yield from self._columns(corner, is_first, bands)
 
     def _rows(self, corner: Spot, is_first: Value) -> Iterator[Visit]:
         lane_numbers = self.k.vector(range(corner.lanes), I64)
@@ -93,19 +105,31 @@ class Tile:
             else:
                 yield Visit(cell, is_first, (spot for _, spot in _cover(row, self._height)))
 
-    def _columns(self, corner: Spot, is_first: Value) -> Iterator[Visit]:
-        """Blocks of wide rows. The narrow rows that are left over come last, as one shorter row."""
+    def _crossed(self, corner: Spot, is_first: Value, length: int) -> Iterator[Visit]:
+        for cell, spot in _cover(corner.skewed(self.k.integer(0)), self.width):
+            yield Visit(cell, is_first, columns_of_rows(spot, self._row_axis, length))
+
+    def _columns(self, corner: Spot, is_first: Value, bands: Int) -> Iterator[Visit]:
+        """Bands of wide rows, side by side, so that each is one stream through memory.
+
+        The narrow rows that are left over come last, as one shorter row.
+        """
         k, loops = self.k, self.loops
-        rest = self._height % loops.replicas
-        whole, block = self._height - rest, loops.depth * loops.replicas
+        wide_rows, rest = self._height // loops.replicas, self._height % loops.replicas
+        whole = self._height - rest
+        band = ceil_div(wide_rows, bands) | 1  # odd, to keep them in different cache sets
 
         def down(spot: Spot, rows: Int) -> Iterator[Spot]:
-            with k.loop(0, rows, loops.replicas) as row:
+            if isinstance(bands, int) and bands == 1:
+                yield spot
+                return
+            with k.loop(0, rows, band * loops.replicas) as row:
                 yield spot.moved(self._row_axis, row)
 
-        with k.loop(ceil_div(whole, block) + minimum(rest, 1)) as number:
-            top = minimum(k.integer(number * block), whole)
-            rows = select(top < whole, minimum(whole - top, block), rest)
+        with k.loop(minimum(band, wide_rows) + minimum(rest, 1)) as number:
+            is_rest = number >= minimum(band, wide_rows)
+            top = select(is_rest, whole, number * loops.replicas)
+            rows = select(is_rest, rest, whole - top)
             width = minimum(rows, loops.replicas) * self.width
             for cell, spot in _cover(corner.moved(self._row_axis, top), width):
                 skewed = spot.skewed((loops.replica_of + cell).load(spot.lanes))
