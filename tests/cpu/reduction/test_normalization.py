@@ -50,7 +50,8 @@ def test_maps_of_a_few_pixels(training, rng):
 @pytest.mark.parametrize("shape", [(3, 5, 100), (70, 20), (6, 37, 4)])
 def test_results_that_outgrow_the_caches(shape, cpu, rng):
     engine, spec = CpuEngine(cpu.target, Caches(l3=1000)), tw.TensorSpec(shape)
-    assert tw.plan(tw.BatchNorm(spec), engine).details["past the caches"] == cpu.target.is_x86
+    plan = tw.plan(tw.BatchNorm(spec), engine)
+    assert plan._proposal.details["past the caches"] == cpu.target.is_x86
     check_both_ways(spec, 1, False, engine, rng)
 
     x, room = normal(rng, spec), np.zeros(spec.size + 4, np.float32)
@@ -111,6 +112,20 @@ def test_a_large_mean_costs_y_no_accuracy(order, rng):
     exact_y, _, exact_variance = reference.evaluate(tw.BatchNorm(x), x)
     np.testing.assert_allclose(variance, exact_variance, rtol=1e-7)
     np.testing.assert_allclose(y, exact_y, atol=1e-6)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("rows", [768, 1_000_000])
+def test_the_error_of_the_gradients_sums_does_not_grow(rows, order):
+    dy, ones = np.full((rows, 2), 0.1, np.float32, order), np.ones(2, np.float32)
+    options = {"mean": 0 * ones, "variance": ones, "epsilon": 0, "training": False}
+    _, dscale, dshift = tw.batch_norm_backward(dy, 10 * dy, **options)
+    np.testing.assert_allclose([dscale, dshift], rows * float(dy[0, 0]), rtol=2e-6)
+
+
+def test_arm_kernels(neon, rng):
+    for spec in (tw.TensorSpec((3, 5, 21)), tw.TensorSpec((21, 19)), tw.TensorSpec((2, 9, 3))):
+        check_both_ways(spec, 1, True, neon, rng, ["relu"])
 
 
 @pytest.mark.parametrize("order", ["C", "channels_last"])

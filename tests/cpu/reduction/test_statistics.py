@@ -55,6 +55,14 @@ def test_every_width_up_to_65(axis, cpu, rng):
         check_reduce(x, "argmax", axis, cpu)
 
 
+@pytest.mark.parametrize("kind", ["sum", "min", "argmax"])
+def test_arm_kernels(kind, neon, rng):
+    x = rng.integers(-40, 40, (37, 21)).astype(np.float32)
+    x[5, 20] = np.nan
+    for axis in (0, 1):
+        check_reduce(x, kind, axis, neon)
+
+
 @pytest.mark.parametrize("view", VIEWS)
 def test_views_are_read_in_place(view, rng):
     x = VIEWS[view](rng.integers(-40, 40, (6, 20, 40)).astype(np.float32))

@@ -21,7 +21,7 @@ from tilewright.language.module import F64, I64, DType
 from tilewright.language.values import Number, Value, fma
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward, Normalization
 
-_SHORT_BLOCK = 128  # terms, whose sum in float32 has about the error of the products in it
+_SHORT_BLOCK = 48  # terms, whose sum in float32 is within 2e-6 even at worst
 
 
 class Line(NamedTuple):
