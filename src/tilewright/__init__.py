@@ -36,6 +36,7 @@ from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.pooling import Pool, PoolBackward
+from tilewright.operations.quantization import Quantized
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
 from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.plan import Plan
@@ -62,6 +63,7 @@ __all__ = [
     "Pool",
     "PoolBackward",
     "Primitive",
+    "Quantized",
     "Reduce",
     "ReduceBackward",
     "RunningStatistics",

@@ -7,6 +7,7 @@ import numpy as np
 from tests.support.guards import guarded, guarded_bytes
 from tilewright import reference
 from tilewright.cpu import scratch
+from tilewright.operations.elements import is_half
 
 
 def small_integers(rng, spec):
@@ -16,6 +17,19 @@ def small_integers(rng, spec):
 
 def normal(rng, spec):
     return rng.standard_normal(spec.shape).astype(spec.dtype)
+
+
+def any_values(rng, spec):
+    """Integers over the whole range of their type, or floats around 1."""
+    if spec.dtype.kind in "iu":
+        limits = np.iinfo(spec.dtype)
+        return rng.integers(limits.min, limits.max, spec.shape, spec.dtype, endpoint=True)
+    return rng.random(spec.shape) < 0.5 if spec.dtype == bool else normal(rng, spec)
+
+
+def comparable(array):
+    """NumPy's comparisons do not know bfloat16's NaN."""
+    return array.astype(np.float32) if is_half(array.dtype) else array
 
 
 def relative_error(actual, expected):
@@ -38,7 +52,7 @@ def run_guarded(plan, *arrays):
             primitive(*inputs, out=outputs)
         runs.append(outputs)
     for first, second in zip(*runs, strict=True):
-        np.testing.assert_array_equal(first, second, err_msg=str(plan))
+        np.testing.assert_array_equal(comparable(first), comparable(second), err_msg=str(plan))
     return list(runs[0])
 
 
@@ -50,11 +64,26 @@ def kernel_plans(operation, engine):
 
 
 def assert_matches_reference(plan, *arrays, error=0.0):
-    """Exactly, or within a relative L2 error."""
-    expected = reference.evaluate(plan.operation, *arrays)
-    for actual, wanted in zip(run_guarded(plan, *arrays), expected, strict=True):
-        context = f"{plan}\n{plan.operation}"
-        if error:
-            assert relative_error(actual, wanted) <= error, context
+    """Exactly, or within a relative error before the result is rounded to a narrow type.
+
+    Quantised arrays are given as their bare integers.
+    """
+    operation, context = plan.operation, f"{plan}\n{plan.operation}"
+    expected = reference.evaluate(operation, *arrays)
+    results = zip(operation.outputs.values(), run_guarded(plan, *arrays), expected, strict=True)
+    for spec, actual, wanted in results:
+        if not error:
+            stored = reference.encode(wanted, spec, operation.rounding)
+            np.testing.assert_array_equal(comparable(actual), comparable(stored), err_msg=context)
+        elif spec.quantization or is_half(spec.dtype):
+            size = np.sqrt(np.mean(np.square(wanted[np.isfinite(wanted)]))) if wanted.size else 0
+            slack = error * (abs(np.nan_to_num(wanted, posinf=0, neginf=0)) + np.nan_to_num(size))
+            low, high = (
+                comparable(reference.encode(bound, spec, operation.rounding))
+                for bound in (wanted - slack, wanted + slack)
+            )
+            actual = comparable(actual)
+            np.testing.assert_array_equal(actual, actual.clip(low, high), err_msg=context)
+            np.testing.assert_array_equal(np.isnan(actual), np.isnan(low), err_msg=context)
         else:
-            np.testing.assert_array_equal(actual, wanted.astype(actual.dtype), err_msg=context)
+            assert relative_error(actual, wanted) <= error, context

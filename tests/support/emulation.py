@@ -78,12 +78,12 @@ class Emulator:
         symbols = [f"--defsym=IMAGE={_IMAGE}", f"--defsym=PAGE={_PAGE}"]
         self._tool(self._assembler, *symbols, "-o", "start.o", _START)
 
-    def load(self, step):
+    def load(self, step, target):
         """Compile a step. A negative number stands in for the address of its code."""
-        key = (step.emit, step.skeleton)
+        key = (step.emit, step.skeleton, target)
         if key not in self._numbers:
             name = f"kernel{len(self._numbers) + 1}"
-            self._compile(name, lambda k: step.trace(k, name))
+            self._compile(name, lambda k: step.trace(k, name), target)
             self._numbers[key] = len(self._numbers) + 1
         return {"kernel": -self._numbers[key]}
 
@@ -107,8 +107,8 @@ class Emulator:
         assert process.returncode in (0, 1), f"the Arm code crashed: {process.stderr.decode()}"
         return bool(process.returncode)
 
-    def _compile(self, name, trace):
-        trace(kernel := Kernel(NEON))
+    def _compile(self, name, trace, target=NEON):
+        trace(kernel := Kernel(target))
         (self._folder / f"{name}.o").write_bytes(compiler.translate(kernel))
 
     def _link(self, kernels):
@@ -127,11 +127,11 @@ class Emulator:
 
 @contextmanager
 def emulated_engine(folder):
-    """Programs for other targets run natively meanwhile, as ever."""
+    """Any other engine for Arm is emulated too meanwhile, and those for x86 run as ever."""
     emulator, native_load, native_launcher = Emulator(folder), program.Step.load, program._launcher
 
     def load(step, target):
-        return emulator.load(step) if target is NEON else native_load(step, target)
+        return native_load(step, target) if target.is_x86 else emulator.load(step, target)
 
     def launcher(words, *others):
         if any(_functions(words) < 0):

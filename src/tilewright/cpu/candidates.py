@@ -8,6 +8,7 @@ from tilewright.cpu import bias_gradient, elementwise, pad, padding_modes, pooli
 from tilewright.cpu.context import Candidate
 from tilewright.cpu.convolution.candidates import propose_convolution
 from tilewright.cpu.reduction import normalization, statistics
+from tilewright.cpu.widening import floats_only
 from tilewright.operations.convolution import (
     Conv,
     ConvBackwardData,
@@ -22,19 +23,23 @@ from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
 
 CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
-    BatchNorm: [normalization.batch_norm],
-    BatchNormBackward: [normalization.batch_norm_backward],
-    Moments: [statistics.moments],
-    Reduce: [statistics.reduce],
-    ReduceBackward: [statistics.reduce_backward],
-    Conv: [propose_convolution, padding_modes.propose],
-    ConvBackwardData: [propose_convolution, padding_modes.propose],
-    ConvBackwardWeights: [propose_convolution, padding_modes.propose, bias_gradient.propose],
-    ConvTranspose: [propose_convolution, padding_modes.propose],
+    BatchNorm: [floats_only(normalization.batch_norm)],
+    BatchNormBackward: [floats_only(normalization.batch_norm_backward)],
+    Moments: [floats_only(statistics.moments)],
+    Reduce: [floats_only(statistics.reduce)],
+    ReduceBackward: [floats_only(statistics.reduce_backward)],
+    Conv: [floats_only(propose_convolution), padding_modes.propose],
+    ConvBackwardData: [floats_only(propose_convolution), padding_modes.propose],
+    ConvBackwardWeights: [
+        floats_only(propose_convolution),
+        padding_modes.propose,
+        bias_gradient.propose,
+    ],
+    ConvTranspose: [floats_only(propose_convolution), padding_modes.propose],
     Elementwise: [elementwise.propose],
     ElementwiseBackward: [elementwise.propose],
     Pad: [pad.propose],
     PadBackward: [pad.propose],
-    Pool: [pooling.propose],
-    PoolBackward: [pooling.propose],
+    Pool: [floats_only(pooling.propose)],
+    PoolBackward: [floats_only(pooling.propose)],
 }

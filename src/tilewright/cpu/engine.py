@@ -9,9 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tilewright import reference
+from tilewright.cpu import widening
 from tilewright.cpu.candidates import CANDIDATES
 from tilewright.cpu.context import Context
 from tilewright.cpu.machine import Caches, Machine, chosen_target, host_caches
@@ -36,10 +35,9 @@ class ReferenceRoutine(Routine):
         inputs = [a._snapshot if isinstance(a, Prepared) else a for a in arrays[:count]]
         if not any(output.size for output in arrays[count:]):
             return
-        results = reference.evaluate(self._operation, *inputs)
-        with np.errstate(all="ignore"):
-            for output, result in zip(arrays[count:], results, strict=True):
-                output[...] = result
+        results = reference.evaluate_stored(self._operation, *inputs)
+        for output, result in zip(arrays[count:], results, strict=True):
+            output[...] = result
 
 
 class CpuEngine(Engine):
@@ -78,5 +76,13 @@ class CpuEngine(Engine):
             return
         yield replace(definition, algorithm="reference")
         machine = Machine(self.target, self._given_caches or host_caches(), pool.threads)
-        for candidate in CANDIDATES.get(type(operation), ()):
-            yield from candidate(operation, Context(machine, constant, self))
+        context = Context(machine, constant, self)
+        candidates = () if widening.is_only_way(operation) else CANDIDATES.get(type(operation), ())
+        answers = [answer for candidate in candidates for answer in candidate(operation, context)]
+        yield from answers
+        offered = {answer.algorithm for answer in answers if isinstance(answer, Proposal)}
+        is_served = (
+            bool(offered) if operation.algorithm == "auto" else operation.algorithm in offered
+        )
+        if operation._converted and not is_served:
+            yield from widening.propose(operation, context)

@@ -27,9 +27,11 @@ from tilewright.cpu.transfer import sweep
 from tilewright.cpu.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
+from tilewright.language.module import F32
 from tilewright.language.values import Int, Number, Value, maximum, minimum, select
+from tilewright.operations.elements import is_half
 from tilewright.operations.pad import Pad, PadBackward
-from tilewright.runtime.plan import Proposal
+from tilewright.runtime.plan import Declined, Proposal
 
 _LONGEST_CELL = 1024
 # Blocks are visited out of order, so each access asks for one about a box further on.
@@ -57,6 +59,9 @@ class _Run(NamedTuple):
 
 def propose(operation: Pad | PadBackward, context: Context) -> Answers:
     (source,), (target,) = operation.inputs.values(), operation.outputs.values()
+    if isinstance(operation, PadBackward) and operation.mode != "zeros" and is_half(target.dtype):
+        yield Declined("runs", f"it would keep its sums in {target.dtype}")
+        return
     padded = [axis for axis, pair in enumerate(operation.widths) if any(pair)]
     axes = merge_axes(target.shape, [target.steps, source.steps], apart=padded)
     # A short unpadded last axis, such as the channels of a pixel, moves as one cell of a run.
@@ -88,6 +93,8 @@ def _build(
             strict=True,
         )
     )
+    if source.base.dtype == target.base.dtype:  # a scale stays too, so elements move as they are
+        source = source._replace(base=source.base.coded(None))
     lines = tuple(_line(operation, axis) for axis in boxed)
     boxes = Boxes(tuple(axis.size for axis in boxed), tuple(sides))
     is_forward, value = isinstance(operation, Pad), getattr(operation, "value", 0.0)
@@ -135,7 +142,8 @@ def _emit_box(
         padded = (source if action == "collect" else target).shifted(*(run.place for run in runs))
         if action == "fill":
             assert isinstance(value, Value)
-            _emit_filled_block(k, runs, cell, plain, padded, value.cast(target.base.dtype))
+            filler = target.base.encode(value.cast(F32) if target.base.coding else value)
+            _emit_filled_block(k, runs, cell, plain, padded, filler)
         else:
             _emit_block(k, runs, cell, plain, padded, is_adjoint=action == "collect")
 
@@ -233,7 +241,7 @@ def _move(
         (target.at(*index) + _AHEAD).prefetch(2)
         if isinstance(source, View):
             (source.at(*index) + _AHEAD).prefetch(2)
-            value = source.at(*index).load(lanes, counts[-1], source.strides[-1])
+            value = source.at(*index).read(target.base.dtype, lanes, counts[-1], source.strides[-1])
         else:
             value = source.spread(lanes)
         if accumulate:

@@ -10,6 +10,7 @@ from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolu
 from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.post_ops import PostOp, operand_name
+from tilewright.operations.quantization import Quantized
 from tilewright.operations.specs import TensorSpec
 from tilewright.operations.windows import Pads
 from tilewright.runtime.plan import Declined
@@ -39,12 +40,24 @@ def propose(operation: Convolution, context: Context) -> Answers:
         return [Declined(f"{geometry.padding_mode} padding", reason)]
 
     if isinstance(operation, Conv | ConvBackwardWeights):
-        pad = Pad(operation.inputs["x"], widths, mode=geometry.padding_mode)
-        inner = operation._replace(x=pad.outputs["y"], padding=0, padding_mode="zeros")
+        pad, padded = _pad(operation.inputs["x"], widths, geometry.padding_mode)
+        inner = operation._replace(x=padded, padding=0, padding_mode="zeros")
         main = Part(inner, {"x": "padded"})
         return compose(operation, context, [Part(pad, {"y": "padded"}), main], main)
+    if operation.sums or operation._converted.keys() & operation.outputs.keys():
+        reason = "the result would be rounded before the padding is folded back"
+        return [Declined(f"{geometry.padding_mode} padding", reason)]
     parts = _adjoint_parts(operation, shape, widths)
     return compose(operation, context, parts, parts[0])
+
+
+def _pad(x: TensorSpec, widths: Pads, mode: str) -> tuple[Pad, TensorSpec]:
+    """The operation and its result. Small integers pass for quantised, so that they stay small."""
+    if x.quantization or x.dtype.kind not in "biu" or x.dtype.itemsize > 2:
+        pad = Pad(x, widths, mode=mode)
+        return pad, pad.outputs["y"]
+    pad = Pad(Quantized(x._changed(dtype=f"u{x.dtype.itemsize}"), 1), widths, mode=mode)
+    return pad, pad.outputs["y"]._changed(dtype=x.dtype, quantization=None)
 
 
 def _adjoint_parts(operation: Convolution, shape: list[int], widths: Pads) -> list[Part]:
@@ -61,7 +74,7 @@ def _adjoint_parts(operation: Convolution, shape: list[int], widths: Pads) -> li
     if bias := operation.inputs.get("bias"):
         layout = operation.geometry.layout
         strides = layout.physical([0, *(bias.steps or [0]), *[0] * layout.rank])
-        spread = PostOp("add", (1,), TensorSpec(result.shape, result.dtype, strides=strides))
+        spread = PostOp("add", (1,), bias._changed(shape=result.shape, strides=strides))
         add = Elementwise(result, spread, out=result)
         parts.append(Part(add, {**in_place, operand_name(0): "bias"}))
     if operation.post_ops:

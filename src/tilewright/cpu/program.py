@@ -22,6 +22,7 @@ from tilewright.cpu.scheduler import RECORD_BYTES, Header, Job
 from tilewright.cpu.scheduler import Step as StepRecord
 from tilewright.language import compiler
 from tilewright.language.arguments import Address, Hole, Leaf, fill, split
+from tilewright.language.coding import Coding
 from tilewright.language.kernel import Kernel
 from tilewright.language.llvm import lock
 from tilewright.language.memory import Pointer
@@ -77,13 +78,22 @@ class Program(Routine):
         # Runs in place of a program that raised the alarm, on the same arrays.
         self.fallback: Callable[[], Routine] | None = None
         self._specs = {**operation.inputs, **operation.outputs}
+        self._operation = operation
         self._tables: list[Array] = []
         self._sizes = {_SCRATCH: RECORD_BYTES, _LOCAL: 0}
         self._packed_bytes = self._packed_position = 0
 
     def array(self, name: str) -> Address:
-        """The first element of one of the operation's inputs or outputs."""
-        return Address(_FIRST_ARRAY + list(self._specs).index(name), self._specs[name].dtype)
+        """The first element of one of the operation's inputs or outputs.
+
+        It has the coding of a quantised array, unless that varies along an axis.
+        """
+        spec = self._specs[name]
+        address = Address(_FIRST_ARRAY + list(self._specs).index(name), spec.dtype)
+        if spec.quantization is None or spec.quantization.axis is not None:
+            return address
+        (scale,), (zero_point,) = spec.quantization.scales, spec.quantization.zero_points
+        return address.coded(Coding(scale, zero_point, self._operation.rounding))
 
     def shared(self, dtype: DType, elements: int) -> Address:
         """Uninitialised scratch that all tasks see."""
@@ -98,6 +108,11 @@ class Program(Routine):
         offset = sum(table.nbytes for table in self._tables)
         self._tables.append(np.asarray(integers, np.int64).ravel())
         return Address(_PROGRAM, I64, offset)
+
+    def constants(self, numbers: ArrayLike, dtype: DType) -> Address:
+        """Constant data of any type."""
+        data = np.asarray(numbers, dtype).tobytes()
+        return self.table(np.frombuffer(data + bytes(-len(data) % I64.itemsize), I64)).cast(dtype)
 
     @property
     def alarm(self) -> Address:

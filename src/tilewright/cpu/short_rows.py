@@ -16,11 +16,12 @@ class ShortRows(NamedTuple):
     """The first rows of a view's last two axes, laid end to end in one vector."""
 
     k: Kernel
+    lanes: int
     rows: int
     columns: int
 
     def load(self, view: View) -> Value:
-        lanes, (down, along) = self.k.lanes(view.base.dtype), view.strides[-2:]
+        lanes, (down, along) = self.lanes, view.strides[-2:]
         if self._is_dense(view):
             (view.base + _AHEAD).prefetch()
             return view.base.load(lanes, self._count(self.rows * self.columns))
@@ -33,7 +34,7 @@ class ShortRows(NamedTuple):
         if _is_known(between, 0):
             cells = [(0, place) for _, place in cells]
 
-        result = self.k.zeros(view.base.dtype)
+        result = self.k.constant(0, view.base.dtype, lanes)
         for line in sorted({line for line, _ in cells}):
             first = view.base + line * between
             if not _is_known(down, 0):

@@ -21,6 +21,7 @@ from tilewright.errors import ArgumentError, Error, FormatError, UnsupportedErro
 from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice, show
 from tilewright.operations.post_ops import PostOp
+from tilewright.operations.quantization import Quantization
 from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.primitive import Primitive
@@ -172,7 +173,8 @@ def _codec_named(name: object) -> Codec:
 
 def _spec_fields(spec: TensorSpec) -> dict[str, Any]:
     memory = {"order": "any"} if spec.strides is None else {"strides": spec.strides}
-    return {"shape": spec.shape, "dtype": spec.dtype.name, **memory}
+    coding = {"quantization": spec.quantization} if spec.quantization else {}
+    return {"shape": spec.shape, "dtype": spec.dtype.name, **memory, **coding}
 
 
 def _plan_fields(planned: Plan) -> dict[str, Any]:
@@ -190,6 +192,12 @@ register(
     np.dtype,
     lambda dtype: {"name": dtype.name},
     lambda name: TensorSpec((), name).dtype,
+)
+register(
+    "Quantization",
+    Quantization,
+    lambda q: {"scale": q.scales, "zero_point": q.zero_points, "axis": q.axis},
+    lambda **fields: Quantization.of("Quantization", **fields),
 )
 register("TensorSpec", TensorSpec, _spec_fields)
 register("PostOp", PostOp, vars)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from numpy.typing import ArrayLike
-
 from tilewright.engines.lookup import EngineLike
 from tilewright.functions.dispatch import call
 from tilewright.functions.shortcut import shortcut
@@ -17,14 +15,15 @@ from tilewright.operations.convolution import (
     ConvTranspose,
 )
 from tilewright.operations.post_ops import PostOps
+from tilewright.operations.quantization import Quantize, Tensor
 from tilewright.operations.windows import Padding, PerAxis
 
 
 @shortcut(Conv)
 def conv(
-    x: ArrayLike,
-    w: ArrayLike,
-    bias: ArrayLike | None = None,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
     *,
     post_ops: PostOps = (),
     stride: PerAxis = 1,
@@ -35,6 +34,8 @@ def conv(
     layout: str = "channels_first",
     weights_layout: str | None = None,
     algorithm: str = "auto",
+    quantize: Quantize = None,
+    rounding: str | None = None,
     out: Any = None,
     engine: EngineLike = None,
 ) -> Any:
@@ -56,6 +57,8 @@ def conv(
             weights with neither batch nor channels. Names like "nchw" and "nhwc" work too.
         weights_layout: "oihw", "hwio" or "ohwi", in place of what `layout` implies.
         algorithm: "auto", "direct" (exact on small integers), "winograd", "fft" or "reference".
+        quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
+        rounding: How that is rounded: "half_even" (the default), "armnn" or "down".
         out: An array for the result. It may overlap an input.
         engine: Where to compute.
     """
@@ -64,8 +67,8 @@ def conv(
 
 @shortcut(ConvBackwardData)
 def conv_backward_data(
-    dy: ArrayLike,
-    w: ArrayLike,
+    dy: Tensor,
+    w: Tensor,
     x_shape: Sequence[int],
     *,
     post_ops: PostOps = (),
@@ -77,6 +80,8 @@ def conv_backward_data(
     layout: str = "channels_first",
     weights_layout: str | None = None,
     algorithm: str = "auto",
+    quantize: Quantize = None,
+    rounding: str | None = None,
     out: Any = None,
     engine: EngineLike = None,
 ) -> Any:
@@ -90,8 +95,8 @@ def conv_backward_data(
 
 @shortcut(ConvBackwardWeights)
 def conv_backward_weights(
-    dy: ArrayLike,
-    x: ArrayLike,
+    dy: Tensor,
+    x: Tensor,
     w_shape: Sequence[int],
     *,
     with_bias: bool = False,
@@ -115,9 +120,9 @@ def conv_backward_weights(
 
 @shortcut(ConvTranspose)
 def conv_transpose(
-    x: ArrayLike,
-    w: ArrayLike,
-    bias: ArrayLike | None = None,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
     *,
     output_padding: PerAxis = 0,
     post_ops: PostOps = (),
@@ -129,6 +134,8 @@ def conv_transpose(
     layout: str = "channels_first",
     weights_layout: str | None = None,
     algorithm: str = "auto",
+    quantize: Quantize = None,
+    rounding: str | None = None,
     out: Any = None,
     engine: EngineLike = None,
 ) -> Any:

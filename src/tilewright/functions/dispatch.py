@@ -12,7 +12,8 @@ from tilewright.engines.planning import primitive_for, primitives
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.operation import Operation
 from tilewright.operations.post_ops import PostOp, as_post_ops, operand_name
-from tilewright.operations.specs import spec_of
+from tilewright.operations.quantization import Quantization, Quantized
+from tilewright.operations.specs import TensorSpec, spec_of
 from tilewright.runtime.arrays import lies_as
 from tilewright.runtime.primitive import Primitive, writable
 
@@ -38,15 +39,18 @@ def resolve(kind: type[Operation], options: dict[str, Any]) -> tuple[_Known, dic
     """The primitive for a call, and its arrays by name. This uses `options` up."""
     engine, out = options.pop("engine"), options.pop("out")
     arrays: dict[str, Array] = {}
+    quantized: dict[str, Quantization] = {}
     for name in kind._arrays:
         if type(array := options[name]) is np.ndarray:
             arrays[name] = options.pop(name)
         elif array is not None and not (name in kind._shapes and isinstance(array, tuple)):
-            arrays[name] = as_array(f"{kind.name}: {name}", options.pop(name))
+            arrays[name] = _take(kind, name, options.pop(name), quantized)
     steps = options.get("post_ops", ())
     if type(steps) is not tuple or steps:
-        options["post_ops"] = _take_operands(kind, steps, arrays)
-    targets = () if out is None else _targets(kind, out)
+        options["post_ops"] = _take_operands(kind, steps, arrays, quantized)
+    targets = () if out is None else _targets(kind, out, quantized)
+    if options.get("quantize") is not None:
+        options["quantize"] = _plain_quantize(options["quantize"])
 
     try:  # unlike a tuple, this tells 1 from 1.0 and True, and takes lists
         settings = marshal.dumps([*options.values()], 2)
@@ -57,27 +61,56 @@ def resolve(kind: type[Operation], options: dict[str, Any]) -> tuple[_Known, dic
         key += name, array.shape, array.strides, array.dtype
     for target in targets:
         key += (None,) if target is None else (target.shape, target.strides, target.dtype)
+    if quantized:
+        key += (*quantized.items(),)
 
     known = primitives.get(key)
     if known is None:
-        known = _learn(kind, options, arrays, targets, engine)
+        known = _learn(kind, options, arrays, targets, quantized, engine)
         if _is_plain(list(options.values())):  # marshal reduces NumPy's values to bare bytes
             primitives.put(key, known)
     return known, arrays
 
 
-def _take_operands(kind: type[Operation], given: Any, arrays: dict[str, Array]) -> list[Any]:
+def _take(
+    kind: type[Operation], name: str, value: Any, quantized: dict[str, Quantization]
+) -> Array:
+    """An array, or the integers of a quantised one, whose scale then goes to `quantized`."""
+    if type(value) is Quantized:
+        quantized[name], value = value._quantization, value.q
+    return as_array(f"{kind.name}: {name}", value)
+
+
+def _plain_quantize(given: Any) -> Any:
+    """With NumPy's numbers and types as Python's numbers and text, so that it can be a key."""
+    if not isinstance(given, tuple | list) or len(given) not in (3, 4):
+        return given  # for the operation to refuse
+    plain = [part.tolist() if isinstance(part, np.ndarray | np.generic) else part for part in given]
+    if isinstance(dtype := given[2], np.dtype) or (
+        isinstance(dtype, type) and issubclass(dtype, np.integer)
+    ):
+        plain[2] = np.dtype(dtype).str
+    return plain
+
+
+def _take_operands(
+    kind: type[Operation], given: Any, arrays: dict[str, Array], quantized: dict[str, Quantization]
+) -> list[Any]:
     """Move the post-ops' arrays to `arrays`, and return the rest as plain data."""
     steps = as_post_ops(kind.name, given)
     for position, step in enumerate(steps):
         if step.operand is not None:
             name = operand_name(position)
-            arrays[name] = as_array(f"{kind.name}: {name}", step.operand)
+            arrays[name] = _take(kind, name, step.operand, quantized)
     return [(step.kind, step.numbers) for step in steps]
 
 
-def _targets(kind: type[Operation], out: Any) -> tuple[Array | None, ...]:
+def _targets(
+    kind: type[Operation], out: Any, quantized: dict[str, Quantization]
+) -> tuple[Array | None, ...]:
     entries = out if isinstance(out, tuple) else (out,)
+    if entries and type(first := entries[0]) is Quantized:
+        quantized["out"], entries = first._quantization, (first.q, *entries[1:])
     return tuple(None if e is None else writable(f"{kind.name}: out", e) for e in entries)
 
 
@@ -86,9 +119,14 @@ def _learn(
     options: dict[str, Any],
     arrays: dict[str, Array],
     targets: tuple[Array | None, ...],
+    quantized: dict[str, Quantization],
     engine: EngineLike,
 ) -> _Known:
-    specs = {name: spec_of(f"{kind.name}: {name}", array) for name, array in arrays.items()}
+    def spec(name: str, array: Array, quantization: Quantization | None) -> TensorSpec:
+        plain = spec_of(f"{kind.name}: {name}", array)
+        return plain._changed(quantization=quantization) if quantization else plain
+
+    specs = {name: spec(name, array, quantized.get(name)) for name, array in arrays.items()}
     arguments = options | {name: specs[name] for name in kind._arrays if name in specs}
     if "post_ops" in options:
         arguments["post_ops"] = [
@@ -96,8 +134,10 @@ def _learn(
             for i, (name, numbers) in enumerate(options["post_ops"])
         ]
     if targets:
-        outs = [None if t is None else spec_of(f"{kind.name}: out", t) for t in targets]
-        arguments["out"] = tuple(outs)
+        arguments["out"] = tuple(
+            None if target is None else spec("out", target, None if i else quantized.get("out"))
+            for i, target in enumerate(targets)
+        )
     primitive = primitive_for(kind(**arguments), engine)
     inputs = primitive.operation.inputs
     fit = list(inputs) == list(arrays) and all(map(lies_as, arrays.values(), inputs.values()))

@@ -4,24 +4,35 @@ from __future__ import annotations
 
 from typing import Any
 
-from numpy.typing import ArrayLike
+from numpy.typing import DTypeLike
 
 from tilewright.engines.lookup import EngineLike
 from tilewright.functions.dispatch import call
 from tilewright.functions.shortcut import shortcut
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.post_ops import PostOps
+from tilewright.operations.quantization import Quantize, Tensor
 
 
 @shortcut(Elementwise)
 def elementwise(
-    x: ArrayLike, post_ops: PostOps = (), *, out: Any = None, engine: EngineLike = None
+    x: Tensor,
+    post_ops: PostOps = (),
+    *,
+    dtype: DTypeLike | None = None,
+    quantize: Quantize = None,
+    rounding: str | None = None,
+    out: Any = None,
+    engine: EngineLike = None,
 ) -> Any:
     """Apply a chain of post-ops to `x`, in one pass over memory.
 
     Args:
         x: Data of any rank. It decides the type and the memory order of the result.
         post_ops: Steps from `tw.post`, or their names, applied in order.
+        dtype: A floating-point type for the result, in place of the one that `x` decides.
+        quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
+        rounding: How that is rounded: "half_even" (the default), "armnn" or "down".
         out: An array for the result, which may be `x` itself. With no post-ops and another memory
             order than that of `x`, the call is a fast reorder.
         engine: Where to compute.
@@ -31,8 +42,8 @@ def elementwise(
 
 @shortcut(ElementwiseBackward)
 def elementwise_backward(
-    dy: ArrayLike,
-    x: ArrayLike,
+    dy: Tensor,
+    x: Tensor,
     post_ops: PostOps = (),
     *,
     out: Any = None,

@@ -15,12 +15,13 @@ from tilewright.operations.intake import Array, as_array
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.parameters import integer, real
 from tilewright.operations.post_ops import PostOps
+from tilewright.operations.quantization import Quantize, Tensor
 from tilewright.operations.specs import TensorSpec, spec_of
 
 
 @shortcut(BatchNorm)
 def batch_norm(
-    x: ArrayLike,
+    x: Tensor,
     *,
     scale: ArrayLike | None = None,
     shift: ArrayLike | None = None,
@@ -29,6 +30,8 @@ def batch_norm(
     epsilon: float = 1e-5,
     axis: int = 1,
     post_ops: PostOps = (),
+    quantize: Quantize = None,
+    rounding: str | None = None,
     out: Any = None,
     engine: EngineLike = None,
 ) -> Any:
@@ -44,6 +47,8 @@ def batch_norm(
         epsilon: Added to the variance.
         axis: The axis of the channels.
         post_ops: Steps from `tw.post`, or their names, applied to y in order.
+        quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
+        rounding: How that is rounded: "half_even" (the default), "armnn" or "down".
         out: A tuple with an array or None for each result. y may be x itself.
         engine: Where to compute.
     """
@@ -52,8 +57,8 @@ def batch_norm(
 
 @shortcut(BatchNormBackward)
 def batch_norm_backward(
-    dy: ArrayLike,
-    x: ArrayLike,
+    dy: Tensor,
+    x: Tensor,
     *,
     mean: ArrayLike,
     variance: ArrayLike,

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from numpy.typing import ArrayLike
-
 from tilewright.engines.lookup import EngineLike
 from tilewright.functions.dispatch import call
 from tilewright.functions.shortcut import shortcut
 from tilewright.operations.pad import Pad, PadBackward
+from tilewright.operations.quantization import Tensor
 from tilewright.operations.windows import Widths
 
 
 @shortcut(Pad)
 def pad(
-    x: ArrayLike,
+    x: Tensor,
     widths: Widths,
     *,
     mode: str = "zeros",
@@ -39,7 +38,7 @@ def pad(
 
 @shortcut(PadBackward)
 def pad_backward(
-    dy: ArrayLike,
+    dy: Tensor,
     widths: Widths,
     *,
     mode: str = "zeros",

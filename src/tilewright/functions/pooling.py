@@ -11,12 +11,13 @@ from tilewright.functions.dispatch import call
 from tilewright.functions.shortcut import shortcut
 from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.post_ops import PostOps
+from tilewright.operations.quantization import Quantize, Tensor
 from tilewright.operations.windows import Padding, PerAxis
 
 
 @shortcut(Pool)
 def pool(
-    x: ArrayLike,
+    x: Tensor,
     kind: str,
     size: PerAxis | None = None,
     *,
@@ -38,6 +39,8 @@ def pool(
     padding_mode: str = "ignore",
     divisor_padding: Padding | None = None,
     initial: float | str | None = None,
+    quantize: Quantize = None,
+    rounding: str | None = None,
     out: Any = None,
     engine: EngineLike = None,
 ) -> Any:
@@ -45,7 +48,7 @@ def pool(
 
     Args:
         x: Data with 1 to 3 spatial axes. It decides the type and the memory order of the result.
-            A max without post-ops keeps an integer type.
+            A max without post-ops keeps an integer type, and its scale.
         kind: "max", "average" or "l2".
         size: The window: one integer, or one per axis. With none, pooling is global.
         stride: The distance between windows. By default, their size.
@@ -76,6 +79,9 @@ def pool(
             max, or the nearest element ("edge"). The last two count as data in every divisor.
         divisor_padding: The padding that the "padded" divisor counts, if not `padding`.
         initial: The value that a max starts from: a number or "lowest". By default -inf.
+        quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
+        rounding: How that is rounded: "half_even", "armnn" or "down". By default, as the
+            convention does, or else halves to even.
         out: An array for the result, or a pair with `return_indices`. It may overlap an input.
         engine: Where to compute.
     """
@@ -84,8 +90,8 @@ def pool(
 
 @shortcut(PoolBackward)
 def pool_backward(
-    dy: ArrayLike,
-    x: ArrayLike,
+    dy: Tensor,
+    x: Tensor,
     kind: str,
     size: PerAxis | None = None,
     *,

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from numpy.typing import ArrayLike
-
 from tilewright.engines.lookup import EngineLike
 from tilewright.functions.dispatch import call
 from tilewright.functions.shortcut import shortcut
+from tilewright.operations.quantization import Quantize, Tensor
 from tilewright.operations.reduction import Axes, Moments, Reduce, ReduceBackward
 
 
 @shortcut(Reduce)
 def reduce(
-    x: ArrayLike,
+    x: Tensor,
     kind: str,
     axis: Axes = None,
     *,
     keepdims: bool = False,
+    quantize: Quantize = None,
+    rounding: str | None = None,
     out: Any = None,
     engine: EngineLike = None,
 ) -> Any:
@@ -30,6 +31,8 @@ def reduce(
             of the first extreme as an int64, counted in C order over the reduced axes.
         axis: One axis, several, or None for all.
         keepdims: Whether the reduced axes stay in the result, with size 1.
+        quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
+        rounding: How that is rounded: "half_even" (the default), "armnn" or "down".
         out: An array for the result.
         engine: Where to compute.
     """
@@ -38,8 +41,8 @@ def reduce(
 
 @shortcut(ReduceBackward)
 def reduce_backward(
-    dy: ArrayLike,
-    x: ArrayLike,
+    dy: Tensor,
+    x: Tensor,
     kind: str,
     axis: Axes = None,
     *,
@@ -56,7 +59,7 @@ def reduce_backward(
 
 @shortcut(Moments)
 def moments(
-    x: ArrayLike,
+    x: Tensor,
     axis: Axes = None,
     *,
     keepdims: bool = False,

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tilewright.language.coding import Coding
 from tilewright.language.memory import Pointer
 from tilewright.language.module import F64, I64, DType
 from tilewright.language.values import Int
@@ -29,18 +30,25 @@ class Address(Pointer):
 
     __slots__ = ("offset", "region")
 
-    def __init__(self, region: Any, dtype: DType, offset: int = 0) -> None:
+    def __init__(
+        self, region: Any, dtype: DType, offset: int = 0, coding: Coding | None = None
+    ) -> None:
         self.region, self.dtype, self.offset = region, dtype, offset  # the offset is in bytes
+        self.coding = coding
 
     def __add__(self, offset: Int) -> Address:
         assert isinstance(offset, int)
-        return Address(self.region, self.dtype, self.offset + offset * self.dtype.itemsize)
+        moved = self.offset + offset * self.dtype.itemsize
+        return Address(self.region, self.dtype, moved, self.coding)
+
+    def coded(self, coding: Coding | None) -> Address:
+        return Address(self.region, self.dtype, self.offset, coding)
 
     def cast(self, dtype: DType) -> Address:
         return Address(self.region, dtype, self.offset)
 
     def __repr__(self) -> str:
-        return f"Address({self.region!r}, {self.dtype}, {self.offset})"
+        return f"Address({self.region!r}, {self.dtype}, {self.offset}, {self.coding})"
 
 
 class Hole(NamedTuple):
@@ -61,6 +69,13 @@ class _Branch(NamedTuple):
         return f"{self.kind.__module__}.{self.kind.__qualname__}{self.children}"
 
 
+class _Coded(NamedTuple):
+    """A pointer taken apart, so that the numbers of its coding can be passed at run time."""
+
+    pointer: Pointer
+    coding: Coding
+
+
 Leaf: TypeAlias = int | float | Address
 _INTEGER, _FLOAT = Hole(I64), Hole(F64)
 
@@ -73,6 +88,8 @@ def split(tree: object, leaves: list[Leaf]) -> Hashable:
     if isinstance(tree, tuple):
         return _Branch(type(tree), tuple([split(child, leaves) for child in tree]))
     if isinstance(tree, Address):
+        if tree.coding is not None:
+            return split(_Coded(tree.coded(None), tree.coding), leaves)
         leaves.append(tree)
         return Hole(tree.dtype, is_pointer=True)
     return split(tree.item(), leaves) if isinstance(tree, np.number) else tree
@@ -84,5 +101,7 @@ def fill(skeleton: Hashable, supply: Callable[[Hole], object]) -> Any:
         return supply(skeleton)
     if isinstance(skeleton, _Branch):
         children = [fill(child, supply) for child in skeleton.children]
+        if skeleton.kind is _Coded:
+            return children[0].coded(children[1])
         return tuple(children) if skeleton.kind is tuple else skeleton.kind(*children)
     return int(skeleton) if isinstance(skeleton, Fixed) else skeleton

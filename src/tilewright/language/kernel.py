@@ -36,7 +36,7 @@ class Kernel:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.module = Module()
+        self.module = Module(target)
         self.is_hot = True  # code that is not compiles several times faster, and runs slower
 
     @contextmanager

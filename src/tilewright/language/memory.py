@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tilewright.language.module import BOOL, I32, I64, DType, Module, type_name, type_suffix
+from tilewright.language.coding import Coding
+from tilewright.language.module import BOOL, BYTE, I32, I64, DType, Module, type_name, type_suffix
 from tilewright.language.values import Int, Number, Value, constant, vector
 
 # Up to this stride, a wide masked access and a shuffle beat a gather or a scatter.
@@ -11,12 +12,16 @@ STREAMED_BYTES = 16
 
 
 class Pointer:
-    """The address of elements of one type. `p[i]` reads or writes one element."""
+    """The address of elements of one type. `p[i]` reads or writes one element.
 
-    __slots__ = ("dtype", "ir", "module")
+    `load` and `store` move elements as they are. `read` and `write` deal in the numbers that they
+    stand for, whatever their type, by the `coding` of a quantised array.
+    """
 
-    def __init__(self, module: Module, ir: str, dtype: DType) -> None:
-        self.module, self.ir, self.dtype = module, ir, dtype
+    __slots__ = ("coding", "dtype", "ir", "module")
+
+    def __init__(self, module: Module, ir: str, dtype: DType, coding: Coding | None = None) -> None:
+        self.module, self.ir, self.dtype, self.coding = module, ir, dtype, coding
         module.types[ir] = "ptr"
 
     @classmethod
@@ -33,7 +38,7 @@ class Pointer:
                 return self
             offset = constant(self.module, offset, I64)
         step = f"getelementptr {type_name(self.dtype)}, ptr {self.ir}, {offset.typed}"
-        return Pointer(self.module, self.module.let(step), self.dtype)
+        return Pointer(self.module, self.module.let(step), self.dtype, self.coding)
 
     def __getitem__(self, offset: Int) -> Value:
         return (self + offset).load(1)
@@ -44,10 +49,31 @@ class Pointer:
     def cast(self, dtype: DType) -> Pointer:
         return Pointer(self.module, self.ir, dtype)
 
+    def coded(self, coding: Coding | None) -> Pointer:
+        return Pointer(self.module, self.ir, self.dtype, coding)
+
     def unless(self, condition: Value, other: Pointer) -> Pointer:
         """`other` if the condition holds, else this pointer."""
         choice = self.module.let(f"select {condition.typed}, ptr {other.ir}, ptr {self.ir}")
-        return Pointer(self.module, choice, self.dtype)
+        return Pointer(self.module, choice, self.dtype, self.coding)
+
+    def read(self, dtype: DType, lanes: int, count: Int | None = None, stride: Int = 1) -> Value:
+        """`load`, then `decode`. With a zero point, the lanes past the count do not hold zero."""
+        return self.decode(self.load(lanes, count, stride), dtype)
+
+    def write(self, value: Value, count: Int | None = None, stride: Int = 1) -> None:
+        """`encode`, then `store`."""
+        self.store(self.encode(value), count, stride)
+
+    def decode(self, stored: Value, dtype: DType) -> Value:
+        """The numbers that elements of this array stand for, in the given type."""
+        return stored.cast(dtype) if self.coding is None else self.coding.decode(stored, dtype)
+
+    def encode(self, value: Value) -> Value:
+        """The elements of this array that are nearest to some numbers."""
+        if self.coding is None or value.dtype == self.dtype:
+            return value.cast(self.dtype)
+        return self.coding.encode(value, self.dtype)
 
     def load(self, lanes: int, count: Int | None = None, stride: Int = 1) -> Value:
         """A vector of `count` elements that lie `stride` apart.
@@ -55,6 +81,8 @@ class Pointer:
         Nothing else is read. The remaining lanes hold zero, except at stride 0. Here and in
         `store`, a mask of lanes may stand for the count, unless the stride is a shuffled one.
         """
+        if self.dtype == BOOL:  # LLVM's booleans are bits, and NumPy's any byte
+            return self.cast(BYTE).load(lanes, count, stride).cast(BOOL)
         count = lanes if count is None else count
         module = self.module
         if isinstance(count, int) and (lanes == 1 or _equals(stride, 1)):
@@ -85,6 +113,9 @@ class Pointer:
         """Write the first `count` lanes to elements that lie `stride` apart, and nothing else."""
         if value.dtype != self.dtype:
             raise TypeError(f"cannot store {value.dtype} as {self.dtype}")
+        if self.dtype == BOOL:
+            self.cast(BYTE).store(value.cast(BYTE), count, stride)
+            return
         lanes = value.lanes
         count = lanes if count is None else count
         if isinstance(count, int) and (lanes == 1 or _equals(stride, 1)):

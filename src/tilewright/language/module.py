@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.language.hoisting import Hoister
+from tilewright.language.target import Target
+from tilewright.operations.elements import is_half
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -23,7 +25,8 @@ I64: DType = np.dtype(np.int64)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 
-_FLOATS = {2: "half", 4: "float", 8: "double"}
+# 16-bit floats are only moved and converted, so LLVM need not know what they are.
+_FLOATS = {2: "i16", 4: "float", 8: "double"}
 # Inline probes, because Windows would otherwise call a helper for a frame of more than a page.
 _ATTRIBUTES = 'nounwind "probe-stack"="inline-asm"'
 _DEFINED, _USED = re.compile(r"^%?(t\d+)", re.MULTILINE), re.compile(r"%(t\d+)")
@@ -40,11 +43,14 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
 
 def type_suffix(dtype: DType, lanes: int = 1) -> str:
     """How the name of an overloaded intrinsic spells a type."""
-    scalar = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else type_name(dtype)
+    scalar = f"f{8 * dtype.itemsize}" if dtype in (F32, F64) else type_name(dtype)
     return scalar if lanes == 1 else f"v{lanes}{scalar}"
 
 
 def literal(number: float, dtype: DType) -> str:
+    if is_half(dtype):
+        with np.errstate(over="ignore"):
+            return str(np.array(number).astype(dtype).view(np.int16))
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
             rounded = float(dtype.type(number))
@@ -57,7 +63,8 @@ def literal(number: float, dtype: DType) -> str:
 class Module:
     """Collects functions and the declarations that they need."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self._declarations: dict[str, str] = {}
         self._lines: list[str] = []
         self._finished: list[str] = []

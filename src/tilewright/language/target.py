@@ -24,6 +24,8 @@ class Target:
     features: str = ""
     # Whether a mask known only at run time costs nothing, so that tails need no code of their own.
     free_masks: bool = False
+    # Features whose dot products are written out in plain arithmetic, to test them anywhere.
+    imitated: tuple[str, ...] = ()
 
     def lanes(self, dtype: np.dtype[Any]) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -34,6 +36,10 @@ class Target:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def converts_float16(self) -> bool:
+        return not self.is_x86 or self.has("f16c")
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"

@@ -9,7 +9,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NoReturn, TypeAlias, overload
 
-from tilewright.language.module import BOOL, I32, DType, Module, literal, type_name, type_suffix
+from tilewright.language.module import (
+    BOOL,
+    F32,
+    I32,
+    DType,
+    Module,
+    literal,
+    type_name,
+    type_suffix,
+)
+from tilewright.operations.elements import is_half
 
 # The instruction for signed integers, unsigned integers and floats.
 _INSTRUCTIONS = {
@@ -103,9 +113,11 @@ class Value:
         return self ^ (1 if self.dtype == BOOL else -1)
 
     def __neg__(self) -> Value:
+        _require_arithmetic("-", self.dtype)
         return self._result(f"fneg {self.typed}") if self.dtype.kind == "f" else 0 - self
 
     def __abs__(self) -> Value:
+        _require_arithmetic("abs", self.dtype)
         if self.dtype.kind == "f":
             return intrinsic("fabs", self)
         return maximum(self, -self) if self.dtype.kind == "i" else self
@@ -135,8 +147,16 @@ class Value:
         return index._result(f"icmp ult {index.typed}, {limit.ir}", BOOL)
 
     def cast(self, dtype: DType) -> Value:
-        """The same number in another type. A float is cut toward zero, and must fit."""
+        """The same number in another type. To become an integer it is cut, and must fit."""
         old, new = self.dtype, dtype
+        if old != new and (is_half(old) or is_half(new)):
+            from tilewright.language import halves  # which is written in terms of values
+
+            if is_half(old):
+                return halves.to_float32(self).cast(new)
+            return halves.from_float32(self.cast(F32), new)
+        if old.kind in "bu" and old.itemsize < I32.itemsize and new.kind == "f":
+            return self.cast(I32).cast(new)  # x86 converts only signed integers quickly
         if type_name(old) == type_name(new):
             return Value(self.module, self.ir, dtype, self.lanes)
         if new == BOOL:
@@ -225,6 +245,7 @@ def intrinsic(name: str, *operands: Number) -> Value:
     """`llvm.<name>` on operands of one type, such as sqrt or copysign."""
     values = unify(*operands)
     first = values[0]
+    _require_arithmetic(name, first.dtype)
     function = f"llvm.{name}.{type_suffix(first.dtype, first.lanes)}"
     result = first.module.call(first.type, function, [(v.type, v.ir) for v in values])
     return Value(first.module, result, first.dtype, first.lanes)
@@ -277,8 +298,14 @@ def _is_integer(operand: Number, number: int, beside: Value) -> bool:
     return isinstance(operand, int) and operand == number and beside.dtype.kind != "f"
 
 
+def _require_arithmetic(name: str, dtype: DType) -> None:
+    if is_half(dtype):
+        raise TypeError(f"{name} does not apply to {dtype}: cast it to float32 first")
+
+
 def _binary(operator: str, left: Number, right: Number) -> Value:
     a, b = unify(left, right)
+    _require_arithmetic(operator, a.dtype)
     instruction = _INSTRUCTIONS[operator][{"i": 0, "f": 2}.get(a.dtype.kind, 1)]
     if instruction is None:
         raise TypeError(f"{operator} does not apply to {a.dtype}")

@@ -4,22 +4,64 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilewright.errors import ShapeError
+from numpy.typing import DTypeLike
+
+from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.elements import FLOAT64, INT32, as_dtype, compute_type, is_float
 from tilewright.operations.operation import Operation, each_out, result_spec
 from tilewright.operations.post_ops import PostOps, resolve_post_ops
-from tilewright.operations.specs import typed_specs
+from tilewright.operations.promotion import (
+    Element,
+    as_rounding,
+    chosen_result,
+    first_input,
+    later_input,
+    usual_result,
+)
+from tilewright.operations.quantization import Quantize
 
 
 class Elementwise(Operation):
-    """y = post_ops(x). With no post-ops and an `out` in another memory order, it is a reorder."""
+    """y = post_ops(x). With no post-ops, it changes the memory order, the type or the scale."""
 
     name = "elementwise"
     _arrays = ("x",)
 
-    def __init__(self, x: Any, post_ops: PostOps = (), *, out: Any = None) -> None:
-        (x,) = typed_specs(self.name, x=x)
-        y = result_spec(self.name, x.shape, x.dtype, x, *each_out(self.name, out, 1))
-        self._define({"y": y}, x=x, post_ops=resolve_post_ops(self.name, post_ops, y))
+    def __init__(
+        self,
+        x: Any,
+        post_ops: PostOps = (),
+        *,
+        dtype: DTypeLike | None = None,
+        quantize: Quantize = None,
+        rounding: str | None = None,
+        out: Any = None,
+    ) -> None:
+        x, self.compute_type = first_input(f"{self.name}: x", x)
+        (out,) = each_out(self.name, out, 1)
+        usual = usual_result(x, self.compute_type)
+        element = chosen_result(self.name, usual, quantize, out)
+        if dtype is not None:
+            if element.quantization:
+                raise ArgumentError(f"{self.name}: dtype is for a result that is not quantised")
+            element = Element(as_dtype(f"{self.name}: dtype", dtype))
+            if not is_float(element.dtype):
+                raise DTypeError(
+                    f"{self.name}: dtype must be a floating-point type, got {element.dtype}. "
+                    f"For integers, use quantize=(1, 0, '{element.dtype}')."
+                )
+            if compute_type(f"{self.name}: the result", element.dtype) == FLOAT64:
+                self.compute_type = FLOAT64
+        if element.dtype == INT32:  # which float32 cannot count through
+            self.compute_type = FLOAT64
+        y = result_spec(self.name, x.shape, element, x, out)
+        self._define(
+            {"y": y},
+            x=x,
+            post_ops=resolve_post_ops(self.name, post_ops, y, self.compute_type),
+            **({} if element == usual or y.quantization else {"dtype": y.dtype.name}),
+            **as_rounding(self.name, rounding, y),
+        )
 
 
 class ElementwiseBackward(Operation):
@@ -29,8 +71,11 @@ class ElementwiseBackward(Operation):
     _arrays = ("dy", "x")
 
     def __init__(self, dy: Any, x: Any, post_ops: PostOps = (), *, out: Any = None) -> None:
-        dy, x = typed_specs(self.name, dy=dy, x=x)
+        dy, self.compute_type = first_input(f"{self.name}: dy", dy)
+        x = later_input(f"{self.name}: x", x, self.compute_type)
         if dy.shape != x.shape:
             raise ShapeError(f"{self.name}: dy has shape {dy.shape}, but x has {x.shape}")
-        dx = result_spec(self.name, x.shape, dy.dtype, dy, *each_out(self.name, out, 1))
-        self._define({"dx": dx}, dy=dy, x=x, post_ops=resolve_post_ops(self.name, post_ops, dx))
+        element = usual_result(dy, self.compute_type)
+        dx = result_spec(self.name, x.shape, element, dy, *each_out(self.name, out, 1))
+        steps = resolve_post_ops(self.name, post_ops, dx, self.compute_type)
+        self._define({"dx": dx}, dy=dy, x=x, post_ops=steps)

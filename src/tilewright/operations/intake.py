@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import DTypeError, ShapeError
+from tilewright.operations.dlpack import from_dlpack
 from tilewright.operations.parameters import show
 
 Array: TypeAlias = NDArray[Any]
@@ -23,9 +24,11 @@ def as_array(name: str, value: Any) -> Array:
         if isinstance(value, np.ndarray | np.generic):
             array = np.asarray(value)
         elif hasattr(value, "__dlpack__"):
-            array = np.from_dlpack(value)
+            array = from_dlpack(value)
         else:
             array = np.asarray(memoryview(value) if isinstance(value, bytes) else value)
+    except DTypeError as error:
+        raise DTypeError(f"{name}: {error}") from None
     except ValueError as error:
         raise ShapeError(f"{name} is not a rectangular array: {error}") from error
     except (TypeError, BufferError, RuntimeError) as error:

@@ -10,8 +10,18 @@ from tilewright.operations.intake import Array
 from tilewright.operations.operation import each_out, result_spec
 from tilewright.operations.parameters import flag, real
 from tilewright.operations.post_ops import PostOps, resolve_post_ops
-from tilewright.operations.reduction import Reduction, as_axis, as_computed
-from tilewright.operations.specs import Shape, TensorSpec, converted, describe
+from tilewright.operations.promotion import (
+    Element,
+    as_rounding,
+    chosen_result,
+    first_input,
+    later_input,
+    parameter,
+    usual_result,
+)
+from tilewright.operations.quantization import Quantize
+from tilewright.operations.reduction import Reduction, as_axis
+from tilewright.operations.specs import Shape, TensorSpec
 
 
 class Normalized(NamedTuple):
@@ -49,21 +59,27 @@ class Normalization(Reduction):
     def _per_channel(self, name: str, value: Any, x: TensorSpec) -> TensorSpec | None:
         if value is None:
             return None
-        spec, channels = describe(f"{self.name}: {name}", value), x.shape[self.axis]
+        spec = parameter(f"{self.name}: {name}", value, self.compute_type)
+        channels = x.shape[self.axis]
         if spec.shape != (channels,):
             raise ShapeError(
                 f"{self.name}: {name} has shape {spec.shape}, but must have ({channels},) to go "
                 f"with axis {self.axis} of x {x.shape}. If the channels are elsewhere, set axis."
             )
-        return converted(spec, x.dtype)
+        return spec
 
-    def _results(self, names: tuple[str, ...], like: TensorSpec, out: Any) -> dict[str, TensorSpec]:
-        """One result like x, then two with a number for each channel."""
-        shapes = [like.shape, *[(like.shape[self.axis],)] * 2]
-        return {
-            name: result_spec(self.name, shape, like.dtype, like, given)
-            for name, shape, given in zip(names, shapes, each_out(self.name, out, 3), strict=True)
-        }
+    def _results(
+        self, names: tuple[str, ...], like: TensorSpec, element: Element, outs: tuple[Any, ...]
+    ) -> dict[str, TensorSpec]:
+        """One result like x, then two with a number for each channel.
+
+        Those are never 16-bit floats, in which a variance soon overflows.
+        """
+        results = {names[0]: result_spec(self.name, like.shape, element, like, outs[0])}
+        for name, out in zip(names[1:], outs[1:], strict=True):
+            shape = (like.shape[self.axis],)
+            results[name] = result_spec(self.name, shape, self.compute_type, like, out)
+        return results
 
     def _best_order(self, name: str, rank: int) -> Shape:
         is_data = rank == len(self.x_shape)
@@ -87,9 +103,11 @@ class BatchNorm(Normalization):
         epsilon: float = 1e-5,
         axis: int = 1,
         post_ops: PostOps = (),
+        quantize: Quantize = None,
+        rounding: str | None = None,
         out: Any = None,
     ) -> None:
-        x = as_computed(f"{self.name}: x", x)
+        x, self.compute_type = first_input(f"{self.name}: x", x)
         if (mean is None) != (variance is None):
             raise ArgumentError(
                 f"{self.name}: got {'variance' if mean is None else 'mean'} alone; give both "
@@ -99,8 +117,11 @@ class BatchNorm(Normalization):
         arguments = self._shared_arguments(
             x, axis, epsilon, scale=scale, shift=shift, mean=mean, variance=variance
         )
-        outputs = self._results(("y", "used_mean", "used_variance"), x, out)
-        steps = resolve_post_ops(self.name, post_ops, outputs["y"])
+        outs = each_out(self.name, out, 3)
+        element = chosen_result(self.name, usual_result(x, self.compute_type), quantize, outs[0])
+        outputs = self._results(("y", "used_mean", "used_variance"), x, element, outs)
+        steps = resolve_post_ops(self.name, post_ops, outputs["y"], self.compute_type)
+        arguments |= as_rounding(self.name, rounding, outputs["y"])
         self._define(outputs, **arguments, post_ops=steps)
 
     def _bundle(self, results: list[Any]) -> Normalized:
@@ -128,8 +149,8 @@ class BatchNormBackward(Normalization):
         post_ops: PostOps = (),
         out: Any = None,
     ) -> None:
-        dy = as_computed(f"{self.name}: dy", dy)
-        x = converted(describe(f"{self.name}: x", x), dy.dtype)
+        dy, self.compute_type = first_input(f"{self.name}: dy", dy)
+        x = later_input(f"{self.name}: x", x, self.compute_type)
         if dy.shape != x.shape:
             raise ShapeError(f"{self.name}: dy has shape {dy.shape}, but x has {x.shape}")
         if mean is None or variance is None:
@@ -140,8 +161,9 @@ class BatchNormBackward(Normalization):
         arguments = self._shared_arguments(
             x, axis, epsilon, mean=mean, variance=variance, scale=scale, shift=shift
         )
-        outputs = self._results(NormalizationGradients._fields, dy, out)
-        steps = resolve_post_ops(self.name, post_ops, outputs["dx"])
+        element, outs = usual_result(dy, self.compute_type), each_out(self.name, out, 3)
+        outputs = self._results(NormalizationGradients._fields, dy, element, outs)
+        steps = resolve_post_ops(self.name, post_ops, outputs["dx"], self.compute_type)
         self._define(outputs, dy=dy, **arguments, training=self.training, post_ops=steps)
 
     def _bundle(self, results: list[Any]) -> NormalizationGradients:

@@ -11,7 +11,9 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.elements import DType
 from tilewright.operations.post_ops import PostOp, operand_name, operands
+from tilewright.operations.promotion import Element, check_quantization
 from tilewright.operations.specs import Shape, TensorSpec, describe, overlaps_itself
 
 
@@ -29,6 +31,10 @@ class Operation:
     outputs: Mapping[str, TensorSpec]
     post_ops: tuple[PostOp, ...] = ()
     algorithm: str = "auto"
+    compute_type: DType  # float32 or float64
+    rounding: str = "half_even"  # of a quantised result
+    # The arrays that are used in their own types: positions, and integers that are only compared.
+    _exact: tuple[str, ...] = ()
     # The constructor's arguments in one normal form. They alone make up the operation's identity,
     # and are what is saved, so that loading repeats every check.
     _arguments: Mapping[str, Any]
@@ -40,9 +46,19 @@ class Operation:
         arguments["out"] = results[0] if len(results) == 1 else results
         self.post_ops = arguments.get("post_ops", ())
         self.algorithm = arguments.get("algorithm", "auto")
+        self.rounding = arguments.get("rounding", self.rounding)
         self.inputs = MappingProxyType(arrays | operands(self.post_ops))
         self.outputs = MappingProxyType(dict(outputs))
         self._arguments = MappingProxyType(arguments)
+
+    @property
+    def _converted(self) -> dict[str, TensorSpec]:
+        """The arrays that a kernel must widen as it reads them, or narrow as it writes them."""
+        return {
+            name: spec
+            for name, spec in (*self.inputs.items(), *self.outputs.items())
+            if spec.quantization or (spec.dtype != self.compute_type and name not in self._exact)
+        }
 
     def _replace(self, **changes: Any) -> Self:
         return type(self)(**{**self._arguments, **changes})
@@ -60,13 +76,18 @@ class Operation:
         given = {**self.inputs, **self.outputs}
         if all(spec.strides is not None for spec in given.values()):
             return self
-        specs = {
-            name: TensorSpec(spec.shape, spec.dtype, self._best_order(name, spec.ndim))
-            if spec.strides is None
-            else spec
-            for name, spec in given.items()
-        }
-        changes: dict[str, Any] = {name: specs[name] for name in self._arrays if name in specs}
+        return self._with_specs(
+            {
+                name: spec._changed(order=self._best_order(name, spec.ndim))
+                for name, spec in given.items()
+                if spec.strides is None
+            }
+        )
+
+    def _with_specs(self, others: Mapping[str, TensorSpec], **changes: Any) -> Self:
+        """The same operation, with other specs for some of its arrays."""
+        specs = {**self.inputs, **self.outputs, **others}
+        changes |= {name: specs[name] for name in self._arrays if name in specs}
         results = tuple(specs[name] for name in self.outputs)
         if self.post_ops:
             changes["post_ops"] = [
@@ -100,16 +121,20 @@ class Operation:
 
 
 def result_spec(
-    name: str, shape: Shape, dtype: np.dtype[Any], like: TensorSpec | None, out: Any
+    name: str, shape: Shape, element: Element | DType, like: TensorSpec | None, out: Any
 ) -> TensorSpec:
     """The spec of a result: that of `out` if given, else dense in the memory order of `like`."""
-    if out is None:
-        if like is None or like.ndim != len(shape):
-            return TensorSpec(shape, dtype)
-        return TensorSpec(shape, dtype, "any" if like.strides is None else like.order)
-    spec = describe(f"{name}: out", out)
-    check_result(name, spec, shape, dtype)
-    return spec
+    dtype, quantization = element if isinstance(element, Element) else Element(element)
+    quantization = quantization and quantization.fitted(f"{name}: quantize", shape, dtype)
+    if out is not None:
+        spec = describe(f"{name}: out", out)
+        check_result(name, spec, shape, dtype)
+        check_quantization(f"{name}: out", spec.quantization, quantization)
+    elif like is None or like.ndim != len(shape):
+        spec = TensorSpec(shape, dtype)
+    else:
+        spec = TensorSpec(shape, dtype, "any" if like.strides is None else like.order)
+    return spec._changed(quantization=quantization) if quantization else spec
 
 
 def check_result(name: str, out: TensorSpec, shape: Shape, dtype: np.dtype[Any]) -> None:

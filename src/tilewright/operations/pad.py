@@ -7,7 +7,8 @@ from typing import Any
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.operations.operation import Operation, each_out, result_spec
 from tilewright.operations.parameters import choice, is_sequence, real, show
-from tilewright.operations.specs import Shape, typed_specs
+from tilewright.operations.promotion import first_input, kept_result, usual_result
+from tilewright.operations.specs import Shape
 from tilewright.operations.windows import PADDING_MODES, Pads, Widths, pad_pair
 
 
@@ -20,7 +21,7 @@ class Pad(Operation):
     def __init__(
         self, x: Any, widths: Widths, *, mode: str = "zeros", value: float = 0, out: Any = None
     ) -> None:
-        (x,) = typed_specs(self.name, x=x)
+        x, self.compute_type = first_input(f"{self.name}: x", x)
         self.widths = _resolve_widths(self.name, widths, x.shape)
         self.mode = choice(f"{self.name}: mode", mode, PADDING_MODES)
         self.value = real(f"{self.name}: value", value)
@@ -30,7 +31,8 @@ class Pad(Operation):
             )
         shape = tuple(size + sum(pair) for size, pair in zip(x.shape, self.widths, strict=True))
         _check_sizes(self.name, x.shape, shape, self.widths, self.mode)
-        y = result_spec(self.name, shape, x.dtype, x, *each_out(self.name, out, 1))
+        element = (kept_result if x.quantization else usual_result)(x, self.compute_type)
+        y = result_spec(self.name, shape, element, x, *each_out(self.name, out, 1))
         self._define({"y": y}, x=x, widths=self.widths, mode=self.mode, value=self.value)
 
 
@@ -41,12 +43,13 @@ class PadBackward(Operation):
     _arrays = ("dy",)
 
     def __init__(self, dy: Any, widths: Widths, *, mode: str = "zeros", out: Any = None) -> None:
-        (dy,) = typed_specs(self.name, dy=dy)
+        dy, self.compute_type = first_input(f"{self.name}: dy", dy)
         self.widths = _resolve_widths(self.name, widths, dy.shape)
         self.mode = choice(f"{self.name}: mode", mode, PADDING_MODES)
         shape = tuple(size - sum(pair) for size, pair in zip(dy.shape, self.widths, strict=True))
         _check_sizes(self.name, shape, dy.shape, self.widths, self.mode)
-        dx = result_spec(self.name, shape, dy.dtype, dy, *each_out(self.name, out, 1))
+        element = usual_result(dy, self.compute_type)
+        dx = result_spec(self.name, shape, element, dy, *each_out(self.name, out, 1))
         self._define({"dx": dx}, dy=dy, widths=self.widths, mode=self.mode)
 
 

@@ -10,8 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.errors import ArgumentError, ShapeError
+from tilewright.operations.elements import DType
 from tilewright.operations.parameters import choice, real, show
-from tilewright.operations.specs import TensorSpec, converted, describe
+from tilewright.operations.promotion import later_input
+from tilewright.operations.specs import TensorSpec
 
 MOST_POST_OPS = 16
 
@@ -86,10 +88,10 @@ def as_post_ops(name: str, given: Any) -> tuple[PostOp, ...]:
     return tuple(step if isinstance(step, PostOp) else _named(name, step) for step in steps)
 
 
-def resolve_post_ops(name: str, given: Any, result: TensorSpec) -> tuple[PostOp, ...]:
+def resolve_post_ops(name: str, given: Any, result: TensorSpec, dtype: DType) -> tuple[PostOp, ...]:
     """The post-ops of an operation, with each array described and checked against the result."""
     return tuple(
-        step if step.operand is None else replace(step, operand=_operand(name, step, result))
+        step if step.operand is None else replace(step, operand=_operand(name, step, result, dtype))
         for step in as_post_ops(name, given)
     )
 
@@ -110,8 +112,8 @@ def _named(name: str, kind: Any) -> PostOp:
     return PostOp(kind, tuple(number for number in defaults if number is not None))
 
 
-def _operand(name: str, step: PostOp, result: TensorSpec) -> TensorSpec:
-    spec = describe(f"{name}: the array of post-op {step.kind}", step.operand)
+def _operand(name: str, step: PostOp, result: TensorSpec, dtype: DType) -> TensorSpec:
+    spec = later_input(f"{name}: the array of post-op {step.kind}", step.operand, dtype)
     try:
         fits = np.broadcast_shapes(spec.shape, result.shape) == result.shape
     except ValueError:
@@ -121,4 +123,4 @@ def _operand(name: str, step: PostOp, result: TensorSpec) -> TensorSpec:
             f"{name}: the array of post-op {step.kind} has shape {spec.shape}, "
             f"which does not broadcast to the result's {result.shape}"
         )
-    return converted(spec, result.dtype)
+    return spec

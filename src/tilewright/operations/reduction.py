@@ -9,17 +9,24 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.errors import ArgumentError, ShapeError
+from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.elements import is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation, each_out, result_spec
 from tilewright.operations.parameters import choice, flag, integer, is_sequence, show
+from tilewright.operations.promotion import (
+    Element,
+    as_rounding,
+    chosen_result,
+    first_input,
+    kept_result,
+    usual_result,
+)
+from tilewright.operations.quantization import Quantize
 from tilewright.operations.specs import (
     Shape,
     TensorSpec,
     as_shape,
-    compute_type,
-    converted,
-    describe,
 )
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -56,12 +63,12 @@ class Reduction(Operation):
         return tuple(self.x_shape[axis] for axis in self.kept)
 
     def _reduced_spec(
-        self, x: TensorSpec, keepdims: bool, dtype: np.dtype[Any], out: Any
+        self, x: TensorSpec, keepdims: bool, element: Element, out: Any
     ) -> TensorSpec:
         shape, kept = self._reduced_shape(keepdims), self.kept
         order = x.order if keepdims else [kept.index(axis) for axis in x.order if axis in kept]
-        like = TensorSpec(shape, dtype, "any" if x.strides is None else order)
-        return result_spec(self.name, shape, dtype, like, out)
+        like = TensorSpec(shape, element.dtype, "any" if x.strides is None else order)
+        return result_spec(self.name, shape, element, like, out)
 
     def _require_elements(self, kind: str) -> None:
         if kind not in SUMS and not self.count:
@@ -78,16 +85,40 @@ class Reduce(Reduction):
     _arrays = ("x",)
 
     def __init__(
-        self, x: Any, kind: str, axis: Axes = None, *, keepdims: bool = False, out: Any = None
+        self,
+        x: Any,
+        kind: str,
+        axis: Axes = None,
+        *,
+        keepdims: bool = False,
+        quantize: Quantize = None,
+        rounding: str | None = None,
+        out: Any = None,
     ) -> None:
         self.kind = kind = choice(f"{self.name}: kind", kind, (*SUMS, *EXTREMES, *POSITIONS))
-        x = (as_computed if kind in SUMS else _as_compared)(f"{self.name}: x", x)
+        x, self.compute_type = first_input(f"{self.name}: x", x)
         self.x_shape, self.axes = x.shape, as_axes(self.name, axis, x.shape)
         self.keepdims = flag(f"{self.name}: keepdims", keepdims)
         self._require_elements(kind)
-        dtype = np.dtype(np.int64) if kind in POSITIONS else x.dtype
-        y = self._reduced_spec(x, self.keepdims, dtype, *each_out(self.name, out, 1))
-        self._define({"y": y}, x=x, kind=kind, axis=self.axes, keepdims=self.keepdims)
+        (out,) = each_out(self.name, out, 1)
+        if kind in POSITIONS:
+            if quantize is not None:
+                raise DTypeError(f"{self.name}: {kind} gives positions, which cannot be quantised")
+            element, self._exact = Element(np.dtype(np.int64)), ("y",)
+        else:
+            usual = (usual_result if kind in SUMS else kept_result)(x, self.compute_type)
+            element = chosen_result(self.name, usual, quantize, out)
+        if kind not in SUMS and not (element.quantization or is_half(x.dtype)):
+            self._exact = ("x", "y")
+        y = self._reduced_spec(x, self.keepdims, element, out)
+        self._define(
+            {"y": y},
+            x=x,
+            kind=kind,
+            axis=self.axes,
+            keepdims=self.keepdims,
+            **as_rounding(self.name, rounding, y),
+        )
 
 
 class ReduceBackward(Reduction):
@@ -99,9 +130,10 @@ class ReduceBackward(Reduction):
 
     def __init__(self, dy: Any, x: Any, kind: str, axis: Axes = None, *, out: Any = None) -> None:
         self.kind = kind = choice(f"{self.name}: kind", kind, (*SUMS, *EXTREMES))
-        dy = as_computed(f"{self.name}: dy", dy)
+        dy, self.compute_type = first_input(f"{self.name}: dy", dy)
         if not isinstance(x, tuple):
-            x = like = _as_compared(f"{self.name}: x", x)
+            x = like = first_input(f"{self.name}: x", x)[0]
+            self._exact = () if is_half(x.dtype) else ("x",)
         elif kind in SUMS:
             x = as_shape(f"{self.name}: the shape of x", x)
             like = TensorSpec(x)
@@ -117,7 +149,8 @@ class ReduceBackward(Reduction):
                 f"{self.name}: dy has shape {dy.shape}, but reducing {like.shape} "
                 f"along axes {self.axes} gives {dropped} or {with_ones}"
             )
-        dx = result_spec(self.name, like.shape, dy.dtype, like, *each_out(self.name, out, 1))
+        element = usual_result(dy, self.compute_type)
+        dx = result_spec(self.name, like.shape, element, like, *each_out(self.name, out, 1))
         self._define({"dx": dx}, dy=dy, x=x, kind=kind, axis=self.axes)
 
 
@@ -130,12 +163,12 @@ class Moments(Reduction):
     def __init__(
         self, x: Any, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0, out: Any = None
     ) -> None:
-        x = as_computed(f"{self.name}: x", x)
+        x, self.compute_type = first_input(f"{self.name}: x", x)
         self.x_shape, self.axes = x.shape, as_axes(self.name, axis, x.shape)
         self.keepdims = flag(f"{self.name}: keepdims", keepdims)
         self.ddof = integer(f"{self.name}: ddof", ddof, least=0)
         outputs = {
-            name: self._reduced_spec(x, self.keepdims, x.dtype, given)
+            name: self._reduced_spec(x, self.keepdims, usual_result(x, self.compute_type), given)
             for name, given in zip(Statistics._fields, each_out(self.name, out, 2), strict=True)
         }
         self._define(outputs, x=x, axis=self.axes, keepdims=self.keepdims, ddof=self.ddof)
@@ -161,15 +194,3 @@ def as_axes(name: str, axis: Any, shape: Shape) -> Shape:
     if len(axes) != len(given):
         raise ArgumentError(f"{name}: axis {show(axis)} names an axis of shape {shape} twice")
     return tuple(sorted(axes))
-
-
-def as_computed(name: str, value: Any) -> TensorSpec:
-    """The spec of an array in the type that arithmetic on it is done in."""
-    spec = describe(name, value)
-    return converted(spec, compute_type(name, spec.dtype))
-
-
-def _as_compared(name: str, value: Any) -> TensorSpec:
-    """The spec of an array whose elements are only compared, so that integers stay exact."""
-    spec = describe(name, value)
-    return as_computed(name, spec) if spec.dtype.kind == "f" else spec

@@ -12,8 +12,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.elements import as_dtype, is_real
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.parameters import choice, integer, is_sequence, show
+from tilewright.operations.quantization import Quantization, Quantized
 
 Shape: TypeAlias = tuple[int, ...]
 Order: TypeAlias = str | Sequence[int]
@@ -28,11 +30,14 @@ class TensorSpec:
 
     `order` is "C", "F", "channels_last" (axis 1 varies fastest), the axes from slowest to fastest,
     or "any", which leaves it to the plan. `strides`, in elements, describes a view instead.
+    `tw.Quantized(spec, scale, zero_point)` describes a quantised array; its `quantization` then
+    shows in the specs of an operation.
     """
 
     shape: Shape
     dtype: np.dtype[Any]
     strides: Shape | None  # None for "any"; 0 along an axis of one element
+    quantization: Quantization | None
 
     def __init__(
         self,
@@ -41,8 +46,16 @@ class TensorSpec:
         order: Order = "C",
         *,
         strides: Sequence[int] | None = None,
+        quantization: Quantization | None = None,
     ) -> None:
-        shape, dtype = as_shape("TensorSpec: shape", shape), _as_dtype(dtype)
+        shape, dtype = as_shape("TensorSpec: shape", shape), as_dtype("TensorSpec", dtype)
+        if quantization is not None:
+            if not isinstance(quantization, Quantization):
+                raise ArgumentError(
+                    f"TensorSpec: quantization must be another spec's, got {show(quantization)}. "
+                    "Use tw.Quantized(spec, scale, zero_point)."
+                )
+            quantization = quantization.fitted("TensorSpec", shape, dtype)
         if strides is not None:
             if not is_sequence(strides) or len(strides) != len(shape):
                 raise ShapeError(f"TensorSpec: strides {show(strides)} do not fit shape {shape}")
@@ -54,7 +67,7 @@ class TensorSpec:
             strides = tuple(
                 0 if empty or n == 1 else s for n, s in zip(shape, strides, strict=True)
             )
-        vars(self).update(shape=shape, dtype=dtype, strides=strides)
+        vars(self).update(shape=shape, dtype=dtype, strides=strides, quantization=quantization)
         elements = max(math.prod(n or 1 for n in shape), self.span if strides else 0)
         if elements * dtype.itemsize > LARGEST_BYTES:
             raise ShapeError(f"an array of shape {shape} and type {dtype} is over the 16 TiB limit")
@@ -97,6 +110,12 @@ class TensorSpec:
         """How many elements lie between the lowest address and the highest, both included."""
         return 1 + sum((n - 1) * abs(s) for n, s in zip(self.shape, self.steps, strict=True))
 
+    def _changed(self, **changes: Any) -> TensorSpec:
+        """With other arguments. An `order` takes the place of the strides."""
+        own = {"shape": self.shape, "dtype": self.dtype, "quantization": self.quantization}
+        memory = {} if "order" in changes else {"order": "any", "strides": self.strides}
+        return TensorSpec(**(own | memory | changes))
+
     def __repr__(self) -> str:
         if self.strides is None:
             memory = ", order='any'"
@@ -104,7 +123,8 @@ class TensorSpec:
             memory = "" if self.order == tuple(range(self.ndim)) else f", order={self.order}"
         else:
             memory = f", strides={self.strides}"
-        return f"TensorSpec({self.shape}, '{self.dtype}'{memory})"
+        plain = f"TensorSpec({self.shape}, '{self.dtype}'{memory})"
+        return f"Quantized({plain}, {self.quantization})" if self.quantization else plain
 
 
 def as_shape(name: str, shape: Any) -> Shape:
@@ -127,9 +147,9 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Shape:
 
 
 def dense(spec: TensorSpec, dtype: DTypeLike | None = None) -> TensorSpec:
-    """The spec of a copy: the same memory order with no gaps, and perhaps another type."""
+    """The spec of a copy: the same memory order with no gaps, and perhaps a plain type."""
     order = "any" if spec.strides is None else spec.order
-    return TensorSpec(spec.shape, spec.dtype if dtype is None else dtype, order)
+    return spec._changed(order=order) if dtype is None else TensorSpec(spec.shape, dtype, order)
 
 
 def converted(spec: TensorSpec, dtype: np.dtype[Any]) -> TensorSpec:
@@ -149,7 +169,7 @@ def overlaps_itself(spec: TensorSpec) -> bool:
 
 def spec_of(name: str, array: Array) -> TensorSpec:
     """The array as it lies, or else its copy where kernels cannot read it in place."""
-    if array.dtype.kind not in "biuf":
+    if not is_real(array.dtype):
         raise DTypeError(f"{name} must hold real numbers, got type {array.dtype}")
     item = array.dtype.itemsize
     whole = all(n == 1 or s % item == 0 for n, s in zip(array.shape, array.strides, strict=True))
@@ -161,25 +181,10 @@ def describe(name: str, value: Any) -> TensorSpec:
     """A spec as it is, or the spec of an array that stands for others like it."""
     if isinstance(value, TensorSpec):
         return value
+    if isinstance(value, Quantized):
+        return describe(name, value.q)._changed(quantization=value._quantization)
     spec = spec_of(name, as_array(name, value))
     return dense(spec) if overlaps_itself(spec) else spec
-
-
-def compute_type(name: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The type that an operation works in when its first input has this one."""
-    if dtype.kind in "biu":
-        return np.dtype(np.float32 if dtype.itemsize <= 2 else np.float64)
-    if dtype not in (np.float32, np.float64):
-        raise DTypeError(f"{name} has type {dtype}; convert it to float32 or float64")
-    return dtype
-
-
-def typed_specs(name: str, **arrays: Any) -> list[TensorSpec]:
-    """The specs of some inputs, in the type that the first decides."""
-    specs = {key: describe(f"{name}: {key}", array) for key, array in arrays.items()}
-    first, spec = next(iter(specs.items()))
-    dtype = compute_type(f"{name}: {first}", spec.dtype)
-    return [converted(spec, dtype) for spec in specs.values()]
 
 
 @cache
@@ -191,16 +196,6 @@ def _usual_orders(rank: int) -> dict[str, Shape]:
         "last_axis_second": (*axes[:1], *axes[1:][-1:], *axes[1:-1]),
         "F": axes[::-1],
     }
-
-
-def _as_dtype(value: Any) -> np.dtype[Any]:
-    try:
-        dtype: np.dtype[Any] = np.dtype(value)
-    except (TypeError, ValueError, SyntaxError):
-        raise DTypeError(f"TensorSpec: {show(value)} is not a type") from None
-    if dtype.kind not in "biuf":
-        raise DTypeError(f"TensorSpec: the type must be one of real numbers, got {dtype}")
-    return np.dtype(f"{dtype.kind}{dtype.itemsize}")
 
 
 def _as_axes(order: Any, rank: int) -> Shape:

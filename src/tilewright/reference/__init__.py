@@ -24,6 +24,7 @@ from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
 from tilewright.reference import convolution, elementwise, normalization, pad, pooling, reduction
+from tilewright.reference.elements import decode, encode
 
 __all__: list[str] = []
 
@@ -32,7 +33,7 @@ _DEFINITIONS: Mapping[type[Operation], Callable[[Any, Mapping[str, Array]], list
     Conv: convolution.forward,
     ConvBackwardData: convolution.backward_data,
     ConvBackwardWeights: convolution.backward_weights,
-    ConvTranspose: convolution.transpose,
+    ConvTranspose: convolution.backward_data,
     BatchNorm: normalization.forward,
     BatchNormBackward: normalization.backward,
     Elementwise: elementwise.forward,
@@ -48,10 +49,22 @@ _DEFINITIONS: Mapping[type[Operation], Callable[[Any, Mapping[str, Array]], list
 
 
 def evaluate(operation: Operation, *arrays: Array) -> list[Array]:
-    """The operation's results, with all floating-point arithmetic in float64."""
+    """The operation's results as real numbers, with all floating-point arithmetic in float64.
+
+    A quantised input is given as its bare integers.
+    """
+    exact = [name for name in operation._exact if name not in operation._converted]
     inputs = {
-        name: np.asarray(array, np.float64 if spec.dtype.kind == "f" else spec.dtype)
+        name: np.asarray(array, spec.dtype)
+        if name in exact and spec.dtype.kind != "f"
+        else decode(array, spec)
         for (name, spec), array in zip(operation.inputs.items(), arrays, strict=True)
     }
     with np.errstate(all="ignore"):
         return _DEFINITIONS[type(operation)](operation, inputs)
+
+
+def evaluate_stored(operation: Operation, *arrays: Array) -> list[Array]:
+    """The results of `evaluate`, rounded to the types of the operation's outputs."""
+    pairs = zip(evaluate(operation, *arrays), operation.outputs.values(), strict=True)
+    return [encode(result, spec, operation.rounding) for result, spec in pairs]

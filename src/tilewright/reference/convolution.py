@@ -17,7 +17,8 @@ from tilewright.reference.post_ops import apply_post_ops
 def forward(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
     geometry = operation.geometry
     result = np.zeros(geometry.y_shape)
-    x, y, w = _grouped(geometry, inputs["x"], result, inputs["w"])
+    data, weights = _factors(operation, inputs)
+    x, y, w = _grouped(geometry, data, result, weights)
     for tap, reads, writes in _taps(geometry):
         y[writes] += np.einsum("ngi...,goi->ngo...", x[reads], w[tap], optimize=True)
     return _finish(operation, result, inputs)
@@ -26,7 +27,7 @@ def forward(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
 def backward_data(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
     geometry = operation.geometry
     result = np.zeros(geometry.x_shape)
-    dx, dy, w = _grouped(geometry, result, inputs["dy"], inputs["w"])
+    dx, dy, w = _grouped(geometry, result, *_factors(operation, inputs))
     for tap, reads, writes in _taps(geometry):
         share = np.einsum("ngo...,goi->ngi...", dy[writes], w[tap], optimize=True)
         if geometry.padding_mode == "zeros":
@@ -34,10 +35,6 @@ def backward_data(operation: Convolution, inputs: Mapping[str, Array]) -> list[A
         else:  # several outputs may have read one element
             np.add.at(dx, reads, share)
     return _finish(operation, result, inputs)
-
-
-def transpose(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
-    return backward_data(operation, {**inputs, "dy": inputs["x"]})
 
 
 def backward_weights(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
@@ -61,6 +58,20 @@ def source_positions(positions: Array, size: int, mode: str) -> Array:
     period = 2 * size if mode == "symmetric" else max(1, 2 * size - 2)
     folded = positions % period
     return np.where(folded < size, folded, period - folded - (mode == "symmetric"))
+
+
+def _factors(operation: Convolution, inputs: Mapping[str, Array]) -> tuple[Array, Array]:
+    """The data and the weights. For integer sums they count steps, so that float64 is exact."""
+    data = next(iter(operation.inputs))
+    if operation.sums is None:
+        return inputs[data], inputs["w"]
+    return _steps(operation, inputs, data), _steps(operation, inputs, "w")
+
+
+def _steps(operation: Convolution, inputs: Mapping[str, Array], name: str) -> Array:
+    spec = operation.inputs[name]
+    assert spec.quantization is not None
+    return np.rint(inputs[name] / spec.quantization.broadcast(spec.ndim)[0])
 
 
 def _grouped(geometry: Geometry, x: Array, y: Array, w: Array) -> tuple[Array, Array, Array]:
@@ -95,7 +106,13 @@ def _along(slide: Slide, mode: str) -> Iterator[tuple[int, Any, slice]]:
 
 
 def _finish(operation: Convolution, result: Array, inputs: Mapping[str, Array]) -> list[Array]:
-    if "bias" in inputs:
-        channels_last = np.moveaxis(operation.geometry.layout.view(result), 1, -1)
-        channels_last += inputs["bias"]
+    channels_last = np.moveaxis(operation.geometry.layout.view(result), 1, -1)
+    bias = inputs.get("bias")
+    if operation.sums is not None:
+        if bias is not None and operation.sums.takes(operation.inputs["bias"]):
+            channels_last += _steps(operation, inputs, "bias")
+            bias = None
+        channels_last *= operation.sums.scales
+    if bias is not None:
+        channels_last += bias
     return [apply_post_ops(result, operation.post_ops, inputs)]

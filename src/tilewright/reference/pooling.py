@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from functools import reduce
+from itertools import product
 
 import numpy as np
 
@@ -22,6 +23,8 @@ def forward(operation: Pooling, inputs: Mapping[str, Array]) -> list[Array]:
     if geometry.kind == "max":
         y, indices = _maxima(geometry, x)
         extras = [_physical(geometry, indices)] if "indices" in operation.outputs else []
+    elif operation.rounding == "armnn":
+        y = _as_armnn(geometry, x)
     elif geometry.kind == "average":
         y = _sums(geometry, x) / _divisors(geometry)
     else:
@@ -101,6 +104,18 @@ def _sums(geometry: PoolGeometry, x: Array) -> Array:
             sums[..., reads] += x[..., positions]
         x = np.moveaxis(sums, -1, 2)
     return x
+
+
+def _as_armnn(geometry: PoolGeometry, x: Array) -> Array:
+    """An average or a norm in float32, summed in row-major order. That decides near ties."""
+    x = x.astype(np.float32)
+    terms = x if geometry.kind == "average" else x * x
+    sums = np.zeros((*x.shape[:2], *(axis.outputs for axis in geometry.axes)), np.float32)
+    for tap in product(*(list(_taps(axis, geometry.padding_mode)) for axis in geometry.axes)):
+        positions, reads = zip(*tap, strict=True)
+        sums[..., *np.ix_(*reads)] += terms[..., *np.ix_(*positions)]
+    means = np.divide(sums, _divisors(geometry), dtype=np.float32)
+    return np.asarray(means if geometry.kind == "average" else np.sqrt(means), np.float64)
 
 
 def _spread(geometry: PoolGeometry, dy: Array) -> Array:

@@ -23,7 +23,7 @@ def aligned_bytes(size: int) -> Array:
 
 def allocator(spec: TensorSpec) -> Callable[[], Array]:
     """Makes uninitialised arrays for the spec."""
-    is_plain = spec == TensorSpec(spec.shape, spec.dtype)
+    is_plain = spec.strides == TensorSpec(spec.shape, spec.dtype).strides
     if is_plain and spec.nbytes < _SMALLEST_ALIGNED_BYTES:
         return partial(np.empty, spec.shape, spec.dtype)
     size = spec.span * spec.dtype.itemsize

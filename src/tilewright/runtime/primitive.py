@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.elements import compute_type, is_float
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.operation import check_result, each_out
 from tilewright.operations.parameters import choice
-from tilewright.operations.specs import compute_type, spec_of
+from tilewright.operations.promotion import check_quantization
+from tilewright.operations.quantization import Quantized
+from tilewright.operations.specs import spec_of
 from tilewright.runtime.arrays import allocator, copy_as, fit_test
 from tilewright.runtime.routine import Prepared, Routine
 
@@ -32,12 +35,15 @@ class Primitive:
         self._allocators = [allocator(spec) for spec in plan.operation.outputs.values()]
         self._fits = {name: fit_test(spec) for name, spec in plan.specs.items()}
         self._out_label = self._label("out")
+        self._quantization = next(iter(plan.operation.outputs.values())).quantization
+        self._bundle = self._bundle_quantized if self._quantization else plan.operation._bundle
 
     def prepare(self, name: str, array: Any) -> Prepared:
         """A snapshot of a constant input, packed for the kernel. Pass it in the input's place."""
         name = choice(f"{self.operation.name}: the input to prepare", name, self.operation.inputs)
-        source = self._checked(name, array._snapshot if isinstance(array, Prepared) else array)
-        prepared = Prepared(copy_as(self._label(name), source, self.operation.inputs[name]))
+        spec = self.operation.inputs[name]
+        source = self._checked(name, array._given if isinstance(array, Prepared) else array)
+        prepared = Prepared(copy_as(self._label(name), source, spec), spec.quantization)
         if name in self._routine.prepares:
             self._routine.prepare(name, prepared)
         return prepared
@@ -56,7 +62,7 @@ class Primitive:
         """Run on inputs that are known to lie as planned."""
         outputs = list(map(operator.call, self._allocators))
         self._routine.run(*inputs, *outputs)
-        return self.operation._bundle(outputs)
+        return self._bundle(outputs)
 
     def _run_into(self, inputs: Collection[Any], out: Any) -> Any:
         given = each_out(self.operation.name, out, len(self._allocators))
@@ -72,6 +78,13 @@ class Primitive:
         for target, output in zip(targets, outputs, strict=True):
             if output is not target:
                 target[...] = output
+        return self._bundle(results)
+
+    def _bundle_quantized(self, results: list[Any]) -> Any:
+        """Only the first result is ever quantised."""
+        assert self._quantization is not None
+        if type(results[0]) is not Quantized:
+            results[0] = Quantized._of(results[0], self._quantization)
         return self.operation._bundle(results)
 
     def _input(self, name: str, value: Any) -> Any:
@@ -80,8 +93,10 @@ class Primitive:
             return value
         spec = self.operation.inputs[name]
         if type(value) is Prepared:
+            if value._quantization is not spec.quantization:
+                self._checked(name, value._given)
             if not fits(value._snapshot):
-                self._checked(name, value._snapshot)
+                self._checked(name, value._given)
                 value = value._form(spec, lambda snapshot: self.prepare(name, snapshot))
             return value if name in self._routine.prepares else value._snapshot
         array = self._checked(name, value)
@@ -89,18 +104,36 @@ class Primitive:
 
     def _checked(self, name: str, value: Any) -> Array:
         label, spec = self._label(name), self.operation.inputs[name]
+        if type(value) is Quantized:
+            check_quantization(label, value._quantization, spec.quantization)
+            if self._fits[name](value := value.q):
+                return np.asarray(value)
         array = as_array(label, value)
         dtype = spec_of(label, array).dtype
         if array.shape != spec.shape:
             raise ShapeError(f"{label} has shape {array.shape}, but was planned with {spec.shape}")
-        decides_type = name == next(iter(self.operation.inputs))
-        if decides_type and dtype != spec.dtype and compute_type(label, dtype) != spec.dtype:
+        if dtype != spec.dtype and not self._converts(name, dtype):
             raise DTypeError(f"{label} has type {dtype}, but was planned with {spec.dtype}")
         return array
+
+    def _converts(self, name: str, dtype: np.dtype[Any]) -> bool:
+        """Whether an array of this type may be converted to the type of an input."""
+        spec = self.operation.inputs[name]
+        if spec.quantization:
+            return False
+        if name == next(iter(self.operation.inputs)):  # which decides the result's
+            return not is_float(dtype) and compute_type(self._label(name), dtype) == spec.dtype
+        if name == "indices":
+            return dtype.kind in "iu"
+        return is_float(spec.dtype) or np.can_cast(dtype, spec.dtype)
 
     def _target(self, name: str, given: Any, allocate: Callable[[], Array]) -> Array:
         if given is None:
             return allocate()
+        if type(given) is Quantized:
+            wanted = self.operation.outputs[name].quantization
+            check_quantization(self._out_label, given._quantization, wanted)
+            given = given.q
         target = writable(self._out_label, given)
         if not self._fits[name](target):
             actual, spec = spec_of(self._out_label, target), self.operation.outputs[name]

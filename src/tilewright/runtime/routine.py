@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 from tilewright.operations.intake import Array
+from tilewright.operations.quantization import Quantization, Quantized
 
 
 class Prepared:
@@ -15,17 +16,23 @@ class Prepared:
     Any primitive that takes an array of its shape accepts it, and adds its own form on first use.
     """
 
-    def __init__(self, snapshot: Array) -> None:
-        self._snapshot = snapshot
+    def __init__(self, snapshot: Array, quantization: Quantization | None = None) -> None:
+        self._snapshot, self._quantization = snapshot, quantization
         self._forms: dict[Hashable, Any] = {}
+
+    @property
+    def _given(self) -> Array | Quantized:
+        """The snapshot as a caller would pass it."""
+        quantization = self._quantization
+        return Quantized._of(self._snapshot, quantization) if quantization else self._snapshot
 
     def _form(self, key: Hashable, make: Callable[[Array], Any]) -> Any:
         if (form := self._forms.get(key)) is None:
             form = self._forms[key] = make(self._snapshot)
         return form
 
-    def __reduce__(self) -> tuple[type[Self], tuple[Array]]:
-        return type(self), (self._snapshot,)
+    def __reduce__(self) -> tuple[type[Self], tuple[Array, Quantization | None]]:
+        return type(self), (self._snapshot, self._quantization)
 
     def __repr__(self) -> str:
         return f"<prepared {self._snapshot.dtype} array of shape {self._snapshot.shape}>"

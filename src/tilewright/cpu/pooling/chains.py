@@ -20,7 +20,6 @@ from tilewright.cpu.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.module import BOOL, BYTE, F64, I32, I64, DType
 from tilewright.operations.pooling.geometry import Axis
-from tilewright.operations.specs import compute_type
 
 # Sums of more terms than this run in float64, so that their error does not grow with the window.
 _LONGEST_NARROW_SUM = 256
@@ -39,7 +38,7 @@ class Chains:
         operation = problem.operation
         self.geometry = operation.geometry
         self.stored_type = next(iter(operation.inputs.values())).dtype
-        self.dtype = compute_type(operation.name, self.stored_type)
+        self.dtype = operation.compute_type
         self.taps = tuple(Taps.of(axis, self.geometry.padding_mode) for axis in problem.space)
 
     def chain(self, splits: bool) -> tuple[Stage, ...]:

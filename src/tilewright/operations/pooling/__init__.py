@@ -7,16 +7,26 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation, each_out, result_spec
 from tilewright.operations.parameters import flag
+from tilewright.operations.pooling.conventions import CONVENTIONS, Convention
 from tilewright.operations.pooling.geometry import PoolGeometry, PoolOptions, resolve
 from tilewright.operations.post_ops import PostOps, as_post_ops, resolve_post_ops
+from tilewright.operations.promotion import (
+    as_rounding,
+    chosen_result,
+    first_input,
+    kept_result,
+    later_input,
+    usual_result,
+)
+from tilewright.operations.quantization import Quantize
 from tilewright.operations.specs import (
     Shape,
     TensorSpec,
     as_shape,
-    compute_type,
     converted,
     describe,
 )
@@ -56,29 +66,39 @@ class Pool(Pooling):
         *,
         return_indices: bool = False,
         post_ops: PostOps = (),
+        quantize: Quantize = None,
+        rounding: str | None = None,
         out: Any = None,
         **options: Unpack[PoolOptions],
     ) -> None:
-        x, post_ops = describe(f"{self.name}: x", x), as_post_ops(self.name, post_ops)
-        is_max = isinstance(kind, str) and kind == "max"
-        if post_ops or not is_max or x.dtype.kind == "f":
-            x = converted(x, compute_type(f"{self.name}: x", x.dtype))
-        self.geometry, arguments = resolve(self.name, x.shape, x.dtype, kind, size, **options)
+        x, self.compute_type = first_input(f"{self.name}: x", x)
+        post_ops = as_post_ops(self.name, post_ops)
         return_indices = flag(f"{self.name}: return_indices", return_indices)
+        outs = each_out(self.name, out, 1 + return_indices)
+        is_max = isinstance(kind, str) and kind == "max"
+        usual = (kept_result if is_max and not post_ops else usual_result)(x, self.compute_type)
+        element = chosen_result(self.name, usual, quantize, outs[0])
+        is_exact = not (is_float(element.dtype) or element.quantization)
+        self._exact = ("x", "y", "indices") if is_exact else ("indices",)
+        self.geometry, arguments = resolve(self.name, x.shape, element.dtype, kind, size, **options)
         if return_indices and not is_max:
             raise ArgumentError(f"{self.name}: only max pooling has indices, not {kind!r}")
-        if x.dtype.kind != "f" and np.isnan(self.geometry.empty):
-            raise ArgumentError(f"{self.name}: empty is NaN, which a result of {x.dtype} lacks")
-        shape, outs = self.geometry.y_shape, each_out(self.name, out, 1 + return_indices)
-        outputs = {"y": result_spec(self.name, shape, x.dtype, x, outs[0])}
+        if not is_float(element.dtype) and np.isnan(self.geometry.empty):
+            raise ArgumentError(
+                f"{self.name}: empty is NaN, which a result of {element.dtype} lacks"
+            )
+        shape = self.geometry.y_shape
+        outputs = {"y": result_spec(self.name, shape, element, x, outs[0])}
         if return_indices:
             outputs["indices"] = result_spec(self.name, shape, _INDEX, x, outs[1])
+        convention = CONVENTIONS.get(options.get("convention") or "", Convention())
         self._define(
             outputs,
             x=x,
             **arguments,
             return_indices=return_indices,
-            post_ops=resolve_post_ops(self.name, post_ops, outputs["y"]),
+            post_ops=resolve_post_ops(self.name, post_ops, outputs["y"], self.compute_type),
+            **as_rounding(self.name, rounding, outputs["y"], convention.rounding),
         )
 
     def _bundle(self, results: list[Any]) -> Any:
@@ -91,6 +111,7 @@ class PoolBackward(Pooling):
     name = "pool_backward"
     _arrays = ("dy", "x", "indices")
     _shapes = ("x",)
+    _exact = ("indices",)
 
     def __init__(
         self,
@@ -103,14 +124,14 @@ class PoolBackward(Pooling):
         out: Any = None,
         **options: Unpack[PoolOptions],
     ) -> None:
-        dy = describe(f"{self.name}: dy", dy)
-        dy = converted(dy, compute_type(f"{self.name}: dy", dy.dtype))
+        dy, self.compute_type = first_input(f"{self.name}: dy", dy)
+        element = usual_result(dy, self.compute_type)
         if isinstance(x, tuple):
             x = x_shape = as_shape(f"{self.name}: x", x)
         else:
-            x = converted(describe(f"{self.name}: x", x), dy.dtype)
+            x = later_input(f"{self.name}: x", x, self.compute_type)
             x_shape = x.shape
-        self.geometry, arguments = resolve(self.name, x_shape, dy.dtype, kind, size, **options)
+        self.geometry, arguments = resolve(self.name, x_shape, element.dtype, kind, size, **options)
         self._check_like_y("dy", dy)
         if indices is not None:
             indices = self._indices(indices)
@@ -121,7 +142,7 @@ class PoolBackward(Pooling):
                 f"got only the shape {x}"
             )
         like = x if isinstance(x, TensorSpec) and _may_lie_like(dy, x) else dy
-        dx = result_spec(self.name, x_shape, dy.dtype, like, *each_out(self.name, out, 1))
+        dx = result_spec(self.name, x_shape, element, like, *each_out(self.name, out, 1))
         self._define({"dx": dx}, dy=dy, x=x, **arguments, indices=indices)
 
     def _indices(self, given: Any) -> TensorSpec:
@@ -130,7 +151,7 @@ class PoolBackward(Pooling):
                 f"{self.name}: only max pooling has indices, not {self.geometry.kind!r}"
             )
         spec = describe(f"{self.name}: indices", given)
-        if spec.dtype.kind not in "iu":
+        if spec.dtype.kind not in "iu" or spec.quantization:
             raise DTypeError(f"{self.name}: indices must be integers, got type {spec.dtype}")
         self._check_like_y("indices", spec)
         return converted(spec, _INDEX)

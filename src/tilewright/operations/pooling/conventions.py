@@ -17,11 +17,18 @@ class Convention(NamedTuple):
     initial: float | str | None = None
     # Whether rounding up may give a first window that is larger than the padded input.
     allows_oversize: bool = True
+    rounding: str = "half_even"
 
 
 CONVENTIONS: Mapping[str, Convention] = {
     "armnn": Convention(
-        l2="mean", drop_last="always", nan="skip", empty=0, initial="lowest", allows_oversize=False
+        l2="mean",
+        drop_last="always",
+        nan="skip",
+        empty=0,
+        initial="lowest",
+        allows_oversize=False,
+        rounding="armnn",
     ),
     "mps": Convention(divisor="kernel", drop_last="never", nan="skip", empty=0),
     "onednn": Convention(drop_last="never", nan="skip", empty="lowest", initial="lowest"),

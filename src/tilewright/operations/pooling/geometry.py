@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 import numpy as np
 
 from tilewright.errors import ArgumentError, ShapeError
+from tilewright.operations.elements import is_float, lowest
 from tilewright.operations.layouts import Layout, data_layout
 from tilewright.operations.parameters import (
     LARGEST_INTEGER,
@@ -268,5 +269,5 @@ def _within_limits(name: str, number: int, axis: Axis) -> Axis:
 def _value(name: str, given: Any, dtype: np.dtype[Any], default: float) -> float:
     if isinstance(given, str):
         choice(f"{name}, as a word,", given, ("lowest",))
-        return float(np.finfo(dtype).min) if dtype.kind == "f" else -math.inf
+        return lowest(dtype) if is_float(dtype) else -math.inf
     return default if given is None else real(name, given)

@@ -1,0 +1,120 @@
+"""For types that no kernel converts in registers: float copies around a float kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from tilewright.cpu.composite import Part, compose
+from tilewright.cpu.context import Answers, Candidate, Context
+from tilewright.operations.convolution import Convolution
+from tilewright.operations.elements import FLOAT64, DType, is_float
+from tilewright.operations.elementwise import Elementwise
+from tilewright.operations.operation import Operation
+from tilewright.operations.pooling import Pool
+from tilewright.operations.quantization import Quantization
+from tilewright.operations.specs import TensorSpec, dense
+from tilewright.operations.sums import IntegerSums
+from tilewright.runtime.plan import Declined, Proposal
+
+_NAME = "float copies"
+
+
+def floats_only(candidate: Candidate) -> Candidate:
+    """For a candidate whose kernels take every array in the type of the arithmetic."""
+
+    def propose(operation: Operation, context: Context) -> Answers:
+        for name, spec in operation._converted.items():
+            return [Declined("converting in registers", f"{name} has type {spec.dtype}")]
+        return candidate(operation, context)
+
+    return propose
+
+
+def is_only_way(operation: Operation) -> bool:
+    """Whether some array is quantised in a way that a pointer's coding does not cover."""
+    allowed: tuple[str, ...] = ()
+    if isinstance(operation, Elementwise):
+        allowed = ("x", "y")
+    elif isinstance(operation, Convolution) and (sums := operation.sums):
+        ((result, spec),) = operation.outputs.items()
+        allowed = ("w", result) if not _varies(spec) else ("w",)
+        if "bias" in operation.inputs and sums.takes(operation.inputs["bias"]):
+            allowed += ("bias",)
+    return any(
+        _varies(spec) or (spec.quantization and spec.dtype.itemsize > 2)
+        for name, spec in operation._converted.items()
+        if name not in allowed
+    )
+
+
+def propose(operation: Operation, context: Context) -> Iterator[Proposal | Declined]:
+    inputs, changes = dict(operation.inputs), dict[str, Any]()
+    if isinstance(operation, Pool) and operation.rounding == "armnn":
+        if operation.geometry.kind != "max":
+            yield Declined(_NAME, "they would not be summed in Arm NN's order")
+            return
+    elif isinstance(operation, Convolution) and operation.sums:
+        if operation.algorithm not in ("auto", "direct"):
+            yield Declined(_NAME, "integer sums must be exact", operation.algorithm)
+            return
+        inputs |= _in_steps(operation, operation.sums)
+        changes["algorithm"] = "direct"
+
+    wide = _wide_type(operation)
+    before = {
+        name: Elementwise(spec, dtype=wide)
+        for name, spec in inputs.items()
+        if name in operation._converted or (name not in operation._exact and spec.dtype != wide)
+    }
+    after = {
+        name: _narrowing(spec, wide, operation.rounding)
+        for name, spec in operation.outputs.items()
+        if spec.quantization or (is_float(spec.dtype) and spec.dtype != wide)
+    }
+    specs = {name: step.outputs["y"] for name, step in before.items()}
+    specs |= {name: step.inputs["x"] for name, step in after.items()}
+    if isinstance(operation, Elementwise):
+        changes["dtype"] = None
+    main = Part(operation._with_specs(specs, **changes), {name: _copy(name) for name in specs})
+    parts = [
+        *(Part(step, {"x": name, "y": _copy(name)}) for name, step in before.items()),
+        main,
+        *(Part(step, {"x": _copy(name), "y": name}) for name, step in after.items()),
+    ]
+    for answer in compose(operation, context, parts, main):
+        if "algorithm" not in changes or answer.algorithm == "direct":
+            yield replace(answer, name=f"{answer.name}, on {_NAME}")
+
+
+def _wide_type(operation: Operation) -> DType:
+    """Sums of quantised values are exact in float64, so that halves round by the rule."""
+    if isinstance(operation, Convolution):
+        return FLOAT64 if operation.sums else operation.compute_type
+    is_quantized = next(iter(operation.inputs.values())).quantization is not None
+    return FLOAT64 if is_quantized and operation.rounding != "armnn" else operation.compute_type
+
+
+def _in_steps(operation: Convolution, sums: IntegerSums) -> dict[str, TensorSpec]:
+    """The factors, with the whole scale of the sums on the weights: each product is then exact."""
+    (name, data), w = next(iter(operation.inputs.items())), operation.inputs["w"]
+    assert w.quantization is not None
+    scales = sums.scales[: len(w.quantization.scales)]
+    return {
+        name: data._changed(quantization=Quantization((1.0,), (sums.x_zero_point,))),
+        "w": w._changed(quantization=replace(w.quantization, scales=scales)),
+    }
+
+
+def _narrowing(result: TensorSpec, wide: DType, rounding: str) -> Elementwise:
+    dtype = None if result.quantization else result.dtype
+    return Elementwise(dense(result, wide), dtype=dtype, rounding=rounding, out=result)
+
+
+def _varies(spec: TensorSpec) -> bool:
+    return spec.quantization is not None and spec.quantization.axis is not None
+
+
+def _copy(name: str) -> str:
+    return f"float copy of {name}"

@@ -1,0 +1,51 @@
+"""How integers stand for real numbers: real = (integer - zero_point) * scale."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.language.module import F32, F64, I32, I64, DType
+from tilewright.language.values import Number, Value, constant, intrinsic, minimum, select
+
+
+class Coding(NamedTuple):
+    """Its numbers may be vectors. Without a scale, values count steps and need no division."""
+
+    scale: Number | None = None
+    zero_point: Number = 0
+    rounding: str = "half_even"
+
+    def decode(self, stored: Value, dtype: DType) -> Value:
+        steps = stored.cast(dtype) - _as_type(self.zero_point, dtype)
+        return steps if self.scale is None else steps * _as_type(self.scale, dtype)
+
+    def encode(self, real: Value, dtype: DType) -> Value:
+        """Divide, round, add the zero point and saturate. NaN gives the lowest integer."""
+        if dtype.itemsize > 2:
+            real = real.cast(F64)  # a float32 holds neither limit
+        steps = real if self.scale is None else real / _as_type(self.scale, real.dtype)
+        limits, zero = np.iinfo(dtype), _as_type(self.zero_point, real.dtype)
+        low, high = int(limits.min) - zero, int(limits.max) - zero
+        steps = minimum(select(steps > low, steps, low), high)
+        return (_round(steps, self.rounding) + _as_type(self.zero_point, I32)).cast(dtype)
+
+
+def _round(x: Value, rule: str) -> Value:
+    """An int32. Only some targets have instructions that round, so this uses none of them."""
+    if rule == "armnn":  # halves go away from zero
+        almost_half = float(np.nextafter(x.dtype.type(0.5), x.dtype.type(0)))
+        return (x + intrinsic("copysign", almost_half, x)).cast(I32)
+    # The last place of this number is worth 1, so adding it rounds halves to even.
+    pivot = constant(x.module, 1.5 * 2.0 ** np.finfo(x.dtype).nmant, x.dtype)
+    word = I32 if x.dtype == F32 else I64
+    shifted = x + pivot
+    nearest = shifted.bitcast(word) - pivot.bitcast(word)
+    if rule == "down":
+        nearest -= (shifted - pivot > x).cast(word)
+    return nearest.cast(I32)
+
+
+def _as_type(number: Number, dtype: DType) -> Number:
+    return number.cast(dtype) if isinstance(number, Value) else number
