@@ -1,0 +1,128 @@
+"""What `Optimize` does to valid steps. Each pass leaves every step after those that it reads."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.compat.armnn.descriptors import (
+    ConvolutionDescriptor,
+    PadDescriptor,
+    Pooling2dDescriptor,
+)
+from tilewright.compat.armnn.enums import DataLayout, DataType, PaddingMethod, PoolingAlgorithm
+from tilewright.compat.armnn.infos import TensorInfo
+from tilewright.compat.armnn.steps import LayerType, Step, new_guid
+from tilewright.compat.armnn.translation import translate
+from tilewright.graph.rewrites.fold_pad import fold_pad
+
+
+def fold_pads(steps: Sequence[Step]) -> list[Step]:
+    """Moves each pad that only a pooling or a convolution reads into that layer's descriptor."""
+    reads = Counter(key for step in steps for key in step.sources)
+    kept: dict[str, Step] = {}
+    for step in steps:
+        while step.sources and reads[key := step.sources[0]] == 1:
+            if (folded := _folded(kept[key], step)) is None:
+                break
+            step = folded
+            del kept[key]
+        kept[step.key] = step
+    return list(kept.values())
+
+
+def reduce_to_float16(steps: Sequence[Step]) -> list[Step]:
+    """Makes Float16 of every Float32 tensor but the network's own inputs and outputs."""
+    result: list[Step] = []
+    halved: dict[str, str] = {}  # the key of the conversion after each input
+    for step in steps:
+        step = replace(step, sources=tuple(halved.get(key, key) for key in step.sources))
+        single, half = step.output, _halved(step.output)
+        if step.computes:
+            result.append(_halved_step(step))
+        elif single == half:
+            result.append(step)
+        elif step.type == LayerType.Input:
+            conversion = _conversion(LayerType.ConvertFp32ToFp16, step.key, single, half)
+            halved[step.key] = conversion.key
+            result += [step, conversion]
+        else:
+            conversion = _conversion(LayerType.ConvertFp16ToFp32, step.sources[0], half, single)
+            result += [conversion, replace(step, sources=(conversion.key,))]
+    return result
+
+
+def _folded(pad: Step, step: Step) -> Step | None:
+    widths, window = pad.descriptor, step.descriptor
+    if not isinstance(widths, PadDescriptor) or not pad.output.IsTypeSpaceMatch(pad.inputs[0]):
+        return None
+    if not isinstance(window, Pooling2dDescriptor | ConvolutionDescriptor):
+        return None
+    is_nhwc = window.m_DataLayout == DataLayout.NHWC
+    kind = window.m_PoolType if isinstance(window, Pooling2dDescriptor) else None
+    if pad.output.IsQuantized() and is_nhwc and kind == PoolingAlgorithm.Average:
+        return None  # Arm NN leaves this one to its backends
+    value = _real_value(widths.m_PadValue, pad.output, kind == PoolingAlgorithm.Max)
+    if not _graph_would_fold(replace(pad, descriptor=replace(widths, m_PadValue=value)), step):
+        return None
+    (top, bottom), (left, right) = widths.m_PadList[1:3] if is_nhwc else widths.m_PadList[2:]
+    window = replace(
+        window,
+        m_PadTop=window.m_PadTop + top,
+        m_PadBottom=window.m_PadBottom + bottom,
+        m_PadLeft=window.m_PadLeft + left,
+        m_PadRight=window.m_PadRight + right,
+    )
+    if isinstance(window, Pooling2dDescriptor):
+        window.m_PaddingMethod = PaddingMethod.IgnoreValue
+    return replace(
+        step,
+        descriptor=window,
+        name=f"folded-{pad.name}-into-{step.name}",
+        inputs=(*pad.inputs, *step.inputs[1:]),
+        sources=pad.sources,
+    )
+
+
+def _real_value(value: float, info: TensorInfo, is_max: bool) -> float:
+    """A number that is neutral to the window exactly if the stored value is."""
+    if not info.IsQuantized():
+        return value
+    if is_max:
+        return -np.inf if value <= np.iinfo(info._dtype).min else 0
+    return value != info.GetQuantizationOffset()
+
+
+def _graph_would_fold(pad: Step, step: Step) -> bool:
+    """The graph's own rewrite knows when a fold keeps the shape and the values."""
+
+    def in_float32(typed: Step, *sources: str) -> Step:
+        *inputs, output = (
+            TensorInfo(info.GetShape(), DataType.Float32) for info in (*typed.inputs, typed.output)
+        )
+        return replace(typed, inputs=tuple(inputs), output=output, sources=sources, constants=())
+
+    constants = [f"constant {position}" for position in range(len(step.constants))]
+    pair = [in_float32(pad, "x"), in_float32(step, pad.key, *constants)]
+    graph = translate(pair, [step.key])
+    return len(fold_pad(graph).nodes) < len(graph.nodes)
+
+
+def _halved(info: TensorInfo) -> TensorInfo:
+    is_single = info.GetDataType() == DataType.Float32
+    return TensorInfo(info.GetShape(), DataType.Float16) if is_single else info
+
+
+def _halved_step(step: Step) -> Step:
+    inputs = tuple(map(_halved, step.inputs))
+    pairs = zip(step.constants, inputs[len(step.sources) :], strict=True)
+    with np.errstate(over="ignore"):
+        constants = tuple(array.astype(info._dtype, copy=False) for array, info in pairs)
+    return replace(step, inputs=inputs, output=_halved(step.output), constants=constants)
+
+
+def _conversion(kind: LayerType, source: str, given: TensorInfo, wanted: TensorInfo) -> Step:
+    return Step(kind, inputs=(given,), output=wanted, sources=(source,), guid=new_guid())

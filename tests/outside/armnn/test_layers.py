@@ -1,0 +1,187 @@
+"""The same calls on the real Arm NN and on ours, over seeded random descriptors.
+
+Arm NN checks every shape that we inferred against its own rule.
+"""
+
+import re
+
+import numpy as np
+import pytest
+
+import tilewright.compat.armnn as ann
+from tests.outside.armnn import problems
+from tests.support.armnn import call_with_real_armnn
+from tests.support.armnn_networks import Layer, Typed, build, draw_network, run_network
+from tests.support.pooling import pick
+
+TYPES = ["Float32"]
+each_type = pytest.mark.parametrize("name", TYPES)
+
+
+def with_shapes(x, layers, typed=None, *options):
+    _, slots = build(ann, x.shape, layers, typed)
+    shapes = [tuple(slot.GetTensorInfo().GetShape()) for slot in slots[1:]]
+    layers = [layer._replace(shape=shape) for layer, shape in zip(layers, shapes, strict=True)]
+    return x, layers, typed, *options
+
+
+def on_both(function, cases):
+    cases = [with_shapes(*case) for case in cases]
+    real = call_with_real_armnn(function, cases)
+    return [(case, function(ann, *case), theirs) for case, theirs in zip(cases, real, strict=True)]
+
+
+def assert_agree(cases, steps=1, is_half=False):
+    """Integers may differ by so many steps, in 2% of places; floats by rounding."""
+    differing = total = 0
+    for case, ours, theirs in on_both(run_network, cases):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), case[1:]
+        if ours.dtype.kind == "f":
+            epsilon = 2 * 2.0**-10 if is_half or ours.dtype == np.float16 else 16 * 2.0**-23
+            largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+            np.testing.assert_allclose(ours, theirs, 0, epsilon * largest, err_msg=str(case[1:]))
+        else:
+            assert np.abs(ours.astype(int) - theirs).max() <= steps, case[1:]
+            differing += np.count_nonzero(ours != theirs)
+        total += ours.size
+    assert differing <= 0.02 * total
+
+
+def image_cases(rng, name, count, make_layers):
+    """`make_layers(layout, typed)` gives the layers. The last has a scale of its own."""
+    for _ in range(count):
+        layout, typed = pick(rng, *problems.LAYOUTS), problems.random_type(rng, name)
+        x = problems.random_data(rng, problems.random_image_shape(rng, layout), typed)
+        *layers, last = make_layers(layout, typed)
+        result = pick(rng, typed, problems.random_type(rng, name))
+        yield x, [*layers, last._replace(typed=result)], typed
+
+
+@each_type
+def test_pooling(rng, name):
+    count = 60 if name in ("Float32", "QAsymmU8") else 16
+    cases = image_cases(rng, name, count, lambda layout, _: [problems.random_pooling(rng, layout)])
+    assert_agree(cases, steps=0)
+
+
+@each_type
+def test_global_pooling(rng, name):
+    cases = []
+    for algorithm, layout in zip(problems.ALGORITHMS, ("NCHW", "NHWC", "NHWC"), strict=True):
+        typed = problems.random_type(rng, name)
+        x = problems.random_data(rng, problems.arranged(layout, 2, 3, 5, 7), typed)
+        members = {"PoolType": f"PoolingAlgorithm_{algorithm}", "PoolHeight": 5, "PoolWidth": 7}
+        cases.append(
+            (x, [Layer("Pooling2d", members | {"DataLayout": f"DataLayout_{layout}"})], typed)
+        )
+    assert_agree(cases, steps=0)
+
+
+@pytest.mark.parametrize("name", [name for name in TYPES if name.startswith("Float")])
+def test_pooling_of_nan_and_infinities(rng, name):
+    cases = list(image_cases(rng, name, 9, lambda at, _: [problems.random_pooling(rng, at)]))
+    for x, _, _ in cases:
+        x[rng.random(x.shape) < 0.6] = pick(rng, np.nan, -np.inf)
+    assert_agree(cases)
+
+
+@each_type
+def test_folding_a_pad_keeps_what_arm_nn_computes_without_folding(rng, name):
+    def layers(layout, typed):
+        algorithm = pick(rng, *problems.ALGORITHMS)
+        lowest = np.iinfo(problems.NUMPY_TYPES[name]).min if typed.scale else -np.inf
+        neutral = lowest if algorithm == "Max" else typed.offset
+        pad = problems.random_image_pad(rng, layout, pick(rng, neutral, neutral, neutral, 3))
+        return [pad, problems.random_pooling(rng, layout, algorithm, pick(rng, True, False))]
+
+    cases = list(image_cases(rng, name, 24, layers))
+    assert 3 <= sum("folded-" in draw_network(ann, *case) for case in cases) < len(cases)
+    assert_agree(cases, steps=0)
+
+
+@each_type
+def test_pad(rng, name):
+    cases = []
+    for rank in (1, 2, 3, 4):
+        typed = problems.random_type(rng, name)
+        x = problems.random_data(rng, rng.integers(1, 5, rank), typed)
+        widths = [tuple(pair) for pair in rng.integers(0, 3, (rank, 2)).tolist()]
+        members = {"PadList": widths, "PadValue": pick(rng, 0.0, 2.5, -7.0, 1000.0)}
+        result = pick(rng, typed, problems.random_type(rng, name))
+        cases.append((x, [Layer("Pad", members, typed=result)], typed))
+    assert_agree(cases, steps=0)
+
+
+@each_type
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_convolution(rng, name, depthwise):
+    def layers(layout, typed):
+        filters = pick(rng, 1, 2) if depthwise else 4
+        return [problems.random_convolution(rng, layout, typed, 3, filters, depthwise)]
+
+    assert_agree(image_cases(rng, name, 6 if name == "Float32" else 3, layers))
+
+
+@each_type
+def test_batch_normalization(rng, name):
+    cases = image_cases(rng, name, 4, lambda *image: [problems.random_batch_norm(rng, *image)])
+    assert_agree(cases)
+
+
+@each_type
+def test_mean(rng, name):
+    assert_agree(image_cases(rng, name, 8, lambda *_: [problems.random_mean(rng, 4)]))
+
+
+@each_type
+def test_activations(rng, name):
+    cases = []
+    for function in (*problems.FUNCTIONS, problems.ELU, problems.HARD_SWISH):
+        typed, result = problems.random_type(rng, name), problems.random_type(rng, name)
+        x = problems.random_data(rng, (3, 100), typed, positive=function == "Sqrt")
+        cases.append((x, [problems.random_activation(rng, function)._replace(typed=result)], typed))
+    assert_agree(cases)
+
+
+def residual_block(rng, layout):
+    """Its layers fold and fuse, and one result is read twice."""
+    convolution = problems.random_convolution(rng, layout, Typed())
+    # When Arm NN 20.08 folds a pad, it overwrites the convolution's own.
+    convolution.members.update(PadTop=0, PadBottom=0, PadLeft=0, PadRight=0)
+    return [
+        problems.random_image_pad(rng, layout, 0),
+        convolution,
+        problems.random_batch_norm(rng, layout, Typed(), 4),
+        problems.random_activation(rng, "BoundedReLu"),
+        Layer("Mean", {"Axis": [2, 3] if layout == "NCHW" else [1, 2], "KeepDims": True}),
+        Layer("Addition", sources=(-2, -1)),
+        Layer("Pooling2d", problems.random_pooling(rng, layout).members | WIDE_PADS),
+    ]
+
+
+WIDE_PADS = {"PoolWidth": 3, "PoolHeight": 3, **dict.fromkeys(["PadTop", "PadLeft"], 2)} | {
+    "PadBottom": 1,
+    "PadRight": 0,
+}
+
+
+def test_whole_networks(rng):
+    assert_agree(image_cases(rng, "Float32", 4, lambda layout, _: residual_block(rng, layout)))
+
+
+def test_the_dot_file_has_arm_nns_text(rng):
+    def layers(layout, typed):
+        return [
+            problems.random_convolution(rng, layout, typed),
+            problems.random_batch_norm(rng, layout, typed, 4),
+            problems.random_image_pad(rng, layout, 1.5),
+            problems.random_activation(rng, pick(rng, *problems.FUNCTIONS)),
+            Layer("Pooling2d", problems.random_pooling(rng, layout).members | WIDE_PADS),
+            problems.random_mean(rng, 4),
+        ]
+
+    def without_guids(text):
+        return re.sub(r"(?m)^ *\d+( -> \d+)?", "", text)
+
+    for _, ours, theirs in on_both(draw_network, image_cases(rng, "Float32", 12, layers)):
+        assert without_guids(ours) == without_guids(theirs)
