@@ -111,7 +111,7 @@ def test_print_shows_what_was_folded_and_fused(model):
 def test_print_shows_the_layers_that_numpy_runs_before_any_run():
     graph = Graph()
     x = graph.input("x", ("batch", 4))
-    graph.output(graph.add(layers.Concat(1), x, x, name="join\x1b[2J"))
+    graph.output(graph.add(layers.Arithmetic("floor"), x, name="floor\x1b[2J"))
 
     assert "NumPy" in str(Model(graph)).splitlines()[-1]
     assert "\x1b" not in str(Model(graph))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.cpu import bias_gradient, elementwise, pad, padding_modes, pooling
+from tilewright.cpu import bias_gradient, elementwise, pad, padding_modes, pooling, resample
 from tilewright.cpu.context import Candidate
 from tilewright.cpu.convolution.candidates import propose_convolution
 from tilewright.cpu.reduction import normalization, statistics
@@ -21,6 +21,7 @@ from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
+from tilewright.operations.resample import Resample
 
 CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
     BatchNorm: [floats_only(normalization.batch_norm)],
@@ -42,4 +43,5 @@ CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
     PadBackward: [pad.propose],
     Pool: [floats_only(pooling.propose)],
     PoolBackward: [floats_only(pooling.propose)],
+    Resample: [floats_only(resample.propose)],
 }

@@ -23,7 +23,16 @@ from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
-from tilewright.reference import convolution, elementwise, normalization, pad, pooling, reduction
+from tilewright.operations.resample import Resample
+from tilewright.reference import (
+    convolution,
+    elementwise,
+    normalization,
+    pad,
+    pooling,
+    reduction,
+    resample,
+)
 from tilewright.reference.elements import decode, encode
 
 __all__: list[str] = []
@@ -45,6 +54,7 @@ _DEFINITIONS: Mapping[type[Operation], Callable[[Any, Mapping[str, Array]], list
     PoolBackward: pooling.backward,
     Reduce: reduction.forward,
     ReduceBackward: reduction.backward,
+    Resample: resample.forward,
 }
 
 

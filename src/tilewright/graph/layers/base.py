@@ -35,6 +35,7 @@ class Bound(NamedTuple):
     where: str  # the name of its plan, or "NumPy"
     inputs: Specs  # how the constant inputs must lie
     prepared: Collection[int] = ()  # the inputs to pass as a `Prepared`
+    in_place: Collection[int] = ()  # the inputs whose memory the first result may have
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ class Kernel(Layer):
             primitive(*arrays[:count], out=arrays[count:])
 
         run = routine.run if fit and engine.name == "cpu" else run_with_checks
-        return Bound(run, primitive.plan.name, wanted, prepared)
+        in_place = [i for i, name in enumerate(names) if name in routine.in_place]
+        return Bound(run, primitive.plan.name, wanted, prepared, in_place)
 
 
 @dataclass(frozen=True, kw_only=True)

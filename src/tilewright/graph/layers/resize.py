@@ -1,22 +1,26 @@
-"""Resampling, one axis at a time: each output is a weighted sum of a few gathered inputs."""
+"""Resampling, one axis at a time: each output is a weighted sum of a few inputs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.engines.lookup import CPU
 from tilewright.errors import ArgumentError, ShapeError
-from tilewright.graph.layers.arithmetic import Arithmetic, chain, typed_like
-from tilewright.graph.layers.base import Apply, Composite, Specs, as_axes, like
+from tilewright.graph.layers.arithmetic import Arithmetic, Cast, typed_like
+from tilewright.graph.layers.base import Apply, Bound, Composite, Kernel, Specs, as_axes, like
 from tilewright.graph.layers.indexing import Gather
 from tilewright.graph.limits import require_memory
 from tilewright.operations.intake import Array
+from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice, integer
+from tilewright.operations.resample import Resample
 from tilewright.operations.specs import Shape, TensorSpec
+from tilewright.runtime.engine import Engine
 
 
 class _Axis(NamedTuple):
@@ -63,6 +67,20 @@ _POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
 @dataclass(frozen=True)
+class _Resample(Kernel):
+    axis: int
+
+    def operation(self, *inputs: Any, out: Any = None) -> Operation:
+        x, indices, weights = inputs
+        return Resample(x, indices, weights, self.axis, out=out)
+
+    def bind(
+        self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
+    ) -> Bound:
+        return super().bind(CPU, inputs, outputs, constant)  # no other engine has this kernel
+
+
+@dataclass(frozen=True)
 class Resize(Composite):
     """x at other `sizes` or `scales` along `axes`. The words and rules are those of ONNX."""
 
@@ -92,31 +110,30 @@ class Resize(Composite):
             places = _COORDINATES[self.coordinates](np.arange(float(axis.outputs)), axis)
             if np.array_equal(places, np.arange(axis.size)):
                 continue
-            along = (-1, *[1] * (x.ndim - number - 1))
-            y = self._resample(apply, y, number, axis, places, along)
+            y = self._resample(apply, y, number, axis, places)
             if self.coordinates == "tf_crop_and_resize":
+                along = (-1, *[1] * (x.ndim - number - 1))
                 masks.append(((places < 0) | (places > axis.size - 1)).reshape(along))
         for is_outside in masks:
             y = apply(Arithmetic("where"), is_outside, np.array(self.outside_value, y.dtype), y)
         return typed_like(apply, y, x)
 
-    def _resample(
-        self, apply: Apply, x: Any, number: int, axis: _Axis, places: Array, along: Shape
-    ) -> Any:
-        def gathered(indices: Array) -> Any:
-            return apply(Gather(number), x, indices.clip(0, axis.size - 1).astype(np.int64))
-
+    def _resample(self, apply: Apply, x: Any, number: int, axis: _Axis, places: Array) -> Any:
+        has_kernel = x.dtype in (np.float32, np.float64)
         if self.mode == "nearest":
             # Rounding errors must not push a place that is whole or half across the boundary.
-            return gathered(_ROUNDINGS[self.rounding](places.round(9), axis))
-        total = None
-        for indices, weights in zip(*self._taps(axis, places), strict=True):
-            factors = weights.reshape(along).astype(x.dtype if x.dtype.kind == "f" else float)
-            if total is None:
-                total = apply(chain("multiply"), gathered(indices), factors)
-            elif weights.any():
-                total = apply(chain("multiply", "add"), gathered(indices), factors, total)
-        return total
+            indices = _ROUNDINGS[self.rounding](places.round(9), axis)[None]
+            weights = np.ones_like(indices)
+        else:
+            indices, weights = self._taps(axis, places)
+            is_used = weights.any(1) | ~weights.any()
+            indices, weights = indices[is_used], weights[is_used]
+        indices = indices.clip(0, axis.size - 1).astype(np.int64)
+        if self.mode == "nearest" and not has_kernel:
+            return apply(Gather(number), x, indices[0])
+        if not has_kernel:
+            x = apply(Cast("float32" if x.dtype.itemsize <= 2 else "float64"), x)
+        return apply(_Resample(number), x, indices, weights.astype(x.dtype))
 
     def _taps(self, axis: _Axis, places: Array) -> tuple[Array, Array]:
         """The index and the weight of each tap for each output."""

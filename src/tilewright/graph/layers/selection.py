@@ -39,8 +39,15 @@ class TopK(Layer):
     def _select(self, x: Array, values: Array, positions: Array) -> None:
         # Negating would overflow the lowest integer.
         keys = x if not self.largest else -x if x.dtype.kind == "f" else ~x
-        ranked = np.argsort(keys, self.axis, kind="stable")
-        positions[...] = ranked.take(np.arange(positions.shape[self.axis]), self.axis)
+        keys, k = np.moveaxis(keys, self.axis, -1), positions.shape[self.axis]
+        if not positions.size:
+            return
+        # Sort only those that reach the k-th, but all that tie with it, since the first ones win.
+        kth = np.partition(keys, k - 1)[..., k - 1 : k]
+        count = np.max(np.count_nonzero(~(keys > kth), axis=-1))
+        candidates = np.sort(np.argpartition(keys, count - 1)[..., :count])
+        ranks = np.argsort(np.take_along_axis(keys, candidates, -1), kind="stable")[..., :k]
+        positions[...] = np.moveaxis(np.take_along_axis(candidates, ranks, -1), -1, self.axis)
         values[...] = np.take_along_axis(x, positions, self.axis)
 
 

@@ -11,6 +11,7 @@ from tilewright.graph.rewrites.fold_batch_norm import fold_batch_norm
 from tilewright.graph.rewrites.fold_constants import fold_constants
 from tilewright.graph.rewrites.fold_pad import fold_pad
 from tilewright.graph.rewrites.fuse_post_ops import fuse_post_ops
+from tilewright.graph.rewrites.join_in_place import join_in_place
 from tilewright.graph.rewrites.lower_arithmetic import lower_arithmetic
 from tilewright.graph.rewrites.recognize_activations import recognize_activations
 from tilewright.graph.structure import Graph
@@ -40,7 +41,7 @@ def simplify(graph: Graph, shapes: Mapping[str, Sequence[int]] | None = None) ->
 def optimize(graph: Graph, inputs: Mapping[str, TensorSpec]) -> Graph:
     """The graph that runs, on inputs that lie as given. Its specs hold memory orders."""
     simple = simplify(graph, {name: spec.shape for name, spec in inputs.items()})
-    return choose_orders(_apply(LOWERINGS, simple), inputs)
+    return join_in_place(choose_orders(_apply(LOWERINGS, simple), inputs))
 
 
 def _apply(rewrites: Sequence[Rewrite], graph: Graph) -> Graph:

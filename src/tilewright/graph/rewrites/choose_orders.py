@@ -11,10 +11,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.graph.layers.arithmetic import Cast, Elementwise
 from tilewright.graph.layers.base import View
-from tilewright.graph.layers.convolution import Convolution
-from tilewright.graph.layers.views import Reshape
+from tilewright.graph.layers.convolution import Convolution, Dense
+from tilewright.graph.layers.copying import Copy
+from tilewright.graph.layers.views import Reshape, Transpose
 from tilewright.graph.structure import Graph, Node
 from tilewright.operations.specs import TensorSpec, spec_of
 from tilewright.runtime.arrays import allocator
@@ -25,11 +25,7 @@ def choose_orders(graph: Graph, inputs: Mapping[str, TensorSpec]) -> Graph:
     specs, nodes = graph.specs, []
     specs |= {name: spec_of(name, array) for name, array in graph.constants.items()}
     specs |= inputs
-    convolved = {
-        node.inputs[0]
-        for node in graph.nodes
-        if isinstance(node.layer, Convolution) and node.layer.layout == "channels_first"
-    }
+    convolved = _convolved(graph)
     for node in graph.nodes:
         if node.outputs[0] not in specs:
             results: Sequence[TensorSpec] | None = ()
@@ -37,13 +33,23 @@ def choose_orders(graph: Graph, inputs: Mapping[str, TensorSpec]) -> Graph:
             results = node.layer.infer(*(specs[name] for name in node.inputs))
         elif (results := _viewed(node.layer, specs[node.inputs[0]])) is None:
             x, copy = specs[node.inputs[0]], graph.fresh(node.name)
-            layer = Elementwise() if x.dtype.kind == "f" else Cast(x.dtype.name)
-            nodes.append(Node(node.name, layer, node.inputs, (copy,)))
+            nodes.append(Node(node.name, Copy(), node.inputs, (copy,)))
             specs[copy] = _staging(x, specs[node.outputs[0]], node.outputs[0] in convolved)
             results, node = _viewed(node.layer, specs[copy]), replace(node, inputs=(copy,))
         specs.update(zip(node.outputs, results or (), strict=False))
         nodes.append(node)
     return graph.with_nodes(nodes)
+
+
+def _convolved(graph: Graph) -> set[str]:
+    """The tensors that reach a convolution through layers that keep their input's order."""
+    found: set[str] = set()
+    for node in reversed(graph.nodes):
+        if isinstance(node.layer, Convolution):
+            found.update(node.inputs[:1] if node.layer.layout == "channels_first" else ())
+        elif not isinstance(node.layer, Reshape | Transpose | Dense) and found & {*node.outputs}:
+            found.update(node.inputs)
+    return found
 
 
 def _viewed(layer: View, x: TensorSpec) -> list[TensorSpec] | None:

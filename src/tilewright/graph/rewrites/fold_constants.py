@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.engines.lookup import CPU
 from tilewright.graph.layers.arithmetic import Cast
 from tilewright.graph.layers.base import View, stand_in
+from tilewright.graph.layers.movement import Concat, Pad
 from tilewright.graph.layers.views import Expand, Identity, Reshape
 from tilewright.graph.structure import Graph, Node, compact
 from tilewright.operations.intake import Array
@@ -48,7 +49,9 @@ class Folder:
             return False
         before, after = (self.graph.specs.get(name) for name in (*node.inputs, *node.outputs))
         is_unchanged = after is not None and before == after
-        is_plain = isinstance(node.layer, Cast | Reshape | Expand)
+        is_plain = isinstance(node.layer, Cast | Reshape | Expand | Concat) or (
+            isinstance(node.layer, Pad) and not np.any(node.layer.widths)
+        )
         return isinstance(node.layer, Identity) or (is_plain and is_unchanged)
 
     def _can_fold(self, node: Node) -> bool:
