@@ -1,0 +1,156 @@
+"""No rewrite changes a result, and each applies just when it should."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tests.support.graphs import DEFINITIONS, interpret, random_graph
+from tilewright.graph import Graph, Model, layers, rewrites
+from tilewright.graph.rewrites.fold_constants import fold_constants
+
+IMAGE_PAD = [(0, 0), (0, 0), (1, 1), (1, 1)]
+
+
+def assert_same(outputs, expected, context):
+    assert outputs.keys() == expected.keys()
+    for name, wanted in expected.items():
+        floor = 1e-10 * np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+        np.testing.assert_allclose(outputs[name], wanted, 1e-9, floor, err_msg=context, strict=True)
+
+
+def test_no_rewrite_changes_the_results_of_random_networks():
+    every_rewrite = (fold_constants, *rewrites.FOLDS, *rewrites.LOWERINGS)
+    applied = Counter()
+    for seed in range(80):
+        graph, inputs = random_graph(seed)
+        graph, expected = graph.pruned(), interpret(graph, inputs)
+        for rewrite in every_rewrite:
+            before, graph = list(graph.nodes), rewrite(original := graph)
+
+            assert original.nodes == before, "a rewrite must leave its argument alone"
+            if graph.nodes != before:
+                applied[rewrite] += 1
+                assert_same(interpret(graph, inputs), expected, f"seed {seed}, {rewrite.__name__}")
+
+    assert min(applied[rewrite] for rewrite in every_rewrite) >= 10, applied
+
+
+def check_whole_model(seed, engine):
+    """This adds the memory orders, concatenation in place, and the sharing of memory."""
+    graph, inputs = random_graph(seed, motifs=8)
+    model, untouched = Model(graph, engine), inputs["x"].copy()
+
+    model.run(np.full_like(inputs["x"], np.nan))
+    outputs = model.run(inputs)
+
+    assert_same(outputs, interpret(graph, inputs), f"seed {seed}\n{model}")
+    np.testing.assert_array_equal(inputs["x"], untouched)
+
+
+def test_planning_memory_changes_no_result():
+    for seed in range(100, 180):
+        check_whole_model(seed, DEFINITIONS)
+
+
+@pytest.mark.parametrize("seed", range(200, 205))
+def test_kernels_run_random_networks(seed):
+    check_whole_model(seed, "cpu")
+
+
+def after_folding(pad, layer, *arrays, exposes_pad=False):
+    graph = Graph()
+    padded = graph.add(pad, graph.input("x", (1, 2, 6, 6)), name="pad")
+    graph.output(graph.add(layer, padded, *arrays, name="next"))
+    if exposes_pad:
+        graph.output(padded)
+    return Model(graph).graph().nodes
+
+
+@pytest.mark.parametrize(
+    ("value", "pool", "padding"),
+    [
+        (-math.inf, layers.Pool("max", 3), 1),
+        (-math.inf, layers.Pool("max", 3, padding=1), 2),
+        (0, layers.Pool("average", 3), 1),
+        (0, layers.Pool("average", 3, padding=1, divisor="padded"), 2),
+        (0, layers.Pool("l2", 3, convention="armnn"), 1),
+    ],
+)
+def test_a_neutral_pad_folds_into_pooling(value, pool, padding):
+    (node,) = after_folding(layers.Pad(IMAGE_PAD, value=value), pool)
+
+    assert node.name == "folded-pad-into-next"
+    assert node.layer.padding == ((padding, padding),) * 2
+    assert node.layer.divisor == "padded"
+
+
+@pytest.mark.parametrize(
+    ("pad", "pool"),
+    [
+        (layers.Pad(IMAGE_PAD), layers.Pool("max", 3)),
+        (layers.Pad(IMAGE_PAD, value=np.finfo("f4").min), layers.Pool("max", 3)),
+        (layers.Pad(IMAGE_PAD, value=1), layers.Pool("average", 3)),
+        (layers.Pad(IMAGE_PAD), layers.Pool("average", 3, padding=1, divisor="valid")),
+        (layers.Pad(IMAGE_PAD), layers.Pool("l2", 3, padding=1, convention="armnn")),
+        (layers.Pad(IMAGE_PAD, "reflect"), layers.Pool("average", 3)),
+        (layers.Pad([(0, 1), *IMAGE_PAD[1:]]), layers.Pool("average", 3)),
+        (layers.Pad([(0, 0), (1, 0), *IMAGE_PAD[2:]]), layers.Pool("average", 3)),
+        (layers.Pad([(-1, 1)], axes=[3]), layers.Pool("average", 3)),
+        # The last window would start on padding, and be dropped.
+        (layers.Pad([(0, 2)], axes=[3]), layers.Pool("average", 2, convention="armnn")),
+        # A window on padding alone would give 0 and not -inf.
+        (layers.Pad([(2, 0)], value=-math.inf, axes=[3]), layers.Pool("max", 2, convention="mps")),
+    ],
+)
+def test_any_other_pad_stays(pad, pool):
+    assert [node.layer for node in after_folding(pad, pool)] == [pad, pool]
+
+
+def test_a_pad_folds_into_a_convolution_unless_it_has_another_reader():
+    pad, conv, w = layers.Pad(IMAGE_PAD), layers.Conv(padding=(0, 2)), np.ones((1, 2, 3, 3), "f4")
+
+    (node,) = after_folding(pad, conv, w)
+
+    assert node.layer.padding == ((1, 1), (3, 3))
+    assert len(after_folding(pad, conv, w, exposes_pad=True)) == 2
+
+
+def test_a_batch_norm_that_would_overflow_the_weights_is_not_folded():
+    graph, huge = Graph(), np.float32([1e30])
+    y = graph.add(layers.Conv(), graph.input("x", (1, 1, 1)), huge.reshape(1, 1, 1))
+    graph.output(graph.add(layers.BatchNorm(0), y, huge, *np.float32([[0], [0], [1]])), "y")
+
+    assert Model(graph).run([[[1e-30]]])["y"] == pytest.approx(1e30)
+
+
+def dense_block(layers_count):
+    """As in DenseNet: each layer reads all the earlier results, and adds its own to them."""
+    graph = Graph()
+    x = graph.add(layers.Conv(), graph.input("x", (2, 3, 5, 5)), np.ones((4, 3, 1, 1)))
+    for count in range(1, 1 + layers_count):
+        new = graph.add(layers.Conv(), x, np.ones((4, 4 * count, 1, 1)))
+        x = graph.add(layers.Concat(1), x, new, name=f"join{count}")
+    graph.output(x)
+    return Model(graph, DEFINITIONS)
+
+
+def test_concatenations_of_kernels_results_cost_nothing():
+    profile = dense_block(3).profile(np.ones((2, 3, 5, 5), "f4"), repeats=1)
+
+    joins = [layer for layer in profile.layers if layer.name.startswith("join")]
+    assert [layer.runs_on for layer in joins] == ["view"] * 3
+
+
+def test_a_long_chain_needs_no_more_memory_than_a_short_one():
+    def tensor_bytes(blocks):
+        graph, w = Graph(), np.ones((4, 4, 1), "f4")
+        x = graph.add(layers.Conv(), graph.input("x", (1, 4, 16)), w)
+        for _ in range(blocks):
+            y = graph.add(layers.Conv(), graph.add(layers.Conv(), x, w), w)
+            x = graph.add(layers.Arithmetic("add"), x, y)
+        graph.output(x)
+        return Model(graph).prepare()._newest.memory.size
+
+    assert tensor_bytes(1) == tensor_bytes(10) == 2 * 4 * 16 * 4  # each sum replaces its x
