@@ -1,0 +1,24 @@
+"""Enumerations as parameters."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any, TypeVar
+
+from tilewright.errors import ArgumentError
+from tilewright.operations.parameters import show
+
+E = TypeVar("E", bound=Enum)
+
+
+def member(kind: type[E], name: str, value: Any) -> E:
+    """A member of an enumeration, given as itself, its name or its number."""
+    try:
+        if isinstance(value, str):
+            return kind[value]
+        if isinstance(value, kind) or (type(value) is int and value >= 0):
+            return kind(value)
+    except (KeyError, ValueError):
+        pass
+    names = ", ".join(list(kind.__members__)[:20])
+    raise ArgumentError(f"{name} must be a {kind.__name__} ({names}), got {show(value)}")

@@ -1,0 +1,144 @@
+"""Images, and how kernels read and write their pixels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright import post
+from tilewright.compat._members import member
+from tilewright.compat._work import Work
+from tilewright.compat.mps.devices import MTLDevice, instance
+from tilewright.compat.mps.enums import MPSImageFeatureChannelFormat
+from tilewright.compat.mps.regions import positive
+from tilewright.errors import DTypeError, ShapeError
+from tilewright.operations.intake import Array, as_array
+from tilewright.operations.specs import TensorSpec
+from tilewright.runtime.primitive import writable
+
+_FORMATS = {"uint8": "unorm8", "uint16": "unorm16", "float16": "float16", "float32": "float32"}
+_TYPES = {channel_format: dtype for dtype, channel_format in _FORMATS.items()}
+
+
+@dataclass
+class MPSImageDescriptor:
+    channel_format: MPSImageFeatureChannelFormat | str
+    width: int
+    height: int
+    feature_channels: int
+    number_of_images: int = 1
+
+    def _spec(self) -> TensorSpec:
+        kind = member(MPSImageFeatureChannelFormat, "channel_format", self.channel_format)
+        names = ("number_of_images", "height", "width", "feature_channels")
+        shape = [positive(f"MPSImageDescriptor: {name}", getattr(self, name)) for name in names]
+        return TensorSpec(shape, _TYPES[kind.name])
+
+
+class MPSImage:
+    """`MPSImage(array)` views an (N, H, W, C), (H, W, C) or (H, W) array, without a copy.
+
+    `MPSImage(device, descriptor)` is a new (N, H, W, C) one, of zeros. As in Metal, uint8 and
+    uint16 pixels stand for numbers from 0 to 1.
+    """
+
+    def __init__(self, source: Any, descriptor: MPSImageDescriptor | None = None) -> None:
+        if isinstance(source, MTLDevice):
+            spec = instance(MPSImageDescriptor, "MPSImage: descriptor", descriptor)._spec()
+            source = np.zeros(spec.shape, spec.dtype)
+        elif descriptor is not None:
+            instance(MTLDevice, "MPSImage: what precedes a descriptor", source)
+        self._array = array = as_array("MPSImage: the array", source)
+        self.label: str | None = None
+        if array.dtype.name not in (*_FORMATS, "float64"):
+            raise DTypeError(
+                f"MPSImage: the array has type {array.dtype}, but must have a float type, "
+                "or uint8 or uint16 for numbers from 0 to 1"
+            )
+        if array.ndim not in (2, 3, 4):
+            raise ShapeError(
+                f"MPSImage: the array has shape {array.shape}, but must be (N, H, W, C), "
+                "(H, W, C) or (H, W)"
+            )
+        self._pixels = np.expand_dims(array, {2: (0, 3), 3: (0,), 4: ()}[array.ndim])
+
+    @property
+    def array(self) -> Array:
+        return self._array
+
+    @property
+    def number_of_images(self) -> int:
+        return int(self._pixels.shape[0])
+
+    @property
+    def height(self) -> int:
+        return int(self._pixels.shape[1])
+
+    @property
+    def width(self) -> int:
+        return int(self._pixels.shape[2])
+
+    @property
+    def feature_channels(self) -> int:
+        return int(self._pixels.shape[3])
+
+    @property
+    def feature_channel_format(self) -> MPSImageFeatureChannelFormat | None:
+        """None for float64, which Metal lacks."""
+        name = _FORMATS.get(self._array.dtype.name)
+        return None if name is None else MPSImageFeatureChannelFormat[name]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._array, dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return f"<MPSImage of shape {self._array.shape} and type {self._array.dtype}>"
+
+
+def source_image(name: str, value: Any) -> MPSImage:
+    return value if isinstance(value, MPSImage) else MPSImage(numbers(name, value))
+
+
+def destination_image(name: str, value: Any) -> MPSImage:
+    image = value if isinstance(value, MPSImage) else MPSImage(writable(name, value))
+    writable(name, image.array)
+    return image
+
+
+def numbers(name: str, value: Any) -> Array:
+    """An array that is only read. Python's integers become floats, as they do everywhere."""
+    array = as_array(name, value)
+    is_listed = isinstance(value, list | tuple) and array.dtype.kind == "i"
+    return array.astype(np.float64) if is_listed else array
+
+
+def new_image(shape: tuple[int, ...], dtype: np.dtype[Any], like: MPSImage) -> MPSImage:
+    """Zeros of an (N, H, W, C) shape, without the axes of one element that `like` lacks too."""
+    pixels = np.zeros(TensorSpec(shape, dtype).shape, dtype)
+    if like.array.ndim == 4 or shape[0] != 1:
+        return MPSImage(pixels)
+    return MPSImage(pixels[0, ..., 0] if (like.array.ndim, shape[3]) == (2, 1) else pixels[0])
+
+
+def precision(*arrays: Array) -> np.dtype[Any]:
+    """The type to compute in, so that no array loses anything."""
+    return np.result_type(*(a.dtype.name if a.dtype.kind == "f" else np.float32 for a in arrays))
+
+
+def read(work: Work, pixels: Array, dtype: np.dtype[Any]) -> Array:
+    """The numbers that the pixels stand for."""
+    values = work.as_type(pixels, dtype)
+    if pixels.dtype.kind == "u":
+        work.map(values, post.divide(np.array(np.iinfo(pixels.dtype).max, dtype)), into=values)
+    return values
+
+
+def write(work: Work, values: Array, pixels: Array) -> None:
+    """The inverse of `read`. It does nothing if the values were computed in their place."""
+    if pixels.dtype.kind == "u":
+        white = np.iinfo(pixels.dtype).max
+        work.map(values, post.linear(white, 0.5), post.clip(0, white), into=pixels)
+    elif values is not pixels:
+        work.copy(values, pixels)

@@ -1,0 +1,262 @@
+"""The kernels that reduce the rows, the columns or the channels of an image."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tilewright import post
+from tilewright.compat._work import Work, fitting
+from tilewright.compat.mps import images
+from tilewright.compat.mps.devices import MTLDevice
+from tilewright.compat.mps.image_kernels import (
+    ImageKernel,
+    MPSCNNBinaryKernel,
+    MPSCNNKernel,
+    MPSUnaryImageKernel,
+)
+from tilewright.compat.mps.kernel import Setting
+from tilewright.compat.mps.regions import MPSRectNoClip, MTLRegion, as_region, crop
+from tilewright.errors import ShapeError
+from tilewright.operations.intake import Array
+from tilewright.operations.operation import Operation
+from tilewright.operations.parameters import flag, real
+from tilewright.operations.reduction import POSITIONS, Reduce
+from tilewright.operations.specs import Shape, TensorSpec
+
+# The axis of (N, H, W, C) that is reduced. A row kernel leaves one value for each row.
+_COLUMN, _ROW, _CHANNELS = 1, 2, 3
+
+
+class _Reduction(ImageKernel):
+    _axis: ClassVar[int]
+
+    def _regions(self, *sources: Array) -> list[Array]:
+        """The parts of the sources that are read, all of one shape."""
+        raise NotImplementedError
+
+    def _reduce(self, work: Work, target: Array, *regions: Array) -> Array:
+        """The result, which may have been computed in the target."""
+        dtype = images.precision(*regions, target)
+        x = images.read(work, regions[0], dtype)
+        if self._kind in POSITIONS:
+            return work.as_type(self._along(work, x, self._kind), dtype)
+        return self._along(work, x, self._kind, fitting(target, dtype))
+
+    def _along(self, work: Work, x: Array, kind: str, out: Array | None = None) -> Array:
+        return work.add(Reduce(x, kind, self._axis, keepdims=True, out=out), x, into=[out])[0]
+
+    def _sample(self) -> Operation:
+        return Reduce(TensorSpec((1, 2, 2, 4)), self._kind, self._axis)
+
+    def _result_channels(self, *sources: Array) -> int:
+        return 1 if self._axis == _CHANNELS else super()._result_channels(*sources)
+
+    def _result_type(self, *sources: Array) -> np.dtype[Any]:
+        dtype = super()._result_type(*sources)  # float16 would round positions past 2048
+        return np.promote_types(dtype, np.float32) if self._kind in POSITIONS else dtype
+
+    def _result_shape(self, *sources: Array) -> Shape:
+        written = self._written(self._regions(*sources)[0])
+        return tuple(at + n for at, n in zip(self.clip_rect.origin[::-1], written, strict=True))
+
+    def _written(self, region: Array) -> Shape:
+        """The images, rows and columns of the result that `clip_rect` lets through."""
+        sizes = [1 if axis == self._axis else region.shape[axis] for axis in range(3)]
+        return tuple(map(min, sizes, self.clip_rect.size[::-1]))
+
+    def _add(self, work: Work, destination: Array, *sources: Array) -> None:
+        regions = self._regions(*sources)
+        written = self._written(regions[0])
+        target = crop(destination, self.clip_rect)[tuple(map(slice, written))]
+        if target.shape[:3] != written:
+            raise ShapeError(
+                f"{self._name}: the result has (images, height, width) {written}, which does not "
+                f"fit a destination of {destination.shape[:3]} from {self.clip_rect.origin}"
+            )
+        if target.size:
+            needed = tuple(slice(None if i == self._axis else n) for i, n in enumerate(written))
+            images.write(work, self._reduce(work, target, *(r[needed] for r in regions)), target)
+
+    def _region(self, name: str, source: Array) -> Array:
+        region: MTLRegion = getattr(self, name)
+        if not (part := crop(source, region)).size:
+            raise ShapeError(
+                f"{self._name}: {name} is {region}, which holds no pixel "
+                f"of a source with (N, H, W, C) {source.shape}"
+            )
+        return part
+
+
+class _UnaryReduction(_Reduction):
+    clip_rect_source = Setting(as_region, MPSRectNoClip)
+
+    def _regions(self, *sources: Array) -> list[Array]:
+        return [self._region("clip_rect_source", sources[0])]
+
+
+class MPSImageReduceUnary(_UnaryReduction, MPSUnaryImageKernel):
+    """Reduces `clip_rect_source` to the origin of `clip_rect`. It ignores `offset`."""
+
+
+class MPSNNReduceUnary(_UnaryReduction, MPSCNNKernel):
+    """Reduces `clip_rect_source` to the origin of `clip_rect`. It ignores `offset`."""
+
+
+class MPSImageReduceRowMin(MPSImageReduceUnary):
+    _kind, _axis = "min", _ROW
+
+
+class MPSImageReduceRowMax(MPSImageReduceUnary):
+    _kind, _axis = "max", _ROW
+
+
+class MPSImageReduceRowMean(MPSImageReduceUnary):
+    _kind, _axis = "mean", _ROW
+
+
+class MPSImageReduceRowSum(MPSImageReduceUnary):
+    _kind, _axis = "sum", _ROW
+
+
+class MPSImageReduceColumnMin(MPSImageReduceUnary):
+    _kind, _axis = "min", _COLUMN
+
+
+class MPSImageReduceColumnMax(MPSImageReduceUnary):
+    _kind, _axis = "max", _COLUMN
+
+
+class MPSImageReduceColumnMean(MPSImageReduceUnary):
+    _kind, _axis = "mean", _COLUMN
+
+
+class MPSImageReduceColumnSum(MPSImageReduceUnary):
+    _kind, _axis = "sum", _COLUMN
+
+
+class MPSNNReduceRowMin(MPSNNReduceUnary):
+    _kind, _axis = "min", _ROW
+
+
+class MPSNNReduceRowMax(MPSNNReduceUnary):
+    _kind, _axis = "max", _ROW
+
+
+class MPSNNReduceRowMean(MPSNNReduceUnary):
+    _kind, _axis = "mean", _ROW
+
+
+class MPSNNReduceRowSum(MPSNNReduceUnary):
+    _kind, _axis = "sum", _ROW
+
+
+class MPSNNReduceColumnMin(MPSNNReduceUnary):
+    _kind, _axis = "min", _COLUMN
+
+
+class MPSNNReduceColumnMax(MPSNNReduceUnary):
+    _kind, _axis = "max", _COLUMN
+
+
+class MPSNNReduceColumnMean(MPSNNReduceUnary):
+    _kind, _axis = "mean", _COLUMN
+
+
+class MPSNNReduceColumnSum(MPSNNReduceUnary):
+    _kind, _axis = "sum", _COLUMN
+
+
+class MPSNNReduceFeatureChannelsMin(MPSNNReduceUnary):
+    _kind, _axis = "min", _CHANNELS
+
+
+class MPSNNReduceFeatureChannelsMax(MPSNNReduceUnary):
+    _kind, _axis = "max", _CHANNELS
+
+
+class MPSNNReduceFeatureChannelsArgumentMin(MPSNNReduceUnary):
+    _kind, _axis = "argmin", _CHANNELS
+
+
+class MPSNNReduceFeatureChannelsArgumentMax(MPSNNReduceUnary):
+    _kind, _axis = "argmax", _CHANNELS
+
+
+class MPSNNReduceFeatureChannelsMean(MPSNNReduceUnary):
+    _kind, _axis = "mean", _CHANNELS
+
+
+class MPSNNReduceFeatureChannelsSum(MPSNNReduceUnary):
+    _kind, _axis = "sum", _CHANNELS
+    weight = Setting(real, 1.0)
+
+    def _reduce(self, work: Work, target: Array, *regions: Array) -> Array:
+        if self.weight == 1:
+            return super()._reduce(work, target, *regions)
+        (x,) = _read_wide(work, target, *regions)
+        return work.map(self._along(work, x, "sum"), post.linear(self.weight))
+
+
+class MPSNNReduceBinary(_Reduction, MPSCNNBinaryKernel):
+    """Reduces the channels of the primary source, weighted by the secondary, which broadcasts."""
+
+    _axis = _CHANNELS
+    primary_source_clip_rect = Setting(as_region, MPSRectNoClip)
+    secondary_source_clip_rect = Setting(as_region, MPSRectNoClip)
+
+    def _regions(self, *sources: Array) -> list[Array]:
+        x = self._region("primary_source_clip_rect", sources[0])
+        weights = self._region("secondary_source_clip_rect", sources[1])
+        if any(n not in (1, size) for n, size in zip(weights.shape, x.shape, strict=True)):
+            raise ShapeError(
+                f"{self._name}: the weights read have (N, H, W, C) {weights.shape}, "
+                f"which does not broadcast to the source's {x.shape}"
+            )
+        return [x, np.broadcast_to(weights, x.shape)]
+
+    def _reduce(self, work: Work, target: Array, *regions: Array) -> Array:
+        x, weights = _read_wide(work, target, *regions)
+        sums = self._along(work, work.map(x, post.multiply(weights)), "sum")
+        divisors = self._divisors(work, weights)
+        return sums if divisors is None else work.map(sums, post.divide(divisors))
+
+    def _divisors(self, work: Work, weights: Array) -> Array | None:
+        raise NotImplementedError
+
+
+class MPSNNReduceFeatureChannelsAndWeightsMean(MPSNNReduceBinary):
+    """The sum of x * w over the sum of w."""
+
+    _kind = "mean"
+
+    def _divisors(self, work: Work, weights: Array) -> Array:
+        return self._along(work, weights, "sum")
+
+
+class MPSNNReduceFeatureChannelsAndWeightsSum(MPSNNReduceBinary):
+    """The sum of x * w, divided if asked by the number of weights that are not zero."""
+
+    _kind = "sum"
+    do_weighted_sum_by_non_zero_weights = Setting(flag, False, fixed=True)
+
+    def __init__(
+        self, device: MTLDevice, do_weighted_sum_by_non_zero_weights: bool = False
+    ) -> None:
+        super().__init__(device)
+        self._assign(do_weighted_sum_by_non_zero_weights=do_weighted_sum_by_non_zero_weights)
+
+    def _divisors(self, work: Work, weights: Array) -> Array | None:
+        if not self.do_weighted_sum_by_non_zero_weights:
+            return None
+        magnify = post.linear(float(np.finfo(weights.dtype).max))  # twice takes a denormal past 1
+        ones = work.map(weights, post.abs(), magnify, magnify, post.clip(0, 1))
+        return work.map(self._along(work, ones, "sum"), post.clip(1, math.inf))
+
+
+def _read_wide(work: Work, target: Array, *regions: Array) -> list[Array]:
+    """For a result of several steps, between which float16 would round or overflow."""
+    dtype = np.promote_types(images.precision(*regions, target), np.float32)
+    return [images.read(work, region, dtype) for region in regions]
