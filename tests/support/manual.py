@@ -20,6 +20,14 @@ def script_of(page):
     return script
 
 
+def table_in(page, corner):
+    """The table whose first heading is `corner`, as {first cell: {heading: cell}}."""
+    text = (CHECKOUT / page).read_text(encoding="utf-8")
+    lines = text[text.index(f"| {corner} |") :].split("\n\n")[0].splitlines()
+    headings, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    return {row[0]: dict(zip(headings[1:], row[1:], strict=True)) for row in rows}
+
+
 def run_page(page, folder):
     script = folder / f"{page.stem}_md.py"
     script.write_text(script_of(page), encoding="utf-8")

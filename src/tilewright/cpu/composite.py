@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from tilewright.cpu import scratch
 from tilewright.cpu.context import Context
+from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec
-from tilewright.runtime.arrays import view_as
+from tilewright.runtime.arrays import allocator, view_as
 from tilewright.runtime.plan import Declined, Proposal
 from tilewright.runtime.routine import Prepared, Routine
 
@@ -24,6 +25,8 @@ class Part(NamedTuple):
 
     operation: Operation
     renamed: Mapping[str, str]
+    # Whether it turns one input into one temporary, and so can run once when that is prepared.
+    is_ahead: bool = False
 
     @property
     def arrays(self) -> list[tuple[str, TensorSpec]]:
@@ -37,7 +40,9 @@ def compose(
 ) -> Iterator[Proposal | Declined]:
     """An answer for each one that the main part gets. The other parts take their best plans."""
     others = {i: context.plan(part.operation) for i, part in enumerate(parts) if part is not main}
-    extra_cost = sum(plan.cost for plan in others.values())
+    extra_cost = sum(plan.cost for i, plan in others.items() if not parts[i].is_ahead)
+    ahead = {part.arrays[-1][0] for part in parts if part.is_ahead}
+    varying = {name for name, outer in main.renamed.items() if outer not in ahead}
 
     def details(chosen: Proposal) -> dict[str, object]:
         own = dict(chosen.details)
@@ -51,7 +56,7 @@ def compose(
         ]
         return Composite(whole, parts, routines)
 
-    for answer in context.engine.propose(main.operation, context.constant.difference(main.renamed)):
+    for answer in context.engine.propose(main.operation, context.constant - varying):
         if isinstance(answer, Declined):
             yield answer
         elif answer.name != "reference":
@@ -71,6 +76,7 @@ class Composite(Routine):
                 routine,
                 [[*names, *specs].index(name) for name, _ in part.arrays],
                 [name in routine.prepares for name in part.operation.inputs],
+                part.operation if part.is_ahead else None,
             )
             for part, routine in zip(parts, routines, strict=True)
         ]
@@ -79,7 +85,13 @@ class Composite(Routine):
             for part, routine in zip(parts, routines, strict=True)
             for name in routine.prepares
         ]
-        self.prepares = tuple(name for name, _, _ in self._preparers if name in whole.inputs)
+        self._ahead = {
+            part.arrays[0][0]: (step, part.arrays[-1][0])
+            for part, step in zip(parts, self._steps, strict=True)
+            if part.is_ahead
+        }
+        direct = (name for name, _, _ in self._preparers if name in whole.inputs)
+        self.prepares = (*direct, *self._ahead)
 
     @property
     def scratch_bytes(self) -> int:
@@ -91,6 +103,9 @@ class Composite(Routine):
             step.routine.load()
 
     def prepare(self, name: str, prepared: Prepared) -> None:
+        if name in self._ahead:
+            step, temporary = self._ahead[name]
+            self.prepare(temporary, step.result_ahead(prepared))
         for outer_name, routine, inner_name in self._preparers:
             if outer_name == name:
                 routine.prepare(inner_name, prepared)
@@ -98,12 +113,15 @@ class Composite(Routine):
     def run(self, *arrays: Any) -> None:
         blocks = [scratch.borrow(spec.nbytes) for spec in self._temporaries]
         everything: list[Any] = [*arrays, *map(view_as, self._temporaries, blocks)]
-        for routine, positions, takes_prepared in self._steps:
-            given = [everything[position] for position in positions]
-            for i, takes in enumerate(takes_prepared):
+        for step in self._steps:
+            given = [everything[position] for position in step.positions]
+            if step.ahead and type(given[0]) is Prepared:
+                everything[step.positions[-1]] = step.result_ahead(given[0])
+                continue
+            for i, takes in enumerate(step.takes_prepared):
                 if type(given[i]) is Prepared and not takes:
                     given[i] = given[i]._snapshot
-            routine.run(*given)
+            step.routine.run(*given)
         for block in reversed(blocks):
             scratch.give_back(block)
 
@@ -112,3 +130,14 @@ class _Step(NamedTuple):
     routine: Routine
     positions: Sequence[int]  # of its arrays, among the whole's and then the temporaries
     takes_prepared: Sequence[bool]  # for each input
+    ahead: Operation | None  # that of a part that can run ahead
+
+    def result_ahead(self, source: Prepared) -> Prepared:
+        def compute(snapshot: Array) -> Prepared:
+            assert self.ahead is not None
+            (result,) = (allocator(spec)() for spec in self.ahead.outputs.values())
+            self.routine.run(snapshot, result)
+            return Prepared(result)
+
+        prepared: Prepared = source._form(self.ahead, compute)
+        return prepared

@@ -79,7 +79,10 @@ def propose(operation: Operation, context: Context) -> Iterator[Proposal | Decli
         changes["dtype"] = None
     main = Part(operation._with_specs(specs, **changes), {name: _copy(name) for name in specs})
     parts = [
-        *(Part(step, {"x": name, "y": _copy(name)}) for name, step in before.items()),
+        *(
+            Part(step, {"x": name, "y": _copy(name)}, is_ahead=name in context.constant)
+            for name, step in before.items()
+        ),
         main,
         *(Part(step, {"x": _copy(name), "y": name}) for name, step in after.items()),
     ]

@@ -45,8 +45,7 @@ class Quantization:
             return cls(scales, zero_points)
         if axis is None:
             raise ArgumentError(f"{name}: {count} scales or zero points need an axis to lie along")
-        scales, zero_points = (each * (count // len(each)) for each in (scales, zero_points))
-        return cls(scales, zero_points, axis)
+        return cls(scales * (count // len(scales)), zero_points * (count // len(zero_points)), axis)
 
     def fitted(self, name: str, shape: tuple[int, ...], dtype: DType) -> Quantization:
         """Checked against an array, with the axis counted from the start."""

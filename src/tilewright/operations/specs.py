@@ -114,7 +114,8 @@ class TensorSpec:
         """With other arguments. An `order` takes the place of the strides."""
         own = {"shape": self.shape, "dtype": self.dtype, "quantization": self.quantization}
         memory = {} if "order" in changes else {"order": "any", "strides": self.strides}
-        return TensorSpec(**(own | memory | changes))
+        arguments: dict[str, Any] = own | memory | changes
+        return TensorSpec(**arguments)
 
     def __repr__(self) -> str:
         if self.strides is None:
