@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from tilewright.operations.elements import FLOAT32, lowest
+
 
 class Convention(NamedTuple):
     """The defaults of the keywords with these names."""
@@ -26,7 +28,7 @@ CONVENTIONS: Mapping[str, Convention] = {
         drop_last="always",
         nan="skip",
         empty=0,
-        initial="lowest",
+        initial=lowest(FLOAT32),  # for every type, so a float16 result overflows to -inf
         allows_oversize=False,
         rounding="armnn",
     ),
