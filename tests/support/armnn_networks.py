@@ -102,3 +102,9 @@ def dot_of(optimized):
 def draw_network(ann, x, layers, typed=None):
     network, _ = build(ann, x.shape, layers, typed)
     return dot_of(optimize(ann, network)[0])
+
+
+def convert_number(ann, value, scale, offset, dtype):
+    """To an integer, and back."""
+    q = ann.quantize(value, scale, offset, dtype)
+    return q, ann.dequantize(q, scale, offset, dtype)

@@ -11,10 +11,17 @@ import pytest
 import tilewright.compat.armnn as ann
 from tests.outside.armnn import problems
 from tests.support.armnn import call_with_real_armnn
-from tests.support.armnn_networks import Layer, Typed, build, draw_network, run_network
+from tests.support.armnn_networks import (
+    Layer,
+    Typed,
+    build,
+    convert_number,
+    draw_network,
+    run_network,
+)
 from tests.support.pooling import pick
 
-TYPES = ["Float32"]
+TYPES = ["Float32", "Float16"]
 each_type = pytest.mark.parametrize("name", TYPES)
 
 
@@ -167,6 +174,35 @@ WIDE_PADS = {"PoolWidth": 3, "PoolHeight": 3, **dict.fromkeys(["PadTop", "PadLef
 
 def test_whole_networks(rng):
     assert_agree(image_cases(rng, "Float32", 4, lambda layout, _: residual_block(rng, layout)))
+
+
+def test_reducing_float32_to_float16(rng):
+    cases = image_cases(rng, "Float32", 4, lambda layout, _: [problems.random_pooling(rng, layout)])
+    cases = [(*case, (True, False)) for case in cases]
+    assert_agree(cases, is_half=True)
+    for case in cases:
+        y = run_network(ann, *case)
+        np.testing.assert_array_equal(y, y.astype(np.float16))
+
+
+def test_a_layer_may_change_between_float32_and_float16(rng):
+    x, layer = rng.normal(size=(2, 3, 6, 6)), problems.random_pooling(rng, "NCHW")
+    single, half = Typed("Float32"), Typed("Float16")
+    assert_agree(
+        [
+            (x.astype(np.float32), [layer._replace(typed=half)], single),
+            (x.astype(np.float16), [layer._replace(typed=single)], half),
+        ],
+        is_half=True,
+    )
+
+
+def test_quantize_and_dequantize(rng):
+    values = [2.5, -2.5, 0.5, -0.49999997, 1e20, -1e20, np.inf, *rng.normal(0, 40, 20).tolist()]
+    offsets = {"uint8": 101, "int8": -3, "int16": 0, "int32": 0}
+    calls = [(v, scale, o, t) for v in values for scale in (1.0, 0.3) for t, o in offsets.items()]
+    ours = [convert_number(ann, *call) for call in calls]
+    assert ours == call_with_real_armnn(convert_number, calls)
 
 
 def test_the_dot_file_has_arm_nns_text(rng):

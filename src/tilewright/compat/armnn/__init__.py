@@ -30,6 +30,7 @@ from tilewright.compat.armnn.pooling import (
     Pool2dAttributes,
     ValidatePooling2d,
 )
+from tilewright.compat.armnn.quantization import dequantize, quantize
 from tilewright.compat.armnn.runtime import CreationOptions, INetworkProperties, IRuntime
 from tilewright.compat.armnn.slots import IConnectableLayer, IInputSlot, IOutputSlot
 from tilewright.compat.armnn.tensors import (
@@ -86,8 +87,10 @@ __all__ = [
     "TensorShape",
     "ValidatePooling2d",
     "android",
+    "dequantize",
     "make_input_tensors",
     "make_output_tensors",
+    "quantize",
     "workload_tensors_to_ndarray",
 ]
 __all__ += enums.__all__
