@@ -24,7 +24,14 @@ def load(source: Any, engine: EngineLike = None) -> Model:
         raise ArgumentError(f"load_model takes a path, bytes or an ONNX model, got {show(source)}")
     try:
         return Model(_from_path(Path(source)) if is_path else _from_memory(source), engine)
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
         name = repr(os.fspath(source)) if is_path else "the model"
         raise FormatError(f"cannot load {name}: {error}") from error
 

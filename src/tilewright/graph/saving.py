@@ -25,12 +25,14 @@ from tilewright.graph.layers.base import Layer
 from tilewright.graph.limits import MOST_LAYERS, require_memory
 from tilewright.graph.structure import Graph, Node, compact
 from tilewright.operations.intake import Array
+from tilewright.operations.parameters import show
 from tilewright.operations.specs import TensorSpec
 
 MAGIC = b"\x89TWM\r\n\x1a\n"
 VERSION = 1
 _HEADER = struct.Struct("<8sIQQI")
 _LONGEST_JSON = 64 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 def write(graph: Graph, path: Path) -> None:
@@ -51,7 +53,7 @@ def read(file: BinaryIO, length: int) -> Graph:
     """`length` is that of the whole file."""
     if length < _HEADER.size:
         raise FormatError(f"it is truncated: it has only {length} bytes")
-    _, version, text_size, data_size, expected = _HEADER.unpack(file.read(_HEADER.size))
+    _, version, text_size, data_size, checksum = _HEADER.unpack(file.read(_HEADER.size))
     if not 1 <= version <= VERSION:
         raise FormatError(
             f"it has format version {version}, but this release of Tilewright reads 1 to "
@@ -61,22 +63,43 @@ def read(file: BinaryIO, length: int) -> Graph:
         raise FormatError(f"it is truncated or damaged: it has {length:,} of {promised:,} bytes")
     require_memory("the model", data_size)
     try:
-        description = json.loads(text := file.read(text_size))
-    except (ValueError, RecursionError):
-        raise FormatError("it is damaged: the list of its layers cannot be read") from None
-    specs = [TensorSpec(entry["stored"], entry["dtype"]) for entry in description["constants"]]
-    if sum(spec.nbytes for spec in specs) != data_size or len(description["nodes"]) > MOST_LAYERS:
-        raise FormatError("it is damaged: its arrays and layers are not of the sizes that it has")
-    checksum, arrays = zlib.crc32(text), []
-    for spec in specs:
-        data = file.read(spec.nbytes)
-        checksum, stored = zlib.crc32(data, checksum), spec.dtype.newbyteorder("<")
-        arrays.append(
-            np.frombuffer(data, stored).astype(spec.dtype, copy=False).reshape(spec.shape)
-        )
+        return _read_contents(file, text_size, data_size, checksum)
+    except KeyError as error:
+        raise FormatError(f"it is damaged: its description lacks {error}") from None
+
+
+def _read_contents(file: BinaryIO, text_size: int, data_size: int, expected: int) -> Graph:
+    text = file.read(text_size)
+    start, checksum = file.tell(), zlib.crc32(text)
+    while chunk := file.read(_CHUNK_BYTES):
+        checksum = zlib.crc32(chunk, checksum)
     if checksum != expected:
         raise FormatError("it is damaged: its checksum does not match")
-    return _built(description, arrays)
+    try:
+        description = json.loads(text)
+    except (ValueError, RecursionError):
+        raise FormatError("it is damaged: the list of its layers cannot be read") from None
+    if (count := len(description["nodes"])) > MOST_LAYERS:
+        raise FormatError(f"it has {count:,} layers, over {MOST_LAYERS:,}")
+    specs = [TensorSpec(entry["stored"], entry["dtype"]) for entry in description["constants"]]
+    if sum(spec.nbytes for spec in specs) != data_size:
+        raise FormatError("it is damaged: its arrays are not of the sizes that it has")
+    file.seek(start)
+    return _built(description, [_read_array(file, spec) for spec in specs])
+
+
+def _read_array(file: BinaryIO, spec: TensorSpec) -> Array:
+    stored = np.frombuffer(file.read(spec.nbytes), spec.dtype.newbyteorder("<"))
+    return stored.astype(spec.dtype, copy=False).reshape(spec.shape)
+
+
+def _field(data: Any) -> Any:
+    """Of all that `decode` can build, a layer's field needs only NaN and the infinities."""
+    if isinstance(data, list):
+        return tuple(map(_field, data))
+    if isinstance(data, dict) and data.get("type") != "float":
+        raise FormatError(f"it is damaged: {show(data)} is no parameter of a layer")
+    return decode(data)
 
 
 def _described(graph: Graph) -> dict[str, Any]:
@@ -114,7 +137,7 @@ def _built(description: Mapping[str, Any], arrays: list[Array]) -> Graph:
     for entry in description["nodes"]:
         if entry["layer"] not in Layer.classes:
             raise FormatError(f"it has a layer {entry['layer']!r}, perhaps of a newer version")
-        fields = {name: decode(value) for name, value in entry["fields"].items()}
+        fields = {name: _field(value) for name, value in entry["fields"].items()}
         layer = Layer.classes[entry["layer"]](**fields)
         tensors = tuple(entry["inputs"]), tuple(entry["outputs"])
         graph.append(Node(str(entry["name"]), layer, *tensors, dict(entry["late"])))

@@ -48,8 +48,10 @@ class Layer(ABC):
     # The inputs of which only the shape and the type are read.
     ignores_values_of: ClassVar[tuple[int, ...]] = ()
 
-    def __init_subclass__(cls) -> None:
-        Layer.classes.setdefault(cls.__name__, cls)
+    def __init_subclass__(cls, is_saved: bool = True) -> None:
+        """Layers that arise only while a model is compiled are not for files to name."""
+        if is_saved:
+            Layer.classes.setdefault(cls.__name__, cls)
 
     def __post_init__(self) -> None:
         vars(self).update({name: _plain(value) for name, value in vars(self).items()})
@@ -115,6 +117,11 @@ class Fusable(Kernel):
     """A kernel that applies post-ops to its first result. Their arrays are its last inputs."""
 
     post_ops: tuple[Step, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.post_ops, tuple) or not all(map(_is_step, self.post_ops)):
+            raise ArgumentError(f"post_ops are pairs of a kind and numbers: {show(self.post_ops)}")
 
     @abstractmethod
     def operation_with(self, *inputs: Any, **options: Any) -> Operation:
@@ -247,6 +254,10 @@ def _plain(value: Any, depth: int = _DEEPEST_PARAMETER) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     raise ArgumentError(f"a layer's parameters are numbers, text and short lists: {show(value)}")
+
+
+def _is_step(value: Any) -> bool:
+    return isinstance(value, tuple) and tuple(map(type, value)) == (str, tuple)
 
 
 def _brief(name: str, value: Any) -> str:

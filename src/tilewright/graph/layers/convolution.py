@@ -92,7 +92,7 @@ class ConvTranspose(Convolution):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dense(Fusable):
+class Dense(Fusable, is_saved=False):
     """x (..., K) of 2 to 4 axes times w (1, ..., K, N), which has as many and at least 3."""
 
     def operation_with(self, x: Any, w: Any, **options: Any) -> Operation:
@@ -154,7 +154,7 @@ class MatMul(Composite):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _StackedProduct(Conv):
+class _StackedProduct(Conv, is_saved=False):
     """Its channels are the rows of matrices, so they do not go last in memory."""
 
     def infer(self, *inputs: TensorSpec) -> Specs:

@@ -20,7 +20,7 @@ _SMALLEST_FOR_A_KERNEL = 4096
 
 
 @dataclass(frozen=True)
-class Copy(Layer):
+class Copy(Layer, is_saved=False):
     """Its input, laid out as its result's spec says."""
 
     def infer(self, *inputs: TensorSpec) -> Specs:
@@ -37,7 +37,7 @@ class Copy(Layer):
 
 
 @dataclass(frozen=True)
-class Joined(Layer):
+class Joined(Layer, is_saved=False):
     """A concatenation whose inputs were written straight to their places in its result."""
 
     axis: int = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from tilewright.operations.intake import Array
 from tilewright.operations.parameters import choice
 from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.engine import Engine
+
+_Action: TypeAlias = Callable[[Array], object]
 
 _GATES = {"rnn": 1, "gru": 3, "lstm": 4}
 _BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
@@ -68,7 +70,7 @@ class Recurrent(Composite):
 
 
 @dataclass(frozen=True)
-class _Sweep(Layer):
+class _Sweep(Layer, is_saved=False):
     """One direction, given what flows into the gates from x at every time."""
 
     cell: str
@@ -91,45 +93,85 @@ class _Sweep(Layer):
         )
 
         def run(inflow: Array, r: Any, r_bias: Any, lengths: Array, *states: Array) -> None:
-            def recur(h: Array) -> Array:
-                product.run(h, r, r_bias, result := np.empty(flow.shape, flow.dtype))
-                return result
-
-            self._sweep(recur, inflow, lengths, *states)
+            sums = np.empty(flow.shape, flow.dtype)
+            self._sweep(lambda h: product.run(h, r, r_bias, sums), sums, inflow, lengths, *states)
 
         wanted = [inputs[0], *product.inputs[1:], *inputs[3:]]
         return Bound(run, f"{product.where} and NumPy", wanted, product.prepared)
 
     def _sweep(
-        self, recur: Callable[[Array], Array], inflow: Array, lengths: Array, *states: Array
+        self, recur: _Action, sums: Array, inflow: Array, lengths: Array, *states: Array
     ) -> None:
+        """`recur` puts in `sums` what flows into the gates from a given h."""
         first_h, first_c, sequence, h, c = states
         h[...], c[...] = first_h, first_c
+        advance = _CELLS[self.cell](self, recur, sums, h, c)
         shortest = lengths.min(initial=len(inflow))
         for time in range(len(inflow))[:: -1 if self.is_backward else 1]:
-            new_h, new_c = self._advance(recur, inflow[time], h, c)
             if time < shortest:
-                sequence[time] = h[...] = new_h
-                c[...] = new_c
-            else:
-                is_live = (time < lengths).reshape(-1, 1)
-                sequence[time] = np.where(is_live, new_h, 0)
-                h[...], c[...] = np.where(is_live, new_h, h), np.where(is_live, new_c, c)
+                advance(inflow[time])
+                sequence[time] = h
+                continue
+            is_live, old_h, old_c = (time < lengths).reshape(-1, 1), h.copy(), c.copy()
+            advance(inflow[time])
+            sequence[time] = np.where(is_live, h, 0)
+            h[...], c[...] = np.where(is_live, h, old_h), np.where(is_live, c, old_c)
 
-    def _advance(
-        self, recur: Callable[[Array], Array], inflow: Array, h: Array, c: Array
-    ) -> tuple[Array, Array]:
-        n, fed_back = h.shape[-1], recur(h)
-        total = inflow + fed_back
-        if self.cell == "rnn":
-            return np.tanh(total), c
-        gates = 0.5 + 0.5 * np.tanh(0.5 * total[..., :-n])  # the sigmoid
-        if self.cell == "lstm":
-            admit, emit, keep = gates[..., :n], gates[..., n : 2 * n], gates[..., 2 * n :]
-            c = keep * c + admit * np.tanh(total[..., -n:])
-            return emit * np.tanh(c), c
-        keep, reset = gates[..., :n], gates[..., n:]
-        past = (
-            reset * fed_back[..., -n:] if self.linear_before_reset else recur(reset * h)[..., -n:]
-        )
-        return keep * h + (1 - keep) * np.tanh(inflow[..., -n:] + past), c
+
+# Each cell gives the function that takes one time's inflow, and updates h and c. A step is so short
+# that making views and temporaries would take most of its time.
+
+
+def _rnn(sweep: _Sweep, recur: _Action, sums: Array, h: Array, c: Array) -> _Action:
+    def advance(inflow: Array) -> None:
+        recur(h)
+        np.tanh(np.add(sums, inflow, out=sums), out=h)
+
+    return advance
+
+
+def _lstm(sweep: _Sweep, recur: _Action, sums: Array, h: Array, c: Array) -> _Action:
+    admit, emit, keep, news = np.split(sums, 4, axis=-1)
+    open_gates = _sigmoid_of(sums[..., : 3 * h.shape[-1]])
+
+    def advance(inflow: Array) -> None:
+        recur(h)
+        np.add(sums, inflow, out=sums)
+        open_gates()
+        np.multiply(np.tanh(news, out=news), admit, out=news)
+        np.add(np.multiply(c, keep, out=c), news, out=c)
+        np.multiply(np.tanh(c, out=h), emit, out=h)
+
+    return advance
+
+
+def _gru(sweep: _Sweep, recur: _Action, sums: Array, h: Array, c: Array) -> _Action:
+    total = np.empty_like(sums)
+    keep, reset, news = np.split(total, 3, axis=-1)
+    past, open_gates = sums[..., 2 * h.shape[-1] :], _sigmoid_of(total[..., : 2 * h.shape[-1]])
+
+    def advance(inflow: Array) -> None:
+        recur(h)
+        np.add(sums, inflow, out=total)
+        open_gates()
+        if sweep.linear_before_reset:
+            np.multiply(past, reset, out=past)
+        else:
+            recur(np.multiply(reset, h, order="C"))
+        np.tanh(np.add(inflow[..., 2 * h.shape[-1] :], past, out=news), out=news)
+        np.add(keep * (h - news), news, out=h)
+
+    return advance
+
+
+def _sigmoid_of(gates: Array) -> Callable[[], None]:
+    half = np.array(0.5, gates.dtype)
+
+    def apply() -> None:
+        np.tanh(np.multiply(gates, half, out=gates), out=gates)
+        np.add(np.multiply(gates, half, out=gates), half, out=gates)
+
+    return apply
+
+
+_CELLS = {"rnn": _rnn, "gru": _gru, "lstm": _lstm}

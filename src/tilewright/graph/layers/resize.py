@@ -67,7 +67,7 @@ _POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
 @dataclass(frozen=True)
-class _Resample(Kernel):
+class _Resample(Kernel, is_saved=False):
     axis: int
 
     def operation(self, *inputs: Any, out: Any = None) -> Operation:

@@ -83,6 +83,6 @@ class TensorReader:
         path = Path(os.path.realpath(self._model_path.parent / location))
         if Path(location).is_absolute() or not any(map(path.is_relative_to, folders)):
             raise FormatError(f"its external data {location!r} lies outside the model's folder")
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113, since Path raises on a long name
             raise FormatError(f"its external data {location!r} is missing, or is not a file")
         return path
