@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Sequence
 from functools import cache
@@ -31,6 +32,17 @@ def random_array(shape: Sequence[int], seed: int) -> Array:
     for start in range(0, flat.size, _PERIOD):
         flat[start : start + _PERIOD] = numbers[: flat.size - start]
     return array
+
+
+def in_type(array: Array, dtype: str) -> Array:
+    """An aligned copy in another type, such as "bfloat16", and in the same memory order."""
+    if dtype == "bfloat16":
+        importlib.import_module("ml_dtypes")  # which teaches NumPy the name
+    order = np.argsort(np.negative(array.strides), stable=True)
+    lying = array.transpose(order)
+    copy: Array = aligned([array.size]).view(dtype)[: array.size].reshape(lying.shape)
+    copy[...] = lying
+    return copy.transpose(np.argsort(order))
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:

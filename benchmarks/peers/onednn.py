@@ -21,7 +21,9 @@ from typing import Any
 from benchmarks.harness import Array, Unavailable, aligned
 
 TRAINING, INFERENCE, BACKWARD = 64, 96, 128
-_FLOAT32, _ANY_LAYOUT, _CPU, _IN_ORDER = 3, 1, 1, 1
+_TYPES = {"bfloat16": 2, "float32": 3, "int8": 5, "uint8": 6}
+_ANY_LAYOUT, _CPU, _IN_ORDER = 1, 1, 1
+_UNIMPLEMENTED = 3
 _QUERY_IMPLEMENTATION, _QUERY_ARGUMENT = 8, 255
 
 
@@ -39,6 +41,8 @@ class Argument(IntEnum):
     DIFF_WEIGHTS = 161
     DIFF_SCALE = 255
     DIFF_SHIFT = 256
+    DST_SCALE = 4096 + 17
+    WEIGHT_SCALES = 4096 + 33
 
 
 class _Binding(c.Structure):
@@ -61,23 +65,31 @@ def dims(values: Sequence[int]) -> c.Array[c.c_int64]:
     return (c.c_int64 * 12)(*values)
 
 
-def any_layout(shape: Sequence[int]) -> c.c_void_p:
-    """Describes a float32 tensor whose layout oneDNN chooses."""
+def any_layout(shape: Sequence[int], dtype: str = "float32") -> c.c_void_p:
+    """Describes a tensor whose layout oneDNN chooses."""
     return _create(
-        "memory_desc", "{}_create_with_tag", len(shape), dims(shape), _FLOAT32, _ANY_LAYOUT
+        "memory_desc", "{}_create_with_tag", len(shape), dims(shape), _TYPES[dtype], _ANY_LAYOUT
     )
 
 
 def layout_of(array: Array) -> c.c_void_p:
-    """Describes a float32 tensor that lies as the array does."""
+    """Describes a tensor that lies as the array does."""
     steps = dims([stride // array.itemsize for stride in array.strides])
-    fields = array.ndim, dims(array.shape), _FLOAT32, steps
+    fields = array.ndim, dims(array.shape), _TYPES[array.dtype.name], steps
     return _create("memory_desc", "{}_create_with_strides", *fields)
 
 
-def plan(kind: str, *arguments: object) -> c.c_void_p:
+def scaling(masks: Mapping[Argument, int]) -> c.c_void_p:
+    """Attributes with scales for some arguments. A mask has a bit for each axis they vary on."""
+    attributes = _create("primitive_attr", "{}_create")
+    for argument, mask in masks.items():
+        _call("primitive_attr_set_scales_mask", attributes, argument, mask)
+    return attributes
+
+
+def plan(kind: str, *arguments: object, attributes: c.c_void_p | None = None) -> c.c_void_p:
     """dnnl_<kind>_primitive_desc_create, given what lies between the engine and the attributes."""
-    return _create("primitive_desc", f"{kind}_{{}}_create", _engine(), *arguments, None)
+    return _create("primitive_desc", f"{kind}_{{}}_create", _engine(), *arguments, attributes)
 
 
 class Memory:
@@ -166,4 +178,5 @@ def _create(kind: str, function: str, *arguments: object) -> c.c_void_p:
 
 def _call(function: str, *arguments: object) -> None:
     if status := getattr(_library(), f"dnnl_{function}")(*arguments):
-        raise RuntimeError(f"dnnl_{function} returned status {status}")
+        kind = NotImplementedError if status == _UNIMPLEMENTED else RuntimeError
+        raise kind(f"dnnl_{function} returned status {status}")
