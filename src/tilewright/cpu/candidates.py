@@ -24,11 +24,11 @@ from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
 from tilewright.operations.resample import Resample
 
 CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
-    BatchNorm: [floats_only(normalization.batch_norm)],
-    BatchNormBackward: [floats_only(normalization.batch_norm_backward)],
-    Moments: [floats_only(statistics.moments)],
-    Reduce: [floats_only(statistics.reduce)],
-    ReduceBackward: [floats_only(statistics.reduce_backward)],
+    BatchNorm: [normalization.batch_norm],
+    BatchNormBackward: [normalization.batch_norm_backward],
+    Moments: [statistics.moments],
+    Reduce: [statistics.reduce],
+    ReduceBackward: [statistics.reduce_backward],
     Conv: [floats_only(propose_convolution), padding_modes.propose],
     ConvBackwardData: [floats_only(propose_convolution), padding_modes.propose],
     ConvBackwardWeights: [

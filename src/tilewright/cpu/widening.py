@@ -14,6 +14,7 @@ from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.operation import Operation
 from tilewright.operations.pooling import Pool
 from tilewright.operations.quantization import Quantization
+from tilewright.operations.reduction import Reduce
 from tilewright.operations.specs import TensorSpec, dense
 from tilewright.operations.sums import IntegerSums
 from tilewright.runtime.plan import Declined, Proposal
@@ -37,6 +38,8 @@ def is_only_way(operation: Operation) -> bool:
     allowed: tuple[str, ...] = ()
     if isinstance(operation, Elementwise):
         allowed = ("x", "y")
+    elif isinstance(operation, Reduce):
+        return any(map(_varies, operation._converted.values()))
     elif isinstance(operation, Convolution) and (sums := operation.sums):
         ((result, spec),) = operation.outputs.items()
         allowed = ("w", result) if not _varies(spec) else ("w",)

@@ -15,6 +15,7 @@ from tilewright.cpu.views import View
 from tilewright.language.kernel import Kernel, Variable
 from tilewright.language.memory import Pointer
 from tilewright.language.module import DType
+from tilewright.language.tails import store_first
 from tilewright.language.values import Int, Value
 
 Values: TypeAlias = Sequence[Value]
@@ -155,7 +156,7 @@ def _stage(tile: Tile, cells: Cells, formula: Formula) -> list[DType]:
         with tile.k.loop(1 if tile.loops.by_rows else tile.replicas) as replica:
             for i, value in enumerate(parameters):
                 place = cells.field(i, value.dtype) + (replica * tile.width + cell)
-                place.store(value.spread(results.lanes), results.count)
+                store_first(tile.k, place, value.spread(results.lanes), results.count)
     return [value.dtype for value in parameters]
 
 

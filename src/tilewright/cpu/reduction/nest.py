@@ -112,7 +112,7 @@ def plan_nest(
     column, row = (_last(axes, is_reduced) for is_reduced in (False, True))
 
     register = target.lanes(state)
-    most = 64 if target.free_masks else 16  # tails and gathers may take code for each lane
+    most = 64 if target.free_masks else max(register, 16)  # gathers may take code for each lane
     lanes, replicas = min(4 * register, most), 1
     is_crossed = (
         not by_rows

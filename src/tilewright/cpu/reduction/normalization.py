@@ -37,34 +37,37 @@ class Line(NamedTuple):
     shift: View | None
     epsilon: Number
     epilogue: Epilogue
+    dtype: DType  # of the arithmetic on elements
 
     @classmethod
     def plan(cls, planner: Planner, operation: Normalization, mean: View, variance: View) -> Line:
         scale, shift = planner.optional("scale"), planner.optional("shift")
         x, epilogue = planner.elements("x"), planner.epilogue()
-        return cls(x, mean, variance, scale, shift, operation.epsilon, epilogue)
+        return cls(
+            x, mean, variance, scale, shift, operation.epsilon, epilogue, operation.compute_type
+        )
 
     def inverse_deviation(self, results: Spot) -> Value:
         return 1 / sqrt(results.read(self.variance, F64) + self.epsilon)
 
     def coefficients(self, results: Spot) -> Values:
         """The centre, the slope and the offset."""
-        dtype, slope = self.x.base.dtype, self.inverse_deviation(results)
+        dtype, slope = self.dtype, self.inverse_deviation(results)
         if self.scale is not None:
             slope *= results.read(self.scale, F64)
         offset = results.read(self.shift, F64) if self.shift else results.k.constant(0, F64)
-        mean = results.read(self.mean)
+        mean = results.read(self.mean, F64)
         centre = mean.cast(dtype)
-        if mean.dtype != dtype:  # put back what rounding the mean took away
+        if self.mean.base.dtype != dtype:  # put back what rounding the mean took away
             offset -= (mean - centre.cast(F64)) * slope
         return [centre, slope.cast(dtype), offset.cast(dtype)]
 
     def gradient(self, dy: View, elements: Spot, coefficients: Values) -> tuple[Value, Value]:
         """x - centre, and the gradient for y before the post-ops."""
         centre, slope, offset = coefficients
-        distance = elements.read(self.x) - centre
+        distance = elements.read(self.x, self.dtype) - centre
         y = fma(distance, slope, offset)
-        return distance, self.epilogue.gradient(elements.read(dy), y, elements.read)
+        return distance, self.epilogue.gradient(elements.read(dy, self.dtype), y, elements.read)
 
 
 class Copies(NamedTuple):
@@ -83,13 +86,13 @@ class Normalize(NamedTuple):
     def parameters(self, results: Spot) -> Values:
         if self.copies is not None:
             with results.k.when(results.first_position(self.copies.positions) < 1):
-                results.write(self.copies.mean, results.read(self.line.mean))
-                results.write(self.copies.variance, results.read(self.line.variance))
+                results.write(self.copies.mean, results.read(self.line.mean, F64))
+                results.write(self.copies.variance, results.read(self.line.variance, F64))
         return self.line.coefficients(results)
 
     def apply(self, elements: Spot, parameters: Values) -> None:
         centre, slope, offset = parameters
-        y = fma(elements.read(self.line.x) - centre, slope, offset)
+        y = fma(elements.read(self.line.x, self.line.dtype) - centre, slope, offset)
         elements.write(self.y, self.line.epilogue.apply(y, elements.read))
 
 
@@ -130,7 +133,7 @@ class TrainingGradient(NamedTuple):
     elements: Number
 
     def parameters(self, results: Spot) -> Values:
-        line, dtype = self.sums.line, self.dx.base.dtype
+        line, dtype = self.sums.line, self.sums.line.dtype
         level = results.read(self.sums.dshift, F64) / self.elements
         trend = results.read(self.sums.dscale, F64) / self.elements
         trend *= line.inverse_deviation(results)
@@ -143,7 +146,7 @@ class TrainingGradient(NamedTuple):
 
 
 def batch_norm(operation: BatchNorm, context: Context) -> Answers:
-    state = F64 if operation.training else operation.inputs["x"].dtype
+    state = F64 if operation.training else operation.compute_type
     planner = Planner(operation, context, ["x", "y"], state)
     planner.program.in_place = ("x", *operand_strides(operation))
     y = planner.elements("y")
@@ -161,7 +164,7 @@ def batch_norm(operation: BatchNorm, context: Context) -> Answers:
 def batch_norm_backward(operation: BatchNormBackward, context: Context) -> Answers:
     planner = Planner(operation, context, ["dy", "x", "dx"], F64)
     planner.program.in_place = ("dy", "x")
-    planner.sum_blocks_in(operation.inputs["x"].dtype, _SHORT_BLOCK)
+    planner.sum_blocks_in(operation.compute_type, _SHORT_BLOCK)
     line = Line.plan(planner, operation, planner.results("mean"), planner.results("variance"))
     dy, dx = planner.elements("dy"), planner.elements("dx")
     sums = GradientSums(line, dy, planner.results("dscale"), planner.results("dshift"), None)

@@ -20,13 +20,13 @@ from tilewright.cpu.reduction.walk import Loops
 from tilewright.cpu.views import View
 from tilewright.language.arguments import Address, Fixed
 from tilewright.language.memory import STREAMED_BYTES
-from tilewright.language.module import BOOL, BYTE, I64, DType
+from tilewright.language.module import I64, DType
 from tilewright.language.values import ceil_div
 from tilewright.operations.reduction import Reduction
 from tilewright.operations.specs import Shape, TensorSpec, dense_strides
 from tilewright.runtime.plan import Proposal
 
-_BANDS = 4  # of rows that are read side by side
+_STREAMS = 4  # rows of all arrays together that are read side by side
 _AHEAD_BYTES = 8 << 10  # what memory delivers during its own latency, and some more
 _POSITIONS = "positions"
 
@@ -52,6 +52,7 @@ class Planner:
         operands = operand_strides(operation)
         self._swept = [*swept, *operands]
         self._itemsize = self._specs[swept[0]].dtype.itemsize
+        self._bands = max(2, _STREAMS // len(self._swept))
         self._traffic = sum(self._specs[name].nbytes for name in self._swept)
 
         strides = {name: self._along_x(spec) for name, spec in self._specs.items()} | operands
@@ -67,11 +68,11 @@ class Planner:
         self._results = math.prod(axis.size for axis in self.nest.kept)
 
     def elements(self, name: str) -> View:
-        return View(self._array(name), self.nest.strides(name)).fixing(self.nest.along)
+        return View(self.program.array(name), self.nest.strides(name)).fixing(self.nest.along)
 
     def results(self, name: str) -> View:
         """An array with one number for each result."""
-        return self._per_result(self._array(name), self.nest.strides(name))
+        return self._per_result(self.program.array(name), self.nest.strides(name))
 
     def optional(self, name: str) -> View | None:
         return self.results(name) if name in self._specs else None
@@ -85,7 +86,7 @@ class Planner:
         index = np.unravel_index(position, [axis.size for axis in self.nest.reduced])
         strides = self.nest.strides(name)
         offset = int(np.dot(index, strides[self._column + 1 :]))
-        return self._per_result(self._array(name) + offset, strides)
+        return self._per_result(self.program.array(name) + offset, strides)
 
     def positions(self, dtype: DType) -> Positions:
         """They count in C order if `in_c_order` was asked for, and else in memory order."""
@@ -98,7 +99,9 @@ class Planner:
     def sum_blocks_in(self, dtype: DType, most_terms: int) -> None:
         """Have each visit sum in a narrower type than the state's, if it has so few terms."""
         row = self.nest.reduced[-1]
-        if (ceil_div(row.step, self.nest.lanes) if self.nest.by_rows else _BANDS) <= most_terms:
+        if (
+            ceil_div(row.step, self.nest.lanes) if self.nest.by_rows else self._bands
+        ) <= most_terms:
             self._block_type = dtype
 
     def propose(self, statistic: Statistic | None, spread: Spread | None = None) -> Proposal:
@@ -128,10 +131,6 @@ class Planner:
         axes = range(rank) if spec.ndim == rank else self.operation.kept
         strides = dict(zip(axes, spec.steps, strict=False))
         return tuple(strides.get(axis, 0) for axis in range(rank))
-
-    def _array(self, name: str) -> Address:
-        address = self.program.array(name)
-        return address.cast(BYTE) if address.dtype == BOOL else address
 
     def _per_result(self, base: Address, strides: Sequence[int]) -> View:
         unmoved = (Fixed(0),) * len(self.nest.reduced)
@@ -166,7 +165,7 @@ class Planner:
             tile=nest.tile,
             replicas=nest.replicas,
             replica_of=self.program.table(np.arange(nest.widest_row + nest.lanes) // nest.tile),
-            bands=_BANDS,
+            bands=self._bands,
             ahead=self._ahead(),
             block_type=self._block_type,
             streams=self._streams(),

@@ -10,6 +10,7 @@ from tilewright.cpu.views import View, dot
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import STREAMED_BYTES, Pointer
 from tilewright.language.module import I32, DType
+from tilewright.language.tails import load_first, store_first
 from tilewright.language.values import Int, Value, select
 from tilewright.runtime.arrays import CACHE_LINE
 
@@ -68,16 +69,20 @@ class Spot:
         return replace(self, skews=skews)
 
     def read(self, view: View, dtype: DType | None = None) -> Value:
-        value = self._load(view)
-        return value if dtype is None else value.cast(dtype)
+        """The numbers that the elements stand for, or without a type the elements themselves."""
+        stored = self._load(view)
+        return stored if dtype is None else view.base.decode(stored, dtype)
 
     def write(self, view: View, value: Value) -> None:
-        value = value.spread(self.lanes).cast(view.base.dtype)
+        place, stored = self.places[view], view.base.encode(value).spread(self.lanes)
         if self.streams:
-            self._stream(self.places[view], value)
+            self._stream(place, stored)
+            return
+        self._prefetch(view)
+        if self._is_adjacent(view):
+            store_first(self.k, place, stored, self.count)
         else:
-            self._prefetch(view)
-            self.places[view].store(value, self.count, view.strides[self.axis])
+            place.store(stored, self.count, view.strides[self.axis])
 
     def first_position(self, positions: Positions) -> Value:
         return self.k.integer(self.positions[positions]).cast(positions.dtype)
@@ -94,7 +99,13 @@ class Spot:
 
     def _load(self, view: View) -> Value:
         self._prefetch(view)
+        if self._is_adjacent(view):
+            return load_first(self.k, self.places[view], self.lanes, self.count)
         return self.places[view].load(self.lanes, self.count, view.strides[self.axis])
+
+    def _is_adjacent(self, view: View) -> bool:
+        stride = view.strides[self.axis]
+        return isinstance(stride, int) and stride == 1
 
     @property
     def _most_count(self) -> int:

@@ -1,7 +1,7 @@
 """The arithmetic of `reduce`, its gradient and `moments`.
 
-Sums are kept in float64. That costs less than the memory traffic beside it, and so the error of a
-float32 result is that of rounding it once.
+Sums of integers are exact. Others are kept in float64, which costs less than the memory
+traffic beside it, and so the error of a float32 result is that of rounding it once.
 """
 
 from __future__ import annotations
@@ -17,8 +17,10 @@ from tilewright.cpu.reduction.kernels import Values
 from tilewright.cpu.reduction.planner import Planner
 from tilewright.cpu.reduction.spots import Positions, Spot
 from tilewright.cpu.views import View
-from tilewright.language.module import F64, I32, I64, DType
+from tilewright.language.coding import Coding
+from tilewright.language.module import BOOL, BYTE, F32, F64, I32, I64, DType
 from tilewright.language.values import Number, Value, fma, maximum, minimum, select
+from tilewright.operations.elements import is_float, is_half
 from tilewright.operations.reduction import (
     EXTREMES,
     SUMS,
@@ -35,25 +37,45 @@ def add_fields(a: Values, b: Values) -> Values:
 
 
 class Sum(NamedTuple):
+    """y = (total + offset) * factor / divisor, of the elements as they are stored."""
+
     x: View
     y: View
+    dtype: DType  # of the total
+    scaling: tuple[Number, Number] | None  # the offset and the factor
     divisor: Number | None
+
+    @classmethod
+    def plan(cls, planner: Planner, operation: Reduce, dtype: DType) -> Sum:
+        """Scales are applied to the exact total, and equal ones cancel, so ties stay ties."""
+        x, y = planner.elements("x"), planner.results("y")
+        divisor = float(operation.count) if operation.kind == "mean" else None
+        scaling = None
+        if quantization := operation.inputs["x"].quantization:
+            (scale,), (zero_point,) = quantization.scales, quantization.zero_points
+            if y.base.coding is not None and y.base.coding.scale == scale:
+                scale, y = 1.0, _recoded(y, y.base.coding._replace(scale=None))
+            scaling = float(-zero_point * operation.count), scale
+        return cls(x, y, dtype, scaling, divisor)
 
     @property
     def empty(self) -> Sequence[tuple[float, DType]]:
-        return [(0, F64)]
+        return [(0, self.dtype)]
 
     def parameters(self, results: Spot) -> Values:
         return []
 
     def add(self, state: Values, elements: Spot, parameters: Values) -> Values:
-        return [state[0] + elements.read(self.x, F64)]
+        return [state[0] + elements.read(self.x).cast(self.dtype)]
 
     def merge(self, a: Values, b: Values) -> Values:
         return add_fields(a, b)
 
     def finish(self, state: Values, results: Spot, parameters: Values) -> None:
-        results.write(self.y, state[0] if self.divisor is None else state[0] / self.divisor)
+        total = state[0].cast(F64)
+        if self.scaling is not None:
+            total = (total + self.scaling[0]) * self.scaling[1]
+        results.write(self.y, total if self.divisor is None else total / self.divisor)
 
 
 class Extreme(NamedTuple):
@@ -65,20 +87,21 @@ class Extreme(NamedTuple):
 
     @property
     def empty(self) -> Sequence[tuple[float, DType]]:
-        return [_worst(self.x.base.dtype, self.is_max)]
+        return [_worst(self.x, self.is_max)]
 
     def parameters(self, results: Spot) -> Values:
         return []
 
     def add(self, state: Values, elements: Spot, parameters: Values) -> Values:
-        return self.merge(state, [elements.read(self.x)])
+        return self.merge(state, [_compared(elements, self.x)])
 
     def merge(self, a: Values, b: Values) -> Values:
         best = maximum(a[0], b[0]) if self.is_max else minimum(a[0], b[0])
         return [select(b[0].differs(b[0]), b[0], best)]
 
     def finish(self, state: Values, results: Spot, parameters: Values) -> None:
-        results.write(self.y, state[0])
+        is_coded = self.y.base.coding is not None
+        results.write(self.y, self.x.base.decode(state[0], F64) if is_coded else state[0])
 
 
 class FirstExtreme(NamedTuple):
@@ -94,13 +117,13 @@ class FirstExtreme(NamedTuple):
 
     @property
     def empty(self) -> Sequence[tuple[float, DType]]:
-        return [_worst(self.x.base.dtype, self.is_max), (0, self.positions.dtype)]
+        return [_worst(self.x, self.is_max), (0, self.positions.dtype)]
 
     def parameters(self, results: Spot) -> Values:
         return []
 
     def add(self, state: Values, elements: Spot, parameters: Values) -> Values:
-        new = [elements.read(self.x), elements.position(self.positions)]
+        new = [_compared(elements, self.x), elements.position(self.positions)]
         return _chosen(self._beats(new[0], state[0]), new, state)
 
     def merge(self, a: Values, b: Values) -> Values:
@@ -180,7 +203,7 @@ class ExtremeGradient(NamedTuple):
     positions: Positions
 
     def parameters(self, results: Spot) -> Values:
-        return [results.read(self.dy), results.read(self.winners)]
+        return [results.read(self.dy, self.dx.base.dtype), results.read(self.winners)]
 
     def apply(self, elements: Spot, parameters: Values) -> None:
         dy, winner = parameters
@@ -191,12 +214,16 @@ class ExtremeGradient(NamedTuple):
 def reduce(operation: Reduce, context: Context) -> Answers:
     kind, dtype = operation.kind, operation.inputs["x"].dtype
     if kind in SUMS:
-        planner = Planner(operation, context, ["x"], F64)
-        divisor = float(operation.count) if kind == "mean" else None
-        yield planner.propose(Sum(planner.elements("x"), planner.results("y"), divisor))
+        total_type = _total_type(dtype, operation.count)
+        planner = Planner(operation, context, ["x"], total_type)
+        yield planner.propose(Sum.plan(planner, operation, total_type))
     elif kind in EXTREMES:
-        planner = Planner(operation, context, ["x"], dtype)
-        yield planner.propose(Extreme(planner.elements("x"), planner.results("y"), kind == "max"))
+        planner = Planner(operation, context, ["x"], _compared_type(dtype))
+        x, y = planner.elements("x"), planner.results("y")
+        source, target = operation.inputs["x"], operation.outputs["y"]
+        if (source.dtype, source.quantization) == (target.dtype, target.quantization):
+            y = _recoded(y, None)  # the element is copied as it is
+        yield planner.propose(Extreme(x, y, kind == "max"))
     else:
         planner = _position_planner(operation, context, ["x"])
         yield planner.propose(_first_extreme(planner, planner.results("y"), kind == "argmax"))
@@ -204,7 +231,7 @@ def reduce(operation: Reduce, context: Context) -> Answers:
 
 def reduce_backward(operation: ReduceBackward, context: Context) -> Answers:
     if operation.kind in SUMS:
-        planner = Planner(operation, context, ["dx"], operation.outputs["dx"].dtype)
+        planner = Planner(operation, context, ["dx"], operation.compute_type)
         divisor = float(operation.count if operation.kind == "mean" else 1)
         share = SumGradient(planner.results("dy"), planner.elements("dx"), divisor)
         yield planner.propose(None, share)
@@ -222,6 +249,27 @@ def moments(operation: Moments, context: Context) -> Answers:
     yield planner.propose(MeanAndVariance.plan(planner, operation.ddof, results))
 
 
+def _total_type(dtype: DType, count: int) -> DType:
+    """The narrowest integer that no sum of so many elements overflows, or else float64."""
+    if is_float(dtype):
+        return F64
+    bound = count << 8 * dtype.itemsize
+    return next((total for total in (I32, I64) if bound <= np.iinfo(total).max), F64)
+
+
+def _compared_type(dtype: DType) -> DType:
+    return F32 if is_half(dtype) else BYTE if dtype == BOOL else dtype
+
+
+def _compared(elements: Spot, x: View) -> Value:
+    """Scales are above zero, so quantised elements are in the order of their integers."""
+    return elements.read(x).cast(_compared_type(x.base.dtype))
+
+
+def _recoded(view: View, coding: Coding | None) -> View:
+    return view._replace(base=view.base.coded(coding))
+
+
 def _position_type(count: int) -> DType:
     return I32 if count < 1 << 31 else I64
 
@@ -229,7 +277,7 @@ def _position_type(count: int) -> DType:
 def _position_planner(
     operation: Reduce | ReduceBackward, context: Context, swept: Sequence[str]
 ) -> Planner:
-    types = operation.inputs["x"].dtype, _position_type(operation.count)
+    types = _compared_type(operation.inputs["x"].dtype), _position_type(operation.count)
     widest = max(types, key=lambda dtype: dtype.itemsize)
     return Planner(operation, context, swept, widest, in_c_order=True)
 
@@ -239,7 +287,8 @@ def _first_extreme(planner: Planner, y: View, is_max: bool) -> FirstExtreme:
     return FirstExtreme(planner.elements("x"), y, is_max, positions)
 
 
-def _worst(dtype: DType, is_max: bool) -> tuple[float, DType]:
+def _worst(x: View, is_max: bool) -> tuple[float, DType]:
+    dtype = _compared_type(x.base.dtype)
     if dtype.kind == "f":
         return -math.inf if is_max else math.inf, dtype
     return np.iinfo(dtype).min if is_max else np.iinfo(dtype).max, dtype
