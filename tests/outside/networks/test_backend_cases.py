@@ -28,7 +28,6 @@ LEFT_OUT = {
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it counts cells beyond the padding; ONNX Runtime does not, and is compared with instead"
     ),
-    r"(celu|instancenorm|logsoftmax.*|lrn|max|min|log_sum_exp)_float16": "kernels lack float16",
 }
 
 

@@ -10,6 +10,7 @@ from tests.support.checks import relative_error
 from tests.support.fuzzing import damaged_copies, load_and_run
 from tests.support.networks import onnxruntime_outputs
 from tests.support.outside import require_module
+from tests.support.processes import run_script
 
 onnx, parser = require_module("onnx"), require_module("onnx.parser")
 backend = require_module("tilewright.interop.onnx_backend")
@@ -73,6 +74,19 @@ def test_weights_in_constant_nodes_and_shape_arithmetic():
     y = tw.load_model(model).run(x)["y"]
 
     assert relative_error(y, onnxruntime_outputs(model, {"x": x})["y"]) < 1e-5
+
+
+def test_reading_leaves_the_onnx_package_unloaded_and_usable(folder):
+    run_script(f"""
+        import sys
+        import tilewright as tw
+        path = {str(with_external_weights(folder, "sub/w.bin"))!r}
+        tw.load_model(path)
+        assert "onnx" not in sys.modules
+        import onnx
+        onnx.checker.check_tensor((model := onnx.load(path)).graph.initializer[0])
+        assert tw.load_model(model).run([1, 1])["y"].tolist() == [2, 3]
+    """)
 
 
 def test_nodes_may_come_in_any_order():

@@ -6,15 +6,24 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from onnx import NodeProto, SparseTensorProto, TensorProto, helper
 
 from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.layers.base import Layer, bundled
+from tilewright.graph.onnx.messages import proto
 from tilewright.graph.onnx.tensors import TensorReader
 from tilewright.graph.structure import Graph, Node
 from tilewright.operations.intake import Array
 
 _REQUIRED: Any = object()
+# Where an attribute of each type has its value.
+_FIELDS = {
+    "FLOAT": "f",
+    "INT": "i",
+    "STRING": "s",
+    "FLOATS": "floats",
+    "INTS": "ints",
+    "STRINGS": "strings",
+}
 
 
 class Late(NamedTuple):
@@ -29,7 +38,7 @@ class Call:
     def __init__(
         self,
         graph: Graph,
-        node: NodeProto,
+        node: proto.NodeProto,
         inputs: Sequence[str | None],
         opset: int,
         reader: TensorReader,
@@ -58,12 +67,16 @@ class Call:
             if default is _REQUIRED:
                 raise FormatError(f"attribute {name} is missing")
             return default
-        value = helper.get_attribute_value(self.unread.pop(name))
-        if isinstance(value, TensorProto):
-            return self._reader.read(value)
-        if isinstance(value, SparseTensorProto):
-            return self._reader.read_sparse(value)
-        return [_text(item) for item in value] if isinstance(value, list) else _text(value)
+        attribute = self.unread.pop(name)
+        kind = proto.AttributeProto.AttributeType.Name(attribute.type)
+        if kind == "TENSOR":
+            return self._reader.read(attribute.t)
+        if kind == "SPARSE_TENSOR":
+            return self._reader.read_sparse(attribute.sparse_tensor)
+        if kind not in _FIELDS:
+            raise FormatError(f"attribute {name} cannot have type {kind}")
+        value = getattr(attribute, _FIELDS[kind])
+        return [_text(item) for item in value] if kind.endswith("S") else _text(value)
 
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self.attribute(name, default))

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
-import onnx
 from google.protobuf.message import DecodeError
 
 from tilewright.errors import FormatError, UnsupportedError
@@ -16,6 +15,7 @@ from tilewright.graph.layers.base import as_results
 from tilewright.graph.limits import MOST_LAYERS
 from tilewright.graph.onnx import arithmetic, movement, neural
 from tilewright.graph.onnx.call import Call, Converter
+from tilewright.graph.onnx.messages import proto
 from tilewright.graph.onnx.tensors import TensorReader, element_type
 from tilewright.graph.structure import Graph
 
@@ -28,8 +28,8 @@ OPERATORS: Mapping[str, Converter] = {
 _DOMAINS = ("", "ai.onnx")
 
 
-def parse(data: bytes) -> onnx.ModelProto:
-    model = onnx.ModelProto()
+def parse(data: bytes) -> proto.ModelProto:
+    model = proto.ModelProto()
     try:
         model.ParseFromString(data)
     except DecodeError:
@@ -37,7 +37,7 @@ def parse(data: bytes) -> onnx.ModelProto:
     return model
 
 
-def to_graph(model: onnx.ModelProto, path: Path | None = None) -> Graph:
+def to_graph(model: proto.ModelProto, path: Path | None = None) -> Graph:
     """`path` is where the model was read from. Its external data lies beside it."""
     versions = [entry.version for entry in model.opset_import if entry.domain in _DOMAINS]
     if not model.opset_import or not model.graph.output:
@@ -53,7 +53,7 @@ class _Importer:
         self._tensors: dict[str, str] = {}  # the graph's name for each of the model's
         self._unsupported: Counter[str] = Counter()
 
-    def convert(self, source: onnx.GraphProto) -> Graph:
+    def convert(self, source: proto.GraphProto) -> Graph:
         graph, nodes = self._graph, _in_order(source.node)
         graph.reserve(value.name for value in source.input)
         for tensor in source.initializer:
@@ -95,7 +95,7 @@ class _Importer:
             if name:
                 self._tensors[name] = made[position]
 
-    def _input(self, value: onnx.ValueInfoProto) -> str:
+    def _input(self, value: proto.ValueInfoProto) -> str:
         if (kind := value.type.WhichOneof("value")) != "tensor_type":
             raise UnsupportedError(kind or "no type")
         tensor = value.type.tensor_type
@@ -108,7 +108,7 @@ class _Importer:
         shape = sizes if tensor.HasField("shape") else None
         return self._graph.input(value.name, shape, element_type(tensor.elem_type))
 
-    def _node(self, operator: str, node: onnx.NodeProto) -> Sequence[str]:
+    def _node(self, operator: str, node: proto.NodeProto) -> Sequence[str]:
         if operator not in OPERATORS:
             raise UnsupportedError
         if self._opset > NEWEST_OPSET and _may_have_changed(operator, self._opset):
@@ -131,12 +131,14 @@ class _Importer:
 
 
 def _may_have_changed(operator: str, opset: int) -> bool:
+    import onnx
+
     if opset > onnx.defs.onnx_opset_version():
         return True
     return onnx.defs.get_schema(operator, opset).since_version > NEWEST_OPSET
 
 
-def _in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
+def _in_order(nodes: Sequence[proto.NodeProto]) -> Sequence[proto.NodeProto]:
     """Each node after those that it reads from. Tools that edit models forget to keep that."""
     makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
     needs = {i: {makers[t] for t in node.input if t in makers} for i, node in enumerate(nodes)}

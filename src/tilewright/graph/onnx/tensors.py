@@ -8,22 +8,27 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.limits import require_memory
+from tilewright.graph.onnx.messages import proto
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape, as_shape
 
 _INTEGERS = (f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64))
-_TYPES = ("FLOAT", "DOUBLE", "FLOAT16", "BOOL", *_INTEGERS)
+_TYPES = {
+    **{name: name.lower() for name in ("FLOAT16", "BOOL", *_INTEGERS)},
+    "FLOAT": "float32",
+    "DOUBLE": "float64",
+}
 
 
 def element_type(code: int) -> np.dtype[Any]:
-    name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
+    codes = proto.TensorProto.DataType
+    name = codes.Name(code) if code in codes.values() else str(code)
     if name not in _TYPES:
         raise UnsupportedError(f"type {name}")
-    return helper.tensor_dtype_to_np_dtype(code)
+    return np.dtype(_TYPES[name])
 
 
 class TensorReader:
@@ -33,19 +38,19 @@ class TensorReader:
         self._model_path = model_path
         self._total_bytes = 0
 
-    def read(self, tensor: TensorProto) -> Array:
+    def read(self, tensor: proto.TensorProto) -> Array:
         dtype, shape = element_type(tensor.data_type), self._shape(tensor.name, tensor.dims)
         self._count(tensor.name, shape, dtype)
-        if tensor.data_location == TensorProto.EXTERNAL:
+        if tensor.data_location == proto.TensorProto.EXTERNAL:
             return self._read_external(tensor, shape, dtype)
         try:
-            return numpy_helper.to_array(tensor)
+            return _read_inline(tensor, shape, dtype)
         except ValueError as error:
             raise FormatError(
                 f"the data of tensor {tensor.name!r} does not fit its shape {shape}: {error}"
             ) from None
 
-    def read_sparse(self, tensor: SparseTensorProto) -> Array:
+    def read_sparse(self, tensor: proto.SparseTensorProto) -> Array:
         values, indices = self.read(tensor.values), self.read(tensor.indices)
         shape = self._shape(tensor.values.name, tensor.dims)
         self._count(tensor.values.name, shape, values.dtype)
@@ -62,7 +67,9 @@ class TensorReader:
         self._total_bytes += math.prod(shape) * dtype.itemsize
         require_memory(f"with tensor {name!r} of shape {shape}, the model", self._total_bytes)
 
-    def _read_external(self, tensor: TensorProto, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    def _read_external(
+        self, tensor: proto.TensorProto, shape: Shape, dtype: np.dtype[Any]
+    ) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         path, size = self._locate(entries.get("location", "")), math.prod(shape) * dtype.itemsize
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
@@ -86,3 +93,12 @@ class TensorReader:
         if not os.path.isfile(path):  # noqa: PTH113, since Path raises on a long name
             raise FormatError(f"its external data {location!r} is missing, or is not a file")
         return path
+
+
+def _read_inline(tensor: proto.TensorProto, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    if tensor.HasField("raw_data"):
+        stored = np.frombuffer(tensor.raw_data, dtype.newbyteorder("<"))
+        return stored.astype(dtype, copy=False).reshape(shape)
+    from onnx import numpy_helper
+
+    return numpy_helper.to_array(tensor)
