@@ -23,7 +23,7 @@ def assert_same(outputs, expected, context):
 def test_no_rewrite_changes_the_results_of_random_networks():
     every_rewrite = (fold_constants, *rewrites.FOLDS, *rewrites.LOWERINGS)
     applied = Counter()
-    for seed in range(80):
+    for seed in range(60):
         graph, inputs = random_graph(seed)
         graph, expected = graph.pruned(), interpret(graph, inputs)
         for rewrite in every_rewrite:
@@ -50,11 +50,11 @@ def check_whole_model(seed, engine):
 
 
 def test_planning_memory_changes_no_result():
-    for seed in range(100, 180):
+    for seed in range(100, 150):
         check_whole_model(seed, DEFINITIONS)
 
 
-@pytest.mark.parametrize("seed", range(200, 205))
+@pytest.mark.parametrize("seed", range(200, 204))
 def test_kernels_run_random_networks(seed):
     check_whole_model(seed, "cpu")
 

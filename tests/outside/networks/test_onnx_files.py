@@ -80,7 +80,7 @@ def test_reading_leaves_the_onnx_package_unloaded_and_usable(folder):
     run_script(f"""
         import sys
         import tilewright as tw
-        path = {str(with_external_weights(folder, "sub/w.bin"))!r}
+        path = {str(with_external_weights(folder, "sub/w.bin", length=8))!r}
         tw.load_model(path)
         assert "onnx" not in sys.modules
         import onnx

@@ -39,7 +39,7 @@ def assert_agrees(model, network, shape, rng):
         ("Detector", 18, (1, 3, 24, 40)),
         ("UNet", 11, (1, 3, 27, 38)),
         ("UNet", 17, (1, 3, 27, 38)),
-        ("TextRecogniser", 14, (3, 3, 16, 30)),
+        ("TextRecogniser", 14, (3, 3, 32, 30)),
     ],
 )
 def test_what_the_tracing_exporter_writes(kind, opset, shape, rng, tmp_path):

@@ -86,17 +86,18 @@ class UNet(nn.Module):
 
 
 class TextRecogniser(nn.Module):
-    """Convolutions, a recurrent layer and attention, over a line of any width."""
+    """Convolutions, a recurrent layer and attention, over a line 32 pixels high."""
 
     def __init__(self, width=16, letters=11):
         super().__init__()
-        pool = nn.MaxPool2d((2, 2), (2, 1), (0, 1))
+        pool = nn.MaxPool2d((16, 2), (16, 1), (0, 1))
         self.features = nn.Sequential(unit(3, width), nn.MaxPool2d(2), unit(width, width), pool)
         self.recurrent = nn.LSTM(width, width, bidirectional=True, batch_first=True)
         self.project, self.head = nn.Linear(2 * width, 6 * width), nn.Linear(2 * width, letters)
 
     def forward(self, image):
-        x = self.recurrent(self.features(image).mean(2).transpose(1, 2))[0]
+        line = self.features(image).squeeze(2)
+        x = self.recurrent(line.transpose(1, 2))[0]
         batch, steps, _ = x.shape
         query, key, value = self.project(x).view(batch, steps, 3, 2, -1).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value)

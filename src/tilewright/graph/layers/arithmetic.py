@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,13 @@ from tilewright.graph.layers.base import (
     Fusable,
     Glue,
     Step,
+    as_results,
     as_scalar,
+    bundled,
     like,
 )
 from tilewright.operations import elementwise
+from tilewright.operations.elements import is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice
@@ -103,7 +107,7 @@ def _where(condition: Array, a: Array, b: Array, out: Array | None = None) -> An
 
 _UFUNCS = (
     "add subtract multiply minimum maximum remainder fmod negative absolute sign floor ceil rint "
-    "sin cos log1p isnan equal less less_equal greater greater_equal "
+    "sin cos tan arctan log1p isnan equal less less_equal greater greater_equal "
     "logical_and logical_or logical_xor logical_not"
 )
 _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
@@ -168,3 +172,16 @@ class CastLike(Composite):
 def typed_like(apply: Apply, x: Any, model: Any) -> Any:
     """Kernels compute integers as real numbers, but a network's tensors keep their types."""
     return x if x.dtype == model.dtype else apply(Cast(model.dtype.name), x)
+
+
+def widening_halves(expand: Callable[..., Any]) -> Callable[..., Any]:
+    """For a composite whose temporaries could overflow 16 bits. Its first result is narrowed."""
+
+    @wraps(expand)
+    def expand_wide(layer: Composite, apply: Apply, x: Any, *others: Any) -> Any:
+        if not is_half(x.dtype):
+            return expand(layer, apply, x, *others)
+        y, *rest = as_results(expand(layer, apply, apply(Cast("float32"), x), *others))
+        return bundled([typed_like(apply, y, x), *rest])
+
+    return expand_wide

@@ -137,6 +137,22 @@ class Scatter(Glue):
             function.at(out, places, updates)
 
 
+@dataclass(frozen=True)
+class Triangle(Glue):
+    """`numpy.triu` or `numpy.tril`."""
+
+    diagonal: int = 0
+    upper: bool = True
+
+    def result(self, x: TensorSpec) -> TensorSpec:
+        if x.ndim < 2:
+            raise ShapeError(f"shape {x.shape} is not that of matrices")
+        return like(x, x.shape)
+
+    def compute(self, x: Array, out: Array) -> None:
+        out[...] = (np.triu if self.upper else np.tril)(x, as_scalar("diagonal", self.diagonal))
+
+
 def _along(indices: Array, axis: int) -> tuple[Array, ...]:
     places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices

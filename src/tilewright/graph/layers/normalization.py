@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.errors import ShapeError
-from tilewright.graph.layers.arithmetic import SUBTRACT, chain, step, typed_like
+from tilewright.graph.layers.arithmetic import SUBTRACT, chain, step, typed_like, widening_halves
 from tilewright.graph.layers.base import Apply, Composite, Fusable, as_axis
 from tilewright.graph.layers.pooling import Pool
 from tilewright.graph.layers.reduction import Moments
@@ -41,6 +41,7 @@ class LayerNorm(Composite):
     axis: int = -1
     epsilon: float = 1e-5
 
+    @widening_halves
     def expand(self, apply: Apply, x: Any, scale: Any, shift: Any = None) -> Any:
         axes = tuple(range(as_axis(self.axis, x.ndim), x.ndim))
         y, mean, factor = _standardized(apply, x, axes, self.epsilon)
@@ -58,6 +59,7 @@ class GroupNorm(Composite):
     groups: int | None = None
     epsilon: float = 1e-5
 
+    @widening_halves
     def expand(self, apply: Apply, x: Any, scale: Any, shift: Any) -> Any:
         batch, channels, *space = x.shape
         groups = channels if self.groups is None else self.groups
@@ -78,6 +80,7 @@ class LocalResponseNorm(Composite):
     beta: float = 0.75
     bias: float = 1.0
 
+    @widening_halves
     def expand(self, apply: Apply, x: Any) -> Any:
         flat = apply(Reshape((*x.shape[:2], math.prod(x.shape[2:]))), x)
         pixels = apply(Transpose((0, 2, 1)), flat)

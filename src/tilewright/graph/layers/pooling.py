@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import ShapeError
-from tilewright.graph.layers.arithmetic import chain, step
+from tilewright.graph.layers.arithmetic import chain, step, widening_halves
 from tilewright.graph.layers.base import Apply, Composite, Fusable, Glue, as_tuple, like
 from tilewright.graph.layers.convolution import SAME_LOWER
 from tilewright.operations import pooling
@@ -65,6 +65,7 @@ class LpPool(Composite):
     dilation: PerAxis = 1
     ceil: bool = False
 
+    @widening_halves
     def expand(self, apply: Apply, x: Any) -> Any:
         window = (self.size, self.stride, self.padding, self.dilation, self.ceil)
         if self.p == 2:

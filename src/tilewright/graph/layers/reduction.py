@@ -17,8 +17,18 @@ from tilewright.graph.layers.arithmetic import (
     chain,
     step,
     typed_like,
+    widening_halves,
 )
-from tilewright.graph.layers.base import Apply, Composite, Glue, Kernel, as_axes, as_axis
+from tilewright.graph.layers.base import (
+    Apply,
+    Composite,
+    Glue,
+    Kernel,
+    as_axes,
+    as_axis,
+    as_scalar,
+    like,
+)
 from tilewright.graph.layers.views import Slice
 from tilewright.operations import reduction
 from tilewright.operations.intake import Array
@@ -61,7 +71,11 @@ class Reduce(Composite):
             backwards = apply(Slice((-1,), (-x.shape[axis] - 1,), axes, (-1,)), x)
             position = self._plain(apply, backwards, kind.removeprefix("last_"), axes)
             return apply(Arithmetic("subtract"), np.array(x.shape[axis] - 1, np.int64), position)
-        before, after = _AROUND_A_SUM[kind]
+        return self._around_a_sum(apply, x, axes)
+
+    @widening_halves
+    def _around_a_sum(self, apply: Apply, x: Any, axes: Shape) -> Any:
+        before, after = _AROUND_A_SUM[self.kind]
         total = self._plain(apply, apply(Activation(before), x) if before else x, "sum", axes)
         return apply(Activation(after), total) if after else total
 
@@ -73,6 +87,7 @@ class Reduce(Composite):
         y = apply(ReduceKernel(kind, axes, self.keepdims), x)
         return y if kind in reduction.POSITIONS else typed_like(apply, y, x)
 
+    @widening_halves
     def _log_sum_exp(self, apply: Apply, x: Any, axes: Shape) -> Any:
         x = x if x.dtype.kind == "f" else apply(chain(), x)
         largest = float(np.finfo(x.dtype).max)  # so that infinity is not taken from itself
@@ -124,6 +139,27 @@ class _NumPyReduce(Glue):
 
 
 @dataclass(frozen=True)
+class RunningSum(Glue):
+    """The sum of each element and those before it along an axis. `exclusive` leaves itself out."""
+
+    axis: int = 0
+    exclusive: bool = False
+    reverse: bool = False
+
+    def result(self, x: TensorSpec) -> TensorSpec:
+        as_axis(as_scalar("axis", self.axis), x.ndim)
+        return like(x, x.shape)
+
+    def compute(self, x: Array, out: Array) -> None:
+        axis, step = as_scalar("axis", self.axis), -1 if self.reverse else 1
+        x, out = (np.moveaxis(array, axis, 0)[::step] for array in (x, out))
+        if self.exclusive:
+            out[:1] = 0
+            x, out = x[:-1], out[1:]
+        np.cumsum(x, 0, x.dtype, out)
+
+
+@dataclass(frozen=True)
 class Softmax(Composite):
     """exp(x) over its sum along `axis`, or the `log` of that. `trailing` adds all later axes."""
 
@@ -131,6 +167,7 @@ class Softmax(Composite):
     log: bool = False
     trailing: bool = False
 
+    @widening_halves
     def expand(self, apply: Apply, x: Any) -> Any:
         axis = as_axis(self.axis, x.ndim)
         axes = tuple(range(axis, x.ndim if self.trailing else axis + 1))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import ArgumentError, ShapeError
-from tilewright.graph.layers.base import View, as_axes, as_axis, as_tuple
+from tilewright.graph.layers.base import View, as_axes, as_axis, as_scalar, as_tuple
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer
 
@@ -59,11 +59,14 @@ class Flatten(View):
 
 @dataclass(frozen=True)
 class Squeeze(View):
-    """Without some axes of size 1, or all of them."""
+    """Without some axes of size 1, or all of them, if `condition` holds."""
 
     axes: Sequence[int] | None = None
+    condition: bool = True
 
     def view(self, x: Array) -> Sequence[Array]:
+        if not as_scalar("condition", self.condition):
+            return [x]
         return [x.squeeze(None if self.axes is None else as_axes(self.axes, x.ndim))]
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.graph.layers.arithmetic import Activation, Arithmetic, Cast, CastLike, Clip
-from tilewright.graph.layers.reduction import Reduce
-from tilewright.graph.onnx.call import Call, Converter
+from tilewright.graph.layers.reduction import Reduce, RunningSum
+from tilewright.graph.onnx.call import Call, Converter, Late
 from tilewright.graph.onnx.tensors import element_type
 
 # The post-op, and the attributes that give its numbers, with their defaults.
@@ -35,8 +35,9 @@ _ACTIVATIONS: Mapping[str, tuple[str, Mapping[str, float]]] = {
 }
 _FUNCTIONS = {
     **{name: name.lower() for name in ("Add", "Ceil", "Cos", "Equal", "Floor", "Greater", "IsNaN")},
-    **{name: name.lower() for name in ("Less", "Sign", "Sin", "Where")},
+    **{name: name.lower() for name in ("Less", "Sign", "Sin", "Tan", "Where")},
     **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor", "Not")},
+    "Atan": "arctan",
     "Sub": "subtract",
     "Mul": "multiply",
     "Div": "divide",
@@ -121,12 +122,18 @@ def _position(kind: str, call: Call) -> Any:
     return call.emit(Reduce, call[0], kind=kind, axis=axis, keepdims=keepdims)
 
 
+def _running_sum(call: Call) -> Any:
+    fields = {"exclusive": call.flag("exclusive"), "reverse": call.flag("reverse")}
+    return call.emit(RunningSum, call[0], axis=Late(call[1]), **fields)
+
+
 OPERATORS: Mapping[str, Converter] = {
     **{name: partial(_activation, *entry) for name, entry in _ACTIVATIONS.items()},
     **{name: partial(_function, kind) for name, kind in _FUNCTIONS.items()},
     **{f"Reduce{name}": partial(_reduce, kind) for name, kind in _REDUCTIONS.items()},
     "ArgMax": partial(_position, "argmax"),
     "ArgMin": partial(_position, "argmin"),
+    "CumSum": _running_sum,
     "Celu": lambda call: _stretched("elu", call, 1 / call.attribute("alpha", 1.0)),
     "Swish": lambda call: _stretched("silu", call, call.attribute("alpha", 1.0)),
     "Selu": _selu,

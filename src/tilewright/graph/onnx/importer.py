@@ -12,9 +12,10 @@ from google.protobuf.message import DecodeError
 
 from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.layers.base import as_results
+from tilewright.graph.layers.views import Squeeze
 from tilewright.graph.limits import MOST_LAYERS
 from tilewright.graph.onnx import arithmetic, movement, neural
-from tilewright.graph.onnx.call import Call, Converter
+from tilewright.graph.onnx.call import Call, Converter, Late
 from tilewright.graph.onnx.messages import proto
 from tilewright.graph.onnx.tensors import TensorReader, element_type
 from tilewright.graph.structure import Graph
@@ -26,6 +27,7 @@ OPERATORS: Mapping[str, Converter] = {
     **neural.OPERATORS,
 }
 _DOMAINS = ("", "ai.onnx")
+_SQUEEZING_BRANCHES = ([["Squeeze"], ["Identity"]], [["Constant", "Squeeze"], ["Identity"]])
 
 
 def parse(data: bytes) -> proto.ModelProto:
@@ -109,6 +111,8 @@ class _Importer:
         return self._graph.input(value.name, shape, element_type(tensor.elem_type))
 
     def _node(self, operator: str, node: proto.NodeProto) -> Sequence[str]:
+        if operator == "If":
+            return self._squeeze_if(node)
         if operator not in OPERATORS:
             raise UnsupportedError
         if self._opset > NEWEST_OPSET and _may_have_changed(operator, self._opset):
@@ -124,10 +128,30 @@ class _Importer:
             raise UnsupportedError(" and ".join(f"attribute {name}" for name in call.unread))
         return results
 
+    def _squeeze_if(self, node: proto.NodeProto) -> Sequence[str]:
+        """PyTorch writes `x.squeeze(axis)` as a branch, wherever the axis may have any size."""
+        branches = {attribute.name: attribute.g for attribute in node.attribute}
+        then, otherwise = branches["then_branch"], branches["else_branch"]
+        operators = [[inner.op_type for inner in branch.node] for branch in (then, otherwise)]
+        if operators not in _SQUEEZING_BRANCHES or not all(map(_returns_last, (then, otherwise))):
+            raise UnsupportedError
+        *constants, squeeze = then.node
+        if squeeze.input[0] != otherwise.node[0].input[0]:
+            raise UnsupportedError
+        inner = {each.output[0]: self._node("Constant", each)[0] for each in constants}
+        inputs = [inner.get(name) or self._find(name, "a branch reads") for name in squeeze.input]
+        call = Call(self._graph, squeeze, inputs, self._opset, self._reader)
+        condition = Late(self._find(node.input[0], "a branch depends on"))
+        return [call.emit(Squeeze, call[0], axes=call.parameter("axes", 1), condition=condition)]
+
     def _find(self, name: str, role: str) -> str:
         if name not in self._tensors:
             raise FormatError(f"{role} {name!r}, which nothing defines")
         return self._tensors[name]
+
+
+def _returns_last(branch: proto.GraphProto) -> bool:
+    return [value.name for value in branch.output] == list(branch.node[-1].output)
 
 
 def _may_have_changed(operator: str, opset: int) -> bool:

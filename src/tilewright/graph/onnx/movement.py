@@ -139,6 +139,11 @@ def _non_max_suppression(call: Call) -> Any:
     )
 
 
+def _triangle(call: Call) -> Any:
+    upper = call.flag("upper", True)
+    return call.emit(indexing.Triangle, call[0], diagonal=call.late(1, 0), upper=upper)
+
+
 OPERATORS: Mapping[str, Converter] = {
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
@@ -167,6 +172,7 @@ OPERATORS: Mapping[str, Converter] = {
     "Scatter": lambda call: _scatter(call, call.attribute("axis", 0)),
     "ScatterElements": lambda call: _scatter(call, call.attribute("axis", 0)),
     "ScatterND": lambda call: _scatter(call, None),
+    "Trilu": _triangle,
     "TopK": _top_k,
     "NonZero": _direct(selection.NonZero),
     "NonMaxSuppression": _non_max_suppression,
