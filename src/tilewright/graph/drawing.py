@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from tilewright.graph.report import _layer, _printable
+from tilewright.graph.report import layer_text, printable
 from tilewright.graph.structure import Graph, Node
 
 _LINE_WIDTH = 48
@@ -32,7 +32,7 @@ def to_dot(graph: Graph) -> str:
 
 def _facts(graph: Graph, node: Node) -> list[str]:
     constants = [_type(graph, name) for name in node.inputs if name in graph.constants]
-    return [node.name, _layer(node), *([" ".join(constants)] if constants else [])]
+    return [node.name, layer_text(node), *([" ".join(constants)] if constants else [])]
 
 
 def _arrows(
@@ -52,6 +52,6 @@ def _label(*texts: str) -> str:
     lines = (
         line.translate(_ESCAPES)
         for text in texts
-        for line in textwrap.wrap(_printable(text), _LINE_WIDTH, max_lines=_MOST_LINES)
+        for line in textwrap.wrap(printable(text), _LINE_WIDTH, max_lines=_MOST_LINES)
     )
     return '"' + "\\n".join(lines) + '"'

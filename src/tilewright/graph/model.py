@@ -108,7 +108,9 @@ class Model:
         executable = self._newest
         if executable is None:
             with suppress(Error):
-                shapes = self._shapes({name: _usual(given) for name, given in self.inputs.items()})
+                shapes = self._shapes(
+                    {name: usual_shape(given) for name, given in self.inputs.items()}
+                )
                 specs = {n: TensorSpec(shapes[n], given.dtype) for n, given in self.inputs.items()}
                 executable = self._compile(specs)
         return report.describe(self._graph, executable)
@@ -167,6 +169,6 @@ class Model:
         return shape
 
 
-def _usual(declared: Input) -> Shape:
+def usual_shape(declared: Input) -> Shape:
     sizes = enumerate(declared.shape or ())
     return tuple(n if isinstance(n, int) else _USUAL_IMAGE_SIZE if i else 1 for i, n in sizes)

@@ -37,35 +37,35 @@ class Profile:
             for t in self.layers
         ]
         heading = ("      ms", " share", *_columns("name", "layer", "result", "runs on"))
-        return _table([heading, *rows, (f"{self.seconds * 1e3:8.3f}", "", "in all")])
+        return table([heading, *rows, (f"{self.seconds * 1e3:8.3f}", "", "in all")])
 
 
 def layer_time(executable: Executable, node: Node, seconds: float = 0.0) -> LayerTime:
     result = _result(executable.graph, node)
-    return LayerTime(node.name, _layer(node), result, executable.where(node), seconds)
+    return LayerTime(node.name, layer_text(node), result, executable.where(node), seconds)
 
 
 def describe(graph: Graph, executable: Executable | None) -> str:
     """The inputs and outputs of the graph, then the layers that run for one set of shapes."""
-    lines = [f"input  {_printable(name)}: {declared}" for name, declared in graph.inputs.items()]
-    lines += [f"output {_printable(name)}" for name in graph.outputs]
+    lines = [f"input  {printable(name)}: {declared}" for name, declared in graph.inputs.items()]
+    lines += [f"output {printable(name)}" for name in graph.outputs]
     if executable is None:
         lines.append("Its layers are chosen once it has run, or has been prepared for some shapes.")
-        rows = [(_printable(node.name), _layer(node)) for node in graph.nodes]
-        return "\n".join([*lines, _table(rows)])
+        rows = [(printable(node.name), layer_text(node)) for node in graph.nodes]
+        return "\n".join([*lines, table(rows)])
     fixed = executable.graph
-    shapes = ", ".join(f"{_printable(name)} {fixed.specs[name].shape}" for name in fixed.inputs)
+    shapes = ", ".join(f"{printable(name)} {fixed.specs[name].shape}" for name in fixed.inputs)
     lines.append(f"For {shapes or 'no input'}, in {executable.memory.size:,} bytes of tensors:")
     steps = [_columns(*layer_time(executable, node)[:4]) for node in fixed.nodes]
-    return "\n".join([*lines, _table([_columns("name", "layer", "result", "runs on"), *steps])])
+    return "\n".join([*lines, table([_columns("name", "layer", "result", "runs on"), *steps])])
 
 
 def _columns(name: str, layer: str, result: str, runs_on: str) -> tuple[str, ...]:
     short = name if len(name) <= _WIDEST_NAME else "..." + name[3 - _WIDEST_NAME :]
-    return _printable(short), result, runs_on, layer
+    return printable(short), result, runs_on, layer
 
 
-def _layer(node: Node) -> str:
+def layer_text(node: Node) -> str:
     return f"{node.layer} with computed {', '.join(node.late)}" if node.late else str(node.layer)
 
 
@@ -74,12 +74,12 @@ def _result(graph: Graph, node: Node) -> str:
     return "?" if spec is None else f"{spec.dtype}{list(spec.shape)}"
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     """Names come from files, and must not steer a terminal."""
     return name if name.isprintable() else ascii(name)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     count = max(map(len, rows), default=0)
     widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(count)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

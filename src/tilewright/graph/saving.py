@@ -40,7 +40,7 @@ def write(graph: Graph, path: Path) -> None:
     if len(text) > _LONGEST_JSON or len(graph.nodes) > MOST_LAYERS:
         raise ArgumentError(f"save: a graph of {len(graph.nodes):,} layers is too large to load")
     checksum, size = zlib.crc32(text), 0
-    with _replacing(path) as file:
+    with replacing(path) as file:
         file.write(bytes(_HEADER.size) + text)
         for array in map(compact, graph.constants.values()):
             data = _bytes_of(np.ascontiguousarray(array, array.dtype.newbyteorder("<")))
@@ -151,7 +151,7 @@ def _bytes_of(array: Array) -> memoryview:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the path's place once it is whole. After an error nothing has changed."""
     path = Path(os.path.realpath(path))
     if not path.parent.is_dir() or (path.exists() and not path.is_file()):

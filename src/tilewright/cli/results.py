@@ -1,0 +1,98 @@
+"""A model's outputs: summed up, ranked as classes, and saved."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.cli.answers import Answer, shape_text
+from tilewright.cli.labels import labels_for
+from tilewright.errors import ArgumentError, ShapeError
+from tilewright.graph.report import printable, table
+from tilewright.graph.saving import replacing
+from tilewright.operations.intake import Array
+
+Outputs = Mapping[str, Array]
+
+
+def describe(outputs: Outputs, top: int, labels: list[str] | None) -> Answer:
+    names = {name: labels_for(_classes(y), labels or []) for name, y in outputs.items()}
+    if labels is not None and not any(names.values()):
+        counts = " or ".join(str(_classes(y)) for y in outputs.values() if _classes(y))
+        raise ArgumentError(
+            f"there are {sum(map(bool, labels))} labels, but the model has {counts or 'no'} classes"
+        )
+    lines, facts = [], {}
+    for name, y in outputs.items():
+        facts[name] = found = _summary(y)
+        spread = ", ".join(f"{key} {found[key]:.6g}" for key in ("min", "mean", "max"))
+        lines.append(f"  {printable(name)}: {y.dtype} {shape_text(y.shape)}, {spread}")
+        if _classes(y):
+            found["top"] = [_ranked(row, top, names[name]) for row in y.reshape(-1, _classes(y))]
+            lines.append(_ranking_text(found["top"]))
+    return Answer("\n".join(lines), facts)
+
+
+def save(runs: Sequence[Outputs], path: Path) -> None:
+    """The outputs of several runs are joined along their first axis."""
+    arrays = {name: _joined(name, [outputs[name] for outputs in runs]) for name in runs[0]}
+    with replacing(path) as file:
+        if path.suffix.lower() == ".npy":
+            np.save(file, next(iter(arrays.values())))
+            return
+        with zipfile.ZipFile(file, "w") as archive:  # savez takes no array that is named "file"
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                    np.save(entry, array)
+
+
+def _joined(name: str, arrays: Sequence[Array]) -> Array:
+    if len(shapes := {array.shape[1:] for array in arrays}) > 1:
+        raise ShapeError(f"cannot save {name!r} in one array: its shapes end in {sorted(shapes)}")
+    return arrays[0] if len(arrays) == 1 else np.concatenate(list(map(np.atleast_1d, arrays)))
+
+
+def _classes(y: Array) -> int:
+    """How many there are, if the output is rows of scores, and otherwise 0."""
+    long_axes = [size for size in y.shape[1:] or y.shape if size != 1]
+    return long_axes[0] if y.dtype.kind == "f" and y.size and len(long_axes) == 1 else 0
+
+
+def _summary(y: Array) -> dict[str, Any]:
+    values = y if y.size else np.array(math.nan)
+    with np.errstate(all="ignore"):
+        low, mean, high = values.min(), values.mean(dtype=np.float64), values.max()
+    spread = {"min": low.item(), "mean": mean.item(), "max": high.item()}
+    return {"shape": y.shape, "dtype": y.dtype.name, **spread}
+
+
+def _ranked(row: Array, top: int, labels: Sequence[str] | None) -> list[dict[str, Any]]:
+    scores = shares = row.astype(np.float64)
+    with np.errstate(all="ignore"):
+        if scores.min() < 0 or not math.isclose(scores.sum(), 1, abs_tol=1e-3):  # they are logits
+            powers = np.exp(scores - scores.max())
+            shares = powers / powers.sum()
+    return [
+        {
+            "class": int(index),
+            "label": labels[index] if labels else None,
+            "score": scores[index].item(),
+            "probability": shares[index].item(),
+        }
+        for index in np.argsort(-scores, kind="stable")[:top]
+    ]
+
+
+def _ranking_text(rankings: Sequence[Sequence[Mapping[str, Any]]]) -> str:
+    rows = []
+    for number, ranking in enumerate(rankings):
+        for place, entry in enumerate(ranking):
+            item = f"  [{number}]" if len(rankings) > 1 and not place else "  "
+            share, label = f"{entry['probability']:6.1%}", printable(entry["label"] or "")
+            rows.append((item, share, f"class {entry['class']}", label))
+    return table(rows)
