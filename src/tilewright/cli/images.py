@@ -93,7 +93,7 @@ def _decoded(path: Path) -> Image:
             return image.convert("RGBA")
     except Image.UnidentifiedImageError:
         raise FormatError(f"{str(path)!r} is neither a NumPy file nor a known image") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except Exception as error:  # each of Pillow's decoders has its own for a damaged file
         raise FormatError(f"cannot read the image {str(path)!r}: {error}") from None
 
 

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import zlib
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tokenize import TokenError
 from typing import NamedTuple, TypeAlias
-from zipfile import BadZipFile
 
 import numpy as np
 
@@ -22,7 +19,6 @@ from tilewright.operations.intake import Array
 Files: TypeAlias = Mapping[str | None, Path]
 
 _NPY, _NPZ = b"\x93NUMPY", b"PK\x03\x04"
-_DAMAGE = (ValueError, EOFError, OverflowError, SyntaxError, TokenError, BadZipFile, zlib.error)
 
 
 class Sample(NamedTuple):
@@ -81,9 +77,9 @@ def _stored(path: Path) -> Array | dict[str, Array] | None:
         if start == _NPY:  # mapped, so that a header that lies about the size allocates nothing
             return np.asarray(np.load(path, mmap_mode="r"))
         if start.startswith(_NPZ):
-            with np.load(path) as archive:
+            with path.open("rb") as file, np.load(file) as archive:
                 return {name: np.asarray(archive[name]) for name in archive.files}
-    except _DAMAGE as error:
+    except Exception as error:  # NumPy, zipfile and zlib raise a dozen kinds for a damaged file
         message = f"{str(path)!r} is truncated, damaged, or not an array of numbers: {error}"
         raise FormatError(message) from None
     return None

@@ -28,7 +28,7 @@ def add_shapes(parser: ArgumentParser, otherwise: str = "a batch of 1, and 224 e
         action="append",
         default=[],
         metavar="[NAME=]SHAPE",
-        help=f"of an input whose sizes the model leaves open, as 1x3x224x224 (default: {otherwise})",
+        help=f"of an input with open sizes, such as 1x3x224x224 (default: {otherwise})",
     )
 
 

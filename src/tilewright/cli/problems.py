@@ -75,7 +75,7 @@ def _built(kind: type[Operation], arguments: Mapping[str, Any]) -> Operation:
     except Error:
         raise
     except TypeError as error:  # Python's own words for a missing or unknown parameter
-        reason = re.sub(r"^\S+ (got )?|required (positional|keyword-only) ", "", str(error))
+        reason = re.sub(r"^\S+ (got an )?|required (positional|keyword-only) ", "", str(error))
         raise ArgumentError(f"{kind.name}: {reason}") from None
 
 

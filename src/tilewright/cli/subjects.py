@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import tilewright as tw
 from tilewright.cli.answers import shape_text
@@ -38,6 +39,22 @@ def problem_plans(options: Namespace) -> list[tw.Plan]:
     if options.shape:
         raise ArgumentError("--shape goes with a model; a problem has its own, as in x=1x3x8x8")
     return tw.plans(parse_problem(options.subject), options.engine, options.constant)
+
+
+def plan_facts(plan: tw.Plan) -> dict[str, Any]:
+    return {
+        "name": plan.name,
+        "algorithm": plan.algorithm,
+        "estimated_seconds": plan.cost,
+        "scratch_bytes": plan.scratch_bytes,
+        "details": {name: str(detail) for name, detail in plan._proposal.details.items()},
+    }
+
+
+def plan_title(plan: tw.Plan) -> str:
+    """Its name and its first detail, since several plans may share a name."""
+    details = list(plan._proposal.details.values())
+    return f"{plan.name} ({details[0]})" if details else plan.name
 
 
 def subject_model(options: Namespace) -> tuple[Model, dict[str, Shape]]:

@@ -32,7 +32,10 @@ def to_dot(graph: Graph) -> str:
 
 def _facts(graph: Graph, node: Node) -> list[str]:
     constants = [_type(graph, name) for name in node.inputs if name in graph.constants]
-    return [node.name, layer_text(node), *([" ".join(constants)] if constants else [])]
+    text, kind = layer_text(node), getattr(node.layer, "kind", None)
+    if kind and "kind=" not in text:  # a layer does not print its defaults
+        text = f"{kind}: {text}"
+    return [node.name, text, " ".join(constants)]
 
 
 def _arrows(

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.support.networks import imagenet_input, pretrained_onnx
 from tests.support.tosa import run_tosa
 from tilewright.cpu.engine import CpuEngine
 from tilewright.graph import Graph, Model, layers
@@ -239,3 +240,9 @@ def test_names_stay_text_and_any_tensor_can_be_an_output(rng):
         graph.output(tensor, f"{name}{number}")
 
     assert_same_in_tosa(Model(graph), {name: rng.standard_normal(3, "float32")}, 0)
+
+
+def test_a_pretrained_resnet(tmp_path):
+    model = tw.load_model(pretrained_onnx("resnet18", tmp_path))
+
+    assert_same_in_tosa(model, {"image": imagenet_input("coffee")}, 1e-3)

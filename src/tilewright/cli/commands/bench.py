@@ -15,7 +15,7 @@ import statistics
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,12 +26,21 @@ from tilewright.cli.answers import Answer, time_text
 from tilewright.cli.options import numbers
 from tilewright.cli.problems import is_problem
 from tilewright.cli.progress import Progress
-from tilewright.cli.subjects import add_subject, problem_plans, shapes_text, subject_model
+from tilewright.cli.subjects import (
+    add_subject,
+    plan_facts,
+    plan_title,
+    problem_plans,
+    shapes_text,
+    subject_model,
+)
 from tilewright.errors import ArgumentError
 from tilewright.graph.limits import require_memory
 from tilewright.graph.report import table
 from tilewright.operations.intake import Array
 from tilewright.runtime.arrays import allocator
+
+_Timing = dict[str, float]
 
 _FEWEST_RUNS = 3
 _LONGEST_SECONDS = 600
@@ -57,7 +66,7 @@ def _problem(options: Namespace, progress: Progress) -> Answer:
         raise ArgumentError("--layers goes with a model")
     best, *others = problem_plans(options)
     plans = [best, *(plan for plan in others if options.all and plan.algorithm != "reference")]
-    timings = {}
+    timings = []
     for number, plan in enumerate(plans):
         progress.show(f"compiling {plan.name}", number / len(plans))
         require_memory(
@@ -70,10 +79,11 @@ def _problem(options: Namespace, progress: Progress) -> Answer:
             primitive.prepare(n, a) if n in options.constant else a for n, a in arrays.items()
         ]
         call = partial(primitive, *inputs, out=out)
-        timings[plan.name] = _timed(call, start, options.seconds, progress, number, len(plans))
-    name = best.operation.name
-    listed = [{"name": name, **timing} for name, timing in timings.items()]
-    return Answer(_text(name, options, timings), {"operation": name, "plans": listed})
+        timings.append(_timed(call, start, options.seconds, progress, number, len(plans)))
+    name, pairs = best.operation.name, list(zip(plans, timings, strict=True))
+    text = _text(name, options, [(plan_title(plan), timing) for plan, timing in pairs])
+    listed = [plan_facts(plan) | timing for plan, timing in pairs]
+    return Answer(text, {"operation": name, "plans": listed})
 
 
 def _model(options: Namespace, progress: Progress) -> Answer:
@@ -85,7 +95,7 @@ def _model(options: Namespace, progress: Progress) -> Answer:
     inputs = {n: _random(n, tw.TensorSpec(s, model.inputs[n].dtype)) for n, s in shapes.items()}
     steps = 1 + options.layers
     timing = _timed(partial(model.run, inputs), start, options.seconds, progress, 0, steps)
-    text = _text(shapes_text(shapes), options, {"model": timing})
+    text = _text(shapes_text(shapes), options, [("model", timing)])
     if not options.layers:
         return Answer(text, {"inputs": shapes, **timing})
     progress.show("timing each layer", 1 / steps)
@@ -96,7 +106,7 @@ def _model(options: Namespace, progress: Progress) -> Answer:
 
 def _timed(
     call: Callable[[], Any], start: float, seconds: float, progress: Progress, step: int, steps: int
-) -> dict[str, float]:
+) -> _Timing:
     """Getting ready began at `start`, and ends with one call that is not counted."""
     call()
     ready, spans = time.perf_counter(), array("d")
@@ -112,11 +122,11 @@ def _timed(
     }
 
 
-def _text(subject: str, options: Namespace, timings: Mapping[str, Mapping[str, float]]) -> str:
+def _text(subject: str, options: Namespace, timings: Sequence[tuple[str, _Timing]]) -> str:
     times = ("median", "fastest", "ready")
     rows = [
         (name, *(time_text(timing[f"{key}_seconds"]) for key in times), f"{timing['runs']:,}")
-        for name, timing in timings.items()
+        for name, timing in timings
     ]
     heading = f"{subject} on {options.engine}, threads: {tw.get_threads()}"
     return f"{heading}\n{table([('', *times, 'runs'), *rows])}"

@@ -15,14 +15,19 @@ from __future__ import annotations
 import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from tilewright.cli.answers import Answer, time_text
 from tilewright.cli.problems import is_problem
 from tilewright.cli.progress import Progress
-from tilewright.cli.subjects import add_subject, problem_plans, subject_model
+from tilewright.cli.subjects import (
+    add_subject,
+    plan_facts,
+    plan_title,
+    problem_plans,
+    subject_model,
+)
 from tilewright.graph.report import table
 from tilewright.runtime.plan import Plan
 
@@ -37,7 +42,7 @@ def execute(options: Namespace) -> Answer:
 
 def _problem(plans: Sequence[Plan]) -> Answer:
     best, lines = plans[0], [str(plans[0])]
-    if others := [("", plan.name, _estimate(plan)) for plan in plans[1:]]:
+    if others := [("", plan_title(plan), _estimate(plan)) for plan in plans[1:]]:
         lines += ["other plans:", table(others)]
     facts = {
         "operation": best.operation.name,
@@ -46,7 +51,7 @@ def _problem(plans: Sequence[Plan]) -> Answer:
             name: {"shape": spec.shape, "dtype": spec.dtype.name, "order": spec.order}
             for name, spec in best.specs.items()
         },
-        "plans": list(map(_plan_facts, plans)),
+        "plans": list(map(plan_facts, plans)),
         "declined": [{"name": answer.name, "reason": answer.reason} for answer in best._declined],
     }
     return Answer("\n".join(lines), facts)
@@ -54,16 +59,6 @@ def _problem(plans: Sequence[Plan]) -> Answer:
 
 def _estimate(plan: Plan) -> str:
     return f"about {time_text(plan.cost)}" if math.isfinite(plan.cost) else "the last resort"
-
-
-def _plan_facts(plan: Plan) -> dict[str, Any]:
-    return {
-        "name": plan.name,
-        "algorithm": plan.algorithm,
-        "estimated_seconds": plan.cost,
-        "scratch_bytes": plan.scratch_bytes,
-        "details": {name: str(detail) for name, detail in plan._proposal.details.items()},
-    }
 
 
 def _model(options: Namespace) -> Answer:

@@ -15,6 +15,7 @@ from tilewright.graph.layers.arithmetic import Elementwise
 from tilewright.graph.layers.base import Composite, Fusable, Layer, as_results, bundled
 from tilewright.graph.layers.movement import PadKernel, _NumPyPad
 from tilewright.graph.layers.reduction import Moments, ReduceKernel, _NumPyReduce
+from tilewright.graph.layers.resize import _Resample
 from tilewright.graph.structure import Graph, Node
 from tilewright.graph.tosa import arithmetic, convolution, mlir, movement, pooling, reduction
 from tilewright.graph.tosa.tensors import Tensor, argument, cast, constant, narrowed
@@ -47,6 +48,7 @@ _LOWERINGS: Mapping[type[Layer], Callable[..., Tensor | list[Tensor]]] = {
     _NumPyPad: movement.lower_pad,
     layers.Concat: movement.lower_concat,
     layers.Gather: movement.lower_gather,
+    _Resample: movement.lower_resample,
 }
 
 

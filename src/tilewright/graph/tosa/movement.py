@@ -12,6 +12,7 @@ from tilewright.errors import ShapeError
 from tilewright.graph.layers.base import View, as_axes, as_axis
 from tilewright.graph.layers.indexing import Gather
 from tilewright.graph.layers.movement import Concat, PadKernel
+from tilewright.graph.layers.resize import _Resample
 from tilewright.graph.layers.views import Expand, MatrixTranspose, Transpose
 from tilewright.graph.tosa.tensors import Tensor, cast, constant, inverse, where
 from tilewright.operations.intake import Array
@@ -64,6 +65,16 @@ def lower_gather(layer: Gather, x: Tensor, indices: Tensor) -> Tensor:
     else:
         picked = take(x, axis, known.ravel() % size)
     return picked.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def lower_resample(layer: _Resample, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+    """TOSA's own resize knows only some of the ways to place and weigh the taps."""
+    assert indices.array is not None and weights.array is not None
+    terms = []
+    for places, factors in zip(indices.array, weights.array, strict=True):
+        picked, along = take(x, layer.axis, places), (-1, *[1] * (x.ndim - layer.axis - 1))
+        terms.append(picked if (factors == 1).all() else picked * factors.reshape(along))
+    return sum(terms[1:], terms[0])
 
 
 def broadcast(x: Tensor, shape: Shape) -> Tensor:
