@@ -6,7 +6,7 @@ import pytest
 import tilewright as tw
 from tests.support.checks import any_values, assert_matches_reference
 from tests.support.sweeps import small_tasks
-from tests.support.types import HALVES, QUANTIZED, spec_named
+from tests.support.types import HALVES, QUANTIZED, dtype_named, spec_named
 from tilewright.cpu.engine import CpuEngine
 
 # By rows, by columns, and across short rows: each with a tail.
@@ -125,6 +125,15 @@ def test_batch_norm_mixes_the_types_of_its_arrays(rng):
     steps = [tw.post.add(spec_named("quint8", x.shape))]
     operation = tw.BatchNorm(x, scale=vector, mean=vector, variance=vector, post_ops=steps)
     check(operation, CpuEngine(), rng, error=1e-6, variance=np.int8([1, 5, 20, 60, 127]))
+
+
+@pytest.mark.parametrize("name", HALVES)
+@pytest.mark.parametrize("rows", [50, 200_000])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_the_variance_of_halves_survives_a_large_mean_and_an_outlier(name, rows, order, rng):
+    x = np.asarray(100 + rng.standard_normal((rows, 5)), dtype_named(name), order)
+    x[0, :2], x[rows // 2, 2] = 0, 60_000
+    np.testing.assert_allclose(tw.batch_norm(x).variance, x.astype(float).var(0), rtol=1e-6)
 
 
 def test_squares_that_overflow_float16():

@@ -63,6 +63,12 @@ def test_arm_kernels(kind, neon, rng):
         check_reduce(x, kind, axis, neon)
 
 
+@pytest.mark.parametrize("kind", ["sum", "argmax"])
+def test_rows_of_several_blocks(kind, cpu, rng):
+    x = rng.integers(-40_000, 40_000, (17, 140_001)).astype(np.float32)
+    check_reduce(x, kind, 1, cpu)
+
+
 @pytest.mark.parametrize("view", VIEWS)
 def test_views_are_read_in_place(view, rng):
     x = VIEWS[view](rng.integers(-40, 40, (6, 20, 40)).astype(np.float32))

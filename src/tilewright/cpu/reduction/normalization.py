@@ -21,8 +21,6 @@ from tilewright.language.module import F64, I64, DType
 from tilewright.language.values import Number, Value, fma
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward, Normalization
 
-_SHORT_BLOCK = 48  # terms, whose sum in float32 is within 2e-6 even at worst
-
 
 class Line(NamedTuple):
     """Each channel's y = (x - centre) * slope + offset, and the post-ops after it.
@@ -164,7 +162,7 @@ def batch_norm(operation: BatchNorm, context: Context) -> Answers:
 def batch_norm_backward(operation: BatchNormBackward, context: Context) -> Answers:
     planner = Planner(operation, context, ["dy", "x", "dx"], F64)
     planner.program.in_place = ("dy", "x")
-    planner.sum_blocks_in(operation.compute_type, _SHORT_BLOCK)
+    planner.sum_blocks_in(operation.compute_type)
     line = Line.plan(planner, operation, planner.results("mean"), planner.results("variance"))
     dy, dx = planner.elements("dy"), planner.elements("dx")
     sums = GradientSums(line, dy, planner.results("dscale"), planner.results("dshift"), None)

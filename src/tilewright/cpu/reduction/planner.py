@@ -20,13 +20,14 @@ from tilewright.cpu.reduction.walk import Loops
 from tilewright.cpu.views import View
 from tilewright.language.arguments import Address, Fixed
 from tilewright.language.memory import STREAMED_BYTES
-from tilewright.language.module import I64, DType
+from tilewright.language.module import F32, I64, DType
 from tilewright.language.values import ceil_div
 from tilewright.operations.reduction import Reduction
 from tilewright.operations.specs import Shape, TensorSpec, dense_strides
 from tilewright.runtime.plan import Proposal
 
-_STREAMS = 4  # rows of all arrays together that are read side by side
+_SHORT_BLOCK = 48  # terms, whose sum in float32 is within 2e-6 even at worst
+_LONG_BLOCK = 1024
 _AHEAD_BYTES = 8 << 10  # what memory delivers during its own latency, and some more
 _POSITIONS = "positions"
 
@@ -52,7 +53,6 @@ class Planner:
         operands = operand_strides(operation)
         self._swept = [*swept, *operands]
         self._itemsize = self._specs[swept[0]].dtype.itemsize
-        self._bands = max(2, _STREAMS // len(self._swept))
         self._traffic = sum(self._specs[name].nbytes for name in self._swept)
 
         strides = {name: self._along_x(spec) for name, spec in self._specs.items()} | operands
@@ -96,13 +96,9 @@ class Planner:
         epilogue = plan_epilogue(self.program, self.operation, self.nest.strides)
         return epilogue.with_operands(lambda view: view.fixing(self.nest.along))
 
-    def sum_blocks_in(self, dtype: DType, most_terms: int) -> None:
-        """Have each visit sum in a narrower type than the state's, if it has so few terms."""
-        row = self.nest.reduced[-1]
-        if (
-            ceil_div(row.step, self.nest.lanes) if self.nest.by_rows else self._bands
-        ) <= most_terms:
-            self._block_type = dtype
+    def sum_blocks_in(self, dtype: DType) -> None:
+        """Have each visit sum its few terms in a type that may be narrower than the state's."""
+        self._block_type = dtype
 
     def propose(self, statistic: Statistic | None, spread: Spread | None = None) -> Proposal:
         nest, program = self.nest, self.program
@@ -165,11 +161,18 @@ class Planner:
             tile=nest.tile,
             replicas=nest.replicas,
             replica_of=self.program.table(np.arange(nest.widest_row + nest.lanes) // nest.tile),
-            bands=self._bands,
+            bands=self._bands(),
+            segment=nest.lanes * (_SHORT_BLOCK if self._block_type == F32 else _LONG_BLOCK),
             ahead=self._ahead(),
             block_type=self._block_type,
             streams=self._streams(),
         )
+
+    def _bands(self) -> int:
+        """More streams compete for the cache, but narrow elements need them to pay for a visit."""
+        streams = 4 if self._itemsize > 2 else 8
+        read = sum(name in self.operation.inputs for name in self._swept)
+        return max(2, streams // max(read, 1))
 
     def _streams(self) -> bool:
         """Whether to write past the caches: long aligned runs, and more than the caches hold."""

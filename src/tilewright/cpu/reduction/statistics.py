@@ -29,7 +29,7 @@ from tilewright.operations.reduction import (
     ReduceBackward,
 )
 
-_FEW = 512  # elements, among which no outlier can do a pivot much harm
+_FEW = 512  # elements, among which no outlier can do much harm as the pivot of float64 sums
 
 
 def add_fields(a: Values, b: Values) -> Values:
@@ -144,6 +144,7 @@ class MeanAndVariance(NamedTuple):
     """
 
     x: View
+    dtype: DType  # of the distances, and of their sums within a block
     samples: tuple[View, ...]
     results: tuple[tuple[View, View], ...]  # each pair gets the mean and the variance
     elements: Number
@@ -151,25 +152,29 @@ class MeanAndVariance(NamedTuple):
 
     @classmethod
     def plan(cls, planner: Planner, ddof: int, *results: tuple[View, View]) -> MeanAndVariance:
-        count = planner.operation.count
-        places = [count // 2] if count <= _FEW else [count * n // 7 for n in (1, 4, 6)]
+        count, x = planner.operation.count, planner.operation.inputs["x"]
+        is_plain_byte = x.dtype.itemsize == 1 and x.quantization is None  # its blocks are exact
+        dtype = F32 if is_plain_byte or is_half(x.dtype) else F64
+        planner.sum_blocks_in(dtype)
+        is_safe = count <= _FEW and dtype == F64
+        places = [count // 2] if is_safe else [count * n // 7 for n in (1, 4, 6)]
         samples = tuple(planner.sample("x", place) for place in places)
         divisor = float(max(count - ddof, 0))
-        return cls(planner.elements("x"), samples, results, float(count), divisor)
+        return cls(planner.elements("x"), dtype, samples, results, float(count), divisor)
 
     @property
     def empty(self) -> Sequence[tuple[float, DType]]:
         return [(0, F64), (0, F64)]
 
     def parameters(self, results: Spot) -> Values:
-        pivot, *others = (results.read(sample, F64) for sample in self.samples)
+        pivot, *others = (results.read(sample, self.dtype) for sample in self.samples)
         if others:
             a, b = others
             pivot = minimum(maximum(pivot, minimum(a, b)), maximum(a, b))
         return [select(abs(pivot) < math.inf, pivot, 0)]
 
     def add(self, state: Values, elements: Spot, parameters: Values) -> Values:
-        distance = elements.read(self.x, F64) - parameters[0]
+        distance = elements.read(self.x, self.dtype) - parameters[0]
         return [state[0] + distance, fma(distance, distance, state[1])]
 
     def merge(self, a: Values, b: Values) -> Values:
@@ -180,7 +185,7 @@ class MeanAndVariance(NamedTuple):
         offset = total / self.elements
         variance = maximum(squares - total * offset, 0) / self.divisor
         for mean_view, variance_view in self.results:
-            results.write(mean_view, parameters[0] + offset)
+            results.write(mean_view, parameters[0].cast(F64) + offset)
             results.write(variance_view, variance)
 
 

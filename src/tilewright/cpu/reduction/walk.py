@@ -29,13 +29,14 @@ class Loops(NamedTuple):
     replicas: Int
     replica_of: Pointer  # for each column of a wide row, which of its narrow rows that is in
     bands: Int  # how many wide rows are read before moving to their next columns
+    segment: Int  # how much of a long row is one visit
     ahead: tuple[Int, ...]  # from an element to the one that is asked for in advance
     block_type: DType | None  # of the sums within one visit, if it is narrower than their own
     streams: bool  # whether elements are written past the caches
 
 
 class Visit(NamedTuple):
-    """Vectors whose lanes all belong to the same results: one row, or a few rows' columns."""
+    """Vectors whose lanes all belong to the same results: part of a row, or a few rows' columns."""
 
     cell: Value  # the first of those results, counted within the tile
     is_first: Value  # whether the task has not met them before
@@ -102,8 +103,11 @@ class Tile:
             row = corner.moved(self.loops.column, cell)
             if self.loops.has_short_rows:
                 yield Visit(cell, is_first, [replace(row, count=self._height)])
-            else:
-                yield Visit(cell, is_first, (spot for _, spot in _cover(row, self._height)))
+                return
+            with self.k.loop(0, self._height, self.loops.segment) as start:
+                length = minimum(self._height - start, self.loops.segment)
+                spots = (spot for _, spot in _cover(row.moved(self._row_axis, start), length))
+                yield Visit(cell, is_first & (start < 1), spots)
 
     def _crossed(self, corner: Spot, is_first: Value, length: int) -> Iterator[Visit]:
         for cell, spot in _cover(corner.skewed(self.k.integer(0)), self.width):
