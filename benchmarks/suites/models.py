@@ -87,19 +87,21 @@ def _readiness(case: Network, settings: Settings) -> dict[str, float]:
         environment = {"TILEWRIGHT_CACHE": cache, "PYTHONDONTWRITEBYTECODE": ""}
         for state in ("cold", "from the disk cache"):
             with closing(Worker(settings, environment)) as worker:
-                seconds, peak_bytes = worker.call(partial(_first_result, case))
-            figures[f"{case.group}: load and first run, {state}, s"] = seconds
-            figures[f"{case.group}: peak memory of the process, {state}, in file sizes"] = (
-                peak_bytes / case.path.stat().st_size
-            )
+                seconds, before, peak = worker.call(partial(_first_result, case))
+            label, added = f"{case.group}, {state}", (peak - before) / case.path.stat().st_size
+            figures |= {
+                f"{label}: load and first run, s": seconds,
+                f"{label}: memory that this adds, in file sizes": added,
+                f"{label}: peak memory of the process, MiB": peak / 2**20,
+            }
     return figures
 
 
-def _first_result(case: Network) -> tuple[float, int]:
-    """The time includes importing onnx and llvmlite, and the memory includes Python itself."""
-    image, start = case.image, time.perf_counter()
+def _first_result(case: Network) -> tuple[float, int, int]:
+    """The time, and the peak memory before and after. They include loading LLVM and Protobuf."""
+    image, before, start = case.image, _peak_bytes(), time.perf_counter()
     tw.load_model(case.path).run(image)
-    return time.perf_counter() - start, _peak_bytes()
+    return time.perf_counter() - start, before, _peak_bytes()
 
 
 def _peak_bytes() -> int:

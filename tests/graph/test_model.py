@@ -1,4 +1,5 @@
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -83,6 +84,47 @@ def test_threads_get_the_same_bits_as_one_caller(model, rng):
 
     for image, result in zip(images, together, strict=True):
         np.testing.assert_array_equal(result["logits"], model.run(image)["logits"])
+
+
+def test_an_infinity_spreads_no_further_than_the_window(rng):
+    graph, w = Graph(), rng.uniform(0.5, 1, (64, 64, 3, 3)).astype("f4")
+    x = graph.add(layers.Conv(padding=1), graph.input("x", (1, 64, 24, 24)), w)
+    graph.output(x, "y")
+    model, image = Model(graph), np.ones((1, 24, 24, 64), "f4").transpose(0, 3, 1, 2)
+    image[0, 0, 5, 5] = np.inf
+
+    y = model.run(image)["y"]
+
+    assert "winograd" in str(model), "its fallback is what this tests"
+    assert np.isposinf(y[..., 4:7, 4:7]).all()
+    assert np.count_nonzero(~np.isfinite(y)) == 64 * 9
+
+
+def test_the_number_of_threads_changes_no_bits(model, rng):
+    image, threads = rng.standard_normal((2, 3, 48, 48), "f4"), tw.get_threads()
+    expected = model.run(image)["logits"]
+    try:
+        for count in (1, 5):
+            tw.set_threads(count)
+            np.testing.assert_array_equal(model.run(image)["logits"], expected)
+    finally:
+        tw.set_threads(threads)
+
+
+def test_an_input_is_neither_written_nor_kept_nor_returned():
+    graph = Graph()
+    x = graph.input("x", (2, 5000))
+    graph.output(graph.add(layers.Activation("abs"), graph.add(layers.Transpose(), x)), "y")
+    graph.output(x, "same")
+    model, array = Model(graph), np.full((2, 5000), -1, "f4")
+
+    outputs, reference = model.run(array), weakref.ref(array)
+
+    assert (array == -1).all() and (outputs["y"] == 1).all() and (outputs["same"] == -1).all()
+    assert outputs["y"].flags.c_contiguous
+    assert not np.shares_memory(outputs["same"], array)
+    del array
+    assert reference() is None
 
 
 def test_a_graph_keeps_its_own_copy_of_an_array():

@@ -165,6 +165,20 @@ class Program(Routine):
         elif self._for_plain(*arrays):
             self._loaded_fallback.run(*arrays)
 
+    def bind(self, scratch: Array, *arrays: Any) -> Callable[[], object]:
+        position, given = self._packed_position, list(arrays)
+        if self.prepares and type(arrays[position]) is Prepared:
+            given[position] = arrays[position]._form(self._packing_key, self._pack)
+            arguments = (self._packed_words.tobytes(), scratch, *given)
+        else:
+            arguments = (self._plain_words.tobytes(), scratch, *given)
+
+        def launch() -> None:
+            if pool.launch(*arguments):  # the alarm, which is too rare to need a quick way
+                self.run(*arrays)
+
+        return launch
+
     def encode(self, addresses: Sequence[int]) -> Array:
         """The words of a plain call, given where the code of each step is, packing steps first."""
         steps = list(zip((*self.packing_steps, *self.steps), addresses, strict=True))
@@ -178,10 +192,18 @@ class Program(Routine):
 
     @lazy
     def _for_plain(self) -> Callable[..., bool]:
-        return _launcher(self.encode([code["kernel"] for code in self._code]))
+        return _launcher(self._plain_words)
 
     @lazy
     def _for_packed(self) -> Callable[..., bool]:
+        return _launcher(self._packed_words)
+
+    @lazy
+    def _plain_words(self) -> Array:
+        return self.encode([code["kernel"] for code in self._code])
+
+    @lazy
+    def _packed_words(self) -> Array:
         return self._part(self.steps, self._code[len(self.packing_steps) :], self._packed_position)
 
     @lazy
@@ -200,17 +222,17 @@ class Program(Routine):
 
     def _pack(self, array: Array) -> Array:
         packed, position = aligned_bytes(self._packed_bytes), self._packed_position
-        launch = self._part(self.packing_steps, self._code, position + 1)
+        launch = _launcher(self._part(self.packing_steps, self._code, position + 1))
         launch(*[array] * (position + 1), packed)
         return packed
 
     def _part(
         self, steps: Sequence[Step], code: Sequence[compiler.Code], packed_position: int
-    ) -> Callable[..., bool]:
+    ) -> Array:
         """Some of the steps, with the packed buffer passed among the arrays."""
         located = [(step, loaded["kernel"]) for step, loaded in zip(steps, code, strict=False)]
         packed = (_FIRST_ARRAY + packed_position, 0)
-        return _launcher(self._encode(located, packed, self._shared_bytes))
+        return self._encode(located, packed, self._shared_bytes)
 
     def _encode(
         self, steps: Sequence[tuple[Step, int]], packed: tuple[int, int], shared_bytes: int

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -22,6 +22,8 @@ from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.arrays import aligned_bytes, allocator, copy_as, lies_as, view_as
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.routine import Prepared
+
+_Call: TypeAlias = Callable[[], object]
 
 _MOST_SPARE_WORKSPACES = 8
 
@@ -43,7 +45,8 @@ class Workspace(NamedTuple):
     """The memory of one run, with every call's arguments worked out ahead."""
 
     arrays: dict[str, Array]
-    calls: list[Callable[[], object] | None]  # for each planned node
+    scratch: Array  # for each kernel in turn
+    calls: list[_Call | None]  # for each planned node
 
 
 class Executable:
@@ -88,7 +91,7 @@ class Executable:
                 else:
                     _copy_in(name, array, arrays[name])
             for position in self._input_readers:
-                calls[position] = self._wire(self._planned[position], arrays)
+                calls[position] = self._wire(self._planned[position], arrays, workspace.scratch)
             if watch:
                 watch(None)
             for node, call in zip(self._planned, calls, strict=True):
@@ -139,9 +142,12 @@ class Executable:
         block, specs = aligned_bytes(self.memory.size), self.graph.specs
         placed = self.memory.offsets.items()
         arrays = self.graph.constants | {t: view_as(specs[t], block[at:]) for t, at in placed}
-        return Workspace(arrays, [self._wire(node, arrays) for node in self._planned])
+        routines = filter(None, (bound.routine for bound in self._bound.values()))
+        scratch = aligned_bytes(max((routine.scratch_bytes for routine in routines), default=0))
+        calls = [self._wire(node, arrays, scratch) for node in self._planned]
+        return Workspace(arrays, scratch, calls)
 
-    def _wire(self, node: Node, arrays: dict[str, Array]) -> Callable[[], object] | None:
+    def _wire(self, node: Node, arrays: dict[str, Array], scratch: Array) -> _Call | None:
         """The node's call on these arrays, if it has work to do. A view adds to them."""
         if isinstance(node.layer, View):
             arrays.update(zip(node.outputs, node.layer.view(arrays[node.inputs[0]]), strict=True))
@@ -149,6 +155,8 @@ class Executable:
             return None
         constants, tensors = self._constants[result], (*node.inputs, *node.outputs)
         arguments = (constants.get(i, arrays[name]) for i, name in enumerate(tensors))
+        if routine := self._bound[result].routine:
+            return routine.bind(scratch, *arguments)
         return partial(self._bound[result].run, *arguments)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, Self
 
 from tilewright.operations.intake import Array
@@ -59,3 +60,10 @@ class Routine(ABC):
     @abstractmethod
     def run(self, *arrays: Any) -> object:
         """Take the inputs, then the outputs. Each lies as its spec says; no output overlaps any."""
+
+    def bind(self, scratch: Array, *arrays: Any) -> Callable[[], object]:
+        """`run` on these arrays, with all its look-ups done, for one thread to call many times.
+
+        `scratch` is aligned and holds `scratch_bytes`. It is free for other uses between calls.
+        """
+        return partial(self.run, *arrays)

@@ -18,6 +18,7 @@ from tilewright.operations.post_ops import WITH_OPERAND, PostOp
 from tilewright.operations.specs import Shape, TensorSpec, spec_of
 from tilewright.runtime.arrays import allocator, copy_as, lies_as
 from tilewright.runtime.engine import Engine
+from tilewright.runtime.routine import Routine
 
 Specs: TypeAlias = Sequence[TensorSpec]
 # A post-op's kind and numbers. Its array, if it takes one, is an input of the layer.
@@ -36,6 +37,12 @@ class Bound(NamedTuple):
     inputs: Specs  # how the constant inputs must lie
     prepared: Collection[int] = ()  # the inputs to pass as a `Prepared`
     in_place: Collection[int] = ()  # the inputs whose memory the first result may have
+
+    @property
+    def routine(self) -> Routine | None:
+        """The routine that `run` belongs to, if nothing stands between them."""
+        owner = getattr(self.run, "__self__", None)
+        return owner if isinstance(owner, Routine) else None
 
 
 @dataclass(frozen=True)
