@@ -1,10 +1,14 @@
 """Random pooling problems, and the check of every kernel that serves one."""
 
+import math
+
 import numpy as np
 
 import tilewright as tw
-from tests.support.checks import kernel_plans, run_guarded
+from tests.support.checks import any_values, comparable, kernel_plans, run_guarded, small_integers
+from tests.support.types import QUANTIZED, spec_named
 from tilewright import reference
+from tilewright.operations.elements import is_float
 
 KINDS = ("max", "average", "l2")
 
@@ -39,48 +43,62 @@ def random_keywords(rng, sizes):
     }
 
 
-def random_spec(rng, shape, dtype, order):
+def random_spec(rng, shape, type_name, order):
     """Mostly dense, and sometimes a view with gaps, reversed axes or an order of its own."""
     if rng.random() < 0.8:
-        return tw.TensorSpec(shape, dtype, order)
+        return spec_named(type_name, shape, order=order)
     order = pick(rng, order, order, "F", "C", "channels_last")
     steps = [pick(rng, 1, 1, 2, -1) for _ in shape]
-    whole = tw.TensorSpec([2 * size + 1 for size in shape], dtype, order)
-    return tw.TensorSpec(shape, dtype, strides=np.multiply(whole.strides, steps).tolist())
+    whole = tw.TensorSpec([2 * size + 1 for size in shape], order=order)
+    return spec_named(type_name, shape, strides=np.multiply(whole.strides, steps).tolist())
 
 
-def random_operation(rng):
+def random_operation(rng, type_name=None):
+    """Of float32 or float64, or of a type from `tests.support.types`."""
     while True:
         rank = pick(rng, 1, 2, 2, 2, 3)
         sizes = [*rng.integers(1, 10, rank - 1).tolist(), pick(rng, 1, 5, 7, 14, 16, 33, 150)]
-        shape = (pick(rng, 1, 2), pick(rng, 1, 2, 3, 5, 16, 21, 70), *sizes)
-        dtype, order = pick(rng, "float32", "float32", "float64"), pick(rng, "C", "channels_last")
-        x, kind = random_spec(rng, shape, dtype, order), pick(rng, *KINDS)
-        keywords = random_keywords(rng, sizes)
+        shape = (pick(rng, 1, 2), pick(rng, 1, 2, 3, 5, 16, 21, 70, 300), *sizes)
+        name = type_name or pick(rng, "float32", "float32", "float64")
+        order, kind = pick(rng, "C", "channels_last"), pick(rng, *KINDS)
+        x, keywords = random_spec(rng, shape, name, order), random_keywords(rng, sizes)
         try:
             y_shape = tw.Pool(x, kind, **keywords).outputs["y"].shape
         except tw.ShapeError:  # the window does not fit
             continue
-        if 0 in y_shape:
+        if 0 in y_shape or math.prod(shape) > 100_000:
             continue
-        y, with_indices = random_spec(rng, y_shape, dtype, order), pick(rng, False, kind == "max")
+        with_indices = pick(rng, False, kind == "max")
         indices = random_spec(rng, y_shape, "int64", order) if with_indices else None
-        if rng.random() < 0.5:
-            dx = random_spec(rng, shape, dtype, order)
-            return tw.PoolBackward(y, x, kind, indices=indices, out=dx, **keywords)
-        operand = tw.TensorSpec(y_shape[pick(rng, 0, -1) :], dtype)
-        post_ops = pick(rng, (), (), (tw.post.add(operand), "relu"))
-        out = (y, indices) if with_indices else y
-        return tw.Pool(x, kind, return_indices=with_indices, post_ops=post_ops, out=out, **keywords)
+        if rng.random() < 0.4:
+            dy = random_spec(rng, y_shape, name, order)
+            operation = tw.PoolBackward(dy, x, kind, indices=indices, **keywords)
+        else:
+            operand = spec_named(name, y_shape[pick(rng, 0, -1) :])
+            keywords["post_ops"] = pick(rng, (), (), (), (tw.post.add(operand), "relu"))
+            if name in QUANTIZED:
+                scale, zero_point = pick(rng, QUANTIZED[name], (0.017, 0))
+                keywords["quantize"] = pick(rng, None, (scale, zero_point, name[1:]))
+            operation = tw.Pool(x, kind, return_indices=with_indices, **keywords)
+        return _with_random_results(rng, operation, order)
+
+
+def _with_random_results(rng, operation, order):
+    return operation._with_specs(
+        {
+            name: spec._changed(strides=random_spec(rng, spec.shape, "float32", order).strides)
+            for name, spec in operation.outputs.items()
+        }
+    )
 
 
 def random_inputs(rng, operation, specials=()):
-    """Small integers, so that there are ties and zero windows, and now and then a special value."""
+    """Floats are small integers, which give ties and zero windows, or now and then special."""
     arrays = {
-        name: rng.integers(-3, 4, spec.shape).astype(spec.dtype)
+        name: (small_integers if is_float(spec.dtype) else any_values)(rng, spec)
         for name, spec in operation.inputs.items()
     }
-    for special in specials if "x" in arrays else ():
+    for special in specials if "x" in arrays and is_float(arrays["x"].dtype) else ():
         arrays["x"][rng.random(arrays["x"].shape) < 0.05] = special
     if "indices" in arrays:
         keywords = {
@@ -88,24 +106,41 @@ def random_inputs(rng, operation, specials=()):
             for name, value in operation._arguments.items()
             if name not in ("dy", "x", "indices", "out")
         }
-        x = arrays.get("x", rng.standard_normal(operation.geometry.x_shape))
+        x = rng.standard_normal(operation.geometry.x_shape)
         forward = tw.Pool(x, return_indices=True, **keywords)
         arrays["indices"] = reference.evaluate(forward, x)[1]
     return list(arrays.values())
 
 
 def assert_kernels_match(operation, engine, arrays, plans=slice(None)):
-    """Maxima exactly, and the rest to a few roundings. `plans` picks among the cheapest first."""
+    """`plans` picks among them, cheapest first."""
     expected = reference.evaluate(operation, *arrays)
     for plan in kernel_plans(operation, engine)[plans]:
-        for actual, wanted in zip(run_guarded(plan, *arrays), expected, strict=True):
+        assert "float copies" not in plan.name
+        results = zip(operation.outputs.values(), run_guarded(plan, *arrays), expected, strict=True)
+        for spec, actual, wanted in results:
+            slack, actual = _slack(operation, wanted), comparable(actual)
+            low, high = (
+                comparable(reference.encode(bound, spec, operation.rounding))
+                for bound in ((wanted - slack, wanted + slack) if slack else (wanted, wanted))
+            )
             context = f"{plan}\n{operation}"
-            if operation.geometry.kind == "max":
-                np.testing.assert_array_equal(actual, wanted.astype(actual.dtype), err_msg=context)
-            else:
-                scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=3)
-                error = (1e-6 if actual.dtype == np.float32 else 1e-13) * scale
-                np.testing.assert_allclose(actual, wanted, rtol=0, atol=error, err_msg=context)
+            np.testing.assert_array_equal(actual, actual.clip(low, high), err_msg=context)
+            np.testing.assert_array_equal(actual != actual, low != low, err_msg=context)
+
+
+def _slack(operation, wanted):
+    """How far a result may be off before it is rounded to its type: a few roundings, or nothing."""
+    first = next(iter(operation.inputs.values()))
+    is_forward = isinstance(operation, tw.Pool)
+    if operation.geometry.kind == "max":
+        is_exact = is_float(first.dtype) or (is_forward and not first.quantization)
+    else:
+        is_exact = operation.rounding == "armnn" and not operation.post_ops
+    if is_exact or wanted.dtype.kind != "f":
+        return 0
+    size = np.abs(wanted[np.isfinite(wanted)]).max(initial=3)
+    return (1e-6 if operation.compute_type == np.float32 else 1e-13) * size
 
 
 def by_definition(operation, *arrays):
@@ -116,9 +151,10 @@ def by_definition(operation, *arrays):
 def sampled_results(number, operation, *arrays, period=40):
     """For long runs of problems: the kernels compute one in each period, the reference the rest."""
     if number % period:
-        return reference.evaluate(operation, *arrays)
-    results = tw.plan(operation).compile()(*arrays)
-    return list(results) if isinstance(results, tuple) else [results]
+        return reference.evaluate_stored(operation, *arrays)
+    results = [np.empty(spec.shape, spec.dtype) for spec in operation.outputs.values()]
+    tw.plan(operation).compile()(*arrays, out=tuple(results))
+    return results
 
 
 def sampled_result(number, operation, *arrays, **options):

@@ -41,7 +41,7 @@ CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
     ElementwiseBackward: [elementwise.propose],
     Pad: [pad.propose],
     PadBackward: [pad.propose],
-    Pool: [floats_only(pooling.propose)],
-    PoolBackward: [floats_only(pooling.propose)],
+    Pool: [pooling.propose],
+    PoolBackward: [pooling.propose],
     Resample: [floats_only(resample.propose)],
 }

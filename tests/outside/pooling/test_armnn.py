@@ -3,11 +3,13 @@
 import json
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilewright as tw
 from tests.support.armnn import call_with_real_armnn
 from tests.support.armnn_pooling import run_pooling
+from tests.support.checks import any_values
 from tests.support.outside import require_data
 from tests.support.pooling import KINDS, pick, sampled_result
 
@@ -91,3 +93,32 @@ def test_random_descriptors_in_float32(rng):
     ):
         y = sampled_result(number, operation, x)
         assert_allclose(y, expected, rtol=1e-6, atol=5e-7, err_msg=str(operation))
+
+
+def random_quantization(rng, dtype):
+    """Scales with few bits make exact ties, and the others near ones. 16 bits are symmetric."""
+    scale = pick(rng, 0.25, 0.1, float(np.float32(rng.uniform(0.01, 0.3))))
+    limits = np.iinfo(dtype)
+    return scale, 0 if dtype == np.int16 else int(rng.integers(limits.min, limits.max + 1))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16])
+def test_random_quantised_descriptors_bit_for_bit(dtype, rng):
+    operations, calls = [], []
+    for _ in range(PROBLEMS):
+        shape, keywords = random_keywords(rng)
+        q, given = any_values(rng, tw.TensorSpec(shape, dtype)), random_quantization(rng, dtype)
+        wanted = pick(rng, given, random_quantization(rng, dtype))
+        operation = tw.Pool(tw.Quantized(q, *given), quantize=(*wanted, dtype), **keywords)
+        operations.append(operation)
+        calls.append(
+            (q, descriptor_fields(**keywords), operation.outputs["y"].shape, given, wanted)
+        )
+
+    results = call_with_real_armnn(run_pooling, calls)
+
+    for number, (operation, call, expected) in enumerate(
+        zip(operations, calls, results, strict=True)
+    ):
+        y = sampled_result(number, operation, call[0], period=15)
+        assert_array_equal(y, expected, strict=True, err_msg=str(operation))

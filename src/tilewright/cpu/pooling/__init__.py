@@ -2,7 +2,7 @@
 
 Both directions are gathers: each element of the result is written once, from the sources that
 `axes` names, as `reducers` and `writers` say. `chains` strings such stages together, and `pixels`,
-`rows` and `runs` are three ways to lay vectors over one.
+`sweeps`, `rows` and `runs` are the ways to lay vectors over one.
 """
 
 from __future__ import annotations
@@ -61,13 +61,13 @@ def propose(operation: Pooling, context: Context) -> Answers:
             cycles, walks = zip(*(min(o, key=lambda pair: pair[0]) for o in options), strict=True)
             cost = sum(cycles) * _CYCLE_SECONDS + moved * _BYTE_SECONDS
             build = partial(_build, problem, context, stages, walks, splits=stages is split)
-            yield Proposal(name, cost, build, {"stages": ", ".join(map(repr, walks))})
+            yield Proposal(name, cost, build, {"stages": ", ".join(map(str, walks))})
 
 
 def _obstacle(operation: Pooling) -> str | None:
     geometry, dtype = operation.geometry, next(iter(operation.inputs.values())).dtype
-    if dtype.kind in "iu" and dtype.itemsize == 8:
-        return f"no floating-point type holds every {dtype}"
+    if dtype.kind in "iu" and dtype.itemsize == 8 and len(operation.outputs) > 1:
+        return f"places are sought among floats, and none holds every {dtype}"
     taps = math.prod(axis.taps for axis in geometry.axes)
     plane = math.prod(axis.size for axis in geometry.axes)
     if geometry.padding_mode == "edge" and taps > plane + _MOST_REPEATED_TAPS:
@@ -80,17 +80,18 @@ def _build(
 ) -> Program:
     program = Program(problem.operation, context.machine.target)
 
-    cuts = cut_result(problem, draft, walks, context.machine.caches)
-    extents = box_extents(draft, [known(cut.length) for cut in cuts])
+    cuts = cut_result(problem, draft, walks, context.machine)
+    extents = box_extents(draft, walks, [known(cut.length) for cut in cuts])
 
     def scratch(stage: int, dtype: DType) -> Local:
-        shape = extents[stage + 1]
+        shape, margin = extents[stage + 1], program.target.lanes(dtype)
         strides = fix_small(dense_strides(shape, problem.order), problem.order[-1])
-        return Local(View(program.local(dtype, math.prod(shape)), strides))
+        return Local(View(program.local(dtype, math.prod(shape) + 2 * margin) + margin, strides))
 
     stages = Chains(problem, program, scratch).chain(splits)
     tasks = math.prod(known(cut.pieces) for cut in cuts)
-    program.step(pool_box, tasks, cuts, tuple(walks), stages, prefetch_lead(problem, walks))
+    nest = tuple(cuts[axis] for axis in reversed(problem.order))
+    program.step(pool_box, tasks, nest, tuple(walks), stages, prefetch_lead(problem, walks))
     return program
 
 

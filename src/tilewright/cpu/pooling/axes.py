@@ -59,6 +59,16 @@ class Taps(NamedTuple):
         """How many sources the next target has that this one lacks, if that is compiled in."""
         return self.stride if isinstance(self.stride, int) and not self.is_adaptive else None
 
+    @property
+    def pace(self) -> tuple[Int, Int]:
+        """The pattern of evenly spaced windows repeats after this many sources and targets."""
+        return self.stride, 1
+
+    def listed(self, window: int) -> list[int | None]:
+        """For planners: the position of each tap, or None if that is outside the data."""
+        taps = range(*map(known, (*self.bounds(window), self.dilation)))
+        return [position if 0 <= position < known(self.stop) else None for position in taps]
+
     def bounds(self, window: Int) -> tuple[Int, Int]:
         """Where a window starts and stops, be that outside the data."""
         if self.is_adaptive:
@@ -126,6 +136,25 @@ class Covers(NamedTuple):
     @property
     def advance(self) -> int:
         return 1
+
+    @property
+    def pace(self) -> tuple[Int, Int]:
+        return 1, self.windows.stride
+
+    def listed(self, position: int) -> list[int | None]:
+        """For planners: the windows that read a position, or None where one does not exist."""
+        windows = self.windows
+        if position >= known(windows.stop):
+            return []
+        taps = range(0, known(windows.span), known(windows.dilation))
+        starts = [
+            divmod(position + known(windows.before) - tap, known(windows.stride)) for tap in taps
+        ]
+        numbers = [number for number, rest in reversed(starts) if rest == 0]
+        return [number if 0 <= number < known(windows.outputs) else None for number in numbers]
+
+    def first(self, position: Int) -> Int:
+        return self.bounds(position)[0]
 
     def bounds(self, position: Int) -> tuple[Int, Int]:
         """The first window that stops after a position, and the first that starts after it."""

@@ -6,10 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-import numpy as np
-
 from tilewright.cpu.epilogue import plan_epilogue
 from tilewright.cpu.pooling.axes import Covers, Taps, leaves_data, may_miss_data
+from tilewright.cpu.pooling.integers import in_own_terms
 from tilewright.cpu.pooling.problem import PLACES, Problem
 from tilewright.cpu.pooling.reducers import ArgMax, Max, Places, Reducer, Sum, Winnings
 from tilewright.cpu.pooling.sites import SPACE, Data, Local
@@ -18,7 +17,8 @@ from tilewright.cpu.pooling.writers import Count, Divisor, Gradient, NormShare, 
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View
 from tilewright.language.arguments import Fixed
-from tilewright.language.module import BOOL, BYTE, F64, I32, I64, DType
+from tilewright.language.module import F32, F64, I32, I64, DType
+from tilewright.operations.elements import is_float
 from tilewright.operations.pooling.geometry import Axis
 
 # Sums of more terms than this run in float64, so that their error does not grow with the window.
@@ -37,14 +37,14 @@ class Chains:
         self.problem, self.program, self.scratch = problem, program, scratch
         operation = problem.operation
         self.geometry = operation.geometry
-        self.stored_type = next(iter(operation.inputs.values())).dtype
         self.dtype = operation.compute_type
         self.taps = tuple(Taps.of(axis, self.geometry.padding_mode) for axis in problem.space)
 
     def chain(self, splits: bool) -> tuple[Stage, ...]:
         """`splits` takes a sum or a maximum along the last axis in a stage of its own."""
         stages = [self._forward()] if self.problem.is_forward else self._backward()
-        if splits and isinstance(stages[-1].reducer, Sum | Max) and len(self.taps) > 1:
+        can_split = isinstance(stages[-1].reducer, Sum | Max) and not self.problem.is_strict
+        if splits and can_split and len(self.taps) > 1:
             stages[-1:] = self._split(stages[-1], len(stages) - 1)
         return tuple(stages)
 
@@ -53,7 +53,8 @@ class Chains:
         epilogue = plan_epilogue(self.program, problem.operation, self._strides)
         indices = self._view("indices") if problem.finds_winners else None
         result = self._result(self._view("y"), indices)._replace(epilogue=epilogue)
-        return Stage(self.taps, self._reducer(), result)
+        stage = Stage(self.taps, self._reducer(), result)
+        return in_own_terms(stage, problem.operation.inputs["x"], problem.operation.outputs["y"])
 
     def _backward(self) -> list[Stage]:
         kind, dtype, dy = self.geometry.kind, self.dtype, self._view("dy")
@@ -101,15 +102,16 @@ class Chains:
         geometry, x = self.geometry, self._view("x")
         if geometry.kind != "max":
             terms = math.prod(axis.usual_sources for axis in self.taps)
-            return Sum(x, self._sum_type(terms), squares=geometry.kind == "l2")
-        spreads_nan = geometry.nan == "propagate" and self.stored_type.kind == "f"
+            is_strict = self.problem.is_strict
+            dtype = F32 if is_strict else self._sum_type(terms)
+            return Sum(x, dtype, squares=geometry.kind == "l2", is_strict=is_strict)
+        spreads_nan = geometry.nan == "propagate" and is_float(x.base.dtype)
         if self.problem.finds_winners:
-            return ArgMax(x, self.dtype, spreads_nan, self._places, self.taps)
+            return ArgMax(x, self.dtype, spreads_nan, self._places)
         return Max(x, self.dtype, spreads_nan)
 
     def _result(self, y: Data | None, indices: Data | None) -> Result:
         geometry, mode = self.geometry, self.geometry.padding_mode
-        initial, empty = self._storable(geometry.initial), self._storable(geometry.empty)
         padded = [(self._count(i), axis.taps) for i, axis in self._axes_where(leaves_data)]
         missed = [(self._count(i), 1) for i, _ in self._axes_where(may_miss_data)]
         has_zeros = geometry.kind == "max" and mode == "zeros"
@@ -119,9 +121,9 @@ class Chains:
             indices,
             self._divisor(),
             takes_root=geometry.kind == "l2",
-            initial=None if initial == -math.inf else initial,
+            initial=None if geometry.initial == -math.inf else geometry.initial,
             padding=Where(0.0, tuple(padded)) if padded and has_zeros else None,
-            empty=Where(empty, tuple(missed)) if missed and mode == "ignore" else None,
+            empty=Where(geometry.empty, tuple(missed)) if missed and mode == "ignore" else None,
         )
 
     def _divisor(self) -> Divisor | None:
@@ -153,22 +155,13 @@ class Chains:
     def _sum_type(self, terms: float) -> DType:
         return F64 if terms > _LONGEST_NARROW_SUM else self.dtype
 
-    def _storable(self, number: float) -> float:
-        """The nearest number that an integer result can hold."""
-        dtype = self.stored_type
-        if dtype.kind == "f":
-            return number
-        low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return float(round(min(max(number, low), high)))
-
     @property
     def _places(self) -> Places:
         plane = math.prod(axis.size for axis in self.problem.space)
         return Places(self._strides(PLACES)[SPACE:], I32 if plane < 1 << 31 else I64)
 
     def _view(self, name: str) -> View:
-        base = self.program.array(name)
-        return View(base.cast(BYTE) if base.dtype == BOOL else base, self._strides(name))
+        return View(self.program.array(name), self._strides(name))
 
     def _strides(self, name: str) -> tuple[int, ...]:
         return fix_small(self.problem.strides[name], self.problem.order[-1])

@@ -18,12 +18,12 @@ Walk: TypeAlias = Pixels | Rows | Runs
 
 
 class Cut(NamedTuple):
-    """An axis of the result, cut into pieces. The piece advances every `period` tasks."""
+    """An axis of the result, cut into pieces."""
 
+    axis: int
     size: Int
     length: Int
     pieces: Int
-    period: Int
 
 
 def pool_box(
@@ -36,13 +36,13 @@ def pool_box(
 ) -> None:
     """Each stage computes, into the thread's scratch, just the box that the next one reads.
 
-    Prefetches run `lead` channels ahead, or else in the box of the next task.
+    The cuts come fastest first. Prefetches run `lead` channels ahead, or else in the box of the
+    next task.
     """
     k.hoist_invariants()
-    tile = max(walk.channels for walk in walks)
-    boxes = _boxes(task, cuts, tile, chain)
+    boxes = _boxes(task, cuts, walks, chain)
     if lead is None:
-        pairs = zip(boxes, _boxes(task + 1, cuts, tile, chain), strict=True)
+        pairs = zip(boxes, _boxes(task + 1, cuts, walks, chain), strict=True)
         boxes = [box._replace(ahead=tuple(map(sub, to.starts, box.starts))) for box, to in pairs]
     else:
         boxes = [box._replace(ahead=(0, lead)) for box in boxes]
@@ -50,13 +50,21 @@ def pool_box(
         walk.emit(k, stage, targets, sources)
 
 
-def _boxes(task: Value, cuts: Sequence[Cut], tile: int, chain: Sequence[Stage]) -> list[Box]:
-    """What each stage of a task reads, then what the last one writes."""
-    starts = [task // cut.period % cut.pieces * cut.length for cut in cuts]
-    stops = [minimum(start + cut.length, cut.size) for start, cut in zip(starts, cuts, strict=True)]
-    # A last piece of less than a tile of channels redoes some of its neighbour's, to the same bits.
+def _boxes(
+    task: Value, cuts: Sequence[Cut], walks: Sequence[Walk], chain: Sequence[Stage]
+) -> list[Box]:
+    """What each stage of a task reads, then what the last one writes.
+
+    A last piece that is less than a tile redoes some of its neighbour's, to the same bits.
+    """
+    starts, stops = [task] * len(cuts), [task] * len(cuts)
+    for cut in cuts:
+        task, starts[cut.axis] = task // cut.pieces, task % cut.pieces * cut.length
+        stops[cut.axis] = minimum(starts[cut.axis] + cut.length, cut.size)
+    tile = max(walk.channels for walk in walks)
     starts[CHANNEL] = minimum(starts[CHANNEL], stops[CHANNEL] - tile)
     boxes = [Box(tuple(starts), tuple(stops))]
-    for stage in reversed(chain):
-        boxes.insert(0, stage.reach(boxes[0]))
+    for walk, stage in zip(reversed(walks), reversed(chain), strict=True):
+        targets = walk.widened(boxes[0]) if isinstance(walk, Rows) else boxes[0]
+        boxes[:1] = stage.reach(targets), targets
     return boxes

@@ -48,11 +48,12 @@ class Pixels:
     def _tile(
         self, k: Kernel, stage: Stage, index: Sequence[Value], targets: Box, sources: Box
     ) -> None:
-        reducer, tile = stage.reducer, self._sites(k, targets, index)
-        totals = [Accumulator(k, reducer.start(target)) for target in tile]
+        reducer, tile = stage.reducer, self.sites(k, targets, index)
+        start = reducer.start(self.sites(k, sources, stage.first_source(index))[0])
+        totals = [Accumulator(k, start) for _ in tile]
         has_prefetched = self._prefetch(k, stage, index, sources)
         with stage.sources(k, index) as tap:
-            for total, site, target in zip(totals, self._sites(k, sources, tap), tile, strict=True):
+            for total, site, target in zip(totals, self.sites(k, sources, tap), tile, strict=True):
                 source = site._replace(prefetches=not has_prefetched)
                 total.update(reducer.add, reducer.read(source), source, target)
         for total, target in zip(totals, tile, strict=True):
@@ -65,10 +66,10 @@ class Pixels:
             return False
         stops = [axis.bounds(i)[1] for axis, i in zip(stage.axes, index[SPACE:], strict=True)]
         for steps in product(*(range(-advance, 0) for advance in advances)):
-            for site in self._sites(k, sources, [*index[:SPACE], *map(add, stops, steps)]):
+            for site in self.sites(k, sources, [*index[:SPACE], *map(add, stops, steps)]):
                 stage.reducer.read(site)  # LLVM drops the unused loads
         return True
 
-    def _sites(self, k: Kernel, box: Box, index: Sequence[Int]) -> list[Site]:
+    def sites(self, k: Kernel, box: Box, index: Sequence[Int]) -> list[Site]:
         shifts = (shift_along(CHANNEL, v * self.lanes, len(index)) for v in range(self.vectors))
         return [Site(k, box, index, shift, CHANNEL, self.lanes) for shift in shifts]

@@ -46,6 +46,11 @@ class Problem:
         return self.operation.geometry.kind == "max" and "indices" not in self.operation.inputs
 
     @property
+    def is_strict(self) -> bool:
+        """Whether sums must round as Arm NN's do: in float32, and in row-major order."""
+        return self.operation.rounding == "armnn" and self.operation.geometry.kind != "max"
+
+    @property
     def space(self) -> tuple[Axis, ...]:
         return self.axes[SPACE:]
 
@@ -55,11 +60,12 @@ class Problem:
 
     @property
     def itemsize(self) -> int:
-        return next(iter(self.operation.outputs.values())).dtype.itemsize
+        """That of x or dx, which is the array that most of the time goes to."""
+        specs = self.operation.inputs if self.is_forward else self.operation.outputs
+        return next(iter(specs.values())).dtype.itemsize
 
     @property
     def main_strides(self) -> Shape:
-        """Those of x or dx, which is the array that most of the time goes to."""
         return self.strides["x" if self.is_forward else "dx"]
 
     @property
@@ -80,7 +86,7 @@ class Problem:
             return sorted(axes, key=self._pace, reverse=True)
 
         space = [i for i in range(SPACE, len(self.axes)) if not _is_single(self.axes[i])] or [SPACE]
-        if not self.finds_winners:  # ties go by row-major order
+        if not (self.finds_winners or self.is_strict):  # those go by row-major order
             space = slowest_first(space)
         problem = self._with_axes([*slowest_first([IMAGE, CHANNEL]), *space])
         for axis in reversed(range(SPACE, len(problem.axes) - 1)):

@@ -1,7 +1,7 @@
 """What is made of the sources that one target gathers.
 
-A reducer reads an item at each source and adds it to a state. Both are tuples of vectors.
-A separable one has items and states alike, and `merge` combines them in any grouping.
+A reducer reads an item at each source and adds it to a state. Both are tuples of vectors. A state
+starts at the site of the first source, and `merge` combines the states of two sets of sources.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from tilewright.cpu.pooling.axes import Taps
+import numpy as np
+
 from tilewright.cpu.pooling.sites import Data, Site
-from tilewright.cpu.views import dot
 from tilewright.language.module import DType
 from tilewright.language.values import Int, Value, fma, maximum, select
 
@@ -30,15 +30,19 @@ class Sum(NamedTuple):
     source: Data
     dtype: DType
     squares: bool = False
+    is_strict: bool = False  # whether each product and sum must be rounded, in row-major order
 
-    def start(self, target: Site) -> State:
-        return [target.k.constant(0, self.dtype, target.lanes)]
+    def start(self, first: Site) -> State:
+        return [first.k.constant(0, self.dtype, first.lanes)]
 
     def read(self, source: Site) -> State:
         return [source.load(self.source, self.dtype)]
 
     def add(self, state: State, item: State, source: Site, target: Site) -> State:
-        return [fma(item[0], item[0], state[0]) if self.squares else state[0] + item[0]]
+        (total,), (value,) = state, item
+        if not self.squares:
+            return [total + value]
+        return [total + value * value if self.is_strict else fma(value, value, total)]
 
     def merge(self, a: State, b: State) -> State:
         return [a[0] + b[0]]
@@ -49,8 +53,8 @@ class Max(NamedTuple):
     dtype: DType
     spreads_nan: bool
 
-    def start(self, target: Site) -> State:
-        return [target.k.constant(-math.inf, self.dtype, target.lanes)]
+    def start(self, first: Site) -> State:
+        return [first.k.constant(_least(self.dtype), self.dtype, first.lanes)]
 
     def read(self, source: Site) -> State:
         return [source.load(self.source, self.dtype)]
@@ -60,23 +64,24 @@ class Max(NamedTuple):
 
     def merge(self, a: State, b: State) -> State:
         larger = maximum(a[0], b[0])  # keeps a NaN in a, and passes over one in b
-        return [select(b[0].equals(b[0]), larger, b[0]) if self.spreads_nan else larger]
+        if not self.spreads_nan:
+            return [larger]
+        # A word of ones is a NaN, and setting bits costs less than a blend.
+        bits = larger.bitcast(np.dtype(f"i{self.dtype.itemsize}"))
+        return [select(b[0].differs(b[0]), -1, bits).bitcast(self.dtype)]
 
 
 class ArgMax(NamedTuple):
-    """The maximum and its place. Taps must come in row-major order, so that the first wins."""
+    """The maximum and its place. Taps must be added in row-major order, so that the first wins."""
 
     source: Data
     dtype: DType
     spreads_nan: bool
     places: Places
-    windows: tuple[Taps, ...]
 
-    def start(self, target: Site) -> State:
-        k = target.k
-        first = [taps.first(target.coordinate(i)) for i, taps in enumerate(self.windows)]
-        place = k.integer(dot(first, self.places.strides)).cast(self.places.dtype)
-        return [k.constant(-math.inf, self.dtype, target.lanes), place.spread(target.lanes)]
+    def start(self, first: Site) -> State:
+        place = first.place(*self.places).spread(first.lanes)
+        return [first.k.constant(-math.inf, self.dtype, first.lanes), place]
 
     def read(self, source: Site) -> State:
         return [source.load(self.source, self.dtype)]
@@ -102,23 +107,30 @@ class Winnings(NamedTuple):
     dtype: DType
     places: Places
 
-    def start(self, target: Site) -> State:
-        return [target.k.constant(0, self.dtype, target.lanes)]
+    def start(self, first: Site) -> State:
+        return [first.k.constant(0, self.dtype, first.lanes)]
 
     def read(self, source: Site) -> State:
         return [source.load(self.source, self.dtype), source.load(self.winners, self.places.dtype)]
 
     def add(self, state: State, item: State, source: Site, target: Site) -> State:
         has_won = item[1].equals(target.place(*self.places))
-        return [select(has_won, state[0] + item[0], state[0])]
+        return [state[0] + select(has_won, item[0], 0)]
+
+    def merge(self, a: State, b: State) -> State:
+        return [a[0] + b[0]]
 
 
 Reducer: TypeAlias = Sum | Max | ArgMax | Winnings
-Separable: TypeAlias = Sum | Max
 
 
-def blank(reducer: Reducer, vectors: State, mask: Value | None) -> State:
-    """An item or a separable state, made harmless in the lanes that were loaded as zero."""
-    if mask is None or not isinstance(reducer, Max | ArgMax):
-        return vectors
-    return [select(mask, vectors[0], -math.inf)]
+def neutral(reducer: Reducer, site: Site) -> State:
+    """A state that `merge` passes over. Its first vector is also an item that `add` passes over."""
+    if not isinstance(reducer, ArgMax):
+        return reducer.start(site)
+    dtype = reducer.places.dtype
+    return [reducer.start(site)[0], site.k.constant(np.iinfo(dtype).max, dtype, site.lanes)]
+
+
+def _least(dtype: DType) -> float:
+    return -math.inf if dtype.kind == "f" else np.iinfo(dtype).min

@@ -1,211 +1,197 @@
 """Vectors along the rows, for small windows over planes or over pixels of a few channels.
 
 Whole vectors are loaded just as they lie. Constant shuffles then line up the sources of each
-target, which for a sum or a maximum happens only once, after the window's rows have been combined.
+target, which as a rule happens only once, after the window's rows have been combined.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from functools import reduce
+from itertools import zip_longest
+from typing import NamedTuple, TypeAlias
 
-from tilewright.cpu.pooling.axes import Covers, Gather
-from tilewright.cpu.pooling.reducers import Separable, State, blank
+from tilewright.cpu.pooling.patterns import Pattern, Stretch
+from tilewright.cpu.pooling.reducers import State, Winnings, neutral
 from tilewright.cpu.pooling.sites import CHANNEL, SPACE, Box, Site, shift_along
 from tilewright.cpu.pooling.stage import Accumulator, Stage, planes, positions
 from tilewright.language.kernel import Kernel
-from tilewright.language.module import BOOL, I32
 from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
 
-Picks = list[int | None]  # for each lane, an element of the tile's sources, or none
+Pick: TypeAlias = tuple[int, int] | None  # a vector and a lane of it, or nothing
+Results: TypeAlias = Iterator[tuple[Site, State]]
 
 
 @dataclass(frozen=True)
-class Rows:
-    """A tile is `width` pixels of `planes` planes. A pixel is `depth` channels, side by side."""
+class RowTile:
+    """`width` pixels of `planes` planes. A pixel is `depth` channels, side by side."""
 
     planes: int
     width: int
     depth: int
     lanes: int
-    taps: int
-    stride: int
-    dilation: int
-    # Backward only: how far into a stride a tile starts. Tiles are whole strides wide.
-    phase: int | None = None
+    pitch: int  # backward, the stride: how many targets lie between two sources
+    by_tap: bool  # whether each target takes its sources one by one, in row-major order
+
+    def starts(self, pixels: int) -> list[int]:
+        """The first element of each vector of a run of pixels. The last steps back to be whole."""
+        elements = pixels * self.depth
+        last = max(0, elements - self.lanes)
+        return [min(start, last) for start in range(0, elements, self.lanes)]
+
+
+class Rows(NamedTuple):
+    tile: RowTile
+    extent: Int  # the targets of a row
+    stretches: tuple[Stretch, ...]
+
+    def __str__(self) -> str:
+        return str(self.tile)
 
     @property
     def channels(self) -> int:
-        return self.planes * self.depth
+        return self.tile.planes * self.tile.depth
 
     @property
-    def source_width(self) -> int:
-        span = (self.taps - 1) * self.dilation + 1
-        if self.phase is None:
-            return (self.width - 1) * self.stride + span
-        return (self.phase + self.width - 1) // self.stride + self._windows_behind + 1
+    def width(self) -> int:
+        return self.tile.width
 
-    @property
-    def terms(self) -> int:
-        """The most sources that a target has in one row."""
-        return max(len(self._sources_of(pixel)) for pixel in range(min(self.width, self.stride)))
-
-    def vectors(self, pixels: int) -> int:
-        return ceil_div(pixels * self.depth, self.lanes)
+    def widened(self, box: Box) -> Box:
+        """A box of whole tiles that holds the given one."""
+        start = minimum(box.starts[-1] // self.width * self.width, self.extent - self.width)
+        stop = minimum(ceil_div(maximum(box.stops[-1], 0), self.width) * self.width, self.extent)
+        return Box((*box.starts[:-1], start), (*box.stops[:-1], stop))
 
     def emit(self, k: Kernel, stage: Stage, targets: Box, sources: Box) -> None:
-        with (
-            planes(k, targets, self.channels) as plane,
-            k.loop(targets.starts[-1], targets.stops[-1], self.width) as column,
-        ):
-            first = self._first_source(stage.axes[-1], column)
-            for is_masked in self._cases(k, targets, column, sources, first):
-                writes = self._masks(k, targets, column, self.width, is_masked)
-                reads = self._masks(k, sources, first, self.source_width, is_masked)
-                with positions(k, targets, range(SPACE, len(targets.starts) - 1)) as row:
-                    tile = self._sites(k, targets, [*plane, *row, column], writes)
-                    strip = self._sites(k, sources, [*plane, *row, first], reads)
-                    gather = (
-                        self._by_column if isinstance(stage.reducer, Separable) else self._by_tap
-                    )
-                    for target, state in gather(k, stage, [*plane, *row], tile, strip):
+        low, high = (ceil_div(end[-1], self.width) for end in (targets.starts, targets.stops))
+        outer = range(SPACE, len(targets.starts) - 1)
+        with planes(k, targets, self.channels) as plane:
+            for stretch in self.stretches:
+                with (
+                    k.loop(maximum(low, stretch.first), minimum(high, stretch.stop)) as number,
+                    positions(k, targets, outer) as row,
+                ):
+                    column = minimum(number * self.width, self.extent - self.width)
+                    first = stretch.first_source(stage.axes[-1], column)
+                    tile = self._sites(k, targets, [*plane, *row, column], self.width)
+                    pattern = stretch.pattern
+                    strip = self._sites(k, sources, [*plane, *row, first], pattern.source_width)
+                    gather = _Gather(k, stage, self.tile, pattern, [*plane, *row], tile, strip)
+                    for target, state in (
+                        gather.by_tap() if self.tile.by_tap else gather.by_column()
+                    ):
                         stage.writer.write(target, state)
 
-    def _by_column(
-        self,
-        k: Kernel,
-        stage: Stage,
-        row: list[Value],
-        tile: list[list[Site]],
-        strip: list[list[Site]],
-    ) -> Iterator[tuple[Site, State]]:
-        reducer = stage.reducer
-        assert isinstance(reducer, Separable)
-        totals = [[Accumulator(k, reducer.start(site)) for site in sites] for sites in strip]
-        with stage.sources(k, row) as source_row:
-            for p, v in product(range(self.planes), range(len(strip[0]))):
-                source = _in_row(strip[p][v], source_row)
-                totals[p][v].update(reducer.add, reducer.read(source), source, source)
-        for p in range(self.planes):
-            pairs = zip(totals[p], strip[p], strict=True)
-            columns = [blank(reducer, total.state, site.mask) for total, site in pairs]
-            for v, target in enumerate(tile[p]):
-                state, *others = (_shuffled(columns, picks) for picks in self._picks(v))
-                for other in others:
-                    state = reducer.merge(state, other)
-                yield target, state
+    def _sites(self, k: Kernel, box: Box, index: Sequence[Int], pixels: int) -> list[list[Site]]:
+        """The vectors of a run of pixels, plane by plane."""
+        tile = self.tile
+        along = len(index) - 1 if tile.depth == 1 else CHANNEL
+        count = min(tile.lanes, pixels * tile.depth)
 
-    def _by_tap(
-        self,
-        k: Kernel,
-        stage: Stage,
-        row: list[Value],
-        tile: list[list[Site]],
-        strip: list[list[Site]],
-    ) -> Iterator[tuple[Site, State]]:
-        reducer = stage.reducer
-        totals = [[Accumulator(k, reducer.start(site)) for site in sites] for sites in tile]
-        with stage.sources(k, row) as source_row:
-            for p in range(self.planes):
-                sites = [_in_row(site, source_row) for site in strip[p]]
-                items = [blank(reducer, reducer.read(site), site.mask) for site in sites]
-                for v, target in enumerate(tile[p]):
-                    for picks in self._picks(v):
-                        source = sites[0]._replace(columns=[(i or 0) // self.depth for i in picks])
-                        totals[p][v].update(reducer.add, _shuffled(items, picks), source, target)
-        for p, v in product(range(self.planes), range(len(tile[0]))):
-            yield tile[p][v], totals[p][v].state
+        def site(plane: int, start: int) -> Site:
+            columns = [(start + lane) // tile.depth for lane in range(tile.lanes)]
+            shift = shift_along(along, start, len(index), plane)
+            return Site(k, box, index, shift, along, tile.lanes, columns, count)
+
+        return [[site(p, start) for start in tile.starts(pixels)] for p in range(tile.planes)]
+
+
+@dataclass(frozen=True)
+class _Gather:
+    """One tile. Its targets and its strip of sources are lists of vectors for each plane."""
+
+    k: Kernel
+    stage: Stage
+    tile: RowTile
+    pattern: Pattern
+    row: list[Value]
+    targets: list[list[Site]]
+    strips: list[list[Site]]
+
+    def by_column(self) -> Results:
+        """Reduce down each column of sources, then across the columns of each target."""
+        reducer, layers = self.stage.reducer, self._layers
+        first_row = self.stage.first_source(self.row)
+        totals = {
+            (p, layer, v): Accumulator(self.k, reducer.start(_in_row(site, first_row)))
+            for p, strip in enumerate(self.strips)
+            for layer in layers
+            for v, site in enumerate(strip)
+        }
+        with self.stage.sources(self.k, self.row) as row:
+            for p, strip in enumerate(self.strips):
+                for v, site in enumerate(strip):
+                    item = reducer.read(source := _in_row(site, row))
+                    for layer in layers:
+                        fed = [self.tile.pitch * column + layer for column in site.columns]
+                        target = self.targets[p][0]._replace(columns=fed)
+                        totals[p, layer, v].update(reducer.add, item, source, target)
+
+        def layer_of(target: int, source: int) -> int:
+            return layers.index(target - self.tile.pitch * source) if len(layers) > 1 else 0
+
+        for p, tile in enumerate(self.targets):
+            columns = [total.state for (plane, _, _), total in totals.items() if plane == p]
+            for v, target in enumerate(tile):
+                filler = neutral(reducer, target)
+                terms = [_shuffled(columns, filler, picks) for picks in self._picks(v, layer_of)]
+                yield target, reduce(reducer.merge, terms or [filler])
+
+    def by_tap(self) -> Results:
+        reducer = self.stage.reducer
+        totals = [[Accumulator(self.k, reducer.start(t)) for t in tile] for tile in self.targets]
+        with self.stage.sources(self.k, self.row) as row:
+            for p, strip in enumerate(self.strips if self.pattern.pairs else []):
+                items = [reducer.read(_in_row(site, row)) for site in strip]
+                zeros = [self.k.constant(0, value.dtype, value.lanes) for value in items[0]]
+                for v, target in enumerate(self.targets[p]):
+                    for picks in self._picks(v, lambda target, source: 0):
+                        item = _shuffled(items, zeros, picks)
+                        totals[p][v].update(reducer.add, item, strip[0], target)
+        for tile, row_totals in zip(self.targets, totals, strict=True):
+            yield from zip(tile, (total.state for total in row_totals), strict=True)
 
     @property
-    def _windows_behind(self) -> int:
-        """How many windows start in earlier strides, and reach into a backward tile."""
-        return ((self.taps - 1) * self.dilation - (self.phase or 0)) // self.stride
+    def _layers(self) -> list[int]:
+        """A column of windows has other winnings for each of its taps, and so a state for each."""
+        if not isinstance(self.stage.reducer, Winnings):
+            return [0]
+        return sorted({target - self.tile.pitch * source for target, source in self.pattern.pairs})
 
-    def _first_source(self, axis: Gather, column: Value) -> Int:
-        if not isinstance(axis, Covers):
-            return axis.bounds(column)[0]
-        # The division is exact, but its operands must not be negative.
-        lead, stride = axis.windows.before - (self.phase or 0), self.stride
-        strides = maximum(lead, 0) // stride - maximum(-lead, 0) // stride
-        return column // stride + strides - self._windows_behind
+    def _picks(self, vector: int, layer_of: Callable[[int, int], int]) -> list[Sequence[Pick]]:
+        """What each term of one vector of targets takes. Lanes past the tile repeat its last."""
+        tile, starts = self.tile, self.tile.starts(self.pattern.source_width)
 
-    def _sources_of(self, pixel: int) -> list[int]:
-        offsets = range(0, self.taps * self.dilation, self.dilation)
-        if self.phase is None:
-            return [pixel * self.stride + offset for offset in offsets]
-        starts = (self.phase + pixel - offset for offset in reversed(offsets))
-        return [s // self.stride + self._windows_behind for s in starts if s % self.stride == 0]
+        def pick(target: int, source: int | None, channel: int) -> Pick:
+            if source is None:
+                return None
+            element = source * tile.depth + channel
+            home = element // tile.lanes
+            return layer_of(target, source) * len(starts) + home, element - starts[home]
 
-    def _picks(self, vector: int) -> list[Picks]:
-        """What each term of one target vector takes. Lanes past the tile repeat its last."""
-        terms: list[Picks] = [[None] * self.lanes for _ in range(max(1, self.terms))]
-        for lane in range(self.lanes):
-            element = min(vector * self.lanes + lane, self.width * self.depth - 1)
-            pixel, channel = divmod(element, self.depth)
-            for picks, source in zip(terms, self._sources_of(pixel), strict=False):
-                picks[lane] = source * self.depth + channel
-        return terms
-
-    def _cases(
-        self, k: Kernel, targets: Box, column: Value, sources: Box, first: Int
-    ) -> Iterator[bool]:
-        """Where masks cost time, a tile that needs none gets code of its own."""
-        if k.target.free_masks:
-            return iter([True])
-        overhangs = (first < sources.starts[-1]) | (first + self.source_width > sources.stops[-1])
-        return k.cases((column + self.width > targets.stops[-1]) | overhangs)
-
-    def _masks(
-        self, k: Kernel, box: Box, first: Int, pixels: int, is_masked: bool
-    ) -> list[Value | None]:
-        """For each vector of a run of pixels, the lanes that lie in both the run and the box."""
-        starts = range(0, pixels * self.depth, self.lanes)
-        if not is_masked:
-            exists = [
-                start < pixels * self.depth for start in range(starts[-1], starts[-1] + self.lanes)
-            ]
-            return [*[None] * (len(starts) - 1), None if all(exists) else k.vector(exists, BOOL)]
-        elements = [k.vector(range(start, start + self.lanes), I32) for start in starts]
-        low, high = (
-            (minimum(maximum(k.integer(end - first), 0), pixels) * self.depth).cast(I32)
-            for end in (box.starts[-1], box.stops[-1])
-        )
-        return [(lanes >= low) & (lanes < high) for lanes in elements]
-
-    def _sites(
-        self, k: Kernel, box: Box, index: Sequence[Int], masks: Sequence[Value | None]
-    ) -> list[list[Site]]:
-        along = len(index) - 1 if self.depth == 1 else CHANNEL
-
-        def site(plane: int, vector: int) -> Site:
-            first = vector * self.lanes
-            columns = [(first + lane) // self.depth for lane in range(self.lanes)]
-            shift = shift_along(along, first, len(index), plane)
-            return Site(k, box, index, shift, along, self.lanes, columns, masks[vector])
-
-        return [[site(p, v) for v in range(len(masks))] for p in range(self.planes)]
+        first, last = tile.starts(tile.width)[vector], tile.width * tile.depth - 1
+        lanes = [divmod(min(first + lane, last), tile.depth) for lane in range(tile.lanes)]
+        by_lane = [[pick(t, s, channel) for s in self.pattern.sources[t]] for t, channel in lanes]
+        return [picks for picks in zip_longest(*by_lane) if any(picks)]
 
 
-def _in_row(site: Site, row: Sequence[Value]) -> Site:
+def _in_row(site: Site, row: Sequence[Int]) -> Site:
     return site._replace(position=[*row, site.position[-1]])
 
 
-def _shuffled(items: Sequence[State], picks: Picks) -> State:
-    """Elements from a run of items. A lane that picks none gets zero."""
-    return [_select_lanes(vectors, picks) for vectors in zip(*items, strict=True)]
+def _shuffled(items: Sequence[State], filler: State, picks: Sequence[Pick]) -> State:
+    """Elements from a run of items. A lane that picks none gets the filler's."""
+    filled = [pick or (len(items), lane) for lane, pick in enumerate(picks)]
+    return [_select_lanes(vectors, filled) for vectors in zip(*items, filler, strict=True)]
 
 
-def _select_lanes(vectors: Sequence[Value], picks: Picks) -> Value:
-    lanes = len(picks)
-    homes = [None if pick is None else pick // lanes for pick in picks]
-    first, *others = sorted({home for home in homes if home is not None}) or [0]
-    result, kept = vectors[first], [(pick or 0) % lanes for pick in picks]
+def _select_lanes(vectors: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value:
+    """Shuffle in one vector after another. A lane keeps its pick until its own vector has come."""
+    first, *others = sorted({home for home, _ in picks})
+    result, kept = vectors[first], [lane for _, lane in picks]
     for other in others:
-        taken = [i + lanes * (home == other) for i, home in zip(kept, homes, strict=True)]
-        # A lane that a later vector will fill keeps its pick until then.
+        taken = [i + len(picks) * (home == other) for i, (home, _) in zip(kept, picks, strict=True)]
         result = result.shuffle(taken, vectors[other])
-        kept = [i if (homes[i] or 0) <= other else kept[i] for i in range(lanes)]
-    if not others or None in homes:
-        return result.shuffle([lanes if homes[i] is None else kept[i] for i in range(lanes)])
-    return result
+        kept = [i if home <= other else lane for i, (home, lane) in enumerate(picks)]
+    return result if others else result.shuffle(kept)

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.cpu.pooling.axes import Covers, Taps
-from tilewright.cpu.pooling.reducers import Reducer, State, Winnings, blank
+from tilewright.cpu.pooling.reducers import Reducer, State, neutral
 from tilewright.cpu.pooling.sites import SPACE, Box, Site, shift_along
 from tilewright.cpu.pooling.stage import Accumulator, Stage, planes, positions
 from tilewright.language.kernel import Kernel
 from tilewright.language.module import I32
-from tilewright.language.values import Int, Value, maximum, minimum
+from tilewright.language.values import Int, Value, maximum, minimum, select
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,32 @@ class Runs:
     ) -> None:
         """The lanes share out the taps of one window, and are combined at the end."""
         reducer, tile = stage.reducer, self._scalars(k, targets, index)
-        totals = [Accumulator(k, reducer.start(site._replace(lanes=self.lanes))) for site in tile]
+        first = self._scalars(k, sources, stage.first_source(index))[0]._replace(lanes=self.lanes)
+        totals = [Accumulator(k, reducer.start(first)) for _ in tile]
         with stage.sources(k, index[:-1]) as row:
-            for strip in self._strips(k, sources, row, *taps.reach(index[-1], index[-1] + 1)):
+            for column, wanted in self._covering(k, taps, index[-1]):
+                strip = self._vectors(k, sources, [*row, column])
                 for total, source, target in zip(totals, strip, tile, strict=True):
-                    item = blank(reducer, reducer.read(source), source.mask)
-                    total.update(reducer.add, item, source, target)
+                    (value,) = reducer.read(source)
+                    if wanted is not None:
+                        value = select(wanted, value, neutral(reducer, first)[0])
+                    total.update(reducer.add, [value], source, target)
         for total, target in zip(totals, tile, strict=True):
             stage.writer.write(target, _fold(reducer, total.state))
+
+    def _covering(self, k: Kernel, taps: Taps, window: Value) -> Iterator[tuple[Int, Value | None]]:
+        """Whole vectors over a window's row, each with the lanes that count, if not all do.
+
+        The last stays within the data, but may leave the box, which is why scratch has margins.
+        """
+        start, stop = taps.reach(window, window + 1)
+        for offset, count in k.whole_strips(maximum(stop - start, 0), self.lanes):
+            if isinstance(count, int):
+                yield offset + start, None
+            else:
+                column = minimum(offset + start, taps.stop - self.lanes)
+                lanes = k.vector(range(self.lanes), I32) - (offset + start - column).cast(I32)
+                yield column, lanes.within(count.cast(I32))
 
     def _spread(
         self, k: Kernel, stage: Stage, covers: Covers, row: list[Value], targets: Box, sources: Box
@@ -56,7 +74,8 @@ class Runs:
         with k.repeat_while(lambda: position.value < targets.stops[-1]):
             start = position.value
             position.value = stop = minimum(covers.run_stop(start), targets.stops[-1])
-            for strip in self._strips(k, targets, row, start, stop):
+            for column, count in self._filling(k, start, stop):
+                strip = self._vectors(k, targets, [*row, column], count)
                 totals = [Accumulator(k, reducer.start(target)) for target in strip]
                 with stage.sources(k, [*row, start]) as window:
                     shares = self._scalars(k, sources, window)
@@ -65,23 +84,28 @@ class Runs:
                 for total, target in zip(totals, strip, strict=True):
                     stage.writer.write(target, total.state)
 
-    def _strips(
-        self, k: Kernel, box: Box, row: Sequence[Value], start: Int, stop: Int
-    ) -> Iterator[list[Site]]:
-        columns = range(self.lanes)
-        for offset, count in k.strips(maximum(stop - start, 0), self.lanes):
-            mask = k.vector(columns, I32) < count.cast(I32) if isinstance(count, Value) else None
-            sites = self._scalars(k, box, [*row, offset + start])
-            yield [site._replace(lanes=self.lanes, columns=columns, mask=mask) for site in sites]
+    def _filling(self, k: Kernel, start: Value, stop: Value) -> Iterator[tuple[Int, Int | None]]:
+        """Vectors within a run. The last steps back, so only a run shorter than one has a count."""
+        for is_short in k.cases(stop - start < self.lanes) if self.lanes > 1 else [False]:
+            if is_short:
+                yield start, stop - start
+            else:
+                with k.loop(start, stop, self.lanes) as column:
+                    yield minimum(column, stop - self.lanes), None
 
-    def _scalars(self, k: Kernel, box: Box, index: Sequence[Value]) -> list[Site]:
+    def _vectors(
+        self, k: Kernel, box: Box, index: Sequence[Int], count: Int | None = None
+    ) -> list[Site]:
+        lanes, scalars = self.lanes, self._scalars(k, box, index)
+        return [site._replace(lanes=lanes, columns=range(lanes), filled=count) for site in scalars]
+
+    def _scalars(self, k: Kernel, box: Box, index: Sequence[Int]) -> list[Site]:
         last = len(index) - 1
         shifts = (shift_along(last, 0, len(index), plane) for plane in range(self.channels))
         return [Site(k, box, index, shift, last, 1) for shift in shifts]
 
 
 def _fold(reducer: Reducer, state: State) -> State:
-    assert not isinstance(reducer, Winnings)
     while (half := state[0].lanes // 2) >= 1:
         halves = range(half), range(half, 2 * half)
         state = reducer.merge(*([value.shuffle(picks) for value in state] for picks in halves))

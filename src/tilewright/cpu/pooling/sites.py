@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
 from tilewright.cpu.views import View, dot
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
-from tilewright.language.module import I64, DType
-from tilewright.language.values import Int, Value, minimum, select
+from tilewright.language.module import I32, I64, DType
+from tilewright.language.values import Int, Value, select
 from tilewright.runtime.arrays import CACHE_LINE
 
 IMAGE, CHANNEL, SPACE = 0, 1, 2  # a kernel's axes; the spatial ones start at SPACE
@@ -45,7 +43,7 @@ class Site(NamedTuple):
     along: int  # the axis whose stride separates the lanes in memory
     lanes: int
     columns: Sequence[int] = (0,)  # each lane's place on the last axis, counted from `position`
-    mask: Value | None = None  # the lanes that exist, if not all do
+    filled: Int | None = None  # how many lanes exist, if not all do
     prefetches: bool = True
 
     def coordinate(self, axis: int) -> Value:
@@ -63,36 +61,45 @@ class Site(NamedTuple):
         return first + self.k.vector(self.columns, dtype) * self.k.integer(strides[-1]).cast(dtype)
 
     def load(self, data: Data, dtype: DType) -> Value:
-        """The lanes, in the given type. Those that do not exist hold zero."""
+        """The numbers that the lanes stand for. Lanes that do not exist hold any."""
         pointer, stride = self._locate(data)
-        value = pointer.load(self.lanes, self.mask, stride)
-        if self.mask is not None and isinstance(stride, int) and stride == 0:
-            value = select(self.mask, value, 0)
-        if dtype.kind == "i" and dtype.itemsize < value.dtype.itemsize:
-            # Narrowing must not turn a wild index into a real one.
-            unsigned = np.dtype(f"u{dtype.itemsize}")
-            value = minimum(value.cast(np.dtype(np.uint64)), np.iinfo(unsigned).max)
-        return value.cast(dtype)
+        stored = pointer.load(self.lanes, self.filled, stride)
+        if (pointer.dtype, dtype) == (I64, I32):
+            return _narrow_index(stored)
+        return pointer.decode(stored, dtype)
 
     def store(self, data: Data, value: Value) -> None:
         pointer, stride = self._locate(data)
-        pointer.store(value.spread(self.lanes).cast(pointer.dtype), self.mask, stride)
+        pointer.write(value.spread(self.lanes), self.filled, stride)
 
     def _locate(self, data: Data) -> tuple[Pointer, Int]:
-        """The first lane and the stride between lanes.
-
-        This also prefetches, as a rule the same place in the next task's box. Memory then streams
-        evenly in whatever order a walk visits its box, which the hardware alone cannot follow.
-        """
+        """The first lane and the stride between lanes."""
         view = data.view if isinstance(data, Local) else data
         if isinstance(data, Local):
             view = view.shifted(*(-start for start in self.box.starts))
         pointer = view.at(*self.position) + dot(self.shift, view.strides)
+        stride = view.strides[self.along] if self.lanes > 1 else 1
         if self.prefetches and not isinstance(data, Local):
-            ahead = pointer + dot(self.box.ahead, view.strides)
-            for lane in range(0, self.lanes, CACHE_LINE // pointer.dtype.itemsize):
-                (ahead + lane).prefetch()
-        return pointer, view.strides[self.along] if self.lanes > 1 else 1
+            self._prefetch(pointer + dot(self.box.ahead, view.strides), stride)
+        return pointer, stride
+
+    def _prefetch(self, ahead: Pointer, stride: Int) -> None:
+        """As a rule, for the same place in the next task's box.
+
+        Memory then streams evenly in whatever order a walk visits its box, which the hardware
+        alone cannot follow. The vectors of a tile ask for each cache line once between them.
+        """
+        is_packed = self.lanes > 1 and isinstance(stride, int) and stride == 1
+        line = CACHE_LINE // ahead.dtype.itemsize
+        for lane in range(-self.shift[self.along] % line, self.lanes, line) if is_packed else [0]:
+            (ahead + lane).prefetch()
+
+
+def _narrow_index(index: Value) -> Value:
+    """As int32. A wild one must not turn into a real one, and becomes -1."""
+    words = index.bitcast(I32)
+    low, high = (words.shuffle(range(half, words.lanes, 2)) for half in (0, 1))
+    return select(high.equals(0), low, -1)
 
 
 def shift_along(axis: int, amount: int, rank: int, planes: int = 0) -> list[int]:

@@ -11,7 +11,7 @@ from tilewright.cpu.pooling.reducers import Reducer, State
 from tilewright.cpu.pooling.sites import CHANNEL, IMAGE, SPACE, Box
 from tilewright.cpu.pooling.writers import Writer
 from tilewright.language.kernel import Kernel
-from tilewright.language.values import Value, minimum
+from tilewright.language.values import Int, Value, minimum
 
 
 class Stage(NamedTuple):
@@ -24,6 +24,11 @@ class Stage(NamedTuple):
         ranges = zip(self.axes, targets.starts[SPACE:], targets.stops[SPACE:], strict=True)
         starts, stops = zip(*(axis.reach(start, stop) for axis, start, stop in ranges), strict=True)
         return Box((*targets.starts[:SPACE], *starts), (*targets.stops[:SPACE], *stops))
+
+    def first_source(self, target: Sequence[Int]) -> list[Int]:
+        """That of a target, along as many spatial axes as it names."""
+        pairs = zip(self.axes, target[SPACE:], strict=False)
+        return [*target[:SPACE], *(axis.first(position) for axis, position in pairs)]
 
     @contextmanager
     def sources(self, k: Kernel, target: Sequence[Value]) -> Iterator[list[Value]]:

@@ -5,31 +5,39 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilewright.cpu.machine import Caches
+from tilewright.cpu.machine import Caches, Machine
+from tilewright.cpu.pooling.axes import known
 from tilewright.cpu.pooling.kernel import Cut, Walk
 from tilewright.cpu.pooling.pixels import Pixels
 from tilewright.cpu.pooling.problem import Problem
+from tilewright.cpu.pooling.rows import Rows
 from tilewright.cpu.pooling.sites import CHANNEL, IMAGE, SPACE
 from tilewright.cpu.pooling.stage import Stage
+from tilewright.language.arguments import Fixed
 from tilewright.language.values import ceil_div
 
 _LEAD_BYTES = 4096  # about what memory delivers during its latency
-_LEAST_ROWS = 4  # over which a tile's masks pay off
+_LEAST_ROWS = 4  # over which the set-up of a tile pays off
+_TASKS_PER_THREAD = 2
 _HALOS_PER_BOX = 4  # so that at most a quarter of an earlier stage is done twice
 
 
-def box_extents(chain: Sequence[Stage], last: Sequence[int]) -> list[list[int]]:
+def box_extents(
+    chain: Sequence[Stage], walks: Sequence[Walk], last: Sequence[int]
+) -> list[list[int]]:
     """The most that each stage reads along each axis, then `last`, which the chain writes."""
     extents = [list(last)]
-    for stage in reversed(chain):
+    for stage, walk in zip(reversed(chain), reversed(walks), strict=True):
+        if isinstance(walk, Rows) and len(extents) > 1:  # its box grows to whole tiles
+            extents[0][-1] = min(extents[0][-1] + 2 * walk.width, known(walk.extent))
         pairs = zip(stage.axes, extents[0][SPACE:], strict=True)
         extents.insert(0, [*last[:SPACE], *(axis.most_sources(n) for axis, n in pairs)])
     return extents
 
 
 def cut_result(
-    problem: Problem, chain: Sequence[Stage], walks: Sequence[Walk], caches: Caches
-) -> tuple[Cut, ...]:
+    problem: Problem, chain: Sequence[Stage], walks: Sequence[Walk], machine: Machine
+) -> list[Cut]:
     """Halve the slowest axes until a box touches few enough bytes of any one array."""
     sizes = [axis.outputs if problem.is_forward else axis.size for axis in problem.axes]
     units = [1] * len(sizes)
@@ -37,18 +45,19 @@ def cut_result(
     lengths = list(sizes)
     for axis in problem.order:
         least = max(units[axis], _least_length(problem, chain, walks, axis))
-        elements = _box_bytes(problem, walks, caches, axis) // problem.itemsize
-        while max(map(math.prod, box_extents(chain, lengths))) > elements:
+        is_shared = math.prod(map(ceil_div, sizes, lengths)) >= _TASKS_PER_THREAD * machine.threads
+        if axis == CHANNEL and _follows_memory(walks) and is_shared:
+            least = max(least, _LEAD_BYTES // problem.itemsize)  # shorter runs stream badly
+        elements = _box_bytes(problem, walks, machine.caches, axis) // problem.itemsize
+        while max(map(math.prod, box_extents(chain, walks, lengths))) > elements:
             half = ceil_div(lengths[axis], 2 * units[axis]) * units[axis]
             if not least <= half < lengths[axis]:
                 break
             lengths[axis] = half
-
-    cuts, period = {}, 1
-    for axis in reversed(problem.order):
-        cuts[axis] = Cut(sizes[axis], lengths[axis], ceil_div(sizes[axis], lengths[axis]), period)
-        period *= ceil_div(sizes[axis], lengths[axis])
-    return tuple(cuts[axis] for axis in range(len(sizes)))
+    return [
+        Cut(Fixed(axis), size, length, ceil_div(size, length))
+        for axis, (size, length) in enumerate(zip(sizes, lengths, strict=True))
+    ]
 
 
 def prefetch_lead(problem: Problem, walks: Sequence[Walk]) -> int | None:
@@ -78,5 +87,5 @@ def _least_length(
     windows = problem.axes[axis]
     is_redone = len(chain) > 1 and (not problem.is_forward or axis == len(problem.axes) - 1)
     halo = windows.span - 1 if is_redone else 0
-    shares_masks = walks[-1].width > 1 and axis == len(problem.axes) - 2
-    return max(halo * _HALOS_PER_BOX, _LEAST_ROWS if shares_masks else 1)
+    shares_setup = walks[-1].width > 1 and axis == len(problem.axes) - 2
+    return max(halo * _HALOS_PER_BOX, _LEAST_ROWS if shares_setup else 1)

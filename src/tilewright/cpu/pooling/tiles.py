@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilewright.cpu.pooling.axes import Covers, Gather, Taps, known
 from tilewright.cpu.pooling.kernel import Walk
+from tilewright.cpu.pooling.patterns import cut_row
 from tilewright.cpu.pooling.pixels import Pixels
 from tilewright.cpu.pooling.problem import PLACES, Problem
-from tilewright.cpu.pooling.reducers import ArgMax, Separable
-from tilewright.cpu.pooling.rows import Rows
+from tilewright.cpu.pooling.reducers import ArgMax, Max, Sum, Winnings
+from tilewright.cpu.pooling.rows import Rows, RowTile
 from tilewright.cpu.pooling.runs import Runs
 from tilewright.cpu.pooling.sites import CHANNEL, IMAGE
 from tilewright.cpu.pooling.stage import Stage
+from tilewright.cpu.pooling.sweeps import Sweeps
 from tilewright.language.activations import CHEAP
 from tilewright.language.target import Target
 from tilewright.language.values import ceil_div
 
 _MOST_SHUFFLES = 160  # in one tile, which bounds the time to compile it
-_MOST_SOURCE_VECTORS = 9
+_MOST_VECTORS = 9  # that a tile of a row reads or writes
+_SPARE_REGISTERS = 3
 _MOST_SMALL_TERMS = 16
 _LOOP_CYCLES = 2  # to go round a loop, or to enter one
 _STORE_CYCLES = 4  # for a vector that leaves the first cache
@@ -43,76 +46,104 @@ class Tiler:
 
     def pixels(self) -> Options:
         channels, inside = self.problem.channels, self.problem.channels_inside
-        lanes = min(self._lanes, 1 << channels.bit_length() - 1) if inside else 1
+        lanes = self._lanes_within(channels) if inside else 1
         terms, entries = self._terms(self.stage.axes), _LOOP_CYCLES * 2 * len(self.stage.axes)
-        # A small window streams best in short bursts, and a large one by whole pixels.
         is_large = inside and terms > _MOST_SMALL_TERMS and isinstance(self.stage.axes[-1], Taps)
-        most = 8 * self.stage.reducer.dtype.itemsize // self.problem.itemsize if is_large else 4
-        for vectors in self._tile_sizes(min(channels // lanes, max(1, most))):
-            tiles = self._rows * self._extents[-1] * ceil_div(channels, vectors * lanes)
+        for vectors in self._tile_sizes(min(channels // lanes, 16 if is_large else 4)):
+            parts = ceil_div(channels, vectors * lanes)
             each = entries + terms * (_LOOP_CYCLES + vectors * self._tap_cycles(lanes))
             each += vectors * (_STORE_CYCLES if lanes > 1 else 1)
-            yield tiles * each, Pixels(vectors, lanes, inside)
+            walk = Pixels(vectors, lanes, inside)
+            if is_large and parts > 1:
+                each, walk = each + terms * vectors, Sweeps(vectors, lanes, inside)
+            yield self._rows * self._extents[-1] * parts * each, walk
 
     def runs(self) -> Options:
         last = self.stage.axes[-1]
         windows = _windows(last)
-        if self.problem.channels_inside or not windows.is_dense:
+        if self.problem.channels_inside or not windows.is_dense or self.problem.is_strict:
             return
         planes = max(size for size in self._tile_sizes(self.problem.channels) if size <= 4)
-        tap = _LOOP_CYCLES + planes * self._tap_cycles(self._lanes)
+        lanes = self._lanes_within(known(windows.stop if last is windows else windows.taps))
+        tap = _LOOP_CYCLES + planes * self._tap_cycles(lanes)
         if isinstance(last, Taps):
-            taps = self._terms(self.stage.axes[:-1]) * (ceil_div(known(last.taps), self._lanes) + 1)
+            taps = self._terms(self.stage.axes[:-1]) * (ceil_div(known(last.taps), lanes) + 1)
             row = self._extents[-1] * (taps * tap + planes * _FOLD_CYCLES)
         else:
-            strips = self._extents[-1] / self._lanes + min(
-                2 * known(windows.outputs), self._extents[-1]
-            )
+            runs = min(2 * known(windows.outputs), self._extents[-1])
+            strips = self._extents[-1] / lanes + runs
             row = strips * (self._terms(self.stage.axes) * tap + planes + _FOLD_CYCLES)
-        yield self._rows * ceil_div(self.problem.channels, planes) * row, Runs(planes, self._lanes)
+        yield self._rows * ceil_div(self.problem.channels, planes) * row, Runs(planes, lanes)
 
     def rows(self) -> Options:
+        """Only the cheapest tile that fits the row, since its patterns take a while to list."""
         problem, last, extent = self.problem, self.stage.axes[-1], self._extents[-1]
         windows, depth = _windows(last), problem.channels if problem.channels_inside else 1
-        is_cropped = isinstance(last, Covers) and known(windows.stop) < extent
-        if windows.is_adaptive or windows.repeats_edges or is_cropped or not self._is_packed(depth):
+        if windows.is_adaptive or windows.repeats_edges or not self._is_packed(depth):
             return
-        taps, stride, dilation = map(known, (windows.taps, windows.stride, windows.dilation))
-        if max(taps * dilation, stride) * depth > _MOST_SOURCE_VECTORS * self._lanes:
+        if max(known(windows.span), known(windows.stride)) * depth > _MOST_VECTORS * self._lanes:
             return
-        phase = known(windows.before) % stride if isinstance(last, Covers) else None
-        shape = Rows(1, 1, depth, self._lanes, taps, stride, dilation, phase)
-        for width in self._widths(shape):
-            for planes in self._tile_sizes(problem.channels // depth if width >= extent else 1):
-                tile = replace(shape, planes=planes, width=width)
-                if (each := self._row_tile_cycles(tile)) < math.inf:
-                    tiles = ceil_div(extent, width) * ceil_div(problem.channels, tile.channels)
-                    yield self._rows * tiles * each, tile
+        tiles = [
+            RowTile(planes, width, depth, self._lanes, known(last.pace[1]), by_tap)
+            for width in self._widths(depth)
+            for planes in self._tile_sizes(problem.channels // depth if width == extent else 1)
+            for by_tap in self._orders
+        ]
+        costs = {tile: self._row_cycles(tile) for tile in tiles}
+        for tile in sorted(tiles, key=costs.__getitem__):
+            if costs[tile] < math.inf and (stretches := cut_row(last, extent, tile.width)):
+                yield costs[tile], Rows(tile, extent, stretches)
+                return
 
-    def _widths(self, shape: Rows) -> list[int]:
-        """Those that just fill some number of vectors of targets or, failing that, of sources."""
-        pixels = [v * self._lanes // shape.depth for v in range(1, _MOST_SOURCE_VECTORS + 1)]
-        if shape.phase is None:
-            fits = [(n - shape.source_width) // shape.stride + 1 for n in pixels]
-            return [width for width in (*pixels, *fits) if width > 0]
-        spare = replace(shape, width=shape.stride).source_width - 1
-        strides = [*(n // shape.stride for n in pixels), *(n - spare for n in pixels)]
-        return [count * shape.stride for count in strides if count > 0]
+    def _widths(self, depth: int) -> list[int]:
+        """Those that just fill some number of vectors, of targets or of sources."""
+        last, extent = self.stage.axes[-1], self._extents[-1]
+        sources, targets = map(known, last.pace)
+        spare = last.most_sources(targets) - sources
+        widths = set()
+        for pixels in (v * self._lanes // depth for v in range(1, _MOST_VECTORS + 1)):
+            for periods in (pixels // targets, (pixels - spare) // sources):
+                widths.add(min(periods * targets, extent))
+        return sorted((width for width in widths if width > 0), reverse=True)
 
-    def _row_tile_cycles(self, tile: Rows) -> float:
-        reducer = self.stage.reducer
-        reads, writes = (tile.planes * tile.vectors(n) for n in (tile.source_width, tile.width))
-        if reads > _MOST_SOURCE_VECTORS or writes > min(8, self._most_vectors):
+    def _row_cycles(self, tile: RowTile) -> float:
+        reducer, last = self.stage.reducer, self.stage.axes[-1]
+        windows, (sources, targets) = _windows(last), map(known, last.pace)
+        reads, writes = (
+            tile.planes * len(tile.starts(pixels))
+            for pixels in (last.most_sources(tile.width), tile.width)
+        )
+        layers = known(windows.taps) if isinstance(reducer, Winnings) and not tile.by_tap else 1
+        states = writes if tile.by_tap else reads * layers
+        terms = writes * ceil_div(known(windows.taps), targets)
+        # A term draws on this many vectors, and takes a shuffle for each but the first.
+        shuffles = terms * max(1, max(sources, min(layers, targets)) - 1) * self._state_vectors
+        is_too_wide = max(reads, writes) > _MOST_VECTORS or writes > self._most_vectors
+        if is_too_wide or states * self._state_vectors > self.target.registers - _SPARE_REGISTERS:
             return math.inf
-        # A term of a forward tile draws on about `stride` vectors.
-        shuffles = writes * tile.terms * (max(1, tile.stride - 1) if tile.phase is None else 1)
         if shuffles > _MOST_SHUFFLES:
             return math.inf
         rows, tap = self._terms(self.stage.axes[:-1]), self._tap_cycles(tile.lanes)
-        across = shuffles / 2 + writes * tile.terms * self._combine_cycles
-        if not isinstance(reducer, Separable):
-            across *= rows
-        return 2 * _LOOP_CYCLES + rows * (_LOOP_CYCLES + reads * tap) + across + writes
+        across = shuffles + terms * self._combine_cycles
+        if tile.by_tap:
+            across = rows * (across + shuffles * isinstance(reducer, Winnings))
+        each = 3 * _LOOP_CYCLES + rows * (_LOOP_CYCLES + reads * layers * tap) + across + writes
+        count = ceil_div(self.problem.channels, tile.planes * tile.depth)
+        return self._rows * ceil_div(self._extents[-1], tile.width) * count * each
+
+    @property
+    def _orders(self) -> tuple[bool, ...]:
+        """Whether a tile of a row may go by tap, by column, or either way."""
+        if self.problem.is_strict:
+            return (True,)
+        return (False, True) if isinstance(self.stage.reducer, Winnings) else (False,)
+
+    def _lanes_within(self, elements: int) -> int:
+        return min(self._lanes, 1 << max(1, elements).bit_length() - 1)
+
+    @property
+    def _state_vectors(self) -> int:
+        return 2 if isinstance(self.stage.reducer, ArgMax) else 1
 
     def _is_packed(self, depth: int) -> bool:
         """Whether each row of every array is a run of pixels of this many channels."""
@@ -130,14 +161,14 @@ class Tiler:
 
     @property
     def _combine_cycles(self) -> float:
-        return 0.75 if isinstance(self.stage.reducer, Separable) else 1.5
+        return 0.75 if isinstance(self.stage.reducer, Sum | Max) else 1.5
 
     @property
     def _most_vectors(self) -> int:
         """Half the registers hold states. A long post-op is repeated for each vector."""
         if any(step.kind not in CHEAP for step in self.problem.operation.post_ops):
             return 4
-        return self.target.registers // (4 if isinstance(self.stage.reducer, ArgMax) else 2)
+        return self.target.registers // (2 * self._state_vectors)
 
     @property
     def _lanes(self) -> int:

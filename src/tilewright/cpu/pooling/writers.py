@@ -10,7 +10,7 @@ from tilewright.cpu.epilogue import Epilogue
 from tilewright.cpu.pooling.axes import Taps
 from tilewright.cpu.pooling.reducers import State
 from tilewright.cpu.pooling.sites import Data, Site
-from tilewright.language.module import DType
+from tilewright.language.module import I32, DType
 from tilewright.language.values import Int, Number, Value, intrinsic, select
 
 
@@ -35,7 +35,9 @@ class Divisor(NamedTuple):
     counts: tuple[Count, ...] = ()
 
     def at(self, site: Site, dtype: DType) -> Value:
-        factors = [count.at(site).cast(dtype) for count in reversed(self.counts)]
+        counts = (count.at(site) for count in reversed(self.counts))
+        # Counts differ between lanes only in small windows, and few targets convert int64 vectors.
+        factors = [(count.cast(I32) if count.lanes > 1 else count).cast(dtype) for count in counts]
         return reduce(operator.mul, factors, _typed(self.constant, dtype))
 
 
@@ -57,6 +59,7 @@ class Result(NamedTuple):
     indices: Data | None = None
     divisor: Divisor | None = None
     takes_root: bool = False
+    factor: Number | None = None  # what a step of a quantised x is worth
     initial: Number | None = None  # beats any lesser maximum
     padding: Where | None = None  # so does this, in the windows that touch padding
     empty: Where | None = None
@@ -68,6 +71,8 @@ class Result(NamedTuple):
             value /= self.divisor.at(site, value.dtype)
         if self.takes_root:
             value = intrinsic("sqrt", value)
+        if self.factor is not None:
+            value *= _typed(self.factor, value.dtype)
         value = value.cast(self.dtype)
 
         def overrule(condition: Value, number: Number) -> Value:
