@@ -48,7 +48,7 @@ def test_each_targets_own_product_is_exact(any_cpu, rng):
 
 
 @pytest.mark.parametrize(
-    ("feature", "left", "right"), [("avx512vnni", U8, I8), ("dotprod", I8, I8), ("dotprod", U8, U8)]
+    ("feature", "left", "right"), [("avx512vnni", U8, I8), ("dotprod", I8, I8)]
 )
 def test_imitations_are_exact(feature, left, right, cpu, rng):
     dot = integer_dot(imitating(cpu, feature).target, left, right)
@@ -64,7 +64,7 @@ def test_the_imitation_of_bfloat16_is_exact(cpu, rng):
 @pytest.mark.skipif(not host_targets()[0].is_x86, reason="only the emulator has every feature")
 @pytest.mark.parametrize(
     ("feature", "types"),
-    [("i8mm", (U8, I8)), ("dotprod", (I8, I8)), ("dotprod", (U8, U8)), ("bf16", None)],
+    [("i8mm", (U8, I8)), ("dotprod", (I8, I8)), ("bf16", None)],
 )
 def test_arms_instructions_are_exact(feature, types, neon, rng):
     engine = with_features(neon, feature)

@@ -33,7 +33,6 @@ _INTEGER_INSTRUCTIONS: dict[tuple[DType, DType], list[_Instruction]] = {
         _Instruction("i8mm", 16, "aarch64.neon.usdot.v4i32.v16i8"),
     ],
     (_I8, _I8): [_Instruction("dotprod", 16, "aarch64.neon.sdot.v4i32.v16i8")],
-    (_U8, _U8): [_Instruction("dotprod", 16, "aarch64.neon.udot.v4i32.v16i8")],
     # Bytes are widened for these, since x86's older product of bytes saturates.
     (_I16, _I16): [
         _Instruction("avx512bw", 64, "x86.avx512.pmaddw.d.512", accumulates=False),
@@ -94,8 +93,12 @@ class Dot:
 
 
 def integer_dot(target: Target, left: DType = _U8, right: DType = _I8) -> Dot:
-    """The best exact product for bytes of these types. It may ask for factors of other types."""
-    options = sorted(_INTEGER_INSTRUCTIONS, key=lambda types: types != (left, right))
+    """The best exact product for bytes on the left, and int8 or int16 on the right.
+
+    It may ask for bytes of the other sign on the left, or for int16 on both sides.
+    """
+    wide_enough = (types for types in _INTEGER_INSTRUCTIONS if types[1].itemsize >= right.itemsize)
+    options = sorted(wide_enough, key=lambda types: types != (left, right))
     found = (_find(target, *types, _INTEGER_INSTRUCTIONS[types]) for types in options)
     return next(filter(None, found), Dot(_I16, _I16, None))
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import ModuleType
 
 from tilewright.cpu.context import Context
-from tilewright.cpu.convolution import direct, direct_gradient, narrow, planar, planar_gradient
+from tilewright.cpu.convolution import narrow, planar, planar_gradient
+from tilewright.cpu.convolution.direct import forward as direct
+from tilewright.cpu.convolution.direct import gradient as direct_gradient
 from tilewright.cpu.convolution.problem import as_problem
 from tilewright.cpu.convolution.winograd import candidates as winograd
 from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution
@@ -13,6 +16,7 @@ from tilewright.runtime.plan import Declined, Proposal
 
 _FOR_DATA = (direct, narrow, planar)
 _FOR_WEIGHTS = (direct_gradient, narrow, planar_gradient)
+_CONVERTING = (direct, direct_gradient)  # the others take arrays only in the type of the sums
 _MOST_PHASES = 1 << 16  # along one axis; a table describes each
 
 
@@ -24,7 +28,11 @@ def propose_convolution(operation: Convolution, context: Context) -> Iterator[Pr
         yield Declined("direct", f"a stride is over {_MOST_PHASES}")
         return
     problem = as_problem(operation, context.machine, context.constant)
-    algorithms = _FOR_WEIGHTS if problem.is_gradient else _FOR_DATA
+    algorithms: list[ModuleType] = [
+        algorithm
+        for algorithm in (_FOR_WEIGHTS if problem.is_gradient else _FOR_DATA)
+        if algorithm in _CONVERTING or not operation._converted
+    ]
     answers = [answer for algorithm in algorithms for answer in algorithm.propose(problem)]
     yield from answers
     if operation.algorithm != "direct":

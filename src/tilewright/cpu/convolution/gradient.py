@@ -27,7 +27,7 @@ _MERGE_STEP = 4096
 
 class Method(Protocol):
     def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
-        """Add one box's share to the sums, which start as zero. `following` is there to prefetch."""
+        """Add one box's share to the sums, which start as zero. `following` may be prefetched."""
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
         """Write the block of weights."""
@@ -43,7 +43,7 @@ def choose_splits(problem: Problem, boxes: int, cycles: float, finish_cycles: fl
     result = problem.operation.outputs[problem.weights]
     if result != dense(result):  # parts lie like the result, and are merged as flat arrays
         return 1
-    size = result.nbytes
+    size = result.size * problem.dtype.itemsize
     each = finish_cycles + 2 * size / 20 + costs.LEAST_TASK / 50
     most = min(_MOST_SPLITS, boxes, 1 + 0.025 * cycles / each, problem.machine.caches.l3 / 4 / size)
     splits = 1 << max(0, int(most).bit_length() - 1)
@@ -96,9 +96,9 @@ def _emit_part(
 def _emit_merge(
     k: Kernel, task: Value, parts: Pointer, splits: Int, result: Pointer, count: Int
 ) -> None:
-    first, lanes = task * _MERGE_STEP, k.lanes(result.dtype)
+    first, lanes = task * _MERGE_STEP, k.lanes(parts.dtype)
     for offset, width in k.strips(minimum(count - first, _MERGE_STEP), lanes):
-        total = k.variable(k.zeros(result.dtype))
+        total = k.variable(k.zeros(parts.dtype))
         with k.loop(splits) as split:
             total.value += (parts + split * count + first + offset).load(lanes, width)
-        (result + first + offset).store(total.value, width)
+        (result + first + offset).write(total.value, width)

@@ -9,7 +9,7 @@ from math import prod
 from tilewright.cpu.convolution.axes import Axis
 from tilewright.cpu.epilogue import operand_strides
 from tilewright.cpu.machine import Machine
-from tilewright.language.module import DType
+from tilewright.language.module import I32, DType
 from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution
 from tilewright.operations.specs import Shape
 
@@ -39,7 +39,19 @@ class Problem:
 
     @property
     def dtype(self) -> DType:
-        return self.operation.inputs[self.source].dtype
+        """That of the sums. The arrays may have others."""
+        return I32 if self.operation.sums else self.operation.compute_type
+
+    def stored(self, name: str) -> DType:
+        return (self.operation.inputs.get(name) or self.operation.outputs[name]).dtype
+
+    def is_converted(self, name: str) -> bool:
+        """Whether an array must be accessed by `Pointer.read` and `write`."""
+        return name in self.operation._converted
+
+    def lies_ready(self, name: str) -> bool:
+        """Whether a plain load gives a vector of an array's channels."""
+        return self.has_adjacent_channels(name) and not self.is_converted(name)
 
     @property
     def is_gradient(self) -> bool:
@@ -72,8 +84,9 @@ class Problem:
     @property
     def array_bytes(self) -> int:
         """Of the source and the target together."""
-        elements = self.source_pixels * self.inputs + self.target_pixels * self.outputs
-        return elements * self.groups * self.dtype.itemsize
+        source = self.source_pixels * self.inputs * self.stored(self.source).itemsize
+        target = self.target_pixels * self.outputs * self.stored(self.target).itemsize
+        return self.groups * (source + target)
 
     @property
     def weight_count(self) -> int:

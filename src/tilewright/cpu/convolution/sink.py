@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.cpu.convolution.boxes import Box
-from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import CHANNELS_LAST, C, Problem
 from tilewright.cpu.convolution.source import prefetch_distance
-from tilewright.cpu.epilogue import Epilogue, Stage, plan_epilogue
+from tilewright.cpu.epilogue import Epilogue, Stage, plan_epilogue, plan_requantization
 from tilewright.cpu.program import Program
 from tilewright.cpu.transfer import transfer
 from tilewright.cpu.views import View, dot
@@ -22,10 +21,11 @@ from tilewright.operations.post_ops import operand_name
 from tilewright.operations.specs import Shape, dense_strides
 
 _MOST_UNROLLED_POST_OPS = 3
+_BY_CHANNEL = (0, 0, 0, 0, 1)
 
 
 class Outlet(NamedTuple):
-    """Where a kernel stores vectors of channels, at a pixel's offset and a channel past its first."""
+    """Where a kernel stores vectors of channels, by a pixel's offset and a channel."""
 
     base: Pointer
     strides: tuple[Int, ...]  # from a target's index within the box to its offset
@@ -39,7 +39,7 @@ class Outlet(NamedTuple):
         """Take (offset, channel, vector, count). An offset may repeat, with the same values."""
         finished = [self._finish(*result) for result in results]  # an operand may be the target
         for (offset, channel, _, count), value in zip(results, finished, strict=True):
-            (self.base + offset + channel).store(value, count)
+            (self.base + offset + channel).write(value, count)
 
     def _finish(self, offset: Int, channel: Int, value: Value, count: Int) -> Value:
         def read(view: View) -> Value:
@@ -68,7 +68,7 @@ class Sink(NamedTuple):
     def close(self, k: Kernel, box: Box, channel: Int, channels: Int) -> None:
         if self.buffer is not None:
             start, extent = box.scaled(self.ups, self.sizes)
-            origin, ahead = (*start, channel), (None, self.ahead if knob("_ta", 1) else None)
+            origin, ahead = (*start, channel), (None, self.ahead)
             target, epilogue = self.target.shifted(*origin), self.epilogue.shifted(*origin)
             transfer(k, (*extent, channels), self.buffer, target, epilogue, ahead=ahead)
 
@@ -109,12 +109,17 @@ def plan_sink(program: Program, problem: Problem, steps: Shape, channels: int) -
 
 
 def target_and_epilogue(program: Program, problem: Problem) -> tuple[View, Epilogue]:
-    """The bias is the first stage of the epilogue."""
-    name, strides = problem.target, problem.strides
-    stages = plan_epilogue(program, problem.operation, strides.__getitem__).stages
-    if "bias" in strides:
-        stages = (Stage("add", (1.0,), View(program.array("bias"), strides["bias"])), *stages)
-    return View.of(program.array(name), strides[name], problem.order(name)), Epilogue(stages)
+    """All that follows the sums: the bias, the post-ops and any requantisation."""
+    operation, name, strides = problem.operation, problem.target, problem.strides
+    base: Pointer = program.array(name)
+    if operation.sums:
+        base, epilogue = plan_requantization(program, operation, strides.__getitem__, _BY_CHANNEL)
+    else:
+        epilogue = plan_epilogue(program, operation, strides.__getitem__)
+        if "bias" in strides:
+            bias = Stage("add", (1.0,), View(program.array("bias"), strides["bias"]))
+            epilogue = Epilogue((bias, *epilogue.stages))
+    return View.of(base, strides[name], problem.order(name)), epilogue
 
 
 def operands_in_place(problem: Problem) -> tuple[str, ...]:

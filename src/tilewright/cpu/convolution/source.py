@@ -10,20 +10,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from tilewright.cpu.convolution.axes import Axis, Phase
 from tilewright.cpu.convolution.boxes import Box, round_up
-from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import CHANNELS_FIRST, CHANNELS_LAST, C, N, Problem, X, Y, Z
 from tilewright.cpu.program import Program
 from tilewright.cpu.transfer import clear, transfer
 from tilewright.cpu.views import View, dot
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
-from tilewright.language.module import DType
+from tilewright.language.module import I32, DType
 from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape, dense_strides
@@ -76,6 +75,17 @@ class Patch:
     channels: int
     by_rows: bool = False  # neighbouring cells of a row, and neighbouring rows, lie side by side
     dense: bool = False  # one run along each axis, of every element
+    is_padded: bool = True  # else the kernel reads no padding, and nothing is put there
+    # A type that holds the elements undecoded, each pixel's in whole 32-bit words.
+    raw: DType | None = None
+
+    @property
+    def _dtype(self) -> DType:
+        return self.problem.dtype if self.raw is None else self.raw
+
+    @property
+    def _spare_channels(self) -> int:
+        return 0 if self.raw is None else -self.channels % (I32.itemsize // self.raw.itemsize)
 
     @cached_property
     def strands(self) -> list[Strands]:
@@ -91,13 +101,13 @@ class Patch:
         runs = [len(strands.starts) for strands in self.strands[Z:]]
         if self.by_rows:
             _, *space, _, a, b, c = dense_strides([*lengths, 1, *runs], (N, C, 5, 6, 7, Z, Y, X))
-            plane = spread_pitch(prod(lengths[Z:]) * prod(runs), self.problem.dtype)
+            plane = spread_pitch(prod(lengths[Z:]) * prod(runs), self._dtype)
             return plane * self.channels, *space, plane, a, b, c
         return dense_strides([*lengths, self._pixel_pitch, *runs], (N, 5, 6, 7, Z, Y, X, C))
 
     @property
     def _pixel_pitch(self) -> int:
-        return spread_pitch(self.channels, self.problem.dtype)
+        return spread_pitch(self.channels + self._spare_channels, self._dtype)
 
     @property
     def size(self) -> int:
@@ -121,8 +131,8 @@ class Patch:
         """`slack` is how many elements past the patch the kernel may read, to discard them."""
         problem, strides = self.problem, self.problem.strides[self.name]
         stepped = [stride * s.step for stride, s in zip(strides, self.strands, strict=False)]
-        size = round_up(self.size + slack, problem.lanes)
-        base = program.local(problem.dtype, size)
+        size = round_up(self.size + slack, problem.machine.target.lanes(self._dtype))
+        base, array = program.local(self._dtype, size), program.array(self.name)
         order = CHANNELS_FIRST if self.by_rows else CHANNELS_LAST
         axes = tuple(
             _StagedAxis(
@@ -138,7 +148,9 @@ class Patch:
         )
         return Staged(
             array=View.of(
-                program.array(self.name), (*stepped, strides[C]), problem.order(self.name)
+                array if self.raw is None else array.coded(None),
+                (*stepped, strides[C]),
+                problem.order(self.name),
             ),
             array_strides=strides,
             patch=View.of(base, self._strides[: C + 1], order),
@@ -147,6 +159,7 @@ class Patch:
             axes=axes,
             cells=View(base, self.cell_strides).fixing(X if self.by_rows else C),
             ahead=prefetch_distance(problem, self.name),
+            clears="always" if self._spare_channels else "padding" if self.is_padded else None,
             joins_rows=not self.by_rows
             and strides[C] == 1
             and stepped[X] == self.channels == self._strides[X],
@@ -233,11 +246,14 @@ class Staged(NamedTuple):
     axes: tuple[_StagedAxis, ...]
     cells: View
     ahead: Int
+    clears: Literal["always", "padding"] | None
     joins_rows: bool  # a row's pixels adjoin in both, so few channels still fill the vectors
 
     def open(self, k: Kernel, box: Box, channel: Int, channels: Int) -> View:
         """Stage the box, and give a view like that of `InPlace`."""
-        self._clear_if_padded(k, box)
+        if self.clears is not None:
+            with k.when(self.clears == "always" or self._has_padding(k, box)):
+                clear(k, self.patch.base, self.size)
         with k.loops(*(axis.runs for axis in self.axes[Z:])) as runs:
             spans = [self._span(box, axis, run) for axis, run in enumerate(runs, start=Z)]
             first, skipped, extent = zip((box.start[N], 0, box.extent[N]), *spans, strict=True)
@@ -245,14 +261,8 @@ class Staged(NamedTuple):
             target = self.patch.moved(dot([0, *runs], self.run_strides)).shifted(*skipped)
             if self.joins_rows:
                 extent, channels = (*extent[:X], 1), extent[X] * channels
-            transfer(
-                k,
-                (*extent, channels),
-                source,
-                target,
-                order=source.order,
-                ahead=(self.ahead if knob("_sa", 1) else None, None),
-            )
+            extents = (*extent, channels)
+            transfer(k, extents, source, target, order=source.order, ahead=(self.ahead, None))
         return self.cells
 
     def _span(self, box: Box, i: int, run: Value) -> tuple[Int, Int, Int]:
@@ -265,11 +275,10 @@ class Staged(NamedTuple):
         )
         return start + low * axis.step, low, high - low
 
-    def _clear_if_padded(self, k: Kernel, box: Box) -> None:
+    def _has_padding(self, k: Kernel, box: Box) -> Value:
         margin = k.integer(0)
         for i, axis in enumerate(self.axes[Z:], start=Z):
             origin, reach = box.start[i] * axis.down, (axis.length(box.extent[i]) - 1) * axis.step
             highest = origin + axis.starts[axis.runs - 1] + reach
             margin = minimum(margin, minimum(axis.starts[0] + origin, axis.sources - 1 - highest))
-        with k.when(margin < 0):
-            clear(k, self.patch.base, self.size)
+        return margin < 0

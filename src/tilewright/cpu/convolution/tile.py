@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
@@ -17,20 +18,39 @@ _SHAPES = {32: ((4, 6), (3, 8), (5, 5), (2, 8), (1, 8)), 16: ((2, 6), (3, 4), (1
 SHORT_ROWS = 2  # of the tile that finishes a run
 
 
+class Product(Protocol):
+    """How a tile reads a scalar into every lane, and adds its product with a vector to a sum."""
+
+    def read(self, data: Pointer, lanes: int) -> Value: ...
+
+    def add(self, total: Value, data: Value, weights: Value) -> Value: ...
+
+
+class _OfFloats:
+    def read(self, data: Pointer, lanes: int) -> Value:
+        return data[0].spread(lanes)
+
+    def add(self, total: Value, data: Value, weights: Value) -> Value:
+        return fma(data, weights, total)
+
+
 class Tile:
     """sums[r][v] += scalar[r] * vector[v]"""
 
-    def __init__(self, k: Kernel, dtype: DType, rows: int, vectors: int) -> None:
+    def __init__(
+        self, k: Kernel, dtype: DType, rows: int, vectors: int, product: Product | None = None
+    ) -> None:
         self.k, self.lanes, self.vectors = k, k.lanes(dtype), vectors
+        self._product = product or _OfFloats()
         self.sums = [[k.variable(k.zeros(dtype)) for _ in range(vectors)] for _ in range(rows)]
 
     def add(self, rows: Sequence[Pointer], offset: Int, line: Pointer) -> None:
         """One step: the scalars lie at `offset` in their rows, and the vectors along `line`."""
         vectors = [(line + v * self.lanes).load(self.lanes) for v in range(self.vectors)]
         for row, sums in zip(rows, self.sums, strict=True):
-            scalar = row[offset].spread(self.lanes)
+            scalar = self._product.read(row + offset, self.lanes)
             for total, vector in zip(sums, vectors, strict=True):
-                total.value = fma(scalar, vector, total.value)
+                total.value = self._product.add(total.value, scalar, vector)
             self.k.settle([total.value for total in sums])
 
     def __iter__(self) -> Iterator[tuple[int, int, Value]]:

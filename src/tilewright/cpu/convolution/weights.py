@@ -111,12 +111,20 @@ class PanelPacker(NamedTuple):
         view = View(block, (tap_stride, self.width, 1))
         self.filters.read(k, (group, input_, output), (inputs, outputs), view)
 
+    def raw(self) -> PanelPacker:
+        """One that reads the integers of quantised weights."""
+        view = self.filters.view._replace(base=self.filters.view.base.coded(None))
+        return self._replace(filters=self.filters._replace(view=view))
+
+    def panel(self, piece: Value) -> Int:
+        """The number of a piece's panel, counted through all groups."""
+        (group, output, _), _ = self.pieces.box(piece)
+        return group * ceil_div(self.pieces.sizes[1], self.width) + output // self.width
+
     def place(self, piece: Value, packed: Pointer, matrices: Int) -> Pointer:
         """Where a piece starts in packed[group, panel, matrix, input, output]."""
-        (group, output, input_), _ = self.pieces.box(piece)
-        _, outputs, inputs = self.pieces.sizes
-        panel = group * ceil_div(outputs, self.width) + output // self.width
-        return packed + (panel * matrices * inputs + input_) * self.width
+        first, inputs = self.pieces.box(piece).start[2], self.pieces.sizes[2]
+        return packed + (self.panel(piece) * matrices * inputs + first) * self.width
 
 
 def pack_panels(program: Program, problem: Problem, width: int) -> Pointer:

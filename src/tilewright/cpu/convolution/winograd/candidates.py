@@ -64,6 +64,8 @@ def _scheme(axis: Axis, cells: int, most_points: int) -> Scheme:
 
 def _obstacle(problem: Problem) -> str | None:
     axes = problem.axes[Z:]
+    if problem.operation.sums:
+        return "integer sums must be exact"
     if not any(len(phase.offsets) > a.down for a in axes for phase in a.phases) or not all(
         a.taps for a in axes
     ):

@@ -58,7 +58,8 @@ class Reader(NamedTuple):
         channels: int,
     ) -> Reader:
         problem = tiling.problem
-        is_whole = problem.has_adjacent_channels(name)
+        is_coded = problem.operation.inputs[name].quantization is not None  # its padding is not 0
+        is_whole = problem.has_adjacent_channels(name) and not is_coded
         layout = (
             Whole(problem, name, axes)
             if is_whole
@@ -77,12 +78,13 @@ class Reader(NamedTuple):
             )
         )
         cells = tiling.schemes[-1].cells
+        source = layout.source(program)
         return cls(
-            source=layout.source(program),
+            source=source,
             walk=tiling.walk,
             origin=sum(layout.offset(i, axes[i].offsets[0]) for i in range(Z, X + 1)),
             axes=along,
-            zeros=program.table(np.zeros(channels, np.int64)).cast(problem.dtype),
+            zeros=program.table(np.zeros(channels, np.int64)).cast(source.cells.base.dtype),
             ahead=layout.cell_strides[X] * (cells if tiling.spacings[-1] == 1 else 1),
             fresh=Fixed(cells * axes[X].down if is_whole else 0),
         )
@@ -98,7 +100,7 @@ class Reader(NamedTuple):
     ) -> Value:
         """Fill points[point, tile, channel], and return the number of tiles."""
         cells, total = self.source.open(k, box, channel, channels), k.variable(0)
-        dtype, span = cells.base.dtype, [matrix.shape[1] for matrix in matrices]
+        dtype, span = points.base.dtype, [matrix.shape[1] for matrix in matrices]
         lanes, shape = k.lanes(dtype), [*span[:2], len(matrices[2])]
         with k.apart(), self.walk.tiles(k, box) as (number, cell):
             total.value = number + 1
@@ -108,11 +110,11 @@ class Reader(NamedTuple):
                 rows = temporary(k, dtype, shape) if any(map(acts, matrices[:2])) else target
                 with k.loops(*span[:2]) as (i, j):
                     entries = pixels + (i * span[1] + j) * span[2]
-                    places = [Pointer.at(entries[n], dtype) for n in range(span[2])]
+                    places = [Pointer.at(entries[n], self.zeros.dtype) for n in range(span[2])]
                     # Too few loads fit in flight to hide the latency of memory.
                     for place in places[::-1][: self.fresh]:
                         (place + (c + self.ahead)).prefetch()
-                    line = [(place + c).load(lanes, count) for place in places]
+                    line = [(place + c).read(dtype, lanes, count) for place in places]
                     for n, value in enumerate(combine(matrices[2], line, k.zeros(dtype))):
                         rows.at(i, j, n).store(value)
                 transform(k, {1: matrices[1], 0: matrices[0]}, rows, shape, target)

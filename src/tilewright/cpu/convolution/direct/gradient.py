@@ -1,4 +1,4 @@
-"""The gradient of the weights on the direct tile: a row is a tap and an input, and depth is pixels."""
+"""The gradient of the weights: a row of the tile is a tap and an input, and depth is pixels."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class _Schedule:
         )
 
     def blocks(self, count: int) -> Grid:
-        """At least `count` blocks [group, output, input] whose sums fit L2, cut to stage the least."""
+        """At least `count` blocks [group, output, input] whose sums fit L2, cut to stage least."""
         p, width = self.problem, self.panels.width
         taps, reread = prod(p.window), prod(min(a.down, a.window) for a in p.axes)
         fitting = p.machine.caches.l2 * knob("gblock", 0.5) / (taps * p.dtype.itemsize)
@@ -93,19 +93,19 @@ class _Schedule:
         p = self.problem
         is_unpadded = all(axis.products == axis.targets * axis.window for axis in p.axes)
         has_whole_blocks = p.inputs % inputs == 0 or prod(p.window) == 1
-        if is_unpadded and has_whole_blocks and p.has_adjacent_channels(p.source):
+        if is_unpadded and has_whole_blocks and p.lies_ready(p.source):
             return Whole(p, p.source, p.axes)
         return Patch(p, p.source, p.axes, self.grid.steps, inputs)
 
     def _dy_layout(self, inputs: int) -> Whole | Patch:
-        """A panel whose pixels compete for a few sets of L1 is staged, if many tiles will read it."""
+        """A panel whose pixels compete for a few sets of L1 is staged, if many tiles read it."""
         p, axes = self.problem, target_axes(self.problem)
         competes = (
             p.strides[p.target][X] * p.dtype.itemsize % (2 * self.panels.width * p.dtype.itemsize)
             == 0
         )
         is_worth_staging = competes and prod(p.window) * inputs >= knob("dyst", 128)
-        if p.has_adjacent_channels(p.target) and p.outputs % p.lanes == 0 and not is_worth_staging:
+        if p.lies_ready(p.target) and p.outputs % p.lanes == 0 and not is_worth_staging:
             return Whole(p, p.target, axes)
         return Patch(p, p.target, axes, self.grid.steps, self.panels.width)
 
@@ -185,7 +185,7 @@ class _DirectGradient(NamedTuple):
                 with k.apart():
                     dy_fetched = k.variable(0)
                     for row, rows in self.panels.each_height(k, 0, k.integer(used)):
-                        # Tiles fetch the next panel of dy, then the next box of x, a line at a time.
+                        # Tiles fetch the next panel of dy, then the next box of x.
                         wants_dy, step = dy_fetched.value < width, self.fetches * self.panels.lanes
                         ahead = (next_x + minimum(x_fetched.value, inputs - 1)).unless(
                             wants_dy, next_dy + dy_fetched.value

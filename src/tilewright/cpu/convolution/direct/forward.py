@@ -1,0 +1,170 @@
+"""Plans the direct kernel, for the forward pass and for the gradient of the data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from math import prod
+
+from tilewright.cpu.convolution import costs
+from tilewright.cpu.convolution.bands import Bands
+from tilewright.cpu.convolution.boxes import Grid, balanced, cut, even_step, round_up
+from tilewright.cpu.convolution.direct.kernel import RUN_WORDS, Direct, emit
+from tilewright.cpu.convolution.direct.words import Words, pack_words
+from tilewright.cpu.convolution.knob import knob
+from tilewright.cpu.convolution.problem import Problem, X, Y, Z
+from tilewright.cpu.convolution.sink import is_buffered, operands_in_place, plan_sink
+from tilewright.cpu.convolution.source import Patch, Whole, halo_depths
+from tilewright.cpu.convolution.tile import Panels
+from tilewright.cpu.convolution.weights import pack_panels, packing_cycles
+from tilewright.cpu.program import Program
+from tilewright.language.arguments import Fixed
+from tilewright.language.module import I64, DType
+from tilewright.language.values import ceil_div
+from tilewright.operations.specs import dense_strides
+from tilewright.runtime.arrays import CACHE_LINE
+from tilewright.runtime.plan import Proposal
+
+_FEW_CHANNELS = 4  # up to here, the loop over them is unrolled
+_MOST_STRIDED_CHANNELS = 16  # beyond this, channels that lie far apart are staged
+
+
+def propose(problem: Problem) -> Iterator[Proposal]:
+    schedule = _Schedule(problem, Words.choose(problem))
+    is_few = problem.inputs <= _FEW_CHANNELS
+    name = "pointwise" if prod(problem.window) == 1 else "few-channel" if is_few else "direct"
+    details = {
+        "tile": schedule.panels,
+        "source": "staged" if schedule.is_staged else "in place",
+        "target": "through scratch" if is_buffered(problem) else "in place",
+    }
+    if schedule.words:
+        dot = schedule.words.dot
+        details["products"] = f"{dot.left} x {dot.right}, {dot.depth} to a lane"
+    yield Proposal(name, costs.seconds(schedule.cycles), schedule.build, details)
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    problem: Problem
+    words: Words | None
+
+    @cached_property
+    def panels(self) -> Panels:
+        return Panels.choose(self.problem.machine.target, self.problem.dtype, self.problem.outputs)
+
+    @property
+    def _element(self) -> DType:
+        """In which the tile reads the source."""
+        return self.words.element if self.words else self.problem.dtype
+
+    @property
+    def _word(self) -> int:
+        """The inputs that one step of the tile takes."""
+        return self.words.dot.depth if self.words else 1
+
+    @property
+    def _steps(self) -> int:
+        return ceil_div(self.problem.inputs, self._word)
+
+    @property
+    def _weight_bytes(self) -> int:
+        """Of one group, packed."""
+        p = self.problem
+        return prod(p.window) * self._steps * round_up(p.outputs, p.lanes) * p.dtype.itemsize
+
+    @property
+    def is_staged(self) -> bool:
+        p = self.problem
+        if self.words is None and p.is_converted(p.source):
+            return True
+        if p.stored(p.source) != self._element or p.inputs % self._word:
+            return True
+        may_lie_apart = self.words is None and p.inputs <= _MOST_STRIDED_CHANNELS
+        return not (may_lie_apart or p.has_adjacent_channels(p.source))
+
+    @cached_property
+    def cycles(self) -> float:
+        p = self.problem
+        steps = prod(axis.products for axis in p.axes) * self._steps
+        stores = p.target_pixels * (1.5 * ceil_div(p.outputs, p.lanes) + 3)
+        arithmetic = p.groups * (steps * self.panels.cycles(p.outputs) + stores)
+        weights = costs.traffic(p.machine, p.groups * self._weight_bytes)
+        cycles = costs.overlapped(arithmetic, costs.array_traffic(p) + weights)
+        if self.is_staged:
+            read = min(p.source_pixels, p.target_pixels * prod(p.window))
+            cycles += p.groups * read * costs.moving(p, p.source, p.inputs, to_rows=False)
+        if is_buffered(p):
+            each = costs.moving(p, p.target, p.outputs, to_rows=False)
+            cycles += p.groups * p.target_pixels * each
+        return cycles + (0 if p.is_prepared else packing_cycles(p))
+
+    @cached_property
+    def _chunk(self) -> int:
+        """The steps whose weights, for one panel, stay in the cache for a whole box."""
+        p = self.problem
+        line = prod(p.window) * self.panels.width * p.dtype.itemsize
+        fitting = p.machine.caches.l2 * knob("chunk", 0.25) / line
+        return even_step(self._steps, fitting, CACHE_LINE // 4)
+
+    def _partition(self) -> tuple[Grid, int]:
+        """The boxes, and the panels of one task. Neither changes the order of any sum."""
+        p, width, rows = self.problem, self.panels.width, self.panels.rows
+        panels, cells, l2 = ceil_div(p.outputs, width), prod(p.cells), p.machine.caches.l2
+        tasks, fits = costs.wanted_tasks(p.machine, self.cycles), self._weight_bytes <= l2 / 2
+        is_copied = self.is_staged or is_buffered(p)
+        # A box's source stays in L2 for all its panels; the larger, the more each weight is used.
+        lanes = self._steps * prod(min(a.down, a.window) for a in p.axes) + p.phases * width
+        fitting = l2 * knob("box", 0.3) / (lanes * p.dtype.itemsize)
+        volume = min(max(fitting, 8 * rows), knob("fit", 192) if fits else knob("nofit", 400))
+        if is_copied or fits:
+            volume = min(volume, max(cells * p.groups / tasks, 8 * rows))
+        granule = p.lanes * 3 if is_copied else rows
+        least = halo_depths(p.axes, times=2 * self.is_staged)
+        grid = balanced(lambda size: cut(p.cells, size, granule, least), volume, p.machine.threads)
+        return grid, even_step(panels, panels / ceil_div(tasks, grid.boxes * p.groups))
+
+    def _layout(self, grid: Grid) -> Whole | Patch:
+        p = self.problem
+        if not self.is_staged:
+            return Whole(p, p.source, p.axes)
+        raw = self.words.element if self.words else None
+        return Patch(p, p.source, p.axes, grid.steps, p.inputs, is_padded=False, raw=raw)
+
+    def build(self) -> Program:
+        p, words, width, steps = self.problem, self.words, self.panels.width, self._steps
+        program = Program(p.operation, p.machine.target)
+        program.in_place = operands_in_place(p)
+        grid, panels_per_task = self._partition()
+        layout = self._layout(grid)
+        matrix = (words.rows(p.inputs) if words else steps) * width
+        tap_strides = dense_strides((*p.window, matrix), range(4))
+        bands = tuple(
+            Bands.of(program, p.axes[axis], partial(layout.offset, axis), tap_strides[axis - Z])
+            for axis in (Z, Y, X)
+        )
+        runs = prod(
+            min(len(a.bands), step * a.up) for a, step in zip(p.axes, grid.steps, strict=True)
+        )
+        rows, is_chunked = grid.volume * p.phases + runs, self._chunk < steps
+        packed = pack_words(program, p, words, width) if words else pack_panels(program, p, width)
+        kernel = Direct(
+            panels=self.panels,
+            words=words,
+            source=layout.source(program),
+            sink=plan_sink(program, p, grid.steps, width),
+            weights=packed,
+            panel_size=prod(p.window) * matrix,
+            inputs=Fixed(p.inputs) if steps <= _FEW_CHANNELS else p.inputs,
+            steps=Fixed(steps) if steps <= _FEW_CHANNELS else steps,
+            chunk=self._chunk if is_chunked else None,
+            sums=program.local(p.dtype, rows * width) if is_chunked else None,
+            prefetches=p.groups * self._weight_bytes > p.machine.caches.l2 / 2,
+            bands=bands,
+            runs=program.local(I64, runs * RUN_WORDS),
+            pixels=program.local(I64, 2 * rows),
+        )
+        blocks = Grid((p.groups, p.outputs), (1, panels_per_task * width))
+        program.step(emit, grid.boxes * blocks.boxes, kernel, grid, blocks)
+        return program

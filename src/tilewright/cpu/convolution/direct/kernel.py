@@ -1,0 +1,187 @@
+"""The direct kernel. A row of its tile is a pixel.
+
+Each row has a pointer of its own, so a tile may span rows and images. Pixels are listed band by
+band, so that all in one tile share their taps, and padding is never read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import product
+from typing import NamedTuple
+
+from tilewright.cpu.convolution.bands import Bands
+from tilewright.cpu.convolution.boxes import Box, Grid
+from tilewright.cpu.convolution.direct.words import Words
+from tilewright.cpu.convolution.problem import C, N, X, Z
+from tilewright.cpu.convolution.sink import Outlet, Sink
+from tilewright.cpu.convolution.source import InPlace, Staged
+from tilewright.cpu.convolution.tile import Panels, Tile
+from tilewright.cpu.views import View
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.values import Int, Value, ceil_div, minimum, select
+from tilewright.runtime.arrays import CACHE_LINE
+
+RUN_WORDS = 8
+_TILES_AHEAD = 2  # how far prefetching runs in front
+
+
+def emit(k: Kernel, task: Value, kernel: Direct, grid: Grid, blocks: Grid) -> None:
+    box = grid.box(task // blocks.boxes)
+    (group, first), (_, channels) = blocks.box(task % blocks.boxes)
+    outputs, width = blocks.sizes[1], kernel.panels.width
+    cells = kernel.source.open(k, box, group * kernel.inputs, kernel.inputs)
+    runs = kernel.list_pixels(k, box, cells, kernel.sink.open(box, 0))
+    with k.loop(first, first + channels, width) as output:
+        panel = group * ceil_div(outputs, width) + output // width
+        channel = group * outputs + output
+        outlet, weights = kernel.sink.open(box, channel), kernel.weights + panel * kernel.panel_size
+        for count in kernel.panels.each_width(k, output + width >= outputs):
+            with k.apart():
+                kernel.compute_panel(k, runs, cells, weights, outlet, count)
+        kernel.sink.close(k, box, channel, minimum(outputs - output, width))
+
+
+class Direct(NamedTuple):
+    panels: Panels
+    words: Words | None
+    source: InPlace | Staged
+    sink: Sink
+    weights: Pointer
+    panel_size: Int
+    inputs: Int
+    steps: Int  # of the tile for each tap: one for each input, or for each word of them
+    chunk: Int | None  # of those steps
+    sums: Pointer | None  # between chunks
+    prefetches: bool
+    bands: tuple[Bands, ...]
+    runs: Pointer  # for each band in the box: its first and last pixel, and its taps
+    pixels: Pointer  # for each pixel: its offsets in the source and in the outlet
+
+    def list_pixels(self, k: Kernel, box: Box, cells: View, outlet: Outlet) -> Value:
+        """Fill `runs` and `pixels`, and return the number of runs."""
+        runs, listed = k.variable(0), k.variable(0)
+        with ExitStack() as nest:
+            parts = [
+                nest.enter_context(bands.parts(k, box.start[axis], box.extent[axis]))
+                for axis, bands in enumerate(self.bands, start=Z)
+            ]
+            first = listed.value
+            with ExitStack() as loops:
+                cell = [loops.enter_context(k.loop(box.extent[N]))]
+                source_offset, offset = cell[N] * cells.strides[N], outlet.offset(cell)
+                for axis, (part, bands) in enumerate(zip(parts, self.bands, strict=True), start=Z):
+                    index = loops.enter_context(k.loop(part.first, part.stop))
+                    source_offset += index * cells.strides[axis]
+                    offset += (index * bands.up + part.phase) * outlet.strides[axis]
+                entry = self.pixels + 2 * listed.value
+                entry[0], entry[1] = source_offset, offset
+                listed.value += 1
+            stop = listed.value
+            spare = self.pixels + 2 * stop  # a tile that overhangs repeats the last pixel
+            spare[0], spare[1] = spare[-2], spare[-1]
+            listed.value += 1
+            run = self.runs + runs.value * RUN_WORDS
+            for word, value in enumerate([first, stop, *(t for part in parts for t in part.taps)]):
+                run[word] = value
+            runs.value += 1
+        return runs.value
+
+    def compute_panel(
+        self, k: Kernel, runs: Value, cells: View, weights: Pointer, outlet: Outlet, count: int
+    ) -> None:
+        lanes, width, vectors = self.panels.lanes, self.panels.width, self.panels.vectors
+        chunk = self.steps if self.chunk is None else self.chunk
+        stride = cells.strides[C] * (self.words.dot.depth if self.words else 1)
+        dtype = self.words.dot.sums if self.words else weights.dtype
+        with k.loop(0, self.steps, chunk) as first:
+            depth = self.steps if self.chunk is None else minimum(self.steps - first, chunk)
+            is_last, start = first + chunk >= self.steps, cells.base + first * stride
+            following = select(is_last, self.panel_size - first * width, k.integer(chunk * width))
+            matrices, turn = weights + first * width, k.variable(0)
+            with k.loop(runs) as number:
+                run = self.runs + number * RUN_WORDS
+                offsets = self._zero_point_offsets(k, run, weights)
+                for pixel, rows in self.panels.each_height(k, run[0], run[1]):
+                    entries = self.pixels + 2 * pixel
+                    tile = Tile(k, dtype, rows, ceil_div(count, lanes), self.words)
+                    sources = [start + entries[2 * r] for r in range(rows)]
+                    ahead = following + turn.value % vectors * depth * lanes
+                    turn.value += 1
+                    with self._each_tap(k, run) as (offset, weight):
+                        at_tap = matrices + weight
+                        self._multiply(tile, sources, offset, stride, at_tap, depth, ahead)
+                    for _ in self._after_last_chunk(tile, pixel, first, is_last):
+                        if offsets is not None:
+                            tile.absorb(offsets, 0)
+                        _store(tile, outlet, [entries[2 * r + 1] for r in range(rows)], count)
+
+    @contextmanager
+    def _each_tap(self, k: Kernel, run: Pointer) -> Iterator[tuple[Int, Int]]:
+        """Yields offsets into the source and into a panel's weights."""
+        with ExitStack() as nest:
+            along = [
+                nest.enter_context(bands.each_tap(k, (run[2 + 2 * axis], run[3 + 2 * axis])))
+                for axis, bands in enumerate(self.bands)
+            ]
+            yield sum(offset for offset, _ in along), sum(weight for _, weight in along)
+
+    def _zero_point_offsets(self, k: Kernel, run: Pointer, weights: Pointer) -> Pointer | None:
+        """What takes the data's zero point out of the sums of a run's taps."""
+        if not (self.words and self.words.has_zero_point):
+            return None
+        width = self.panels.width
+        total = Tile(k, weights.dtype, 1, self.panels.vectors)
+        with self._each_tap(k, run) as (_, weight):
+            total.absorb(weights + weight + self.steps * width, 0)
+        total.keep(offsets := k.stack(weights.dtype, width), 0)
+        return offsets
+
+    def _after_last_chunk(
+        self, tile: Tile, pixel: Value, first: Value, is_last: Value
+    ) -> Iterator[None]:
+        """Add what earlier chunks summed. The body runs after the last; else the sums are kept."""
+        if self.sums is None:
+            yield
+            return
+        block = self.sums + pixel * self.panels.width
+        with tile.k.when(first > 0):
+            tile.absorb(block, self.panels.width)
+        for last in tile.k.cases(is_last):
+            if last:
+                yield
+            else:
+                tile.keep(block, self.panels.width)
+
+    def _multiply(
+        self,
+        tile: Tile,
+        sources: Sequence[Pointer],
+        offset: Int,
+        stride: Int,
+        weights: Pointer,
+        depth: Int,
+        ahead: Int,
+    ) -> None:
+        """The steps of one tap."""
+        width = self.panels.width
+        if isinstance(depth, int):
+            for step in range(depth):
+                tile.add(sources, offset + step * stride, weights + step * width)
+            return
+        rows = [source + offset for source in sources]
+        with tile.k.loop(depth) as i:
+            tile.add(rows, i * stride, weights + i * width)
+            # The rows of a tile mostly adjoin, so this sweeps the sources of a later one.
+            (rows[0] + (i + _TILES_AHEAD * self.steps) * (len(rows) * stride)).prefetch()
+            if self.prefetches:
+                (weights + ahead + i * tile.lanes).prefetch(level=2)
+
+
+def _store(tile: Tile, outlet: Outlet, offsets: Sequence[Value], count: int) -> None:
+    later = outlet.base + _TILES_AHEAD * len(offsets) * outlet.strides[X]
+    for offset, c in product(offsets, range(0, count, CACHE_LINE // later.dtype.itemsize)):
+        (later + offset + c).prefetch()
+    outlet.store([(offsets[r], c, v, min(tile.lanes, count - c)) for r, c, v in tile])

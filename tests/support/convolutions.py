@@ -1,0 +1,59 @@
+"""Convolution layers, and the check of their plans against the reference."""
+
+from dataclasses import dataclass, field
+
+import tilewright as tw
+from tests.support.checks import assert_matches_reference, normal, small_integers
+from tests.support.problems import three_directions
+from tilewright.cpu.engine import CpuEngine
+from tilewright.cpu.machine import Caches
+
+DIRECTIONS = ("forward", "backward_data", "backward_weights")
+HOST = CpuEngine()
+
+
+@dataclass(frozen=True)
+class Layer:
+    x: tuple  # channels first, like w
+    w: tuple
+    window: dict = field(default_factory=dict)
+
+    def operation(self, direction="forward", order="channels_last", dtype="float32", **more):
+        """`order` is the data's in memory. `more` replaces arguments of the operation."""
+        x, w = laid_out(self.x, order, dtype), tw.TensorSpec(self.w, dtype)
+        operation = three_directions(x, w, **self.window)[DIRECTIONS.index(direction)]
+        return operation._replace(**{"out": None, **more}) if more else operation
+
+    def __str__(self):
+        options = " ".join(f"{name}={value}" for name, value in self.window.items())
+        return f"{self.x} * {self.w} {options}".strip()
+
+
+def layer(x, w, **window):
+    return Layer(x, w, window)
+
+
+def laid_out(shape, order, dtype="float32"):
+    """A channels-first shape whose memory is "channels_first" or "channels_last"."""
+    is_last = order == "channels_last"
+    return tw.TensorSpec(shape, dtype, **({"order": order} if is_last else {}))
+
+
+def cramped(engine):
+    """With caches so small that a small layer is cut into many boxes, blocks and chunks."""
+    return CpuEngine(engine.target, Caches(2 << 10, 16 << 10, 256 << 10))
+
+
+def plans_named(operation, engine, *names):
+    """The plans whose names start with one of these. There must be one."""
+    plans = [plan for plan in engine.plans(operation) if plan.name.startswith(names)]
+    assert plans, f"none of {names} serves {operation}"
+    return plans
+
+
+def check_plans(operation, engine, rng, *names, error=0.0, values=None):
+    """Exactly on small integers, or else within a relative error on normal values."""
+    values = values or (normal if error else small_integers)
+    arrays = [values(rng, spec) for spec in operation.inputs.values()]
+    for plan in plans_named(operation, engine, *names):
+        assert_matches_reference(plan, *arrays, error=error)
