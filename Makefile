@@ -6,7 +6,7 @@ VENV ?= .venv
 WORKERS ?= auto
 BIN := $(VENV)/bin
 
-.PHONY: demo deblur test bench lint
+.PHONY: demo deblur test soak bench lint
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/train.py $(ARGS)
@@ -16,6 +16,9 @@ deblur: $(VENV)/has-demo
 
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n $(WORKERS) --maxprocesses 8 --ignore tests/outside $(ARGS)
+
+soak: $(VENV)/has-test $(VENV)/has-onnx $(VENV)/has-bfloat16
+	$(BIN)/python -m tests.soak $(ARGS)
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tests.support.checks import small_integers
+from tests.support.fuzzing import places_in
 from tilewright import TensorSpec, reference
 from tilewright.engines import saving
 
@@ -146,13 +147,6 @@ def test_damaged_or_newer_data_is_refused(data, message):
         tw.loads(data)
 
 
-def places(tree):
-    for key in tree if isinstance(tree, dict) else range(len(tree)):
-        yield tree, key
-        if isinstance(tree[key], dict | list):
-            yield from places(tree[key])
-
-
 @settings(max_examples=300)
 @given(
     st.sampled_from(VERSION_1[:3]),
@@ -161,7 +155,7 @@ def places(tree):
 )
 def test_any_damage_gives_a_format_error_or_a_valid_operation(text, position, junk):
     tree = json.loads(text)
-    everywhere = list(places(tree))
+    everywhere = list(places_in(tree))
     parent, key = everywhere[position % len(everywhere)]
     parent[key] = junk
     if junk == "delete":

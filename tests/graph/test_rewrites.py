@@ -6,18 +6,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.support.graphs import DEFINITIONS, interpret, random_graph
+from tests.support.graphs import DEFINITIONS, assert_same, interpret, random_graph
 from tilewright.graph import Graph, Model, layers, rewrites
 from tilewright.graph.rewrites.fold_constants import fold_constants
 
 IMAGE_PAD = [(0, 0), (0, 0), (1, 1), (1, 1)]
-
-
-def assert_same(outputs, expected, context):
-    assert outputs.keys() == expected.keys()
-    for name, wanted in expected.items():
-        floor = 1e-10 * np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
-        np.testing.assert_allclose(outputs[name], wanted, 1e-9, floor, err_msg=context, strict=True)
 
 
 def test_no_rewrite_changes_the_results_of_random_networks():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support.fuzzing import damaged_copies, load_and_run
+from tests.support.fuzzing import HEADER, change_a_value, damaged_copies, load_and_run, redescribed
 from tests.support.graphs import DEFINITIONS, interpret, random_graph
 from tests.support.processes import run_script
 from tilewright.graph import Graph, Model, layers, saving
@@ -19,7 +19,6 @@ from tilewright.graph.layers import Layer
 
 # Written by the first release from `every_layer`. It must never be written again.
 VERSION_1 = Path(__file__).with_name("saved_version_1.twm")
-HEADER = struct.Struct("<8sIQQI")
 
 
 def every_layer():
@@ -67,12 +66,7 @@ IMAGE = np.sin(np.arange(60.0)).reshape(1, 2, 6, 5).astype("f4")
 
 def rewritten(change):
     """The old file with its description changed, under a checksum that matches."""
-    whole = VERSION_1.read_bytes()
-    magic, version, length, _, _ = HEADER.unpack_from(whole)
-    description, data = json.loads(whole[HEADER.size :][:length]), whole[HEADER.size + length :]
-    change(description)
-    text = json.dumps(description).encode()
-    return HEADER.pack(magic, version, len(text), len(data), zlib.crc32(text + data)) + text + data
+    return redescribed(VERSION_1.read_bytes(), change)
 
 
 def test_a_file_of_version_1_still_gives_its_results():
@@ -206,31 +200,10 @@ def test_endless_nesting_is_refused():
         tw.load_model(header + text)
 
 
-def places_in(value):
-    """Each (container, key) within JSON data."""
-    keys = range(len(value)) if isinstance(value, list) else value if type(value) is dict else ()
-    for key in keys:
-        yield value, key
-        yield from places_in(value[key])
-
-
-ODD_VALUES = (
-    *(None, True, -1, 0, 1, 2, 3, 1 << 31, 1 << 62, 1 << 70, 0.5, -1e300, float("nan")),
-    *("", "same", "image", "conv", "float16", "Pool", "Layer", "Dense", "Range"),
-    *([], [0], [-1, 1 << 40], [[1, 2]], ["image"], {}, {"axis": "image"}),
-)
-
-
 def test_any_change_to_the_description_runs_or_is_refused(rng):
-    def change(description):
-        places = list(places_in(description))
-        container, key = places[rng.integers(len(places))]
-        if rng.random() < 0.1:
-            del container[key]
-        else:
-            container[key] = ODD_VALUES[rng.integers(len(ODD_VALUES))]
-
-    outcomes = {load_and_run(rewritten(change), IMAGE) for _ in range(300)}
+    outcomes = {
+        load_and_run(rewritten(lambda d: change_a_value(rng, d)), IMAGE) for _ in range(300)
+    }
 
     assert outcomes == {"refused", "failed", "ran"}
 

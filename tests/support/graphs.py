@@ -41,6 +41,13 @@ def interpret(graph, inputs):
     return {name: arrays[tensor] for name, tensor in graph.outputs.items()}
 
 
+def assert_same(outputs, expected, context):
+    assert outputs.keys() == expected.keys()
+    for name, wanted in expected.items():
+        floor = 1e-10 * np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+        np.testing.assert_allclose(outputs[name], wanted, 1e-9, floor, err_msg=context, strict=True)
+
+
 def random_graph(seed, motifs=6):
     """A float64 graph with fixed shapes, and its inputs."""
     builder = _Builder(np.random.default_rng(seed))

@@ -9,42 +9,12 @@ import tilewright as tw
 from tests.support.checks import relative_error
 from tests.support.fuzzing import damaged_copies, load_and_run
 from tests.support.networks import onnxruntime_outputs
+from tests.support.onnx_files import NETWORK, X, parsed, with_an_odd_node
 from tests.support.outside import require_module
 from tests.support.processes import run_script
 
-onnx, parser = require_module("onnx"), require_module("onnx.parser")
+onnx = require_module("onnx")
 backend = require_module("tilewright.interop.onnx_backend")
-
-X = np.sin(np.arange(72.0)).reshape(1, 2, 6, 6).astype("f4")
-NETWORK = """
-    w = Constant <value = float[2, 1, 1, 3] {1, -2, 3, 0.5, 1, -1}> ()
-    v = Constant <value = float[2] {0.5, 2}> ()
-    pads = Constant <value_ints = [0, 0, 1, 1, 0, 0, 1, 1]> ()
-    padded = Pad <mode = "constant"> (x, pads)
-    conv = Conv <group = 2, strides = [1, 1], pads = [0, 1, 0, 1], dilations = [1, 1]> (padded, w)
-    normal = BatchNormalization <epsilon = 0.01> (conv, v, v, v, v)
-    active = LeakyRelu <alpha = 0.1> (normal)
-    pooled = MaxPool <kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1> (active)
-    scales = Constant <value_floats = [1.0, 1.0, 2.0, 2.0]> ()
-    larger = Resize <mode = "linear"> (pooled, , scales)
-    joined = Concat <axis = 1> (larger, active)
-    spread = ConvTranspose <group = 2, strides = [1, 2]> (pooled, w)
-    local = LRN <size = 3> (spread)
-    mean = ReduceMean <axes = [1, 2, 3], keepdims = 1> (local)
-    moved = Sub (joined, mean)
-    batch = Shape <end = 1> (x)
-    rest = Constant <value_ints = [4, -1]> ()
-    shape = Concat <axis = 0> (batch, rest)
-    rows = Reshape (moved, shape)
-    columns = Transpose <perm = [0, 2, 1]> (rows)
-    product = MatMul (rows, columns)
-    y = LogSoftmax <axis = -1> (product)
-"""
-
-
-def parsed(body, inputs="float[batch, 2, 6, 6] x", opset=17):
-    header = f'<ir_version: 8, opset_import: ["" : {opset}, "acme" : 1]>'
-    return parser.parse_model(f"{header} network ({inputs}) => (float[] y) {{ {body} }}")
 
 
 def with_external_weights(folder, location, **entries):
@@ -228,28 +198,6 @@ def test_damaged_bytes_run_or_are_refused(rng):
     copies = damaged_copies(parsed(NETWORK).SerializeToString(), rng, 1000)
 
     assert {load_and_run(data, X) for data in copies} == {"refused", "failed", "ran"}
-
-
-def with_an_odd_node(rng):
-    model = parsed(NETWORK)
-    nodes = model.graph.node
-
-    def pick(choices):
-        return choices[rng.integers(len(choices))]
-
-    node, number = pick(nodes), pick([-(1 << 63), -9, -1, 0, 1, 3, 1 << 40, (1 << 63) - 1])
-    if node.attribute and rng.random() < 0.6:
-        attribute = pick(node.attribute)
-        attribute.i, attribute.f = number, pick([number, np.nan, np.inf])
-        for numbers in (attribute.ints, attribute.floats, attribute.t.dims):
-            if numbers:
-                numbers[rng.integers(len(numbers))] = number
-    elif node.input and rng.random() < 0.5:
-        node.input[rng.integers(len(node.input))] = pick(nodes).output[0]
-    else:
-        node.op_type = pick(sorted(require_module("tilewright.graph.onnx.importer").OPERATORS))
-        node.ClearField("attribute")
-    return model
 
 
 def test_odd_attributes_inputs_and_operators_run_or_are_refused(rng):

@@ -1,0 +1,114 @@
+"""Between which values each element of a right result lies.
+
+A sum may be off by a few roundings of the sum of its terms' magnitudes. What post-ops make of that
+is found by running the reference again with each one's input nudged.
+"""
+
+import math
+from functools import partial
+from itertools import cycle
+from unittest import mock
+
+import numpy as np
+
+import tilewright as tw
+from tests.support.checks import comparable
+from tilewright import reference
+from tilewright.operations.normalization import Normalization
+from tilewright.reference import post_ops
+
+# Roundings allowed, by algorithm.
+_ROUNDINGS = {"direct": 16, "winograd": 128, "fft": 128}
+_NUDGES = ((1,), (-1,), (1, -1), (-1, 1))
+
+
+class Bounds:
+    def __init__(self, operation, arrays):
+        self._operation, self._evaluate = operation, partial(reference.evaluate, operation, *arrays)
+        self._wanted, self._magnitudes = self._evaluate(), self._measure()
+        self._limits = {}
+
+    def check(self, results, algorithm, context):
+        """Returns how many elements were compared. Those at a pole or an overflow are not."""
+        if algorithm not in self._limits:
+            with np.errstate(all="ignore"):
+                self._limits[algorithm] = list(self._find(_ROUNDINGS[algorithm]))
+        compared = 0
+        for name, actual, wanted, (low, high, is_open) in zip(
+            self._operation.outputs, results, self._wanted, self._limits[algorithm], strict=True
+        ):
+            actual = comparable(actual)
+            is_right = (low <= actual) & (actual <= high) | (actual != actual) & (low != low)
+            if (wrong := np.argwhere(~(is_right | is_open))).shape[0]:
+                at = tuple(wrong[0].tolist())
+                raise AssertionError(
+                    f"{name} is wrong in {len(wrong)} of {actual.size} places. At {at} it is "
+                    f"{actual[at]}, for {wanted[at]} ({low[at]} to {high[at]}).\n{context}"
+                )
+            compared += actual.size - np.count_nonzero(is_open)
+        return compared
+
+    def _measure(self):
+        """For each result, the largest sum of magnitudes before any post-op."""
+        operation, decode = self._operation, reference.decode
+        with mock.patch.object(post_ops, "_chain", lambda *_: []):
+            signed = self._evaluate()
+            with mock.patch.object(reference, "decode", lambda *given: abs(decode(*given))):
+                unsigned = self._evaluate()
+        sizes = [max(map(_largest, pair)) for pair in zip(signed, unsigned, strict=True)]
+        if isinstance(operation, Normalization):  # whose terms have signs all the same
+            terms = math.sqrt(operation.count) if isinstance(operation, tw.BatchNormBackward) else 1
+            first, *others = (max(size, 1) / math.sqrt(operation.epsilon or 1) for size in sizes)
+            return [first, *(max(size, terms) for size in others)]
+        return sizes
+
+    def _find(self, roundings):
+        operation = self._operation
+        error = roundings * float(np.finfo(operation.compute_type).eps)
+        nudged = [self._nudged(signs, error) for signs in _NUDGES if operation.post_ops]
+        for i, (spec, wanted) in enumerate(
+            zip(operation.outputs.values(), self._wanted, strict=True)
+        ):
+            wanted, is_open = np.asarray(wanted), np.zeros(spec.shape, bool)
+            if wanted.dtype.kind != "f":
+                yield wanted, wanted, is_open
+                continue
+            slack = error * np.maximum(abs(wanted), self._magnitudes[i])
+            for other in (results[i] for results in nudged):
+                is_same = (other == wanted) | np.isnan(other) & np.isnan(wanted)
+                is_open |= ~is_same & ~np.isfinite(other - wanted)
+                slack = np.fmax(slack, 4 * abs(other - wanted))
+            slack = np.where(np.isfinite(wanted), slack, 0)
+            low, high = (
+                comparable(reference.encode(bound, spec, operation.rounding))
+                for bound in (wanted - slack, wanted + slack)
+            )
+            yield low, high, is_open
+
+    def _nudged(self, signs, error):
+        """The results if each post-op's input is off by the error, and overflows as in a kernel."""
+        chain, largest = post_ops._chain, np.finfo(self._operation.compute_type).max
+        is_backward = self._operation.name in ("elementwise_backward", "batch_norm_backward")
+        first = 1 if is_backward else self._magnitudes[0]
+
+        def off(function, step):
+            def call(x, *parameters):
+                x = np.where(np.isfinite(x), x + step * np.maximum(abs(x), first), x)
+                y = np.asarray(function(x, *parameters))
+                return np.where(abs(y) > largest, y * np.inf, y) if y.dtype.kind == "f" else y
+
+            return call
+
+        def nudged_chain(*arguments):
+            return [
+                (type(parts)(*(off(part, sign * error) for part in parts)), parameters)
+                for (parts, parameters), sign in zip(chain(*arguments), cycle(signs))
+            ]
+
+        with mock.patch.object(post_ops, "_chain", nudged_chain):
+            return self._evaluate()
+
+
+def _largest(array):
+    magnitudes = np.abs(np.asarray(array, np.float64))
+    return float(magnitudes[np.isfinite(magnitudes)].max(initial=0))

@@ -1,0 +1,147 @@
+"""Cases that run kernels: on a random processor, with a random number of threads."""
+
+import pickle
+import shutil
+import tempfile
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+import tilewright as tw
+from tests.soak.bounds import Bounds
+from tests.soak.operations import random_inputs, random_operation
+from tests.support.checks import run_guarded
+from tests.support.emulation import NEON, emulated_engine
+from tests.support.graphs import assert_same, interpret, random_graph
+from tests.support.guards import guarded
+from tests.support.pooling import pick
+from tests.support.targets import runnable_targets
+from tilewright.cpu.engine import CpuEngine
+from tilewright.cpu.machine import Caches
+from tilewright.graph import Model
+from tilewright.operations.post_ops import operand_name
+
+# Small caches cut a small problem into as many blocks as a large one has.
+_CACHES = (Caches(), Caches(48 << 10, 2 << 20, 32 << 20), Caches(8 << 10, 32 << 10, 128 << 10))
+_THREADS = (1, 2, 2, 3, 5, 16)
+_forever = ExitStack()
+
+
+def operation_case(rng, tally):
+    operation = random_operation(rng)
+    assert tw.loads(tw.dumps(operation)) == pickle.loads(pickle.dumps(operation)) == operation
+    check_operation(rng, tally, operation)
+
+
+def check_operation(rng, tally, operation):
+    """Every plan against the reference, then the other ways to run the cheapest against it."""
+    operation = operation._settled()
+    arrays = random_inputs(rng, operation)
+    with random_engine(rng, tally) as engine:
+        tally.note(operation)
+        plans = [plan for plan in engine.plans(operation) if plan.name != "reference"]
+        if not plans:
+            tally["operations with no kernel"] += 1
+            return
+        bounds = Bounds(operation, arrays)
+        for plan in reversed(plans):
+            tally.note(plan.name)
+            results = run_guarded(plan, *arrays)
+            tally["elements compared"] += bounds.check(results, plan.algorithm, plan)
+            tally["elements"] += sum(result.size for result in results)
+            tally["plans"] += 1
+        tally[f"operation {operation.name}"] += 1
+
+        tw.set_threads(pick(rng, *_THREADS))
+        again = run_guarded(tw.plan(operation, engine), *arrays)
+        for first, second in zip(results, again, strict=True):
+            assert _bits(first) == _bits(second), f"the bits change with threads\n{plans[0]}"
+        if "w" in operation.inputs:
+            plan = pick(rng, *engine.plans(operation, frozenset("w"))[:-1] or plans)
+            bounds.check(_with_prepared_weights(plan, arrays), plan.algorithm, plan)
+        if hasattr(tw, operation.name) and rng.random() < 0.3:
+            loosest = max(plans, key=lambda plan: plan.algorithm != "direct").algorithm
+            bounds.check(_by_function(rng, operation, arrays, engine), loosest, "the function")
+
+
+def network_case(rng, tally):
+    graph, inputs = random_graph(rng.integers(1 << 32), motifs=pick(rng, 3, 8))
+    with random_engine(rng, tally, emulated=False) as engine:
+        model = Model(graph, engine)
+        model.run(np.full_like(inputs["x"], np.nan))
+        assert_same(model.run(inputs), interpret(graph, inputs), str(model))
+
+
+@contextmanager
+def random_engine(rng, tally, emulated=True):
+    own = runnable_targets()
+    place, wants_arm = rng.random(), rng.random() < 0.12
+    target = NEON if wants_arm and emulated and _emulates() else own[int(place**2 * len(own))]
+    caches, threads, before = pick(rng, *_CACHES), pick(rng, *_THREADS), tw.get_threads()
+    tally.note(f"{target.isa}, {threads} threads, {caches}")
+    tally[f"on {target.isa}"] += 1
+    tw.set_threads(threads)
+    try:
+        yield CpuEngine(target, caches)
+    finally:
+        tw.set_threads(before)
+
+
+@cache
+def _emulates():
+    """Whether Arm code can run under emulation, which this starts."""
+    tools = ("qemu-aarch64", "aarch64-linux-gnu-ld")
+    if not (runnable_targets()[0].is_x86 and all(map(shutil.which, tools))):
+        return False
+    folder = _forever.enter_context(tempfile.TemporaryDirectory(prefix="tilewright-soak-"))
+    _forever.enter_context(emulated_engine(Path(folder)))
+    return True
+
+
+def _bits(array):
+    """Which NaN comes of two is not promised."""
+    return np.where(array != array, np.zeros_like(array), array).tobytes()
+
+
+def _with_prepared_weights(plan, arrays):
+    primitive, operation = plan.compile(), plan.operation
+    inputs = [
+        primitive.prepare(name, array) if name == "w" else guarded(spec, array)
+        for (name, spec), array in zip(operation.inputs.items(), arrays, strict=True)
+    ]
+    primitive(*inputs, out=(outputs := tuple(map(guarded, operation.outputs.values()))))
+    return outputs
+
+
+def _by_function(rng, operation, arrays, engine):
+    """Through the one-call function, with arrays as awkward as users have them."""
+    given = {
+        name: _with_scale(_awkward(rng, array), spec)
+        for (name, spec), array in zip(operation.inputs.items(), arrays, strict=True)
+    }
+    keywords = operation._arguments | {n: given[n] for n in operation._arrays if n in given}
+    if operation.post_ops:
+        keywords["post_ops"] = [
+            replace(step, operand=given.get(operand_name(i)))
+            for i, step in enumerate(operation.post_ops)
+        ]
+    outputs = list(map(guarded, operation.outputs.values()))
+    keywords["out"] = tuple(map(_with_scale, outputs, operation.outputs.values()))
+    getattr(tw, operation.name)(**keywords, engine=engine)
+    return outputs
+
+
+def _with_scale(array, spec):
+    return tw.Quantized._of(array, spec.quantization) if spec.quantization else array
+
+
+def _awkward(rng, array):
+    way = pick(rng, "as it is", "unaligned", "swapped", "reversed")
+    if way == "unaligned":  # and read-only
+        return np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
+    if way == "swapped" and array.dtype.kind in "iuf":
+        return array.astype(array.dtype.newbyteorder())
+    return np.flip(np.flip(array).copy()) if way == "reversed" and array.ndim else array
