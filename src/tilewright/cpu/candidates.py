@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.cpu import bias_gradient, elementwise, pad, padding_modes, pooling, resample
+from tilewright.cpu import bias_gradient, elementwise, fft, pad, padding_modes, pooling, resample
 from tilewright.cpu.context import Candidate
 from tilewright.cpu.convolution.candidates import propose_convolution
 from tilewright.cpu.reduction import normalization, statistics
@@ -23,16 +23,18 @@ from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
 from tilewright.operations.resample import Resample
 
+_CONVOLUTION = [propose_convolution, fft.propose, padding_modes.propose]
+
 CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
     BatchNorm: [normalization.batch_norm],
     BatchNormBackward: [normalization.batch_norm_backward],
     Moments: [statistics.moments],
     Reduce: [statistics.reduce],
     ReduceBackward: [statistics.reduce_backward],
-    Conv: [propose_convolution, padding_modes.propose],
-    ConvBackwardData: [propose_convolution, padding_modes.propose],
-    ConvBackwardWeights: [propose_convolution, padding_modes.propose, bias_gradient.propose],
-    ConvTranspose: [propose_convolution, padding_modes.propose],
+    Conv: _CONVOLUTION,
+    ConvBackwardData: _CONVOLUTION,
+    ConvBackwardWeights: [*_CONVOLUTION, bias_gradient.propose],
+    ConvTranspose: _CONVOLUTION,
     Elementwise: [elementwise.propose],
     ElementwiseBackward: [elementwise.propose],
     Pad: [pad.propose],

@@ -81,8 +81,6 @@ class CpuEngine(Engine):
         answers = [answer for candidate in candidates for answer in candidate(operation, context)]
         yield from answers
         offered = {answer.algorithm for answer in answers if isinstance(answer, Proposal)}
-        is_served = (
-            bool(offered) if operation.algorithm == "auto" else operation.algorithm in offered
-        )
-        if operation._converted and not is_served:
+        needed = "direct" if operation.algorithm == "auto" else operation.algorithm
+        if operation._converted and needed not in offered:
             yield from widening.propose(operation, context)

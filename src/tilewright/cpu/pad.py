@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from tilewright.cpu import repeats
 from tilewright.cpu.boxes import (
     BYTES_PER_SECOND,
     Axis,
@@ -112,11 +113,9 @@ def _line(operation: Pad | PadBackward, axis: Axis) -> _Line:
         size, padded_size, before = axis.size + before + after, axis.size, -before
     else:
         size, padded_size = axis.size, axis.size + before + after
-    periods = {"wrap": size, "symmetric": 2 * size, "reflect": 2 * size - 2}
-    period = periods.get(operation.mode, 0) if size > 1 else 0
-    if period:
+    if period := repeats.period(size, operation.mode):
         before = before % period - period  # so that no position is negative
-    return _Line(size, padded_size, before, period, period - (operation.mode == "symmetric"))
+    return _Line(size, padded_size, before, period, repeats.mirror(size, operation.mode))
 
 
 def _emit_box(

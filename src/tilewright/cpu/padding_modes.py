@@ -6,10 +6,9 @@ import math
 
 from tilewright.cpu.composite import Part, compose
 from tilewright.cpu.context import Answers, Context
+from tilewright.cpu.finishing import bare, finishing_parts
 from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution, ConvTranspose
-from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.pad import Pad, PadBackward
-from tilewright.operations.post_ops import PostOp, operand_name
 from tilewright.operations.quantization import Quantized
 from tilewright.operations.specs import TensorSpec
 from tilewright.operations.windows import Pads
@@ -64,19 +63,8 @@ def _adjoint_parts(operation: Convolution, shape: list[int], widths: Pads) -> li
     """The bias and the post-ops must wait until the padding is folded back."""
     ((name, result),) = operation.outputs.items()
     padded = TensorSpec(shape, result.dtype, result.order)
-    is_transpose = isinstance(operation, ConvTranspose)
-    changes = {"bias": None, "output_padding": 0} if is_transpose else {"x_shape": shape}
-    inner = operation._replace(out=padded, padding=0, padding_mode="zeros", post_ops=(), **changes)
+    changes = {"output_padding": 0} if isinstance(operation, ConvTranspose) else {"x_shape": shape}
+    inner = bare(operation, out=padded, padding=0, padding_mode="zeros", **changes)
     fold = PadBackward(padded, widths, mode=operation.geometry.padding_mode, out=result)
     parts = [Part(inner, {name: "padded"}), Part(fold, {"dy": "padded", "dx": name})]
-
-    in_place = {"x": name, "y": name}
-    if bias := operation.inputs.get("bias"):
-        layout = operation.geometry.layout
-        strides = layout.physical([0, *(bias.steps or [0]), *[0] * layout.rank])
-        spread = PostOp("add", (1,), bias._changed(shape=result.shape, strides=strides))
-        add = Elementwise(result, spread, out=result)
-        parts.append(Part(add, {**in_place, operand_name(0): "bias"}))
-    if operation.post_ops:
-        parts.append(Part(Elementwise(result, operation.post_ops, out=result), in_place))
-    return parts
+    return parts + finishing_parts(operation)

@@ -1,0 +1,200 @@
+"""Overlap-save: each block is read with its halo, transformed, multiplied and transformed back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from math import prod, sqrt
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.cpu import scratch
+from tilewright.cpu.fft.blocks import Blocks, is_adjoint
+from tilewright.cpu.fft.lines import Line, fill
+from tilewright.cpu.fft.threads import share
+from tilewright.cpu.pool import pool
+from tilewright.lazy import lazy
+from tilewright.operations.intake import Array
+from tilewright.runtime.routine import Routine
+
+
+class _NotFinite(Exception):
+    """One NaN or infinity spoils its whole block, where the definition spoils only its windows."""
+
+
+class _Stack(NamedTuple):
+    """Some boxes, images and groups, with room for them: [box, image, group, channel, ...]."""
+
+    boxes: list[list[range]]
+    planes: tuple[slice, slice]
+    reals: Array
+    sources: Array  # this and the rest are spectra
+    targets: Array
+    products: Array
+
+
+class FftRoutine(Routine):
+    def __init__(self, blocks: Blocks, exact: Callable[[], Routine]) -> None:
+        """`exact` builds what runs instead when a result is not finite."""
+        self._blocks, self._build_exact = blocks, exact
+        self._geometry, self._rank = blocks.operation.geometry, len(blocks.lines)
+        self._complex = np.result_type(blocks.dtype, np.complex64)
+        self._taps: Any = (..., *(slice(0, a.span, a.dilation) for a in blocks.lines))
+        # Each transform divides by this: only with `norm="ortho"` does NumPy stay in float32.
+        self._scale = sqrt(prod(blocks.lengths))
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self._blocks.shared_bytes + pool.threads * self._blocks.own_bytes
+
+    def run(self, *arrays: Any) -> None:
+        try:
+            (self._find_gradient if self._blocks.is_gradient else self._correlate)(*arrays)
+        except _NotFinite:
+            self._exact.run(*arrays)
+
+    @lazy
+    def _exact(self) -> Routine:
+        routine = self._build_exact()
+        routine.load()
+        return routine
+
+    def _correlate(self, source: Array, w: Array, target: Array) -> None:
+        blocks, source, target = self._blocks, self._by_groups(source), self._by_groups(target)
+        filters = self._spectra_of_filters(w)
+
+        def work(numbers: Iterator[int]) -> None:
+            with self._workspace() as stack_of:
+                for stack in map(stack_of, numbers):
+                    self._read(stack, source, blocks.lines, stack.sources)
+                    weights = filters[stack.planes[1]]
+                    np.multiply(stack.sources[:, :, :, :1], weights[:, :, 0], stack.targets)
+                    for i in range(1, blocks.channels[0]):
+                        np.multiply(
+                            stack.sources[:, :, :, i, None], weights[:, :, i], stack.products
+                        )
+                        np.add(stack.targets, stack.products, stack.targets)
+                    self._write(stack, target)
+
+        share(prod(blocks.stacks), work)
+
+    def _spectra_of_filters(self, w: Array) -> Array:
+        """[group, output, input, ...], conjugated so that products correlate."""
+        blocks, w = self._blocks, self._filters(w)
+        if is_adjoint(blocks.operation):
+            w = np.flip(w.swapaxes(1, 2), tuple(range(3, w.ndim)))
+        spectra, step = np.empty(w.shape[:3] + blocks.spectrum, self._complex), blocks.stack[2]
+
+        def work(numbers: Iterator[int]) -> None:
+            reals = np.zeros((step, w.shape[1], *blocks.lengths), blocks.dtype)
+            for number in numbers:
+                part, i = divmod(number, w.shape[2])
+                chosen = np.s_[part * step : (part + 1) * step, :, i]
+                own, spectrum = reals[: len(w[chosen])], spectra[chosen]
+                own[self._taps] = w[chosen]
+                self._transform(own, spectrum)
+                np.conjugate(spectrum, spectrum)
+                spectrum *= self._scale
+
+        share(blocks.stacks[2] * w.shape[2], work)
+        return spectra
+
+    def _find_gradient(self, dy: Array, x: Array, dw: Array) -> None:
+        """A task sums the spectra of one split of the stacks, for some groups."""
+        blocks, dy, x, dw = self._blocks, self._by_groups(dy), self._by_groups(x), self._filters(dw)
+        # dy stands where the weights would, spread out by the stride.
+        spread = [Line(a.targets, a.targets, 1, 1, 0, a.down, a.down) for a in blocks.lines]
+        parts, splits = np.empty((blocks.splits, *dw.shape)), blocks.splits
+        summed, apart = prod(blocks.stacks[:2]), blocks.stacks[2]
+
+        def work(tasks: Iterator[int]) -> None:
+            with self._workspace() as stack_of:
+                for split, rest in (divmod(task, apart) for task in tasks):
+                    groups = stack_of(rest).planes[1]
+                    sums = np.zeros(dw[groups].shape[:3] + blocks.spectrum, np.complex128)
+                    for number in range(split * summed // splits, (split + 1) * summed // splits):
+                        add(stack_of(number * apart + rest), sums)
+                    lags = np.fft.irfftn(sums, blocks.lengths, range(3, sums.ndim), "ortho")
+                    parts[split, groups] = _finite(lags[self._taps]) * self._scale
+
+        def add(stack: _Stack, sums: Array) -> None:
+            self._read(stack, x, blocks.lines, stack.sources)
+            self._read(stack, dy, spread, stack.targets)
+            np.conjugate(stack.targets, stack.targets)
+            for i in range(blocks.channels[0]):
+                np.multiply(stack.sources[:, :, :, i : i + 1], stack.targets, stack.products)
+                each = stack.products.reshape(-1, *stack.products.shape[2:])
+                sums[:, :, i] += each[0] if len(each) == 1 else each.sum(0)
+
+        share(splits * apart, work)
+        with np.errstate(over="ignore"):
+            dw[...] = parts.sum(0)
+
+    @contextmanager
+    def _workspace(self) -> Iterator[Callable[[int], _Stack]]:
+        """One thread's memory, as a function from a stack's number to the stack."""
+        blocks, (inputs, outputs) = self._blocks, self._blocks.channels
+        kinds = [(max(inputs, outputs), blocks.lengths, blocks.dtype)]
+        kinds += [(count, blocks.spectrum, self._complex) for count in (inputs, outputs, outputs)]
+        room = prod(blocks.stack) * prod(blocks.spectrum) * self._complex.itemsize
+        memory = scratch.borrow(room * sum(channels for channels, _, _ in kinds))
+
+        def stack_of(number: int) -> _Stack:
+            places = zip(np.unravel_index(number, blocks.stacks), blocks.stack, strict=True)
+            boxes, *planes = (slice(place * step, (place + 1) * step) for place, step in places)
+            chosen = [
+                range(size)[s] for size, s in zip(blocks.whole, (boxes, *planes), strict=True)
+            ]
+            arrays, offset = list[Array](), 0
+            for channels, space, dtype in kinds:
+                shape = (*map(len, chosen), channels, *space)
+                arrays.append(np.ndarray(shape, dtype, memory, offset))
+                offset += room * channels
+            return _Stack(list(map(blocks.box, chosen[0])), (planes[0], planes[1]), *arrays)
+
+        yield stack_of
+        scratch.give_back(memory)
+
+    def _read(self, stack: _Stack, array: Array, lines: Sequence[Line], spectra: Array) -> None:
+        reals = stack.reals[:, :, :, : spectra.shape[3]]
+        for block, box in zip(reals, stack.boxes, strict=True):
+            fill(block, array[stack.planes], lines, box, self._geometry.padding_mode)
+        self._transform(reals, spectra)
+
+    def _transform(self, reals: Array, spectra: Array) -> None:
+        np.fft.rfft(reals, norm="ortho", out=spectra)
+        for axis in range(-self._rank, -1):
+            np.fft.fft(spectra, axis=axis, norm="ortho", out=spectra)
+
+    def _write(self, stack: _Stack, target: Array) -> None:
+        """Transform back. Each axis drops the places that wrapped around before the next starts."""
+        blocks, spectra = self._blocks, stack.targets
+        reals = stack.reals[:, :, :, : spectra.shape[3]]
+        kept = [
+            slice(0, n * a.down, a.down) for n, a in zip(blocks.steps, blocks.lines, strict=True)
+        ]
+        for axis in range(-self._rank, -1):
+            np.fft.ifft(spectra, axis=axis, norm="ortho", out=spectra)
+            index: Any = (..., kept[axis], *[slice(None)] * (-1 - axis))
+            spectra, reals = spectra[index], reals[index]
+        np.fft.irfft(spectra, blocks.lengths[-1], norm="ortho", out=reals)
+        for block, box in zip(_finite(reals)[..., kept[-1]], stack.boxes, strict=True):
+            place = target[*stack.planes, :, *(slice(each.start, each.stop) for each in box)]
+            place[...] = block[..., *map(slice, map(len, box))]
+
+    def _by_groups(self, data: Array) -> Array:
+        """A view as [image, group, channel, ...]."""
+        view = self._geometry.layout.view(data)
+        return view.reshape(len(view), self._geometry.groups, -1, *view.shape[2:])
+
+    def _filters(self, w: Array) -> Array:
+        """A view as [group, output, input, ...]."""
+        view = self._geometry.weights_layout.view(w)
+        return view.reshape(self._geometry.groups, -1, *view.shape[1:])
+
+
+def _finite(values: Array) -> Array:
+    if not np.isfinite(values).all():
+        raise _NotFinite
+    return values

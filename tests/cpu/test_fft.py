@@ -1,0 +1,180 @@
+"""The FFT candidate, against the reference."""
+
+import threading
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilewright as tw
+from tests.support.checks import any_values, assert_matches_reference, normal, relative_error
+from tests.support.problems import three_directions
+from tests.support.processes import run_script
+from tilewright import post, reference
+from tilewright.cpu.fft import blocks, threads
+from tilewright.operations.windows import PADDING_MODES
+
+Spec = tw.TensorSpec
+ERRORS = {"float32": 2e-6, "float64": 1e-14}
+SPATIAL = {"layout": "spatial", "padding": "same"}
+
+
+def check(operation, rng, values=normal):
+    plan = tw.plan(operation)
+    assert plan.algorithm == "fft"
+    arrays = [values(rng, spec) for spec in operation.inputs.values()]
+    assert_matches_reference(plan, *arrays, error=ERRORS[operation.compute_type.name])
+
+
+def small_blocks(stack_bytes=1 << 14):
+    """So that small problems take many blocks, stacks and splits."""
+    return mock.patch.multiple(blocks, _RATIOS=(1.5,), _STACK_BYTES=stack_bytes)
+
+
+@st.composite
+def axes(draw):
+    taps, dilation = draw(st.integers(1, 6)), draw(st.integers(1, 3))
+    size, before = draw(st.integers(1, 17)), draw(st.integers(-2, 9))
+    after = max(draw(st.integers(-2, 9)), (taps - 1) * dilation + 1 - size - before)
+    return size, taps, draw(st.integers(1, 3)), dilation, (before, after)
+
+
+@settings(max_examples=40)
+@given(
+    space=st.lists(axes(), min_size=1, max_size=3),
+    counts=st.tuples(*[st.integers(1, 3)] * 4),
+    order=st.sampled_from(["C", "F", "channels_last"]),
+    stack_bytes=st.sampled_from([1, 1 << 12, 1 << 16]),
+)
+def test_random_problems_match_the_reference(space, counts, order, stack_bytes):
+    (batch, groups, inputs, outputs), rng = counts, np.random.default_rng(0)
+    sizes, taps, stride, dilation, padding = zip(*space, strict=True)
+    x = Spec((batch, groups * inputs, *sizes), "float64", order)
+    w = Spec((groups * outputs, inputs, *taps), "float64")
+    window = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
+    with small_blocks(stack_bytes):
+        for operation in three_directions(x, w, algorithm="fft", **window):
+            check(operation, rng)
+
+
+@pytest.mark.parametrize("mode", PADDING_MODES)
+@pytest.mark.parametrize(
+    ("x", "w", "padding"),
+    [((100,), (9,), 4), ((23, 31), (5, 8), "same"), ((3, 1, 9), (4, 3, 2), [(7, 9), 2, (-1, 20)])],
+)
+def test_every_padding_mode_matches_the_reference(x, w, padding, mode, rng):
+    window = {"layout": "spatial", "padding": padding, "padding_mode": mode, "algorithm": "fft"}
+    with small_blocks():
+        for operation in three_directions(Spec(x), Spec(w), **window):
+            check(operation, rng)
+
+
+def test_the_bias_the_post_ops_and_the_bias_gradient_follow(rng):
+    x, w, window = Spec((2, 9, 11, 4)), Spec((3, 3, 4, 4)), {"layout": "nhwc", "padding": 1}
+    window |= {"algorithm": "fft", "padding_mode": "reflect"}
+    post_ops = [post.add(x), "relu"]
+
+    check(tw.Conv(x, w, Spec((4,)), post_ops=post_ops, **window), rng)
+    check(tw.ConvTranspose(x, w, Spec((4,)), post_ops=post_ops, **window), rng)
+    check(tw.ConvBackwardWeights(x, x, w.shape, with_bias=True, **window), rng)
+
+
+def test_a_result_may_add_to_itself(rng):
+    x, w, y = (rng.standard_normal(shape) for shape in [(40, 40), (11, 11), (40, 40)])
+    expected = y + tw.conv(x, w, algorithm="reference", **SPATIAL)
+
+    tw.conv(x, w, post_ops=post.add(y), out=y, algorithm="fft", **SPATIAL)
+
+    assert relative_error(y, expected) < 1e-14
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "uint16", "int32", "float16"])
+def test_other_types_are_converted_a_block_at_a_time(dtype, rng):
+    x = Spec((30, 50), dtype, strides=(-53, 1))
+    operation = tw.Conv(x, Spec((7, 7)), algorithm="fft", **SPATIAL)
+
+    assert tw.plan(operation).name == "fft"
+    check(operation, rng, any_values)
+
+
+def test_halves_are_rounded_only_after_the_post_ops(rng):
+    x, w = Spec((30, 50), "float16"), Spec((7, 7))
+
+    check(tw.Conv(x, w, Spec(()), post_ops="sigmoid", algorithm="fft", **SPATIAL), rng)
+
+
+@pytest.mark.parametrize("dtype", ["float32"])
+def test_the_planner_takes_it_for_large_windows_only(dtype):
+    def choices(taps):
+        operations = three_directions(Spec((1500, 1500), dtype), Spec((taps, taps)), **SPATIAL)
+        return {tw.plan(operation).algorithm for operation in operations}
+
+    assert choices(101) == {"fft"}
+    assert "fft" not in choices(3) | choices(11)
+
+
+@pytest.mark.parametrize("spoiler", [np.nan, np.inf, 3e38])
+@pytest.mark.parametrize("direction", range(3))
+def test_what_is_not_finite_spreads_no_further_than_in_the_definition(direction, spoiler, rng):
+    x, w = Spec((60, 60)), Spec((9, 9))
+    operation = three_directions(x, w, layout="spatial", algorithm="fft")[direction]
+    arrays = [rng.random(spec.shape, np.float32) / 4 for spec in operation.inputs.values()]
+    arrays[direction == 2][0, :2] = spoiler  # the last is finite, but its transform overflows
+    (expected,) = reference.evaluate(operation, *arrays)
+
+    result = tw.plan(operation).compile()(*arrays)
+
+    assert np.isfinite(expected).mean() > 0.9
+    np.testing.assert_allclose(result, expected, rtol=1e-4)
+
+
+def test_the_bits_do_not_depend_on_the_threads(rng):
+    usual = tw.get_threads()
+    with small_blocks():
+        for operation in three_directions(Spec((90, 90)), Spec((9, 9)), algorithm="fft", **SPATIAL):
+            arrays, results = [normal(rng, spec) for spec in operation.inputs.values()], set()
+            try:
+                for count in (1, 2, 5):
+                    tw.set_threads(count)
+                    results.add(tw.plan(operation).compile()(*arrays).tobytes())
+            finally:
+                tw.set_threads(usual)
+            assert len(results) == 1
+
+
+def test_scratch_does_not_grow_with_the_image():
+    for operation in three_directions(Spec((10**5, 10**5)), Spec((63, 63)), **SPATIAL):
+        plan = tw.plan(operation)
+        assert plan.name == "fft"
+        assert plan.scratch_bytes < tw.get_threads() * (64 << 20)
+
+
+def test_blocks_that_would_not_fit_are_refused():
+    x, w = Spec((10**5, 10**5)), Spec((3, 3))
+
+    with pytest.raises(tw.UnsupportedError, match=r"its blocks would take [\d,]+ bytes, over"):
+        tw.plan(tw.Conv(x, w, dilation=20_000, layout="spatial", algorithm="fft"))
+
+
+def test_a_failure_on_any_thread_stops_the_others_and_reaches_the_caller():
+    def work(tasks):
+        for task in tasks:
+            if task == 3:
+                raise MemoryError
+
+    with pytest.raises(MemoryError):
+        threads.share(100, work)
+    assert "tilewright-fft" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_it_runs_while_the_interpreter_exits():
+    script = """
+        import atexit, numpy as np, tilewright as tw
+        tw.set_threads(2)
+        x, w = np.ones((900, 900)), np.ones((9, 9))
+        atexit.register(lambda: print(tw.conv(x, w, layout="spatial", algorithm="fft").mean()))
+    """
+
+    assert float(run_script(script).stdout) == pytest.approx(81)
