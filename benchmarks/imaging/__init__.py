@@ -1,0 +1,1 @@
+"""Photographs and stacks under one filter, as SciPy and OpenCV are called on them."""
