@@ -27,7 +27,8 @@ def test_no_rewrite_changes_the_results_of_random_networks():
                 applied[rewrite] += 1
                 assert_same(interpret(graph, inputs), expected, f"seed {seed}, {rewrite.__name__}")
 
-    assert min(applied[rewrite] for rewrite in every_rewrite) >= 10, applied
+    of_integers = {rewrites.delay_dequantize, rewrites.fuse_quantization}  # see test_quantization
+    assert min(applied[rewrite] for rewrite in {*every_rewrite} - of_integers) >= 10, applied
 
 
 def check_whole_model(seed, engine):

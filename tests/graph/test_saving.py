@@ -22,7 +22,7 @@ VERSION_1 = Path(__file__).with_name("saved_version_1.twm")
 
 
 def every_layer():
-    """A graph with each layer that users can add."""
+    """A graph with each layer that users can add, but for those of quantisation."""
     graph = Graph()
 
     def weights(*shape):

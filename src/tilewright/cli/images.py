@@ -14,6 +14,7 @@ from tilewright.cli.options import numbers
 from tilewright.errors import ArgumentError, FormatError, ShapeError
 from tilewright.graph.limits import require_memory
 from tilewright.graph.structure import Input
+from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
 
 if TYPE_CHECKING:
@@ -83,7 +84,7 @@ def _decoded(path: Path) -> Image:
             f"{str(path)!r} is not a NumPy file, and reading an image needs Pillow: "
             "pip install 'tilewright[cli]'"
         )
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
@@ -91,7 +92,7 @@ def _decoded(path: Path) -> Image:
             if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these at 255
                 image = Image.fromarray(_as_bytes(np.asarray(image)))
             return image.convert("RGBA")
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise FormatError(f"{str(path)!r} is neither a NumPy file nor a known image") from None
     except Exception as error:  # each of Pillow's decoders has its own for a damaged file
         raise FormatError(f"cannot read the image {str(path)!r}: {error}") from None
@@ -143,7 +144,7 @@ def _pixels(image: Image, frame: _Frame, fit: str) -> Array:
 
 
 def _normalized(pixels: Array, declared: Input, options: Namespace) -> tuple[Array, str]:
-    channels, is_real = pixels.shape[-1], declared.dtype.kind == "f"
+    channels, is_real = pixels.shape[-1], is_float(declared.dtype)
     is_own = options.mean or options.std
     usual = "none" if not is_real else "imagenet" if channels == 3 and not is_own else "unit"
     name = options.normalize or usual

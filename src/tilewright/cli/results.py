@@ -15,6 +15,7 @@ from tilewright.cli.labels import labels_for
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.graph.report import printable, table
 from tilewright.graph.saving import replacing
+from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
 
 Outputs = Mapping[str, Array]
@@ -60,7 +61,7 @@ def _joined(name: str, arrays: Sequence[Array]) -> Array:
 def _classes(y: Array) -> int:
     """How many there are, if the output is rows of scores, and otherwise 0."""
     long_axes = [size for size in y.shape[1:] or y.shape if size != 1]
-    return long_axes[0] if y.dtype.kind == "f" and y.size and len(long_axes) == 1 else 0
+    return long_axes[0] if is_float(y.dtype) and y.size and len(long_axes) == 1 else 0
 
 
 def _summary(y: Array) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from tilewright.graph import drawing, report, rewrites, saving
 from tilewright.graph.executable import Executable, Weights
 from tilewright.graph.structure import Graph, Input, Node
 from tilewright.language.bounded import BoundedCache
+from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.parameters import integer, show
 from tilewright.operations.specs import Shape, TensorSpec, as_shape, spec_of
@@ -147,7 +148,7 @@ class Model:
         """How the model's own copy of an input lies."""
         given, dtype = spec_of(f"run: input {name!r}", array), self.inputs[name].dtype
         is_integer = given.dtype.kind in "iu" and dtype.kind in "iu"
-        if not is_integer and not np.can_cast(given.dtype, dtype, "same_kind"):
+        if not (is_integer or is_float(dtype) or np.can_cast(given.dtype, dtype)):
             raise DTypeError(f"input {name!r} has type {given.dtype}, but the model takes {dtype}")
         return TensorSpec(self._checked(name, given.shape), dtype, given.order)
 

@@ -178,6 +178,17 @@ def test_every_activation(cases):
     cases.check(engine=Definitions())
 
 
+def test_quantised_tensors_with_halves_and_values_out_of_range(cases):
+    x = cases.input(np.arange(-300, 300, dtype="f4").reshape(2, 3, 10, 10) / 2)
+    for scale, zero_point in ((1, np.int8(3)), ([[[0.5]], [[1]], [[2]]], np.int16(-7))):
+        q = cases.add(layers.Quantize(), x, np.float32(scale), zero_point)
+        real = cases.add(layers.Dequantize(), q, np.float32(scale), zero_point)
+    w = cases.graph.add(layers.Dequantize(), np.ones((2, 3, 1, 1), "i1"), np.float32(2), np.int8(5))
+    cases.add(layers.Conv(), real, w)
+
+    cases.check(tolerance=0)
+
+
 def test_arithmetic_and_casts(cases, rng):
     a, b = cases.input(3 * cases.normal(3, 1, 5)), cases.input(cases.normal(4, 1))
     m = cases.input(rng.integers(-9, 9, (3, 5)))

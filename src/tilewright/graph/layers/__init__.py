@@ -7,6 +7,7 @@ from tilewright.graph.layers.indexing import Gather
 from tilewright.graph.layers.movement import Concat, Pad
 from tilewright.graph.layers.normalization import BatchNorm, GroupNorm, LayerNorm
 from tilewright.graph.layers.pooling import Pool
+from tilewright.graph.layers.quantization import Dequantize, Quantize
 from tilewright.graph.layers.recurrent import Recurrent
 from tilewright.graph.layers.reduction import Reduce, Softmax
 from tilewright.graph.layers.resize import Resize
@@ -22,6 +23,7 @@ __all__ = [
     "Concat",
     "Conv",
     "ConvTranspose",
+    "Dequantize",
     "Flatten",
     "Gather",
     "GroupNorm",
@@ -30,6 +32,7 @@ __all__ = [
     "MatMul",
     "Pad",
     "Pool",
+    "Quantize",
     "Recurrent",
     "Reduce",
     "Reshape",

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
 import numpy as np
 
+from tilewright.engines.lookup import CPU
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.graph.layers.base import (
     Apply,
+    Bound,
     Composite,
     Fusable,
     Glue,
+    Kernel,
+    Specs,
     Step,
     as_results,
     as_scalar,
@@ -23,12 +27,16 @@ from tilewright.graph.layers.base import (
     like,
 )
 from tilewright.operations import elementwise
-from tilewright.operations.elements import is_half
+from tilewright.operations.elements import FLOAT32, is_float, is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice
 from tilewright.operations.post_ops import KINDS
 from tilewright.operations.specs import TensorSpec
+from tilewright.runtime.engine import Engine
+
+# Below this, NumPy converts as quickly as a kernel, and needs no compiling.
+_SMALLEST_FOR_A_KERNEL = 4096
 
 
 def step(kind: str, *numbers: float) -> Step:
@@ -62,9 +70,9 @@ class Activation(Composite):
     numbers: tuple[float, ...] = ()
 
     def expand(self, apply: Apply, x: Any, *operand: Any) -> Any:
-        if x.dtype.kind != "f" and self.kind == "relu":
+        if not is_float(x.dtype) and self.kind == "relu":
             return apply(Clip(low=0), x)
-        if x.dtype.kind != "f" and self.kind == "abs":
+        if not is_float(x.dtype) and self.kind == "abs":
             return apply(Arithmetic("absolute"), x)
         y = apply(chain(step(self.kind, *self.numbers)), x, *operand)
         return typed_like(apply, y, x)
@@ -79,7 +87,7 @@ class Clip(Composite):
 
     def expand(self, apply: Apply, x: Any) -> Any:
         low, high = as_scalar("low", self.low), as_scalar("high", self.high)
-        if x.dtype.kind == "f":
+        if is_float(x.dtype):
             high = math.inf if high is None else high
             return apply(chain(step("clip", min(-math.inf if low is None else low, high), high)), x)
         for kind, limit in (("maximum", low), ("minimum", high)):
@@ -90,7 +98,7 @@ class Clip(Composite):
 
 def _divide(a: Array, b: Array, out: Array | None = None) -> Any:
     """Integers round toward zero."""
-    if np.result_type(a, b).kind == "f":
+    if is_float(np.result_type(a, b)):
         return np.divide(a, b, out=out)
     return np.floor_divide(a - np.fmod(a, b), b, out=out)
 
@@ -157,6 +165,23 @@ class Cast(Glue):
 
     def compute(self, x: Array, out: Array) -> None:
         np.copyto(out, x, casting="unsafe")
+
+    def bind(
+        self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
+    ) -> Bound:
+        (x,), (y,) = inputs, outputs
+        rounds_once = x.dtype.itemsize <= 2 or x.dtype in (FLOAT32, y.dtype)
+        if is_float(y.dtype) and rounds_once and x.size >= _SMALLEST_FOR_A_KERNEL:
+            return _Conversion(self.dtype).bind(CPU, inputs, outputs, ())
+        return super().bind(engine, inputs, outputs, constant)
+
+
+@dataclass(frozen=True)
+class _Conversion(Kernel, is_saved=False):
+    dtype: str
+
+    def operation(self, *inputs: Any, out: Any = None) -> Operation:
+        return elementwise.Elementwise(*inputs, dtype=self.dtype, out=out)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -95,20 +95,20 @@ class ConvTranspose(Convolution):
 class Dense(Fusable, is_saved=False):
     """x (..., K) of 2 to 4 axes times w (1, ..., K, N), which has as many and at least 3."""
 
-    def operation_with(self, x: Any, w: Any, **options: Any) -> Operation:
-        return convolution.Conv(x, w, layout="channels_last", **options)
+    def operation_with(self, x: Any, w: Any, out: Any = None, **options: Any) -> Operation:
+        out = out and tuple(map(_with_batch, out))
+        return convolution.Conv(_with_batch(x), w, layout="channels_last", out=out, **options)
 
     def infer(self, *inputs: TensorSpec) -> Specs:
-        x, *others = inputs
-        (y,) = super().infer(_with_batch(x), *others)
-        return [TensorSpec(y.shape[-x.ndim :], y.dtype)]
+        (y,) = super().infer(*inputs)
+        return [TensorSpec(y.shape[-inputs[0].ndim :], y.dtype)]
 
     def bind(
         self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
     ) -> Bound:
-        (x, *others), (y,) = inputs, outputs
+        x, *others = inputs
         weights = [position for position in constant if position]
-        bound = super().bind(engine, [_with_batch(x), *others], [_with_batch(y)], weights)
+        bound = super().bind(engine, [_with_batch(x), *others], outputs, weights)
 
         def run_on_matrix(x: Any, *others: Any) -> None:
             bound.run(x[None], *others[:-1], others[-1][None])
@@ -164,4 +164,6 @@ class _StackedProduct(Conv, is_saved=False):
 def _with_batch(spec: TensorSpec) -> TensorSpec:
     if spec.ndim > 2:
         return spec
-    return TensorSpec((1, *spec.shape), spec.dtype, strides=(0, *spec.steps))
+    if (coding := spec.quantization) and coding.axis is not None:
+        coding = replace(coding, axis=coding.axis + 1)
+    return spec._changed(shape=(1, *spec.shape), strides=(0, *spec.steps), quantization=coding)

@@ -6,17 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import accumulate
 
-import numpy as np
-
-from tilewright.engines.lookup import CPU
-from tilewright.graph.layers.arithmetic import Elementwise
+from tilewright.graph.layers.arithmetic import Cast
 from tilewright.graph.layers.base import Bound, Layer, Specs, like
 from tilewright.graph.layers.movement import Concat
 from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.engine import Engine
-
-# Below this, NumPy is as quick as a kernel, and needs no compiling.
-_SMALLEST_FOR_A_KERNEL = 4096
 
 
 @dataclass(frozen=True)
@@ -30,10 +24,7 @@ class Copy(Layer, is_saved=False):
     def bind(
         self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
     ) -> Bound:
-        (x,) = inputs
-        if x.dtype in (np.float32, np.float64) and x.size >= _SMALLEST_FOR_A_KERNEL:
-            return Elementwise().bind(CPU, inputs, outputs, ())
-        return Bound(lambda source, target: np.copyto(target, source), "NumPy", inputs)
+        return Cast(inputs[0].dtype.name).bind(engine, inputs, outputs, constant)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from tilewright.graph.layers.base import (
 )
 from tilewright.graph.layers.views import Expand, Reshape, Slice, Transpose
 from tilewright.operations import pad
+from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec
@@ -56,7 +57,7 @@ class Pad(Composite):
             starts, cut = np.maximum(np.negative(kernel.widths), 0).T
             x = apply(Slice(starts, np.maximum(x.shape - cut, 0)), x)
             kernel = replace(kernel, widths=np.maximum(kernel.widths, 0).tolist())
-        return apply(kernel if x.dtype.kind == "f" else _NumPyPad(**vars(kernel)), x)
+        return apply(kernel if is_float(x.dtype) else _NumPyPad(**vars(kernel)), x)
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ from tilewright.graph.layers.base import (
 )
 from tilewright.graph.layers.views import Slice
 from tilewright.operations import reduction
+from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice
@@ -80,7 +81,7 @@ class Reduce(Composite):
         return apply(Activation(after), total) if after else total
 
     def _plain(self, apply: Apply, x: Any, kind: str, axes: Shape) -> Any:
-        must_stay_exact = kind == "sum" and x.dtype.kind != "f"
+        must_stay_exact = kind == "sum" and not is_float(x.dtype)
         is_of_nothing = kind in reduction.EXTREMES and not math.prod(x.shape[a] for a in axes)
         if kind == "product" or must_stay_exact or is_of_nothing:
             return apply(_NumPyReduce(kind, axes, self.keepdims), x)
@@ -89,7 +90,7 @@ class Reduce(Composite):
 
     @widening_halves
     def _log_sum_exp(self, apply: Apply, x: Any, axes: Shape) -> Any:
-        x = x if x.dtype.kind == "f" else apply(chain(), x)
+        x = x if is_float(x.dtype) else apply(chain(), x)
         largest = float(np.finfo(x.dtype).max)  # so that infinity is not taken from itself
         shift = apply(Clip(-largest, largest), apply(Reduce("max", axes, True), x))
         total = self._plain(apply, apply(chain(SUBTRACT, "exp"), x, shift), "sum", axes)

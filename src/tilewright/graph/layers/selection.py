@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright.errors import ShapeError
 from tilewright.graph.layers.base import Bound, Layer, Specs, as_axis, as_scalar
+from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer
 from tilewright.operations.specs import TensorSpec
@@ -38,7 +39,7 @@ class TopK(Layer):
 
     def _select(self, x: Array, values: Array, positions: Array) -> None:
         # Negating would overflow the lowest integer.
-        keys = x if not self.largest else -x if x.dtype.kind == "f" else ~x
+        keys = x if not self.largest else -x if is_float(x.dtype) else ~x
         keys, k = np.moveaxis(keys, self.axis, -1), positions.shape[self.axis]
         if not positions.size:
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -77,6 +78,18 @@ class Call:
             raise FormatError(f"attribute {name} cannot have type {kind}")
         value = getattr(attribute, _FIELDS[kind])
         return [_text(item) for item in value] if kind.endswith("S") else _text(value)
+
+    def peek(self, name: str, default: Any) -> Any:
+        """An attribute that another converter has yet to read."""
+        other = copy(self)
+        other.unread = dict(self.unread)
+        return other.attribute(name, default)
+
+    def on(self, inputs: Sequence[str | None]) -> Call:
+        """For another operator's converter: the same attributes, with other inputs."""
+        other = copy(self)
+        other.inputs = inputs
+        return other
 
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self.attribute(name, default))

@@ -14,7 +14,7 @@ from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.layers.base import as_results
 from tilewright.graph.layers.views import Squeeze
 from tilewright.graph.limits import MOST_LAYERS
-from tilewright.graph.onnx import arithmetic, movement, neural
+from tilewright.graph.onnx import arithmetic, movement, neural, quantization
 from tilewright.graph.onnx.call import Call, Converter, Late
 from tilewright.graph.onnx.messages import proto
 from tilewright.graph.onnx.tensors import TensorReader, element_type
@@ -25,6 +25,11 @@ OPERATORS: Mapping[str, Converter] = {
     **arithmetic.OPERATORS,
     **movement.OPERATORS,
     **neural.OPERATORS,
+    **quantization.OPERATORS,
+}
+_CONVERTERS = {
+    **OPERATORS,
+    **{f"com.microsoft.{name}": each for name, each in quantization.RUNTIME_OPERATORS.items()},
 }
 _DOMAINS = ("", "ai.onnx")
 _SQUEEZING_BRANCHES = ([["Squeeze"], ["Identity"]], [["Constant", "Squeeze"], ["Identity"]])
@@ -113,15 +118,15 @@ class _Importer:
     def _node(self, operator: str, node: proto.NodeProto) -> Sequence[str]:
         if operator == "If":
             return self._squeeze_if(node)
-        if operator not in OPERATORS:
+        if operator not in _CONVERTERS:
             raise UnsupportedError
-        if self._opset > NEWEST_OPSET and _may_have_changed(operator, self._opset):
+        if operator in OPERATORS and _may_have_changed(operator, self._opset):
             raise UnsupportedError(f"opset {self._opset}")
         role = f"{operator} node {node.name!r} reads"
         inputs = [self._find(name, role) if name else None for name in node.input]
         call = Call(self._graph, node, inputs, self._opset, self._reader)
         try:
-            results = as_results(OPERATORS[operator](call))
+            results = as_results(_CONVERTERS[operator](call))
         except (ValueError, TypeError, LookupError) as error:
             raise FormatError(f"{operator} node {call.label!r} is invalid: {error}") from error
         if call.unread:
@@ -155,6 +160,8 @@ def _returns_last(branch: proto.GraphProto) -> bool:
 
 
 def _may_have_changed(operator: str, opset: int) -> bool:
+    if opset <= NEWEST_OPSET:
+        return False
     import onnx
 
     if opset > onnx.defs.onnx_opset_version():

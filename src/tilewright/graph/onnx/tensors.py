@@ -12,12 +12,13 @@ import numpy as np
 from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.limits import require_memory
 from tilewright.graph.onnx.messages import proto
+from tilewright.operations.elements import as_dtype
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape, as_shape
 
 _INTEGERS = (f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64))
 _TYPES = {
-    **{name: name.lower() for name in ("FLOAT16", "BOOL", *_INTEGERS)},
+    **{name: name.lower() for name in ("FLOAT16", "BFLOAT16", "BOOL", *_INTEGERS)},
     "FLOAT": "float32",
     "DOUBLE": "float64",
 }
@@ -28,7 +29,7 @@ def element_type(code: int) -> np.dtype[Any]:
     name = codes.Name(code) if code in codes.values() else str(code)
     if name not in _TYPES:
         raise UnsupportedError(f"type {name}")
-    return np.dtype(_TYPES[name])
+    return as_dtype(name, _TYPES[name])
 
 
 class TensorReader:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 
 from tilewright.graph.rewrites.choose_orders import choose_orders
+from tilewright.graph.rewrites.delay_dequantize import delay_dequantize
 from tilewright.graph.rewrites.expand_composites import expand_composites
 from tilewright.graph.rewrites.fold_batch_norm import fold_batch_norm
 from tilewright.graph.rewrites.fold_constants import fold_constants
 from tilewright.graph.rewrites.fold_pad import fold_pad
 from tilewright.graph.rewrites.fuse_post_ops import fuse_post_ops
+from tilewright.graph.rewrites.fuse_quantization import fuse_quantization
 from tilewright.graph.rewrites.join_in_place import join_in_place
 from tilewright.graph.rewrites.lower_arithmetic import lower_arithmetic
 from tilewright.graph.rewrites.recognize_activations import recognize_activations
@@ -30,6 +32,8 @@ LOWERINGS: Sequence[Rewrite] = (
     fuse_post_ops,
     recognize_activations,
     fuse_post_ops,
+    delay_dequantize,
+    fuse_quantization,
 )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.graph.layers.base import Composite, Layer, as_results, bundled
+from tilewright.graph.rewrites.codings import product_inputs
 from tilewright.graph.rewrites.fold_constants import Folder
 from tilewright.graph.structure import Graph, Node
 from tilewright.operations.specs import Shape
@@ -23,7 +24,7 @@ class _Tensor:
 
 
 def expand_composites(graph: Graph) -> Graph:
-    folder = Folder(graph.restarted())
+    folder = Folder(graph.restarted(), product_inputs(graph))
     for node in graph.nodes:
         if isinstance(node.layer, Composite) and node.outputs[0] in graph.specs:
             inputs = [_tensor(graph, name) for name in node.inputs]

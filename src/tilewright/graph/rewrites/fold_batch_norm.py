@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.graph.layers.convolution import Conv, Convolution
 from tilewright.graph.layers.normalization import BatchNorm
 from tilewright.graph.structure import Graph, Node
+from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
 
 
@@ -37,7 +38,7 @@ def _folded(graph: Graph, before: Node, node: Node) -> Node | None:
     data, weights = conv.layouts(w.shape)
     filters, depth, *_ = weights.logical(w.shape, 1)
     channels = filters if isinstance(conv, Conv) else depth * conv.groups
-    if w.dtype.kind != "f" or norm.axis not in (data.axes[1], (data.axes[1] or 0) - data.ndim):
+    if not is_float(w.dtype) or norm.axis not in (data.axes[1], (data.axes[1] or 0) - data.ndim):
         return None
     if any(vector.shape != (channels,) for vector in (*bias, *vectors)) or filters % conv.groups:
         return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from tilewright.engines.lookup import CPU
 from tilewright.graph.layers.arithmetic import Cast
 from tilewright.graph.layers.base import View, stand_in
 from tilewright.graph.layers.movement import Concat, Pad
+from tilewright.graph.layers.quantization import Dequantize
 from tilewright.graph.layers.views import Expand, Identity, Reshape
+from tilewright.graph.rewrites.codings import coding_of, product_inputs
 from tilewright.graph.structure import Graph, Node, compact
 from tilewright.operations.intake import Array
 
@@ -19,10 +21,13 @@ _MOST_GROWTH_BYTES = 256 << 20
 
 
 class Folder:
-    """Appends nodes to a graph, unless they need not run."""
+    """Appends nodes to a graph, unless they need not run.
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    Quantised weights among the tensors in `kept` stay integers, for a kernel to take.
+    """
+
+    def __init__(self, graph: Graph, kept: Collection[str] = ()) -> None:
+        self.graph, self._kept = graph, kept
         self._aliases: dict[str, str] = {}
         self._room = _MOST_GROWTH_BYTES + sum(map(_stored_bytes, graph.constants.values()))
 
@@ -61,6 +66,8 @@ class Folder:
             for position, name in enumerate(node.inputs)
         ):
             return False
+        if isinstance(node.layer, Dequantize) and node.outputs[0] in self._kept:
+            return coding_of(graph, node) is None
         if node.layer.is_data_dependent:
             return sum(graph.specs[name].nbytes for name in node.inputs) * 64 <= self._room
         size = sum(graph.specs[name].nbytes for name in node.outputs)
@@ -80,7 +87,7 @@ class Folder:
 
 def fold_constants(graph: Graph, shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
     """`shapes` fixes those of inputs, so that arithmetic on them can be folded too."""
-    folder = Folder(graph.restarted(shapes))
+    folder = Folder(graph.restarted(shapes), product_inputs(graph))
     for node in graph.pruned().nodes:
         folder.append(node)
     return folder.finish()

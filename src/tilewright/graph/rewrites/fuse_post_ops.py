@@ -7,6 +7,7 @@ from dataclasses import replace
 from tilewright.graph.layers.arithmetic import Elementwise
 from tilewright.graph.layers.base import Fusable
 from tilewright.graph.structure import Graph, Node
+from tilewright.operations.elements import is_float
 from tilewright.operations.post_ops import MOST_POST_OPS
 
 
@@ -27,7 +28,7 @@ def _fused(graph: Graph, before: Node, node: Node) -> Node | None:
     if not isinstance(before.layer, Fusable) or not isinstance(node.layer, Elementwise):
         return None
     post_ops = before.layer.post_ops + node.layer.post_ops
-    if len(post_ops) > MOST_POST_OPS or graph.specs[node.inputs[0]].dtype.kind != "f":
+    if len(post_ops) > MOST_POST_OPS or not is_float(graph.specs[node.inputs[0]].dtype):
         return None
     return replace(
         before,

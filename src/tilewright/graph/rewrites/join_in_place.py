@@ -24,7 +24,7 @@ def join_in_place(graph: Graph) -> Graph:
         for node in graph.nodes
         if isinstance(node.layer, Kernel | Concat) and len(node.outputs) == 1
     } - viewed
-    nodes = []
+    nodes: list[Node] = []
     for node in reversed(graph.nodes):  # a whole may itself be a piece of a later one
         whole = graph.specs.get(node.outputs[0])
         if isinstance(node.layer, Concat) and whole is not None and whole.size:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tilewright.graph.layers.arithmetic import SUBTRACT, Arithmetic, chain, step
 from tilewright.graph.layers.base import Fusable, Step
 from tilewright.graph.structure import Graph, Node
+from tilewright.operations.elements import is_float
 
 _NEGATE = step("linear", -1.0, -0.0)
 # The post-ops that take the second input to the first, and those that take the first to the second.
@@ -31,7 +32,7 @@ def lower_arithmetic(graph: Graph) -> Graph:
 
 def _lowered(graph: Graph, node: Node, appeal: Mapping[str, int]) -> Node:
     result = graph.specs.get(node.outputs[0])
-    if not isinstance(node.layer, Arithmetic) or result is None or result.dtype.kind != "f":
+    if not isinstance(node.layer, Arithmetic) or result is None or not is_float(result.dtype):
         return node
     kind, specs = node.layer.kind, [graph.specs[name] for name in node.inputs]
     if kind == "negative":

@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.errors import UnsupportedError
 from tilewright.graph.layers.arithmetic import Arithmetic
 from tilewright.graph.layers.base import Step
+from tilewright.graph.layers.quantization import Dequantize, Quantize
 from tilewright.graph.tosa import mlir
 from tilewright.graph.tosa.tensors import Operand, Tensor, cast, elementwise, where, widened
 from tilewright.operations.post_ops import WITH_OPERAND
@@ -150,3 +151,14 @@ def lower_arithmetic(layer: Arithmetic, *inputs: Tensor) -> Tensor:
     if kind in _ON_REALS and common.kind == "f":
         return _ON_REALS[kind](*operands)
     raise UnsupportedError(f"TOSA has no {kind} of {common}")
+
+
+def lower_quantize(layer: Quantize, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    """TOSA's cast rounds to the nearest and saturates."""
+    steps = _divide(cast(x, np.float32), cast(scale, np.float32))
+    rounded = cast(elementwise("cast", steps, dtype=np.int32), np.float32)
+    return elementwise("cast", rounded + cast(zero_point, np.float32), dtype=zero_point.dtype)
+
+
+def lower_dequantize(layer: Dequantize, q: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    return (cast(q, np.float32) - cast(zero_point, np.float32)) * cast(scale, np.float32)

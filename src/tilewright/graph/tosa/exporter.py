@@ -37,6 +37,8 @@ _LOWERINGS: Mapping[type[Layer], Callable[..., Tensor | list[Tensor]]] = {
     Moments: reduction.lower_moments,
     layers.Arithmetic: arithmetic.lower_arithmetic,
     layers.Cast: lambda layer, x: x,  # every result is given its layer's type
+    layers.Quantize: arithmetic.lower_quantize,
+    layers.Dequantize: arithmetic.lower_dequantize,
     Elementwise: lambda layer, x: x,
     **dict.fromkeys(_RESHAPES, movement.lower_reshape),
     views.Transpose: movement.lower_transpose,

@@ -1,0 +1,139 @@
+"""Layers between real numbers and the integers that stand for them.
+
+A graph's tensors are plain arrays, so scales and zero points are inputs like any other. Where they
+are constant, a rewrite hands them to the kernels beside them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.graph.layers.base import Apply, Bound, Composite, Glue, Kernel, Specs, as_axis, like
+from tilewright.graph.layers.indexing import Gather
+from tilewright.graph.layers.views import Reshape
+from tilewright.operations.elements import FLOAT32, DType, is_float
+from tilewright.operations.intake import Array
+from tilewright.operations.operation import Operation
+from tilewright.operations.parameters import integer
+from tilewright.operations.promotion import Element
+from tilewright.operations.quantization import QUANTIZED_TYPES, Quantization
+from tilewright.operations.specs import TensorSpec
+from tilewright.runtime.engine import Engine
+
+
+@dataclass(frozen=True)
+class Quantize(Glue):
+    """round(x / scale) + zero_point, in the type of the zero point and limited to its range.
+
+    The scale and the zero point broadcast against x. Halves go to the even step.
+    """
+
+    def result(self, x: TensorSpec, scale: TensorSpec, zero_point: TensorSpec) -> TensorSpec:
+        _check(x, zero_point.dtype, scale, zero_point)
+        return like(x, x.shape, zero_point.dtype)
+
+    def compute(self, x: Array, scale: Array, zero_point: Array, out: Array) -> None:
+        if not (is_valid := np.isfinite(scale) & (scale > 0)).all():
+            raise ArgumentError(f"a scale must be positive and finite, got {scale[~is_valid][0]}")
+        steps = np.empty_like(out, np.promote_types(out.dtype, _widened(scale.dtype)))
+        np.divide(x, scale, out=steps, dtype=scale.dtype, casting="unsafe")
+        np.add(np.rint(steps, out=steps), zero_point, out=steps)
+        limits = np.iinfo(out.dtype)
+        np.fmin(np.fmax(steps, limits.min, out=steps), limits.max, out=out, casting="unsafe")
+
+
+@dataclass(frozen=True)
+class Dequantize(Glue):
+    """(q - zero_point) * scale, in the type of the scale. Both broadcast against q."""
+
+    def result(self, q: TensorSpec, scale: TensorSpec, zero_point: TensorSpec) -> TensorSpec:
+        _check(q, q.dtype, scale, zero_point)
+        return like(q, q.shape, scale.dtype)
+
+    def compute(self, q: Array, scale: Array, zero_point: Array, out: Array) -> None:
+        steps = np.subtract(q, zero_point, dtype=_widened(scale.dtype))
+        np.multiply(steps, scale, out=out, casting="unsafe")
+
+
+@dataclass(frozen=True)
+class Spread(Composite):
+    """Scales or zero points, made to broadcast against the second input.
+
+    A row lies along `axis`. With a `block`, each number serves that many places along it.
+    """
+
+    ignores_values_of = (1,)
+
+    axis: int = 1
+    block: int = 0
+
+    def expand(self, apply: Apply, numbers: Any, x: Any) -> Any:
+        if set(numbers.shape) <= {1}:
+            return apply(Reshape(()), numbers)
+        axis = as_axis(self.axis, x.ndim)
+        if block := integer("block", self.block, least=0):
+            return apply(Gather(axis), numbers, np.arange(x.shape[axis]) // block)
+        trailing = (1,) * (x.ndim - 1 - axis) if numbers.ndim == 1 else ()
+        return apply(Reshape((*numbers.shape, *trailing)), numbers)
+
+
+@dataclass(frozen=True)
+class Coded(Kernel, is_saved=False):
+    """A kernel that reads some inputs as quantised, and perhaps quantises its first result."""
+
+    kernel: Kernel
+    reads: tuple[Quantization | None, ...]  # for each input
+    writes: Element | None = None
+
+    def __post_init__(self) -> None:
+        """Its fields are never saved, so they need not be plain."""
+
+    def operation(self, *inputs: Any, out: Any = None) -> Operation:
+        outputs = self._outputs(out or self.infer(*inputs))
+        return self.kernel.operation(*self._inputs(inputs), out=tuple(outputs))
+
+    def infer(self, *inputs: TensorSpec) -> Specs:
+        y, *others = self.kernel.infer(*self._inputs(inputs))
+        return [like(y, y.shape, self.writes and self.writes.dtype), *others]
+
+    def bind(
+        self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
+    ) -> Bound:
+        return self.kernel.bind(engine, self._inputs(inputs), self._outputs(outputs), constant)
+
+    def _inputs(self, specs: Specs) -> Specs:
+        return _with_codings(specs, self.reads)
+
+    def _outputs(self, specs: Specs) -> Specs:
+        return [*_with_codings(specs[:1], [self.writes and self.writes.quantization]), *specs[1:]]
+
+    def __str__(self) -> str:
+        sides = {"from": any(self.reads), "to": self.writes}
+        return f"{self.kernel} {' and '.join(side for side in sides if sides[side])} quantised"
+
+
+def _with_codings(specs: Specs, codings: Sequence[Quantization | None]) -> Specs:
+    return [s._changed(quantization=c) for s, c in zip(specs, codings, strict=True)]
+
+
+def _check(x: TensorSpec, integers: DType, scale: TensorSpec, zero_point: TensorSpec) -> None:
+    if integers not in QUANTIZED_TYPES or zero_point.dtype != integers:
+        raise DTypeError(
+            f"the integers and the zero point must share one of the types "
+            f"{', '.join(map(str, QUANTIZED_TYPES))}; got {integers} and {zero_point.dtype}"
+        )
+    if not is_float(scale.dtype):
+        raise DTypeError(f"the scale must have a floating-point type, got {scale.dtype}")
+    for name, spec in (("scale", scale), ("zero point", zero_point)):
+        pairs = zip(spec.shape[::-1], x.shape[::-1], strict=False)
+        if spec.ndim > x.ndim or any(size not in (1, whole) for size, whole in pairs):
+            raise ShapeError(f"a {name} of shape {spec.shape} does not broadcast to {x.shape}")
+
+
+def _widened(dtype: DType) -> DType:
+    return FLOAT32 if dtype.itemsize < FLOAT32.itemsize else dtype

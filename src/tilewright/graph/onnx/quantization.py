@@ -1,0 +1,178 @@
+"""Converters for quantised operators: ONNX's, and those that ONNX Runtime's quantiser adds.
+
+Each is written as the real operator between `Dequantize` and `Quantize`, which a rewrite fuses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import FormatError
+from tilewright.graph.layers.arithmetic import Arithmetic, Cast, CastLike, Clip
+from tilewright.graph.layers.indexing import ShapeOf
+from tilewright.graph.layers.quantization import Dequantize, Quantize, Spread
+from tilewright.graph.layers.reduction import Reduce
+from tilewright.graph.layers.views import Expand
+from tilewright.graph.onnx import arithmetic, movement, neural
+from tilewright.graph.onnx.call import Call, Converter, Late
+from tilewright.graph.onnx.tensors import element_type
+
+_REAL = {**arithmetic.OPERATORS, **movement.OPERATORS, **neural.OPERATORS}
+# The axis of each factor along which its scales may vary.
+_SCALE_AXES = {"Conv": (1, 0), "MatMul": (-2, -1)}
+
+
+def _spread(call: Call, numbers: str, x: str, axis: int, block: int = 0) -> str:
+    if (known := call.graph.specs.get(numbers)) and not known.ndim:
+        return numbers
+    return str(call.emit(Spread, numbers, x, axis=axis, block=block))
+
+
+def _typed(call: Call, number: int, model: str) -> str:
+    return str(call.emit(CastLike, call.constant(np.int64(number)), model))
+
+
+def _dequantized(call: Call, q: str, scale: str, zero_point: str | None, *where: int) -> str:
+    numbers = (scale, zero_point or _typed(call, 0, q))
+    return str(call.emit(Dequantize, q, *(_spread(call, n, q, *where) for n in numbers)))
+
+
+def _quantized(call: Call, x: str, scale: str, zero_point: str, *where: int) -> str:
+    return str(call.emit(Quantize, x, *(_spread(call, n, x, *where) for n in (scale, zero_point))))
+
+
+def _in_named_type(call: Call, tensor: str, attribute: str) -> str:
+    code = call.attribute(attribute, 0)
+    return call.emit(Cast, tensor, dtype=element_type(code).name) if code else tensor
+
+
+def _placement(call: Call) -> tuple[int, int]:
+    return call.attribute("axis", 1), call.attribute("block_size", 0)
+
+
+def _quantize_linear(call: Call) -> Any:
+    call.ignore("saturate")  # it bears on 8-bit real numbers only
+    zero_point = _in_named_type(
+        call, call.optional(2) or call.constant(np.uint8(0)), "output_dtype"
+    )
+    scale = _in_named_type(call, call[1], "precision")
+    return _quantized(call, call[0], scale, zero_point, *_placement(call))
+
+
+def _dequantize_linear(call: Call) -> Any:
+    scale = _in_named_type(call, call[1], "output_dtype")
+    return _dequantized(call, call[0], scale, call.optional(2), *_placement(call))
+
+
+def _dynamic_quantize_linear(call: Call) -> Any:
+    def computed(kind: str, *inputs: str) -> Any:
+        return call.emit(Arithmetic, *inputs, kind=kind)
+
+    low = call.emit(Clip, call.emit(Reduce, call[0], kind="min"), high=0)
+    high = call.emit(Clip, call.emit(Reduce, call[0], kind="max"), low=0)
+    step = computed("divide", computed("subtract", high, low), call.constant(np.float32(255)))
+    scale = computed("add", step, computed("logical_not", step))  # 1 where all of x is 0
+    zero_point = call.emit(Quantize, computed("negative", low), scale, call.constant(np.uint8(0)))
+    return call.emit(Quantize, call[0], scale, zero_point), scale, zero_point
+
+
+def _operand(call: Call, position: int, axis: int = 1) -> str:
+    """The real tensor for the integers, the scale and the zero point from this input on."""
+    return _dequantized(call, call[position], call[position + 1], call.optional(position + 2), axis)
+
+
+def _result(call: Call, y: str, position: int, model: int = 0) -> str:
+    """y by the scale and the zero point from this input on, or as the integers of input `model`."""
+    zero_point = call.optional(position + 1) or _typed(call, 0, call[model])
+    return _quantized(call, y, call[position], zero_point, -1)
+
+
+def _bias(call: Call, position: int, axis: int, factor: float = 1) -> str | None:
+    """It counts steps of the product of the two factors' scales."""
+    if (bias := call.optional(position)) is None:
+        return None
+    scale = arithmetic.scaled(
+        call, call.emit(Arithmetic, call[1], call[4], kind="multiply"), factor
+    )
+    return _dequantized(call, bias, scale, None, axis)
+
+
+def _real(operator: str, call: Call, *inputs: str | None) -> str:
+    return str(_REAL[operator](call.on(inputs)))
+
+
+def _linear_product(operator: str, call: Call) -> Any:
+    x_axis, w_axis = _SCALE_AXES[operator]
+    factors = _operand(call, 0, x_axis), _operand(call, 3, w_axis)
+    return _result(call, _real(operator, call, *factors, _bias(call, 8, 0)), 6)
+
+
+def _gemm(call: Call) -> Any:
+    is_transposed, alpha = call.peek("transB", 0), call.peek("alpha", 1)
+    factors = _operand(call, 0), _operand(call, 3, 0 if is_transposed else 1)
+    y = _real("Gemm", call, *factors, _bias(call, 6, -1, alpha))
+    return _result(call, y, 7) if call.optional(7) else y
+
+
+def _integer_product(operator: str, call: Call) -> Any:
+    """The real numbers are float64, so that the sums are exact even where they are not fused."""
+    x, x_zero_point, (x_axis, w_axis) = call[0], call.optional(2), _SCALE_AXES[operator]
+    one, zero = call.constant(np.float64(1)), call.constant(np.int32(0))
+    w, attributes = _dequantized(call, call[1], one, call.optional(3), w_axis), dict(call.unread)
+
+    def sums(data: str, zero_point: str | None = None) -> Any:
+        call.unread.update(attributes)
+        real = _dequantized(call, data, one, zero_point, x_axis)
+        return call.emit(Quantize, _real(operator, call, real, w), one, zero)
+
+    if x_zero_point is None or x_zero_point in call.graph.constants:
+        return sums(x, x_zero_point)
+    # A plan holds its zero points, so one that changes from run to run is taken off afterwards.
+    of_ones = sums(call.emit(Expand, _typed(call, 1, x), shape=Late(call.emit(ShapeOf, x))))
+    shift = _spread(call, x_zero_point, of_ones, x_axis)
+    excess = call.emit(Arithmetic, of_ones, shift, kind="multiply")
+    return call.emit(Arithmetic, sums(x), excess, kind="subtract")
+
+
+def _operands(call: Call, first: int, end: int) -> Sequence[str]:
+    if not (positions := range(first, end, 3)):
+        raise FormatError("it has no quantised input")
+    return [_operand(call, position) for position in positions]
+
+
+def _linear(operator: str, count: int, call: Call) -> Any:
+    call.require("channels_last", 0)
+    call.opset = call.attribute("opset", call.opset)  # of the softmax that it stands for
+    return _result(call, _real(operator, call, *_operands(call, 0, 3 * count)), 3 * count)
+
+
+def _linear_concat(call: Call) -> Any:
+    return _result(call, _real("Concat", call, *_operands(call, 2, len(call.inputs))), 0, model=2)
+
+
+def _linear_where(call: Call) -> Any:
+    return _result(call, _real("Where", call, call[0], *_operands(call, 1, 7)), 7, model=1)
+
+
+OPERATORS: Mapping[str, Converter] = {
+    "QuantizeLinear": _quantize_linear,
+    "DequantizeLinear": _dequantize_linear,
+    "DynamicQuantizeLinear": _dynamic_quantize_linear,
+    **{f"QLinear{name}": partial(_linear_product, name) for name in _SCALE_AXES},
+    **{f"{name}Integer": partial(_integer_product, name) for name in _SCALE_AXES},
+}
+_UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")
+# In the domain com.microsoft.
+RUNTIME_OPERATORS: Mapping[str, Converter] = {
+    "QuantizeLinear": _quantize_linear,
+    "DequantizeLinear": _dequantize_linear,
+    "QGemm": _gemm,
+    "QLinearConcat": _linear_concat,
+    "QLinearWhere": _linear_where,
+    **{f"QLinear{name}": partial(_linear, name, 1) for name in _UNARY},
+    **{f"QLinear{name}": partial(_linear, name, 2) for name in ("Add", "Mul")},
+}

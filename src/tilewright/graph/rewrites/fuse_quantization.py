@@ -1,0 +1,160 @@
+"""Has kernels read and write quantised integers themselves, where the scales are constant.
+
+A convolution of bytes then sums in int32. Whatever no kernel can take stays as it is written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright.errors import Error
+from tilewright.graph.layers.arithmetic import Elementwise
+from tilewright.graph.layers.base import Kernel
+from tilewright.graph.layers.convolution import Convolution, Dense
+from tilewright.graph.layers.normalization import BatchNorm
+from tilewright.graph.layers.pooling import Pool
+from tilewright.graph.layers.quantization import Coded, Dequantize, Quantize
+from tilewright.graph.layers.reduction import ReduceKernel
+from tilewright.graph.rewrites.codings import coding_of
+from tilewright.graph.rewrites.fold_constants import Folder
+from tilewright.graph.structure import Graph, Node
+from tilewright.operations import convolution
+from tilewright.operations.operation import Operation
+from tilewright.operations.promotion import Element
+from tilewright.operations.quantization import Quantization
+
+_PRODUCTS = (Convolution, Dense)
+_SWEEPS = (Elementwise, Pool, BatchNorm, ReduceKernel)
+_DATA, _WEIGHTS, _BIAS = range(3)
+
+
+class _Integers(NamedTuple):
+    """The tensor that stands for a real one."""
+
+    name: str
+    coding: Quantization
+
+    @property
+    def has_one_scale(self) -> bool:
+        return self.coding.axis is None
+
+
+def fuse_quantization(graph: Graph) -> Graph:
+    if not any(isinstance(node.layer, Quantize | Dequantize) for node in graph.nodes):
+        return graph
+    sources, targets = _conversions(graph)
+    folder, absorbed = Folder(graph.restarted()), set[str]()
+    for node in graph.nodes:
+        if node.outputs[0] in absorbed:
+            continue
+        if _undoes(graph, node, sources):
+            folder.alias(node.outputs[0], sources[node.inputs[0]].name)
+            continue
+        options = _options(graph, node, sources, targets) if node.outputs[0] in graph.specs else ()
+        fused = next((option for option in options if _is_faithful(graph, option)), node)
+        absorbed.update(fused.outputs)
+        folder.append(fused)
+    return folder.finish()
+
+
+def _conversions(graph: Graph) -> tuple[dict[str, _Integers], dict[str, _Integers]]:
+    """By real tensor: the integers that it is made from, and those that are its only use."""
+    sources, targets, reads = {}, {}, graph.reads()
+    for node in graph.nodes:
+        if coding := coding_of(graph, node):
+            if isinstance(node.layer, Dequantize):
+                sources[node.outputs[0]] = _Integers(node.inputs[0], coding)
+            elif reads[node.inputs[0]] == 1:
+                targets[node.inputs[0]] = _Integers(node.outputs[0], coding)
+    return sources, targets
+
+
+def _undoes(graph: Graph, node: Node, sources: Mapping[str, _Integers]) -> bool:
+    """Whether it quantises back to the very integers that its input was made from."""
+    if not isinstance(node.layer, Quantize) or not (source := sources.get(node.inputs[0])):
+        return False
+    spec = graph.specs[source.name]
+    is_alike = coding_of(graph, node) == source.coding and graph.specs[node.outputs[0]] == spec
+    return is_alike and spec.dtype.itemsize <= 2
+
+
+def _options(
+    graph: Graph, node: Node, sources: Mapping[str, _Integers], targets: Mapping[str, _Integers]
+) -> Iterator[Node]:
+    """Nodes that might take this one's place, the best first."""
+    found = {i: sources[name] for i, name in enumerate(node.inputs) if name in sources}
+    streamed = {
+        position: source
+        for position, source in found.items()
+        if source.name not in graph.constants
+        and source.has_one_scale
+        and graph.specs[source.name].dtype.itemsize <= 2
+    }
+    target = targets.get(node.outputs[0])
+    target = target if target and target.has_one_scale else None
+    if isinstance(node.layer, _PRODUCTS):
+        yield from _product_options(graph, node, found, streamed, target)
+    elif isinstance(node.layer, _SWEEPS):
+        yield from [_coded(graph, node, streamed, target)] if target else []
+        yield from [_coded(graph, node, streamed)] if streamed else []
+    elif coding := coding_of(graph, node):
+        alone = replace(node, layer=Elementwise(), inputs=node.inputs[:1])
+        if isinstance(node.layer, Quantize):
+            yield _coded(graph, alone, streamed, _Integers(node.outputs[0], coding))
+        elif node.inputs[0] not in graph.constants:
+            yield _coded(graph, alone, {_DATA: _Integers(node.inputs[0], coding)})
+
+
+def _product_options(
+    graph: Graph,
+    node: Node,
+    found: Mapping[int, _Integers],
+    streamed: Mapping[int, _Integers],
+    target: _Integers | None,
+) -> Iterator[Node]:
+    if _WEIGHTS not in found:
+        return
+    weights = {_WEIGHTS: found[_WEIGHTS]}
+    if _DATA in found:
+        factors = {**streamed, _DATA: found[_DATA], **weights}
+        operation = _operation(graph, _coded(graph, node, factors))
+        if isinstance(operation, convolution.Convolution) and operation.sums:
+            if "bias" in operation.inputs and (bias := found.get(_BIAS)):
+                spec = graph.specs[bias.name]._changed(quantization=bias.coding)
+                if operation.sums.takes(operation.sums.as_bias(node.name, spec)):
+                    factors[_BIAS] = bias
+            yield _coded(graph, node, factors, target)
+            return
+    if found[_WEIGHTS].name in graph.constants:  # their float copy then serves every shape
+        yield _coded(graph, node, weights)
+
+
+def _coded(
+    graph: Graph, node: Node, sources: Mapping[int, _Integers], target: _Integers | None = None
+) -> Node:
+    assert isinstance(node.layer, Kernel)
+    inputs = tuple(sources[i].name if i in sources else t for i, t in enumerate(node.inputs))
+    reads = tuple(sources[i].coding if i in sources else None for i in range(len(inputs)))
+    if target is None:
+        return replace(node, layer=Coded(node.layer, reads), inputs=inputs)
+    layer = Coded(node.layer, reads, Element(graph.specs[target.name].dtype, target.coding))
+    return Node(node.name, layer, inputs, (target.name, *node.outputs[1:]))
+
+
+def _operation(graph: Graph, node: Node) -> Operation | None:
+    """None if the kernel refuses these types, or their sums could overflow."""
+    assert isinstance(node.layer, Coded)
+    with suppress(Error):
+        return node.layer.operation(*(graph.specs[name] for name in node.inputs))
+    return None
+
+
+def _is_faithful(graph: Graph, node: Node) -> bool:
+    """Whether it gives the types that the graph has, and rounds as `Quantize` does."""
+    if (operation := _operation(graph, node)) is None or operation.rounding != "half_even":
+        return False
+    pairs = zip(operation.outputs.values(), node.outputs, strict=True)
+    return all(spec.dtype == graph.specs[name].dtype for spec, name in pairs)
