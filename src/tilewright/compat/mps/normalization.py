@@ -241,7 +241,7 @@ class MPSMatrixBatchNormalizationGradient(_Normalization, MPSMatrixBinaryKernel)
             dx = self._part("the result", result, self.result_matrix_origin, x.shape, True)
             dgamma = self._vector("gamma's gradient", result_gradient_for_gamma_vector, x, True)
             dbeta = self._vector("beta's gradient", result_gradient_for_beta_vector, x, True)
-            vectors = {
+            vectors: dict[str, Any] = {
                 "mean": self._vector("mean_vector", mean_vector, x),
                 "variance": self._vector("variance_vector", variance_vector, x),
                 "scale": self._vector("gamma_vector", gamma_vector, x),

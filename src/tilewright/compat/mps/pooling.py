@@ -105,7 +105,7 @@ class MPSCNNDilatedPoolingMax(DilatedWindow, MPSCNNPooling):
 class MPSCNNGradientKernel(MPSCNNBinaryKernel):
     """The base of the gradients. The primary source is dy, and the secondary the forward input."""
 
-    def encode(  # type: ignore[override]
+    def encode(
         self,
         command_buffer: MTLCommandBuffer,
         source_gradient: Any,
@@ -126,7 +126,7 @@ class MPSCNNGradientKernel(MPSCNNBinaryKernel):
             kernel._assign(**{n: v for n, v in state._settings.items() if n in self._settings})
         return kernel._encode(command_buffer, destination_gradient, source_gradient, source_image)
 
-    def encode_batch(  # type: ignore[override]
+    def encode_batch(
         self,
         command_buffer: MTLCommandBuffer,
         source_gradients: Sequence[Any],
