@@ -21,7 +21,7 @@ from typing import Any
 from benchmarks.harness import Array, Unavailable, aligned
 
 TRAINING, INFERENCE, BACKWARD = 64, 96, 128
-_TYPES = {"bfloat16": 2, "float32": 3, "int8": 5, "uint8": 6}
+_TYPES = {"bfloat16": 2, "float32": 3, "int32": 4, "int8": 5, "uint8": 6}
 _ANY_LAYOUT, _CPU, _IN_ORDER = 1, 1, 1
 _UNIMPLEMENTED = 3
 _QUERY_IMPLEMENTATION, _QUERY_ARGUMENT = 8, 255
@@ -31,6 +31,7 @@ class Argument(IntEnum):
     SRC = 1
     DST = 17
     WEIGHTS = 33
+    BIAS = 41
     MEAN = 49
     VARIANCE = 50
     SCALE = 51
@@ -39,6 +40,7 @@ class Argument(IntEnum):
     DIFF_SRC = 129
     DIFF_DST = 145
     DIFF_WEIGHTS = 161
+    DIFF_BIAS = 169
     DIFF_SCALE = 255
     DIFF_SHIFT = 256
     DST_SCALE = 4096 + 17

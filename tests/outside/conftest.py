@@ -1,9 +1,14 @@
 """Checks against outside systems. Ask for those through `tests.support.outside`."""
 
+from contextlib import closing
+
 import pytest
 
+from benchmarks.harness import Settings, Unavailable
+from benchmarks.harness.worker import Worker
+from benchmarks.peers import onednn
 from tests.support.networks import imagenet_input
-from tests.support.outside import require_data, require_model, require_module
+from tests.support.outside import missing, require_data, require_model, require_module
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +20,17 @@ def outside_data():
 @pytest.fixture(scope="session")
 def torch():
     return require_module("torch")
+
+
+@pytest.fixture(scope="session")
+def onednn_process():
+    """oneDNN brings a C++ runtime of its own, and so needs a process of its own."""
+    with closing(Worker(Settings(threads=1), onednn.environment())) as process:
+        try:
+            process.call(onednn.version)
+        except Unavailable:
+            missing("oneDNN")
+        yield process
 
 
 @pytest.fixture(scope="session")

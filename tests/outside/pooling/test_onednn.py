@@ -1,31 +1,14 @@
 """Pooling and its gradients under the "onednn" convention, against oneDNN."""
 
-from contextlib import closing
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import tilewright as tw
-from benchmarks.harness import Settings, Unavailable
-from benchmarks.harness.worker import Worker
-from benchmarks.peers import onednn
 from benchmarks.peers.onednn_pooling import Pooling
-from tests.support.outside import missing
 from tests.support.pooling import pick, sampled_result
 
 PROBLEMS = 60
-
-
-@pytest.fixture(scope="module")
-def worker():
-    """oneDNN brings a C++ runtime of its own, and so needs a process of its own."""
-    with closing(Worker(Settings(threads=1), onednn.environment())) as process:
-        try:
-            process.call(onednn.version)
-        except Unavailable:
-            missing("oneDNN")
-        yield process
 
 
 @pytest.mark.parametrize(
@@ -36,7 +19,7 @@ def worker():
         ("average with padding", "average", "kernel"),
     ],
 )
-def test_random_windows(algorithm, kind, divisor, worker, rng):
+def test_random_windows(algorithm, kind, divisor, onednn_process, rng):
     for number in range(PROBLEMS):
         size = rng.integers(1, 5, rank := pick(rng, 1, 2, 2, 3))
         stride, padding = rng.integers(1, 4, rank).tolist(), rng.integers(0, size, (2, rank))
@@ -50,5 +33,5 @@ def test_random_windows(algorithm, kind, divisor, worker, rng):
         results = sampled_result(number, forward, x), sampled_result(number, backward, dy, x)
 
         theirs = Pooling(algorithm, x, dy, stride, size.tolist(), [0] * rank, *padding.tolist())
-        for actual, wanted in zip(results, worker.call(theirs.results), strict=True):
+        for actual, wanted in zip(results, onednn_process.call(theirs.results), strict=True):
             assert_allclose(actual, wanted, rtol=1e-5, atol=1e-5, err_msg=str(backward))

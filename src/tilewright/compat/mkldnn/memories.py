@@ -1,0 +1,265 @@
+"""Memory and its descriptors."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from tilewright.compat._members import member
+from tilewright.compat.mkldnn import enums, formats
+from tilewright.compat.mkldnn.engines import engine, engine_for
+from tilewright.compat.mkldnn.errors import as_mkldnn_errors, expect
+from tilewright.compat.mkldnn.formats import Layout, layout_of
+from tilewright.compat.mkldnn.values import Value, register
+from tilewright.engines import saving
+from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.elements import DType
+from tilewright.operations.intake import Array, as_array
+from tilewright.operations.parameters import is_sequence, show
+from tilewright.operations.specs import Shape, TensorSpec, as_shape
+from tilewright.runtime.arrays import CACHE_LINE
+
+_MOST_DIMS = 6
+_ALLOCATE: Any = object()
+
+
+class MemoryDesc(Value):
+    """Sizes in logical order, whatever the format: (N, C, ...), or ([G,] O, I, ...) for weights."""
+
+    __qualname__ = "memory.desc"
+
+    dims: Shape
+    data_type: enums.data_type
+    format: formats.format
+
+    @as_mkldnn_errors("memory.desc")
+    def __init__(
+        self, dims: Any, data_type: enums.data_type | str, format: formats.format | str
+    ) -> None:
+        self._define(
+            dims=as_shape("dims", dims),
+            data_type=member(enums.data_type, "data_type", data_type),
+            format=member(formats.format, "format", format),
+        )
+        if not 1 <= self.ndims <= _MOST_DIMS:
+            raise ShapeError(f"dims must have 1 to {_MOST_DIMS} sizes, got {self.dims}")
+        if not self._is_any and (rank := len(self._layout.order)) != self.ndims:
+            raise ShapeError(f"format {self.format} has {rank} axes, but dims are {self.dims}")
+        TensorSpec(self.dims if self._is_any else self._shape, self._dtype)  # checks the size
+
+    @property
+    def ndims(self) -> int:
+        return len(self.dims)
+
+    @property
+    def _is_any(self) -> bool:
+        return self.format is formats.format.any
+
+    @property
+    def _layout(self) -> Layout:
+        return layout_of(self.format)
+
+    @property
+    def _dtype(self) -> DType:
+        return self.data_type._dtype
+
+    @property
+    def _shape(self) -> Shape:
+        return self._layout.shape(self.dims)
+
+    @property
+    def _contents(self) -> tuple[Shape, enums.data_type, Layout]:
+        """Formats with other names may lie alike, as nchw and oihw do."""
+        return self.dims, self.data_type, self._layout
+
+    def __repr__(self) -> str:
+        return f"memory.desc({self.dims}, {self.data_type}, {self.format})"
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class MemoryPrimitiveDesc:
+    """A descriptor with a settled format, on an engine. Equal ones need no reorder between them."""
+
+    __qualname__ = "memory.primitive_desc"
+
+    _desc: MemoryDesc
+    _engine: engine
+
+    @as_mkldnn_errors("memory.primitive_desc")
+    def __init__(self, desc: Any, aengine: engine) -> None:
+        desc = as_desc("desc", desc)
+        if desc._is_any:
+            raise ArgumentError(
+                f"{desc} has no layout yet. Ask the primitive descriptor that chose one, "
+                "as in src_primitive_desc()."
+            )
+        vars(self).update(_desc=desc, _engine=expect("the engine", aengine, engine))
+
+    def desc(self) -> MemoryDesc:
+        return self._desc
+
+    def get_size(self) -> int:
+        """In bytes, with the padding of a blocked format."""
+        return math.prod(self._desc._shape) * self._desc._dtype.itemsize
+
+    def get_engine(self) -> engine:
+        return self._engine
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, MemoryPrimitiveDesc):
+            return NotImplemented
+        return (self._desc._contents, self._engine) == (other._desc._contents, other._engine)
+
+    def __hash__(self) -> int:
+        return hash(self._desc._contents)
+
+    def __repr__(self) -> str:
+        return f"memory.primitive_desc({self._desc}, {self._engine})"
+
+
+class Deferred(Protocol):
+    """Contents in a form that suits the kernels better, and that the bytes do not show yet."""
+
+    def write(self, array: Array) -> None: ...
+
+
+class memory:
+    """`memory(pd)` holds zeros. `memory(pd, array)` lies in the array, without a copy.
+
+    `memory(pd, None)` has no data until `set_data_handle` gives it some.
+    """
+
+    desc: TypeAlias = MemoryDesc
+    primitive_desc: TypeAlias = MemoryPrimitiveDesc
+    data_type: TypeAlias = enums.data_type
+    format: TypeAlias = formats.format
+    dims: TypeAlias = tuple[int, ...]
+
+    @as_mkldnn_errors("memory")
+    def __init__(self, pd: Any, handle: Any = _ALLOCATE) -> None:
+        self._pd = as_primitive_desc("its first argument", pd)
+        self._bytes: Array | None = None
+        self._deferred: Deferred | None = None
+        # Counts the writes while only primitives can make them; None once a caller could.
+        self._version: int | None = 0
+        if handle is _ALLOCATE:
+            self._bytes = zeros(self._pd.get_size())
+        else:
+            self.set_data_handle(handle)
+
+    def get_primitive_desc(self) -> MemoryPrimitiveDesc:
+        return self._pd
+
+    def get_data_handle(self) -> Array | None:
+        """The data itself, as a C array with the format's axes: (N, H, W, C) for nhwc."""
+        self._settle()
+        self._version = None
+        return None if self._bytes is None else self._typed(self._bytes)
+
+    @as_mkldnn_errors("memory")
+    def set_data_handle(self, handle: Any) -> None:
+        """Primitives that have this memory use the new array from their next run."""
+        self._bytes = None if handle is None else _bytes_of(handle, self._pd._desc)
+        self._version = self._deferred = None
+
+    def _to_read(self, name: str) -> Array:
+        self._settle()
+        return self._present(name)
+
+    def _to_write(self, name: str) -> Array:
+        if not (contents := self._present(name)).flags.writeable:
+            raise ArgumentError(f"{name} lies in a read-only array")
+        return contents
+
+    def _written(self, deferred: Deferred | None = None) -> None:
+        self._deferred = deferred
+        if self._version is None:
+            self._settle()
+        else:
+            self._version += 1
+
+    def _present(self, name: str) -> Array:
+        if self._bytes is None:
+            raise ArgumentError(f"{name} has no data: call set_data_handle first")
+        return self._bytes
+
+    def _settle(self) -> None:
+        if self._deferred is not None and self._bytes is not None:
+            self._deferred.write(self._logical(self._bytes))
+            self._deferred = None
+
+    def _typed(self, contents: Array) -> Array:
+        return np.ndarray(self._pd._desc._shape, self._pd._desc._dtype, contents)
+
+    def _logical(self, contents: Array) -> Array:
+        """For a format without blocks."""
+        return self._typed(contents).transpose(np.argsort(self._pd._desc._layout.order))
+
+    def __repr__(self) -> str:
+        return f"<memory of {self._pd._desc}>"
+
+
+def zeros(size: int) -> Array:
+    """Aligned bytes, whose pages cost nothing until they are used."""
+    raw = np.zeros(size + CACHE_LINE, np.uint8)
+    return raw[-raw.ctypes.data % CACHE_LINE :][:size]
+
+
+def is_desc(value: Any) -> bool:
+    """A (dims, data_type, format) tuple stands for C++'s braces."""
+    is_braces = isinstance(value, tuple | list) and len(value) == 3 and is_sequence(value[0])
+    return is_braces or isinstance(value, MemoryDesc | MemoryPrimitiveDesc | memory)
+
+
+def as_desc(name: str, value: Any) -> MemoryDesc:
+    if not is_desc(value) or isinstance(value, MemoryPrimitiveDesc | memory):
+        call = ".get_primitive_desc().desc()" if isinstance(value, memory) else ".desc()"
+        hint = f"; use its {call}" if is_desc(value) else ""
+        raise ArgumentError(f"{name} must be a memory.desc, got {show(value)}{hint}")
+    return value if isinstance(value, MemoryDesc) else MemoryDesc(*value)
+
+
+def as_primitive_desc(name: str, value: Any) -> MemoryPrimitiveDesc:
+    if isinstance(value, tuple | list) and len(value) == 2:
+        return MemoryPrimitiveDesc(*value)
+    if not isinstance(value, MemoryPrimitiveDesc):
+        raise ArgumentError(
+            f"{name} must be a memory.primitive_desc or a (desc, engine) pair, got {show(value)}"
+        )
+    return value
+
+
+def _bytes_of(handle: Any, desc: MemoryDesc) -> Array:
+    """The bytes of an array that lies as the descriptor says, or of a long enough flat one."""
+    if isinstance(handle, list | tuple | int):
+        raise DTypeError(f"the handle must be an array whose memory to use, got {show(handle)}")
+    array, size = as_array("the handle", handle), math.prod(desc._shape)
+    if isinstance(handle, bytes | bytearray):
+        size *= desc._dtype.itemsize
+    elif array.dtype != desc._dtype:
+        raise DTypeError(f"the handle has type {array.dtype}, but {desc} needs {desc._dtype}")
+    if array.size < size or (array.size > size and array.ndim > 1):
+        raise ShapeError(f"the handle has shape {array.shape}, but {desc} needs {size} elements")
+    has_format_axes = array.shape == desc._shape and array.flags.c_contiguous
+    if array.shape == desc.dims and not has_format_axes and not desc._layout.blocks:
+        array = array.transpose(desc._layout.order)
+    if not array.flags.c_contiguous:
+        raise ShapeError(
+            f"the handle does not lie as {desc} says. Give a C-contiguous array of shape "
+            f"{desc._shape}, or describe the array as it is and reorder it."
+        )
+    return array.reshape(-1)[:size].view(np.uint8)
+
+
+enums.unscope(memory, enums.data_type, formats.format)
+register(MemoryDesc)
+saving.register(
+    "mkldnn.memory.primitive_desc",
+    MemoryPrimitiveDesc,
+    lambda pd: {"desc": pd.desc()},
+    lambda desc, engine: MemoryPrimitiveDesc(desc, engine_for(engine)),
+    takes_engine=True,
+)

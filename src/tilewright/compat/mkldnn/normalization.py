@@ -1,0 +1,206 @@
+"""Batch normalization and its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from tilewright import post
+from tilewright.compat._members import member
+from tilewright.compat.mkldnn import descriptors, enums
+from tilewright.compat.mkldnn.descriptors import OperationDesc, Tensors, accessor, require_type
+from tilewright.compat.mkldnn.enums import FLOATS, FORWARD, data_type
+from tilewright.compat.mkldnn.enums import batch_normalization_flag as Flag
+from tilewright.compat.mkldnn.errors import as_mkldnn_errors
+from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc
+from tilewright.compat.mkldnn.primitives import primitive
+from tilewright.compat.mkldnn.recipes import Place, Recipe, copying, spec_or_none
+from tilewright.compat.mkldnn.values import finite, one_of
+from tilewright.errors import ArgumentError, ShapeError
+from tilewright.operations.normalization import BatchNorm, BatchNormBackward
+from tilewright.operations.specs import TensorSpec
+
+_BACKWARD = (enums.prop_kind.backward, enums.prop_kind.backward_data)
+
+
+class NormalizationDesc(OperationDesc):
+    """With `fuse_bn_relu`, the workspace holds the shift, from which the mask is found again."""
+
+    prop_kind: enums.prop_kind
+    data_desc: MemoryDesc
+    epsilon: float
+    flags: Flag
+
+    def _define_normalization(self, data_desc: Any, epsilon: Any, flags: Any) -> None:
+        self._define(
+            data_desc=as_desc("data_desc", data_desc),
+            epsilon=finite("epsilon", epsilon),
+            flags=member(Flag, "flags", flags),
+        )
+        if self.epsilon < 0:
+            raise ArgumentError(f"epsilon cannot be negative, got {epsilon}")
+        if not 2 <= self.data_desc.ndims <= 5:
+            raise ShapeError(f"the data must have 2 to 5 dims, got {self.data_desc.dims}")
+
+    def _vectors(self, *names: str) -> Tensors:
+        return dict.fromkeys(names, MemoryDesc(self.data_desc.dims[1:2], "f32", "x"))
+
+    def _weights(self, name: str = "weights") -> Tensors:
+        weights = MemoryDesc((2, self.data_desc.dims[1]), "f32", "nc")
+        return {name: weights} if Flag.use_scale_shift in self.flags else {}
+
+    def _workspace(self) -> Tensors:
+        return self._vectors("workspace") if Flag.fuse_bn_relu in self.flags else {}
+
+    def _problem(self) -> dict[str, Any]:
+        return {"dims": self.data_desc.dims, "epsilon": self.epsilon}
+
+    def _scale_and_shift(self, recipe: Recipe) -> tuple[Place, Place] | tuple[None, None]:
+        if "weights" not in recipe.tensors:
+            return None, None
+        weights = recipe.source("weights")
+        return weights.row(0), weights.row(1)
+
+    def _spare(self, recipe: Recipe) -> Place:
+        """Zeros, one for each channel, and room for a result that nobody asked for."""
+        return recipe.temporary(TensorSpec(self.data_desc.dims[1:2]))
+
+
+class batch_normalization_forward(primitive):
+    """batch_normalization_forward(pd, src, [mean, variance,] [weights,] dst,
+    [mean, variance,] [workspace])
+
+    The statistics are read with `use_global_stats`, and else written in training. The weights
+    are the scale and then the shift. Training with `fuse_bn_relu` has a workspace.
+    """
+
+    class desc(NormalizationDesc):
+        @as_mkldnn_errors("batch_normalization_forward.desc")
+        def __init__(
+            self,
+            prop_kind: enums.prop_kind | str,
+            data_desc: MemoryDesc,
+            epsilon: float,
+            flags: int = 0,
+        ) -> None:
+            self._define(prop_kind=one_of("prop_kind", prop_kind, FORWARD))
+            self._define_normalization(data_desc, epsilon, flags)
+
+        @property
+        def _reads_statistics(self) -> bool:
+            return Flag.use_global_stats in self.flags
+
+        def _inputs(self) -> Tensors:
+            given = self._vectors("mean", "variance") if self._reads_statistics else {}
+            return {"src": self.data_desc, **given, **self._weights()}
+
+        def _outputs(self) -> Tensors:
+            if self.prop_kind is enums.prop_kind.forward_inference:
+                return {"dst": self.data_desc}
+            found = {} if self._reads_statistics else self._vectors("mean", "variance")
+            return {"dst": self.data_desc, **found, **self._workspace()}
+
+        def _attribute_uses(self) -> Collection[str]:
+            return ("eltwise post-ops", "round_down")
+
+        def _translate(self, recipe: Recipe) -> None:
+            require_type("src", self.data_desc, (*FLOATS, data_type.s8), "here")
+            x, y, outputs = recipe.source("src"), recipe.target("dst"), self._outputs()
+            scale, shift = self._scale_and_shift(recipe)
+            names = "mean", "variance"
+            given = {n: recipe.source(n) if self._reads_statistics else None for n in names}
+            found = [recipe.target(n) if n in outputs else self._spare(recipe) for n in names]
+            if "workspace" in outputs:
+                recipe.after.append(
+                    copying(shift or self._spare(recipe), recipe.target("workspace"))
+                )
+            keywords, vectors = recipe.finishing(y), {"scale": scale, "shift": shift, **given}
+            if Flag.fuse_bn_relu in self.flags:
+                keywords["post_ops"].insert(0, post.relu())
+            keywords |= {name: spec_or_none(place) for name, place in vectors.items()}
+            out = tuple(place.spec for place in (y, *found))
+            operation = BatchNorm(x.spec, epsilon=self.epsilon, out=out, **keywords)
+            recipe.compute(operation, [x, *vectors.values()], [y, *found])
+
+    class primitive_desc(descriptors.primitive_desc, of=desc):
+        """primitive_desc(desc, [attr,] engine)"""
+
+        src_primitive_desc = accessor("src")
+        weights_primitive_desc = accessor("weights")
+        mean_primitive_desc = accessor("mean")
+        variance_primitive_desc = accessor("variance")
+        dst_primitive_desc = accessor("dst")
+        workspace_primitive_desc = accessor("workspace")
+
+
+class batch_normalization_backward(primitive):
+    """batch_normalization_backward(pd, src, mean, variance, diff_dst, [weights,] [workspace,]
+    diff_src, [diff_weights]). With `prop_kind.backward_data` there are no diff_weights.
+    """
+
+    class desc(NormalizationDesc):
+        diff_data_desc: MemoryDesc
+
+        @as_mkldnn_errors("batch_normalization_backward.desc")
+        def __init__(
+            self,
+            prop_kind: enums.prop_kind | str,
+            diff_data_desc: MemoryDesc,
+            data_desc: MemoryDesc,
+            epsilon: float,
+            flags: int = 0,
+        ) -> None:
+            self._define(prop_kind=one_of("prop_kind", prop_kind, _BACKWARD))
+            self._define_normalization(data_desc, epsilon, flags)
+            self._define_gradient(diff_data_desc, self.data_desc)
+
+        def _inputs(self) -> Tensors:
+            forward = {"src": self.data_desc, **self._vectors("mean", "variance")}
+            return forward | {"diff_dst": self.diff_data_desc} | self._weights() | self._workspace()
+
+        def _outputs(self) -> Tensors:
+            has_weights = self.prop_kind is enums.prop_kind.backward
+            weights = self._weights("diff_weights") if has_weights else {}
+            return {"diff_src": self.diff_data_desc, **weights}
+
+        def _translate(self, recipe: Recipe) -> None:
+            require_type("src", self.data_desc, FLOATS, "in a gradient")
+            require_type("diff_dst", self.diff_data_desc, FLOATS, "in a gradient")
+            dy, x, dx = recipe.source("diff_dst"), recipe.source("src"), recipe.target("diff_src")
+            is_fused = Flag.fuse_bn_relu in self.flags
+            vectors = {
+                "mean": recipe.source("mean"),
+                "variance": recipe.source("variance"),
+                "scale": self._scale_and_shift(recipe)[0],
+                "shift": recipe.source("workspace") if is_fused else None,
+            }
+            if "diff_weights" in recipe.tensors:
+                sums = list(map(recipe.target("diff_weights").row, (0, 1)))
+            else:
+                sums = [self._spare(recipe), self._spare(recipe)]
+            specs: dict[str, Any] = {name: spec_or_none(place) for name, place in vectors.items()}
+            operation = BatchNormBackward(
+                dy.spec,
+                x.spec,
+                training=Flag.use_global_stats not in self.flags,
+                epsilon=self.epsilon,
+                post_ops=post.relu() if is_fused else (),
+                out=tuple(place.spec for place in (dx, *sums)),
+                **specs,
+            )
+            recipe.compute(operation, [dy, x, *vectors.values()], [dx, *sums])
+
+    class primitive_desc(
+        descriptors.primitive_desc, of=desc, hint=batch_normalization_forward.primitive_desc
+    ):
+        """primitive_desc(desc, [attr,] engine, hint_fwd_pd)"""
+
+        src_primitive_desc = accessor("src")
+        mean_primitive_desc = accessor("mean")
+        variance_primitive_desc = accessor("variance")
+        weights_primitive_desc = accessor("weights")
+        dst_primitive_desc = accessor("dst")
+        diff_dst_primitive_desc = accessor("diff_dst")
+        workspace_primitive_desc = accessor("workspace")
+        diff_src_primitive_desc = accessor("diff_src")
+        diff_weights_primitive_desc = accessor("diff_weights")

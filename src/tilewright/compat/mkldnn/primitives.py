@@ -1,0 +1,135 @@
+"""The base of primitives: a primitive descriptor's plan, compiled and bound to memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from tilewright.compat.mkldnn.descriptors import primitive_desc
+from tilewright.compat.mkldnn.enums import post_op_kind
+from tilewright.compat.mkldnn.errors import as_mkldnn_errors, expect
+from tilewright.compat.mkldnn.memories import MemoryDesc, memory
+from tilewright.compat.mkldnn.recipes import Step
+from tilewright.engines.planning import primitive_for
+from tilewright.errors import ArgumentError, ShapeError
+from tilewright.operations.intake import Array
+from tilewright.operations.parameters import integer, show
+from tilewright.runtime.primitive import Primitive
+
+
+class At(NamedTuple):
+    """One of a primitive's outputs, as the input of another."""
+
+    primitive: primitive | memory
+    index: int = 0  # type: ignore[assignment]
+
+
+class Call(NamedTuple):
+    primitive: Primitive
+    inputs: list[Array]
+    outputs: tuple[Array, ...]
+
+
+class primitive:
+    """Takes a primitive descriptor, the memory of each input, and then that of each output.
+
+    It keeps the plan that the descriptor is at. One thread at a time may run it, on a `stream`.
+    """
+
+    at: TypeAlias = At
+    kind: TypeAlias = post_op_kind
+
+    _pd_kind: ClassVar[type[primitive_desc]]
+
+    def __init_subclass__(cls) -> None:
+        if "primitive_desc" in vars(cls):
+            cls._pd_kind = vars(cls)["primitive_desc"]
+
+    def __init__(self, pd: primitive_desc, *memories: memory | primitive | At) -> None:
+        with as_mkldnn_errors(self._name):
+            if not hasattr(self, "_pd_kind"):
+                raise ArgumentError("create one of its subclasses, such as convolution_forward")
+            state = expect("the first argument", pd, self._pd_kind)._open()
+            self._desc, self._recipe = state.desc, state.recipe
+            self._outputs = list(state.desc._outputs())
+            self._memories = _checked(state.recipe.tensors, memories)
+            for name in self._outputs:
+                if self._memories[name]._bytes is not None:
+                    self._memories[name]._to_write(name)
+            self._main, on = state.plan.compile(), state.engine._engine
+            self._steps: list[tuple[Primitive, Step]] = [
+                *((primitive_for(step.operation, on), step) for step in self._recipe.before),
+                (self._main, self._recipe.main),
+                *((primitive_for(step.operation, on), step) for step in self._recipe.after),
+            ]
+            self._own = self._recipe.new_buffers()
+        read = {place.buffer for _, step in self._steps for place in step.inputs}
+        self._read = [name for name in self._memories if name in read]
+        self._bound: tuple[dict[str, Array], list[Call]] = {}, []
+
+    def _run(self) -> None:
+        buffers = self._buffers()
+        known, calls = self._bound
+        if any(buffer is not known.get(name) for name, buffer in buffers.items()):
+            calls = [_call(compiled, step, self._own | buffers) for compiled, step in self._steps]
+            self._bound = buffers, calls
+        for compiled, inputs, outputs in calls:
+            compiled(*(self._operands(inputs) if compiled is self._main else inputs), out=outputs)
+        for name in self._outputs:
+            self._written(name)
+
+    def _written(self, name: str) -> None:
+        self._memories[name]._written()
+
+    def _buffers(self) -> dict[str, Array]:
+        """Where the arguments lie now. Nothing has been written if this raises."""
+        read = {name: self._memories[name]._to_read(name) for name in self._read}
+        return read | {name: self._memories[name]._to_write(name) for name in self._outputs}
+
+    def _operands(self, arrays: list[Array]) -> list[Any]:
+        """What to pass for the main operation's inputs."""
+        return arrays
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    def __repr__(self) -> str:
+        return f"<{self._name}: {self._main.plan.name}>"
+
+
+def memory_at(name: str, given: Any) -> memory:
+    """A primitive stands for its first output."""
+    source, index = given if isinstance(given, At) else (given, 0)
+    if not isinstance(source, memory | primitive):
+        raise ArgumentError(
+            f"{name} must be a memory, got {show(source)}. memory(pd, array) wraps an array."
+        )
+    found = (
+        [source] if isinstance(source, memory) else [source._memories[n] for n in source._outputs]
+    )
+    if integer(f"the output index of {name}", index, least=0) >= len(found):
+        raise ArgumentError(f"{name} is output {index} of {source}, which has {len(found)}")
+    return found[index]
+
+
+def _checked(tensors: Mapping[str, MemoryDesc], given: tuple[Any, ...]) -> dict[str, memory]:
+    if len(given) != len(tensors):
+        raise ArgumentError(
+            f"with this primitive descriptor it takes {len(tensors)} memories "
+            f"({', '.join(tensors)}), got {len(given)}"
+        )
+    memories = {name: memory_at(name, value) for name, value in zip(tensors, given, strict=True)}
+    for name, wanted in tensors.items():
+        if (actual := memories[name]._pd._desc)._contents != wanted._contents:
+            is_alike = actual.dims == wanted.dims
+            hint = "Reorder it first." if is_alike else f"The order is {', '.join(tensors)}."
+            raise (ArgumentError if is_alike else ShapeError)(
+                f"{name} has {actual}, but the primitive descriptor needs {wanted}. {hint}"
+            )
+    return memories
+
+
+def _call(compiled: Primitive, step: Step, buffers: Mapping[str, Array]) -> Call:
+    inputs = [place.view(buffers) for place in step.inputs]
+    return Call(compiled, inputs, tuple(place.view(buffers) for place in step.outputs))

@@ -1,0 +1,92 @@
+"""The strides and the padding that convolution and pooling share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.compat._members import member
+from tilewright.compat.mkldnn.descriptors import OperationDesc
+from tilewright.compat.mkldnn.enums import padding_kind
+from tilewright.compat.mkldnn.memories import MemoryDesc
+from tilewright.errors import ArgumentError, ShapeError
+from tilewright.operations.parameters import LARGEST_INTEGER, is_sequence, per_axis, show
+from tilewright.operations.specs import Shape
+from tilewright.operations.windows import Pads
+
+
+class WindowDesc(OperationDesc):
+    """`_src` and `_dst` are those of the forward pass, or their gradients."""
+
+    strides: Shape
+    padding_l: Shape
+    padding_r: Shape
+
+    @property
+    def _src(self) -> MemoryDesc:
+        return self._either("src_desc")
+
+    @property
+    def _dst(self) -> MemoryDesc:
+        return self._either("dst_desc")
+
+    @property
+    def _spans(self) -> Shape:
+        raise NotImplementedError
+
+    def _either(self, name: str) -> MemoryDesc:
+        found: MemoryDesc = vars(self).get(name) or vars(self)[f"diff_{name}"]
+        return found
+
+    def _define_window(self, strides: Any, padding_l: Any, padding_r: Any, kind: Any) -> None:
+        member(padding_kind, "padding_kind", kind)
+        src, dst = self._src.dims, self._dst.dims
+        if not 3 <= len(src) <= 5 or len(dst) != len(src) or dst[0] != src[0]:
+            raise ShapeError(
+                f"src and dst must both have dims (N, C) and 1 to 3 more, with the same N; "
+                f"got {src} and {dst}"
+            )
+        self._define(
+            strides=self._per_axis("strides", strides, 1),
+            padding_l=self._per_axis("padding_l", padding_l, 0),
+            padding_r=self._per_axis("padding_r", padding_l if padding_r is None else padding_r),
+        )
+        if any(pad <= -stride for pad, stride in zip(self.padding_r, self.strides, strict=True)):
+            raise ArgumentError(
+                f"padding_r is {self.padding_r}, but must crop less than the strides {self.strides}"
+            )
+
+    def _per_axis(self, name: str, value: Any, least: int = -LARGEST_INTEGER) -> Shape:
+        rank = self._src.ndims - 2
+        if not is_sequence(value):
+            raise ArgumentError(f"{name} must list {rank} integers, got {show(value)}")
+        return per_axis(name, value, rank, least)
+
+    def _check_dst(self, channels: int, remark: str = "") -> None:
+        # MKL-DNN divides toward zero, so a window may be a little larger than the padded input.
+        sizes = [
+            1 + (room // stride if room >= 0 else -(-room // stride))
+            for room, stride in zip(self._rooms, self.strides, strict=True)
+        ]
+        dims = (self._src.dims[0], channels, *sizes)
+        if dims != self._dst.dims or min(sizes) < 1:
+            outcome = f"give {dims}" if min(sizes) > 0 else "leave no room for a window"
+            raise ShapeError(
+                f"dst has dims {self._dst.dims}, but src {self._src.dims}, windows that span "
+                f"{self._spans}, strides {self.strides} and padding {self.padding_l}, "
+                f"{self.padding_r} {outcome}.{remark}"
+            )
+
+    @property
+    def _rooms(self) -> list[int]:
+        """How far the window can move along each axis."""
+        axes = zip(self._src.dims[2:], self.padding_l, self.padding_r, self._spans, strict=True)
+        return [size + left + right - span for size, left, right, span in axes]
+
+    @property
+    def _pads(self) -> Pads:
+        axes = zip(self.padding_l, self.padding_r, self._rooms, strict=True)
+        return tuple((left, right - min(room, 0)) for left, right, room in axes)
+
+    def _problem(self) -> dict[str, Any]:
+        dims = {"src dims": self._src.dims, "dst dims": self._dst.dims}
+        return dims | {"strides": self.strides, "padding_l": self.padding_l}
