@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tilewright.cpu.views import View
 from tilewright.language.kernel import Kernel
+from tilewright.language.tails import as_mask
 from tilewright.language.values import Int, Value
 
 # Processors may not fetch ahead of masked accesses, so these do, by this many elements.
@@ -24,7 +25,7 @@ class ShortRows(NamedTuple):
         lanes, (down, along) = self.lanes, view.strides[-2:]
         if self._is_dense(view):
             (view.base + _AHEAD).prefetch()
-            return view.base.load(lanes, self._count(self.rows * self.columns))
+            return view.base.load(lanes, as_mask(self.k, self.rows * self.columns))
         # A line is a row or a column, whichever takes fewer loads. Each lane is a place in one.
         cells = [divmod(lane % (self.rows * self.columns), self.columns) for lane in range(lanes)]
         length, between, within = self.columns, down, along
@@ -39,7 +40,7 @@ class ShortRows(NamedTuple):
             first = view.base + line * between
             if not _is_known(down, 0):
                 (first + _AHEAD).prefetch()
-            part = first.load(lanes, self._count(length), within)
+            part = first.load(lanes, as_mask(self.k, length), within)
             picks = [lanes + place if own == line else i for i, (own, place) in enumerate(cells)]
             result = result.shuffle(picks, part)
         return result
@@ -47,21 +48,17 @@ class ShortRows(NamedTuple):
     def store(self, view: View, value: Value) -> None:
         if self._is_dense(view):
             (view.base + _AHEAD).prefetch()
-            view.base.store(value, self._count(self.rows * self.columns))
+            view.base.store(value, as_mask(self.k, self.rows * self.columns))
             return
         down, along = view.strides[-2:]
         for row in range(self.rows):
             picks = [(row * self.columns + lane) % value.lanes for lane in range(value.lanes)]
-            (view.base + row * down).store(value.shuffle(picks), self._count(self.columns), along)
+            (view.base + row * down).store(
+                value.shuffle(picks), as_mask(self.k, self.columns), along
+            )
 
     def _is_dense(self, view: View) -> bool:
         return _is_known(view.strides[-2], self.columns) and _is_known(view.strides[-1], 1)
-
-    def _count(self, count: int) -> Int:
-        """A known count is moved in pieces of powers of two. One free mask is quicker."""
-        return (
-            self.k.integer(count) if self.k.target.free_masks and count.bit_count() > 1 else count
-        )
 
 
 def _effort(lines: int, between: Int, within: Int) -> int:

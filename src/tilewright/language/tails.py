@@ -12,6 +12,12 @@ from tilewright.language.module import BOOL, BYTE, F32
 from tilewright.language.values import Int, Value
 
 
+def as_mask(k: Kernel, count: Int) -> Int:
+    """Pointers move a known count in pieces too. One mask is quicker, where masks are free."""
+    is_ragged = isinstance(count, int) and count.bit_count() > 1
+    return k.integer(count) if is_ragged and k.target.free_masks else count
+
+
 def load_first(k: Kernel, place: Pointer, lanes: int, count: Int) -> Value:
     """Like `Pointer.load`. The last piece comes first, and each other one pushes it along."""
     has_masks = k.target.has("avx2") and place.dtype.itemsize >= F32.itemsize

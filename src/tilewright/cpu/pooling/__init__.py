@@ -46,7 +46,7 @@ def propose(operation: Pooling, context: Context) -> Answers:
     if reason := _obstacle(operation):
         yield Declined("pooling", reason)
         return
-    problem, target = Problem.of(operation), context.machine.target
+    problem, target, caches = Problem.of(operation), context.machine.target, context.machine.caches
     moved = sum(spec.nbytes for spec in (*operation.inputs.values(), *operation.outputs.values()))
     draft = Chains(problem, program := Program(operation, target), partial(_no_scratch, program))
     whole, split = draft.chain(splits=False), draft.chain(splits=True)
@@ -54,7 +54,7 @@ def propose(operation: Pooling, context: Context) -> Answers:
         can_split = len(split) > len(whole) and way != "rows"  # rows take the axes apart anyway
         for stages in (whole, split) if can_split else (whole,):
             name = way if stages is whole else f"{way}, last axis apart"
-            options = [list(tiles(Tiler(problem, stage, target))) for stage in stages]
+            options = [list(tiles(Tiler(problem, stage, target, caches))) for stage in stages]
             if not all(options):
                 yield Declined(name, reason)
                 break

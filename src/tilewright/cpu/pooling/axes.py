@@ -57,7 +57,8 @@ class Taps(NamedTuple):
     @property
     def advance(self) -> int | None:
         """How many sources the next target has that this one lacks, if that is compiled in."""
-        return self.stride if isinstance(self.stride, int) and not self.is_adaptive else None
+        is_fixed = isinstance(self.stride, int) and self.stride <= _LONGEST_FIXED_STRIDE
+        return known(self.stride) if is_fixed and not self.is_adaptive else None
 
     @property
     def pace(self) -> tuple[Int, Int]:
@@ -132,6 +133,12 @@ class Covers(NamedTuple):
 
     windows: Taps
     counts_repeats: bool  # whether a window that reads an edge twice is a source twice
+    is_disjoint: bool  # whether no position has two windows
+
+    @classmethod
+    def of(cls, windows: Taps, counts_repeats: bool) -> Covers:
+        is_apart = known(windows.span) <= known(windows.stride) and not windows.is_adaptive
+        return cls(windows, counts_repeats, is_apart and windows.is_dense)
 
     @property
     def advance(self) -> int:
@@ -204,7 +211,12 @@ class Covers(NamedTuple):
     def sources(self, k: Kernel, position: Value) -> Iterator[Value]:
         windows = self.windows
         low, high = self.reach(position, position + 1)
-        with k.loop(low, select(position < windows.stop, k.integer(high), 0)) as window:
+        high = select(position < windows.stop, k.integer(high), 0)
+        if self.is_disjoint:  # with no loop, the window's address can be hoisted
+            with k.when(low < high):
+                yield k.integer(low)
+            return
+        with k.loop(low, high) as window:
             if windows.is_dense:
                 yield window
                 return

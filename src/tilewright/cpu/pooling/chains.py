@@ -58,16 +58,18 @@ class Chains:
 
     def _backward(self) -> list[Stage]:
         kind, dtype, dy = self.geometry.kind, self.dtype, self._view("dy")
-        covers = tuple(Covers(taps, counts_repeats=kind != "max") for taps in self.taps)
+        covers = tuple(Covers.of(taps, counts_repeats=kind != "max") for taps in self.taps)
         gradient, divisor = Gradient(dtype, self._view("dx")), self._divisor()
         terms = math.prod(axis.usual_sources for axis in covers)
         each = tuple(_one_to_one(axis.outputs) for axis in self.problem.space)
         if kind == "max":
             places, search = self._places, []
+            # A vector of channels is read once for each tap, but one along a row serves several.
+            taps = math.prod(axis.usual_sources for axis in self.taps)
             if self.problem.finds_winners:
                 winners: Data = self.scratch(0, places.dtype)
                 search = [Stage(self.taps, self._reducer(), self._result(None, winners))]
-            elif terms > _MOST_WIDE_READS:
+            elif (taps if self.problem.channels_inside else terms) > _MOST_WIDE_READS:
                 winners = self.scratch(0, places.dtype)
                 narrow = Sum(self._view("indices"), places.dtype)
                 search = [Stage(each, narrow, Result(places.dtype, winners))]

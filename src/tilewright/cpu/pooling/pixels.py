@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -13,8 +12,6 @@ from tilewright.cpu.pooling.stage import Accumulator, Stage, channel_tiles, plan
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value
 
-_MOST_NEW_SOURCES = 4
-
 
 @dataclass(frozen=True)
 class Pixels:
@@ -23,6 +20,9 @@ class Pixels:
     vectors: int
     lanes: int
     channels_inside: bool  # whether memory has the channels inside the spatial axes
+    # Whether the rows of the next windows are prefetched end to end, rather than side by side.
+    # Memory serves one stream faster than several.
+    joins_rows: bool = False
 
     @property
     def channels(self) -> int:
@@ -60,11 +60,13 @@ class Pixels:
             stage.writer.write(target, total.state)
 
     def _prefetch(self, k: Kernel, stage: Stage, index: Sequence[Value], sources: Box) -> bool:
-        """If few of a target's sources are new, ask for just those, and not once for each tap."""
-        advances = [axis.advance or _MOST_NEW_SOURCES + 1 for axis in stage.axes]
-        if math.prod(advances) > _MOST_NEW_SOURCES:
+        """If few of a target's sources are new, ask for just so many, and not once for each tap."""
+        if (advances := stage.advances) is None:
             return False
         stops = [axis.bounds(i)[1] for axis, i in zip(stage.axes, index[SPACE:], strict=True)]
+        if self.joins_rows:
+            advances[-2:] = 1, advances[-2] * advances[-1]
+            stops[-1] = index[-1] * advances[-1]
         for steps in product(*(range(-advance, 0) for advance in advances)):
             for site in self.sites(k, sources, [*index[:SPACE], *map(add, stops, steps)]):
                 stage.reducer.read(site)  # LLVM drops the unused loads

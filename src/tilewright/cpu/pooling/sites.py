@@ -9,6 +9,7 @@ from tilewright.cpu.views import View, dot
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, I64, DType
+from tilewright.language.tails import as_mask
 from tilewright.language.values import Int, Value, select
 from tilewright.runtime.arrays import CACHE_LINE
 
@@ -63,21 +64,29 @@ class Site(NamedTuple):
     def load(self, data: Data, dtype: DType) -> Value:
         """The numbers that the lanes stand for. Lanes that do not exist hold any."""
         pointer, stride = self._locate(data)
-        stored = pointer.load(self.lanes, self.filled, stride)
+        stored = pointer.load(self.lanes, self._count, stride)
         if (pointer.dtype, dtype) == (I64, I32):
             return _narrow_index(stored)
         return pointer.decode(stored, dtype)
 
     def store(self, data: Data, value: Value) -> None:
         pointer, stride = self._locate(data)
-        pointer.write(value.spread(self.lanes), self.filled, stride)
+        pointer.write(value.spread(self.lanes), self._count, stride)
+
+    @property
+    def _count(self) -> Int:
+        return as_mask(self.k, self.lanes if self.filled is None else self.filled)
 
     def _locate(self, data: Data) -> tuple[Pointer, Int]:
         """The first lane and the stride between lanes."""
         view = data.view if isinstance(data, Local) else data
         if isinstance(data, Local):
             view = view.shifted(*(-start for start in self.box.starts))
-        pointer = view.at(*self.position) + dot(self.shift, view.strides)
+        # The innermost loop's term comes last, so that the sum of the others is hoisted.
+        inner = CHANNEL if self.along == CHANNEL else len(self.position) - 2
+        outer = [0 if axis == inner else i for axis, i in enumerate(self.position)]
+        pointer = view.at(*outer) + dot(self.position[inner:], view.strides[inner : inner + 1])
+        pointer += dot(self.shift, view.strides)
         stride = view.strides[self.along] if self.lanes > 1 else 1
         if self.prefetches and not isinstance(data, Local):
             self._prefetch(pointer + dot(self.box.ahead, view.strides), stride)

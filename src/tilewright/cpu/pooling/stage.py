@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -13,11 +14,19 @@ from tilewright.cpu.pooling.writers import Writer
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value, minimum
 
+_MOST_NEW_SOURCES = 9
+
 
 class Stage(NamedTuple):
     axes: tuple[Gather, ...]
     reducer: Reducer
     writer: Writer
+
+    @property
+    def advances(self) -> list[int] | None:
+        """The sources that each next target adds along each axis, if they are few and even."""
+        advances = [axis.advance or _MOST_NEW_SOURCES + 1 for axis in self.axes]
+        return advances if math.prod(advances) <= _MOST_NEW_SOURCES else None
 
     def reach(self, targets: Box) -> Box:
         """A box that holds the sources of all these targets."""

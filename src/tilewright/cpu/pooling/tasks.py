@@ -16,7 +16,8 @@ from tilewright.cpu.pooling.stage import Stage
 from tilewright.language.arguments import Fixed
 from tilewright.language.values import ceil_div
 
-_LEAD_BYTES = 4096  # about what memory delivers during its latency
+_LEAD_BYTES = 8 << 10  # what memory delivers during its latency, and some more
+_LEAST_RUN_BYTES = 4 << 10  # shorter runs stream badly
 _LEAST_ROWS = 4  # over which the set-up of a tile pays off
 _TASKS_PER_THREAD = 2
 _HALOS_PER_BOX = 4  # so that at most a quarter of an earlier stage is done twice
@@ -47,7 +48,7 @@ def cut_result(
         least = max(units[axis], _least_length(problem, chain, walks, axis))
         is_shared = math.prod(map(ceil_div, sizes, lengths)) >= _TASKS_PER_THREAD * machine.threads
         if axis == CHANNEL and _follows_memory(walks) and is_shared:
-            least = max(least, _LEAD_BYTES // problem.itemsize)  # shorter runs stream badly
+            least = max(least, _LEAST_RUN_BYTES // problem.itemsize)
         elements = _box_bytes(problem, walks, machine.caches, axis) // problem.itemsize
         while max(map(math.prod, box_extents(chain, walks, lengths))) > elements:
             half = ceil_div(lengths[axis], 2 * units[axis]) * units[axis]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tilewright.cpu.machine import Caches
 from tilewright.cpu.pooling.axes import Covers, Gather, Taps, known
 from tilewright.cpu.pooling.kernel import Walk
 from tilewright.cpu.pooling.patterns import cut_row
@@ -23,6 +24,8 @@ from tilewright.language.values import ceil_div
 
 _MOST_SHUFFLES = 160  # in one tile, which bounds the time to compile it
 _MOST_VECTORS = 9  # that a tile of a row reads or writes
+_TILE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)
+_MOST_BURST = 8  # prefetches in a row. Processors drop those that find the queue full.
 _SPARE_REGISTERS = 3
 _MOST_SMALL_TERMS = 16
 _LOOP_CYCLES = 2  # to go round a loop, or to enter one
@@ -37,6 +40,7 @@ class Tiler:
     problem: Problem
     stage: Stage
     target: Target
+    caches: Caches
 
     @property
     def keeps_columns(self) -> bool:
@@ -49,11 +53,12 @@ class Tiler:
         lanes = self._lanes_within(channels) if inside else 1
         terms, entries = self._terms(self.stage.axes), _LOOP_CYCLES * 2 * len(self.stage.axes)
         is_large = inside and terms > _MOST_SMALL_TERMS and isinstance(self.stage.axes[-1], Taps)
-        for vectors in self._tile_sizes(min(channels // lanes, 16 if is_large else 4)):
+        most = 16 if is_large else max(1, _MOST_BURST // math.prod(self.stage.advances or [2]))
+        for vectors in self._tile_sizes(min(channels // lanes, most if inside else 4)):
             parts = ceil_div(channels, vectors * lanes)
             each = entries + terms * (_LOOP_CYCLES + vectors * self._tap_cycles(lanes))
             each += vectors * (_STORE_CYCLES if lanes > 1 else 1)
-            walk = Pixels(vectors, lanes, inside)
+            walk = Pixels(vectors, lanes, inside, self._joins_rows)
             if is_large and parts > 1:
                 each, walk = each + terms * vectors, Sweeps(vectors, lanes, inside)
             yield self._rows * self._extents[-1] * parts * each, walk
@@ -132,6 +137,16 @@ class Tiler:
         return self._rows * ceil_div(self._extents[-1], tile.width) * count * each
 
     @property
+    def _joins_rows(self) -> bool:
+        """Whether each row of targets takes several new rows of x, and those lie end to end."""
+        advances, problem = self.stage.advances or [], self.problem
+        if len(advances) < 2 or advances[-2] == 1 or not problem.channels_inside:
+            return False
+        down, across = problem.strides["x"][-2:]
+        is_cached = down * advances[-2] * problem.itemsize <= self.caches.l2 // 4
+        return down == across * problem.space[-1].size and is_cached
+
+    @property
     def _orders(self) -> tuple[bool, ...]:
         """Whether a tile of a row may go by tap, by column, or either way."""
         if self.problem.is_strict:
@@ -153,7 +168,7 @@ class Tiler:
         )
 
     def _tile_sizes(self, available: int) -> list[int]:
-        return [size for size in (1, 2, 3, 4, 8, 16) if size <= min(available, self._most_vectors)]
+        return [size for size in _TILE_SIZES if size <= min(available, self._most_vectors)]
 
     def _tap_cycles(self, lanes: int) -> float:
         is_adjacent = abs(self.problem.main_strides[self.problem.order[-1]]) <= 1
