@@ -94,6 +94,15 @@ def test_label_files_as_people_save_them(name, data, classifier):
     assert [entry["label"] for entry in ranking] == [NAMES[i] for i in (1, 2, 3, 0)]
 
 
+def test_labels_with_pasted_spaces_joiners_and_padding_are_shown_as_text(classifier):
+    Path("labels.txt").write_text("ant\nb\u00a0\tee\0\0\ncat\u200cfish\ndog\n", encoding="utf-8")
+
+    text = text_of(*classifier, "--labels", "labels.txt")
+
+    assert "class 1  b ee\n" in text
+    assert "class 2  cat\u200cfish\n" in text
+
+
 def test_a_blank_line_may_stand_for_a_class_and_labels_cannot_steer_the_terminal(classifier):
     Path("labels.txt").write_text("ant\n\n\x1b[2J\ndog\n")
 
@@ -107,7 +116,7 @@ def test_a_blank_line_may_stand_for_a_class_and_labels_cannot_steer_the_terminal
         ("labels.txt", b"background\na\nb\nc\nd\n", "5 labels, but the model has 4 classes"),
         ("labels.txt", b"", "0 labels"),
         ("labels.txt", "\n".join(NAMES).encode("cp1252"), "line 3: save the labels as UTF-8"),
-        ("labels.json", b'{"1": "ant"}', "names by number"),
+        ("labels.json", b'{"1": "ant"}', "class 0 has no name"),
         ("labels.json", b"[" * 100_000, "cannot read the labels"),
     ],
     ids=range(5),

@@ -3,8 +3,6 @@
 Scales are powers of two, so the arithmetic is exact and halves are met often.
 """
 
-from collections import Counter
-
 import numpy as np
 import pytest
 
@@ -73,6 +71,9 @@ class Network:
         halves = self.graph.add_several(layers.Split(1, parts=2), x, results=2)
         return self.add(layers.Transpose((0, 1, 3, 2)), self.add(layers.Concat(1), *halves[::-1]))
 
+    def pad(self, x):
+        return self.add(layers.Pad([(1, -1)], value=self.pick(0, 0.3125, 99), axes=[3]), x)
+
     def turn(self, x):
         return self.add(layers.Transpose((0, 1, 3, 2)), x)
 
@@ -88,7 +89,7 @@ class Network:
         return self
 
 
-MOTIFS = ("conv", "conv", "pool", "residual", "product", "views", "turn", "reduction")
+MOTIFS = ("conv", "conv", "pool", "pad", "residual", "product", "views", "turn", "reduction")
 
 
 def working_layers(model, inputs):
@@ -96,7 +97,7 @@ def working_layers(model, inputs):
 
 
 def test_fusing_changes_no_integer_of_random_networks():
-    fused = Counter()
+    fused = set()
     for seed in range(60):
         network = Network(seed)
         network.chain(*network.rng.choice(MOTIFS, 5))
@@ -108,7 +109,8 @@ def test_fusing_changes_no_integer_of_random_networks():
         lines = (line for line in str(model).splitlines() if line.endswith("from and to quantised"))
         fused.update(line.split("reference")[1].split("(")[0].strip() for line in lines)
 
-    assert {"Conv", "ConvTranspose", "Dense", "Elementwise", "Pool", "ReduceKernel"} <= {*fused}
+    assert {"Conv", "ConvTranspose", "Dense"} <= fused
+    assert {"Elementwise", "PadKernel", "Pool", "ReduceKernel"} <= fused
 
 
 @pytest.fixture
@@ -133,6 +135,18 @@ def test_a_saved_copy_keeps_its_weights_as_integers(usual, tmp_path):
     np.testing.assert_equal(copy.run(usual.inputs), interpret(usual.graph, usual.inputs))
     constants = copy.graph({"x": SHAPE}).constants.values()
     assert [array.dtype for array in constants if array.size > 4] == [np.int8] * 2
+
+
+def test_layers_may_share_weights_and_differ_in_their_scales_and_zero_points(rng):
+    graph, inputs = Graph(), {"x": rng.integers(0, 256, SHAPE, np.uint8)}
+    x, w = graph.input("x", SHAPE, "uint8"), graph.constant(rng.integers(-9, 9, (4, 4, 3, 3), "i1"))
+    for x_zero, w_zero in ((0, 0), (7, 0), (7, [1, 2, 3, 4]), (7, [4, 3, 2, 1])):
+        zeros = np.reshape(w_zero, (-1, 1, 1, 1))
+        data = graph.add(layers.Dequantize(), x, np.float32(1), np.uint8(x_zero))
+        weights = graph.add(layers.Dequantize(), w, np.float32(2.0**zeros), np.int8(zeros))
+        graph.output(graph.add(layers.Conv(padding=1), data, weights))
+
+    np.testing.assert_equal(Model(graph).run(inputs), interpret(graph, inputs))
 
 
 def converted(layer, x, scale, zero_point):

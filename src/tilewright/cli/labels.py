@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.errors import FormatError
 
 _LARGEST_BYTES = 16 << 20
+_FORMS = 'it must be a list of names, or names by number as in {"0": "cat"}'
 
 
 def read_labels(path: Path) -> list[str]:
@@ -27,7 +28,7 @@ def read_labels(path: Path) -> list[str]:
         raise FormatError(f"{str(path)!r}, line {line}: save the labels as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise FormatError(f"cannot read the labels in {str(path)!r}: {error}") from None
-    return [label.strip() for label in labels]
+    return [" ".join(label.rstrip("\0").split()) for label in labels]
 
 
 def labels_for(classes: int, labels: list[str]) -> list[str] | None:
@@ -45,8 +46,10 @@ def _from_json(data: Any) -> list[str]:
         data = data.get("id2label", data)
     if isinstance(data, dict):
         data = [data.get(str(number)) for number in range(len(data))]
-    if isinstance(data, list):
-        names = [entry[-1] if isinstance(entry, list) and entry else entry for entry in data]
-        if all(isinstance(name, str) for name in names):
-            return names
-    raise ValueError('it must be a list of names, or names by number as in {"0": "cat"}')
+    if not isinstance(data, list):
+        raise ValueError(_FORMS)
+    names = [entry[-1] if isinstance(entry, list) and entry else entry for entry in data]
+    for number, name in enumerate(names):
+        if not isinstance(name, str):
+            raise ValueError(f"class {number} has no name: {_FORMS}")
+    return names

@@ -27,11 +27,11 @@ _WORDS = {"true": True, "false": False, "none": None}
 
 def is_problem(words: Sequence[str]) -> bool:
     """As opposed to the path of a model. The problem may come quoted, as one word."""
-    return len(words) > 1 or words[0].partition(" ")[0] in OPERATIONS
+    return len(words) > 1 or next(iter(words[0].split()), None) in (None, *OPERATIONS)
 
 
 def parse_problem(words: Sequence[str]) -> Operation:
-    name, *settings = " ".join(words).split() or [""]
+    name, *settings = _tidied(" ".join(words)).split() or [""]
     if name not in OPERATIONS:
         raise ArgumentError(
             f"give one model, or a problem that starts with one of {', '.join(OPERATIONS)}; "
@@ -55,6 +55,12 @@ def parse_problem(words: Sequence[str]) -> Operation:
     result = next(iter(operation.outputs.values()))
     steps = [_post_op(text, result) for text in post_ops.split(",")]
     return _built(kind, {**arguments, "post_ops": steps})
+
+
+def _tidied(line: str) -> str:
+    """People also write `stride = 2, 1` and multiplication signs."""
+    line = re.sub(r"(?<=\d)[X\N{MULTIPLICATION SIGN}](?=\d)", "x", " ".join(line.split()))
+    return re.sub(r" ?([=,]) ?", r"\1", line)
 
 
 def _by_key(name: str, settings: Sequence[str]) -> dict[str, str]:

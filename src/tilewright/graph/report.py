@@ -10,6 +10,8 @@ from tilewright.graph.executable import Executable
 from tilewright.graph.structure import Graph, Node
 
 _WIDEST_NAME = 40
+# Spaces and joiners that ordinary text has, though Python does not call them printable.
+_HARMLESS = dict.fromkeys(map(ord, "\u00a0\u202f\u3000\u200c\u200d"))
 
 
 class LayerTime(NamedTuple):
@@ -76,7 +78,7 @@ def _result(graph: Graph, node: Node) -> str:
 
 def printable(name: str) -> str:
     """Names come from files, and must not steer a terminal."""
-    return name if name.isprintable() else ascii(name)
+    return name if name.translate(_HARMLESS).isprintable() else repr(name)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -14,6 +14,7 @@ from tilewright.errors import Error
 from tilewright.graph.layers.arithmetic import Elementwise
 from tilewright.graph.layers.base import Kernel
 from tilewright.graph.layers.convolution import Convolution, Dense
+from tilewright.graph.layers.movement import PadKernel
 from tilewright.graph.layers.normalization import BatchNorm
 from tilewright.graph.layers.pooling import Pool
 from tilewright.graph.layers.quantization import Coded, Dequantize, Quantize
@@ -27,7 +28,7 @@ from tilewright.operations.promotion import Element
 from tilewright.operations.quantization import Quantization
 
 _PRODUCTS = (Convolution, Dense)
-_SWEEPS = (Elementwise, Pool, BatchNorm, ReduceKernel)
+_SWEEPS = (Elementwise, Pool, BatchNorm, ReduceKernel, PadKernel)
 _DATA, _WEIGHTS, _BIAS = range(3)
 
 
