@@ -83,6 +83,8 @@ def test_a_problem_is_the_operation_that_python_would_build():
 
     expected = tw.Conv(x, w, groups=2, stride=(2, 1), padding=((0, 1), 1), post_ops=post_ops)
     assert parse_problem([line]) == parse_problem(line.split()) == expected
+    typed = line.replace("=", " = ").replace(",", ", ").replace("2x4x9", "2X4\u00d79")
+    assert parse_problem([typed]) == expected
     pool = tw.Pool(tw.TensorSpec((1, 1, 5)), "max", 2, ceil=True)
     assert parse_problem(["pool x=1x1x5 kind=max size=2 ceil=True stride=none"]) == pool
 

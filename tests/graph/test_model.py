@@ -7,6 +7,7 @@ import pytest
 
 import tilewright as tw
 from tests.support.checks import relative_error
+from tests.support.types import HALVES, dtype_named
 from tilewright.graph import Graph, Model, layers
 
 
@@ -65,6 +66,25 @@ def test_inputs_are_taken_as_users_have_them(convert, model, arrays, rng):
     image = rng.integers(0, 9, (1, 3, 8, 8)).astype("f4")
 
     assert relative_error(model.run(convert(image))["logits"], expected(arrays, image)) < 1e-5
+
+
+@pytest.mark.parametrize("name", HALVES)
+def test_a_model_of_halves_keeps_its_type_and_is_saved_in_it(name, arrays, rng, tmp_path):
+    dtype, image, graph = dtype_named(name), rng.standard_normal((2, 3, 32, 32), "f4"), Graph()
+    x = graph.add(layers.Cast(name), graph.input("image", image.shape))
+    x = graph.add(layers.Conv(), x, arrays["w1"].astype(dtype))
+    x = graph.add(layers.Arithmetic("add"), x, np.ones((), dtype))
+    graph.output(graph.add(layers.Activation("relu"), x), "y")
+    Model(graph).save(tmp_path / "model.twm")
+    model = tw.load_model(tmp_path / "model.twm")
+
+    y = model.run(image)["y"]
+
+    exact = (tw.conv(image, arrays["w1"], algorithm="reference") + 1).clip(0)
+    assert y.dtype == dtype
+    assert relative_error(y.astype("f4"), exact) < {"float16": 1e-3, "bfloat16": 8e-3}[name]
+    cast, conv = model.profile(image, repeats=1).layers
+    assert (cast.runs_on, conv.layer) == ("map", "Conv(post_ops=add+relu)")
 
 
 def test_results_belong_to_the_caller(model, rng):

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count
+from itertools import accumulate, count
 from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
@@ -218,7 +218,11 @@ class Program(Routine):
     def _packing_key(self) -> str:
         """Equal for programs that pack alike, so that they share a prepared form."""
         steps = [(s.emit.__qualname__, s.skeleton, s.leaves) for s in self.packing_steps]
-        return repr((steps, self.target.isa))
+        leaves = (leaf for step in self.packing_steps for leaf in step.leaves)
+        read = {a.offset for a in leaves if isinstance(a, Address) and a.region == _PROGRAM}
+        starts = accumulate((table.nbytes for table in self._tables), initial=0)
+        tables = [t.tobytes() for t, at in zip(self._tables, starts, strict=False) if at in read]
+        return repr((steps, tables, self.target.isa))
 
     def _pack(self, array: Array) -> Array:
         packed, position = aligned_bytes(self._packed_bytes), self._packed_position
