@@ -105,7 +105,7 @@ def test_halves_are_rounded_only_after_the_post_ops(rng):
     check(tw.Conv(x, w, Spec(()), post_ops="sigmoid", algorithm="fft", **SPATIAL), rng)
 
 
-@pytest.mark.parametrize("dtype", ["float32"])
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
 def test_the_planner_takes_it_for_large_windows_only(dtype):
     def choices(taps):
         operations = three_directions(Spec((1500, 1500), dtype), Spec((taps, taps)), **SPATIAL)

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from tilewright.cpu.context import Context
-from tilewright.cpu.convolution import narrow, planar, planar_gradient
+from tilewright.cpu.convolution import narrow
 from tilewright.cpu.convolution.direct import forward as direct
 from tilewright.cpu.convolution.direct import gradient as direct_gradient
+from tilewright.cpu.convolution.planar import forward as planar
+from tilewright.cpu.convolution.planar import gradient as planar_gradient
 from tilewright.cpu.convolution.problem import as_problem
 from tilewright.cpu.convolution.winograd import candidates as winograd
 from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution
@@ -16,14 +18,17 @@ from tilewright.runtime.plan import Declined, Proposal
 
 _FOR_DATA = (direct, narrow, planar)
 _FOR_WEIGHTS = (direct_gradient, narrow, planar_gradient)
-_CONVERTING = (direct, direct_gradient)  # the others take arrays only in the type of the sums
+# The others take arrays only in the type of the sums.
+_CONVERTING = (direct, direct_gradient, planar, planar_gradient)
+_REPEATING = (planar, planar_gradient)  # the others pad only with zeros
 _MOST_PHASES = 1 << 16  # along one axis; a table describes each
 
 
 def propose_convolution(operation: Convolution, context: Context) -> Iterator[Proposal | Declined]:
-    if operation.geometry.padding_mode != "zeros" or "dbias" in operation.outputs:
-        return  # other candidates build these from the plain forms
+    repeats = operation.geometry.padding_mode != "zeros"
     is_adjoint = not isinstance(operation, Conv | ConvBackwardWeights)
+    if (repeats and is_adjoint) or "dbias" in operation.outputs:
+        return  # other candidates build these from the plain forms
     if is_adjoint and any(min(s.stride, s.size) > _MOST_PHASES for s in operation.geometry.slides):
         yield Declined("direct", f"a stride is over {_MOST_PHASES}")
         return
@@ -32,9 +37,10 @@ def propose_convolution(operation: Convolution, context: Context) -> Iterator[Pr
         algorithm
         for algorithm in (_FOR_WEIGHTS if problem.is_gradient else _FOR_DATA)
         if algorithm in _CONVERTING or not operation._converted
+        if algorithm in _REPEATING or not repeats
     ]
     answers = [answer for algorithm in algorithms for answer in algorithm.propose(problem)]
     yield from answers
-    if operation.algorithm != "direct":
+    if operation.algorithm != "direct" and not repeats:
         best = min((a for a in answers if isinstance(a, Proposal)), key=lambda a: a.cost)
         yield from winograd.propose(problem, best.build)

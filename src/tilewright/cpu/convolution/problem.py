@@ -125,7 +125,7 @@ def as_problem(operation: Convolution, machine: Machine, constant: frozenset[str
 
     make_axis = Axis.forward if is_forward else Axis.adjoint
     axes = [make_axis(geometry.slides[i]) for i in space]
-    if weights == "w":
+    if weights == "w" and geometry.padding_mode == "zeros":
         axes = [axis.trimmed() for axis in axes]
     w = geometry.weights_layout.logical(specs[weights].steps, 0)
     channels = (geometry.in_channels, w[1]), (geometry.out_channels, w[0])

@@ -1,0 +1,164 @@
+"""The forward pass and its adjoint. The weights are read where they lie."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from tilewright.cpu.convolution import costs
+from tilewright.cpu.convolution.boxes import Grid, even_step
+from tilewright.cpu.convolution.knob import knob
+from tilewright.cpu.convolution.planar.columns import Columns, column_cycles, longest_chain
+from tilewright.cpu.convolution.planar.kernel import Planar, Sums, Tile, emit
+from tilewright.cpu.convolution.planar.patch import (
+    RowPatch,
+    next_box,
+    obstacle,
+    partition,
+    strided_cycles,
+)
+from tilewright.cpu.convolution.planar.staging import Stager
+from tilewright.cpu.convolution.problem import C, Problem, X, Y, Z
+from tilewright.cpu.convolution.sink import operands_in_place, target_and_epilogue
+from tilewright.cpu.program import Program
+from tilewright.cpu.views import View
+from tilewright.language.arguments import Fixed
+from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
+from tilewright.language.values import ceil_div
+from tilewright.runtime.plan import Declined, Proposal
+
+_MOST_ROWS = 14
+
+
+def propose(problem: Problem) -> Iterator[Proposal | Declined]:
+    if reason := obstacle(problem):
+        yield Declined("planar", reason)
+        return
+    schedule = _Schedule(problem, *_choose_tile(problem))
+    tile = "{} channels x {} rows x {} vectors".format(*schedule.tile)
+    details = {"tile": tile, "box": schedule.grid.steps}
+    yield Proposal("planar", costs.seconds(schedule.cycles), schedule.build, details)
+
+
+def _choose_tile(p: Problem) -> tuple[Tile, int]:
+    """And the most taps of a column, whose weights stay in registers beside the sums."""
+    target = p.machine.target
+    registers = target.registers - (2 if target.isa == "sse2" else 1)  # one holds the data
+    outputs = even_step(p.outputs, registers // 5)
+    taps = even_step(longest_chain(p), registers / knob("tt", 3.4) / outputs)
+    room = registers // outputs - taps
+
+    def cost(tile: Tile) -> float:
+        return _tiles_in_plane(p, tile) * (_column_cycles(tile, taps) + 3)
+
+    widths = [v for v in ((int(knob("v", 0)),) if knob("v", 0) else (2, 1, 4, 8)) if v <= room]
+    tiles = [
+        Tile(outputs, even_step(p.cells[Y], min(room // v, knob("r", _MOST_ROWS))), v)
+        for v in widths
+    ]
+    # The first that is nearly the best, so that most sizes of image share their code.
+    enough = 1.08 * min(map(cost, tiles))
+    return next(tile for tile in tiles if cost(tile) <= enough), taps
+
+
+def _tiles_in_plane(p: Problem, tile: Tile) -> int:
+    return ceil_div(p.cells[Y], tile.rows) * ceil_div(p.cells[X], tile.vectors * p.lanes)
+
+
+def _column_cycles(tile: Tile, taps: int) -> float:
+    return column_cycles(tile.outputs, tile.rows, taps, tile.vectors, tile.outputs * taps)
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    problem: Problem
+    tile: Tile
+    longest: int
+
+    @cached_property
+    def _partition(self) -> tuple[Grid, Grid]:
+        return partition(self.problem, 0, (self.tile.rows, self.tile.vectors * self.problem.lanes))
+
+    @property
+    def grid(self) -> Grid:
+        return self._partition[0]
+
+    @property
+    def blocks(self) -> Grid:
+        return self._partition[1]
+
+    @cached_property
+    def patch(self) -> RowPatch:
+        p = self.problem
+        return RowPatch(p, p.source, p.axes, self.grid.steps, self.blocks.volume * p.inputs)
+
+    @cached_property
+    def columns(self) -> Columns:
+        return Columns(self.patch, self.longest)
+
+    @property
+    def woven(self) -> int:
+        """How many phases along x are stored together, as whole vectors."""
+        up = self.problem.axes[X].up
+        return up if up <= LONGEST_SHUFFLED_STRIDE else 1
+
+    @cached_property
+    def cycles(self) -> float:
+        p, tile = self.problem, self.tile
+        planes = p.groups * ceil_div(p.outputs, tile.outputs) * prod(p.cells[:Y])
+        columns = sum(n * _column_cycles(tile, taps) for taps, n in self.columns.counts.items())
+        pitch = (p.strides[p.target][X] or 1) * p.axes[X].up // self.woven
+        vector = strided_cycles(pitch, p.lanes) + (self.woven > 1)
+        each = p.inputs * columns + p.phases * (15 + prod(tile) * vector)
+        staging = self.grid.boxes * self.blocks.boxes * self.patch.cycles
+        return planes * _tiles_in_plane(p, tile) * each + staging + 0.7 * costs.array_traffic(p)
+
+    def build(self) -> Program:
+        p, tile, woven, lengths = self.problem, self.tile, self.woven, list(self.columns.counts)
+        program = Program(p.operation, p.machine.target)
+        program.in_place = operands_in_place(p)
+        phases = product(*(range(axis.up) for axis in p.axes[Z:]))
+        tables = [self.columns.table(phase, length) for phase in phases for length in lengths]
+        overhang = tile.rows * self.patch.strides[Y] + (tile.vectors + 1) * p.lanes
+        sums = Sums(
+            tile=Tile(*map(Fixed, tile)),
+            inputs=_fixed_if_one(p.inputs),
+            lengths=tuple(map(Fixed, lengths)),
+            bounds=program.table(np.cumsum([0, *(table.size for table in tables)])),
+            columns=program.table(np.concatenate([np.empty((0, 2), np.int64), *tables])),
+            weight_strides=(self.columns.weight_step, p.weight_strides[3]),
+        )
+        target, epilogue = target_and_epilogue(program, p)
+        ups = (*(axis.up for axis in p.axes[:X]), p.axes[X].up // woven)
+        kernel = Planar(
+            sums=sums,
+            source=Stager.of(program, self.patch, self._ahead(p.source), overhang),
+            weights=View(program.array(p.weights), p.weight_strides[:3:-1]),
+            outputs=_fixed_if_one(p.outputs),
+            target=target._replace(order=(), strides=p.strides[p.target]).fixing(X),
+            epilogue=epilogue.with_operands(lambda view: view.fixing(X)),
+            woven=Fixed(woven),
+            ups=tuple(map(_fixed_if_one, ups)),
+            sizes=tuple(axis.targets for axis in p.axes),
+            ahead=self._ahead(p.target),
+        )
+        program.step(emit, self.grid.boxes * self.blocks.boxes, kernel, self.grid, self.blocks)
+        return program
+
+    def _ahead(self, name: str) -> int:
+        """In an array, from one task's box to the next one's."""
+        p = self.problem
+        if self.blocks.boxes == 1:
+            return next_box(p, name, self.grid)
+        channels = self.blocks.volume * (p.inputs if name == p.source else p.outputs)
+        return channels * p.strides[name][C]
+
+
+def _fixed_if_one(count: int) -> int:
+    """A loop of one round then leaves no trace in the code."""
+    return Fixed(1) if count == 1 else count

@@ -1,0 +1,274 @@
+"""The gradient of the weights. Each sum is a vector along the rows, whose lanes are added last."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.cpu.convolution import costs
+from tilewright.cpu.convolution.boxes import Box, Grid, even_step, round_up
+from tilewright.cpu.convolution.gradient import assemble, choose_splits, target_axes
+from tilewright.cpu.convolution.knob import knob
+from tilewright.cpu.convolution.planar.columns import Columns, column_cycles, longest_chain
+from tilewright.cpu.convolution.planar.patch import RowPatch, next_box, obstacle, partition
+from tilewright.cpu.convolution.planar.staging import Stager
+from tilewright.cpu.convolution.problem import C, Problem, X, Y
+from tilewright.cpu.convolution.weights import Filters, filters_of
+from tilewright.cpu.program import Program
+from tilewright.cpu.views import View
+from tilewright.language.arguments import Fixed
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.values import Int, Value, ceil_div, fma, minimum
+from tilewright.operations.intake import Array
+from tilewright.runtime.plan import Declined, Proposal
+
+_MOST_COLUMNS = 9  # each takes a register for its offset
+_MOST_ROWS = 7
+
+
+class _Tile(NamedTuple):
+    """Sums for some outputs and columns of taps, and the rows of dy that lie beside them."""
+
+    outputs: int
+    columns: int
+    taps: int
+    rows: int
+
+    @property
+    def sums(self) -> int:
+        return self.outputs * self.columns * self.taps
+
+
+def propose(problem: Problem) -> Iterator[Proposal | Declined]:
+    size = problem.weight_count // problem.groups * problem.dtype.itemsize
+    crowds = problem.outputs >= problem.lanes and size > problem.machine.caches.l2 // 4
+    if reason := "a group's weights would crowd the cache" if crowds else obstacle(problem):
+        yield Declined("planar", reason)
+        return
+    schedule = _Schedule(problem)
+    tiles = " and ".join("{} channels x {} columns of {} taps".format(*t) for t in schedule.tiles)
+    details = {"tile": tiles, "box": schedule.grid.steps, "splits": schedule.splits}
+    yield Proposal("planar", costs.seconds(schedule.cycles), schedule.build, details)
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    problem: Problem
+
+    @property
+    def _registers(self) -> int:
+        return self.problem.machine.target.registers - 2
+
+    @cached_property
+    def outputs(self) -> int:
+        return even_step(self.problem.outputs, (self._registers + 2) / 8)
+
+    @cached_property
+    def longest(self) -> int:
+        """With several outputs, a load of x already serves enough sums."""
+        most = (
+            self._registers / knob("gt", 4) if self.outputs == 1 else 3 if self.outputs == 2 else 1
+        )
+        return even_step(longest_chain(self.problem), most)
+
+    @cached_property
+    def rows(self) -> int:
+        most = min(_MOST_ROWS, self._registers / 3.5 / self.outputs) if self.longest > 1 else 1
+        return even_step(self.problem.cells[Y], most)
+
+    @cached_property
+    def tiles(self) -> list[_Tile]:
+        """One for each length of column."""
+        room, tiles = self._registers // self.outputs - self.rows, []
+        for taps, count in self.columns.counts.items():
+            columns = even_step(count * self.problem.inputs, min(room // taps, _MOST_COLUMNS))
+            tiles.append(_Tile(self.outputs, columns, taps, self.rows))
+        return tiles
+
+    @cached_property
+    def _partition(self) -> tuple[Grid, Grid]:
+        return partition(self.problem, self.problem.outputs, (self.rows, self.problem.lanes))
+
+    @property
+    def grid(self) -> Grid:
+        return self._partition[0]
+
+    @property
+    def blocks(self) -> Grid:
+        return self._partition[1]
+
+    @cached_property
+    def patches(self) -> tuple[RowPatch, RowPatch]:
+        p, steps, groups = self.problem, self.grid.steps, self.blocks.volume
+        x = RowPatch(p, p.source, p.axes, steps, groups * p.inputs)
+        return x, RowPatch(p, p.target, target_axes(p), steps, groups * p.outputs)
+
+    @cached_property
+    def columns(self) -> Columns:
+        return Columns(self.patches[0], self.longest)
+
+    @cached_property
+    def cycles(self) -> float:
+        p, boxes, block = self.problem, self.grid.boxes, 0.0
+        strips = prod(p.cells[:Y]) * ceil_div(p.cells[X], p.lanes)
+        passes = strips * ceil_div(p.cells[Y], self.grid.steps[Y])
+        for tile, count in zip(self.tiles, self.columns.counts.values(), strict=True):
+            step = column_cycles(
+                tile.outputs, tile.rows, tile.taps, tile.columns, tile.outputs * tile.rows
+            )
+            each = (
+                strips * p.cells[Y] / tile.rows * step + 6 * passes + boxes * (20 + 2 * tile.sums)
+            )
+            block += ceil_div(count * p.inputs, tile.columns) * each
+        staging = boxes * self.blocks.boxes * sum(patch.cycles for patch in self.patches)
+        arithmetic = p.groups * ceil_div(p.outputs, self.outputs) * block
+        return arithmetic + staging + self._finish_cycles + 0.7 * costs.array_traffic(p)
+
+    @property
+    def _finish_cycles(self) -> float:
+        return 2 * self.problem.weight_count
+
+    @cached_property
+    def splits(self) -> int:
+        return choose_splits(self.problem, self.grid.boxes, self.cycles, self._finish_cycles)
+
+    def build(self) -> Program:
+        p, (x, dy) = self.problem, self.patches
+        program, sweeps, places, size = Program(p.operation, p.machine.target), [], [], 0
+        for tile in self.tiles:
+            in_patch, in_weights = self._columns_of_all_inputs(tile.taps).T
+            count, room = ceil_div(len(in_patch), tile.columns), round_up(tile.sums, p.lanes)
+            offsets = program.table(np.resize(in_patch, count * tile.columns))
+            sweeps.append(_Sweep(_Tile(*map(Fixed, tile)), count, offsets, size))
+            column, tap = np.divmod(np.arange(len(in_patch) * tile.taps), tile.taps)
+            number, place = np.divmod(column, tile.columns)
+            in_sums = size + number * room + (place * tile.taps + tap) * tile.outputs
+            places.append(np.c_[in_sums, in_weights[column] + tap * self.columns.weight_step])
+            size += count * room
+
+        method = _PlanarGradient(
+            sweeps=tuple(sweeps),
+            x=Stager.of(program, x, next_box(p, p.source, self.grid)),
+            dy=Stager.of(program, dy, next_box(p, p.target, self.grid)),
+            inputs=p.inputs,
+            outputs=p.outputs,
+            sums_strides=(ceil_div(p.outputs, self.outputs) * size, size),
+            places=program.table(np.concatenate(places)),
+            words=2 * p.inputs * prod(p.window),
+            weight_strides=p.weight_strides[:3:-1],
+        )
+        return assemble(
+            program,
+            p,
+            method,
+            grid=self.grid,
+            blocks=self.blocks,
+            splits=self.splits,
+            sums_size=self.blocks.volume * ceil_div(p.outputs, self.outputs) * size,
+            filters=filters_of,
+        )
+
+    def _columns_of_all_inputs(self, taps: int) -> Array:
+        strides = self.patches[0].strides[C], self.problem.weight_strides[3]
+        inputs = np.outer(np.arange(self.problem.inputs), strides)
+        table: Array = inputs[:, None] + self.columns.table((0, 0, 0), taps)
+        return table.reshape(-1, 2)
+
+
+class _Sweep(NamedTuple):
+    """The tiles of one length of column. Each has whole vectors of sums, [column, tap, output]."""
+
+    tile: _Tile
+    tiles: Int
+    offsets: Pointer  # of the columns, in the patch
+    start: Int  # in the sums
+
+    def add(
+        self, k: Kernel, extent: Sequence[Int], x: View, dys: Sequence[View], sums: Pointer
+    ) -> None:
+        tile, lanes = self.tile, k.lanes(sums.dtype)
+        with k.loop(self.tiles) as number:
+            indices = product(range(tile.columns), range(tile.taps), range(tile.outputs))
+            totals = {index: k.variable(k.zeros(sums.dtype)) for index in indices}
+            offsets = [self.offsets[number * tile.columns + j] for j in range(tile.columns)]
+
+            def add_rows(index: Sequence[Int], rows: int, count: Int) -> None:
+                """Lanes past the count are zero in dy, but x may be infinite there."""
+                gradients = [
+                    [(dy.at(*index) + r * dy.strides[Y]).load(lanes) for dy in dys]
+                    for r in range(rows)
+                ]
+                line = x.at(*index)
+                for row in range(rows + tile.taps - 1):
+                    reached = range(max(0, row - rows + 1), min(tile.taps, row + 1))
+                    for j, offset in enumerate(offsets):
+                        data, touched = (line + offset).load(lanes, count), []
+                        for t, o in product(reached, range(tile.outputs)):
+                            total = totals[j, t, o]
+                            total.value = fma(data, gradients[row - t][o], total.value)
+                            touched.append(total.value)
+                        k.settle(touched)
+                    line += x.strides[Y]
+
+            whole = extent[Y] - extent[Y] % tile.rows
+            with k.loops(*extent[:Y]) as plane:
+                for position, count in k.strips(extent[X], lanes):
+                    with k.loop(0, whole, tile.rows) as y:
+                        add_rows((*plane, y, position), tile.rows, count)
+                    if tile.rows > 1:
+                        with k.loop(whole, extent[Y]) as y:
+                            add_rows((*plane, y, position), 1, count)
+
+            values = [total.value for total in totals.values()]
+            own = sums + self.start + number * round_up(tile.sums, lanes)
+            for first in range(0, tile.sums, lanes):
+                place = own + first
+                place.store(place.load(lanes) + _totals(values[first : first + lanes]))
+
+
+def _totals(vectors: Sequence[Value]) -> Value:
+    """A vector whose lane i holds the sum of all lanes of vector i."""
+    lanes = vectors[0].lanes
+    evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], None], strict=False)
+        vectors = [a.shuffle(evens, b) + a.shuffle(odds, b) for a, b in pairs]
+    return vectors[0]
+
+
+class _PlanarGradient(NamedTuple):
+    sweeps: tuple[_Sweep, ...]
+    x: Stager
+    dy: Stager
+    inputs: Int
+    outputs: Int
+    sums_strides: tuple[Int, Int]  # from group to group, and from one tile's outputs to the next's
+    places: Pointer  # of each input and tap: in the sums, and in the weights
+    words: Int
+    weight_strides: tuple[Int, ...]  # from group to group, and from output to output
+
+    def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
+        ((first,), (groups,)), step = block, self.sweeps[0].tile.outputs
+        x = self.x.stage(k, box, first * self.inputs, groups * self.inputs)
+        dy = self.dy.stage(k, box, first * self.outputs, groups * self.outputs)
+        for sweep in self.sweeps:
+            with k.apart(), k.loops(groups, ceil_div(self.outputs, step)) as (g, part):
+                outputs = (minimum(part * step + o, self.outputs - 1) for o in range(step))
+                dys = [dy.shifted(0, 0, 0, 0, g * self.outputs + o) for o in outputs]
+                own = View(sums, self.sums_strides).at(g, part)
+                sweep.add(k, box.extent, x.shifted(0, 0, 0, 0, g * self.inputs), dys, own)
+
+    def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
+        ((first,), (groups,)), step = block, self.sweeps[0].tile.outputs
+        with k.loops(groups, self.outputs) as (g, o):
+            own = View(sums, self.sums_strides).at(g, o // step) + o % step
+            weights = View(filters.view.base, self.weight_strides).at(first + g, o)
+            with k.loop(0, self.words, 2) as word:
+                (weights + self.places[word + 1]).write(own[self.places[word]])

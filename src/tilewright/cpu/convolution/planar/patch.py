@@ -1,0 +1,161 @@
+"""The layout of a box and its halo in scratch, with rows that start on whole vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from tilewright.cpu.convolution import costs
+from tilewright.cpu.convolution.axes import Axis
+from tilewright.cpu.convolution.boxes import Grid, cut, even_step, round_up
+from tilewright.cpu.convolution.knob import knob
+from tilewright.cpu.convolution.problem import CHANNELS_LAST, N, Problem, X, Y, Z
+from tilewright.cpu.convolution.source import Strands, halo_depths, spread_pitch
+from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
+from tilewright.language.values import ceil_div
+from tilewright.operations.specs import Shape
+
+_ALIASING_BYTES = 512  # rows a multiple of this apart crowd into few sets of the cache
+_MOST_TASKS = 256
+_MOST_PHASES = 256
+
+
+def obstacle(problem: Problem) -> str | None:
+    for name, spec in problem.operation._converted.items():
+        if spec.quantization:
+            return f"{name} is quantised"
+    if problem.phases > _MOST_PHASES:
+        return f"the strides make over {_MOST_PHASES} phases"
+    return None
+
+
+@dataclass(frozen=True)
+class RowPatch:
+    """It is indexed [n, channel, z run, z, y run, y, x run, x]."""
+
+    problem: Problem
+    name: str
+    axes: Sequence[Axis]
+    steps: Shape
+    channels: int
+
+    @cached_property
+    def strands(self) -> list[Strands]:
+        pairs = zip(self.axes, self.steps, strict=True)
+        return [Strands.choose(axis, step, dense=False, adjacent=True) for axis, step in pairs]
+
+    @cached_property
+    def _shape(self) -> Shape:
+        """Of one plane."""
+        pairs = zip(self.strands[Z:], self.steps[Z:], strict=True)
+        *outer, width = (n for s, step in pairs for n in (len(s.starts), s.length(step)))
+        width = round_up(width, self.problem.lanes)
+        is_crowded = width * outer[-1] * self.problem.dtype.itemsize % _ALIASING_BYTES == 0
+        return (*outer, width + is_crowded * self.problem.lanes)
+
+    @cached_property
+    def _plane_strides(self) -> Shape:
+        return tuple(prod(self._shape[i + 1 :]) for i in range(len(self._shape)))
+
+    @property
+    def run_strides(self) -> Shape:
+        """From run to run, along each axis."""
+        return (0, *self._plane_strides[::2])
+
+    @cached_property
+    def strides(self) -> Shape:
+        """From cell to cell along each axis, then from channel to channel."""
+        plane = spread_pitch(prod(self._shape), self.problem.dtype)
+        return (plane * self.channels, *self._plane_strides[1::2], plane)
+
+    @property
+    def size(self) -> int:
+        return self.strides[N] * self.steps[N]
+
+    @property
+    def rows(self) -> int:
+        """Of one plane."""
+        return prod(self._shape[:-2])
+
+    @property
+    def array_strides(self) -> Shape:
+        """Rows of one element count as dense."""
+        *outer, along_x, along_channels = self.problem.strides[self.name]
+        return (*outer, along_x if self.axes[X].sources > 1 else 1, along_channels)
+
+    @property
+    def pitch(self) -> int:
+        """In the array, from one element of a run along x to the next."""
+        return self.array_strides[X] * self.strands[X].step
+
+    @property
+    def is_transposed(self) -> bool:
+        return lies_across(self.problem, self.name) and self.channels > LONGEST_SHUFFLED_STRIDE
+
+    def offset(self, axis: int, tap_offset: int) -> int:
+        """From a cell to one of its taps, in elements."""
+        run, position = self.strands[axis].places[tap_offset]
+        return run * self.run_strides[axis] + position * self.strides[axis]
+
+    @property
+    def cycles(self) -> float:
+        """To stage one box."""
+        lanes, channels = self.problem.lanes, self.channels
+        runs = self.steps[N] * self.rows * self._shape[-2]
+        vectors = runs * ceil_div(self.strands[X].length(self.steps[X]), lanes)
+        if self.is_transposed:
+            return 150 + 40 * runs + vectors * round_up(channels, lanes) * costs.TRANSPOSE
+        return 150 + channels * (runs + vectors * strided_cycles(self.pitch, lanes))
+
+
+def strided_cycles(pitch: int, lanes: int) -> float:
+    """To move one vector whose elements lie `pitch` apart."""
+    return costs.COPY * (abs(pitch) if is_shuffled(pitch) else 2 * lanes)
+
+
+def is_shuffled(pitch: int) -> bool:
+    return pitch == -1 or 0 < pitch <= LONGEST_SHUFFLED_STRIDE
+
+
+def next_box(problem: Problem, name: str, grid: Grid) -> int:
+    """How far on in the source or the target the next box starts."""
+    i = next((i for i in (X, Y, Z) if grid.steps[i] < grid.sizes[i]), N)
+    per_cell = problem.axes[i].down if name == problem.source else problem.axes[i].up
+    return problem.strides[name][i] * grid.steps[i] * per_cell
+
+
+def lies_across(problem: Problem, name: str) -> bool:
+    return problem.order(name) == CHANNELS_LAST
+
+
+def partition(problem: Problem, channels: int, tile: tuple[int, int]) -> tuple[Grid, Grid]:
+    """Boxes of whole tiles, and blocks of groups. Both follow from shapes alone.
+
+    `channels` are those of one group that are staged beside the source's.
+    """
+    p, caches, (height, width) = problem, problem.machine.caches, tile
+    is_across = lies_across(p, p.source) or lies_across(p, p.target)
+    groups = min(p.groups, ceil_div(p.lanes, min(p.inputs, p.outputs))) if is_across else 1
+    staged = p.inputs * prod(min(axis.down, axis.window) for axis in p.axes) + channels
+    cell_bytes = groups * staged * p.dtype.itemsize
+
+    _, depth, rows, _ = halo_depths(p.axes, times=int(knob("halo", 6)))
+    least = (1, depth, round_up(rows, height), width)
+    deep = prod(map(min, least[:X], p.cells)) * knob("run", 512)  # long runs stream best
+    volume = max(caches.l1 * knob("l1", 0.5), min(deep * cell_bytes, caches.l2 * knob("l2", 0.25)))
+    volume /= cell_bytes
+    if not is_across and (plane := prod(p.cells[Z:X]) * round_up(p.cells[X], p.lanes)) < volume:
+        groups = even_step(p.groups, caches.l1 * knob("l1", 0.5) / cell_bytes / plane)
+        volume /= groups  # the planes of one image adjoin
+
+    products = p.groups * p.inputs * p.outputs * prod(p.cells) * prod(a.taps for a in p.axes)
+    tasks = min(_MOST_TASKS, 1 + products / p.lanes / costs.LEAST_TASK / 4)
+    volume = min(volume, prod(p.cells) * ceil_div(p.groups, groups) / tasks)
+    while prod(map(min, least, p.cells)) > volume and max(least[Z], least[Y] // height) > 1:
+        least = (1, ceil_div(least[Z], 2), round_up(ceil_div(least[Y], 2), height), width)
+    n, z, y, x = cut(p.cells, volume, width, least).steps
+    return Grid(p.cells, (n, z, min(round_up(y, height), p.cells[Y]), x)), Grid(
+        (p.groups,), (groups,)
+    )
