@@ -8,6 +8,7 @@ import tilewright as tw
 from tests.support.kernels import run_kernel
 from tests.support.processes import run_python, run_script
 from tests.support.workload import work, work_until_shared
+from tilewright.cpu.pool import OpenMP, pool
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
@@ -32,6 +33,14 @@ def test_workers_help_until_they_are_turned_off():
     assert work_until_shared()
     tw.set_threads(1)
     assert {work() for _ in range(20)} == {1}
+
+
+def test_a_guest_keeps_to_its_team_and_no_other_caller_does():
+    tw.set_threads(3)
+    with pool.as_guest(OpenMP(), team=1), ThreadPoolExecutor(1) as other:
+        assert {work() for _ in range(20)} == {1}
+        assert other.submit(work_until_shared).result()
+    assert work_until_shared()
 
 
 def test_callers_share_the_pool_while_its_size_changes():

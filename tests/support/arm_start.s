@@ -44,7 +44,7 @@ PyObject_GetBuffer:
         ret
 
 // With one thread and bare integers, the rest only have to return their argument.
-        .irp name, PyBuffer_Release, PyEval_SaveThread, PyEval_RestoreThread, PyLong_AsVoidPtr, PyBool_FromLong, PyThread_acquire_lock, PyThread_acquire_lock_timed, PyThread_release_lock
+        .irp name, PyBuffer_Release, PyEval_SaveThread, PyEval_RestoreThread, PyLong_AsVoidPtr, PyBool_FromLong, PyThread_acquire_lock, PyThread_acquire_lock_timed, PyThread_release_lock, PyThread_tss_get
         .globl \name
 \name:  ret
         .endr

@@ -8,9 +8,10 @@ from __future__ import annotations
 import ctypes
 import os
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ctypes import CFUNCTYPE, PYFUNCTYPE, c_char_p, c_int, c_int64, c_size_t, c_ulong, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.cpu import scheduler
 from tilewright.cpu.cores import MOST_THREADS, allowed_cores, default_threads
@@ -24,12 +25,28 @@ _SPIN_SECONDS = 100e-6
 _METH_FASTCALL = 0x80
 
 
+class OpenMP(NamedTuple):
+    """The addresses of two functions of a runtime that another library has loaded."""
+
+    parallel: int = 0
+    thread_number: int = 0
+
+    @classmethod
+    def of(cls, library: ctypes.CDLL) -> OpenMP:
+        """Raises AttributeError if neither the library nor one that it needs has them."""
+        return cls(_address(library.GOMP_parallel), _address(library.omp_get_thread_num))
+
+
 class _MethodDefinition(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("function", c_void_p), ("flags", c_int), ("doc", c_char_p))
 
 
 def _python(name: str, result: Any, *parameters: Any) -> Any:
     return PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, c_void_p).value or 0
 
 
 def _allocate_forever(size: int) -> int:
@@ -43,12 +60,16 @@ def _held_lock() -> int:
     return int(lock)
 
 
+def _thread_local_key() -> int:
+    key = _python("PyThread_tss_alloc", c_void_p)()
+    if not key or _python("PyThread_tss_create", c_int, c_void_p)(key):
+        raise OSError("the process has no thread-local storage left")
+    return int(key)
+
+
 class _Workers:
     def __init__(self) -> None:
-        imports = {
-            name: ctypes.cast(ctypes.pythonapi[name], c_void_p).value or 0
-            for name in scheduler.IMPORTS
-        }
+        imports = {name: _address(ctypes.pythonapi[name]) for name in scheduler.IMPORTS}
         self._code = compiler.load(
             scheduler.__name__, None, host_targets()[0], scheduler.trace, scheduler.EXPORTS, imports
         )
@@ -56,6 +77,8 @@ class _Workers:
         self._address = _allocate_forever(MOST_THREADS * RECORD_BYTES)
         self._words = (c_int64 * (MOST_THREADS * RECORD_WORDS)).from_address(self._address)
         self._words[Pool.NAP_LOCK] = _held_lock()
+        self._words[Pool.TEAM_KEY], self._words[Pool.JOIN] = _thread_local_key(), self._code["join"]
+        self._set_thread_local = _python("PyThread_tss_set", c_int, c_void_p, c_void_p)
         self._started = 1
         self._spins = self._spins_in(_SPIN_SECONDS)
 
@@ -75,6 +98,13 @@ class _Workers:
         self._words[Pool.SPINS] = self._spins if threads <= allowed_cores() else 0
         self._words[Pool.THREADS], self._words[Pool.FLUSH_DENORMALS] = threads, flush_denormals
 
+    def use_openmp(self, openmp: OpenMP) -> None:
+        self._words[Pool.OPENMP_THREAD] = openmp.thread_number  # before a launcher can need it
+        self._words[Pool.OPENMP_PARALLEL] = openmp.parallel
+
+    def set_team(self, size: int) -> None:
+        self._set_thread_local(self._words[Pool.TEAM_KEY], size)
+
     def _spins_in(self, seconds: float) -> int:
         idle, trial = CFUNCTYPE(c_int64, c_int64)(self._code["idle"]), 500
         return int(trial * seconds / max(1e-7, min(timeit.repeat(lambda: idle(trial), number=1))))
@@ -89,6 +119,7 @@ class ThreadPool:
     def __init__(self) -> None:
         self._threads = 0
         self.flush_denormals = False
+        self._process = os.getpid()
         self._forget_workers()
 
     @property
@@ -110,6 +141,22 @@ class ThreadPool:
                 threads, workers = self.threads, _Workers()
                 workers.configure(threads, self.flush_denormals)
                 self._workers, self.launch = workers, workers.launch
+
+    @contextmanager
+    def as_guest(self, openmp: OpenMP, team: int) -> Iterator[None]:
+        """Meanwhile, this thread's calls use at most `team` threads, and those of `openmp`.
+
+        A forked child uses the workers, since GNU OpenMP would wait for its parent's threads.
+        """
+        if self._workers is None:
+            self.start()
+        assert self._workers is not None
+        self._workers.use_openmp(openmp if os.getpid() == self._process else OpenMP())
+        self._workers.set_team(team)
+        try:
+            yield
+        finally:
+            self._workers.set_team(0)
 
     def _start_and_launch(self, *buffers: object) -> bool:
         self.start()

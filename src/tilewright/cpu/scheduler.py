@@ -5,6 +5,9 @@ It needs only CPython's own buffer and lock functions. All records are arrays of
 A caller offers its job to each idle worker, through that worker's seat, and starts on the job at
 once. It withdraws the offers that nobody took, so a busy, sleeping or missing worker costs only
 speed, and any number of callers may share the pool.
+
+A caller may instead be the guest of an OpenMP runtime. Its steps then run on that runtime's
+threads, which would otherwise spin on the very cores that the workers need.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ from tilewright.language.values import Int, Value, minimum, select
 RECORD_WORDS = 16  # two cache lines, since processors fetch them in pairs
 RECORD_BYTES = 8 * RECORD_WORDS
 MOST_ARRAYS = 32
-EXPORTS = ("launch", "serve", "idle")
+EXPORTS = ("launch", "serve", "idle", "join")
 IMPORTS = (
     "PyObject_GetBuffer",
     "PyBuffer_Release",
@@ -32,6 +35,7 @@ IMPORTS = (
     "PyThread_acquire_lock",
     "PyThread_acquire_lock_timed",
     "PyThread_release_lock",
+    "PyThread_tss_get",
 )
 
 
@@ -48,6 +52,10 @@ class Pool(Record):
     SPINS = auto()
     FLUSH_DENORMALS = auto()
     NAP_LOCK = auto()  # always held, so that waiting for it with a time limit is a short sleep
+    TEAM_KEY = auto()  # of a thread-local number: 0, or the size of a guest's team
+    OPENMP_PARALLEL = auto()  # the address of GOMP_parallel, or 0 to lend a guest the workers
+    OPENMP_THREAD = auto()  # that of omp_get_thread_num
+    JOIN = auto()  # that of the function for the team to run
 
 
 class Seat(Record):
@@ -82,6 +90,7 @@ class Job(Record):
     LOCAL_BYTES = auto()
     THREADS = auto()
     FLUSH_DENORMALS = auto()
+    OPENMP_THREAD = auto()
 
 
 _NEXT_TASK, _STOP_TASK = 0, 1
@@ -97,6 +106,8 @@ def trace(k: Kernel) -> None:
         _drain(k, Pointer.at(job, I64), thread)
     with k.function("serve", 1) as (seat,):
         _serve(k, Pointer.at(seat, I64))
+    with k.function("join", 1) as (job,):
+        _join(k, Pointer.at(job, I64))
     with k.function("idle", 1) as (spins,), k.loop(spins):
         _pause(k)
     with k.function("launch", 3) as (owner, objects, count):
@@ -123,8 +134,10 @@ def _launch(k: Kernel, pool: Pointer, objects: Pointer, count: Value) -> None:
 
     program, job = Pointer.at(slots[0], I64), Pointer.at(slots[1], I64)
     shared, local = program[Header.SHARED_BYTES], program[Header.LOCAL_BYTES]
+    team = k.call("PyThread_tss_get", pool[Pool.TEAM_KEY])
     threads = minimum(
-        pool[Pool.THREADS], (buffers[_BUFFER_WORDS + _BUFFER_LENGTH] - shared) // local
+        minimum(pool[Pool.THREADS], select(team > 0, team, pool[Pool.THREADS])),
+        (buffers[_BUFFER_WORDS + _BUFFER_LENGTH] - shared) // local,
     )
     job[Job.ALARM], job[Job.SLOTS] = 0, slots.address
     job[Job.LOCALS], job[Job.LOCAL_BYTES] = job.address + shared, local
@@ -135,18 +148,39 @@ def _launch(k: Kernel, pool: Pointer, objects: Pointer, count: Value) -> None:
         step = program + len(Header) + i * len(Step)
         job[Job.FUNCTION] = step[Step.FUNCTION]
         job[Job.ARGUMENTS] = (program + step[Step.ARGUMENTS]).address
-        _share(k, pool, job, step[Step.TASKS], minimum(threads, step[Step.TASKS]))
+        sharers = minimum(threads, step[Step.TASKS])
+        _deal(k, job, step[Step.TASKS], sharers)
+        for is_guest in k.cases((team > 0) & (sharers > 1) & pool[Pool.OPENMP_PARALLEL].differs(0)):
+            if is_guest:
+                _run_on_team(k, pool, job, team)
+            else:
+                _run_on_workers(k, pool, job, sharers)
     k.call("PyEval_RestoreThread", python)
     release(count)
     k.leave(k.call("PyBool_FromLong", job[Job.ALARM]))
 
 
-def _share(k: Kernel, pool: Pointer, job: Pointer, tasks: Value, threads: Value) -> None:
-    """Run one step. Each thread starts on a run of its own, so that neighbours share a cache."""
+def _deal(k: Kernel, job: Pointer, tasks: Value, threads: Value) -> None:
+    """Each thread starts on a run of its own, so that neighbours share a cache."""
     job[Job.THREADS] = threads
     with k.loop(threads) as t:
         counter = _local(job, t)
         counter[_NEXT_TASK], counter[_STOP_TASK] = tasks * t // threads, tasks * (t + 1) // threads
+
+
+def _run_on_team(k: Kernel, pool: Pointer, job: Pointer, team: Value) -> None:
+    """The whole team is called, since GNU OpenMP ends the threads that a region leaves out."""
+    job[Job.OPENMP_THREAD] = pool[Pool.OPENMP_THREAD]
+    k.call(pool[Pool.OPENMP_PARALLEL], pool[Pool.JOIN], job.address, team, 0)
+
+
+def _join(k: Kernel, job: Pointer) -> None:
+    thread = k.call(job[Job.OPENMP_THREAD], result=I32).cast(I64)
+    with k.when(thread < job[Job.THREADS]):
+        k.call("drain", job.address, thread)
+
+
+def _run_on_workers(k: Kernel, pool: Pointer, job: Pointer, threads: Value) -> None:
     with k.loop(1, threads) as t:
         seat = pool + t * RECORD_WORDS
         with k.when((seat + Seat.JOB).compare_and_swap(0, job.address)):
