@@ -22,7 +22,7 @@ class Pad(Operation):
         self, x: Any, widths: Widths, *, mode: str = "zeros", value: float = 0, out: Any = None
     ) -> None:
         x, self.compute_type = first_input(f"{self.name}: x", x)
-        self.widths = _resolve_widths(self.name, widths, x.shape)
+        self.widths = resolve_widths(self.name, widths, x.shape)
         self.mode = choice(f"{self.name}: mode", mode, PADDING_MODES)
         self.value = real(f"{self.name}: value", value)
         if self.value and self.mode != "zeros":
@@ -44,7 +44,7 @@ class PadBackward(Operation):
 
     def __init__(self, dy: Any, widths: Widths, *, mode: str = "zeros", out: Any = None) -> None:
         dy, self.compute_type = first_input(f"{self.name}: dy", dy)
-        self.widths = _resolve_widths(self.name, widths, dy.shape)
+        self.widths = resolve_widths(self.name, widths, dy.shape)
         self.mode = choice(f"{self.name}: mode", mode, PADDING_MODES)
         shape = tuple(size - sum(pair) for size, pair in zip(dy.shape, self.widths, strict=True))
         _check_sizes(self.name, shape, dy.shape, self.widths, self.mode)
@@ -53,7 +53,7 @@ class PadBackward(Operation):
         self._define({"dx": dx}, dy=dy, widths=self.widths, mode=self.mode)
 
 
-def _resolve_widths(name: str, widths: Any, shape: Shape) -> Pads:
+def resolve_widths(name: str, widths: Any, shape: Shape) -> Pads:
     entries = widths if is_sequence(widths) else [widths] * len(shape)
     if len(entries) != len(shape):
         raise ArgumentError(

@@ -1,0 +1,1 @@
+"""The `training` suite's network, and the ways to run it in PyTorch."""

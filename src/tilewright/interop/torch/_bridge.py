@@ -1,0 +1,158 @@
+"""What the operators share: their definition, their results' memory, and the way to the kernels.
+
+An operator allocates its results, then has `fill` write them. While PyTorch traces, the results
+have no memory and `fill` does nothing. So one function says what an operator returns, and what
+the compiler is told cannot differ from what happens.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from functools import cache
+from itertools import compress
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from tilewright.cpu.pool import OpenMP, pool
+from tilewright.engines.lookup import CPU
+from tilewright.errors import DTypeError, UnsupportedError
+from tilewright.operations.intake import as_array
+
+# How to compute the gradient of each argument. Only those that autograd wants are called.
+Gradients: TypeAlias = Mapping[str, Callable[[], Tensor | None]]
+Out = TypeVar("Out")
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_LEAST_HUGE_BYTES = 4 << 20  # as in NumPy
+
+
+def operator(function: Callable[..., Any]) -> Any:
+    """Define `torch.ops.tilewright.name` by a function `_name`."""
+    name = f"tilewright::{function.__name__.lstrip('_')}"
+    defined = torch.library.custom_op(name, function, mutates_args=(), device_types="cpu")
+    defined.register_fake(function)
+    return defined
+
+
+def differentiate(
+    defined: Any, *saved: str, linear_kinds: Sequence[str] = (), constants: int | None = None
+) -> Callable[[Callable[..., Gradients]], None]:
+    """Decorates an operator's backward formula, which takes a `Call` and the results' gradients.
+
+    Only the tensors named in `saved` are kept for it, and none where the argument `kind` is one of
+    `linear_kinds`. The results from position `constants` on have no gradient, and are kept too.
+    """
+    schema = defined._opoverload._schema
+    names = [argument.name for argument in schema.arguments]
+
+    def keep(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        given = dict(zip(names, inputs, strict=True))
+        results = () if constants is None else output[constants:]
+        ctx.mark_non_differentiable(*results)
+        ctx.saved = () if given.get("kind") in linear_kinds else saved
+        ctx.save_for_backward(*(given[name] for name in ctx.saved), *results)
+        ctx.given = {name: Form.of(v) if isinstance(v, Tensor) else v for name, v in given.items()}
+
+    def register(formula: Callable[..., Gradients]) -> None:
+        def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+            tensors = ctx.saved_tensors
+            given = ctx.given | dict(zip(ctx.saved, tensors, strict=False))
+            ways = formula(Call([*given.values()], tensors[len(ctx.saved) :]), *gradients)
+            needed = list(compress(names, ctx.needs_input_grad))
+            if lacking := [name for name in needed if name not in ways]:
+                raise UnsupportedError(f"{schema.name} has no gradient for {lacking[0]}; detach it")
+            return tuple(ways[name]() if name in needed else None for name in names)
+
+        defined.register_autograd(backward, setup_context=keep)
+
+    return register
+
+
+class Call(NamedTuple):
+    """What is kept of a forward call. Each tensor that was not saved is replaced by its `Form`."""
+
+    arguments: list[Any]
+    constants: Sequence[Tensor]
+
+
+class Form(NamedTuple):
+    """What a gradient needs of a tensor whose values it can do without."""
+
+    shape: Sequence[int]
+    channels_last: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor | Form) -> Form:
+        return cls(tensor.shape, is_channels_last(tensor)) if isinstance(tensor, Tensor) else tensor
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """As in PyTorch, only images and volumes can be, and what is ambiguous is not."""
+    if tensor.ndim not in (4, 5):
+        return False
+    strides = [tensor.stride(axis) for axis in (0, *range(2, tensor.ndim), 1)]
+    is_ordered = all(strides[i] >= strides[i + 1] for i in range(tensor.ndim - 1))
+    return bool(is_ordered and 0 < tensor.stride(1) < tensor.stride(2))
+
+
+def empty(like: Tensor, shape: Sequence[int], channels_last: bool, dtype: Any = None) -> Tensor:
+    """A result. A negative size is cut to 0, and left for the operation to explain."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
+    return torch.empty(
+        [torch.sym_max(size, 0) for size in shape],
+        dtype=dtype or like.dtype,
+        device=like.device,
+        memory_format=formats.get(len(shape), torch.contiguous_format),
+    )
+
+
+def empty_like(x: Tensor) -> Tensor:
+    return empty(x, x.shape, is_channels_last(x))
+
+
+def fill(out: Out, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Out:
+    """Call one of the NumPy functions on the tensors' own memory, and return `out`."""
+    name = function.__name__
+    results: tuple[Tensor, ...] = out if isinstance(out, tuple) else (out,)
+    if arguments[0].dtype not in _FLOATS:
+        raise DTypeError(f"{name} needs a floating-point tensor, got {arguments[0].dtype}")
+    if results[0].untyped_storage().device.type == "meta":
+        return out
+
+    def shared(value: Any) -> Any:
+        return as_array(name, value.detach()) if isinstance(value, Tensor) else value
+
+    for result in results:
+        _ask_for_huge_pages(result)
+    arrays = {key: shared(value) for key, value in keywords.items()}
+    with pool.as_guest(_openmp(), torch.get_num_threads()) if CPU.target else nullcontext():
+        function(*map(shared, arguments), **arrays, out=tuple(map(shared, results)))
+    return out
+
+
+def _ask_for_huge_pages(tensor: Tensor) -> None:
+    """As NumPy does. To fault a new result in page by page can take longer than to compute it."""
+    if tensor.nbytes >= _LEAST_HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise()(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
+
+
+@cache
+def _madvise() -> Callable[[int, int, int], int]:
+    kind = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return kind(("madvise", ctypes.CDLL(None)))
+
+
+@cache
+def _openmp() -> OpenMP:
+    """The runtime that PyTorch's calls reach. One that is preloaded comes before its own."""
+    if torch.backends.openmp.is_available():
+        for path in (None, torch._C.__file__):
+            with suppress(AttributeError, OSError, TypeError):  # Windows has neither
+                return OpenMP.of(ctypes.CDLL(path))
+    return OpenMP()
