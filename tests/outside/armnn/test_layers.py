@@ -17,12 +17,16 @@ from tests.support.armnn_networks import (
     build,
     convert_number,
     draw_network,
+    execute,
+    optimize,
     run_network,
 )
 from tests.support.pooling import pick
+from tests.support.tosa import run_tosa
 
-TYPES = ["Float32", "Float16"]
+TYPES = ["Float32", "Float16", "QAsymmU8", "QAsymmS8", "QSymmS16"]
 each_type = pytest.mark.parametrize("name", TYPES)
+each_family = pytest.mark.parametrize("name", TYPES[:3])  # for layers that treat all integers alike
 
 
 def with_shapes(x, layers, typed=None, *options):
@@ -71,7 +75,7 @@ def test_pooling(rng, name):
     assert_agree(cases, steps=0)
 
 
-@each_type
+@each_family
 def test_global_pooling(rng, name):
     cases = []
     for algorithm, layout in zip(problems.ALGORITHMS, ("NCHW", "NHWC", "NHWC"), strict=True):
@@ -92,7 +96,7 @@ def test_pooling_of_nan_and_infinities(rng, name):
     assert_agree(cases)
 
 
-@each_type
+@each_family
 def test_folding_a_pad_keeps_what_arm_nn_computes_without_folding(rng, name):
     def layers(layout, typed):
         algorithm = pick(rng, *problems.ALGORITHMS)
@@ -129,18 +133,18 @@ def test_convolution(rng, name, depthwise):
     assert_agree(image_cases(rng, name, 6 if name == "Float32" else 3, layers))
 
 
-@each_type
+@each_family
 def test_batch_normalization(rng, name):
     cases = image_cases(rng, name, 4, lambda *image: [problems.random_batch_norm(rng, *image)])
     assert_agree(cases)
 
 
-@each_type
+@each_family
 def test_mean(rng, name):
     assert_agree(image_cases(rng, name, 8, lambda *_: [problems.random_mean(rng, 4)]))
 
 
-@each_type
+@each_family
 def test_activations(rng, name):
     cases = []
     for function in (*problems.FUNCTIONS, problems.ELU, problems.HARD_SWISH):
@@ -174,6 +178,36 @@ WIDE_PADS = {"PoolWidth": 3, "PoolHeight": 3, **dict.fromkeys(["PadTop", "PadLef
 
 def test_whole_networks(rng):
     assert_agree(image_cases(rng, "Float32", 4, lambda layout, _: residual_block(rng, layout)))
+
+
+def test_a_quantized_network_between_floats(rng):
+    def layers(layout, _):
+        first, second = (problems.random_type(rng, name) for name in ("QAsymmU8", "QAsymmS8"))
+        return [
+            Layer("Quantize", typed=first),
+            Layer("Addition", sources=(-1, -1), typed=first._replace(scale=first.scale * 3)),
+            Layer("Quantize", typed=second),
+            problems.random_pooling(rng, layout),
+            Layer("Dequantize"),
+        ]
+
+    assert_agree(image_cases(rng, "Float32", 3, layers))
+
+
+@pytest.mark.parametrize("name", ["Float32", "QAsymmS8"])
+def test_pooling_in_tosas_reference_model(rng, name):
+    for algorithm in problems.ALGORITHMS:
+        typed, layout = problems.random_type(rng, name), pick(rng, *problems.LAYOUTS)
+        x = problems.random_data(rng, problems.random_image_shape(rng, layout), typed)
+        layer = problems.random_pooling(rng, layout, algorithm)
+        layer.members["OutputShapeRounding"] = "OutputShapeRounding_Floor"
+        optimized, _ = optimize(ann, build(ann, x.shape, [layer], typed)[0])
+
+        (exported,) = run_tosa(optimized.to_tosa(), [x])
+
+        tolerance = 1 if typed.scale else 1e-5  # TOSA rounds halves to even
+        wanted = execute(ann, optimized, x)[0].astype(float)
+        np.testing.assert_allclose(exported, wanted, 0, tolerance, err_msg=str(layer))
 
 
 def test_reducing_float32_to_float16(rng):

@@ -2,31 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.compat.armnn.descriptors import PadDescriptor
 from tilewright.compat.armnn.errors import as_armnn_errors
 from tilewright.compat.armnn.expansions import EXPANSIONS
 from tilewright.compat.armnn.infos import TensorInfo
+from tilewright.compat.armnn.quantization import quantize
 from tilewright.compat.armnn.steps import LayerType, Step
-from tilewright.errors import UnsupportedError
 from tilewright.graph import Graph, layers
-from tilewright.graph.layers.base import Apply
+from tilewright.graph.layers.arithmetic import Elementwise
+from tilewright.graph.layers.base import Bound, Kernel, Specs, View
+from tilewright.graph.layers.quantization import Coded
+from tilewright.operations.elements import DType
+from tilewright.operations.operation import Operation
+from tilewright.operations.promotion import Element
+from tilewright.operations.quantization import Quantization
 from tilewright.operations.specs import Shape
+from tilewright.runtime.engine import Engine
 
 
 class _Value(NamedTuple):
     tensor: str
     shape: Shape
-    dtype: np.dtype[Any]
+    dtype: DType
+    quantization: Quantization | None = None
 
 
-def translate(steps: Sequence[Step], kept: Sequence[str] = ()) -> Graph:
+@dataclass(frozen=True)
+class _RoundedAway(Coded, is_saved=False):
+    """A kernel on quantised tensors that rounds, and pools, as Arm NN does."""
+
+    def operation(self, *inputs: Any, out: Any = None) -> Operation:
+        operation = super().operation(*inputs, out=out)
+        return operation._replace(rounding="armnn") if self.writes else operation
+
+    def bind(
+        self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
+    ) -> Bound:
+        return Kernel.bind(self, engine, self._inputs(inputs), outputs, constant)
+
+
+def translate(steps: Sequence[Step], kept: Sequence[str] = (), portable: bool = False) -> Graph:
     """A graph of valid steps, each after those that it reads.
 
     It takes whatever they read from elsewhere, and gives their outputs and the results in `kept`.
+    A `portable` graph can be saved and exported, but rounds quantised halves to even.
     """
     graph = Graph()
     graph.reserve(key for step in steps for key in (step.key, *step.sources))
@@ -42,34 +67,73 @@ def translate(steps: Sequence[Step], kept: Sequence[str] = ()) -> Graph:
                 graph.output(inputs[0], step.key)
             elif step.computes:
                 inputs += [graph.adopt(graph.fresh("constant"), array) for array in step.constants]
-                tensors[step.key] = _add(graph, step, inputs)
+                tensors[step.key] = _Builder(graph, step, portable).result(inputs)
     for key in kept:
         graph.output(tensors[key], key)
     return graph
 
 
-def _add(graph: Graph, step: Step, inputs: Sequence[str]) -> str:
-    def value_of(tensor: str) -> _Value:
-        return _Value(tensor, graph.specs[tensor].shape, graph.specs[tensor].dtype)
+class _Builder:
+    """Adds one step. Its expansion has at most one layer that computes, and views around that."""
 
-    def apply(layer: layers.Layer, *values: _Value) -> _Value:
-        name = step.name or step.type.name
-        tensor = graph.add(layer, *(value.tensor for value in values), name=name)
-        return value_of(tensor)
+    def __init__(self, graph: Graph, step: Step, portable: bool) -> None:
+        self._graph, self._step, self._is_portable = graph, step, portable
+        self._element = Element(step.output._dtype, _quantization_of(step.output))
 
-    pairs = zip(inputs, step.inputs, strict=True)
-    reals = [_decoded(apply, value_of(tensor), info) for tensor, info in pairs]
-    y: _Value = _encoded(apply, EXPANSIONS[step.type](apply, step.descriptor, *reals), step.output)
-    return y.tensor
+    def result(self, inputs: Sequence[str]) -> str:
+        step = self._step
+        values = list(map(self._value, inputs, map(_quantization_of, step.inputs)))
+        if isinstance(step.descriptor, PadDescriptor) and self._element.quantization:
+            # Its value is a stored integer, so it pads the result's own.
+            stored = quantize(step.descriptor.m_PadValue, 1, 0, self._element.dtype.name)
+            descriptor = replace(step.descriptor, m_PadValue=stored)
+            padded: _Value = EXPANSIONS[step.type](self._add, descriptor, self._stored(values[0]))
+            return padded.tensor
+        return self._stored(EXPANSIONS[step.type](self._apply, step.descriptor, *values)).tensor
+
+    def _apply(self, layer: layers.Layer, *values: _Value) -> _Value:
+        if isinstance(layer, View):
+            return self._add(layer, *values)._replace(quantization=values[0].quantization)
+        if isinstance(layer, Kernel) and self._element.quantization and not self._is_portable:
+            reads = tuple(value.quantization for value in values)
+            y = self._add(_RoundedAway(layer, reads, self._element), *values)
+            return y._replace(quantization=self._element.quantization)
+        return self._add(layer, *map(self._real, values))
+
+    def _real(self, x: _Value) -> _Value:
+        if x.quantization is None:
+            return x
+        return self._add(layers.Dequantize(), x, *self._parameters(x.dtype, x.quantization))
+
+    def _stored(self, y: _Value) -> _Value:
+        """In the type of the step's output."""
+        dtype, quantization = self._element
+        if (y.dtype, y.quantization) == self._element:
+            return y
+        if quantization is None:
+            y = self._real(y)
+            return y if y.dtype == dtype else self._add(layers.Cast(dtype.name), y)
+        if not self._is_portable:
+            return self._apply(Elementwise(), y)
+        return self._add(layers.Quantize(), self._real(y), *self._parameters(dtype, quantization))
+
+    def _parameters(self, dtype: DType, quantization: Quantization) -> list[_Value]:
+        (scale,), (offset,) = quantization.scales, quantization.zero_points
+        arrays = np.array(scale, np.float32), np.array(offset, dtype)
+        return [self._value(self._graph.adopt(self._graph.fresh("constant"), a)) for a in arrays]
+
+    def _add(self, layer: layers.Layer, *values: _Value) -> _Value:
+        name = self._step.name or self._step.type.name
+        return self._value(self._graph.add(layer, *(value.tensor for value in values), name=name))
+
+    def _value(self, tensor: str, quantization: Quantization | None = None) -> _Value:
+        spec = self._graph.specs[tensor]
+        return _Value(tensor, spec.shape, spec.dtype, quantization)
 
 
-def _decoded(apply: Apply, x: _Value, info: TensorInfo) -> Any:
-    if info._dtype.kind != "f":
-        raise UnsupportedError(f"tensors of type {info.GetDataType().name} cannot be computed on")
-    return x
-
-
-def _encoded(apply: Apply, y: _Value, info: TensorInfo) -> Any:
-    if info._dtype.kind != "f":
-        raise UnsupportedError(f"tensors of type {info.GetDataType().name} cannot be computed on")
-    return y if y.dtype == info._dtype else apply(layers.Cast(info._dtype.name), y)
+def _quantization_of(info: TensorInfo) -> Quantization | None:
+    """The only plain integers that a valid step has are a bias, which has a scale too."""
+    if info._dtype.kind == "f":
+        return None
+    scale, offset = info.GetQuantizationScale(), info.GetQuantizationOffset()
+    return Quantization.of("a tensor", scale, offset).fitted("a tensor", (), info._dtype)
