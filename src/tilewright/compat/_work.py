@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from tilewright.engines.lookup import EngineLike, find_engine
 from tilewright.engines.planning import plans, primitive_for
 from tilewright.errors import Error
+from tilewright.operations.elements import DType
 from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.post_ops import PostOp, operands
+from tilewright.operations.quantization import Quantized
 from tilewright.operations.specs import TensorSpec, dense, describe
 from tilewright.runtime.arrays import allocator
 from tilewright.runtime.engine import Engine
-from tilewright.runtime.primitive import Primitive
+
+Data: TypeAlias = Array | Quantized
 
 
 class Work:
@@ -36,48 +39,38 @@ class Work:
         self._steps.append(step)
 
     def add(
-        self, what: Operation | Primitive, *inputs: Any, into: Sequence[Array | None] = ()
-    ) -> list[Array]:
+        self, operation: Operation, *inputs: Data | None, into: Sequence[Data | None] = ()
+    ) -> list[Data]:
         """Add an operation on the inputs that are not None, and return its results' arrays.
 
-        A result that has no array in `into` gets a new one. One of another type is converted.
+        A result goes straight to its array in `into`, or by way of a new one if the types differ.
         """
-        primitive = what if isinstance(what, Primitive) else primitive_for(what, self._engine)
-        specs = list(primitive.operation.outputs.values())
-        targets = [*into, *[None] * (len(specs) - len(into))]
-        results = [
-            target if target is not None and target.dtype == spec.dtype else allocator(spec)()
-            for target, spec in zip(targets, specs, strict=True)
-        ]
+        targets = dict(zip(operation.outputs, into, strict=False))
+        specs = {name: describe(name, to) for name, to in targets.items() if to is not None}
+        direct = {n: spec for n, spec in specs.items() if _is_alike(spec, operation.outputs[n])}
+        operation = operation._with_specs(direct)
+        results = {
+            name: target if name in direct and (target := targets[name]) is not None else _new(spec)
+            for name, spec in operation.outputs.items()
+        }
         given = [array for array in inputs if array is not None]
-        self.then(partial(primitive, *given, out=tuple(results)))
-        for result, target in zip(results, targets, strict=True):
-            if target is not None and target is not result:
-                self.copy(result, target)
-        return results
+        primitive = primitive_for(operation, self._engine)
+        self.then(partial(primitive, *given, out=tuple(results.values())))
+        for name in specs:
+            if name not in direct:
+                self.map(results[name], into=targets[name])
+        return list(results.values())
 
-    def map(self, x: Array, *post_ops: PostOp, into: Array | None = None) -> Array:
-        operation = Elementwise(x, post_ops, out=fitting(into, x.dtype))
+    def map(self, x: Data, *post_ops: PostOp, into: Data | None = None) -> Data:
+        """With no post-ops, this changes the memory order or the type."""
+        dtype = into.dtype if isinstance(into, np.ndarray) else None
+        operation = Elementwise(x, post_ops, dtype=dtype, out=into)
         return self.add(operation, x, *operands(post_ops).values(), into=[into])[0]
 
-    def copy(self, source: Array, target: Array) -> None:
-        """Change the memory order or the type. A target of integers must hold every value."""
-        if source.dtype == target.dtype and source.dtype in (np.float32, np.float64):
-            self.map(source, into=target)
-        else:
-            self.then(partial(_convert, source, target))
-
-    def as_type(self, array: Array, dtype: np.dtype[Any]) -> Array:
-        if array.dtype == dtype:
-            return array
-        converted = allocator(dense(describe("an array", array), dtype))()
-        self.copy(array, converted)
-        return converted
-
-
-def fitting(target: Array | None, dtype: np.dtype[Any]) -> Array | None:
-    """An operation's `out`: the target, unless the result will have to be converted."""
-    return target if target is not None and target.dtype == dtype else None
+    def as_type(self, x: Data, dtype: DType) -> Data:
+        if x.dtype == dtype:
+            return x
+        return self.map(x, into=_new(dense(describe("an array", x), dtype)))
 
 
 def working_engine(engine: EngineLike) -> Engine:
@@ -94,6 +87,10 @@ def is_present(engine: str) -> bool:
     return True
 
 
-def _convert(source: Array, target: Array) -> None:
-    with np.errstate(over="ignore", invalid="ignore"):
-        np.copyto(target, source, casting="unsafe")
+def _is_alike(a: TensorSpec, b: TensorSpec) -> bool:
+    return (a.dtype, a.quantization) == (b.dtype, b.quantization)
+
+
+def _new(spec: TensorSpec) -> Data:
+    array = allocator(spec)()
+    return Quantized._of(array, spec.quantization) if spec.quantization else array

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tilewright import post
 from tilewright.compat._members import member
-from tilewright.compat._work import Work
+from tilewright.compat._work import Data, Work
 from tilewright.compat.mps.devices import MTLDevice, instance
 from tilewright.compat.mps.enums import MPSImageFeatureChannelFormat
 from tilewright.compat.mps.regions import positive
 from tilewright.errors import DTypeError, ShapeError
+from tilewright.operations.elements import FLOAT32, FLOAT64, DType, as_dtype, is_float
 from tilewright.operations.intake import Array, as_array
+from tilewright.operations.quantization import Quantized
 from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.primitive import writable
 
@@ -52,7 +53,7 @@ class MPSImage:
             instance(MTLDevice, "MPSImage: what precedes a descriptor", source)
         self._array = array = as_array("MPSImage: the array", source)
         self.label: str | None = None
-        if array.dtype.name not in (*_FORMATS, "float64"):
+        if array.dtype.name not in (*_FORMATS, "bfloat16", "float64"):
             raise DTypeError(
                 f"MPSImage: the array has type {array.dtype}, but must have a float type, "
                 "or uint8 or uint16 for numbers from 0 to 1"
@@ -86,7 +87,7 @@ class MPSImage:
 
     @property
     def feature_channel_format(self) -> MPSImageFeatureChannelFormat | None:
-        """None for float64, which Metal lacks."""
+        """None for bfloat16 and float64, which Metal's images lack."""
         name = _FORMATS.get(self._array.dtype.name)
         return None if name is None else MPSImageFeatureChannelFormat[name]
 
@@ -114,7 +115,7 @@ def numbers(name: str, value: Any) -> Array:
     return array.astype(np.float64) if is_listed else array
 
 
-def new_image(shape: tuple[int, ...], dtype: np.dtype[Any], like: MPSImage) -> MPSImage:
+def new_image(shape: tuple[int, ...], dtype: DType, like: MPSImage) -> MPSImage:
     """Zeros of an (N, H, W, C) shape, without the axes of one element that `like` lacks too."""
     pixels = np.zeros(TensorSpec(shape, dtype).shape, dtype)
     if like.array.ndim == 4 or shape[0] != 1:
@@ -122,23 +123,18 @@ def new_image(shape: tuple[int, ...], dtype: np.dtype[Any], like: MPSImage) -> M
     return MPSImage(pixels[0, ..., 0] if (like.array.ndim, shape[3]) == (2, 1) else pixels[0])
 
 
-def precision(*arrays: Array) -> np.dtype[Any]:
+def precision(*arrays: Data) -> DType:
     """The type to compute in, so that no array loses anything."""
-    return np.result_type(*(a.dtype.name if a.dtype.kind == "f" else np.float32 for a in arrays))
+    types = {as_dtype("an image", a.dtype) if is_float(a.dtype) else FLOAT32 for a in arrays}
+    return types.pop() if len(types) == 1 else FLOAT64 if FLOAT64 in types else FLOAT32
 
 
-def read(work: Work, pixels: Array, dtype: np.dtype[Any]) -> Array:
-    """The numbers that the pixels stand for."""
-    values = work.as_type(pixels, dtype)
-    if pixels.dtype.kind == "u":
-        work.map(values, post.divide(np.array(np.iinfo(pixels.dtype).max, dtype)), into=values)
-    return values
+def values_in(pixels: Array) -> Data:
+    """The same memory, as the numbers that the pixels stand for."""
+    return Quantized(pixels, 1 / np.iinfo(pixels.dtype).max) if pixels.dtype.kind == "u" else pixels
 
 
-def write(work: Work, values: Array, pixels: Array) -> None:
-    """The inverse of `read`. It does nothing if the values were computed in their place."""
-    if pixels.dtype.kind == "u":
-        white = np.iinfo(pixels.dtype).max
-        work.map(values, post.linear(white, 0.5), post.clip(0, white), into=pixels)
-    elif values is not pixels:
-        work.copy(values, pixels)
+def read(work: Work, pixels: Array, dtype: DType) -> Data:
+    """As an input that makes an operation compute in the type. Integers need no copy for that."""
+    is_widened_in_registers = pixels.dtype.kind == "u" and dtype == FLOAT32
+    return values_in(pixels) if is_widened_in_registers else work.as_type(values_in(pixels), dtype)

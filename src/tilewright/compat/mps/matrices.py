@@ -57,7 +57,7 @@ class _Numbers:
             spec = instance(self._descriptor, f"{name}: descriptor", descriptor)._spec()
             source = _placed(name, spec, source, integer(f"{name}: offset", offset, least=0))
         self._array = array = as_array(f"{name}: the array", source)
-        if array.dtype.name not in ("float16", "float32", "float64"):
+        if array.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
             raise DTypeError(f"{name}: the array must have a float type, got {array.dtype}")
         if array.ndim != self._rank:
             raise ShapeError(f"{name}: the array must be {self._rank}-D, got shape {array.shape}")
@@ -68,7 +68,7 @@ class _Numbers:
 
     @property
     def data_type(self) -> MPSDataType | None:
-        """None for float64, which Metal lacks."""
+        """None for bfloat16 and float64."""
         return MPSDataType.__members__.get(self._array.dtype.name)
 
     @classmethod

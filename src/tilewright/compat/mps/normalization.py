@@ -10,7 +10,6 @@ import numpy as np
 
 from tilewright import post
 from tilewright.compat._members import member
-from tilewright.compat._work import fitting
 from tilewright.compat.mps.devices import MTLCommandBuffer
 from tilewright.compat.mps.enums import MPSCNNNeuronType
 from tilewright.compat.mps.images import precision
@@ -163,10 +162,8 @@ class MPSMatrixBatchNormalization(_Normalization, MPSMatrixUnaryKernel):
     ) -> None:
         """With `compute_statistics` the mean and the variance are written, and else read."""
         with self._encoding(command_buffer) as work:
-            x, computes = (
-                self._input(input_matrix, self.source_matrix_origin),
-                self.compute_statistics,
-            )
+            x = self._input(input_matrix, self.source_matrix_origin)
+            computes = self.compute_statistics
             y = self._part("result_matrix", result_matrix, self.result_matrix_origin, x.shape, True)
             statistics = [
                 self._vector("mean_vector", mean_vector, x, computes),
@@ -179,18 +176,12 @@ class MPSMatrixBatchNormalization(_Normalization, MPSMatrixUnaryKernel):
             gamma = self._vector("gamma_vector", gamma_vector, x)
             beta = self._vector("beta_vector", beta_vector, x)
             mean, variance = (None, None) if computes else statistics
-            x = work.as_type(x, precision(x, y))
+            wide = work.as_type(x, precision(x, y))
             operation = BatchNorm(
-                x,
-                scale=gamma,
-                shift=beta,
-                mean=mean,
-                variance=variance,
-                out=(fitting(y, x.dtype), None, None),
-                **self._formula(),
+                wide, scale=gamma, shift=beta, mean=mean, variance=variance, **self._formula()
             )
             targets = [y, *statistics] if computes else [y]
-            work.add(operation, x, gamma, beta, mean, variance, into=targets)
+            work.add(operation, wide, gamma, beta, mean, variance, into=targets)
 
     def __call__(
         self,
@@ -247,12 +238,9 @@ class MPSMatrixBatchNormalizationGradient(_Normalization, MPSMatrixBinaryKernel)
                 "scale": self._vector("gamma_vector", gamma_vector, x),
                 "shift": self._vector("beta_vector", beta_vector, x),
             }
-            dy = work.as_type(dy, precision(dy, x, dx))
-            out = fitting(dx, dy.dtype), None, None
-            operation = BatchNormBackward(
-                dy, x, training=True, out=out, **vectors, **self._formula()
-            )
-            work.add(operation, dy, x, *vectors.values(), into=[dx, dgamma, dbeta])
+            wide = work.as_type(dy, precision(dy, x, dx))
+            operation = BatchNormBackward(wide, x, training=True, **vectors, **self._formula())
+            work.add(operation, wide, x, *vectors.values(), into=[dx, dgamma, dbeta])
 
     def __call__(
         self,

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.compat._work import Work, fitting
+import numpy as np
+
+from tilewright.compat._work import Work
 from tilewright.compat.mps import images, windows
 from tilewright.compat.mps.devices import MTLCommandBuffer, instance
 from tilewright.compat.mps.enums import MPSImageEdgeMode, MPSNNPaddingMethod
@@ -79,9 +81,7 @@ class MPSCNNPooling(Window, MPSCNNKernel):
         source = self._images("the source", sources[0], self.offset.z, len(target))
         x = images.read(work, source, images.precision(source, target))
         options = self._options((self.offset.y, self.offset.x), target.shape[1:3], self.edge_mode)
-        out = fitting(target, x.dtype)
-        (y,) = work.add(Pool(x, self._kind, self._taps, out=out, **options), x, into=[out])
-        images.write(work, y, target)
+        work.add(Pool(x, self._kind, self._taps, **options), x, into=[images.values_in(target)])
 
 
 class MPSCNNPoolingMax(MPSCNNPooling):
@@ -190,17 +190,18 @@ class MPSCNNPoolingGradient(Window, MPSCNNGradientKernel):
         dy, centre = self._gradient_read(dy[..., : x.shape[3]], len(target))
         x = self._images("the forward source", x, self.offset.z, len(target))
         dtype = images.precision(dy, x, target)
-        dy = images.read(work, dy, dtype)
+        gradient, result = images.read(work, dy, dtype), images.values_in(target)
         values = None if self._kind == "average" else images.read(work, x, dtype)
-        out = fitting(target, dtype) if target.shape == x.shape else None
         options = self._options(centre, dy.shape[1:3], self.edge_mode)
         operation = PoolBackward(
-            dy, x.shape if values is None else values, self._kind, self._taps, out=out, **options
+            gradient, x.shape if values is None else values, self._kind, self._taps, **options
         )
-        (dx,) = work.add(operation, dy, values, into=[out])
-        if out is None:
-            dx = crop(dx, MTLRegion(self.clip_rect.origin._replace(z=0), self.clip_rect.size))
-        images.write(work, dx, target)
+        if target.shape == x.shape:
+            work.add(operation, gradient, values, into=[result])
+        else:
+            dx = np.asarray(work.add(operation, gradient, values)[0])
+            region = MTLRegion(self.clip_rect.origin._replace(z=0), self.clip_rect.size)
+            work.map(crop(dx, region), into=result)
 
     def _gradient_read(self, dy: Array, count: int) -> tuple[Array, tuple[int, int]]:
         """The part of dy that counts, and the centre of its first window."""

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tilewright import post
-from tilewright.compat._work import Work, fitting
+from tilewright.compat._work import Data, Work
 from tilewright.compat.mps import images
 from tilewright.compat.mps.devices import MTLDevice
 from tilewright.compat.mps.image_kernels import (
@@ -37,16 +37,12 @@ class _Reduction(ImageKernel):
         """The parts of the sources that are read, all of one shape."""
         raise NotImplementedError
 
-    def _reduce(self, work: Work, target: Array, *regions: Array) -> Array:
-        """The result, which may have been computed in the target."""
-        dtype = images.precision(*regions, target)
-        x = images.read(work, regions[0], dtype)
-        if self._kind in POSITIONS:
-            return work.as_type(self._along(work, x, self._kind), dtype)
-        return self._along(work, x, self._kind, fitting(target, dtype))
+    def _reduce(self, work: Work, target: Data, *regions: Array) -> None:
+        x = images.read(work, regions[0], images.precision(*regions, target))
+        self._along(work, x, self._kind, target)
 
-    def _along(self, work: Work, x: Array, kind: str, out: Array | None = None) -> Array:
-        return work.add(Reduce(x, kind, self._axis, keepdims=True, out=out), x, into=[out])[0]
+    def _along(self, work: Work, x: Data, kind: str, into: Data | None = None) -> Data:
+        return work.add(Reduce(x, kind, self._axis, keepdims=True), x, into=[into])[0]
 
     def _sample(self) -> Operation:
         return Reduce(TensorSpec((1, 2, 2, 4)), self._kind, self._axis)
@@ -78,7 +74,7 @@ class _Reduction(ImageKernel):
             )
         if target.size:
             needed = tuple(slice(None if i == self._axis else n) for i, n in enumerate(written))
-            images.write(work, self._reduce(work, target, *(r[needed] for r in regions)), target)
+            self._reduce(work, images.values_in(target), *(region[needed] for region in regions))
 
     def _region(self, name: str, source: Array) -> Array:
         region: MTLRegion = getattr(self, name)
@@ -193,11 +189,12 @@ class MPSNNReduceFeatureChannelsSum(MPSNNReduceUnary):
     _kind, _axis = "sum", _CHANNELS
     weight = Setting(real, 1.0)
 
-    def _reduce(self, work: Work, target: Array, *regions: Array) -> Array:
+    def _reduce(self, work: Work, target: Data, *regions: Array) -> None:
         if self.weight == 1:
-            return super()._reduce(work, target, *regions)
-        (x,) = _read_wide(work, target, *regions)
-        return work.map(self._along(work, x, "sum"), post.linear(self.weight))
+            super()._reduce(work, target, *regions)
+        else:
+            (x,) = _read_wide(work, target, *regions)
+            work.map(self._along(work, x, "sum"), post.linear(self.weight), into=target)
 
 
 class MPSNNReduceBinary(_Reduction, MPSCNNBinaryKernel):
@@ -217,13 +214,13 @@ class MPSNNReduceBinary(_Reduction, MPSCNNBinaryKernel):
             )
         return [x, np.broadcast_to(weights, x.shape)]
 
-    def _reduce(self, work: Work, target: Array, *regions: Array) -> Array:
+    def _reduce(self, work: Work, target: Data, *regions: Array) -> None:
         x, weights = _read_wide(work, target, *regions)
         sums = self._along(work, work.map(x, post.multiply(weights)), "sum")
         divisors = self._divisors(work, weights)
-        return sums if divisors is None else work.map(sums, post.divide(divisors))
+        work.map(sums, *([] if divisors is None else [post.divide(divisors)]), into=target)
 
-    def _divisors(self, work: Work, weights: Array) -> Array | None:
+    def _divisors(self, work: Work, weights: Data) -> Data | None:
         raise NotImplementedError
 
 
@@ -232,7 +229,7 @@ class MPSNNReduceFeatureChannelsAndWeightsMean(MPSNNReduceBinary):
 
     _kind = "mean"
 
-    def _divisors(self, work: Work, weights: Array) -> Array:
+    def _divisors(self, work: Work, weights: Data) -> Data:
         return self._along(work, weights, "sum")
 
 
@@ -248,15 +245,16 @@ class MPSNNReduceFeatureChannelsAndWeightsSum(MPSNNReduceBinary):
         super().__init__(device)
         self._assign(do_weighted_sum_by_non_zero_weights=do_weighted_sum_by_non_zero_weights)
 
-    def _divisors(self, work: Work, weights: Array) -> Array | None:
+    def _divisors(self, work: Work, weights: Data) -> Data | None:
         if not self.do_weighted_sum_by_non_zero_weights:
             return None
-        magnify = post.linear(float(np.finfo(weights.dtype).max))  # twice takes a denormal past 1
+        largest = float(np.finfo(images.precision(weights)).max)
+        magnify = post.linear(largest)  # twice takes a denormal past 1
         ones = work.map(weights, post.abs(), magnify, magnify, post.clip(0, 1))
         return work.map(self._along(work, ones, "sum"), post.clip(1, math.inf))
 
 
-def _read_wide(work: Work, target: Array, *regions: Array) -> list[Array]:
+def _read_wide(work: Work, target: Data, *regions: Array) -> list[Data]:
     """For a result of several steps, between which float16 would round or overflow."""
     dtype = np.promote_types(images.precision(*regions, target), np.float32)
     return [images.read(work, region, dtype) for region in regions]
