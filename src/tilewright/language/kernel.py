@@ -65,6 +65,14 @@ class Kernel:
             rules, operands = "v," * len(vectors), ", ".join(value.typed for value in vectors)
             self.module.do(f'call void asm sideeffect "", "{rules}~{{memory}}"({operands})')
 
+    def opaque(self, number: Int) -> Value:
+        """The same integer, of which LLVM knows nothing. It emits no instruction.
+
+        LLVM otherwise gives each address that moves with a loop a counter, and spills them all.
+        """
+        hidden = self.module.let(f'call i64 asm "", "=r,0"({self.integer(number).typed})')
+        return Value(self.module, hidden, I64)
+
     def end_streams(self) -> None:
         """Order the stores of `Pointer.stream` before later ones, as other threads see them."""
         if self.target.is_x86:

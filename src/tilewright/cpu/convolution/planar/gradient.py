@@ -21,7 +21,7 @@ from tilewright.cpu.convolution.planar.staging import Stager
 from tilewright.cpu.convolution.problem import C, Problem, X, Y
 from tilewright.cpu.convolution.weights import Filters, filters_of
 from tilewright.cpu.program import Program
-from tilewright.cpu.views import View
+from tilewright.cpu.views import View, dot
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
@@ -197,25 +197,25 @@ class _Sweep(NamedTuple):
         with k.loop(self.tiles) as number:
             indices = product(range(tile.columns), range(tile.taps), range(tile.outputs))
             totals = {index: k.variable(k.zeros(sums.dtype)) for index in indices}
-            offsets = [self.offsets[number * tile.columns + j] for j in range(tile.columns)]
+            columns = [x.base + self.offsets[number * tile.columns + j] for j in range(tile.columns)]
 
             def add_rows(index: Sequence[Int], rows: int, count: Int) -> None:
                 """Lanes past the count are zero in dy, but x may be infinite there."""
-                gradients = [
-                    [(dy.at(*index) + r * dy.strides[Y]).load(lanes) for dy in dys]
-                    for r in range(rows)
-                ]
-                line = x.at(*index)
+                in_x, in_dy = (k.opaque(dot(index, view.strides)) for view in (x, dys[0]))
+                gradients = []
+                for _ in range(rows):
+                    gradients.append([(dy.base + in_dy).load(lanes) for dy in dys])
+                    in_dy = k.opaque(in_dy + dys[0].strides[Y])
                 for row in range(rows + tile.taps - 1):
                     reached = range(max(0, row - rows + 1), min(tile.taps, row + 1))
-                    for j, offset in enumerate(offsets):
-                        data, touched = (line + offset).load(lanes, count), []
+                    for j, column in enumerate(columns):
+                        data, touched = (column + in_x).load(lanes, count), []
                         for t, o in product(reached, range(tile.outputs)):
                             total = totals[j, t, o]
                             total.value = fma(data, gradients[row - t][o], total.value)
                             touched.append(total.value)
                         k.settle(touched)
-                    line += x.strides[Y]
+                    in_x = k.opaque(in_x + x.strides[Y])
 
             whole = extent[Y] - extent[Y] % tile.rows
             with k.loops(*extent[:Y]) as plane:

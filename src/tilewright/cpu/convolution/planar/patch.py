@@ -143,12 +143,14 @@ def partition(problem: Problem, channels: int, tile: tuple[int, int]) -> tuple[G
 
     _, depth, rows, _ = halo_depths(p.axes, times=int(knob("halo", 6)))
     least = (1, depth, round_up(rows, height), width)
-    deep = prod(map(min, least[:X], p.cells)) * knob("run", 512)  # long runs stream best
-    volume = max(caches.l1 * knob("l1", 0.5), min(deep * cell_bytes, caches.l2 * knob("l2", 0.25)))
-    volume /= cell_bytes
-    if not is_across and (plane := prod(p.cells[Z:X]) * round_up(p.cells[X], p.lanes)) < volume:
-        groups = even_step(p.groups, caches.l1 * knob("l1", 0.5) / cell_bytes / plane)
-        volume /= groups  # the planes of one image adjoin
+    plane = prod(p.cells[Z:X]) * round_up(p.cells[X], p.lanes)
+    volume = caches.l1 * knob("l1", 0.5) / cell_bytes
+    if plane > volume:
+        deep = prod(map(min, least[:X], p.cells)) * knob("run", 512)  # long runs stream best
+        volume = max(volume, min(deep, plane, caches.l2 * knob("l2", 0.25) / cell_bytes))
+    elif not is_across:  # the planes of one image adjoin
+        groups = even_step(p.groups, volume / plane)
+        volume /= groups
 
     products = p.groups * p.inputs * p.outputs * prod(p.cells) * prod(a.taps for a in p.axes)
     tasks = min(_MOST_TASKS, 1 + products / p.lanes / costs.LEAST_TASK / 4)
