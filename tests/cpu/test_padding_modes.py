@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tests.support.checks import assert_matches_reference, kernel_plans, small_integers
 from tilewright import post, reference
+from tilewright.cpu.engine import CpuEngine
+from tilewright.cpu.machine import host_caches
 from tilewright.engines.lookup import CPU
 from tilewright.operations.windows import PADDING_MODES
 
@@ -67,6 +69,25 @@ def test_the_gradients_are_exact_adjoints(mode, size, pads, stride):
     dw = tw.conv_backward_weights(dy, x, w.shape, **window)
 
     assert (y * dy).sum() == (x * dx).sum() == (w * dw).sum()
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("x", "w", "window"),
+    [
+        (Spec((50, 60)), (5, 3), {"padding": [(4, 3), (2, -1)], "layout": "spatial"}),
+        (
+            Spec((2, 30, 2, 2)),
+            (3, 3, 2, 2),
+            {"padding": [2, (1, 0)], "stride": 2, "layout": "nhwc"},
+        ),
+    ],
+)
+def test_a_large_adjoint_computes_only_its_margins_apart(mode, x, w, window, rng):
+    engine = CpuEngine(caches=host_caches()._replace(l3=1))
+    for operation in all_four(x, Spec(w), padding_mode=mode, **window)[1::2]:
+        assert "pad_backward, elementwise, conv_backward_data" in str(engine.plans(operation)[0])
+        check(operation, rng, engine)
 
 
 def test_each_plan_of_the_inner_convolution_is_offered():

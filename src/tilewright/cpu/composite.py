@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from tilewright.cpu import scratch
@@ -27,6 +28,8 @@ class Part(NamedTuple):
     renamed: Mapping[str, str]
     # Whether it turns one input into one temporary, and so can run once when that is prepared.
     is_ahead: bool = False
+    # For an array that it sees only a part of, by the whole's name: the index of that part.
+    slices: Mapping[str, tuple[slice, ...]] = MappingProxyType({})
 
     @property
     def arrays(self) -> list[tuple[str, TensorSpec]]:
@@ -77,6 +80,7 @@ class Composite(Routine):
                 [[*names, *specs].index(name) for name, _ in part.arrays],
                 [name in routine.prepares for name in part.operation.inputs],
                 part.operation if part.is_ahead else None,
+                [(i, part.slices[n]) for i, (n, _) in enumerate(part.arrays) if n in part.slices],
             )
             for part, routine in zip(parts, routines, strict=True)
         ]
@@ -121,6 +125,8 @@ class Composite(Routine):
             for i, takes in enumerate(step.takes_prepared):
                 if type(given[i]) is Prepared and not takes:
                     given[i] = given[i]._snapshot
+            for i, index in step.slices:
+                given[i] = given[i][index]
             step.routine.run(*given)
         for block in reversed(blocks):
             scratch.give_back(block)
@@ -131,6 +137,7 @@ class _Step(NamedTuple):
     positions: Sequence[int]  # of its arrays, among the whole's and then the temporaries
     takes_prepared: Sequence[bool]  # for each input
     ahead: Operation | None  # that of a part that can run ahead
+    slices: Sequence[tuple[int, tuple[slice, ...]]]  # by the position among its own arrays
 
     def result_ahead(self, source: Prepared) -> Prepared:
         def compute(snapshot: Array) -> Prepared:

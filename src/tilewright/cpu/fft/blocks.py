@@ -33,15 +33,21 @@ class Blocks:
     """
 
     operation: Convolution
+    axes: Shape  # the spatial ones, with those that no window lies across first
     lines: tuple[Line, ...]
     steps: Shape  # the targets of one box
 
     @classmethod
     def options(cls, operation: Convolution) -> Iterator[Blocks]:
         make_line = Line.adjoint if is_adjoint(operation) else Line.forward
-        lines = tuple(map(make_line, operation.geometry.slides))
-        for steps in dict.fromkeys(tuple(_step(line, r) for line in lines) for r in _RATIOS):
-            yield cls(operation, lines, steps)
+        slides = operation.geometry.slides
+        axes = tuple(sorted(range(len(slides)), key=lambda axis: slides[axis].taps > 1))
+        lines = tuple(make_line(slides[axis]) for axis in axes)
+        whole = [tuple(_step(line, ratio) for line in lines) for ratio in _RATIOS]
+        flat = sum(line.taps == 1 for line in lines[:-1])
+        sliced = [(*[1] * flat, *steps[flat:]) for steps in whole]
+        for steps in dict.fromkeys(whole + sliced):
+            yield cls(operation, axes, lines, steps)
 
     @property
     def dtype(self) -> DType:
@@ -121,7 +127,8 @@ class Blocks:
     def seconds(self, cache_bytes: int) -> float:
         """On one core. A transform slows down as its block outgrows the cache."""
         spilled = log2(max(1, 2 * self._block_bytes / cache_bytes))
-        transform = _ROUND * (log2(prod(self.lengths)) + 1.5 * spilled + 2 * len(self.lines) - 4)
+        passes = sum(length > 1 for length in self.lengths)
+        transform = _ROUND * (log2(prod(self.lengths)) + 1.5 * spilled + 2 * passes - 4)
         transform = max(transform, _COPY) * (2 if self._is_one_row else 1)
         each = sum(self.channels) * (transform + _COPY) + prod(self.channels) * _PRODUCT
         filters = self.whole[2] * prod(self.channels) * (self.splits if self.is_gradient else 1)

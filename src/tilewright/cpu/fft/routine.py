@@ -38,7 +38,9 @@ class FftRoutine(Routine):
     def __init__(self, blocks: Blocks, exact: Callable[[], Routine]) -> None:
         """`exact` builds what runs instead when a result is not finite."""
         self._blocks, self._build_exact = blocks, exact
-        self._geometry, self._rank = blocks.operation.geometry, len(blocks.lines)
+        self._geometry = blocks.operation.geometry
+        self._logical_axes = (0, 1, *(2 + axis for axis in blocks.axes))
+        self._outer_axes = [i for i in range(-len(blocks.axes), -1) if blocks.lengths[i] > 1]
         self._complex = np.result_type(blocks.dtype, np.complex64)
         self._taps: Any = (..., *(slice(0, a.span, a.dilation) for a in blocks.lines))
         # Each transform divides by this: only with `norm="ortho"` does NumPy stay in float32.
@@ -164,7 +166,7 @@ class FftRoutine(Routine):
 
     def _transform(self, reals: Array, spectra: Array) -> None:
         np.fft.rfft(reals, norm="ortho", out=spectra)
-        for axis in range(-self._rank, -1):
+        for axis in self._outer_axes:
             np.fft.fft(spectra, axis=axis, norm="ortho", out=spectra)
 
     def _write(self, stack: _Stack, target: Array) -> None:
@@ -174,7 +176,7 @@ class FftRoutine(Routine):
         kept = [
             slice(0, n * a.down, a.down) for n, a in zip(blocks.steps, blocks.lines, strict=True)
         ]
-        for axis in range(-self._rank, -1):
+        for axis in self._outer_axes:
             np.fft.ifft(spectra, axis=axis, norm="ortho", out=spectra)
             index: Any = (..., kept[axis], *[slice(None)] * (-1 - axis))
             spectra, reals = spectra[index], reals[index]
@@ -185,12 +187,12 @@ class FftRoutine(Routine):
 
     def _by_groups(self, data: Array) -> Array:
         """A view as [image, group, channel, ...]."""
-        view = self._geometry.layout.view(data)
+        view = self._geometry.layout.view(data).transpose(self._logical_axes)
         return view.reshape(len(view), self._geometry.groups, -1, *view.shape[2:])
 
     def _filters(self, w: Array) -> Array:
         """A view as [group, output, input, ...]."""
-        view = self._geometry.weights_layout.view(w)
+        view = self._geometry.weights_layout.view(w).transpose(self._logical_axes)
         return view.reshape(self._geometry.groups, -1, *view.shape[1:])
 
 
