@@ -48,7 +48,8 @@ class Work:
         targets = dict(zip(operation.outputs, into, strict=False))
         specs = {name: describe(name, to) for name, to in targets.items() if to is not None}
         direct = {n: spec for n, spec in specs.items() if _is_alike(spec, operation.outputs[n])}
-        operation = operation._with_specs(direct)
+        if not direct.items() <= operation.outputs.items():
+            operation = operation._with_specs(direct)
         results = {
             name: target if name in direct and (target := targets[name]) is not None else _new(spec)
             for name, spec in operation.outputs.items()

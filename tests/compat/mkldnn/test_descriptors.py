@@ -95,17 +95,17 @@ def test_wrong_arguments_are_answered_with_the_right_ones():
 
 
 def test_any_follows_the_hint_then_the_other_data():
-    given = replace(LAYER, formats=("nchw", "oihw", "chwn"))
+    given = replace(LAYER, formats=("nchw", "ihwo", "chwn"))
     half_given = replace(LAYER, formats=("nchw", "any", "any"))
 
-    assert formats_of(LAYER.forward(bias="f32")) == ["nhwc", "hwio", "x", "nhwc"]
-    assert formats_of(half_given.forward()) == ["nchw", "hwio", "nchw"]
+    assert formats_of(LAYER.forward(bias="f32")) == ["nhwc", "oihw", "x", "nhwc"]
+    assert formats_of(half_given.forward(mode="forward_inference")) == ["nchw", "hwio", "nchw"]
     hint = given.forward()
-    assert formats_of(LAYER.backward(backward_data, hint=hint)) == ["chwn", "oihw", "nchw"]
-    assert formats_of(LAYER.backward(backward_weights, hint=hint)) == ["nchw", "chwn", "oihw"]
+    assert formats_of(LAYER.backward(backward_data, hint=hint)) == ["chwn", "ihwo", "nchw"]
+    assert formats_of(LAYER.backward(backward_weights, hint=hint)) == ["nchw", "chwn", "ihwo"]
     assert formats_of(given.backward(backward_data, hint=LAYER.forward())) == [
         "chwn",
-        "oihw",
+        "ihwo",
         "nchw",
     ]
 
@@ -147,7 +147,7 @@ def test_queries():
 def test_next_impl_walks_the_plans_and_each_runs(rng):
     dy, w = (rng.standard_normal(dims, np.float32) for dims in (LAYER.dst, LAYER.weights))
     wanted = tw.conv_backward_data(dy, w, LAYER.src, padding=1, algorithm="reference")
-    specs = tw.TensorSpec(LAYER.dst, order="any"), tw.TensorSpec(LAYER.weights, order="any")
+    specs = tw.TensorSpec(LAYER.dst, order="any"), tw.TensorSpec(LAYER.weights)
     plans = tw.plans(tw.ConvBackwardData(*specs, LAYER.src, padding=1))
     pd, names = replace(LAYER, algorithm="convolution_auto").backward(backward_data), []
 

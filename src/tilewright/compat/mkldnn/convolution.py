@@ -93,6 +93,11 @@ class ConvolutionDesc(WindowDesc):
         return self._weights.ndims > self._src.ndims
 
     @property
+    def _is_inference(self) -> bool:
+        is_declared = vars(self).get("prop_kind") is enums.prop_kind.forward_inference
+        return is_declared or self._weights.data_type is data_type.s8
+
+    @property
     def _groups(self) -> int:
         return self._weights.dims[0] if self._is_grouped else 1
 
@@ -123,16 +128,14 @@ class ConvolutionDesc(WindowDesc):
 
     def _best_format(self, name: str, tensor: MemoryDesc) -> formats.format:
         if name.endswith("weights"):
-            return formats.best_for_weights(len(self.strides), self._is_grouped)
+            return formats.best_for_weights(len(self.strides), self._is_grouped, self._is_inference)
         return super()._best_format(name, tensor)
 
     def _plans(self, recipe: Recipe, on: engine) -> list[Plan]:
         """As in MKL-DNN, the reference is the last of the direct implementations."""
         operation = recipe.main.operation
-        is_inference = vars(self).get("prop_kind") is enums.prop_kind.forward_inference
-        found = plans(
-            operation, on._engine, ["w"] if is_inference and self._weights._is_any else []
-        )
+        is_constant = self._is_inference and self._weights._is_any
+        found = plans(operation, on._engine, ["w"] if is_constant else [])
         is_direct = operation.algorithm == "direct" and on._engine.name == "cpu"
         if is_direct and found[-1].name != "reference":
             found += plans(operation._replace(algorithm="reference"), on._engine)

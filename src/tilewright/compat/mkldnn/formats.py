@@ -80,5 +80,10 @@ def best_for_data(rank: int) -> format:
     return format[("x", "nc", "nwc", "nhwc", "ndhwc")[min(rank, 5) - 1]]
 
 
-def best_for_weights(spatial_axes: int, is_grouped: bool) -> format:
-    return format["dhw"[-spatial_axes:] + ("igo" if is_grouped else "io")]
+def best_for_weights(spatial_axes: int, is_grouped: bool, is_constant: bool) -> format:
+    """Kernels pack weights from any format, so changing ones are best left as callers have them.
+
+    For constant ones, a reorder is welcome: its result can be packed once.
+    """
+    window, groups = "dhw"[-spatial_axes:], "g" * is_grouped
+    return format[f"{window}i{groups}o" if is_constant else f"{groups}oi{window}"]

@@ -1,0 +1,1 @@
+"""The three original interfaces, each beside the native calls that do the same."""
