@@ -4,7 +4,6 @@ import pickle
 import shutil
 import tempfile
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -18,11 +17,11 @@ from tests.support.emulation import NEON, emulated_engine
 from tests.support.graphs import assert_same, interpret, random_graph
 from tests.support.guards import guarded
 from tests.support.pooling import pick
+from tests.support.problems import call_function, with_scale
 from tests.support.targets import runnable_targets
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine import Caches
 from tilewright.graph import Model
-from tilewright.operations.post_ops import operand_name
 
 # Small caches cut a small problem into as many blocks as a large one has.
 _CACHES = (Caches(), Caches(48 << 10, 2 << 20, 32 << 20), Caches(8 << 10, 32 << 10, 128 << 10))
@@ -118,24 +117,10 @@ def _with_prepared_weights(plan, arrays):
 
 def _by_function(rng, operation, arrays, engine):
     """Through the one-call function, with arrays as awkward as users have them."""
-    given = {
-        name: _with_scale(_awkward(rng, array), spec)
-        for (name, spec), array in zip(operation.inputs.items(), arrays, strict=True)
-    }
-    keywords = operation._arguments | {n: given[n] for n in operation._arrays if n in given}
-    if operation.post_ops:
-        keywords["post_ops"] = [
-            replace(step, operand=given.get(operand_name(i)))
-            for i, step in enumerate(operation.post_ops)
-        ]
     outputs = list(map(guarded, operation.outputs.values()))
-    keywords["out"] = tuple(map(_with_scale, outputs, operation.outputs.values()))
-    getattr(tw, operation.name)(**keywords, engine=engine)
+    out = tuple(map(with_scale, outputs, operation.outputs.values()))
+    call_function(operation, [_awkward(rng, array) for array in arrays], out=out, engine=engine)
     return outputs
-
-
-def _with_scale(array, spec):
-    return tw.Quantized._of(array, spec.quantization) if spec.quantization else array
 
 
 def _awkward(rng, array):

@@ -1,6 +1,9 @@
 """Operations that many tests describe."""
 
+from dataclasses import replace
+
 import tilewright as tw
+from tilewright.operations.post_ops import operand_name
 
 
 def three_directions(x, w, **window):
@@ -12,3 +15,23 @@ def three_directions(x, w, **window):
         tw.ConvBackwardData(dy, w, x.shape, **window),
         tw.ConvBackwardWeights(dy, x, w.shape, **window),
     )
+
+
+def call_function(operation, arrays, **options):
+    """What the operation's function gives. Quantised inputs come as their bare integers."""
+    specs = operation.inputs.values()
+    given = dict(zip(operation.inputs, map(with_scale, arrays, specs), strict=True))
+    keywords = operation._arguments | {n: given[n] for n in operation._arrays if n in given}
+    if operation.post_ops:
+        keywords["post_ops"] = [
+            replace(step, operand=given.get(operand_name(i)))
+            for i, step in enumerate(operation.post_ops)
+        ]
+    if "rounding" in keywords:
+        result = with_scale(*[next(iter(operation.outputs.values()))] * 2)
+        keywords["quantize"] = (result.scale, result.zero_point, result.dtype, result.axis)
+    return getattr(tw, operation.name)(**keywords | {"out": None} | options)
+
+
+def with_scale(array, spec):
+    return tw.Quantized._of(array, spec.quantization) if spec.quantization else array

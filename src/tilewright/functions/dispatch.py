@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import importlib
 import marshal
+import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.engines.lookup import EngineLike, find_engine
 from tilewright.engines.planning import primitive_for, primitives
+from tilewright.errors import ArgumentError
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.operation import Operation
 from tilewright.operations.post_ops import PostOp, as_post_ops, operand_name
@@ -58,6 +62,8 @@ def resolve(kind: type[Operation], options: dict[str, Any]) -> tuple[_Known, dic
         settings = None
     key: tuple[object, ...] = (kind, engine if engine is None else find_engine(engine), settings)
     for name, array in arrays.items():
+        if type(array) is not np.ndarray and _is_dask(array):
+            return _lazily(kind, options, arrays, quantized, engine), arrays
         key += name, array.shape, array.strides, array.dtype
     for target in targets:
         key += (None,) if target is None else (target.shape, target.strides, target.dtype)
@@ -66,7 +72,7 @@ def resolve(kind: type[Operation], options: dict[str, Any]) -> tuple[_Known, dic
 
     known = primitives.get(key)
     if known is None:
-        known = _learn(kind, options, arrays, targets, quantized, engine)
+        known = _learn(_describe(kind, options, arrays, targets, quantized), arrays, engine)
         if _is_plain(list(options.values())):  # marshal reduces NumPy's values to bare bytes
             primitives.put(key, known)
     return known, arrays
@@ -78,7 +84,14 @@ def _take(
     """An array, or the integers of a quantised one, whose scale then goes to `quantized`."""
     if type(value) is Quantized:
         quantized[name], value = value._quantization, value.q
+    if type(value) is np.ndarray or _is_dask(value):
+        return value  # type: ignore[no-any-return]
     return as_array(f"{kind.name}: {name}", value)
+
+
+def _is_dask(value: object) -> bool:
+    """There can be no Dask array before Dask has been imported, which is left to the caller."""
+    return isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
 def _plain_quantize(given: Any) -> Any:
@@ -111,17 +124,43 @@ def _targets(
     entries = out if isinstance(out, tuple) else (out,)
     if entries and type(first := entries[0]) is Quantized:
         quantized["out"], entries = first._quantization, (first.q, *entries[1:])
+    if any(map(_is_dask, entries)):
+        raise ArgumentError(f"{kind.name}: out cannot be a Dask array, which has no memory to fill")
     return tuple(None if e is None else writable(f"{kind.name}: out", e) for e in entries)
 
 
-def _learn(
+def _learn(operation: Operation, arrays: dict[str, Array], engine: EngineLike) -> _Known:
+    primitive = primitive_for(operation, engine)
+    inputs = primitive.operation.inputs
+    fit = list(inputs) == list(arrays) and all(map(lies_as, arrays.values(), inputs.values()))
+    return _Known(primitive, fit)
+
+
+def _lazily(
+    kind: type[Operation],
+    options: dict[str, Any],
+    arrays: dict[str, Array],
+    quantized: dict[str, Quantization],
+    engine: EngineLike,
+) -> _Known:
+    """With a Dask array among the inputs, something that builds a task graph is the primitive."""
+    dask = importlib.import_module("tilewright.interop.dask")
+
+    def spec_of_either(name: str, array: Array) -> TensorSpec:
+        return dask._spec_of(name, array) if _is_dask(array) else spec_of(name, array)
+
+    operation = _describe(kind, options, arrays, (), quantized, spec_of_either)
+    return _Known(dask._LazyPrimitive(operation, engine), False)
+
+
+def _describe(
     kind: type[Operation],
     options: dict[str, Any],
     arrays: dict[str, Array],
     targets: tuple[Array | None, ...],
     quantized: dict[str, Quantization],
-    engine: EngineLike,
-) -> _Known:
+    spec_of: Callable[[str, Array], TensorSpec] = spec_of,
+) -> Operation:
     def spec(name: str, array: Array, quantization: Quantization | None) -> TensorSpec:
         plain = spec_of(f"{kind.name}: {name}", array)
         return plain._changed(quantization=quantization) if quantization else plain
@@ -138,10 +177,7 @@ def _learn(
             None if target is None else spec("out", target, None if i else quantized.get("out"))
             for i, target in enumerate(targets)
         )
-    primitive = primitive_for(kind(**arguments), engine)
-    inputs = primitive.operation.inputs
-    fit = list(inputs) == list(arrays) and all(map(lies_as, arrays.values(), inputs.values()))
-    return _Known(primitive, fit)
+    return kind(**arguments)
 
 
 def _is_plain(value: object, depth: int = 5) -> bool:

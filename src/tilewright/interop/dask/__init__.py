@@ -1,0 +1,87 @@
+"""Lazy results for Dask arrays. The functions import this when they are given one.
+
+An operation is checked as a whole, then cut into the same operation on blocks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from tilewright.engines.lookup import CPU, EngineLike, find_engine
+from tilewright.engines.planning import plans
+from tilewright.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from tilewright.interop.dask import convolution, normalization, padding, pooling, reduction
+from tilewright.interop.dask.calls import Tensors, in_one_block, pointwise, with_scale
+from tilewright.operations.operation import Operation
+from tilewright.operations.specs import TensorSpec
+
+__all__: list[str] = []
+
+_WAYS: Mapping[str, Callable[[Any, Tensors], list[Any]]] = {
+    "batch_norm": normalization.forward,
+    "batch_norm_backward": normalization.backward,
+    "conv": convolution.forward,
+    "conv_backward_data": convolution.backward_data,
+    "conv_backward_weights": convolution.backward_weights,
+    "conv_transpose": convolution.backward_data,
+    "elementwise": pointwise,
+    "elementwise_backward": pointwise,
+    "moments": reduction.moments,
+    "pad": padding.forward,
+    "pad_backward": padding.backward,
+    "pool": pooling.forward,
+    "pool_backward": pooling.backward,
+    "reduce": reduction.forward,
+    "reduce_backward": reduction.backward,
+}
+
+
+def _spec_of(name: str, array: Any) -> TensorSpec:
+    if any(map(math.isnan, array.shape)):
+        raise ShapeError(
+            f"{name} has the unknown shape {array.shape}: call its compute_chunk_sizes() first"
+        )
+    if not isinstance(array._meta, np.ndarray) or np.ma.isMaskedArray(array._meta):
+        raise DTypeError(
+            f"{name} is a Dask array of {type(array._meta).__name__} blocks, "
+            "but needs plain NumPy ones"
+        )
+    return TensorSpec(array.shape, array.dtype)
+
+
+@dataclass(frozen=True)
+class _LazyPrimitive:
+    """Is called like a primitive, and builds a task graph."""
+
+    operation: Operation
+    engine: EngineLike
+
+    def __call__(self, *arrays: Any, out: Any = None) -> Any:
+        operation = self.operation
+        self._check(out)
+        tensors = {
+            name: with_scale(da.asarray(array).astype(spec.dtype), spec.quantization)
+            for (name, spec), array in zip(operation.inputs.items(), arrays, strict=True)
+        }
+        specs = [*operation.inputs.values(), *operation.outputs.values()]
+        way = _WAYS[operation.name] if all(spec.size for spec in specs) else in_one_block
+        results = zip(way(operation, tensors), operation.outputs.values(), strict=True)
+        return operation._bundle([with_scale(array, spec.quantization) for array, spec in results])
+
+    def _check(self, out: Any) -> None:
+        name = self.operation.name
+        if out is not None:
+            raise ArgumentError(
+                f"{name}: a result of Dask arrays is lazy, so it cannot go to out. "
+                "Use dask.array.store(result, out)."
+            )
+        if find_engine(self.engine) is not CPU:
+            raise UnsupportedError(f"{name}: Dask arrays run on engine 'cpu', not {self.engine!r}")
+        if self.operation.algorithm != "auto":
+            plans(self.operation)  # so that one which cannot serve says so now

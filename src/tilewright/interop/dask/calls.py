@@ -1,0 +1,107 @@
+"""Calling an operation's function again: on one block, or lazily on other Dask arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.interop.dask.boxes import Box, Cuts, Grid, broadcast_box, grid_of, uncut
+from tilewright.interop.dask.tasks import Block, Result, map_boxes, quantization_in
+from tilewright.operations.elements import FLOAT32, is_half
+from tilewright.operations.operation import Operation
+from tilewright.operations.post_ops import PostOp, operand_name, operands
+from tilewright.operations.quantization import Quantization, Quantized
+
+# An operation's inputs by name: Dask arrays or their blocks, perhaps inside a `Quantized`.
+Tensors: TypeAlias = Mapping[str, Any]
+
+
+def call(operation: Operation, tensors: Tensors, **changes: Any) -> list[Any]:
+    """The results for other arrays and keywords. A quantised one comes as its bare integers."""
+    keywords = {**operation._arguments, "out": None, **_quantize(operation)}
+    keywords |= {name: tensors[name] for name in operation._arrays if name in tensors}
+    if operation.post_ops and "post_ops" not in changes:
+        keywords["post_ops"] = _post_ops(operation, tensors)
+    results = getattr(tw, operation.name)(**keywords | changes)
+    return list(map(bare, results if isinstance(results, tuple) else [results]))
+
+
+def map_calls(
+    operation: Operation,
+    tensors: Tensors,
+    blocks: Iterable[Block],
+    grid: Grid,
+    function: Callable[..., list[Any]] = call,
+) -> list[Any]:
+    """The operation's results, cut like `grid`. Each block's keywords go to `function`."""
+    results = [Result(grid, spec.dtype) for spec in operation.outputs.values()]
+    return map_boxes(operation.name, partial(function, operation), tensors, blocks, results)
+
+
+def block_for(operation: Operation, box: Box, reads: Mapping[str, Box], **changes: Any) -> Block:
+    """The task for one box of the result, with its share of the post-ops' arrays and the scales."""
+    shares = {
+        name: broadcast_box(box, spec.shape) for name, spec in operands(operation.post_ops).items()
+    }
+    return Block({**shares, **reads}, _quantize(operation, box) | changes)
+
+
+def pointwise(operation: Operation, tensors: Tensors) -> list[Any]:
+    grid = finest_grid(tensors.values(), next(iter(operation.outputs.values())).shape)
+    blocks = (block_for(operation, box, {"x": box, "dy": box}) for box in product(*grid))
+    return map_calls(operation, tensors, blocks, grid)
+
+
+def in_one_block(operation: Operation, tensors: Tensors) -> list[Any]:
+    results = [Result(uncut(spec.shape), spec.dtype) for spec in operation.outputs.values()]
+    return map_boxes(operation.name, partial(call, operation), tensors, [Block({}, {})], results)
+
+
+def finished(operation: Operation, values: Any, tensors: Tensors) -> Any:
+    """The operation's first result from real numbers: after its post-ops, and in its type."""
+    spec = next(iter(operation.outputs.values()))
+    storage: dict[str, Any] = {"dtype": spec.dtype}
+    if spec.quantization:
+        storage = _quantize(operation) | {"rounding": operation.rounding}
+    elif values.dtype == spec.dtype and not operation.post_ops:
+        return values
+    return bare(tw.elementwise(values, _post_ops(operation, tensors), **storage))
+
+
+def widened(tensor: Any) -> Any:
+    """16-bit floats as float32, so that a partial result is not rounded to them."""
+    return tw.elementwise(tensor, dtype=FLOAT32) if is_half(tensor.dtype) else tensor
+
+
+def finest_grid(tensors: Iterable[Any], shape: Sequence[int]) -> list[Cuts]:
+    """The cuts of whichever array of this shape has most chunks. One from NumPy has just one."""
+    alike = [bare(tensor) for tensor in tensors if tensor.shape == shape]
+    return grid_of(max(alike, key=lambda array: array.npartitions).chunks)
+
+
+def bare(tensor: Any) -> Any:
+    return tensor.q if isinstance(tensor, Quantized) else tensor
+
+
+def with_scale(array: Any, quantization: Quantization | None) -> Any:
+    return Quantized._of(array, quantization) if quantization else array
+
+
+def _post_ops(operation: Operation, tensors: Tensors) -> list[PostOp]:
+    steps = enumerate(operation.post_ops)
+    return [replace(step, operand=tensors.get(operand_name(i))) for i, step in steps]
+
+
+def _quantize(operation: Operation, box: Box | None = None) -> dict[str, Any]:
+    """The keyword that asks for the operation's result, or for one box of it."""
+    spec = next(iter(operation.outputs.values()))
+    coding = spec.quantization if box is None else quantization_in(box, spec.quantization)
+    if coding is None or "rounding" not in operation._arguments:
+        return {}
+    return {"quantize": (coding.scales, coding.zero_points, np.dtype(spec.dtype).str, coding.axis)}

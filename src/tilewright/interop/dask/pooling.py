@@ -1,0 +1,205 @@
+"""Pooling and its gradient, cut along every axis."""
+
+from __future__ import annotations
+
+import math
+from itertools import product
+from typing import Any
+
+import tilewright as tw
+from tilewright.interop.dask import windows
+from tilewright.interop.dask.boxes import (
+    Box,
+    Cuts,
+    cut_at,
+    edges_of,
+    grid_of,
+    moved_positions,
+    shape_of,
+    slices_in,
+)
+from tilewright.interop.dask.calls import (
+    Tensors,
+    bare,
+    block_for,
+    call,
+    finest_grid,
+    finished,
+    map_calls,
+    widened,
+)
+from tilewright.interop.dask.tasks import Block
+from tilewright.operations.intake import Array
+from tilewright.operations.pooling import Pooling
+from tilewright.operations.pooling.geometry import Axis
+
+
+def forward(operation: Pooling, tensors: Tensors) -> list[Any]:
+    if _is_reduction(operation):
+        return _as_reduction(operation, tensors)
+    layout, ways = operation.geometry.layout, _ways(operation)
+
+    def block(y_box: Box) -> Block:
+        batch, channels, *outputs = layout.logical(y_box, range(1))
+        inputs = [way.read_by(part) for way, part in zip(ways, outputs, strict=True)]
+        reads = {"x": layout.physical((batch, channels, *inputs))}
+        placement = _placement(operation, inputs, outputs)
+        return block_for(operation, y_box, reads, plane=tuple(inputs), **placement)
+
+    batch, channels, *space = layout.logical(grid_of(bare(tensors["x"]).chunks), ())
+    space = [way.output_cuts(cuts) for way, cuts in zip(ways, space, strict=True)]
+    grid = layout.physical((batch, channels, *space))
+    return map_calls(operation, tensors, map(block, product(*grid)), grid, _pool)
+
+
+def backward(operation: Pooling, tensors: Tensors) -> list[Any]:
+    """Each block redoes every window that reaches it, and keeps its own part of their gradient."""
+    geometry, layout, ways = operation.geometry, operation.geometry.layout, _ways(operation)
+    if _is_reduction(operation) and (geometry.kind == "average" or "indices" not in tensors):
+        x = tensors.get("x", geometry.x_shape)
+        return [tw.reduce_backward(tensors["dy"], x, *_reduction(operation))]
+
+    def block(dx_box: Box) -> Block:
+        batch, channels, *own = layout.logical(dx_box, range(1))
+        outputs = [way.readers_of(part) for way, part in zip(ways, own, strict=True)]
+        inputs = [
+            _hull(way.read_by(readers), part)
+            for way, readers, part in zip(ways, outputs, own, strict=True)
+        ]
+        x_box, y_box = (layout.physical((batch, channels, *parts)) for parts in (inputs, outputs))
+        keywords = {"plane": tuple(inputs), "kept": slices_in(dx_box, x_box)}
+        keywords |= _placement(operation, inputs, outputs)
+        shape = {} if "x" in tensors else {"x": shape_of(x_box)}
+        return Block({"x": x_box, "dy": y_box, "indices": y_box}, keywords | shape)
+
+    gradients = [tensor for name, tensor in tensors.items() if name != "x"]
+    batch, channels, *space = layout.logical(finest_grid(gradients, geometry.y_shape), ())
+    space = [way.input_cuts(cuts) for way, cuts in zip(ways, space, strict=True)]
+    grid = layout.physical((batch, channels, *space))
+    if "x" in tensors and bare(tensors["x"]).npartitions >= math.prod(map(len, grid)):
+        grid = tuple(grid_of(bare(tensors["x"]).chunks))
+    return map_calls(operation, tensors, map(block, product(*grid)), grid, _pool_backward)
+
+
+def _pool(operation: Pooling, arrays: Tensors, plane: Box, **changes: Any) -> list[Array]:
+    y, *indices = call(operation, arrays, **changes)
+    return [y, *(moved_positions(local, plane, _plane(operation)) for local in indices)]
+
+
+def _pool_backward(
+    operation: Pooling, arrays: Tensors, plane: Box, kept: tuple[slice, ...], **changes: Any
+) -> list[Array]:
+    if "indices" in arrays:
+        changes["indices"] = moved_positions(arrays["indices"], _plane(operation), plane)
+    (dx,) = call(operation, arrays, **changes)
+    return [dx if dx[kept].size == dx.size else dx[kept].copy(order="K")]
+
+
+def _plane(operation: Pooling) -> Box:
+    return tuple(range(axis.size) for axis in operation.geometry.axes)
+
+
+def _hull(first: range, second: range) -> range:
+    return range(min(first.start, second.start), max(first.stop, second.stop))
+
+
+class _Sliding:
+    def __init__(self, axis: Axis) -> None:
+        self._axis = axis
+
+    def output_cuts(self, inputs: Cuts) -> Cuts:
+        return windows.output_cuts(self._axis, inputs)
+
+    def input_cuts(self, outputs: Cuts) -> Cuts:
+        return windows.input_cuts(self._axis, outputs)
+
+    def read_by(self, outputs: range) -> range:
+        return windows.read_by(self._axis, outputs, self._axis.stop)
+
+    def readers_of(self, inputs: range) -> range:
+        """Windows that lie wholly outside the data may repeat its first or its last element."""
+        axis, readers = self._axis, windows.readers_of(self._axis, inputs)
+        start = 0 if 0 in inputs else readers.start
+        return range(start, axis.outputs if axis.stop - 1 in inputs else readers.stop)
+
+
+class _Adaptive:
+    """Adaptive windows repeat with a period, and can be cut only between periods."""
+
+    def __init__(self, axis: Axis) -> None:
+        periods = math.gcd(axis.size, axis.outputs)
+        self._axis, self._inputs, self._outputs = (
+            axis,
+            axis.size // periods,
+            axis.outputs // periods,
+        )
+
+    def output_cuts(self, inputs: Cuts) -> Cuts:
+        edges = (edge // self._inputs * self._outputs for edge in edges_of(inputs))
+        return cut_at(edges, self._axis.outputs)
+
+    def input_cuts(self, outputs: Cuts) -> Cuts:
+        edges = (edge // self._outputs * self._inputs for edge in edges_of(outputs))
+        return cut_at(edges, self._axis.size)
+
+    def read_by(self, outputs: range) -> range:
+        return _whole_periods(outputs, self._outputs, self._inputs)
+
+    def readers_of(self, inputs: range) -> range:
+        return _whole_periods(inputs, self._inputs, self._outputs)
+
+
+def _whole_periods(part: range, period: int, other_period: int) -> range:
+    return range(part.start // period * other_period, -(-part.stop // period) * other_period)
+
+
+def _is_adaptive(operation: Pooling) -> bool:
+    return operation._arguments["size"] is None
+
+
+def _ways(operation: Pooling) -> list[_Sliding | _Adaptive]:
+    way = _Adaptive if _is_adaptive(operation) else _Sliding
+    return [way(axis) for axis in operation.geometry.axes]
+
+
+def _placement(operation: Pooling, inputs: list[range], outputs: list[range]) -> dict[str, Any]:
+    """The keywords that put just these windows over just these inputs."""
+    if _is_adaptive(operation):
+        return {"output_size": tuple(map(len, outputs))}
+    pads, counted = [], []
+    for axis, x, y in zip(operation.geometry.axes, inputs, outputs, strict=True):
+        pads.append((windows.padding_between(axis, x, y)[0], min(0, axis.stop - x.stop)))
+        counted.append((axis.counted[0] + x.start, axis.counted[1] + max(0, axis.stop - x.stop)))
+    return {
+        "padding": tuple(pads),
+        "windows": tuple(map(len, outputs)),
+        "divisor_padding": tuple(counted),
+    }
+
+
+def _is_reduction(operation: Pooling) -> bool:
+    """Whether it is global and has a reduction's rules, so that no task needs a whole plane."""
+    geometry = operation.geometry
+    is_global = _is_adaptive(operation) and all(axis.outputs == 1 for axis in geometry.axes)
+    is_plain_max = (geometry.kind, geometry.nan, geometry.initial) == (
+        "max",
+        "propagate",
+        -math.inf,
+    )
+    return is_global and (geometry.kind == "average" or is_plain_max)
+
+
+def _reduction(operation: Pooling) -> tuple[str, tuple[int, ...]]:
+    """Its kind and its axes."""
+    layout = operation.geometry.layout
+    axes = layout.order(range(2, 2 + layout.rank))
+    return "mean" if operation.geometry.kind == "average" else "max", axes
+
+
+def _as_reduction(operation: Pooling, tensors: Tensors) -> list[Any]:
+    (kind, axes), x = _reduction(operation), tensors["x"]
+    y = tw.reduce(widened(x), kind, axes, keepdims=True)
+    y = y if "y" in operation._exact else finished(operation, y, tensors)
+    if "indices" not in operation.outputs:
+        return [y]
+    return [y, tw.reduce(x, "argmax", axes, keepdims=True)]
