@@ -60,6 +60,7 @@ def cases() -> list[Filter]:
         *(square("image", image, taps, mode="symmetric") for taps in (3, 9, 31)),
         *(square("photograph", photograph, taps, mode="reflect") for taps in (3, 7)),
         *(square("photograph", photograph, 5, dtype=dtype) for dtype in ("uint8", "uint16")),
+        Filter(group="photograph", name="colour", size=(1080, 1920, 3), window=(5, 5, 1)),
         *(square("stack", stack, taps) for taps in (3, 5, 9, 15)),
         square("stack", stack, 3, mode="edge"),
         Filter(group="stack", name="slices", size=stack, window=(1, 5, 5)),

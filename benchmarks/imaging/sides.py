@@ -59,11 +59,11 @@ def _fftconvolve(case: Filter) -> Trial:
 def _opencv(case: Filter) -> Trial:
     import cv2
 
-    if case.window[:-2] not in [(), (1,)]:
+    if len(case.window) == 3 and 1 not in case.window:
         raise Unavailable("filter2D has no windows of three axes")
     cv2.setNumThreads(versions.threads())
     (image, weights), border = case.inputs(), getattr(cv2, _OPENCV_BORDERS[case.mode])
-    slices, kernel = image.reshape(-1, *case.size[-2:]), weights.reshape(case.window[-2:])
+    slices, kernel = image if case.window[0] == 1 else image[None], weights.squeeze()
 
     def run() -> Array:
         result = np.empty(slices.shape, np.float32)

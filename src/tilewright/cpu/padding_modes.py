@@ -111,7 +111,8 @@ def _margin_parts(
     sizes = (s.size + sum(pair) for s, pair in pairs)
     shape = layout.physical([*layout.logical(result.shape, 1)[:2], *sizes])
     margin = TensorSpec(shape, result.dtype, result.order)
-    window = {key: operation._arguments[key] for key in WindowOptions.__annotations__} | {
+    window = {key: operation._arguments[key] for key in WindowOptions.__annotations__}
+    window |= {
         "padding": [(s.before - before, s.after - after) for s, (before, after) in pairs],
         "padding_mode": "zeros",
         "algorithm": "direct" if operation.algorithm == "winograd" else operation.algorithm,

@@ -94,6 +94,13 @@ def test_rows_of_any_stride(along_x, rng):
     check(operation, HOST, rng, values=lambda rng, spec: guarded(spec, small_integers(rng, spec)))
 
 
+def test_rows_run_past_an_axis_of_colours(rng):
+    x, w = Spec((28, 37, 3)), Spec((3, 3, 1))
+    for operation in three_directions(x, w, layout="spatial", padding="same"):
+        assert "box: (1, 3, " in str(plans_named(operation, HOST, "planar")[0])
+        check(operation, HOST, rng)
+
+
 def test_bias_and_post_ops_follow_each_phase(rng):
     x, w, window = Spec((2, 6, 7, 18)), Spec(STRIDED.w), STRIDED.window
     skip, gains = Spec(STRIDED.x), Spec((4, 1, 1))

@@ -9,8 +9,9 @@ from math import prod
 from tilewright.cpu.convolution.axes import Axis
 from tilewright.cpu.epilogue import operand_strides
 from tilewright.cpu.machine import Machine
+from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.module import I32, DType
-from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution
+from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution, Geometry
 from tilewright.operations.specs import Shape
 
 N, Z, Y, X, C = range(5)
@@ -118,6 +119,8 @@ def as_problem(operation: Convolution, machine: Machine, constant: frozenset[str
 
     # Spatial axes go from the slowest in memory to the fastest, after any that are missing.
     space = sorted(range(len(geometry.slides)), key=lambda i: _slowness(logical[source][2 + i]))
+    if _ends_in_colours(geometry, space[-1]):
+        space.insert(0, space.pop())
     missing = 3 - len(space)
 
     def spatial(strides: Shape) -> Shape:
@@ -149,6 +152,13 @@ def as_problem(operation: Convolution, machine: Machine, constant: frozenset[str
 
 def _slowness(stride: int) -> float:
     return -abs(stride) if stride else -float("inf")
+
+
+def _ends_in_colours(geometry: Geometry, last: int) -> bool:
+    """Whether the fastest axis of one channel is too short for vectors, and best taken by slices."""
+    slides, channels = geometry.slides, geometry.groups * geometry.in_channels
+    is_short = slides[last].taps == 1 and slides[last].size <= LONGEST_SHUFFLED_STRIDE
+    return channels == 1 and is_short and any(slide.taps > 1 for slide in slides)
 
 
 def _with_long_rows(problem: Problem) -> Problem:

@@ -142,6 +142,8 @@ def partition(problem: Problem, channels: int, tile: tuple[int, int]) -> tuple[G
     cell_bytes = groups * staged * p.dtype.itemsize
 
     _, depth, rows, _ = halo_depths(p.axes, times=int(knob("halo", 6)))
+    if 0 < abs(p.strides[p.source][Z]) < abs(p.strides[p.source][X]):  # colours share cache lines
+        depth = p.cells[Z]
     least = (1, depth, round_up(rows, height), width)
     plane = prod(p.cells[Z:X]) * round_up(p.cells[X], p.lanes)
     volume = caches.l1 * knob("l1", 0.5) / cell_bytes
