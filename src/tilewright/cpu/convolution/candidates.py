@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from tilewright.cpu.context import Context
-from tilewright.cpu.convolution import narrow
 from tilewright.cpu.convolution.direct import forward as direct
 from tilewright.cpu.convolution.direct import gradient as direct_gradient
+from tilewright.cpu.convolution.narrow import planner as narrow
 from tilewright.cpu.convolution.planar import forward as planar
 from tilewright.cpu.convolution.planar import gradient as planar_gradient
 from tilewright.cpu.convolution.problem import as_problem
@@ -18,8 +18,6 @@ from tilewright.runtime.plan import Declined, Proposal
 
 _FOR_DATA = (direct, narrow, planar)
 _FOR_WEIGHTS = (direct_gradient, narrow, planar_gradient)
-# The others take arrays only in the type of the sums.
-_CONVERTING = (direct, direct_gradient, planar, planar_gradient)
 _REPEATING = (planar, planar_gradient)  # the others pad only with zeros
 _MOST_PHASES = 1 << 16  # along one axis; a table describes each
 
@@ -36,7 +34,6 @@ def propose_convolution(operation: Convolution, context: Context) -> Iterator[Pr
     algorithms: list[ModuleType] = [
         algorithm
         for algorithm in (_FOR_WEIGHTS if problem.is_gradient else _FOR_DATA)
-        if algorithm in _CONVERTING or not operation._converted
         if algorithm in _REPEATING or not repeats
     ]
     answers = [answer for algorithm in algorithms for answer in algorithm.propose(problem)]

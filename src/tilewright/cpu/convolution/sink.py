@@ -37,11 +37,11 @@ class Outlet(NamedTuple):
 
     def store(self, results: Sequence[tuple[Int, Int, Value, Int]]) -> None:
         """Take (offset, channel, vector, count). An offset may repeat, with the same values."""
-        finished = [self._finish(*result) for result in results]  # an operand may be the target
+        finished = [self.finish(*result) for result in results]  # an operand may be the target
         for (offset, channel, _, count), value in zip(results, finished, strict=True):
             (self.base + offset + channel).write(value, count)
 
-    def _finish(self, offset: Int, channel: Int, value: Value, count: Int) -> Value:
+    def finish(self, offset: Int, channel: Int, value: Value, count: Int) -> Value:
         def read(view: View) -> Value:
             return view.at(offset, channel).load(value.lanes, count, view.strides[1])
 

@@ -1,0 +1,90 @@
+"""How groups of channels lie in a vector, so that a grouped layer is a few depthwise ones.
+
+Each lane pairs one input of its group with one output. Between passes over the window, the target's
+vectors turn by one lane within each group, until every input has met every output. So the source is
+not shuffled for each tap, and no value ever leaves its group.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.module import DType
+from tilewright.language.values import Int, Value
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Of the two counts of channels, the lesser divides the greater, and is repeated to match."""
+
+    inputs: int
+    outputs: int
+    dtype: DType  # of the arithmetic
+    lanes: int
+    rest: int  # groups in the last vector, unless that is full
+
+    @property
+    def width(self) -> int:
+        """The lanes of one group."""
+        return max(self.inputs, self.outputs)
+
+    @property
+    def turns(self) -> int:
+        return min(self.inputs, self.outputs)
+
+    @property
+    def per_vector(self) -> int:
+        return self.lanes // self.width
+
+    def pair(self, lane: int, turn: int) -> tuple[int, int]:
+        """The input and the output that meet in one lane of a group."""
+        return lane % self.inputs, self._turned_from(lane, turn) % self.outputs
+
+    def vectors(self, k: Kernel, groups: Int) -> Iterator[tuple[Value, int]]:
+        """Covers a block of groups: yields the number of a vector, and how many it holds."""
+        whole = groups // self.per_vector
+        with k.loop(whole) as vector:
+            yield vector, self.per_vector
+        if self.rest:
+            with k.when(groups % self.per_vector > 0):
+                yield k.integer(whole), self.rest
+
+    def count(self, k: Kernel, groups: int, channels: int) -> Int:
+        """Elements to load or store. Where masks are free, one beats several narrow accesses."""
+        count = groups * channels
+        return k.integer(count) if count.bit_count() > 1 and k.target.free_masks else count
+
+    def read(self, k: Kernel, place: Pointer, groups: int, channels: int) -> Value:
+        """Groups of so many channels, each repeated to the width."""
+        value = place.read(self.dtype, self.lanes, self.count(k, groups, channels))
+        if channels == self.width:
+            return value
+        lanes = range(self.lanes)
+        return value.shuffle(
+            [i // self.width * channels + i % self.width % channels for i in lanes]
+        )
+
+    def turn(self, value: Value) -> Value:
+        if self.turns == 1:
+            return value
+        used = self.per_vector * self.width
+        return value.shuffle(
+            [self._turned_from(i, 1) if i < used else i for i in range(self.lanes)]
+        )
+
+    def fold(self, sums: Value) -> Value:
+        """Add up the repeats of each output, and close the gaps between groups."""
+        if self.outputs == self.width:
+            return sums
+        places = (divmod(i, self.outputs) for i in range(self.lanes))
+        firsts = [group % self.per_vector * self.width + output for group, output in places]
+        repeats = range(0, self.width, self.outputs)
+        return reduce(add, (sums.shuffle([i + repeat for i in firsts]) for repeat in repeats))
+
+    def _turned_from(self, lane: int, turn: int) -> int:
+        return lane - lane % self.turns + (lane + turn) % self.turns
