@@ -155,7 +155,7 @@ def _slowness(stride: int) -> float:
 
 
 def _ends_in_colours(geometry: Geometry, last: int) -> bool:
-    """Whether the fastest axis of one channel is too short for vectors, and best taken by slices."""
+    """Whether the fastest axis is too short for vectors, and is best taken by slices."""
     slides, channels = geometry.slides, geometry.groups * geometry.in_channels
     is_short = slides[last].taps == 1 and slides[last].size <= LONGEST_SHUFFLED_STRIDE
     return channels == 1 and is_short and any(slide.taps > 1 for slide in slides)

@@ -23,6 +23,8 @@ _STACK_BYTES = 1 << 19  # small blocks are stacked up to this size, so that NumP
 # its way from or to an array. Then for the calls of NumPy that one box and one stack take.
 _ROUND, _PRODUCT, _COPY = 0.037e-9, 0.06e-9, 0.08e-9
 _BOX, _STACK = 1e-5, 4e-5
+# Python's threads share work less well than the native pool's, and estimates may not count them.
+_HANDICAP = 1.2
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,8 @@ class Blocks:
         each = sum(self.channels) * (transform + _COPY) + prod(self.channels) * _PRODUCT
         filters = self.whole[2] * prod(self.channels) * (self.splits if self.is_gradient else 1)
         calls = self.whole[0] * prod(self.stacks[1:]) * _BOX + prod(self.stacks) * _STACK
-        return (prod(self.whole) * each + filters * transform) * self._block_bytes + calls
+        work = (prod(self.whole) * each + filters * transform) * self._block_bytes
+        return _HANDICAP * (work + calls)
 
     @property
     def _is_one_row(self) -> bool:

@@ -42,7 +42,7 @@ class FftRoutine(Routine):
         self._logical_axes = (0, 1, *(2 + axis for axis in blocks.axes))
         self._outer_axes = [i for i in range(-len(blocks.axes), -1) if blocks.lengths[i] > 1]
         self._complex = np.result_type(blocks.dtype, np.complex64)
-        self._taps: Any = (..., *(slice(0, a.span, a.dilation) for a in blocks.lines))
+        self._taps = [slice(0, line.span, line.dilation) for line in blocks.lines]
         # Each transform divides by this: only with `norm="ortho"` does NumPy stay in float32.
         self._scale = sqrt(prod(blocks.lengths))
 
@@ -64,7 +64,8 @@ class FftRoutine(Routine):
 
     def _correlate(self, source: Array, w: Array, target: Array) -> None:
         blocks, source, target = self._blocks, self._by_groups(source), self._by_groups(target)
-        filters = self._spectra_of_filters(w)
+        filters_memory = scratch.borrow(blocks.shared_bytes)
+        filters = self._spectra_of_filters(w, filters_memory)
 
         def work(numbers: Iterator[int]) -> None:
             with self._workspace() as stack_of:
@@ -80,24 +81,30 @@ class FftRoutine(Routine):
                     self._write(stack, target)
 
         share(prod(blocks.stacks), work)
+        scratch.give_back(filters_memory)
 
-    def _spectra_of_filters(self, w: Array) -> Array:
-        """[group, output, input, ...], conjugated so that products correlate."""
+    def _spectra_of_filters(self, w: Array, memory: Array) -> Array:
+        """[group, output, input, ...], conjugated so that products correlate.
+
+        Each axis transforms only the lines that are not still zero.
+        """
         blocks, w = self._blocks, self._filters(w)
         if is_adjoint(blocks.operation):
             w = np.flip(w.swapaxes(1, 2), tuple(range(3, w.ndim)))
-        spectra, step = np.empty(w.shape[:3] + blocks.spectrum, self._complex), blocks.stack[2]
+        spectra: Array = np.ndarray(w.shape[:3] + blocks.spectrum, self._complex, memory)
+        step, (*across, along) = blocks.stack[2], self._taps
 
         def work(numbers: Iterator[int]) -> None:
-            reals = np.zeros((step, w.shape[1], *blocks.lengths), blocks.dtype)
-            for number in numbers:
-                part, i = divmod(number, w.shape[2])
+            for part, i in (divmod(number, w.shape[2]) for number in numbers):
                 chosen = np.s_[part * step : (part + 1) * step, :, i]
-                own, spectrum = reals[: len(w[chosen])], spectra[chosen]
-                own[self._taps] = w[chosen]
-                self._transform(own, spectrum)
-                np.conjugate(spectrum, spectrum)
-                spectrum *= self._scale
+                rows = np.zeros((*w[chosen].shape[:-1], blocks.lengths[-1]), blocks.dtype)
+                rows[..., along] = w[chosen]
+                spectrum = spectra[chosen]
+                spectrum.fill(0)
+                spectrum[:, :, *across] = np.fft.rfft(rows * self._scale, norm="ortho").conj()
+                for axis in reversed(self._outer_axes):
+                    lines = spectrum[:, :, *self._taps[:axis]]
+                    np.fft.ifft(lines, axis=axis, norm="ortho", out=lines)
 
         share(blocks.stacks[2] * w.shape[2], work)
         return spectra
@@ -118,7 +125,7 @@ class FftRoutine(Routine):
                     for number in range(split * summed // splits, (split + 1) * summed // splits):
                         add(stack_of(number * apart + rest), sums)
                     lags = np.fft.irfftn(sums, blocks.lengths, range(3, sums.ndim), "ortho")
-                    parts[split, groups] = _finite(lags[self._taps]) * self._scale
+                    parts[split, groups] = _finite(lags[:, :, :, *self._taps]) * self._scale
 
         def add(stack: _Stack, sums: Array) -> None:
             self._read(stack, x, blocks.lines, stack.sources)
@@ -162,9 +169,6 @@ class FftRoutine(Routine):
         reals = stack.reals[:, :, :, : spectra.shape[3]]
         for block, box in zip(reals, stack.boxes, strict=True):
             fill(block, array[stack.planes], lines, box, self._geometry.padding_mode)
-        self._transform(reals, spectra)
-
-    def _transform(self, reals: Array, spectra: Array) -> None:
         np.fft.rfft(reals, norm="ortho", out=spectra)
         for axis in self._outer_axes:
             np.fft.fft(spectra, axis=axis, norm="ortho", out=spectra)
