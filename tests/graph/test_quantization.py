@@ -127,6 +127,10 @@ def test_only_integers_pass_between_the_kernels(usual):
     assert not {"NumPy", "reference"} & {step.runs_on for step in steps}
 
 
+def test_an_empty_batch_gives_an_empty_result(usual):
+    assert Model(usual.graph).run(usual.inputs["x"][:0])["y"].shape == (0, *SHAPE[1:])
+
+
 def test_a_saved_copy_keeps_its_weights_as_integers(usual, tmp_path):
     Model(usual.graph).save(tmp_path / "model.twm")
 

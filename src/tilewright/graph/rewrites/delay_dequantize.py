@@ -37,6 +37,8 @@ def _swapped(graph: Graph, decoder: Node, node: Node) -> list[Node] | None:
         [compact(seen) for seen in view.view(np.broadcast_to(graph.constants[name], shape))]
         for name in parameters
     )
+    if any(array.squeeze().ndim > 1 for array in (*scales, *zero_points)):
+        return None  # no kernel takes numbers that vary along several axes
     pieces = tuple(graph.fresh(node.name) for _ in node.outputs)
     nodes = [replace(node, inputs=(q,), outputs=pieces)]
     for result, piece, *arrays in zip(node.outputs, pieces, scales, zero_points, strict=True):
