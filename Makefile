@@ -6,7 +6,7 @@ VENV ?= .venv
 WORKERS ?= auto
 BIN := $(VENV)/bin
 
-.PHONY: demo deblur test soak bench lint
+.PHONY: demo deblur test soak bench api lint
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/train.py $(ARGS)
@@ -22,6 +22,9 @@ soak: $(VENV)/has-test $(VENV)/has-onnx $(VENV)/has-bfloat16
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+api:
+	$(PYTHON) docs/generate_api.py
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

@@ -61,6 +61,10 @@ def conv(
         rounding: How that is rounded: "half_even" (the default), "armnn" or "down".
         out: An array for the result. It may overlap an input.
         engine: Where to compute.
+
+    Returns:
+        An array in the layout of x. Along each spatial axis it has
+        (size + before + after - dilation * (taps - 1) - 1) // stride + 1 elements.
     """
     return call(Conv, locals())
 
@@ -87,8 +91,14 @@ def conv_backward_data(
 ) -> Any:
     """The gradient of `conv` for x, given `dy`, that for its result. This is the exact adjoint.
 
-    `x_shape` is needed since, with a stride, several sizes of x give one size of dy. The keywords
-    are those of the forward call.
+    The other keywords are those of the forward call.
+
+    Args:
+        dy: It has the shape of the forward result, and decides the type and the memory order.
+        w: The forward call's filters, as they are: neither flipped nor transposed.
+        x_shape: The shape of x, and so of the result. With a stride, several fit one dy.
+        post_ops: Steps to apply to the gradient. Those of the forward call are not undone here:
+            pass dy through `elementwise_backward` first.
     """
     return call(ConvBackwardData, locals())
 
@@ -114,6 +124,13 @@ def conv_backward_weights(
     """The gradient of `conv` for w or, `with_bias`, the named pair (dw, dbias).
 
     The other keywords are those of the forward call.
+
+    Args:
+        dy: The gradient for the forward result. It decides the type of the results.
+        x: The forward call's data.
+        w_shape: The shape of w, and so of dw, which is summed over the batch.
+        with_bias: Whether to return dbias too: the sum of dy for each output channel.
+        out: An array for dw, or a pair with `with_bias`.
     """
     return call(ConvBackwardWeights, locals())
 
@@ -143,5 +160,13 @@ def conv_transpose(
 
     Each axis of the result has the least size that `conv` would turn into that of x, plus
     `output_padding`. With padding="same" it has size * stride.
+
+    Args:
+        x: Data with as many channels as w has filters.
+        w: The filters of that `conv`. With channels first they are (C, O/groups, ...), for C
+            channels of x and O of the result, as in PyTorch.
+        bias: One number for each channel of the result.
+        output_padding: More cells at the end of each axis: one integer, or one per axis. It must
+            be below the stride or the dilation.
     """
     return call(ConvTranspose, locals())

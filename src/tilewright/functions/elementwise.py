@@ -49,5 +49,8 @@ def elementwise_backward(
     out: Any = None,
     engine: EngineLike = None,
 ) -> Any:
-    """The gradient of `elementwise` for its input `x`, given `dy`, that for its result."""
+    """The gradient of `elementwise` for its input `x`, given `dy`, that for its result.
+
+    `x` and `post_ops` are those of the forward call. A step's own array gets no gradient.
+    """
     return call(ElementwiseBackward, locals())

@@ -73,9 +73,16 @@ def batch_norm_backward(
 ) -> Any:
     """The gradients of `batch_norm`, as the named (dx, dscale, dshift), given `dy`, that for y.
 
-    `mean` and `variance` are those that the forward call returned, and `training` says whether it
-    measured them on x. The other keywords are those of the forward call: the gradient passes back
-    through its `post_ops`, and `shift` matters only to them.
+    The other keywords are those of the forward call: the gradient passes back through its
+    `post_ops`, and `shift` matters only to them.
+
+    Args:
+        dy: It has the shape of x, and decides the type and the memory order of dx.
+        x: The forward call's input.
+        mean: As the forward call returned it.
+        variance: As the forward call returned it.
+        training: Whether that call measured them on x. If not, they count as constants.
+        out: A tuple with an array or None for each result.
     """
     return call(BatchNormBackward, locals())
 

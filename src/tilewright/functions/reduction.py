@@ -69,7 +69,14 @@ def moments(
 ) -> Any:
     """The named pair (mean, variance) along some axes, from one pass over x.
 
-    The variance divides by the count less `ddof`, and stays accurate where the mean is far larger
-    than the spread. The other parameters are those of `reduce`.
+    The variance stays accurate where the mean is far larger than the spread.
+
+    Args:
+        x: An array of any rank. A view is read in place.
+        axis: One axis, several, or None for all.
+        keepdims: Whether the reduced axes stay in the results, with size 1.
+        ddof: The variance divides by the count less this: 0 as in NumPy, or 1 for the unbiased one.
+        out: A pair with an array or None for each result.
+        engine: Where to compute.
     """
     return call(Moments, locals())
