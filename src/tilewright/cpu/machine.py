@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class Machine:
     target: Target
     caches: Caches
     threads: int
+    has_spare_adders: bool = False  # as many as its multiply-add units, and working beside them
 
 
 def chosen_target() -> Target:
@@ -38,6 +40,12 @@ def chosen_target() -> Target:
         return targets[0]
     widest = TARGETS[choice("TILEWRIGHT_ISA", cap, TARGETS)].vector_bytes
     return next(target for target in targets if target.vector_bytes <= widest)
+
+
+def host_has_spare_adders(target: Target) -> bool:
+    """AMD's cores do, and from Zen 3 on they can also issue enough instructions to use them."""
+    model = re.fullmatch(r"znver(\d+)", host_targets()[0].cpu)
+    return model is not None and int(model[1]) >= 3 and target.has("fma")
 
 
 @cache

@@ -48,6 +48,17 @@ def moving(problem: Problem, name: str, channels: int, to_rows: bool) -> float:
     return TRANSPOSE * ceil_div(channels, lanes) * lanes * along_rows
 
 
+def staging(problem: Problem, pixels: float) -> float:
+    """Copying that many of the source's pixels into patches that lie by channels."""
+    return problem.groups * pixels * moving(problem, problem.source, problem.inputs, to_rows=False)
+
+
+def unstaging(problem: Problem) -> float:
+    """Writing the whole target from scratch that lies by channels."""
+    each = moving(problem, problem.target, problem.outputs, to_rows=False)
+    return problem.groups * problem.target_pixels * each
+
+
 def wanted_tasks(machine: Machine, cycles: float, each: int = _TASKS_PER_THREAD) -> int:
     """Enough to keep every thread busy to the end, unless the work is too small to share."""
     enough = 1 if machine.threads == 1 else machine.threads * each

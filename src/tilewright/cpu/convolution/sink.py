@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from tilewright.cpu.convolution.boxes import Box
-from tilewright.cpu.convolution.problem import CHANNELS_LAST, C, Problem
+from tilewright.cpu.convolution.problem import CHANNELS_LAST, C, Problem, X
 from tilewright.cpu.convolution.source import prefetch_distance
+from tilewright.cpu.convolution.tile import TILES_AHEAD, Tile
 from tilewright.cpu.epilogue import Epilogue, Stage, plan_epilogue, plan_requantization
 from tilewright.cpu.program import Program
 from tilewright.cpu.transfer import transfer
@@ -19,6 +21,7 @@ from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value
 from tilewright.operations.post_ops import operand_name
 from tilewright.operations.specs import Shape, dense_strides
+from tilewright.runtime.arrays import CACHE_LINE
 
 _MOST_UNROLLED_POST_OPS = 3
 _BY_CHANNEL = (0, 0, 0, 0, 1)
@@ -40,6 +43,13 @@ class Outlet(NamedTuple):
         finished = [self.finish(*result) for result in results]  # an operand may be the target
         for (offset, channel, _, count), value in zip(results, finished, strict=True):
             (self.base + offset + channel).write(value, count)
+
+    def store_tile(self, tile: Tile, offsets: Sequence[Value], count: int) -> None:
+        """Take a row for each offset, with `count` channels."""
+        later = self.base + TILES_AHEAD * len(offsets) * self.strides[X]
+        for offset, c in product(offsets, range(0, count, CACHE_LINE // later.dtype.itemsize)):
+            (later + offset + c).prefetch()
+        self.store([(offsets[r], c, v, min(tile.lanes, count - c)) for r, c, v in tile])
 
     def finish(self, offset: Int, channel: Int, value: Value, count: Int) -> Value:
         def read(view: View) -> Value:

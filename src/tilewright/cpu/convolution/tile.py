@@ -15,6 +15,9 @@ from tilewright.language.values import Int, Value, ceil_div, fma
 # (vectors, rows) by the number of registers, best first. 6 x 4 takes 24 sums, 4 vectors and a
 # broadcast, for 10 loads per 24 FMAs. Rows stop at 8, since each takes a pointer.
 _SHAPES = {32: ((4, 6), (3, 8), (5, 5), (2, 8), (1, 8)), 16: ((2, 6), (3, 4), (1, 8))}
+# A pair takes twice the vectors and broadcasts, and two registers for its factors.
+_PAIRED_SHAPES = {32: ((4, 5), (3, 7), (2, 8), (1, 8)), 16: ((2, 4), (1, 8))}
+TILES_AHEAD = 2  # how far prefetching runs in front
 SHORT_ROWS = 2  # of the tile that finishes a run
 
 
@@ -46,12 +49,28 @@ class Tile:
 
     def add(self, rows: Sequence[Pointer], offset: Int, line: Pointer) -> None:
         """One step: the scalars lie at `offset` in their rows, and the vectors along `line`."""
-        vectors = [(line + v * self.lanes).load(self.lanes) for v in range(self.vectors)]
+        vectors = self._vectors(line)
         for row, sums in zip(rows, self.sums, strict=True):
             scalar = self._product.read(row + offset, self.lanes)
             for total, vector in zip(sums, vectors, strict=True):
                 total.value = self._product.add(total.value, scalar, vector)
             self.k.settle([total.value for total in sums])
+
+    def add_pair(
+        self, rows: Sequence[Pointer], offsets: tuple[Int, Int], lines: tuple[Pointer, Pointer]
+    ) -> None:
+        """Two steps with one multiplication, plus the product of the scalars and of the vectors."""
+        firsts, seconds = map(self._vectors, lines)
+        for row, sums in zip(rows, self.sums, strict=True):
+            a, b = (row[offset].spread(self.lanes) for offset in offsets)
+            for total, first, second in zip(sums, firsts, seconds, strict=True):
+                factors = a + second, b + first
+                total.value = fma(*factors, total.value)
+                # Keeping the factors alive stops LLVM from putting the sum in their registers.
+                self.k.settle([total.value, *factors])
+
+    def _vectors(self, line: Pointer) -> list[Value]:
+        return [(line + v * self.lanes).load(self.lanes) for v in range(self.vectors)]
 
     def __iter__(self) -> Iterator[tuple[int, int, Value]]:
         """Each sum, after its row and its first lane."""
@@ -69,6 +88,24 @@ class Tile:
         for r, lane, value in self:
             (block + r * pitch + lane).store(value)
 
+    def after_last_chunk(
+        self, block: Pointer | None, pitch: Int, first: Value, is_last: Value
+    ) -> Iterator[None]:
+        """Add what earlier chunks kept in the block. The body runs only after the last chunk.
+
+        `first` is where this chunk starts. Without a block, there is just one.
+        """
+        if block is None:
+            yield
+            return
+        with self.k.when(first > 0):
+            self.absorb(block, pitch)
+        for last in self.k.cases(is_last):
+            if last:
+                yield
+            else:
+                self.keep(block, pitch)
+
 
 @dataclass(frozen=True)
 class Panels:
@@ -81,7 +118,7 @@ class Panels:
     is_single: bool
 
     @classmethod
-    def choose(cls, target: Target, dtype: DType, channels: int) -> Panels:
+    def choose(cls, target: Target, dtype: DType, channels: int, is_paired: bool = False) -> Panels:
         lanes = target.lanes(dtype)
         needed = ceil_div(channels, lanes)
 
@@ -91,7 +128,8 @@ class Panels:
                 rest and 0.1 + step_cycles(rest, shape[1]) / shape[1]
             )
 
-        vectors, rows = min((s for s in _SHAPES[target.registers] if s[0] <= needed), key=cost)
+        shapes = (_PAIRED_SHAPES if is_paired else _SHAPES)[target.registers]
+        vectors, rows = min((s for s in shapes if s[0] <= needed), key=cost)
         width = vectors * lanes
         return cls(rows, vectors, lanes, (channels - 1) % width + 1, channels <= width)
 

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.convolution import costs
-from tilewright.cpu.convolution.boxes import Grid, even_step
+from tilewright.cpu.convolution.boxes import Grid, even_step, round_up
 from tilewright.cpu.convolution.problem import Problem
 from tilewright.cpu.program import Program
 from tilewright.cpu.transfer import clear, transfer
@@ -121,27 +121,29 @@ class PanelPacker(NamedTuple):
         (group, output, _), _ = self.pieces.box(piece)
         return group * ceil_div(self.pieces.sizes[1], self.width) + output // self.width
 
-    def place(self, piece: Value, packed: Pointer, matrices: Int) -> Pointer:
-        """Where a piece starts in packed[group, panel, matrix, input, output]."""
-        first, inputs = self.pieces.box(piece).start[2], self.pieces.sizes[2]
-        return packed + (self.panel(piece) * matrices * inputs + first) * self.width
+    def place(self, piece: Value, packed: Pointer, matrices: Int, rows: Int) -> Pointer:
+        """Where a piece starts in packed[group, panel, matrix, input, output].
+
+        A matrix has `rows` rows, of which the inputs are the first.
+        """
+        first = self.pieces.box(piece).start[2]
+        return packed + (self.panel(piece) * matrices * rows + first) * self.width
 
 
 def pack_panels(program: Program, problem: Problem, width: int) -> Pointer:
     """The weights as [group, panel, tap, input, output]."""
-    packer = PanelPacker.of(program, problem, width)
-    size = (
-        problem.groups
-        * ceil_div(problem.outputs, width)
-        * prod(problem.window)
-        * problem.inputs
-        * width
-    )
-    with program.packing(problem.weights, problem.dtype, size) as packed:
-        program.step(_emit_packing, packer.pieces.boxes, packer, packed)
+    p = problem
+    size = p.groups * round_up(p.outputs, width) * prod(p.window) * p.inputs
+    with program.packing(p.weights, p.dtype, size) as packed:
+        fill_panels(program, p, width, packed, p.inputs)
     return packed
 
 
-def _emit_packing(k: Kernel, task: Value, packer: PanelPacker, packed: Pointer) -> None:
-    inputs = packer.pieces.sizes[2]
-    packer.read(k, task, packer.place(task, packed, packer.taps), inputs * packer.width)
+def fill_panels(program: Program, problem: Problem, width: int, packed: Pointer, rows: int) -> None:
+    """Add the step that writes them so, with room for `rows` inputs."""
+    packer = PanelPacker.of(program, problem, width)
+    program.step(_emit_packing, packer.pieces.boxes, packer, packed, rows)
+
+
+def _emit_packing(k: Kernel, task: Value, packer: PanelPacker, packed: Pointer, rows: Int) -> None:
+    packer.read(k, task, packer.place(task, packed, packer.taps, rows), rows * packer.width)

@@ -93,11 +93,9 @@ class _Schedule:
         weights = costs.traffic(p.machine, p.groups * self._weight_bytes)
         cycles = costs.overlapped(arithmetic, costs.array_traffic(p) + weights)
         if self.is_staged:
-            read = min(p.source_pixels, p.target_pixels * prod(p.window))
-            cycles += p.groups * read * costs.moving(p, p.source, p.inputs, to_rows=False)
+            cycles += costs.staging(p, min(p.source_pixels, p.target_pixels * prod(p.window)))
         if is_buffered(p):
-            each = costs.moving(p, p.target, p.outputs, to_rows=False)
-            cycles += p.groups * p.target_pixels * each
+            cycles += costs.unstaging(p)
         return cycles + (0 if p.is_prepared else packing_cycles(p))
 
     @cached_property

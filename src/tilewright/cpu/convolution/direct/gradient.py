@@ -56,7 +56,7 @@ class _Schedule:
     def grid(self) -> Grid:
         """One panel of a box's dy stays in L1."""
         p = self.problem
-        volume = p.machine.caches.l1 * knob("gbox", 0.66) / (self.panels.width * p.dtype.itemsize)
+        volume = p.machine.caches.l1 * knob("gbox", 0.35) / (self.panels.width * p.dtype.itemsize)
         return cut(
             p.cells, min(volume, 512), p.lanes if p.axes[-1].is_plain else 1, halo_depths(p.axes)
         )

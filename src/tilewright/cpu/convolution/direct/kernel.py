@@ -8,24 +8,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import product
 from typing import NamedTuple
 
 from tilewright.cpu.convolution.bands import Bands
 from tilewright.cpu.convolution.boxes import Box, Grid
 from tilewright.cpu.convolution.direct.words import Words
-from tilewright.cpu.convolution.problem import C, N, X, Z
+from tilewright.cpu.convolution.problem import C, N, Z
 from tilewright.cpu.convolution.sink import Outlet, Sink
 from tilewright.cpu.convolution.source import InPlace, Staged
-from tilewright.cpu.convolution.tile import Panels, Tile
+from tilewright.cpu.convolution.tile import TILES_AHEAD, Panels, Tile
 from tilewright.cpu.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
-from tilewright.runtime.arrays import CACHE_LINE
 
 RUN_WORDS = 8
-_TILES_AHEAD = 2  # how far prefetching runs in front
 
 
 def emit(k: Kernel, task: Value, kernel: Direct, grid: Grid, blocks: Grid) -> None:
@@ -113,10 +110,11 @@ class Direct(NamedTuple):
                     with self._each_tap(k, run) as (offset, weight):
                         at_tap = matrices + weight
                         self._multiply(tile, sources, offset, stride, at_tap, depth, ahead)
-                    for _ in self._after_last_chunk(tile, pixel, first, is_last):
+                    block = self.sums and self.sums + pixel * width
+                    for _ in tile.after_last_chunk(block, width, first, is_last):
                         if offsets is not None:
                             tile.absorb(offsets, 0)
-                        _store(tile, outlet, [entries[2 * r + 1] for r in range(rows)], count)
+                        outlet.store_tile(tile, [entries[2 * r + 1] for r in range(rows)], count)
 
     @contextmanager
     def _each_tap(self, k: Kernel, run: Pointer) -> Iterator[tuple[Int, Int]]:
@@ -139,22 +137,6 @@ class Direct(NamedTuple):
         total.keep(offsets := k.stack(weights.dtype, width), 0)
         return offsets
 
-    def _after_last_chunk(
-        self, tile: Tile, pixel: Value, first: Value, is_last: Value
-    ) -> Iterator[None]:
-        """Add what earlier chunks summed. The body runs after the last; else the sums are kept."""
-        if self.sums is None:
-            yield
-            return
-        block = self.sums + pixel * self.panels.width
-        with tile.k.when(first > 0):
-            tile.absorb(block, self.panels.width)
-        for last in tile.k.cases(is_last):
-            if last:
-                yield
-            else:
-                tile.keep(block, self.panels.width)
-
     def _multiply(
         self,
         tile: Tile,
@@ -175,13 +157,6 @@ class Direct(NamedTuple):
         with tile.k.loop(depth) as i:
             tile.add(rows, i * stride, weights + i * width)
             # The rows of a tile mostly adjoin, so this sweeps the sources of a later one.
-            (rows[0] + (i + _TILES_AHEAD * self.steps) * (len(rows) * stride)).prefetch()
+            (rows[0] + (i + TILES_AHEAD * self.steps) * (len(rows) * stride)).prefetch()
             if self.prefetches:
                 (weights + ahead + i * tile.lanes).prefetch(level=2)
-
-
-def _store(tile: Tile, outlet: Outlet, offsets: Sequence[Value], count: int) -> None:
-    later = outlet.base + _TILES_AHEAD * len(offsets) * outlet.strides[X]
-    for offset, c in product(offsets, range(0, count, CACHE_LINE // later.dtype.itemsize)):
-        (later + offset + c).prefetch()
-    outlet.store([(offsets[r], c, v, min(tile.lanes, count - c)) for r, c, v in tile])

@@ -197,7 +197,9 @@ class _Sweep(NamedTuple):
         with k.loop(self.tiles) as number:
             indices = product(range(tile.columns), range(tile.taps), range(tile.outputs))
             totals = {index: k.variable(k.zeros(sums.dtype)) for index in indices}
-            columns = [x.base + self.offsets[number * tile.columns + j] for j in range(tile.columns)]
+            columns = [
+                x.base + self.offsets[number * tile.columns + j] for j in range(tile.columns)
+            ]
 
             def add_rows(index: Sequence[Int], rows: int, count: Int) -> None:
                 """Lanes past the count are zero in dy, but x may be infinite there."""

@@ -21,7 +21,6 @@ from tilewright.cpu.convolution.winograd.tiles import Tiling, Watch
 from tilewright.cpu.convolution.winograd.transforms import strided, transform
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View
-from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, ceil_div, minimum
@@ -44,6 +43,15 @@ class GradientSchedule:
     def depth(self) -> int:
         """Of one running sum."""
         return self.tiling.count(self.grid.steps)
+
+    @property
+    def roundings(self) -> int:
+        """Within a box, from box to box, and from split to split."""
+        return self.depth + ceil_div(self.grid.boxes, self._splits) + self._splits
+
+    @cached_property
+    def _splits(self) -> int:
+        return choose_splits(self.tiling.problem, self.grid.boxes, self.cycles, self._finish_cycles)
 
     def _blocks(self, count: int) -> Grid:
         """At least `count` blocks [group, output, input]. Each transforms its own x and dy."""
@@ -90,16 +98,10 @@ class GradientSchedule:
     def build(self) -> Program:
         tiling, p, grid, width = self.tiling, self.tiling.problem, self.grid, self.panels.width
         program = Program(p.operation, p.machine.target)
-        splits = choose_splits(p, grid.boxes, self.cycles, self._finish_cycles)
+        splits = self._splits
         blocks = self._blocks(ceil_div(costs.wanted_tasks(p.machine, self.cycles, each=1), splits))
         _, outputs, inputs = blocks.steps
-
-        def by_points(pitch: int) -> View:
-            matrix = spread_pitch(self.depth * pitch, p.dtype)
-            return View(
-                program.local(p.dtype, tiling.points * matrix + 1), (matrix, Fixed(pitch), Fixed(1))
-            )
-
+        pitch = spread_pitch(round_up(inputs, p.lanes), p.dtype)
         matrix = spread_pitch((inputs + 1) * width, p.dtype)
         method = _WinogradGradient(
             schemes=tiling.schemes,
@@ -108,8 +110,8 @@ class GradientSchedule:
             dy=Reader.of(program, tiling, p.target, target_axes(p), grid, width),
             inputs=p.inputs,
             outputs=p.outputs,
-            x_points=by_points(spread_pitch(round_up(inputs, p.lanes), p.dtype)),
-            dy_points=by_points(width),
+            x_points=tiling.scratch(program, self.depth, pitch),
+            dy_points=tiling.scratch(program, self.depth, width),
             matrix=matrix,
             taps=program.local(p.dtype, prod(p.window) * matrix),
             alarm=program.alarm,

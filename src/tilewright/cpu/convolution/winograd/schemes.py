@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
-from math import gcd
+from math import gcd, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +73,7 @@ class Scheme:
         """How much larger the rounding error of the products is than in a direct sum."""
         data, filters, results = (np.square(matrix) for matrix in self.matrices)
         noise = results.sum(axis=0) @ (data.sum(axis=1) * filters.sum(axis=1))
-        return float(noise / (self.cells * sum(len(piece.weights) for piece in self.pieces))) ** 0.5
+        return sqrt(noise / (self.cells * sum(len(piece.weights) for piece in self.pieces)))
 
     def __str__(self) -> str:
         return f"F({self.targets},{self.window})"

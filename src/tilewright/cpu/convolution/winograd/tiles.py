@@ -13,7 +13,10 @@ from typing import NamedTuple
 from tilewright.cpu.convolution.boxes import Box, Grid, cut
 from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import N, Problem, Z
+from tilewright.cpu.convolution.source import spread_pitch
 from tilewright.cpu.convolution.winograd.schemes import Scheme, spacing
+from tilewright.cpu.program import Program
+from tilewright.cpu.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import fold
@@ -66,6 +69,13 @@ class Tiling:
                 cycles += prod(shape) / shape[axis] * (0.75 * points + 0.55 * shape[axis] + 1)
             shape[axis] = points
         return knob("c_tr", 1.5) * cycles + knob("c_pt", 3) * self.points
+
+    def scratch(self, program: Program, tiles: int, pitch: int) -> View:
+        """A task's room for [point, tile, channel], and one more element for a tile to overhang."""
+        dtype = self.problem.dtype
+        matrix = spread_pitch(tiles * pitch, dtype)
+        base = program.local(dtype, self.points * matrix + 1)
+        return View(base, (matrix, Fixed(pitch), Fixed(1)))
 
     @property
     def walk(self) -> Walk:
