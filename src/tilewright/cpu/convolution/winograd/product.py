@@ -69,7 +69,7 @@ class ProductPlan:
         vectors_in, vectors_out = ceil_div(p.inputs, p.lanes), ceil_div(p.outputs, p.lanes)
         products = p.inputs * self.panels.cycles(p.outputs)
         if self.is_paired:
-            products = knob("c_pair", 0.72) * products + 2 * vectors_out + 7 * vectors_in + 30
+            products = 0.78 * products + 2 * vectors_out + 7 * vectors_in + 30
         return products + 1.5 * vectors_out * p.inputs / self.depth
 
     @property
