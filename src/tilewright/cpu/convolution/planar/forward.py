@@ -12,18 +12,12 @@ import numpy as np
 
 from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.boxes import Grid, even_step
-from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.planar.columns import Columns, column_cycles, longest_chain
 from tilewright.cpu.convolution.planar.kernel import Planar, Sums, Tile, emit
-from tilewright.cpu.convolution.planar.patch import (
-    RowPatch,
-    next_box,
-    obstacle,
-    partition,
-    strided_cycles,
-)
+from tilewright.cpu.convolution.planar.partition import Partition, obstacle
+from tilewright.cpu.convolution.planar.patch import RowPatch, strided_cycles
 from tilewright.cpu.convolution.planar.staging import Stager
-from tilewright.cpu.convolution.problem import C, Problem, X, Y, Z
+from tilewright.cpu.convolution.problem import Problem, X, Y, Z
 from tilewright.cpu.convolution.sink import operands_in_place, target_and_epilogue
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View
@@ -33,6 +27,7 @@ from tilewright.language.values import ceil_div
 from tilewright.runtime.plan import Declined, Proposal
 
 _MOST_ROWS = 14
+_MOST_TASKS = 256
 
 
 def propose(problem: Problem) -> Iterator[Proposal | Declined]:
@@ -50,17 +45,14 @@ def _choose_tile(p: Problem) -> tuple[Tile, int]:
     target = p.machine.target
     registers = target.registers - (2 if target.isa == "sse2" else 1)  # one holds the data
     outputs = even_step(p.outputs, registers // 5)
-    taps = even_step(longest_chain(p), registers / knob("tt", 3.4) / outputs)
+    taps = even_step(longest_chain(p), registers / 3.4 / outputs)
     room = registers // outputs - taps
 
     def cost(tile: Tile) -> float:
         return _tiles_in_plane(p, tile) * (_column_cycles(tile, taps) + 3)
 
-    widths = [v for v in ((int(knob("v", 0)),) if knob("v", 0) else (2, 1, 4, 8)) if v <= room]
-    tiles = [
-        Tile(outputs, even_step(p.cells[Y], min(room // v, knob("r", _MOST_ROWS))), v)
-        for v in widths
-    ]
+    widths = [v for v in ((2, 1, 4, 8) if taps > 1 else (4, 2, 1, 8)) if v <= room]
+    tiles = [Tile(outputs, even_step(p.cells[Y], min(room // v, _MOST_ROWS)), v) for v in widths]
     # The first that is nearly the best, so that most sizes of image share their code.
     enough = 1.08 * min(map(cost, tiles))
     return next(tile for tile in tiles if cost(tile) <= enough), taps
@@ -81,16 +73,17 @@ class _Schedule:
     longest: int
 
     @cached_property
-    def _partition(self) -> tuple[Grid, Grid]:
-        return partition(self.problem, 0, (self.tile.rows, self.tile.vectors * self.problem.lanes))
+    def partition(self) -> Partition:
+        tile = self.tile.rows, self.tile.vectors * self.problem.lanes
+        return Partition.of(self.problem, tile, 0, _MOST_TASKS)
 
     @property
     def grid(self) -> Grid:
-        return self._partition[0]
+        return self.partition.grid
 
     @property
     def blocks(self) -> Grid:
-        return self._partition[1]
+        return self.partition.blocks
 
     @cached_property
     def patch(self) -> RowPatch:
@@ -116,7 +109,7 @@ class _Schedule:
         vector = strided_cycles(pitch, p.lanes) + (self.woven > 1)
         each = p.inputs * columns + p.phases * (15 + prod(tile) * vector)
         staging = self.grid.boxes * self.blocks.boxes * self.patch.cycles
-        return planes * _tiles_in_plane(p, tile) * each + staging + 0.7 * costs.array_traffic(p)
+        return planes * _tiles_in_plane(p, tile) * each + staging + 0.8 * costs.array_traffic(p)
 
     def build(self) -> Program:
         p, tile, woven, lengths = self.problem, self.tile, self.woven, list(self.columns.counts)
@@ -137,7 +130,7 @@ class _Schedule:
         ups = (*(axis.up for axis in p.axes[:X]), p.axes[X].up // woven)
         kernel = Planar(
             sums=sums,
-            source=Stager.of(program, self.patch, self._ahead(p.source), overhang),
+            source=Stager.of(program, self.patch, self.partition.ahead(p, p.source), overhang),
             weights=View(program.array(p.weights), p.weight_strides[:3:-1]),
             outputs=_fixed_if_one(p.outputs),
             target=target._replace(order=(), strides=p.strides[p.target]).fixing(X),
@@ -145,18 +138,11 @@ class _Schedule:
             woven=Fixed(woven),
             ups=tuple(map(_fixed_if_one, ups)),
             sizes=tuple(axis.targets for axis in p.axes),
-            ahead=self._ahead(p.target),
+            ahead=self.partition.ahead(p, p.target),
+            streams=int(p.array_bytes > p.machine.caches.l3 / 4 and not self.patch.is_transposed),
         )
         program.step(emit, self.grid.boxes * self.blocks.boxes, kernel, self.grid, self.blocks)
         return program
-
-    def _ahead(self, name: str) -> int:
-        """In an array, from one task's box to the next one's."""
-        p = self.problem
-        if self.blocks.boxes == 1:
-            return next_box(p, name, self.grid)
-        channels = self.blocks.volume * (p.inputs if name == p.source else p.outputs)
-        return channels * p.strides[name][C]
 
 
 def _fixed_if_one(count: int) -> int:

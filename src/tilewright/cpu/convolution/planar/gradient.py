@@ -14,10 +14,10 @@ import numpy as np
 from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.boxes import Box, Grid, even_step, round_up
 from tilewright.cpu.convolution.gradient import assemble, choose_splits, target_axes
-from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.planar.columns import Columns, column_cycles, longest_chain
-from tilewright.cpu.convolution.planar.patch import RowPatch, next_box, obstacle, partition
-from tilewright.cpu.convolution.planar.staging import Stager
+from tilewright.cpu.convolution.planar.partition import Partition, obstacle
+from tilewright.cpu.convolution.planar.patch import RowPatch
+from tilewright.cpu.convolution.planar.staging import InPlace, Stager, next_outputs
 from tilewright.cpu.convolution.problem import C, Problem, X, Y
 from tilewright.cpu.convolution.weights import Filters, filters_of
 from tilewright.cpu.program import Program
@@ -31,6 +31,7 @@ from tilewright.runtime.plan import Declined, Proposal
 
 _MOST_COLUMNS = 9  # each takes a register for its offset
 _MOST_ROWS = 7
+_MOST_TASKS = 64  # each box ends in sums across lanes, so boxes are larger than for the data
 
 
 class _Tile(NamedTuple):
@@ -73,9 +74,7 @@ class _Schedule:
     @cached_property
     def longest(self) -> int:
         """With several outputs, a load of x already serves enough sums."""
-        most = (
-            self._registers / knob("gt", 4) if self.outputs == 1 else 3 if self.outputs == 2 else 1
-        )
+        most = self._registers / 4 if self.outputs == 1 else 3 if self.outputs == 2 else 1
         return even_step(longest_chain(self.problem), most)
 
     @cached_property
@@ -93,16 +92,17 @@ class _Schedule:
         return tiles
 
     @cached_property
-    def _partition(self) -> tuple[Grid, Grid]:
-        return partition(self.problem, self.problem.outputs, (self.rows, self.problem.lanes))
+    def partition(self) -> Partition:
+        beside = self.outputs if self.reads_in_place else self.problem.outputs
+        return Partition.of(self.problem, (self.rows, self.problem.lanes), beside, _MOST_TASKS)
 
     @property
     def grid(self) -> Grid:
-        return self._partition[0]
+        return self.partition.grid
 
     @property
     def blocks(self) -> Grid:
-        return self._partition[1]
+        return self.partition.blocks
 
     @cached_property
     def patches(self) -> tuple[RowPatch, RowPatch]:
@@ -113,6 +113,13 @@ class _Schedule:
     @cached_property
     def columns(self) -> Columns:
         return Columns(self.patches[0], self.longest)
+
+    @property
+    def reads_in_place(self) -> bool:
+        """Whether dy needs no staging."""
+        p = self.problem
+        is_dense = p.strides[p.target][X] == 1 or p.cells[X] == 1
+        return is_dense and not p.is_converted(p.target)
 
     @cached_property
     def cycles(self) -> float:
@@ -127,9 +134,10 @@ class _Schedule:
                 strips * p.cells[Y] / tile.rows * step + 6 * passes + boxes * (20 + 2 * tile.sums)
             )
             block += ceil_div(count * p.inputs, tile.columns) * each
-        staging = boxes * self.blocks.boxes * sum(patch.cycles for patch in self.patches)
+        staged = self.patches[:1] if self.reads_in_place else self.patches
+        staging = boxes * self.blocks.boxes * sum(patch.cycles for patch in staged)
         arithmetic = p.groups * ceil_div(p.outputs, self.outputs) * block
-        return arithmetic + staging + self._finish_cycles + 0.7 * costs.array_traffic(p)
+        return arithmetic + staging + self._finish_cycles + 0.8 * costs.array_traffic(p)
 
     @property
     def _finish_cycles(self) -> float:
@@ -153,10 +161,16 @@ class _Schedule:
             places.append(np.c_[in_sums, in_weights[column] + tap * self.columns.weight_step])
             size += count * room
 
+        # A task that sums few boxes prefetches for the next task instead.
+        is_brief = p.array_bytes / self.blocks.boxes / self.splits < p.machine.caches.l2 / 2
+        x_ahead, dy_ahead = (self.partition.ahead(p, each.name, is_brief) for each in self.patches)
+        dy_view = View(program.array(p.target), dy.array_strides).fixing(X)
         method = _PlanarGradient(
             sweeps=tuple(sweeps),
-            x=Stager.of(program, x, next_box(p, p.source, self.grid)),
-            dy=Stager.of(program, dy, next_box(p, p.target, self.grid)),
+            x=Stager.of(program, x, x_ahead),
+            dy=InPlace(dy_view, dy_ahead)
+            if self.reads_in_place
+            else Stager.of(program, dy, dy_ahead),
             inputs=p.inputs,
             outputs=p.outputs,
             sums_strides=(ceil_div(p.outputs, self.outputs) * size, size),
@@ -191,7 +205,13 @@ class _Sweep(NamedTuple):
     start: Int  # in the sums
 
     def add(
-        self, k: Kernel, extent: Sequence[Int], x: View, dys: Sequence[View], sums: Pointer
+        self,
+        k: Kernel,
+        extent: Sequence[Int],
+        x: View,
+        dys: Sequence[View],
+        sums: Pointer,
+        ahead: Int | None,
     ) -> None:
         tile, lanes = self.tile, k.lanes(sums.dtype)
         with k.loop(self.tiles) as number:
@@ -206,7 +226,9 @@ class _Sweep(NamedTuple):
                 in_x, in_dy = (k.opaque(dot(index, view.strides)) for view in (x, dys[0]))
                 gradients = []
                 for _ in range(rows):
-                    gradients.append([(dy.base + in_dy).load(lanes) for dy in dys])
+                    gradients.append([(dy.base + in_dy).load(lanes, count) for dy in dys])
+                    for dy in dys if ahead is not None else ():
+                        (dy.base + in_dy + ahead).prefetch(level=2)
                     in_dy = k.opaque(in_dy + dys[0].strides[Y])
                 for row in range(rows + tile.taps - 1):
                     reached = range(max(0, row - rows + 1), min(tile.taps, row + 1))
@@ -248,7 +270,7 @@ def _totals(vectors: Sequence[Value]) -> Value:
 class _PlanarGradient(NamedTuple):
     sweeps: tuple[_Sweep, ...]
     x: Stager
-    dy: Stager
+    dy: Stager | InPlace
     inputs: Int
     outputs: Int
     sums_strides: tuple[Int, Int]  # from group to group, and from one tile's outputs to the next's
@@ -265,7 +287,15 @@ class _PlanarGradient(NamedTuple):
                 outputs = (minimum(part * step + o, self.outputs - 1) for o in range(step))
                 dys = [dy.shifted(0, 0, 0, 0, g * self.outputs + o) for o in outputs]
                 own = View(sums, self.sums_strides).at(g, part)
-                sweep.add(k, box.extent, x.shifted(0, 0, 0, 0, g * self.inputs), dys, own)
+                ahead = next_outputs(part * step, step, self.outputs, dy, self.dy.ahead)
+                sweep.add(
+                    k,
+                    box.extent,
+                    x.shifted(0, 0, 0, 0, g * self.inputs),
+                    dys,
+                    own,
+                    ahead if isinstance(self.dy, InPlace) else None,
+                )
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
         ((first,), (groups,)), step = block, self.sweeps[0].tile.outputs

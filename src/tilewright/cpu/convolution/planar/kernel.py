@@ -9,8 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.convolution.boxes import Box, Grid
-from tilewright.cpu.convolution.knob import knob
-from tilewright.cpu.convolution.planar.staging import Stager
+from tilewright.cpu.convolution.planar.staging import Stager, next_outputs
 from tilewright.cpu.convolution.problem import X, Y, Z
 from tilewright.cpu.epilogue import Epilogue
 from tilewright.cpu.views import View
@@ -80,12 +79,13 @@ class Planar(NamedTuple):
     woven: int  # phases along x that are stored together
     ups: tuple[Int, ...]  # the phases along each axis that are stored apart
     sizes: tuple[Int, ...]
-    ahead: Int
+    ahead: Int  # in the target, to the next task's box
+    streams: Int  # whether the source is likely to lie outside the caches
 
     def compute(self, k: Kernel, box: Box, block: Box, cells: View, phase: Sequence[Int]) -> None:
         """The targets of one phase."""
         ((first,), (groups,)), tile, woven = block, self.sums.tile, self.woven
-        width = tile.vectors * k.lanes(cells.base.dtype)
+        width, inputs = tile.vectors * k.lanes(cells.base.dtype), self.sums.inputs
         sizes = [ceil_div(n - r, up) for n, r, up in zip(self.sizes, phase, self.ups, strict=True)]
         start, extent = box.scaled((1, 1, 1, woven), sizes)
         number = ((phase[Z] * self.ups[Y] + phase[Y]) * self.ups[X] + phase[X]) * woven
@@ -107,12 +107,18 @@ class Planar(NamedTuple):
                 minimum(extent[X] - x * woven, width * woven),
             )
             chosen = [minimum(output + o, self.outputs - 1) for o in range(tile.outputs)]
+            ahead = next_outputs(output, tile.outputs, self.outputs, target, self.ahead)
             with k.loop(groups) as g:
+                with k.when((output + number).equals(0) & (k.integer(self.streams) > 0)):
+                    cell = [a + b for a, b in zip(box.start, (n, z, y, x), strict=True)]
+                    self.source.foresee(k, (*cell, (first + g) * inputs), inputs, tile.rows, width)
                 filters = [self.weights.at(first + g, o) for o in chosen]
-                own = cells.shifted(n, z, y, x, g * self.sums.inputs)
+                own = cells.shifted(n, z, y, x, g * inputs)
                 sums = self._weave(k, own, filters, number)
                 corner = (n, z, y, x * woven, g * self.outputs + output)
-                self._store(k, sums, counts, target.shifted(*corner), epilogue.shifted(*corner))
+                self._store(
+                    k, sums, counts, target.shifted(*corner), epilogue.shifted(*corner), ahead
+                )
 
     def _weave(self, k: Kernel, cells: View, filters: Sequence[Pointer], phase: Int) -> View:
         """A tile for each woven phase, as [output, row, x]."""
@@ -131,7 +137,13 @@ class Planar(NamedTuple):
         return View(result, (tile.rows * width, width, 1))
 
     def _store(
-        self, k: Kernel, sums: View, counts: Sequence[Int], target: View, epilogue: Epilogue
+        self,
+        k: Kernel,
+        sums: View,
+        counts: Sequence[Int],
+        target: View,
+        epilogue: Epilogue,
+        ahead: Int,
     ) -> None:
         lanes, pitch = k.lanes(sums.base.dtype), target.strides[X]
 
@@ -147,8 +159,7 @@ class Planar(NamedTuple):
                     store_first(k, place, place.encode(value), count)
                 else:
                     place.write(value, count, pitch)
-                if knob("_tp", 1):
-                    (place + self.ahead).prefetch(level=2)
+                (place + ahead).prefetch(level=2)
 
 
 def _interleaved(vectors: Sequence[Value]) -> Iterator[Value]:

@@ -9,26 +9,14 @@ from math import prod
 
 from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.axes import Axis
-from tilewright.cpu.convolution.boxes import Grid, cut, even_step, round_up
-from tilewright.cpu.convolution.knob import knob
-from tilewright.cpu.convolution.problem import CHANNELS_LAST, N, Problem, X, Y, Z
-from tilewright.cpu.convolution.source import Strands, halo_depths, spread_pitch
+from tilewright.cpu.convolution.boxes import round_up
+from tilewright.cpu.convolution.problem import CHANNELS_LAST, N, Problem, X, Z
+from tilewright.cpu.convolution.source import Strands, spread_pitch
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.values import ceil_div
 from tilewright.operations.specs import Shape
 
 _ALIASING_BYTES = 512  # rows a multiple of this apart crowd into few sets of the cache
-_MOST_TASKS = 256
-_MOST_PHASES = 256
-
-
-def obstacle(problem: Problem) -> str | None:
-    for name, spec in problem.operation._converted.items():
-        if spec.quantization:
-            return f"{name} is quantised"
-    if problem.phases > _MOST_PHASES:
-        return f"the strides make over {_MOST_PHASES} phases"
-    return None
 
 
 @dataclass(frozen=True)
@@ -119,47 +107,5 @@ def is_shuffled(pitch: int) -> bool:
     return pitch == -1 or 0 < pitch <= LONGEST_SHUFFLED_STRIDE
 
 
-def next_box(problem: Problem, name: str, grid: Grid) -> int:
-    """How far on in the source or the target the next box starts."""
-    i = next((i for i in (X, Y, Z) if grid.steps[i] < grid.sizes[i]), N)
-    per_cell = problem.axes[i].down if name == problem.source else problem.axes[i].up
-    return problem.strides[name][i] * grid.steps[i] * per_cell
-
-
 def lies_across(problem: Problem, name: str) -> bool:
     return problem.order(name) == CHANNELS_LAST
-
-
-def partition(problem: Problem, channels: int, tile: tuple[int, int]) -> tuple[Grid, Grid]:
-    """Boxes of whole tiles, and blocks of groups. Both follow from shapes alone.
-
-    `channels` are those of one group that are staged beside the source's.
-    """
-    p, caches, (height, width) = problem, problem.machine.caches, tile
-    is_across = lies_across(p, p.source) or lies_across(p, p.target)
-    groups = min(p.groups, ceil_div(p.lanes, min(p.inputs, p.outputs))) if is_across else 1
-    staged = p.inputs * prod(min(axis.down, axis.window) for axis in p.axes) + channels
-    cell_bytes = groups * staged * p.dtype.itemsize
-
-    _, depth, rows, _ = halo_depths(p.axes, times=int(knob("halo", 6)))
-    if 0 < abs(p.strides[p.source][Z]) < abs(p.strides[p.source][X]):  # colours share cache lines
-        depth = p.cells[Z]
-    least = (1, depth, round_up(rows, height), width)
-    plane = prod(p.cells[Z:X]) * round_up(p.cells[X], p.lanes)
-    volume = caches.l1 * knob("l1", 0.5) / cell_bytes
-    if plane > volume:
-        deep = prod(map(min, least[:X], p.cells)) * knob("run", 512)  # long runs stream best
-        volume = max(volume, min(deep, plane, caches.l2 * knob("l2", 0.25) / cell_bytes))
-    elif not is_across:  # the planes of one image adjoin
-        groups = even_step(p.groups, volume / plane)
-        volume /= groups
-
-    products = p.groups * p.inputs * p.outputs * prod(p.cells) * prod(a.taps for a in p.axes)
-    tasks = min(_MOST_TASKS, 1 + products / p.lanes / costs.LEAST_TASK / 4)
-    volume = min(volume, prod(p.cells) * ceil_div(p.groups, groups) / tasks)
-    while prod(map(min, least, p.cells)) > volume and max(least[Z], least[Y] // height) > 1:
-        least = (1, ceil_div(least[Z], 2), round_up(ceil_div(least[Y], 2), height), width)
-    n, z, y, x = cut(p.cells, volume, width, least).steps
-    return Grid(p.cells, (n, z, min(round_up(y, height), p.cells[Y]), x)), Grid(
-        (p.groups,), (groups,)
-    )

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilewright.cpu import repeats
 from tilewright.cpu.convolution.boxes import Box, round_up
-from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.planar.patch import RowPatch, is_shuffled
 from tilewright.cpu.convolution.problem import C, N, X, Y, Z
 from tilewright.cpu.program import Program
@@ -18,6 +17,7 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, I64
 from tilewright.language.values import Int, Value, ceil_div, maximum, minimum, select
+from tilewright.runtime.arrays import CACHE_LINE
 
 
 class _Repeats(NamedTuple):
@@ -146,6 +146,20 @@ class Stager(NamedTuple):
                             target.store(source.read(target.dtype, 1))
         return self.cells
 
+    def foresee(
+        self, k: Kernel, corner: Sequence[Int], channels: Int, rows: int, cells: Int
+    ) -> None:
+        """Prefetch what some cells of the next box read, so that its staging need not wait."""
+        n, z, y, x, channel = corner
+        depth, height, width = self.axes
+        origin = self.array.shifted(n, z * depth.down, y * height.down, x * width.down, channel)
+        line = CACHE_LINE // self.array.base.dtype.itemsize
+        with (
+            k.loop(0, cells * self.pitch, line) as offset,
+            k.loops(channels, rows * height.down) as (c, row),
+        ):
+            (origin.at(0, 0, row, 0, c) + offset + self.ahead).prefetch(level=2)
+
     def _list_rows(self, k: Kernel, box: Box, channels: Int) -> Value:
         """List the rows that hold data, and clear the others. Give the length of the list."""
         (depth, height, _), words = self.axes, k.variable(0)
@@ -203,8 +217,7 @@ class Stager(NamedTuple):
             stored = source.load(lanes * wide if mask is None else mask.lanes, mask)
             stored = stored.shuffle(range(0, lanes * wide, wide))
         target.store(source.decode(stored, target.dtype))
-        if knob("_sp", 1):
-            (source + self.ahead).prefetch(level=2)
+        (source + self.ahead).prefetch(level=2)
 
     def _transpose(self, k: Kernel, run: _Rows, low: Int, high: Int) -> None:
         across = self.array.strides[C], self.cells.strides[C]
@@ -213,6 +226,22 @@ class Stager(NamedTuple):
             by_rows = View(target, (1, across[1]), (1, 0))
             extents, ahead = (high - low, run.channels), (self.pitch * k.lanes(target.dtype), None)
             transfer(k, extents, by_pixels, by_rows, order=by_pixels.order, ahead=ahead)
+
+
+class InPlace(NamedTuple):
+    """Stands in for a `Stager` where rows are dense, and the kernel stays within them."""
+
+    cells: View
+    ahead: Int
+
+    def stage(self, k: Kernel, box: Box, channel: Int, channels: Int) -> View:
+        return self.cells.shifted(*box.start, channel)
+
+
+def next_outputs(output: Value, step: int, outputs: Int, target: View, next_box: Int) -> Value:
+    """How far on in the target a task goes next, when it takes `step` outputs at a time."""
+    along = target.strides[C]
+    return select(output + step < outputs, step * along, next_box - output * along)
 
 
 def _skipping(number: Value, first: Int, stop: Int) -> Value:
