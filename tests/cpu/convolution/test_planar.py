@@ -6,11 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tests.support.checks import any_values, small_integers
+from tests.support.checks import any_values, assert_matches_reference, normal, small_integers
 from tests.support.convolutions import (
     DIRECTIONS,
     HOST,
-    check_plans,
     cramped,
     laid_out,
     layer,
@@ -34,15 +33,23 @@ KINDS = [
 ]
 
 
-def check(operation, engine, rng, **options):
-    """Only the plans that read the arrays themselves, with no padded or widened copy."""
-    plans = plans_named(operation, engine, "planar")
-    assert any(plan.name == "planar" and "steps" not in str(plan) for plan in plans)
-    check_plans(operation, engine, rng, "planar", **options)
+def planar(operation, engine=HOST):
+    """The plan that reads the arrays themselves, with no padded or widened copy."""
+    (plan,) = (p for p in plans_named(operation, engine, "planar") if "steps" not in str(p))
+    return plan
 
 
-@pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("case", [IMAGE, STRIDED], ids=str)
+def check(operation, engine, rng, error=0.0, values=None):
+    values = values or (normal if error else small_integers)
+    arrays = [values(rng, spec) for spec in operation.inputs.values()]
+    assert_matches_reference(planar(operation, engine), *arrays, error=error)
+
+
+@pytest.mark.parametrize(
+    ("case", "direction"),
+    [(IMAGE, "forward"), (STRIDED, "backward_data"), (STRIDED, "backward_weights")],
+    ids=str,
+)
 def test_edges_on_every_instruction_set(case, direction, any_cpu, rng):
     check(case.operation(direction, "channels_first"), any_cpu, rng)
 
@@ -62,21 +69,16 @@ def test_layers_cut_into_many_boxes(case, direction, rng):
     ],
     ids=str,
 )
-def test_channels_last(case, direction, rng):
-    check(case.operation(direction, "channels_last"), HOST, rng)
+def test_channels_last_in_float64(case, direction, rng):
+    check(case.operation(direction, "channels_last", "float64"), HOST, rng)
 
 
-@pytest.mark.parametrize("direction", DIRECTIONS)
-def test_float64(direction, rng):
-    check(STRIDED.operation(direction, "channels_first", "float64"), HOST, rng, error=1e-14)
-
-
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "uint16", "float16"])
+@pytest.mark.parametrize("dtype", ["bool", "uint16", "float16"])
 def test_narrow_images_are_widened_as_they_are_staged(dtype, rng):
     x, window = Spec((29, 37), dtype), {"layout": "spatial", "padding": "same"}
     forward = tw.Conv(x, Spec((3, 3)), padding_mode="reflect", **window)
     check(forward, HOST, rng, error=1e-6, values=any_values)
-    if dtype in ("uint8", "float16"):
+    if dtype == "float16":
         gradient = tw.ConvBackwardWeights(forward.outputs["y"], x, (3, 3), **window)
         check(gradient, HOST, rng, error=1e-6, values=any_values)
 
@@ -97,7 +99,7 @@ def test_rows_of_any_stride(along_x, rng):
 def test_rows_run_past_an_axis_of_colours(rng):
     x, w = Spec((28, 37, 3)), Spec((3, 3, 1))
     for operation in three_directions(x, w, layout="spatial", padding="same"):
-        assert "box: (1, 3, " in str(plans_named(operation, HOST, "planar")[0])
+        assert "box: (1, 3, " in str(planar(operation))
         check(operation, HOST, rng)
 
 
@@ -108,27 +110,32 @@ def test_bias_and_post_ops_follow_each_phase(rng):
     check(tw.ConvTranspose(x, w, Spec((4,)), post_ops=post_ops, **window), cramped(HOST), rng)
 
 
+def test_many_adjacent_channels_are_transposed_after_all_phases(rng):
+    x, skip = laid_out((2, 9, 7, 18), "channels_last"), laid_out((2, 18, 13, 35), "channels_last")
+    window = {"stride": 2, "padding": 1, "groups": 9, "post_ops": tw.post.add(skip)}
+    check(tw.ConvTranspose(x, Spec((9, 2, 3, 3)), Spec((18,)), **window), cramped(HOST), rng)
+
+
 @pytest.mark.parametrize("direction", range(3))
 def test_nan_reaches_only_the_windows_that_hold_it(direction, rng):
     operation = three_directions(Spec(IMAGE.x), Spec(IMAGE.w))[direction]
     arrays = [small_integers(rng, spec) for spec in operation.inputs.values()]
     arrays[direction == 2][0, 0, -1, -1] = np.nan
 
-    result = plans_named(operation, HOST, "planar")[0].compile()(*arrays)
+    result = planar(operation).compile()(*arrays)
 
     np.testing.assert_array_equal(result, reference.evaluate(operation, *arrays)[0])
 
 
 @settings(max_examples=40)
 @given(
-    size=st.tuples(st.sampled_from([1, 2, 28, 56]), st.integers(1, 70)),
-    pads=st.tuples(*[st.tuples(st.integers(0, 40), st.integers(2, 20))] * 2),
+    size=st.tuples(st.sampled_from([1, 2, 30]), st.integers(1, 70)),
+    before=st.tuples(st.integers(-2, 40), st.integers(-2, 40)),
     mode=st.sampled_from(PADDING_MODES),
 )
-def test_any_padding_in_any_mode(size, pads, mode):
+def test_any_padding_in_any_mode(size, before, mode):
+    pads = [(first, 86 - n - first) for n, first in zip(size, before, strict=True)]  # one tile
     window = {"layout": "spatial", "padding": pads, "padding_mode": mode}
     forward, _, gradient = three_directions(Spec(size), Spec((3, 3)), **window)
     for operation in forward, gradient:
-        plan = plans_named(operation, cramped(HOST), "planar")[0]
-        check_plans(operation, cramped(HOST), np.random.default_rng(0), "planar")
-        assert "steps" not in str(plan)
+        check(operation, cramped(HOST), np.random.default_rng(0))

@@ -7,23 +7,26 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from math import prod
+from operator import mul
 
 import numpy as np
 
 from tilewright.cpu.convolution import costs
-from tilewright.cpu.convolution.boxes import Grid, even_step
+from tilewright.cpu.convolution.boxes import Grid, even_step, round_up
 from tilewright.cpu.convolution.planar.columns import Columns, column_cycles, longest_chain
 from tilewright.cpu.convolution.planar.kernel import Planar, Sums, Tile, emit
 from tilewright.cpu.convolution.planar.partition import Partition, obstacle
-from tilewright.cpu.convolution.planar.patch import RowPatch, strided_cycles
+from tilewright.cpu.convolution.planar.patch import RowPatch, lies_across, strided_cycles
 from tilewright.cpu.convolution.planar.staging import Stager
-from tilewright.cpu.convolution.problem import Problem, X, Y, Z
-from tilewright.cpu.convolution.sink import operands_in_place, target_and_epilogue
+from tilewright.cpu.convolution.problem import CHANNELS_FIRST, C, N, Problem, X, Y, Z
+from tilewright.cpu.convolution.sink import Sink, operands_in_place, target_and_epilogue
+from tilewright.cpu.convolution.source import prefetch_distance, spread_pitch
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.values import ceil_div
+from tilewright.operations.specs import dense_strides
 from tilewright.runtime.plan import Declined, Proposal
 
 _MOST_ROWS = 14
@@ -52,7 +55,8 @@ def _choose_tile(p: Problem) -> tuple[Tile, int]:
         return _tiles_in_plane(p, tile) * (_column_cycles(tile, taps) + 3)
 
     widths = [v for v in ((2, 1, 4, 8) if taps > 1 else (4, 2, 1, 8)) if v <= room]
-    tiles = [Tile(outputs, even_step(p.cells[Y], min(room // v, _MOST_ROWS)), v) for v in widths]
+    tallest = [Tile(outputs, min(room // v, _MOST_ROWS), v) for v in widths]
+    tiles = tallest + [tile._replace(rows=even_step(p.cells[Y], tile.rows)) for tile in tallest]
     # The first that is nearly the best, so that most sizes of image share their code.
     enough = 1.08 * min(map(cost, tiles))
     return next(tile for tile in tiles if cost(tile) <= enough), taps
@@ -72,10 +76,17 @@ class _Schedule:
     tile: Tile
     longest: int
 
+    @property
+    def is_buffered(self) -> bool:
+        """Whether the target's channels are so many and so close that squares are transposed."""
+        p = self.problem
+        return lies_across(p, p.target) and p.groups * p.outputs > LONGEST_SHUFFLED_STRIDE
+
     @cached_property
     def partition(self) -> Partition:
         tile = self.tile.rows, self.tile.vectors * self.problem.lanes
-        return Partition.of(self.problem, tile, 0, _MOST_TASKS)
+        beside = self.is_buffered * self.problem.outputs * self.problem.phases
+        return Partition.of(self.problem, tile, beside, _MOST_TASKS)
 
     @property
     def grid(self) -> Grid:
@@ -105,8 +116,11 @@ class _Schedule:
         p, tile = self.problem, self.tile
         planes = p.groups * ceil_div(p.outputs, tile.outputs) * prod(p.cells[:Y])
         columns = sum(n * _column_cycles(tile, taps) for taps, n in self.columns.counts.items())
-        pitch = (p.strides[p.target][X] or 1) * p.axes[X].up // self.woven
-        vector = strided_cycles(pitch, p.lanes) + (self.woven > 1)
+        pitch = 1 if self.is_buffered else p.strides[p.target][X] or 1
+        vector = strided_cycles(pitch * p.axes[X].up // self.woven, p.lanes) + (self.woven > 1)
+        if self.is_buffered:
+            channels = self.blocks.volume * p.outputs
+            vector += costs.TRANSPOSE * round_up(channels, p.lanes) / channels
         each = p.inputs * columns + p.phases * (15 + prod(tile) * vector)
         staging = self.grid.boxes * self.blocks.boxes * self.patch.cycles
         return planes * _tiles_in_plane(p, tile) * each + staging + 0.8 * costs.array_traffic(p)
@@ -126,23 +140,36 @@ class _Schedule:
             columns=program.table(np.concatenate([np.empty((0, 2), np.int64), *tables])),
             weight_strides=(self.columns.weight_step, p.weight_strides[3]),
         )
-        target, epilogue = target_and_epilogue(program, p)
         ups = (*(axis.up for axis in p.axes[:X]), p.axes[X].up // woven)
         kernel = Planar(
             sums=sums,
             source=Stager.of(program, self.patch, self.partition.ahead(p, p.source), overhang),
             weights=View(program.array(p.weights), p.weight_strides[:3:-1]),
             outputs=_fixed_if_one(p.outputs),
-            target=target._replace(order=(), strides=p.strides[p.target]).fixing(X),
-            epilogue=epilogue.with_operands(lambda view: view.fixing(X)),
+            sink=self._sink(program),
             woven=Fixed(woven),
             ups=tuple(map(_fixed_if_one, ups)),
-            sizes=tuple(axis.targets for axis in p.axes),
-            ahead=self.partition.ahead(p, p.target),
+            ahead=0 if self.is_buffered else self.partition.ahead(p, p.target),
             streams=int(p.array_bytes > p.machine.caches.l3 / 4 and not self.patch.is_transposed),
         )
         program.step(emit, self.grid.boxes * self.blocks.boxes, kernel, self.grid, self.blocks)
         return program
+
+    def _sink(self, program: Program) -> Sink:
+        p, (target, epilogue) = self.problem, target_and_epilogue(program, self.problem)
+        ups, sizes = zip(*((axis.up, axis.targets) for axis in p.axes), strict=True)
+        along, buffer = C if self.is_buffered else X, None
+        if self.is_buffered:
+            shape = (*map(mul, self.grid.steps, ups), self.blocks.volume * p.outputs)
+            *strides, _ = dense_strides(shape, (C, N, Z, Y, X))
+            plane = spread_pitch(prod(shape[:C]), p.dtype)
+            buffer = View.of(
+                program.local(p.dtype, plane * shape[C]), (*strides, plane), CHANNELS_FIRST
+            )
+        else:
+            target = View(target.base, p.strides[p.target]).fixing(X)
+        epilogue = epilogue.with_operands(lambda view: view.fixing(along))
+        return Sink(target, epilogue, buffer, ups, sizes, prefetch_distance(p, p.target))
 
 
 def _fixed_if_one(count: int) -> int:

@@ -227,8 +227,9 @@ class _Sweep(NamedTuple):
                 gradients = []
                 for _ in range(rows):
                     gradients.append([(dy.base + in_dy).load(lanes, count) for dy in dys])
-                    for dy in dys if ahead is not None else ():
-                        (dy.base + in_dy + ahead).prefetch(level=2)
+                    if ahead is not None:
+                        for dy in dys:
+                            (dy.base + in_dy + ahead).prefetch(level=2)
                     in_dy = k.opaque(in_dy + dys[0].strides[Y])
                 for row in range(rows + tile.taps - 1):
                     reached = range(max(0, row - rows + 1), min(tile.taps, row + 1))

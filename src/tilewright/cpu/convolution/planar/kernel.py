@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tilewright.cpu.convolution.boxes import Box, Grid
 from tilewright.cpu.convolution.planar.staging import Stager, next_outputs
 from tilewright.cpu.convolution.problem import X, Y, Z
+from tilewright.cpu.convolution.sink import Sink
 from tilewright.cpu.epilogue import Epilogue
 from tilewright.cpu.views import View
 from tilewright.language.kernel import Kernel
@@ -74,11 +75,9 @@ class Planar(NamedTuple):
     source: Stager
     weights: View  # [group, output]
     outputs: Int
-    target: View
-    epilogue: Epilogue
+    sink: Sink  # it has a buffer where the target's channels lie side by side
     woven: int  # phases along x that are stored together
     ups: tuple[Int, ...]  # the phases along each axis that are stored apart
-    sizes: tuple[Int, ...]
     ahead: Int  # in the target, to the next task's box
     streams: Int  # whether the source is likely to lie outside the caches
 
@@ -86,7 +85,9 @@ class Planar(NamedTuple):
         """The targets of one phase."""
         ((first,), (groups,)), tile, woven = block, self.sums.tile, self.woven
         width, inputs = tile.vectors * k.lanes(cells.base.dtype), self.sums.inputs
-        sizes = [ceil_div(n - r, up) for n, r, up in zip(self.sizes, phase, self.ups, strict=True)]
+        sizes = [
+            ceil_div(n - r, up) for n, r, up in zip(self.sink.sizes, phase, self.ups, strict=True)
+        ]
         start, extent = box.scaled((1, 1, 1, woven), sizes)
         number = ((phase[Z] * self.ups[Y] + phase[Y]) * self.ups[X] + phase[X]) * woven
 
@@ -94,7 +95,8 @@ class Planar(NamedTuple):
             strides = (s * up for s, up in zip(view.strides, (*self.ups, 1), strict=True))
             return View(view.at(*phase), tuple(strides)).shifted(*start, first * self.outputs)
 
-        target, epilogue = by_cells(self.target), self.epilogue.with_operands(by_cells)
+        target, epilogue = self._destination(box, first * self.outputs)
+        target, epilogue = by_cells(target), epilogue.with_operands(by_cells)
         with (
             k.loops(*extent[:Y]) as (n, z),
             k.loop(0, self.outputs, tile.outputs) as output,
@@ -119,6 +121,14 @@ class Planar(NamedTuple):
                 self._store(
                     k, sums, counts, target.shifted(*corner), epilogue.shifted(*corner), ahead
                 )
+
+    def _destination(self, box: Box, channel: Int) -> tuple[View, Epilogue]:
+        """Where tiles are stored, indexed like the whole target."""
+        sink = self.sink
+        if sink.buffer is None:
+            return sink.target, sink.epilogue
+        corner = (*box.scaled(sink.ups, sink.sizes).start, channel)
+        return sink.buffer.shifted(*(-index for index in corner)), Epilogue()
 
     def _weave(self, k: Kernel, cells: View, filters: Sequence[Pointer], phase: Int) -> View:
         """A tile for each woven phase, as [output, row, x]."""
@@ -180,3 +190,4 @@ def emit(k: Kernel, task: Value, kernel: Planar, grid: Grid, blocks: Grid) -> No
     cells = kernel.source.stage(k, box, first * inputs, groups * inputs)
     with k.loops(*kernel.ups) as phase, k.apart():
         kernel.compute(k, box, block, cells, phase)
+    kernel.sink.close(k, box, first * kernel.outputs, groups * kernel.outputs)
