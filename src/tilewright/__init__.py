@@ -5,9 +5,10 @@ from tilewright._networks import load_model
 from tilewright._version import __version__
 from tilewright.engines.planning import plan, plans
 from tilewright.engines.saving import dumps, loads
-from tilewright.engines.settings import get_threads, set_flush_denormals, set_threads
+from tilewright.engines.settings import get_threads, set_flush_denormals, set_tf32, set_threads
 from tilewright.errors import (
     ArgumentError,
+    DeviceError,
     DTypeError,
     Error,
     FormatError,
@@ -51,6 +52,7 @@ __all__ = [
     "ConvBackwardWeights",
     "ConvTranspose",
     "DTypeError",
+    "DeviceError",
     "Elementwise",
     "ElementwiseBackward",
     "Error",
@@ -94,5 +96,6 @@ __all__ = [
     "reduce",
     "reduce_backward",
     "set_flush_denormals",
+    "set_tf32",
     "set_threads",
 ]

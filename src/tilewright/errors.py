@@ -1,6 +1,14 @@
 """The errors that Tilewright raises. Each is also the built-in error that fits it."""
 
-__all__ = ["ArgumentError", "DTypeError", "Error", "FormatError", "ShapeError", "UnsupportedError"]
+__all__ = [
+    "ArgumentError",
+    "DTypeError",
+    "DeviceError",
+    "Error",
+    "FormatError",
+    "ShapeError",
+    "UnsupportedError",
+]
 
 
 class Error(Exception):
@@ -25,3 +33,7 @@ class UnsupportedError(Error, NotImplementedError):
 
 class FormatError(Error, ValueError):
     """Saved data is damaged, or comes from a newer version."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A GPU or its driver failed. For want of memory, it is also a `MemoryError`."""

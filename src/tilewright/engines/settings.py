@@ -1,4 +1,4 @@
-"""Settings of the CPU engine, for the whole process."""
+"""Settings of the engines, for the whole process."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from tilewright.cpu.pool import pool
 from tilewright.engines.planning import primitives
 from tilewright.errors import ArgumentError
 from tilewright.operations.parameters import flag, integer
+from tilewright.runtime.engine import Engine
 
 
 def get_threads() -> int:
@@ -29,3 +30,12 @@ def set_flush_denormals(flush: bool) -> None:
     Some processors compute with such numbers tens of times more slowly. It is off at first.
     """
     pool.configure(flush_denormals=flag("set_flush_denormals: flush", flush))
+
+
+def set_tf32(allow: bool) -> None:
+    """Let a GPU round the factors of float32 convolutions to TF32, which has 10 bits of fraction.
+
+    That puts them on tensor cores. It is off at first, and bears on plans made from then on.
+    """
+    Engine.allows_tf32 = flag("set_tf32: allow", allow)
+    primitives.clear()

@@ -6,14 +6,15 @@ import importlib
 import marshal
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.engines.lookup import EngineLike, find_engine
+from tilewright.engines.lookup import EngineLike, engine_beside, find_engine
 from tilewright.engines.planning import primitive_for, primitives
 from tilewright.errors import ArgumentError
-from tilewright.operations.intake import Array, as_array
+from tilewright.operations.device_arrays import DeviceView, borrow, gpu_of
+from tilewright.operations.intake import Array, as_any_array, common_gpu
 from tilewright.operations.operation import Operation
 from tilewright.operations.post_ops import PostOp, as_post_ops, operand_name
 from tilewright.operations.quantization import Quantization, Quantized
@@ -22,6 +23,9 @@ from tilewright.runtime.arrays import lies_as
 from tilewright.runtime.primitive import Primitive, writable
 
 SCALARS = frozenset({type(None), bool, int, float, str})
+_HOSTS_OWN = frozenset({np.ndarray, type(None)})
+
+_AnyArray: TypeAlias = Array | DeviceView
 
 
 class _Known(NamedTuple):
@@ -39,10 +43,10 @@ def call(kind: type[Operation], options: dict[str, Any]) -> Any:
     return primitive(*[arrays[name] for name in primitive.operation.inputs], out=out)
 
 
-def resolve(kind: type[Operation], options: dict[str, Any]) -> tuple[_Known, dict[str, Array]]:
+def resolve(kind: type[Operation], options: dict[str, Any]) -> tuple[_Known, dict[str, _AnyArray]]:
     """The primitive for a call, and its arrays by name. This uses `options` up."""
     engine, out = options.pop("engine"), options.pop("out")
-    arrays: dict[str, Array] = {}
+    arrays: dict[str, _AnyArray] = {}
     quantized: dict[str, Quantization] = {}
     for name in kind._arrays:
         if type(array := options[name]) is np.ndarray:
@@ -60,7 +64,11 @@ def resolve(kind: type[Operation], options: dict[str, Any]) -> tuple[_Known, dic
         settings = marshal.dumps([*options.values()], 2)
     except ValueError:
         settings = None
-    key: tuple[object, ...] = (kind, engine if engine is None else find_engine(engine), settings)
+    key: tuple[object, ...] = (kind, settings)
+    if not _HOSTS_OWN.issuperset(map(type, given := (*arrays.values(), *targets))):
+        engine = _engine_for(kind, engine, arrays, targets)
+        key += (*map(gpu_of, given),)
+    key += (engine if engine is None else find_engine(engine),)
     for name, array in arrays.items():
         if type(array) is not np.ndarray and _is_dask(array):
             return _lazily(kind, options, arrays, quantized, engine), arrays
@@ -80,13 +88,25 @@ def resolve(kind: type[Operation], options: dict[str, Any]) -> tuple[_Known, dic
 
 def _take(
     kind: type[Operation], name: str, value: Any, quantized: dict[str, Quantization]
-) -> Array:
+) -> _AnyArray:
     """An array, or the integers of a quantised one, whose scale then goes to `quantized`."""
     if type(value) is Quantized:
         quantized[name], value = value._quantization, value.q
     if type(value) is np.ndarray or _is_dask(value):
         return value  # type: ignore[no-any-return]
-    return as_array(f"{kind.name}: {name}", value)
+    return as_any_array(f"{kind.name}: {name}", value)
+
+
+def _engine_for(
+    kind: type[Operation],
+    engine: EngineLike,
+    arrays: dict[str, _AnyArray],
+    targets: tuple[_AnyArray | None, ...],
+) -> EngineLike:
+    """Arrays on a GPU choose its engine."""
+    outs = {f"out[{i}]": target for i, target in enumerate(targets) if target is not None}
+    ordinal = common_gpu(kind.name, arrays | outs)
+    return engine if ordinal is None else engine_beside(kind.name, engine, ordinal)
 
 
 def _is_dask(value: object) -> bool:
@@ -107,7 +127,10 @@ def _plain_quantize(given: Any) -> Any:
 
 
 def _take_operands(
-    kind: type[Operation], given: Any, arrays: dict[str, Array], quantized: dict[str, Quantization]
+    kind: type[Operation],
+    given: Any,
+    arrays: dict[str, _AnyArray],
+    quantized: dict[str, Quantization],
 ) -> list[Any]:
     """Move the post-ops' arrays to `arrays`, and return the rest as plain data."""
     steps = as_post_ops(kind.name, given)
@@ -120,26 +143,31 @@ def _take_operands(
 
 def _targets(
     kind: type[Operation], out: Any, quantized: dict[str, Quantization]
-) -> tuple[Array | None, ...]:
+) -> tuple[_AnyArray | None, ...]:
     entries = out if isinstance(out, tuple) else (out,)
     if entries and type(first := entries[0]) is Quantized:
         quantized["out"], entries = first._quantization, (first.q, *entries[1:])
     if any(map(_is_dask, entries)):
         raise ArgumentError(f"{kind.name}: out cannot be a Dask array, which has no memory to fill")
-    return tuple(None if e is None else writable(f"{kind.name}: out", e) for e in entries)
+    name = f"{kind.name}: out"
+    return tuple(
+        None if e is None else (writable if gpu_of(e) is None else borrow)(name, e) for e in entries
+    )
 
 
-def _learn(operation: Operation, arrays: dict[str, Array], engine: EngineLike) -> _Known:
+def _learn(operation: Operation, arrays: dict[str, _AnyArray], engine: EngineLike) -> _Known:
     primitive = primitive_for(operation, engine)
     inputs = primitive.operation.inputs
-    fit = list(inputs) == list(arrays) and all(map(lies_as, arrays.values(), inputs.values()))
+    given: list[Any] = list(arrays.values())
+    fit = list(inputs) == list(arrays) and _HOSTS_OWN.issuperset(map(type, given))
+    fit = fit and all(map(lies_as, given, inputs.values()))
     return _Known(primitive, fit)
 
 
 def _lazily(
     kind: type[Operation],
     options: dict[str, Any],
-    arrays: dict[str, Array],
+    arrays: dict[str, _AnyArray],
     quantized: dict[str, Quantization],
     engine: EngineLike,
 ) -> _Known:
@@ -156,12 +184,12 @@ def _lazily(
 def _describe(
     kind: type[Operation],
     options: dict[str, Any],
-    arrays: dict[str, Array],
-    targets: tuple[Array | None, ...],
+    arrays: dict[str, _AnyArray],
+    targets: tuple[_AnyArray | None, ...],
     quantized: dict[str, Quantization],
-    spec_of: Callable[[str, Array], TensorSpec] = spec_of,
+    spec_of: Callable[[str, Any], TensorSpec] = spec_of,
 ) -> Operation:
-    def spec(name: str, array: Array, quantization: Quantization | None) -> TensorSpec:
+    def spec(name: str, array: _AnyArray, quantization: Quantization | None) -> TensorSpec:
         plain = spec_of(f"{kind.name}: {name}", array)
         return plain._changed(quantization=quantization) if quantization else plain
 

@@ -1,4 +1,4 @@
-"""Pointers. Offsets count elements and are 64-bit; no alignment is assumed."""
+"""Pointers. Offsets count elements and are 64-bit; on a CPU, no alignment is assumed."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ class Pointer:
         count = lanes if count is None else count
         module = self.module
         if isinstance(count, int) and (lanes == 1 or _equals(stride, 1)):
-            text = f"load {type_name(self.dtype, count)}, ptr {self.ir}, align 1"
+            text = f"load {type_name(self.dtype, count)}, {self._operand(count)}"
             part = Value(module, module.let(text), self.dtype, count)
             return part if count == lanes else part.shuffle([min(i, count) for i in range(lanes)])
         if _equals(stride, 0):
@@ -120,7 +120,7 @@ class Pointer:
         count = lanes if count is None else count
         if isinstance(count, int) and (lanes == 1 or _equals(stride, 1)):
             part = value if count == lanes else value.shuffle(range(count))
-            self.module.do(f"store {part.typed}, ptr {self.ir}, align 1")
+            self.module.do(f"store {part.typed}, {self._operand(count)}")
             return
         mask = self._mask(lanes, count)
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
@@ -164,6 +164,9 @@ class Pointer:
         operands = f"{self._value(expected).typed}, {self._value(new).typed}"
         pair = self.module.let(f"cmpxchg ptr {self.ir}, {operands} seq_cst seq_cst")
         return Value(self.module, self.module.let(f"extractvalue {{i64, i1}} {pair}, 1"), BOOL)
+
+    def _operand(self, count: int) -> str:
+        return f"ptr {self.ir}, align {self.module.target.alignment(count * self.dtype.itemsize)}"
 
     def _value(self, number: Number) -> Value:
         return number if isinstance(number, Value) else constant(self.module, number, self.dtype)

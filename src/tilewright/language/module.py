@@ -76,9 +76,9 @@ class Module:
     def name(self) -> str:
         return f"t{next(self._numbers)}"
 
-    def begin(self, name: str, result: str, parameters: Sequence[str]) -> None:
+    def begin(self, name: str, result: str, parameters: Sequence[str], traits: str = "") -> None:
         self._declarations[name] = ""
-        header = f"define {result} @{name}({', '.join(parameters)}) {_ATTRIBUTES} {{"
+        header = f"define {result} @{name}({', '.join(parameters)}) {_ATTRIBUTES} {traits}{{"
         self._lines += [header, "entry:"]
         self._entry = len(self._lines)
 

@@ -37,6 +37,10 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    def alignment(self, size: int) -> int:
+        """What is promised of an access to so many bytes. A GPU would otherwise move each apart."""
+        return min(size, self.vector_bytes) if self.triple.startswith("nvptx") else 1
+
     @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or self.has("f16c")

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from tilewright.operations.elements import bfloat16
 
-_UNSIGNED, _BFLOAT = 1, 4  # DLPack's codes for kinds of type
+UNSIGNED, BFLOAT = 1, 4  # DLPack's codes for kinds of type
 # Where the type lies in each kind of capsule: past any header, the data, the device and the rank.
 _TYPE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 32 + 20}
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -28,11 +28,11 @@ class _Relabelled:
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._source.__dlpack__(**options)
-        if (name := _capsule_name(capsule)) in _TYPE_OFFSETS:
-            address = _capsule_pointer(capsule, name) + _TYPE_OFFSETS[name]
+        if (name := capsule_name(capsule)) in _TYPE_OFFSETS:
+            address = capsule_pointer(capsule, name) + _TYPE_OFFSETS[name]
             kind_and_bits = (ctypes.c_uint8 * 2).from_address(address)
-            if tuple(kind_and_bits) == (_BFLOAT, 16):
-                kind_and_bits[0], self.is_bfloat16 = _UNSIGNED, True
+            if tuple(kind_and_bits) == (BFLOAT, 16):
+                kind_and_bits[0], self.is_bfloat16 = UNSIGNED, True
         return capsule
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.errors import DTypeError, ShapeError
+from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.device_arrays import DeviceView, borrow, gpu_of
 from tilewright.operations.dlpack import from_dlpack
 from tilewright.operations.parameters import show
 
@@ -18,6 +20,8 @@ def as_array(name: str, value: Any) -> Array:
     """`name` is what an error calls the value, such as "conv: x"."""
     if type(value) is np.ndarray:
         return value
+    if (ordinal := gpu_of(value)) is not None:
+        raise ArgumentError(f"{name} lies on cuda:{ordinal}, but is needed in the host's memory")
     if hasattr(value, "_mask") and np.ma.is_masked(value):
         raise DTypeError(f"{name} has masked elements, which mean nothing here; use .filled(value)")
     try:
@@ -37,3 +41,28 @@ def as_array(name: str, value: Any) -> Array:
         raise DTypeError(f"{name} must be an array of numbers, got {show(value)}")
     is_list_of_flags = isinstance(value, list | tuple) and array.dtype.kind == "b"
     return array.astype(np.int64) if is_list_of_flags else array
+
+
+def as_any_array(name: str, value: Any) -> Array | DeviceView:
+    """Like `as_array`, but an array on a GPU stays there."""
+    return as_array(name, value) if gpu_of(value) is None else borrow(name, value)
+
+
+def common_gpu(name: str, arrays: Mapping[str, Any]) -> int | None:
+    """The GPU that all the arrays lie on, or None for the host. A single number fits anywhere."""
+    places = {label: gpu_of(array) for label, array in arrays.items()}
+    on_gpu = next((label for label, place in places.items() if place is not None), None)
+    if on_gpu is None:
+        return None
+    for label, place in places.items():
+        if place is None and not getattr(
+            arrays[label], "ndim", isinstance(arrays[label], Sequence)
+        ):
+            continue
+        if place != places[on_gpu]:
+            other = "in the host's memory" if place is None else f"on cuda:{place}"
+            raise ArgumentError(
+                f"{name}: {on_gpu} lies on cuda:{places[on_gpu]}, but {label} {other}. "
+                "Move all the arrays to one device."
+            )
+    return places[on_gpu]

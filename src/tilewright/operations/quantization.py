@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.lazy import lazy
 from tilewright.operations.elements import DType, as_dtype, is_real
-from tilewright.operations.intake import Array, as_array
+from tilewright.operations.intake import Array, as_any_array, as_array
 from tilewright.operations.parameters import integer, is_sequence, show
 
 # (scale, zero_point, dtype), or those and an axis.
@@ -105,7 +105,7 @@ class Quantized:
         is_described = isinstance(getattr(q, "dtype", None), np.dtype)
         if isinstance(q, Quantized):
             raise DTypeError("Quantized: q is quantised already; its integers are q.q")
-        self._q = q if is_described else as_array("Quantized: q", q)
+        self._q = q if is_described else as_any_array("Quantized: q", q)
         quantization = Quantization.of("Quantized", scale, zero_point, axis)
         self._quantization = quantization.fitted(
             "Quantized", self.shape, self.dtype.newbyteorder("=")

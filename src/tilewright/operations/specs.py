@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.device_arrays import DeviceView
 from tilewright.operations.elements import as_dtype, is_real
-from tilewright.operations.intake import Array, as_array
+from tilewright.operations.intake import Array, as_any_array
 from tilewright.operations.parameters import choice, integer, is_sequence, show
 from tilewright.operations.quantization import Quantization, Quantized
 
@@ -168,7 +169,7 @@ def overlaps_itself(spec: TensorSpec) -> bool:
     return False
 
 
-def spec_of(name: str, array: Array) -> TensorSpec:
+def spec_of(name: str, array: Array | DeviceView) -> TensorSpec:
     """The array as it lies, or else its copy where kernels cannot read it in place."""
     if not is_real(array.dtype):
         raise DTypeError(f"{name} must hold real numbers, got type {array.dtype}")
@@ -184,7 +185,7 @@ def describe(name: str, value: Any) -> TensorSpec:
         return value
     if isinstance(value, Quantized):
         return describe(name, value.q)._changed(quantization=value._quantization)
-    spec = spec_of(name, as_array(name, value))
+    spec = spec_of(name, as_any_array(name, value))
     return dense(spec) if overlaps_itself(spec) else spec
 
 

@@ -34,10 +34,14 @@ def allocator(spec: TensorSpec) -> Callable[[], Array]:
 
 def view_as(spec: TensorSpec, memory: Array) -> Array:
     """An array for the spec in the given bytes, which must hold its span."""
+    return np.ndarray(spec.shape, spec.dtype, memory, *placement(spec))
+
+
+def placement(spec: TensorSpec) -> tuple[int, tuple[int, ...]]:
+    """In bytes: how far the first element lies from the lowest address, and the strides."""
     item, pairs = spec.dtype.itemsize, list(zip(spec.shape, spec.steps, strict=True))
     offset = sum((1 - size) * stride for size, stride in pairs if stride < 0) * item
-    strides = [(stride if size > 1 else 1) * item for size, stride in pairs]
-    return np.ndarray(spec.shape, spec.dtype, memory, offset, strides)
+    return offset, tuple((stride if size > 1 else 1) * item for size, stride in pairs)
 
 
 def lies_as(array: Array, spec: TensorSpec) -> bool:

@@ -15,6 +15,7 @@ class Engine(ABC):
     """Somewhere that operations run."""
 
     name: str
+    allows_tf32 = False  # one setting for all engines, which those without tensor cores ignore
 
     @abstractmethod
     def propose(

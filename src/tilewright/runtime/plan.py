@@ -19,10 +19,11 @@ class Proposal:
     """A candidate's offer. Its cost follows from shapes alone, never from the number of threads."""
 
     name: str
-    cost: float  # estimated seconds on one core
+    cost: float  # estimated seconds on one core, or on a whole GPU
     build: Callable[[], Routine]
     details: Mapping[str, object] = field(default_factory=dict)
     algorithm: str = "direct"
+    primitive: type[Primitive] = Primitive
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Plan:
     def compile(self) -> Primitive:
         """Generate the machine code, or fetch it from a cache."""
         self._routine.load()
-        return Primitive(self, self._routine)
+        return self._proposal.primitive(self, self._routine)
 
     @lazy
     def _routine(self) -> Routine:
@@ -78,6 +79,7 @@ class Plan:
     def __str__(self) -> str:
         facts = {**self._proposal.details, **self.specs, "scratch": f"{self.scratch_bytes:,} bytes"}
         if math.isfinite(self.cost):
-            facts["estimate"] = f"{self.cost * 1e3:.3g} ms on one core"
+            where = "one core" if self.engine == "cpu" else self.engine
+            facts["estimate"] = f"{self.cost * 1e3:.3g} ms on {where}"
         lines = [*(f"{name}: {fact}" for name, fact in facts.items()), *map(str, self._declined)]
         return "\n  ".join([f"{self.operation.name} on {self.engine}: {self.name}", *lines])

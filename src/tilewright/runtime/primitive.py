@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.device_arrays import DeviceView
 from tilewright.operations.elements import compute_type, is_float
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.operation import check_result, each_out
@@ -108,13 +109,16 @@ class Primitive:
             check_quantization(label, value._quantization, spec.quantization)
             if self._fits[name](value := value.q):
                 return np.asarray(value)
-        array = as_array(label, value)
+        self._check_form(name, array := as_array(label, value))
+        return array
+
+    def _check_form(self, name: str, array: Array | DeviceView) -> None:
+        label, spec = self._label(name), self.operation.inputs[name]
         dtype = spec_of(label, array).dtype
         if array.shape != spec.shape:
             raise ShapeError(f"{label} has shape {array.shape}, but was planned with {spec.shape}")
         if dtype != spec.dtype and not self._converts(name, dtype):
             raise DTypeError(f"{label} has type {dtype}, but was planned with {spec.dtype}")
-        return array
 
     def _converts(self, name: str, dtype: np.dtype[Any]) -> bool:
         """Whether an array of this type may be converted to the type of an input."""

@@ -1,0 +1,156 @@
+"""The candidates for all four convolutions: tiles of several sizes, and a direct fold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from math import prod
+
+from tilewright.cuda.convolution.direct import add_direct
+from tilewright.cuda.convolution.multipliers import Tile
+from tilewright.cuda.convolution.products import Correlation, Product, count_phases, phases
+from tilewright.cuda.convolution.tiled import add_tiled, count_splits
+from tilewright.cuda.epilogue import Sink, Stage
+from tilewright.cuda.folds import add_fold
+from tilewright.cuda.offers import LAUNCH_SECONDS, Context, Offer, arithmetic_type
+from tilewright.cuda.pad import add_pad, add_pad_backward
+from tilewright.cuda.program import Program
+from tilewright.cuda.reduction import Total
+from tilewright.cuda.views import View
+from tilewright.language.module import F32, F64
+from tilewright.language.values import ceil_div
+from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution, Geometry
+from tilewright.operations.elements import is_half
+from tilewright.operations.specs import TensorSpec
+from tilewright.operations.windows import Pads
+from tilewright.runtime.plan import Declined
+
+MOST_PHASES = 4096  # each of which is a launch
+
+# Rows, columns and threads. The first has 64 sums in each thread; float64 has room for the last.
+_SHAPES = ((128, 128, 256), (128, 64, 256), (128, 32, 128), (64, 64, 256))
+
+# Round figures for one multiprocessor, like those in `offers`.
+_PRODUCTS_PER_SECOND = {"direct": 1e10, "plain": 1.5e11, "tensor cores": 6e11}
+_STAGED_PER_SECOND = 1e10
+
+
+def propose(operation: Convolution, context: Context) -> Iterator[Offer | Declined]:
+    if operation.sums is not None:
+        yield Declined("every kernel", "none sums quantised bytes exactly")
+        return
+    launches = count_phases(_unpadded(operation.geometry)) if _is_adjoint(operation) else 1
+    if launches > MOST_PHASES:
+        yield Declined("every kernel", f"the strides make {launches} phases, over {MOST_PHASES}")
+        return
+    groups, rows, columns, depth = _sizes(operation, launches)
+    size = sum(spec.nbytes for spec in (*operation.inputs.values(), *operation.outputs.values()))
+    moving = context.sweep_seconds(size) + (launches - 1) * LAUNCH_SECONDS
+
+    rate = _PRODUCTS_PER_SECOND["direct"] * context.multiprocessors
+    seconds = launches * groups * rows * columns * depth / rate
+    yield Offer("direct", moving + seconds, partial(_lay_out, operation, None))
+    for tile in _tiles(operation, context):
+        tiles = groups * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+        splits = count_splits(tiles, depth, tile, context.multiprocessors)
+        unit = "tensor cores" if tile.on_tensor_cores else "plain"
+        per_depth = tile.rows * tile.columns / _PRODUCTS_PER_SECOND[unit]
+        per_depth += (tile.rows + tile.columns) / _STAGED_PER_SECOND
+        waves = ceil_div(tiles * splits, context.multiprocessors)
+        seconds = waves * (ceil_div(depth, splits * tile.depth) + 1) * tile.depth * per_depth
+        if splits > 1:
+            seconds += context.sweep_seconds(2 * splits * groups * rows * columns * F32.itemsize)
+        name = f"tiles of {tile.rows} x {tile.columns}{' on tensor cores' * tile.on_tensor_cores}"
+        details = {"factors": "TF32" if tile.is_tf32 else tile.dtype, "splits": splits}
+        cost = moving + launches * seconds
+        yield Offer(name, cost, partial(_lay_out, operation, tile), details=details)
+
+
+def _tiles(operation: Convolution, context: Context) -> list[Tile]:
+    dtype, (a, b, *_) = arithmetic_type(operation), operation.inputs.values()
+    if dtype == F64:
+        return [Tile(*_SHAPES[-1], F64)]
+    if a.dtype == b.dtype and (is_half(a.dtype) or (a.dtype == F32 and context.allows_tf32)):
+        return [Tile(*shape, a.dtype, on_tensor_cores=True) for shape in _SHAPES]
+    return [Tile(*shape, F32) for shape in _SHAPES]
+
+
+def _is_adjoint(operation: Convolution) -> bool:
+    return not isinstance(operation, Conv | ConvBackwardWeights)
+
+
+def _sizes(operation: Convolution, launches: int) -> tuple[int, int, int, int]:
+    """The groups, rows, columns and depth of the product, or of an average phase."""
+    g = operation.geometry
+    taps, pixels = prod(s.taps for s in g.slides), g.batch * prod(s.outputs for s in g.slides)
+    if isinstance(operation, Conv):
+        return g.groups, pixels, g.out_channels, taps * g.in_channels
+    if isinstance(operation, ConvBackwardWeights):
+        return g.groups, taps * g.in_channels, g.out_channels, pixels
+    rows = ceil_div(g.batch * prod(s.size for s in g.slides), launches)
+    return g.groups, rows, g.in_channels, ceil_div(taps * g.out_channels, launches)
+
+
+def _lay_out(operation: Convolution, tile: Tile | None, program: Program) -> None:
+    """A padding mode other than zeros works on a padded copy of x, or of its gradient."""
+    given, dtype = operation.geometry, arithmetic_type(operation)
+    geometry, is_padded = _unpadded(given), given.padding_mode != "zeros"
+    first, second, *_ = map(program.view, operation.inputs)
+    sink, padding = Sink.of(program, operation), (given.x_shape, _widths(given), given.padding_mode)
+    if "bias" in operation.inputs:
+        stage = Stage("add", (1.0,), _per_channel(given, program.view("bias")))
+        sink = sink._replace(stages=(stage, *sink.stages))
+    program.reaches(*(s.size + abs(s.before) + abs(s.after) + s.span for s in given.slides))
+
+    def add(product: Product) -> None:
+        if tile is None or not product.size(product.depth):
+            is_window = not isinstance(operation, ConvBackwardWeights)
+            add_direct(program, product, dtype, is_window=is_window)
+        else:
+            add_tiled(program, product, tile)
+
+    if _is_adjoint(operation):
+        order = program.specs[next(iter(operation.outputs))].order
+        wide = program.scratch(TensorSpec(geometry.x_shape, dtype, order)) if is_padded else None
+        for phase in phases(geometry):
+            add(phase.to_pixels(first, second, Sink(wide) if wide else sink))
+        if wide:
+            add_pad_backward(program, wide, sink, *padding, dtype)
+        return
+
+    x, spec = program.view("x"), program.specs["x"]
+    if is_padded:
+        stored = dtype if spec.quantization else spec.dtype
+        x, plain = program.scratch(TensorSpec(geometry.x_shape, stored, spec.order)), x
+        add_pad(program, plain, x, *padding, dtype)
+    if isinstance(operation, Conv):
+        add(Correlation.of(geometry).to_pixels(x, second, sink))
+        return
+    add(Correlation.of(geometry).to_weights(x, first, sink.view))
+    if "dbias" in operation.outputs:
+        total = Total(first, Sink(_per_channel(given, program.view("dbias"))), dtype)
+        others = [axis for axis in range(given.layout.ndim) if axis != given.layout.axes[1]]
+        add_fold(program, total, given.y_shape, others, first)
+
+
+def _unpadded(geometry: Geometry) -> Geometry:
+    """The same convolution of an x that its padding mode has already been applied to."""
+    if geometry.padding_mode == "zeros":
+        return geometry
+    slides = (
+        s._replace(size=s.size + s.before + s.after, before=0, after=0) for s in geometry.slides
+    )
+    return replace(geometry, slides=tuple(slides), padding_mode="zeros")
+
+
+def _widths(geometry: Geometry) -> Pads:
+    return geometry.layout.physical(
+        [(0, 0), (0, 0), *((s.before, s.after) for s in geometry.slides)]
+    )
+
+
+def _per_channel(geometry: Geometry, vector: View) -> View:
+    """Along the axes of the data. A single number has no axis of its own."""
+    axis = 0 if vector.strides else None
+    return vector.along(geometry.layout.physical([None, axis, *[None] * geometry.layout.rank]))

@@ -1,0 +1,55 @@
+"""A product as a fold, with nothing staged: for depthwise layers and others too thin for a tile."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.cuda.convolution.products import Matrix, Product
+from tilewright.cuda.epilogue import Sink
+from tilewright.cuda.folds import Neutral, Share, State, add_fold, add_states
+from tilewright.cuda.nest import strides_of
+from tilewright.cuda.program import Program
+from tilewright.cuda.views import Site
+from tilewright.language.module import BOOL, DType
+from tilewright.language.values import Value, fma, select
+
+
+class Dot(NamedTuple):
+    a: Matrix
+    b: Matrix
+    result: Sink
+    dtype: DType
+
+    def merge(self, a: State, b: State) -> State:
+        return add_states(a, b)
+
+    def neutral(self) -> Neutral:
+        return [(0, self.dtype)]
+
+    def fold(self, share: Share) -> State:
+        k = share.home.k
+        total = k.variable(k.constant(0, self.dtype, share.lanes))
+        for site in share.sites():
+            total.value = fma(self._read(site, self.a), self._read(site, self.b), total.value)
+        return [total.value]
+
+    def finish(self, site: Site, state: State) -> None:
+        self.result.write(site, state[0])
+
+    def _read(self, site: Site, matrix: Matrix) -> Value:
+        view, is_inside = matrix.view, site.k.constant(1, BOOL)
+        for position, size in matrix.bounds:
+            is_inside &= position.value(site).within(size)
+        stored = view.load(select(is_inside, site.k.integer(view.offset(site)), 0), site.lanes)
+        return select(is_inside, view.base.decode(stored, self.dtype), 0)
+
+
+def add_direct(program: Program, product: Product, dtype: DType, *, is_window: bool) -> None:
+    """`is_window` says that the depth is made of taps and channels, which may be compiled in."""
+    a, b, result = product.a.view, product.b.view, product.result.view
+    # Threads follow the pixels: those of the result, or else those of dy.
+    lead, other = (result, a) if is_window else (b, a)
+    scale = 2 * max(map(abs, strides_of(lead)))
+    paces = [s or t * scale for s, t in zip(strides_of(lead), strides_of(other), strict=True)]
+    reducer = Dot(product.a, product.b, product.result, dtype)
+    add_fold(program, reducer, product.shape, product.depth, lead, paces=paces, is_window=is_window)

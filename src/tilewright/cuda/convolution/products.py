@@ -1,0 +1,173 @@
+"""Each direction of a convolution as matrix products, whose matrices are never written out.
+
+For each group: result[row, column] = the sum over the depth of a[row, depth] * b[depth, column].
+Group, row, column and depth each stand for some of the problem's axes.
+
+| Direction        | Rows              | Columns      | Depth              |
+|------------------|-------------------|--------------|--------------------|
+| forward          | images and pixels | out channels | taps, in channels  |
+| backward data    | images and pixels | in channels  | taps, out channels |
+| backward weights | taps, in channels | out channels | images and pixels  |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import gcd, prod
+from typing import NamedTuple
+
+from tilewright.cuda.epilogue import Sink
+from tilewright.cuda.nest import strides_of
+from tilewright.cuda.views import Ramp, View
+from tilewright.language.values import Int
+from tilewright.operations.convolution import Geometry
+from tilewright.operations.windows import Slide
+
+
+class Bound(NamedTuple):
+    """Where the position is not below the size, or is negative, the matrix holds zero."""
+
+    position: Ramp
+    size: Int
+
+
+class Matrix(NamedTuple):
+    view: View
+    bounds: tuple[Bound, ...] = ()
+
+
+class Product(NamedTuple):
+    a: Matrix
+    b: Matrix
+    result: Sink
+    shape: tuple[int, ...]
+    groups: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    depth: tuple[int, ...]
+
+    def size(self, axes: Sequence[int]) -> int:
+        return prod(self.shape[axis] for axis in axes)
+
+
+class Walk(NamedTuple):
+    """Along one axis, tap j of pixel p reads element p * stride + j * dilation - before.
+
+    Its taps and pixels are ranges of those that the weights and the result have.
+    """
+
+    size: int
+    pixels: range
+    taps: range
+    stride: int
+    dilation: int
+    before: int
+
+    @classmethod
+    def of(cls, s: Slide) -> Walk:
+        return cls(s.size, range(s.outputs), range(s.taps), s.stride, s.dilation, s.before)
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        """The lowest position that is read, and the highest."""
+        reach = max(0, len(self.taps) - 1) * self.dilation
+        last = (len(self.pixels) - 1) * self.stride
+        return min(0, reach) - self.before, last + max(0, reach) - self.before
+
+
+class Correlation(NamedTuple):
+    """Relates data (N, C, *space), weights (O, I, *taps) and pixels (N, O, *space).
+
+    Its axes are the group, the image, the two channels in a group, the pixels and the taps.
+    """
+
+    geometry: Geometry
+    walks: tuple[Walk, ...]
+    is_adjoint: bool = False  # then the data has the out channels, and the pixels the in channels
+
+    @classmethod
+    def of(cls, geometry: Geometry) -> Correlation:
+        return cls(geometry, tuple(map(Walk.of, geometry.slides)))
+
+    def to_pixels(self, data: View, weights: View, result: Sink) -> Product:
+        pixels, taps = self._space
+        a, b = self._data(data), Matrix(self._weights(weights))
+        axes = (0,), (1, *pixels), (2,), (3, *taps)
+        return Product(a, b, result.changed(self._pixels), self._shape, *axes)
+
+    def to_weights(self, data: View, gradient: View, result: View) -> Product:
+        pixels, taps = self._space
+        a, b = self._data(data), Matrix(self._pixels(gradient))
+        axes = (0,), (3, *taps), (2,), (1, *pixels)
+        return Product(a, b, Sink(self._weights(result)), self._shape, *axes)
+
+    @property
+    def channels(self) -> tuple[int, int]:
+        """Of one group: those of the pixels, and those of the data."""
+        sizes = self.geometry.out_channels, self.geometry.in_channels
+        return (sizes[1], sizes[0]) if self.is_adjoint else sizes
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        space = [len(walk.pixels) for walk in self.walks] + [len(w.taps) for w in self.walks]
+        return self.geometry.groups, self.geometry.batch, *self.channels, *space
+
+    @property
+    def _space(self) -> tuple[range, range]:
+        rank = len(self.walks)
+        return range(4, 4 + rank), range(4 + rank, 4 + 2 * rank)
+
+    def _data(self, view: View) -> Matrix:
+        image, channel, *space = strides_of(view.along(self.geometry.layout.axes))
+        strides = [channel * self.channels[1], image, 0, channel, *[0] * (2 * len(space))]
+        origin, bounds = 0, []
+        for walk, step, pixel, tap in zip(self.walks, space, *self._space, strict=True):
+            strides[pixel], strides[tap] = step * walk.stride, step * walk.dilation
+            origin -= step * walk.before
+            if walk.ends[0] < 0 or walk.ends[1] >= walk.size:
+                rises = {pixel: walk.stride, tap: walk.dilation}
+                ramp = Ramp(tuple(rises.get(axis, 0) for axis in range(len(strides))), -walk.before)
+                bounds.append(Bound(ramp, walk.size))
+        return Matrix(view._replace(strides=tuple(strides), origin=origin), tuple(bounds))
+
+    def _weights(self, view: View) -> View:
+        out, in_, *space = strides_of(view.along(self.geometry.weights_layout.axes))
+        origin, steps = _sliced(space, [walk.taps for walk in self.walks])
+        channels = (in_, out) if self.is_adjoint else (out, in_)
+        strides = (out * self.geometry.out_channels, 0, *channels, *[0] * len(space), *steps)
+        return view._replace(strides=strides, origin=origin)
+
+    def _pixels(self, view: View) -> View:
+        image, channel, *space = strides_of(view.along(self.geometry.layout.axes))
+        origin, steps = _sliced(space, [walk.pixels for walk in self.walks])
+        strides = (channel * self.channels[0], image, channel, 0, *steps, *[0] * len(space))
+        return view._replace(strides=strides, origin=origin)
+
+
+def count_phases(geometry: Geometry) -> int:
+    return prod(min(slide.stride, slide.size) for slide in geometry.slides)
+
+
+def phases(geometry: Geometry) -> Iterator[Correlation]:
+    """The adjoint. Elements of x that lie a stride apart meet the same taps, so no zero is read."""
+    for walks in product(*(list(_phases_along(slide)) for slide in geometry.slides)):
+        yield Correlation(geometry, walks, is_adjoint=True)
+
+
+def _phases_along(s: Slide) -> Iterator[Walk]:
+    common = gcd(s.stride, s.dilation)
+    period, step = s.stride // common, s.dilation // common  # from one such tap to the next
+    for phase in range(min(s.stride, s.size)):
+        place, pixels = phase + s.before, range(phase, s.size, s.stride)
+        first = place // common * pow(step, -1, period) % period
+        if place % common or first >= s.taps:
+            yield Walk(s.outputs, pixels, range(0), 0, 0, 0)
+        else:
+            before = (first * s.dilation - place) // s.stride
+            yield Walk(s.outputs, pixels, range(first, s.taps, period), 1, -step, before)
+
+
+def _sliced(strides: Sequence[int], ranges: Sequence[range]) -> tuple[int, list[int]]:
+    pairs = list(zip(strides, ranges, strict=True))
+    return sum(step * r.start for step, r in pairs), [step * r.step for step, r in pairs]

@@ -1,0 +1,188 @@
+"""A product in tiles. A block multiplies one slice of the depth while the next is on its way.
+
+Where the tiles are too few or the sums too long, blocks split the depth, and a fold adds their
+results in a fixed order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.cuda.convolution.multipliers import Multiplier, Plain, TensorCores, Tile
+from tilewright.cuda.convolution.products import Matrix, Product
+from tilewright.cuda.convolution.staging import (
+    COLUMNS,
+    DEPTH,
+    ROWS,
+    Axes,
+    Operand,
+    Panel,
+    Stager,
+)
+from tilewright.cuda.epilogue import Sink
+from tilewright.cuda.folds import add_fold
+from tilewright.cuda.nest import by_stride, merge_axes, strides_of, widest_lanes, with_lanes
+from tilewright.cuda.program import Program
+from tilewright.cuda.reduction import Total
+from tilewright.cuda.views import Divisor, Site, Space, View
+from tilewright.language.arguments import Fixed
+from tilewright.language.gpu import GpuKernel
+from tilewright.language.memory import Pointer
+from tilewright.language.module import BYTE
+from tilewright.language.values import Int, ceil_div, minimum
+from tilewright.operations.specs import TensorSpec
+
+_LONGEST_SUM = 8192
+_FEWEST_SLICES = 8  # of one split, so that its results are few beside its work
+_MOST_SPLITS = 256
+
+
+class Grid(NamedTuple):
+    """The blocks, with the first of these varying fastest, then the splits."""
+
+    across: Divisor
+    down: Divisor
+    groups: Divisor
+    split_depth: Int
+    split_stride: Int  # between the results of one split and the next
+
+
+class Target(NamedTuple):
+    sink: Sink
+    is_along_rows: bool  # whether neighbouring threads write down a column
+    lanes: int
+
+
+def count_splits(tiles: int, depth: int, tile: Tile, multiprocessors: int) -> int:
+    wanted = max(2 * multiprocessors // tiles, ceil_div(depth, _LONGEST_SUM))
+    return max(1, min(wanted, depth // (_FEWEST_SLICES * tile.depth), _MOST_SPLITS))
+
+
+def add_tiled(program: Program, product: Product, tile: Tile) -> None:
+    groups, rows, columns, depth = map(product.size, product[-4:])
+    across, down = ceil_div(columns, tile.columns), ceil_div(rows, tile.rows)
+    tiles, multiprocessors = across * down * groups, program.device.driver.multiprocessors
+    splits = count_splits(tiles, depth, tile, multiprocessors)
+    split_depth = max(1, ceil_div(depth, splits * tile.depth)) * tile.depth
+    splits = max(1, ceil_div(depth, split_depth))
+    program.reaches(rows + tile.rows, depth + split_depth)
+
+    sink, results = product.result, groups * rows * columns
+    if splits > 1:
+        shape = [1 if axis in product.depth else n for axis, n in enumerate(product.shape)]
+        order = [0, *(1 + a for a in by_stride(strides_of(sink.view), range(len(shape))))]
+        stored = program.scratch(TensorSpec([splits, *shape], tile.sum_type, order))
+        sink = Sink(stored._replace(strides=stored.strides[1:]))
+
+    (a, b, sink), sizes = merge_axes((product.a, product.b, sink), product.shape, _orders(product))
+    axes = Axes(*map(Space.of, sizes))
+    grid = Grid(Divisor.of(across), Divisor.of(down), Divisor.of(groups), split_depth, results)
+    operands = _operand(a, sizes, ROWS), _operand(b, sizes, COLUMNS)
+    program.step(
+        multiply, tiles * splits, tile.threads, tile, axes, grid, *operands, _target(sink, sizes)
+    )
+    if splits > 1:
+        final = product.result.changed(lambda view: view.along([None, *range(len(shape))]))
+        add_fold(program, Total(stored, final, tile.sum_type), [splits, *shape], [0], stored)
+
+
+def _orders(product: Product) -> list[Sequence[int]]:
+    """The axes of each space, sorted for the matrix whose neighbouring elements lie along it."""
+    a, b = strides_of(product.a.view), strides_of(product.b.view)
+    rows, depth = (
+        [(abs(a[axis]), -n) for axis in axes if (n := product.shape[axis]) > 1 and a[axis]]
+        for axes in (product.rows, product.depth)
+    )
+    is_along_depth = not rows or (depth and min(depth) < min(rows))
+    sorted_depth = by_stride(a if is_along_depth else b, product.depth)
+    return [product.groups, by_stride(a, product.rows), product.columns, sorted_depth]
+
+
+def _nearest(view: View, sizes: Sequence[Sequence[int]], *parts: int) -> tuple[int, int, int]:
+    """Of some spaces, the one whose last axis has the shortest stride; that axis; its size."""
+    lasts = [(part, sum(map(len, sizes[: part + 1])) - 1, sizes[part][-1]) for part in parts]
+    strides = [abs(stride) or float("inf") for stride in strides_of(view)]
+    return min(lasts, key=lambda last: (strides[last[1]], -last[2]))
+
+
+def _operand(matrix: Matrix, sizes: Sequence[Sequence[int]], lines: int) -> Operand:
+    part, axis, size = _nearest(matrix.view, sizes, DEPTH, lines)
+    lanes = widest_lanes(matrix, matrix.view, axis, size) if all(sizes[DEPTH]) else 1
+    return Operand(with_lanes(matrix, axis, lanes), part == DEPTH, Fixed(lanes))
+
+
+def _target(sink: Sink, sizes: Sequence[Sequence[int]]) -> Target:
+    part, axis, size = _nearest(sink.view, sizes, COLUMNS, ROWS)
+    lanes = widest_lanes(sink, sink.view, axis, size, most=4) if part == COLUMNS else 1
+    return Target(with_lanes(sink, axis, lanes), part == ROWS, Fixed(lanes))
+
+
+def multiply(
+    k: GpuKernel, tile: Tile, axes: Axes, grid: Grid, a: Operand, b: Operand, target: Target
+) -> None:
+    rest, across = grid.across.divide(k.block)
+    rest, down = grid.down.divide(rest)
+    split, group = grid.groups.divide(rest)
+    top, left, first = down * tile.rows, across * tile.columns, split * grid.split_depth
+    stop = minimum(first + grid.split_depth, axes.depth.size)
+
+    # Shared memory holds two slices of both matrices, and afterwards one band of results.
+    multiplier = (TensorCores if tile.on_tensor_cores else Plain)(k, tile)
+    sides = (a, ROWS, top, tile.rows), (b, COLUMNS, left, tile.columns)
+    strides = [multiplier.strides(lines, side.is_along_depth) for side, _, _, lines in sides]
+    sizes = [max(n * s, tile.depth * t) for (*_, n), (s, t) in zip(sides, strides, strict=True)]
+    band_bytes = multiplier.band_rows * (tile.columns + 4) * tile.sum_type.itemsize
+    memory = k.shared(BYTE, max(2 * sum(sizes) * tile.dtype.itemsize, band_bytes))
+    panels = [Panel(memory.cast(tile.dtype) + i * sizes[0], *strides[i]) for i in range(2)]
+    stagers = [
+        Stager(k, side, axes, group, part, line, (lines, tile.depth))
+        for side, part, line, lines in sides
+    ]
+
+    # The first round only brings a slice, and the last only multiplies one.
+    filled = k.variable(0)
+    with k.loop(first, stop + tile.depth, tile.depth) as depth:
+        fetched = [stager.fetch(depth, stop) for stager in stagers]
+        with k.when(depth > first):
+            multiplier.multiply(*(panel.moved(filled.value) for panel in panels))
+        filled.value = sum(sizes) - filled.value
+        for stager, vectors, panel in zip(stagers, fetched, panels, strict=True):
+            stager.place(vectors, panel.moved(filled.value), tile.dtype, as_tf32=tile.is_tf32)
+        k.barrier()
+
+    view = target.sink.view
+    moved = view._replace(origin=view.origin + split * grid.split_stride)
+    target = target._replace(sink=target.sink._replace(view=moved))
+    _write(k, multiplier, memory.cast(tile.sum_type), target, axes, (group, top, left))
+
+
+def _write(
+    k: GpuKernel,
+    multiplier: Multiplier,
+    memory: Pointer,
+    target: Target,
+    axes: Axes,
+    corner: tuple[Int, Int, Int],
+) -> None:
+    """Sums pass through shared memory, so that any layout is written in whole lines, and the
+    post-ops are compiled only once."""
+    (group, top, left), lanes = corner, target.lanes
+    height, width = multiplier.band_rows, multiplier.tile.columns
+    band = Panel(memory, width + 4, 1)
+    with k.loop(len(multiplier.sums)) as current:
+        for number in range(len(multiplier.sums)):
+            with k.when(current.equals(number)):
+                for row, column, sums in multiplier.results(number):
+                    band.at(row, column).store(sums)
+        k.barrier()
+        with k.loop(k.thread * lanes, height * width, k.threads * lanes) as element:
+            if target.is_along_rows:
+                row, column = element % height, element // height
+            else:
+                row, column = element // width, element % width
+            y, x = current * height + row + top, column + left
+            with k.when((y < axes.rows.size) & (x < axes.columns.size)):
+                at = (*axes.groups.locate(group), *axes.rows.locate(y), *axes.columns.locate(x))
+                target.sink.write(Site(k, at, lanes), band.at(row, column).load(lanes))
+        k.barrier()

@@ -1,0 +1,141 @@
+"""NVIDIA's driver, through `cuda-bindings`. No other module calls it."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tilewright.errors import DeviceError, UnsupportedError
+from tilewright.language.gpu import ENTRY, LEAST_CAPABILITY
+from tilewright.operations.device_arrays import LEGACY_STREAM
+from tilewright.operations.intake import Array
+
+# The same for every compute capability that is supported.
+MOST_BLOCKS = 2**31 - 1
+MOST_PARAMETER_BYTES = 4096
+
+_ADVICE = {
+    "CUDA_ERROR_NOT_INITIALIZED": " A forked child cannot use CUDA: start processes with 'spawn'.",
+    "CUDA_ERROR_JIT_COMPILER_NOT_FOUND": " The driver's PTX compiler is not installed.",
+}
+
+
+class DeviceMemoryError(DeviceError, MemoryError):
+    """A GPU has too little free memory."""
+
+
+def bindings() -> Any:
+    try:
+        return importlib.import_module("cuda.bindings.driver")
+    except ImportError:
+        raise UnsupportedError(
+            "the cuda engine needs cuda-bindings: pip install 'tilewright[cuda]'"
+        ) from None
+
+
+class Driver:
+    """One GPU's primary context, which PyTorch and CuPy use too. All work is on one stream.
+
+    Call its methods inside `current`.
+    """
+
+    def __init__(self, ordinal: int) -> None:
+        self._api, self.ordinal, self.name = bindings(), ordinal, f"cuda:{ordinal}"
+        if ordinal >= (count := self._count_devices()):
+            found = f"only {count}, numbered from 0" if count else "none"
+            raise UnsupportedError(f"there is no GPU {self.name}: NVIDIA's driver finds {found}")
+        self._device = self._call("cuDeviceGet", ordinal)
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
+        if (major, minor) < LEAST_CAPABILITY:
+            raise UnsupportedError(
+                f"{self.name} has compute capability {major}.{minor}, but the cuda engine needs "
+                f"{'.'.join(map(str, LEAST_CAPABILITY))} or later"
+            )
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.total_bytes = int(self._call("cuDeviceTotalMem", self._device))
+        self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
+        self._stream = self._api.CUstream(LEGACY_STREAM)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Whichever context the thread had, and so another library's device, comes back after."""
+        self._call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            self._api.cuCtxPopCurrent()  # its status could only hide an earlier error
+
+    def allocate(self, size: int) -> int:
+        """The address is a multiple of 256."""
+        return int(self._call("cuMemAlloc", size))
+
+    def free(self, address: int) -> None:
+        self._call("cuMemFree", address)
+
+    def free_bytes(self) -> int:
+        return int(self._call("cuMemGetInfo"))
+
+    def upload(self, address: int, source: Array) -> None:
+        """The array must be dense, as for `download`. Both return once the copy is complete."""
+        self._call("cuMemcpyHtoDAsync", address, source.ctypes.data, source.nbytes, self._stream)
+        self.finish()
+
+    def download(self, target: Array, address: int) -> None:
+        self._call("cuMemcpyDtoHAsync", target.ctypes.data, address, target.nbytes, self._stream)
+        self.finish()
+
+    def load(self, ptx: bytes) -> tuple[Any, Any]:
+        """A module and its kernel."""
+        module = self._call("cuModuleLoadData", ptx + b"\0")
+        return module, self._call("cuModuleGetFunction", module, ENTRY.encode())
+
+    def unload(self, module: Any) -> None:
+        self._call("cuModuleUnload", module)
+
+    def launch(self, kernel: Any, blocks: int, threads: int, parameters: int) -> None:
+        """`parameters` is the address of a pointer to each. They are copied before it returns."""
+        shape = (blocks, 1, 1, threads, 1, 1)
+        self._call("cuLaunchKernel", kernel, *shape, 0, self._stream, parameters, 0)
+
+    def finish(self) -> None:
+        """Wait for the work so far."""
+        self._call("cuStreamSynchronize", self._stream)
+
+    def finish_all_streams(self) -> None:
+        self._call("cuCtxSynchronize")
+
+    def hold_back(self, stream: int) -> None:
+        """Make another stream wait for the work so far, without waiting here."""
+        event = self._call("cuEventCreate", int(self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        try:
+            self._call("cuEventRecord", event, self._stream)
+            self._call("cuStreamWaitEvent", self._api.CUstream(stream), event, 0)
+        finally:
+            self._call("cuEventDestroy", event)  # the driver keeps it until it has happened
+
+    def _count_devices(self) -> int:
+        try:
+            (status,) = self._api.cuInit(0)
+        except (RuntimeError, OSError) as error:
+            raise UnsupportedError(f"the cuda engine finds no NVIDIA driver: {error}") from None
+        if status.name == "CUDA_ERROR_NO_DEVICE":
+            return 0
+        if status:
+            advice = _ADVICE.get(status.name, "")
+            raise UnsupportedError(f"NVIDIA's driver does not start: {status.name}.{advice}")
+        return int(self._call("cuDeviceGetCount"))
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(self._api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self._call("cuDeviceGetAttribute", attribute, self._device))
+
+    def _call(self, function: str, *arguments: Any) -> Any:
+        """The first result, if there is one."""
+        status, *results = getattr(self._api, function)(*arguments)
+        if status:
+            kind = DeviceMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError
+            advice = _ADVICE.get(status.name, "")
+            raise kind(f"{self.name}: {function} failed with {status.name}.{advice}")
+        return results[0] if results else None

@@ -1,0 +1,95 @@
+"""Post-ops on their own, their gradient, and copies."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.cuda.epilogue import Sink
+from tilewright.cuda.nest import by_stride, merge_axes, strides_of
+from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
+from tilewright.cuda.program import Program
+from tilewright.cuda.sweeps import THREADS, add_sweep
+from tilewright.cuda.views import Divisor, Site, Space, View
+from tilewright.language.gpu import WARP, GpuKernel
+from tilewright.language.module import DType
+from tilewright.language.values import Int, ceil_div, minimum
+from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
+from tilewright.operations.specs import Shape
+
+_SHORTEST_TRANSPOSED = 8  # a square tile of shorter rows would be mostly empty
+
+
+class Map(NamedTuple):
+    x: View
+    y: Sink
+    dtype: DType
+
+    def compute(self, site: Site) -> None:
+        self.y.write(site, self.x.read(site, self.dtype))
+
+
+class MapGradient(NamedTuple):
+    dy: View
+    x: View
+    dx: Sink
+    dtype: DType
+
+    def compute(self, site: Site) -> None:
+        dy, x = self.dy.read(site, self.dtype), self.x.read(site, self.dtype)
+        self.dx.view.write(site, self.dx.gradient(site, dy, x))
+
+
+def propose(operation: Elementwise | ElementwiseBackward, context: Context) -> list[Offer]:
+    def lay_out(program: Program) -> None:
+        x, shape = program.view("x"), operation.inputs["x"].shape
+        sink, dtype = Sink.of(program, operation), arithmetic_type(operation)
+        if isinstance(operation, Elementwise):
+            _add_map(program, Map(x, sink, dtype), shape)
+        else:
+            add_sweep(program, MapGradient(program.view("dy"), x, sink, dtype), shape, sink.view)
+
+    return bound_by_memory("sweep", operation, context, lay_out, tuple(operation.inputs))
+
+
+def add_copy(program: Program) -> None:
+    """From the program's x to its y."""
+    y = program.specs["y"]
+    _add_map(program, Map(program.view("x"), Sink(program.view("y")), y.dtype), y.shape)
+
+
+def _add_map(program: Program, body: Map, shape: Shape) -> None:
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    written = by_stride(strides_of(body.y.view), axes)
+    merged, (sizes,) = merge_axes(body, shape, [written])
+    last = len(sizes) - 1
+    read = by_stride(strides_of(merged.x), range(len(sizes)))[-1]
+    if read == last or min(sizes[read], sizes[last]) < _SHORTEST_TRANSPOSED:
+        add_sweep(program, body, shape, body.y.view)
+        return
+    others = [axis for axis in range(last) if axis != read]
+    merged, (outer, (rows,), (columns,)) = merge_axes(merged, sizes, [others, [read], [last]])
+    down, across, space = ceil_div(rows, WARP), ceil_div(columns, WARP), Space.of(outer)
+    assert isinstance(space.size, int)
+    tiles = Divisor.of(down), Divisor.of(across)
+    program.step(
+        transpose, space.size * down * across, THREADS, merged, space, tiles, rows, columns
+    )
+
+
+def transpose(
+    k: GpuKernel, body: Map, outer: Space, tiles: tuple[Divisor, Divisor], rows: Int, columns: Int
+) -> None:
+    """A block reads a square down x's columns, and writes it along the rows of y."""
+    rest, across = tiles[1].divide(k.block)
+    number, down = tiles[0].divide(rest)
+    index, top, left = outer.locate(number), down * WARP, across * WARP
+    pitch = WARP + 1  # so that a column lies in all the banks
+    square, lane, warp = k.shared(body.dtype, WARP * pitch), k.thread % WARP, k.thread // WARP
+    for first in range(0, WARP, THREADS // WARP):
+        at = (minimum(lane + top, rows - 1), minimum(warp + first + left, columns - 1))
+        square[lane * pitch + warp + first] = body.x.read(Site(k, (*index, *at)), body.dtype)
+    k.barrier()
+    with k.loop(warp, WARP, THREADS // WARP) as row:
+        at = (row + top, lane + left)
+        with k.when((at[0] < rows) & (at[1] < columns)):
+            body.y.write(Site(k, (*index, *at)), square[row * pitch + lane])

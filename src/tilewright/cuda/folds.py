@@ -1,0 +1,286 @@
+"""The launches that gather many elements into each result, in an order that never varies.
+
+A team of threads in one block shares a result. Each member folds its part into a state, and the
+team merges those in a tree. Where that would leave the GPU idle or make a sum long, several teams
+split the work, and a second launch merges their states. There are no atomics.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple, Protocol, TypeAlias
+
+from tilewright.cuda.nest import by_stride, merge_axes, strides_of, widest_lanes, with_lanes
+from tilewright.cuda.program import Program
+from tilewright.cuda.sweeps import THREADS
+from tilewright.cuda.views import Divisor, Site, Space, View
+from tilewright.language.arguments import Fixed
+from tilewright.language.gpu import WARP, GpuKernel
+from tilewright.language.kernel import Variable
+from tilewright.language.memory import Pointer
+from tilewright.language.module import DType
+from tilewright.language.values import Int, Value, ceil_div, minimum
+from tilewright.operations.specs import TensorSpec
+
+State: TypeAlias = Sequence[Value]
+Neutral: TypeAlias = Sequence[tuple[float, DType]]
+
+LONGEST_RUN = 128  # that one thread adds up, since the error of a running sum grows with it
+_UNROLLED = 4  # loads that a thread has under way at once
+_LARGEST_UNROLLED_WINDOW = 32
+_MOST_LANES = 4  # wider states would not fit in shared memory
+_BLOCKS_PER_MULTIPROCESSOR = 8
+
+
+class Share(NamedTuple):
+    """One thread's part of the work for a vector of results."""
+
+    home: Site  # of the results
+    number: Value  # of the first of them, among all
+    space: Space  # what each result gathers
+    first: Int
+    step: Int
+    lanes: int  # of each load; they lie along `space` if the results have fewer
+
+    def site(self, element: Int) -> Site:
+        return Site(self.home.k, (*self.home.at, *self.space.locate(element)), self.lanes)
+
+    def sites(self) -> Iterator[Site]:
+        """The body of a `for` over these is traced several times, partly in run-time loops."""
+        k, size, step = self.home.k, self.space.size, self.step
+        if isinstance(size, int):
+            yield from map(self.site, range(size))
+            return
+        rest = k.variable(self.first)
+        with k.loop(self.first, size - step * (_UNROLLED - 1), step * _UNROLLED) as start:
+            yield from (self.site(start + step * i) for i in range(_UNROLLED))
+            rest.value = start + step * _UNROLLED
+        with k.loop(rest.value, size, step) as element:
+            yield self.site(element)
+
+
+class Reducer(Protocol):
+    """A named tuple of views and numbers."""
+
+    def neutral(self) -> Neutral:
+        """The state of a thread that has no element."""
+
+    def fold(self, share: Share) -> State: ...
+
+    def merge(self, a: State, b: State) -> State: ...
+
+    def finish(self, site: Site, state: State) -> None: ...
+
+
+def add_states(a: State, b: State) -> State:
+    """The `merge` of a reducer whose state is made of sums."""
+    return [x + y for x, y in zip(a, b, strict=True)]
+
+
+class Running:
+    """A state that changes from one round of a loop to the next."""
+
+    def __init__(self, reducer: Reducer, state: State, lanes: int) -> None:
+        self._merge = reducer.merge
+        self._parts = [Variable(part.spread(lanes)) for part in state]
+
+    @classmethod
+    def start(cls, reducer: Reducer, share: Share) -> Running:
+        return cls(
+            reducer, [share.home.k.constant(*part) for part in reducer.neutral()], share.lanes
+        )
+
+    @property
+    def state(self) -> State:
+        return [part.value for part in self._parts]
+
+    def take(self, *other: Value) -> None:
+        for part, merged in zip(self._parts, self._merge(self.state, other), strict=True):
+            part.value = merged
+
+
+class Teams(NamedTuple):
+    """A team is the threads whose numbers differ only in the bits from `low` up to `high`."""
+
+    low: Int
+    high: Int
+    splits: Int  # how many teams share a result
+    blocks: Divisor  # that hold one team for every result
+
+
+def add_fold(
+    program: Program,
+    reducer: Reducer,
+    shape: Sequence[int],
+    reduced: Sequence[int],
+    lead: View,
+    *,
+    paces: Sequence[int] | None = None,
+    is_window: bool = False,
+    is_serial: bool = False,
+) -> None:
+    """Fold the reduced axes of the shape at each index of the others.
+
+    Threads follow the strides of `lead`, or else `paces`. The sizes of a small window are compiled
+    in. A serial fold takes its elements one by one, in the order of `reduced`.
+    """
+    paces = strides_of(lead) if paces is None else paces
+    depth = prod(shape[axis] for axis in reduced)
+    is_unrolled = is_window and depth <= _LARGEST_UNROLLED_WINDOW
+    is_alone = is_unrolled or is_serial or depth <= 1
+    kept = by_stride(paces, (axis for axis in range(len(shape)) if axis not in reduced))
+    long_axes = by_stride(paces, (axis for axis, size in enumerate(shape) if size > 1))
+    is_along_rows = not is_alone and long_axes[-1] in reduced
+    groups = [kept, reduced if is_alone else by_stride(paces, reduced)]
+    (reducer, lead), (outer, inner) = merge_axes((reducer, lead), shape, groups)
+
+    axis = len(outer) - 1 + (len(inner) if is_along_rows else 0)
+    lanes = widest_lanes(reducer, lead, axis, [*outer, *inner][axis], _MOST_LANES)
+    reducer, width = with_lanes(reducer, axis, lanes), 1 if is_along_rows else lanes
+    results, loads = prod(outer) // width, depth * width // lanes
+    program.reaches(prod(outer), depth * (_UNROLLED + 1))
+
+    def add(reducer: Reducer, space: Space, lanes: int, shape: _Shape, *stores: Pointer) -> None:
+        arguments = (Space.of(outer), space, Fixed(width), Fixed(lanes), shape.teams, stores)
+        program.step(fold, shape.blocks * shape.splits, THREADS, reducer, *arguments)
+
+    wanted = _BLOCKS_PER_MULTIPROCESSOR * program.device.driver.multiprocessors
+    first = _Shape(results) if is_alone else _Shape.of(results, loads, is_along_rows, wanted)
+    space = Space.fixed(inner) if is_unrolled and depth else Space.of(inner)
+    if first.splits == 1:
+        add(reducer, space, lanes, first)
+        return
+    sizes = (first.splits, prod(outer))
+    stores = [program.scratch(TensorSpec(sizes, dtype)).base for _, dtype in reducer.neutral()]
+    add(reducer, space, lanes, first, *stores)
+    second = _Shape.of(results, first.splits, False, wanted, may_split=False)
+    add(_Stored(reducer, tuple(stores), sizes[1]), Space.of(sizes[:1]), width, second)
+
+
+class _Shape(NamedTuple):
+    """Of a launch."""
+
+    results: int
+    members: int = 1
+    splits: int = 1
+    are_adjacent: bool = True
+
+    @classmethod
+    def of(
+        cls, results: int, loads: int, is_along_rows: bool, blocks: int, may_split: bool = True
+    ) -> _Shape:
+        """Neighbouring threads read neighbouring elements, in about so many blocks or more."""
+        needed = max(ceil_div(blocks * THREADS, results), ceil_div(loads, LONGEST_RUN))
+        if is_along_rows:
+            members = max(needed, WARP)
+        else:  # a warp's worth of results lie side by side, if there are so many
+            members = max(min(needed, THREADS // WARP), THREADS // _power_of_two(results))
+        members = _power_of_two(min(members, THREADS, ceil_div(loads, _UNROLLED)))
+        splits = min(ceil_div(needed, members), ceil_div(loads, 2 * _UNROLLED * members))
+        return cls(results, members, splits if may_split else 1, is_along_rows)
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.results * self.members, THREADS)
+
+    @property
+    def teams(self) -> Teams | None:
+        if self.members == self.splits == 1:
+            return None
+        bits = self.members.bit_length() - 1
+        low = 0 if self.are_adjacent else THREADS.bit_length() - 1 - bits
+        return Teams(low, low + bits, self.splits, Divisor.of(self.blocks))
+
+
+class _Stored(NamedTuple):
+    """Merges the states that an earlier launch left."""
+
+    reducer: Reducer
+    stores: tuple[Pointer, ...]
+    results: Int
+
+    def neutral(self) -> Neutral:
+        return self.reducer.neutral()
+
+    def fold(self, share: Share) -> State:
+        running = Running.start(self, share)
+        for site in share.sites():
+            at = share.number + site.at[-1] * self.results
+            running.take(*((store + at).load(site.lanes) for store in self.stores))
+        return running.state
+
+    def merge(self, a: State, b: State) -> State:
+        return self.reducer.merge(a, b)
+
+    def finish(self, site: Site, state: State) -> None:
+        self.reducer.finish(site, state)
+
+
+def fold(
+    k: GpuKernel,
+    reducer: Reducer,
+    kept: Space,
+    reduced: Space,
+    width: int,
+    lanes: int,
+    teams: Teams | None,
+    stores: Sequence[Pointer],
+) -> None:
+    """A thread has `width` results, and loads `lanes` elements at a time."""
+    thread, one = k.thread, k.integer(1)
+    split: Int = 0
+    member: Int = 0
+    first: Int = 0
+    step: Int = 1
+    if teams is None:
+        slot = k.block * THREADS + thread
+    else:
+        split, block = teams.blocks.divide(k.block)
+        bits = teams.high - teams.low
+        member = (thread >> teams.low) & ((one << bits) - 1)
+        slot = (thread >> teams.high << teams.low) | (thread & ((one << teams.low) - 1))
+        slot += k.integer(block) * THREADS >> bits
+        first, step = (k.integer(split) << bits) + member, k.integer(teams.splits) << bits
+
+    # Spare threads repeat the last results, since all must come to the barriers.
+    number, run = minimum(slot * width, kept.size - width), lanes // width
+    home = Site(k, kept.locate(number), width)
+    state = reducer.fold(Share(home, number, reduced, first * run, step * run, lanes))
+    while state[0].lanes > width:
+        half = state[0].lanes // 2
+        low, high = ([part.shuffle(range(i, i + half)) for part in state] for i in (0, half))
+        state = reducer.merge(low, high)
+    if teams is not None:
+        state = _merged_in_team(k, reducer, state, teams)
+    with k.when((slot * width < kept.size) & k.integer(member).equals(0)):
+        for store, part in zip(stores, state, strict=False):
+            (store + (split * kept.size + number)).store(part)
+        if not stores:
+            reducer.finish(home, state)
+
+
+def _merged_in_team(k: GpuKernel, reducer: Reducer, state: State, teams: Teams) -> State:
+    """Pairs merge, then pairs of pairs: by shuffles within a warp, and else in shared memory."""
+    width, thread = state[0].lanes, k.thread
+    running, theirs = Running(reducer, state, width), [Variable(part) for part in state]
+    boards = [k.shared(part.dtype, THREADS * width) for part in state]
+    with k.loop(teams.low, teams.high) as bit:
+        distance, mine = k.integer(1) << bit, running.state
+        for is_near in k.cases(distance < WARP):
+            if is_near:
+                for other, part in zip(theirs, mine, strict=True):
+                    other.value = k.swap(part, distance)
+                continue
+            for board, part in zip(boards, mine, strict=True):
+                (board + thread * width).store(part)
+            k.barrier()
+            for other, board in zip(theirs, boards, strict=True):
+                other.value = (board + (thread ^ distance) * width).load(width)
+            k.barrier()
+        running.take(*(other.value for other in theirs))
+    return running.state
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -1,0 +1,102 @@
+"""Fits the axes of a problem to threads: sorted by stride, merged, and read in vectors.
+
+These functions take a kernel's whole tree of arguments, and change every view and ramp in it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from tilewright.cuda.views import ZERO, Ramp, View
+from tilewright.language.arguments import Fixed
+from tilewright.language.gpu import VECTOR_BYTES
+
+Tree = TypeVar("Tree")
+
+
+def strides_of(part: View | Ramp) -> list[int]:
+    return _known(part.strides)
+
+
+def by_stride(strides: Sequence[int], axes: Iterable[int]) -> list[int]:
+    """The axes from slowest to fastest. One along which the array repeats counts as slow."""
+    return sorted(axes, key=lambda axis: (strides[axis] != 0, -abs(strides[axis])))
+
+
+def merge_axes(
+    tree: Tree, shape: Sequence[int], groups: Sequence[Sequence[int]]
+) -> tuple[Tree, list[list[int]]]:
+    """The tree along the axes of each group in turn, and each group's sizes.
+
+    Neighbours in a group become one axis if every view allows it. A group keeps at least one axis.
+    """
+    everyone = [strides_of(part) for part in _parts(tree)]
+    picks: list[int | None] = []
+    sizes = []
+    for group in groups:
+        axes, lengths = list[int](), list[int]()
+        for axis in (axis for axis in group if shape[axis] != 1):
+            if axes and all(s[axes[-1]] == s[axis] * shape[axis] for s in everyone):
+                axes[-1], lengths[-1] = axis, lengths[-1] * shape[axis]
+            else:
+                axes.append(axis)
+                lengths.append(shape[axis])
+        picks += axes or [None]
+        sizes.append(lengths or [1])
+
+    def along_picks(part: Any) -> Any:
+        strides = (0 if axis is None else part.strides[axis] for axis in picks)
+        return part._replace(strides=tuple(stride or ZERO for stride in strides))
+
+    return _changed(tree, along_picks), sizes
+
+
+def widest_lanes(tree: object, lead: View, axis: int, size: int, most: int = 8) -> int:
+    """How many neighbours along an axis a thread should take, so that `lead` loads them as one."""
+    if any(isinstance(p, Ramp) and p.is_scalar and strides_of(p)[axis] for p in _parts(tree)):
+        return 1
+    lanes = min(most, VECTOR_BYTES // lead.base.dtype.itemsize)
+    while lanes > 1 and (size % lanes or not _loads_as_one(lead, axis, lanes)):
+        lanes //= 2
+    return lanes
+
+
+def with_lanes(tree: Tree, axis: int, lanes: int) -> Tree:
+    def told(part: Any) -> Any:
+        stride = int(part.strides[axis]) if lanes > 1 else 0
+        if isinstance(part, Ramp):
+            return part._replace(lane=stride or ZERO)
+        lane = Fixed(1) if stride and _loads_as_one(part, axis, lanes) else stride or ZERO
+        return part._replace(lane=lane, is_aligned=True)  # which would only split the kernel's key
+
+    changed: Tree = _changed(tree, told)
+    return changed
+
+
+def _loads_as_one(view: View, axis: int, lanes: int) -> bool:
+    others = _known((*view.strides, *view.inner, view.origin))
+    period = min(lanes, VECTOR_BYTES // view.base.dtype.itemsize)
+    return view.is_aligned and others.pop(axis) == 1 and not any(n % period for n in others)
+
+
+def _known(numbers: Iterable[Any]) -> list[int]:
+    """While a plan is made, every number is an integer."""
+    return list(map(int, numbers))
+
+
+def _parts(tree: object) -> Iterator[View | Ramp]:
+    if isinstance(tree, View | Ramp):
+        yield tree
+    elif isinstance(tree, tuple):
+        for child in tree:
+            yield from _parts(child)
+
+
+def _changed(tree: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, View | Ramp):
+        return change(tree)
+    if not isinstance(tree, tuple):
+        return tree
+    children = [_changed(child, change) for child in tree]
+    return tuple(children) if type(tree) is tuple else type(tree)(*children)

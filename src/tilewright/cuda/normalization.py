@@ -1,0 +1,149 @@
+"""Batch normalization and its gradient."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+from tilewright.cuda.epilogue import Sink
+from tilewright.cuda.folds import Neutral, Running, Share, State, add_fold, add_states
+from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
+from tilewright.cuda.program import Program
+from tilewright.cuda.reduction import add_moments, along_x
+from tilewright.cuda.sweeps import add_sweep
+from tilewright.cuda.views import Site, View
+from tilewright.language.maths import sqrt
+from tilewright.language.module import F64, DType
+from tilewright.language.values import Number, Value, fma
+from tilewright.operations.normalization import BatchNorm, Normalization
+from tilewright.operations.specs import TensorSpec
+
+
+class Invert(NamedTuple):
+    """For each channel, 1 / sqrt(variance + epsilon), and copies from one array to another."""
+
+    variance: View
+    epsilon: Number
+    inverse: View
+    copies: tuple[tuple[View, View], ...]
+
+    def compute(self, site: Site) -> None:
+        self.inverse.write(site, 1 / sqrt(self.variance.read(site, F64) + self.epsilon))
+        for source, target in self.copies:
+            target.write(site, source.read(site, F64))
+
+
+class Channel(NamedTuple):
+    """The numbers of a thread's channels."""
+
+    mean: Value
+    inverse: Value
+    scale: Value
+    shift: Value
+
+    def standardized(self, x: Value) -> Value:
+        return (x - self.mean) * self.inverse
+
+    def scaled(self, z: Value) -> Value:
+        return fma(z, self.scale, self.shift)
+
+
+class Normalize(NamedTuple):
+    x: View
+    y: Sink
+    vectors: tuple[View | None, ...]  # as in a `Channel`
+    dtype: DType
+
+    def channel(self, site: Site) -> Channel:
+        return Channel(
+            *(
+                site.k.constant(default, self.dtype) if v is None else v.read(site, self.dtype)
+                for v, default in zip(self.vectors, (0, 1, 1, 0), strict=True)
+            )
+        )
+
+    def compute(self, site: Site) -> None:
+        channel = self.channel(site)
+        self.y.write(site, channel.scaled(channel.standardized(self.x.read(site, self.dtype))))
+
+    def before_post_ops(self, site: Site, channel: Channel, dy: View) -> tuple[Value, Value]:
+        """The gradient there, and x in standard deviations."""
+        z = channel.standardized(self.x.read(site, self.dtype))
+        return self.y.gradient(site, dy.read(site, self.dtype), channel.scaled(z)), z
+
+
+class ParameterGradients(NamedTuple):
+    forward: Normalize
+    dy: View
+    dscale: View
+    dshift: View
+
+    def merge(self, a: State, b: State) -> State:
+        return add_states(a, b)
+
+    def neutral(self) -> Neutral:
+        return [(0, self.forward.dtype)] * 2
+
+    def fold(self, share: Share) -> State:
+        running, channel = Running.start(self, share), self.forward.channel(share.home)
+        for site in share.sites():
+            dy, z = self.forward.before_post_ops(site, channel, self.dy)
+            running.take(dy * z, dy)
+        return running.state
+
+    def finish(self, site: Site, state: State) -> None:
+        self.dscale.write(site, state[0])
+        self.dshift.write(site, state[1])
+
+
+class DataGradient(NamedTuple):
+    sums: ParameterGradients
+    share: Number | None  # of each element in the statistics, if they are the batch's
+
+    def compute(self, site: Site) -> None:
+        sums, forward = self.sums, self.sums.forward
+        channel = forward.channel(site)
+        dy, z = forward.before_post_ops(site, channel, sums.dy)
+        if isinstance(self.share, Value):
+            dscale, dshift = (v.read(site, forward.dtype) for v in (sums.dscale, sums.dshift))
+            dy -= fma(z, dscale, dshift) * self.share.cast(forward.dtype)
+        forward.y.view.write(site, dy * (channel.scale * channel.inverse))
+
+
+def propose(operation: Normalization, context: Context) -> list[Offer]:
+    in_place = ("x",) if isinstance(operation, BatchNorm) else ("dy", "x")
+    return bound_by_memory("two passes", operation, context, partial(_lay_out, operation), in_place)
+
+
+def _lay_out(operation: Normalization, program: Program) -> None:
+    shape, dtype = operation.x_shape, arithmetic_type(operation)
+    channels = (shape[operation.axis],)
+    vectors = {
+        name: program.view(name)
+        for name in ("mean", "variance", "scale", "shift")
+        if name in operation.inputs
+    }
+    _, *results = map(program.view, operation.outputs)
+    spread = partial(along_x, operation)
+
+    copies: tuple[tuple[View, View], ...] = ()
+    if isinstance(operation, BatchNorm) and operation.training:
+        add_moments(program, operation, spread(results[0]), spread(results[1]))
+        vectors["mean"], vectors["variance"] = results
+    elif isinstance(operation, BatchNorm):
+        copies = (vectors["mean"], results[0]), (vectors["variance"], results[1])
+    vectors["inverse"] = inverse = program.scratch(TensorSpec(channels, dtype))
+    add_sweep(
+        program, Invert(vectors["variance"], operation.epsilon, inverse, copies), channels, inverse
+    )
+
+    x, sink = program.view("x"), Sink.of(program, operation)
+    numbers = tuple(spread(vectors[n]) if n in vectors else None for n in Channel._fields)
+    forward = Normalize(x, sink, numbers, dtype)
+    if isinstance(operation, BatchNorm):
+        add_sweep(program, forward, shape, sink.view)
+        return
+    sums = ParameterGradients(forward, program.view("dy"), *map(spread, results))
+    add_fold(program, sums, shape, operation.axes, x)
+    share = 1 / operation.count if operation.training else None
+    add_sweep(program, DataGradient(sums, share), shape, sink.view)

@@ -1,0 +1,53 @@
+"""What candidates are told, what they answer, and the arithmetic of their estimates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from tilewright.cuda.program import Program
+from tilewright.language.module import F64, DType
+from tilewright.operations.operation import Operation
+
+# Round figures for one multiprocessor, which serve only to rank plans. None has been measured.
+BYTES_PER_SECOND = 15e9
+LAUNCH_SECONDS = 4e-6
+
+
+@dataclass(frozen=True)
+class Context:
+    multiprocessors: int
+    allows_tf32: bool
+
+    def sweep_seconds(self, size: int) -> float:
+        """For one launch that moves so many bytes."""
+        return LAUNCH_SECONDS + size / (BYTES_PER_SECOND * self.multiprocessors)
+
+
+@dataclass(frozen=True)
+class Offer:
+    name: str
+    cost: float
+    lay_out: Callable[[Program], None]  # adds the steps, and takes all strides from the program
+    in_place: tuple[str, ...] = ()  # the inputs that may be the very same view as the first output
+    details: Mapping[str, object] = field(default_factory=dict)
+
+
+def bound_by_memory(
+    name: str,
+    operation: Operation,
+    context: Context,
+    lay_out: Callable[[Program], None],
+    in_place: tuple[str, ...] = (),
+) -> list[Offer]:
+    """The answer of a candidate that has one way, which costs about a pass over each array."""
+    size = sum(spec.nbytes for spec in (*operation.inputs.values(), *operation.outputs.values()))
+    return [Offer(name, context.sweep_seconds(size), lay_out, in_place)]
+
+
+def arithmetic_type(operation: Operation) -> DType:
+    """Sums of quantised values are exact in float64, so that halves round by the rule."""
+    specs = (*operation.inputs.values(), *operation.outputs.values())
+    sizes = [spec.dtype.itemsize for spec in specs if spec.quantization]
+    needs_float64 = sizes and (operation.rounding != "armnn" or max(sizes) > 2)
+    return F64 if needs_float64 else operation.compute_type

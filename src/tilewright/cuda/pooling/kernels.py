@@ -1,0 +1,151 @@
+"""Pooling as a fold over each window's taps, and its gradient as a gather from the windows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from tilewright.cuda.epilogue import Sink
+from tilewright.cuda.folds import Neutral, Running, Share, State, add_states
+from tilewright.cuda.pooling.windows import Windows
+from tilewright.cuda.reduction import limits, nowhere, winner
+from tilewright.cuda.views import Ramp, Site, View
+from tilewright.language.module import DType
+from tilewright.language.values import Number, Value, maximum, select
+
+
+class Source(NamedTuple):
+    """x, whose inner axes are the spatial ones, as the taps see it."""
+
+    x: View
+    windows: Windows
+    taps: tuple[Ramp, ...]
+    dtype: DType
+
+    def elements(self, share: Share, filler: float) -> Iterator[tuple[Value, Value, Value]]:
+        """For each tap: its value or else the filler, whether it has one, and its flat position."""
+        windows = self.windows.at(share.home)
+        for site in share.sites():
+            places, reads = self.windows.tap(site, windows, self.taps)
+            value = select(reads, self.x.read(site, self.dtype, *places), filler)
+            yield value, reads, self.windows.number(places)
+
+    def number(self, site: Site, number: Number) -> Value:
+        if isinstance(number, Value):
+            return number.cast(self.dtype)
+        return site.k.constant(number, self.dtype)
+
+
+class Summed(NamedTuple):
+    """An average or a norm. With `dy`, it writes what the norm's gradient multiplies x by."""
+
+    source: Source
+    y: Sink
+    empty: Number
+    dy: View | None = None
+
+    def merge(self, a: State, b: State) -> State:
+        return add_states(a, b)
+
+    def neutral(self) -> Neutral:
+        return [(0, self.source.dtype)]
+
+    def fold(self, share: Share) -> State:
+        running = Running.start(self, share)
+        for value, _, _ in self.source.elements(share, 0):
+            running.take(value * value if self.source.windows.kind == "l2" else value)
+        return running.state
+
+    def finish(self, site: Site, state: State) -> None:
+        source, rules = self.source, self.source.windows
+        windows = rules.at(site)
+        divisor = rules.divisor_of(site, windows, source.dtype)
+        y = rules.result(state[0], divisor)
+        if self.dy is None:
+            y = select(rules.has_data(site, windows), y, source.number(site, self.empty))
+        else:
+            y = select(y.equals(0), 0, self.dy.read(site, source.dtype) / (divisor * y))
+        self.y.write(site, y)
+
+
+class Greatest(NamedTuple):
+    """The first maximum, its position, or both."""
+
+    source: Source
+    y: Sink | None
+    indices: View | None
+    position_type: DType
+    skips_nan: bool
+    initial: Number
+    empty: Number
+
+    def neutral(self) -> Neutral:
+        least = (limits(self.source.dtype)[0], self.source.dtype)
+        return [least] if self.indices is None else [least, nowhere(self.position_type)]
+
+    def fold(self, share: Share) -> State:
+        running, least = Running.start(self, share), self.neutral()[0][0]
+        for value, reads, number in self.source.elements(share, least):
+            if self.skips_nan:
+                value = select(value.differs(value), least, value)
+            position = select(reads, number.cast(self.position_type), limits(self.position_type)[1])
+            running.take(*(value, position)[: len(self.neutral())])
+        return running.state
+
+    def merge(self, a: State, b: State) -> State:
+        return winner(a, b, is_max=True)
+
+    def finish(self, site: Site, state: State) -> None:
+        source, rules, best = self.source, self.source.windows, state[0]
+        windows, floor = rules.at(site), source.number(site, self.initial)
+        if rules.padding_mode == "zeros":
+            is_padded = rules.count_taps(site, windows, "valid") < rules.count_taps(
+                site, windows, "kernel"
+            )
+            floor = select(is_padded, maximum(floor, 0), floor)
+        if self.y is not None:
+            empty = source.number(site, self.empty)
+            self.y.write(site, select(rules.has_data(site, windows), maximum(best, floor), empty))
+        if self.indices is not None:
+            is_none = (best < floor) | state[1].equals(limits(self.position_type)[1])
+            self.indices.write(site, select(is_none, -1, state[1]))
+
+
+class Gather(NamedTuple):
+    """Each element of dx sums the shares of the windows that read it.
+
+    The inner axes of `shares` and `winners` count windows. A norm's sums are multiplied by x.
+    """
+
+    shares: View
+    dx: View
+    windows: Windows
+    dtype: DType
+    winners: View | None = None
+    x: View | None = None
+
+    def compute(self, site: Site) -> None:
+        k, rules, dtype = site.k, self.windows, self.dtype
+        places = [slider.position.value(site) for slider in rules.sliders]
+        total = k.variable(k.constant(0, dtype, site.lanes))
+        with ExitStack() as loops:
+            outputs, windows, reads = [], [], k.integer(1)
+            for slider, place in zip(rules.sliders, places, strict=True):
+                copies = slider.copies(place, rules.padding_mode)
+                outputs.append(loops.enter_context(k.loop(*slider.readers(*copies))))
+                windows.append(slider.window(outputs[-1]))
+                reads *= windows[-1].count_taps(*copies)
+            share, counts = self.shares.read(site, dtype, *outputs), reads > 0
+            if self.winners is not None:
+                index = self.winners.read(site, self.winners.base.dtype, *outputs)
+                counts &= index.equals(rules.number(places).cast(index.dtype))
+            elif rules.kind == "average":
+                share /= rules.divisor_of(site, windows, dtype)
+            if self.winners is None and rules.padding_mode == "edge":
+                share *= reads.cast(dtype)
+            total.value += select(counts, share, 0)
+        dx = total.value
+        if self.x is not None:  # an unread NaN has no gradient
+            dx = select(dx.equals(0), 0, dx * self.x.read(site, dtype))
+        self.dx.write(site, dx)

@@ -1,0 +1,129 @@
+"""Primitives that also take arrays on their GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+from tilewright.cuda.arrays import DeviceArray
+from tilewright.cuda.routine import DeviceRoutine, copy, duplicate
+from tilewright.errors import ArgumentError
+from tilewright.operations.device_arrays import DeviceView, borrow, gpu_of
+from tilewright.operations.intake import as_array, common_gpu
+from tilewright.operations.operation import check_result, each_out
+from tilewright.operations.parameters import choice
+from tilewright.operations.promotion import check_quantization
+from tilewright.operations.quantization import Quantized
+from tilewright.operations.specs import TensorSpec, dense, spec_of
+from tilewright.runtime.plan import Plan
+from tilewright.runtime.primitive import Primitive
+from tilewright.runtime.routine import Prepared
+
+
+class CudaPrimitive(Primitive):
+    """Its results lie where its arrays do: on its GPU, or in the host's memory."""
+
+    _routine: DeviceRoutine
+
+    def prepare(self, name: str, array: Any) -> Prepared:
+        name = choice(f"{self.operation.name}: the input to prepare", name, self.operation.inputs)
+        if self._is_on_gpu({name: array}):
+            array = duplicate(self._routine.device, self._on_gpu(name, array)).to_numpy()
+        return super().prepare(name, array)
+
+    def __call__(self, *arrays: Any, out: Any = None) -> Any:
+        operation, device = self.operation, self._routine.device
+        given = each_out(operation.name, out, len(operation.outputs))
+        named = dict(zip(operation.inputs, arrays, strict=False))
+        named |= {f"out[{i}]" if len(given) > 1 else "out": entry for i, entry in enumerate(given)}
+        if len(arrays) != len(operation.inputs) or not self._is_on_gpu(named):
+            return super().__call__(*arrays, out=out)
+
+        inputs = list(map(self._on_gpu, operation.inputs, arrays))
+        targets = list(map(self._target_on_gpu, operation.outputs.values(), given))
+        if any(
+            a._overlaps(b, exactly=True) for a, b in combinations(targets, 2) if out is not None
+        ):
+            raise ArgumentError(f"{operation.name}: the arrays of out overlap each other")
+        try:
+            self._start(inputs, targets, are_new=out is None)
+        finally:
+            # DLPack has no way to tell a lender when we are done, so that must be on return.
+            if not all(isinstance(array, DeviceArray) for array in (*inputs, *targets)):
+                with device.driver.current():
+                    device.driver.finish()
+        return self._bundle([t if g is None else g for t, g in zip(targets, given, strict=True)])
+
+    def _start(self, inputs: list[DeviceView], targets: list[DeviceView], *, are_new: bool) -> None:
+        device, operation = self._routine.device, self.operation
+        inputs = [
+            array if array.dtype == spec.dtype else duplicate(device, array, spec)
+            for array, spec in zip(inputs, operation.inputs.values(), strict=True)
+        ]
+        outputs = [
+            target
+            if are_new or self._spoils_no_input(target, i, inputs)
+            else DeviceArray(device, dense(spec))
+            for i, (target, spec) in enumerate(
+                zip(targets, operation.outputs.values(), strict=True)
+            )
+        ]
+        self._routine.start([*inputs, *outputs])
+        for output, target in zip(outputs, targets, strict=True):
+            if output is not target:
+                copy(device, output, target)
+
+    def _is_on_gpu(self, named: Mapping[str, Any]) -> bool:
+        arrays = {n: _bare(a) for n, a in named.items() if not isinstance(a, Prepared | None)}
+        ordinal, driver = common_gpu(self.operation.name, arrays), self._routine.device.driver
+        if ordinal not in (None, driver.ordinal):
+            raise ArgumentError(
+                f"{self.operation.name}: the arrays lie on cuda:{ordinal}, "
+                f"but the engine is {driver.name}"
+            )
+        return ordinal is not None
+
+    def _on_gpu(self, name: str, value: Any) -> DeviceView:
+        if gpu_of(_bare(value)) is None:  # a prepared input, or a single number
+            return self._routine.uploaded(name, self._input(name, value))
+        label = self._label(name)
+        if type(value) is Quantized:
+            check_quantization(label, value._quantization, self.operation.inputs[name].quantization)
+        self._check_form(name, array := borrow(label, _bare(value)))
+        return array
+
+    def _target_on_gpu(self, spec: TensorSpec, given: Any) -> DeviceView:
+        label = self._out_label
+        if given is None:
+            return DeviceArray(self._routine.device, spec)
+        if type(given) is Quantized:
+            check_quantization(label, given._quantization, spec.quantization)
+        if gpu_of(given := _bare(given)) is None:
+            shape = as_array(label, given).shape
+            raise ArgumentError(f"{label}, of shape {shape}, must lie on {self.plan.engine} too")
+        target = borrow(label, given)
+        check_result(self.operation.name, spec_of(label, target), spec.shape, spec.dtype)
+        if not target._is_writable:
+            raise ArgumentError(f"{label} is read-only")
+        return target
+
+    def _spoils_no_input(
+        self, target: DeviceView, position: int, inputs: Sequence[DeviceView]
+    ) -> bool:
+        return all(
+            not array._overlaps(target)
+            or (position == 0 and name in self._routine.in_place and _is_same_view(array, target))
+            for name, array in zip(self.operation.inputs, inputs, strict=True)
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan.compile, (self.plan,)
+
+
+def _bare(value: Any) -> Any:
+    return value.q if type(value) is Quantized else value
+
+
+def _is_same_view(a: DeviceView, b: DeviceView) -> bool:
+    return (a._address, a.shape, a.strides, a.dtype) == (b._address, b.shape, b.strides, b.dtype)

@@ -1,0 +1,159 @@
+"""Programs: the launches of one primitive, in order, with their arguments and their scratch.
+
+A kernel is `emit(k, *arguments)`, and says what one thread does. `language.arguments` says which
+arguments are compiled in.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Concatenate, NamedTuple, ParamSpec
+
+import numpy as np
+
+from tilewright.cuda.device import Code, Device
+from tilewright.cuda.driver import MOST_BLOCKS, MOST_PARAMETER_BYTES
+from tilewright.cuda.views import View
+from tilewright.errors import UnsupportedError
+from tilewright.language.arguments import Address, Hole, Leaf, fill, split
+from tilewright.language.coding import Coding
+from tilewright.language.gpu import GpuKernel
+from tilewright.language.module import F64, I32, I64, DType
+from tilewright.lazy import lazy
+from tilewright.operations.specs import TensorSpec
+
+Arguments = ParamSpec("Arguments")
+
+# Below this, indices and their sums fit in 32 bits, which a GPU computes with much faster.
+NARROW_REACH = 1 << 30
+_WORD = 8
+
+
+class Placed(NamedTuple):
+    """An array as a call brings it."""
+
+    spec: TensorSpec
+    is_aligned: bool = True  # whether its first element could start a vector
+
+
+@dataclass(frozen=True)
+class Step:
+    emit: Callable[..., None]
+    blocks: int
+    threads: int
+    skeleton: Hashable
+    leaves: Sequence[Leaf]
+
+    def trace(self, index_type: DType) -> GpuKernel:
+        k = GpuKernel(self.threads, index_type)
+        holes = [
+            Hole(leaf.dtype, is_pointer=True)
+            if isinstance(leaf, Address)
+            else Hole(index_type if isinstance(leaf, int) else F64)
+            for leaf in self.leaves
+        ]
+        with k.entry(holes) as parameters:
+            supply = iter(parameters)
+            self.emit(k, *fill(self.skeleton, lambda hole: next(supply)))
+        return k
+
+    def load(self, device: Device, index_type: DType) -> Code:
+        name = f"{self.emit.__module__}.{self.emit.__qualname__}"
+        settings = (self.skeleton, self.threads, index_type.str)
+        return device.load(name, settings, partial(self.trace, index_type))
+
+
+class Program:
+    """Built by a candidate for arrays that lie in one way, then run any number of times."""
+
+    def __init__(self, device: Device, arrays: Mapping[str, Placed], rounding: str) -> None:
+        self.device, self.steps = device, list[Step]()
+        self.specs = {name: array.spec for name, array in arrays.items()}
+        self._arrays, self._rounding = arrays, rounding
+        self._scratch: list[int] = []
+        self._reach = max(max(spec.span, spec.size) for spec in self.specs.values())
+
+    def view(self, name: str) -> View:
+        """One of the arrays, along its own axes."""
+        spec, is_aligned = self._arrays[name]
+        address = Address(list(self._arrays).index(name), spec.dtype)
+        if spec.quantization is not None:
+            (scale,), (zero_point,) = spec.quantization.scales, spec.quantization.zero_points
+            address = address.coded(Coding(scale, zero_point, self._rounding))
+        return View(address, spec.steps, is_aligned=is_aligned)
+
+    def scratch(self, spec: TensorSpec) -> View:
+        """An uninitialised dense array that lasts for one call."""
+        self.reaches(spec.size)
+        self._scratch.append(spec.nbytes)
+        return View(Address(len(self._arrays) + len(self._scratch) - 1, spec.dtype), spec.steps)
+
+    def reaches(self, *numbers: int) -> None:
+        """Declare how large the kernels' integers get, where that is more than an array's size."""
+        self._reach = max(self._reach, *map(abs, numbers))
+
+    def step(
+        self,
+        emit: Callable[Concatenate[GpuKernel, Arguments], None],
+        blocks: int,
+        threads: int,
+        /,
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> None:
+        leaves: list[Leaf] = []
+        skeleton = split(arguments, leaves)
+        if blocks > MOST_BLOCKS or len(leaves) * _WORD > MOST_PARAMETER_BYTES:
+            raise UnsupportedError(
+                f"a kernel of {blocks:,} blocks and {len(leaves)} parameters is over CUDA's limits "
+                f"of {MOST_BLOCKS:,} and {MOST_PARAMETER_BYTES // _WORD}"
+            )
+        self.reaches(blocks * threads)
+        self.steps.append(Step(emit, blocks, threads, skeleton, leaves))
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(self._scratch)
+
+    @property
+    def index_type(self) -> DType:
+        integers = (leaf for step in self.steps for leaf in step.leaves if isinstance(leaf, int))
+        fits = self._reach < NARROW_REACH and all(-(2**31) <= n < 2**31 for n in integers)
+        return I32 if fits else I64
+
+    @lazy
+    def code(self) -> list[Code]:
+        index_type = self.index_type
+        return [step.load(self.device, index_type) for step in self.steps]
+
+    def run(self, addresses: Sequence[int]) -> None:
+        """Start the kernels on the arrays at these addresses, and return before they end."""
+        code, driver, (constants, regions) = self.code, self.device.driver, self._parameters
+        with driver.current():
+            scratch = [self.device.pool.take(size) for size in self._scratch]
+            starts = np.array([*addresses, *(block.address for block in scratch), 0], np.int64)
+            words = constants + starts[regions]
+            first = words.ctypes.data
+            pointers = np.arange(first, first + words.nbytes, _WORD, dtype=np.int64)
+            parameters = pointers.ctypes.data
+            for step, kernel in zip(self.steps, code, strict=True):
+                driver.launch(kernel.handle, step.blocks, step.threads, parameters)
+                parameters += len(step.leaves) * _WORD
+
+    @lazy
+    def _parameters(self) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
+        """A word for each, and the region whose address is to be added to it, or -1.
+
+        A 32-bit parameter is the low half of its word, which comes first on every CUDA host.
+        """
+        pairs = [_encoded(leaf) for step in self.steps for leaf in step.leaves]
+        return np.array(pairs, np.int64).reshape(-1, 2).T.copy()
+
+
+def _encoded(leaf: Leaf) -> tuple[int, int]:
+    if isinstance(leaf, Address):
+        return leaf.offset, leaf.region
+    return leaf if isinstance(leaf, int) else struct.unpack("q", struct.pack("d", leaf))[0], -1

@@ -1,0 +1,129 @@
+"""What runs an operation on a GPU, on arrays that are there or on the host's."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright import reference
+from tilewright.cuda.arrays import DeviceArray, upload
+from tilewright.cuda.device import Device
+from tilewright.cuda.elementwise import add_copy
+from tilewright.cuda.program import Placed, Program
+from tilewright.language.bounded import BoundedCache
+from tilewright.language.gpu import VECTOR_BYTES
+from tilewright.operations.device_arrays import DeviceView
+from tilewright.operations.operation import Operation
+from tilewright.operations.specs import TensorSpec, dense, spec_of
+from tilewright.runtime.routine import Prepared, Routine
+
+_PLACEMENTS_KEPT = 16
+
+
+class DeviceRoutine(Routine):
+    """`run` copies the host's arrays there and back. `start` takes arrays on the GPU."""
+
+    def __init__(self, device: Device, operation: Operation) -> None:
+        self.device, self.operation = device, operation
+        self.prepares = tuple(operation.inputs)
+
+    @abstractmethod
+    def start(self, arrays: Sequence[DeviceView]) -> None:
+        """The inputs, then the outputs, with the planned shapes and types but any strides."""
+
+    def prepare(self, name: str, prepared: Prepared) -> None:
+        self.uploaded(name, prepared)
+
+    def uploaded(self, name: str, array: Any) -> DeviceArray:
+        spec = self.operation.inputs[name]
+        if not isinstance(array, Prepared):
+            return upload(self.device, array, spec)
+        copy: DeviceArray = array._form(
+            (self.device, spec), lambda snapshot: upload(self.device, snapshot, spec)
+        )
+        return copy
+
+    def run(self, *arrays: Any) -> None:
+        inputs = list(map(self.uploaded, self.operation.inputs, arrays))
+        outputs = [DeviceArray(self.device, dense(s)) for s in self.operation.outputs.values()]
+        self.start([*inputs, *outputs])
+        for output, target in zip(outputs, arrays[len(inputs) :], strict=True):
+            output._copy_to(target)
+
+
+class Kernels(DeviceRoutine):
+    """A candidate's launches. They are laid out anew for arrays that lie otherwise than planned."""
+
+    def __init__(
+        self,
+        device: Device,
+        operation: Operation,
+        lay_out: Callable[[Program], None],
+        in_place: tuple[str, ...] = (),
+    ) -> None:
+        super().__init__(device, operation)
+        self._lay_out, self.in_place = lay_out, in_place
+        self._specs = {**operation.inputs, **operation.outputs}
+        self._programs: BoundedCache[Hashable, Program] = BoundedCache(_PLACEMENTS_KEPT)
+        self.planned = self._program([Placed(spec) for spec in self._specs.values()])
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.planned.scratch_bytes
+
+    def load(self) -> None:
+        _ = self.planned.code
+
+    def start(self, arrays: Sequence[DeviceView]) -> None:
+        key = tuple((array.strides, array._address % VECTOR_BYTES == 0) for array in arrays)
+        if (program := self._programs.get(key)) is None:
+            placed = list(map(_placed, arrays, self._specs.values()))
+            is_as_planned = placed == [Placed(spec) for spec in self._specs.values()]
+            program = self.planned if is_as_planned else self._program(placed)
+            self._programs.put(key, program)
+        program.run([array._address for array in arrays])
+
+    def _program(self, arrays: Sequence[Placed]) -> Program:
+        named = dict(zip(self._specs, arrays, strict=True))
+        self._lay_out(program := Program(self.device, named, self.operation.rounding))
+        return program
+
+
+class WithoutData(DeviceRoutine):
+    """For an operation with an empty array. What results it has, the definition gives."""
+
+    def start(self, arrays: Sequence[DeviceView]) -> None:
+        operation, count = self.operation, len(self.operation.inputs)
+        if all(0 in output.shape for output in arrays[count:]):
+            return
+        inputs = [duplicate(self.device, array).to_numpy() for array in arrays[:count]]
+        results = reference.evaluate_stored(operation, *inputs)
+        for result, spec, output in zip(
+            results, operation.outputs.values(), arrays[count:], strict=True
+        ):
+            copy(
+                self.device, upload(self.device, np.broadcast_to(result, spec.shape), spec), output
+            )
+
+
+def copy(device: Device, source: DeviceView, target: DeviceView) -> None:
+    """Between arrays of one shape, whatever their types and strides."""
+    if 0 not in source.shape:
+        arrays = {"x": _placed(source), "y": _placed(target)}
+        add_copy(program := Program(device, arrays, Operation.rounding))
+        program.run([source._address, target._address])
+
+
+def duplicate(device: Device, source: DeviceView, spec: TensorSpec | None = None) -> DeviceArray:
+    """A dense copy, like the spec if there is one."""
+    target = DeviceArray(device, dense(spec or spec_of("an array", source)))
+    copy(device, source, target)
+    return target
+
+
+def _placed(array: DeviceView, planned: TensorSpec | None = None) -> Placed:
+    spec = spec_of("an array", array)._changed(quantization=planned and planned.quantization)
+    return Placed(spec, array._address % VECTOR_BYTES == 0)

@@ -1,0 +1,38 @@
+"""The launch in which each thread makes one vector of a result, and neighbours lie side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from tilewright.cuda.nest import by_stride, merge_axes, strides_of, widest_lanes, with_lanes
+from tilewright.cuda.program import Program
+from tilewright.cuda.views import Site, Space, View
+from tilewright.language.arguments import Fixed
+from tilewright.language.gpu import GpuKernel
+from tilewright.language.values import ceil_div
+
+THREADS = 256
+
+
+class Body(Protocol):
+    """A named tuple of views and numbers."""
+
+    def compute(self, site: Site) -> None: ...
+
+
+def add_sweep(program: Program, body: Body, shape: Sequence[int], lead: View) -> None:
+    """Compute the body at each index of the shape, in the memory order of `lead`."""
+    order = by_stride(strides_of(lead), range(len(shape)))
+    (body, lead), (sizes,) = merge_axes((body, lead), shape, [order])
+    last, space = len(sizes) - 1, Space.of(sizes)
+    lanes = widest_lanes(body, lead, last, sizes[last])
+    assert isinstance(space.size, int)
+    blocks = ceil_div(space.size, THREADS * lanes)
+    program.step(sweep, blocks, THREADS, with_lanes(body, last, lanes), space, Fixed(lanes))
+
+
+def sweep(k: GpuKernel, body: Body, space: Space, lanes: int) -> None:
+    first = (k.block * THREADS + k.thread) * lanes
+    with k.when(first < space.size):
+        body.compute(Site(k, space.locate(first), lanes))

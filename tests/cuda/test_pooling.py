@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.support.checks import any_values
+from tests.support.pooling import KINDS, assert_kernels_match, random_inputs, random_operation
+from tests.support.types import spec_named
+
+
+@pytest.mark.parametrize("number", range(60))
+def test_random_problems(gpu, rng, number):
+    operation = random_operation(rng)
+    specials = (np.nan, np.inf, -np.inf) if number % 3 == 0 else ()
+    assert_kernels_match(operation, gpu, random_inputs(rng, operation, specials))
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "bool", "int8", "uint16", "quint8"])
+def test_random_problems_of_other_types(gpu, rng, name):
+    for _ in range(4):
+        operation = random_operation(rng, name)
+        assert_kernels_match(operation, gpu, random_inputs(rng, operation))
+
+
+@pytest.mark.parametrize("order", ["C", "channels_last"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_global_pooling_is_shared_by_teams(gpu, rng, kind, order):
+    x = tw.TensorSpec((1, 8, 70, 71), order=order)
+    forward = tw.Pool(x, kind, return_indices=kind == "max")
+    for operation in forward, tw.PoolBackward(forward.outputs["y"], x, kind):
+        assert_kernels_match(operation, gpu, random_inputs(rng, operation))
+
+
+def test_wide_integers_are_only_compared(gpu, rng):
+    for name in "int64", "uint64":
+        operation = tw.Pool(x := spec_named(name, (1, 2, 9)), "max", 2, padding=2)
+        assert_kernels_match(operation, gpu, [any_values(rng, x)])
+
+
+def test_indices_outside_their_windows_send_nothing(gpu, rng):
+    dy, indices = tw.TensorSpec((1, 4, 5, 5)), tw.TensorSpec((1, 4, 5, 5), "int64")
+    operation = tw.PoolBackward(dy, (1, 4, 11, 11), "max", 3, stride=2, indices=indices)
+    wild = rng.integers(-9, 130, dy.shape) + (rng.integers(0, 2, dy.shape) << 32)
+    assert_kernels_match(operation, gpu, [np.ones(dy.shape, np.float32), wild])
