@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.cpu.convolution.boxes import Box, Grid
-from tilewright.cpu.convolution.narrow.rows import Rows, RowTile
+from tilewright.cpu.convolution.narrow.rows import Pixels, Rows, RowTile
 from tilewright.cpu.convolution.narrow.weights import Packing
 from tilewright.cpu.convolution.problem import X, Y, Z
 from tilewright.cpu.convolution.sink import Outlet, Sink
@@ -39,17 +39,28 @@ class Forward(NamedTuple):
         with k.apart():
             weights = self.weights + first // groups.per_vector * groups.turns * self.turn_size
             for tile in rows.tiles(k, box, cells, count):
-                self._store(k, tile, outlet, self._multiply(k, tile, weights), targets)
+                start = self._start(tile, outlet)
+                next_row = outlet.base + (
+                    start
+                    + sink.ups[Y] * outlet.strides[Y]
+                    + tile.vector * (groups.per_vector * groups.outputs)
+                )
+                wanted = [
+                    Pixels(next_row, self.pitch, tile.cells * rows.shape.up)
+                ] * self.prefetches
+                self._store(k, tile, outlet, self._multiply(k, tile, weights, wanted), targets)
         if self.streams:
             k.end_streams()
         sink.close(k, box, channel, count * groups.outputs)
 
-    def _multiply(self, k: Kernel, tile: RowTile, weights: Pointer) -> list[Value]:
+    def _multiply(
+        self, k: Kernel, tile: RowTile, weights: Pointer, wanted: Sequence[Pixels]
+    ) -> list[Value]:
         rows, groups, lanes = self.rows, self.rows.groups, self.rows.groups.lanes
         sums = [k.variable(k.zeros(groups.dtype)) for _ in range(tile.cells * rows.shape.up)]
         with k.loop(groups.turns) as turn:
             window = weights + (tile.vector * groups.turns + turn) * self.turn_size
-            for line, offset in rows.each_line(k, tile):
+            for line, offset in rows.each_line(k, tile, turn, wanted):
                 for taps in rows.shape.parts:
                     w = {j: (window + offset + j * lanes).load(lanes) for _, j, _ in taps}
                     for x, uses in rows.columns(k, tile, line, taps):
@@ -59,16 +70,23 @@ class Forward(NamedTuple):
         folded = [groups.fold(total.value) for total in sums]
         return folded if rows.zero_point is None else [total.cast(I32) for total in folded]
 
+    def _start(self, tile: RowTile, outlet: Outlet) -> Int:
+        """The offset of a tile's first pixel."""
+        (n, z, y, x), (along_z, along_y), ups = tile.cell, tile.phases, self.sink.ups
+        row = outlet.offset((n, z * ups[Z] + along_z, y * ups[Y] + along_y))
+        return row + x * (self.rows.shape.up * self.pitch)
+
     def _store(
         self, k: Kernel, tile: RowTile, outlet: Outlet, sums: Sequence[Value], targets: Int
     ) -> None:
-        groups, up, ups = self.rows.groups, self.rows.shape.up, self.sink.ups
-        (n, z, y, x), (along_z, along_y) = tile.cell, tile.phases
-        start = outlet.offset((n, z * ups[Z] + along_z, y * ups[Y] + along_y)) + x * up * self.pitch
+        groups, up, start, x = (
+            self.rows.groups,
+            self.rows.shape.up,
+            self._start(tile, outlet),
+            tile.cell[X],
+        )
         channel = tile.vector * (groups.per_vector * groups.outputs)
         count, place = groups.count(k, tile.groups, groups.outputs), outlet.base + (start + channel)
-        if self.prefetches:
-            self.rows.prefetch(k, tile, place + ups[Y] * outlet.strides[Y], self.pitch, len(sums))
 
         def store(pixels: range) -> None:
             values = {
@@ -111,12 +129,10 @@ class Gradient(NamedTuple):
         dy_cells = self.dy.open(k, box, first * groups.outputs, count * groups.outputs)
         with k.apart():
             for tile in rows.tiles(k, box, cells, count):
-                dy = self._read_dy(k, tile, dy_cells)
-                with k.loop(groups.turns) as turn:
-                    window = sums + (tile.vector * groups.turns + turn) * self.turn_size
-                    self._add_tile(k, tile, dy, window)
-                    for cell in dy:
-                        cell.value = groups.turn(cell.value)
+                channel = tile.vector * (groups.per_vector * groups.outputs)
+                start = dy_cells.at(*tile.cell[:X]) + tile.cell[X] * self.pitch + channel
+                next_row = Pixels(start + dy_cells.strides[Y], self.pitch, tile.cells)
+                self._add_tile(k, tile, start, sums, [next_row] if self.prefetches else [])
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
         (first,), (count,) = block
@@ -124,27 +140,31 @@ class Gradient(NamedTuple):
             value = (sums + match.packed).load(self.packing.lanes)
             (filters.view.base + match.given).write(value, match.length)
 
-    def _read_dy(self, k: Kernel, tile: RowTile, cells: View) -> list[Variable]:
-        groups = self.rows.groups
-        channel = tile.vector * (groups.per_vector * groups.outputs)
-        start = cells.at(*tile.cell[:X]) + tile.cell[X] * self.pitch + channel
-        if self.prefetches:
-            self.rows.prefetch(k, tile, start + cells.strides[Y], self.pitch, tile.cells)
+    def _add_tile(
+        self, k: Kernel, tile: RowTile, start: Pointer, sums: Pointer, wanted: Sequence[Pixels]
+    ) -> None:
+        rows, groups = self.rows, self.rows.groups
         places = (start + i * self.pitch for i in range(tile.cells))
-        return [k.variable(groups.read(k, place, tile.groups, groups.outputs)) for place in places]
+        dy = [k.variable(groups.read(k, place, tile.groups, groups.outputs)) for place in places]
+        with k.loop(groups.turns) as turn:
+            window = sums + (tile.vector * groups.turns + turn) * self.turn_size
+            for line, offset in rows.each_line(k, tile, turn, wanted):
+                self._add_line(k, tile, line, [cell.value for cell in dy], window + offset)
+            for cell in dy:
+                cell.value = groups.turn(cell.value)
 
-    def _add_tile(self, k: Kernel, tile: RowTile, dy: Sequence[Variable], window: Pointer) -> None:
-        rows, lanes = self.rows, self.rows.groups.lanes
-        chains = self.chains if tile.cells > 2 * self.chains else 1
-        for line, offset in rows.each_line(k, tile):
-            for taps in rows.shape.parts:
-                zero = k.zeros(window.dtype)
-                sums = {j: [k.variable(zero) for _ in range(chains)] for _, j, _ in taps}
-                for x, uses in rows.columns(k, tile, line, taps):
-                    _add_products(k, x, [(sums[j][i % chains], dy[i].value) for i, j in uses])
-                for j, parts in sums.items():
-                    place = window + offset + j * lanes
-                    place.store(sum((part.value for part in parts), place.load(lanes)))
+    def _add_line(
+        self, k: Kernel, tile: RowTile, line: Pointer, dy: Sequence[Value], sums: Pointer
+    ) -> None:
+        lanes, zeros = self.rows.groups.lanes, k.zeros(sums.dtype)
+        count = self.chains if tile.cells > 2 * self.chains else 1
+        for taps in self.rows.shape.parts:
+            chains = {j: [k.variable(zeros) for _ in range(count)] for _, j, _ in taps}
+            for x, uses in self.rows.columns(k, tile, line, taps):
+                _add_products(k, x, [(chains[j][i % count], dy[i]) for i, j in uses])
+            for j, parts in chains.items():
+                place = sums + j * lanes
+                place.store(sum((part.value for part in parts), place.load(lanes)))
 
 
 def _add_products(k: Kernel, x: Value, terms: Sequence[tuple[Variable, Value]]) -> None:

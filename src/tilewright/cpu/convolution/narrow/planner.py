@@ -35,8 +35,8 @@ _PAGE = 4096  # addresses this far apart share a set of L1
 _MANY_TURNS = 8
 _GRADIENT_TASKS = 64
 _BLOCK, _STAGED_BLOCK = 4, 1
-_BOX = 0.25
-_FILL = 0.9
+_BOX = 0.5
+_FILL = 0.6
 
 
 def propose(problem: Problem) -> Iterator[Proposal | Declined]:

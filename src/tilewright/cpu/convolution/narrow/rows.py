@@ -24,7 +24,7 @@ from tilewright.language.coding import Coding
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I64
-from tilewright.language.values import Int, Value, ceil_div
+from tilewright.language.values import Int, Value, ceil_div, minimum
 from tilewright.runtime.arrays import CACHE_LINE
 
 _LINE_WORDS = 2
@@ -72,6 +72,14 @@ class RowShape:
         return self.safe[0] <= column < self.safe[1] + (cells - 1) * self.down
 
 
+class Pixels(NamedTuple):
+    """One vector of each of some neighbours in a row."""
+
+    start: Pointer
+    pitch: int
+    number: int
+
+
 class RowTile(NamedTuple):
     """One vector of groups for a few cells. Positions count from the box's first cell."""
 
@@ -94,6 +102,7 @@ class Rows(NamedTuple):
     width: Int
     bands: tuple[Bands, ...]
     lines: Pointer  # for each row of the window that falls on data: offsets of source and weights
+    usual_lines: int
     ahead: tuple[Int, ...]  # from a cell to the source rows to prefetch for the next row of cells
 
     @classmethod
@@ -122,6 +131,7 @@ class Rows(NamedTuple):
                 Bands.of(program, height, partial(layout.offset, Y), row),
             ),
             lines=program.local(I64, depth.window * height.window * _LINE_WORDS),
+            usual_lines=Fixed(max(1, depth.taps * height.taps // (depth.up * height.up))),
             ahead=tuple(layout.cell_strides[Y] + layout.offset(Y, offset) for offset in added),
         )
 
@@ -148,15 +158,22 @@ class Rows(NamedTuple):
                     left = (x + box.start[X]) * shape.down
                     for vector, held in self.groups.vectors(k, groups):
                         at = start + vector * (self.groups.per_vector * self.groups.inputs)
-                        tile = RowTile((n, z, y, x), size, phases, vector, held, at, left, lines)
-                        for ahead in self.ahead:
-                            self.prefetch(k, tile, at + ahead, shape.pitch, size * shape.down)
-                        yield tile
+                        yield RowTile((n, z, y, x), size, phases, vector, held, at, left, lines)
 
-    def each_line(self, k: Kernel, tile: RowTile) -> Iterator[tuple[Pointer, Value]]:
-        """Each source row under the tile, with the offset of its weights."""
-        with k.loop(0, tile.lines * _LINE_WORDS, _LINE_WORDS) as at:
-            yield tile.source + self.lines[at], self.lines[at + 1]
+    def each_line(
+        self, k: Kernel, tile: RowTile, turn: Value, wanted: Sequence[Pixels]
+    ) -> Iterator[tuple[Pointer, Value]]:
+        """Each source row under the tile, with the offset of its weights.
+
+        Meanwhile it prefetches what is `wanted`, and the source of the next row of cells.
+        """
+        pitch, columns = self.shape.pitch, tile.cells * self.shape.down
+        wanted = [*wanted, *(Pixels(tile.source + row, pitch, columns) for row in self.ahead)]
+        with k.loop(tile.lines) as line:
+            for pixels in wanted:
+                self._prefetch_share(pixels, tile.vector, turn, line)
+            entry = self.lines + line * _LINE_WORDS
+            yield tile.source + entry[0], entry[1]
 
     def columns(
         self, k: Kernel, tile: RowTile, line: Pointer, taps: Sequence[Tap]
@@ -168,12 +185,15 @@ class Rows(NamedTuple):
             with k.when(is_safe or (tile.left + column).within(self.width)):
                 yield groups.read(k, line + column * shape.pitch, tile.groups, groups.inputs), uses
 
-    def prefetch(self, k: Kernel, tile: RowTile, start: Pointer, pitch: int, pixels: int) -> None:
-        """Where several vectors share a cache line, only one of them asks for it."""
-        sharing = CACHE_LINE // (self.groups.lanes * start.dtype.itemsize)
-        with k.when(sharing <= 1 or tile.vector % sharing < 1):
-            for pixel in range(pixels):
-                (start + pixel * pitch).prefetch()
+    def _prefetch_share(self, pixels: Pixels, vector: Value, turn: Value, line: Value) -> None:
+        """A burst would stall, so lines, turns and the vectors of a cache line each ask for some."""
+        turns, size = self.groups.turns, self.groups.lanes * pixels.start.dtype.itemsize
+        sharing = max(1, CACHE_LINE // size)
+        share = ceil_div(pixels.number, sharing * turns * self.usual_lines)
+        step = (vector % sharing * turns + turn) * self.usual_lines + line
+        first = pixels.start + minimum(step * share, pixels.number - share) * pixels.pitch
+        for pixel in range(share):
+            (first + pixel * pixels.pitch).prefetch()
 
     def _list_lines(self, k: Kernel, slab: Part, band: Part) -> Value:
         (along_z, along_y), listed = self.bands, k.variable(0)
