@@ -1,5 +1,7 @@
 """Depthwise layers and narrow groups, exactly, at the edges of vectors, tiles and boxes."""
 
+import mmap
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -20,6 +22,10 @@ from tests.support.layouts import specs
 from tests.support.problems import three_directions
 from tests.support.types import dtype_named
 from tilewright import reference
+from tilewright.cpu.convolution.narrow.planner import propose
+from tilewright.cpu.convolution.problem import as_problem
+from tilewright.cpu.machine import Caches, Machine
+from tilewright.runtime.arrays import view_as
 
 NAMES = ("depthwise", "narrow-groups")
 ORDERS = ["channels_first", "channels_last"]
@@ -255,3 +261,51 @@ def test_any_window_and_any_strides(data, direction, seed):
     w = data.draw(specs((5 * outputs, inputs, *pair(1, 3))))
     operation = three_directions(x, w, groups=5, **window)[direction]
     check(operation, HOST, np.random.default_rng(seed))
+
+
+def test_every_channel_count(cpu, rng):
+    """The pixels keep their distance, so that a few kernels serve all counts."""
+    for channels in range(2, 66):
+        x = tw.TensorSpec((1, channels, 2, 3), strides=(480, 1, 240, 80))
+        w = tw.TensorSpec((channels, 1, 2, 1))
+        out = tw.TensorSpec((1, channels, 1, 3), strides=(240, 1, 240, 80))
+        check(tw.Conv(x, w, groups=channels, out=out), cpu, rng)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("reach", [256, 2**32])
+def test_far_taps_give_the_right_result_in_little_memory(reach, order, rng):
+    case = depthwise(16, (3, 4, 5), (3, 3, 3), dilation=reach, padding=reach)
+    for direction in DIRECTIONS:
+        operation = case.operation(direction, order)
+        plans = [plan for plan in HOST.plans(operation) if plan.name in NAMES]
+        arrays = [small_integers(rng, spec) for spec in operation.inputs.values()]
+        for plan in (HOST.plans(operation)[0], *plans):
+            assert plan.scratch_bytes < tw.get_threads() * 8 << 20, plan
+            assert_matches_reference(plan, *arrays)
+
+
+def test_offsets_past_two_to_the_31_bytes(rng):
+    """The arrays are a few pixels that lie far apart, so most pages are never allocated."""
+    case = depthwise(19, (3, 9), (3, 3), padding=1, batch=1)
+    spec = tw.TensorSpec(case.x, strides=(0, 1, 32, (1 << 26) + 128))
+    spread, result = (
+        view_as(spec, np.frombuffer(mmap.mmap(-1, 4 * spec.span, access=mmap.ACCESS_COPY), "u1"))
+        for _ in range(2)
+    )
+    assert 4 * spec.span > 2**31
+    spread[...], w = small_integers(rng, spec), small_integers(rng, tw.TensorSpec(case.w))
+    for operation, arrays, out in [
+        (tw.Conv(spread, w, out=result, **case.window), (spread, w), result),
+        (tw.ConvBackwardData(spread, w, case.x, out=result, **case.window), (spread, w), result),
+        (tw.ConvBackwardWeights(spread, spread, case.w, **case.window), (spread, spread), None),
+    ]:
+        actual = narrow_plan(operation).compile()(*arrays, out=out)
+        np.testing.assert_array_equal(actual, reference.evaluate(operation, *arrays)[0])
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_one_image_is_shared_among_many_threads(direction):
+    operation = depthwise(256, (112, 112), (5, 5), padding=2, batch=1).operation(direction)
+    (proposal,) = propose(as_problem(operation, Machine(HOST.target, Caches(), 64), frozenset()))
+    assert proposal.build().steps[0].tasks >= 64

@@ -1,7 +1,7 @@
 """Depthwise convolution, and groups so narrow that a vector holds one or more. Private.
 
 Vectors lie along the channels of both arrays. `groups` says how, `rows` walks the source, and
-`kernels` holds the arithmetic of all three directions.
+`kernels` holds the arithmetic of all three directions. `schedule` makes the choices of a plan.
 """
 
 __all__: list[str] = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright.cpu.convolution.boxes import Box, Grid
@@ -12,7 +12,6 @@ from tilewright.cpu.convolution.problem import X, Y, Z
 from tilewright.cpu.convolution.sink import Outlet, Sink
 from tilewright.cpu.convolution.source import InPlace, Staged
 from tilewright.cpu.convolution.weights import Filters
-from tilewright.cpu.views import View
 from tilewright.language.kernel import Kernel, Variable
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32
@@ -26,12 +25,13 @@ class Forward(NamedTuple):
     rows: Rows
     sink: Sink
     pitch: int  # of the outlet's pixels
+    ahead: Int | None  # how far in front to prefetch them
+    streams: bool  # past the caches, if the target turns out to start on a cache line
     weights: Pointer
     turn_size: Int  # of the weights
-    prefetches: bool
-    streams: bool  # past the caches, if the target turns out to start on a cache line
 
     def compute(self, k: Kernel, box: Box, first: Int, count: Int) -> None:
+        """For a box, and `count` groups from the `first` on."""
         rows, groups, sink = self.rows, self.rows.groups, self.sink
         cells, channel = rows.open(k, box, first, count), first * groups.outputs
         outlet = sink.open(box, channel)
@@ -39,15 +39,8 @@ class Forward(NamedTuple):
         with k.apart():
             weights = self.weights + first // groups.per_vector * groups.turns * self.turn_size
             for tile in rows.tiles(k, box, cells, count):
-                start = self._start(tile, outlet)
-                next_row = outlet.base + (
-                    start
-                    + sink.ups[Y] * outlet.strides[Y]
-                    + tile.vector * (groups.per_vector * groups.outputs)
-                )
-                wanted = [
-                    Pixels(next_row, self.pitch, tile.cells * rows.shape.up)
-                ] * self.prefetches
+                place = outlet.base + (self._start(tile, outlet) + tile.channel)
+                wanted = _later(place, self.ahead, self.pitch, tile.cells * rows.shape.up)
                 self._store(k, tile, outlet, self._multiply(k, tile, weights, wanted), targets)
         if self.streams:
             k.end_streams()
@@ -79,32 +72,28 @@ class Forward(NamedTuple):
     def _store(
         self, k: Kernel, tile: RowTile, outlet: Outlet, sums: Sequence[Value], targets: Int
     ) -> None:
-        groups, up, start, x = (
-            self.rows.groups,
-            self.rows.shape.up,
-            self._start(tile, outlet),
-            tile.cell[X],
-        )
-        channel = tile.vector * (groups.per_vector * groups.outputs)
-        count, place = groups.count(k, tile.groups, groups.outputs), outlet.base + (start + channel)
-
-        def store(pixels: range) -> None:
-            values = {
-                i: outlet.finish(start + i * self.pitch, channel, sums[i], count) for i in pixels
-            }
-            is_aligned = self.sink.target.base.address % CACHE_LINE < 1
-            for streams in k.cases(is_aligned) if self.streams else [False]:
-                for i, value in values.items():
-                    if streams:
-                        (place + i * self.pitch).stream(place.encode(value))
-                    else:
-                        (place + i * self.pitch).write(value, count)
-
+        up = self.rows.shape.up
         certain = len(sums) - up + 1  # a row's last cell may lack its later phases
-        store(range(certain))
-        for i in range(certain, len(sums)):
-            with k.when(x * up + i < targets):
-                store(range(i, i + 1))
+        self._write(k, tile, outlet, dict(enumerate(sums[:certain])))
+        for pixel in range(certain, len(sums)):
+            with k.when(tile.cell[X] * up + pixel < targets):
+                self._write(k, tile, outlet, {pixel: sums[pixel]})
+
+    def _write(self, k: Kernel, tile: RowTile, outlet: Outlet, sums: Mapping[int, Value]) -> None:
+        groups, start = self.rows.groups, self._start(tile, outlet)
+        count, first = groups.count(k, tile.groups, groups.outputs), outlet.base + start
+        results = [
+            (i * self.pitch, outlet.finish(start + i * self.pitch, tile.channel, total, count))
+            for i, total in sums.items()
+        ]
+        is_aligned = self.sink.target.base.address % CACHE_LINE < 1
+        for streams in k.cases(is_aligned) if self.streams else [False]:
+            for offset, value in results:
+                place = first + tile.channel + offset
+                if streams:
+                    place.stream(place.encode(value))
+                else:
+                    place.write(value, count)
 
 
 def emit_forward(k: Kernel, task: Value, kernel: Forward, grid: Grid, blocks: Grid) -> None:
@@ -118,10 +107,10 @@ class Gradient(NamedTuple):
     rows: Rows
     dy: InPlace | Staged
     pitch: int  # of dy's pixels
-    packing: Packing
-    turn_size: Int
-    prefetches: bool
+    ahead: Int | None  # how far in front to prefetch them
     chains: int  # sums for each tap, so that an FMA seldom waits for the one before
+    packing: Packing
+    turn_size: Int  # of the sums
 
     def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
         rows, groups, ((first,), (count,)) = self.rows, self.rows.groups, block
@@ -129,10 +118,8 @@ class Gradient(NamedTuple):
         dy_cells = self.dy.open(k, box, first * groups.outputs, count * groups.outputs)
         with k.apart():
             for tile in rows.tiles(k, box, cells, count):
-                channel = tile.vector * (groups.per_vector * groups.outputs)
-                start = dy_cells.at(*tile.cell[:X]) + tile.cell[X] * self.pitch + channel
-                next_row = Pixels(start + dy_cells.strides[Y], self.pitch, tile.cells)
-                self._add_tile(k, tile, start, sums, [next_row] if self.prefetches else [])
+                start = dy_cells.at(*tile.cell[:X]) + tile.cell[X] * self.pitch + tile.channel
+                self._add_tile(k, tile, start, sums)
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
         (first,), (count,) = block
@@ -140,10 +127,9 @@ class Gradient(NamedTuple):
             value = (sums + match.packed).load(self.packing.lanes)
             (filters.view.base + match.given).write(value, match.length)
 
-    def _add_tile(
-        self, k: Kernel, tile: RowTile, start: Pointer, sums: Pointer, wanted: Sequence[Pixels]
-    ) -> None:
+    def _add_tile(self, k: Kernel, tile: RowTile, start: Pointer, sums: Pointer) -> None:
         rows, groups = self.rows, self.rows.groups
+        wanted = _later(start, self.ahead, self.pitch, tile.cells)
         places = (start + i * self.pitch for i in range(tile.cells))
         dy = [k.variable(groups.read(k, place, tile.groups, groups.outputs)) for place in places]
         with k.loop(groups.turns) as turn:
@@ -165,6 +151,10 @@ class Gradient(NamedTuple):
             for j, parts in chains.items():
                 place = sums + j * lanes
                 place.store(sum((part.value for part in parts), place.load(lanes)))
+
+
+def _later(start: Pointer, ahead: Int | None, pitch: int, pixels: int) -> list[Pixels]:
+    return [] if ahead is None else [Pixels(start + ahead, pitch, pixels)]
 
 
 def _add_products(k: Kernel, x: Value, terms: Sequence[tuple[Variable, Value]]) -> None:

@@ -18,13 +18,14 @@ from tilewright.cpu.convolution.narrow.groups import Groups
 from tilewright.cpu.convolution.problem import N, Problem, X, Y, Z
 from tilewright.cpu.convolution.source import InPlace, Patch, Staged, Whole
 from tilewright.cpu.program import Program
-from tilewright.cpu.views import View
+from tilewright.cpu.views import View, dot
 from tilewright.language.arguments import Fixed
 from tilewright.language.coding import Coding
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I64
 from tilewright.language.values import Int, Value, ceil_div, minimum
+from tilewright.operations.specs import Shape
 from tilewright.runtime.arrays import CACHE_LINE
 
 _LINE_WORDS = 2
@@ -88,6 +89,7 @@ class RowTile(NamedTuple):
     phases: tuple[Value, Value]  # along z and y
     vector: Value
     groups: int  # that the vector holds
+    channel: Value  # its first in the target
     source: Pointer  # column 0, before the offset of a line
     left: Value  # where column 0 is in its row
     lines: Value  # how many are listed
@@ -103,7 +105,7 @@ class Rows(NamedTuple):
     bands: tuple[Bands, ...]
     lines: Pointer  # for each row of the window that falls on data: offsets of source and weights
     usual_lines: int
-    ahead: tuple[Int, ...]  # from a cell to the source rows to prefetch for the next row of cells
+    ahead: tuple[Int, ...]  # from a cell to the source rows to prefetch
 
     @classmethod
     def of(
@@ -113,12 +115,12 @@ class Rows(NamedTuple):
         groups: Groups,
         shape: RowShape,
         layout: Whole | Patch,
-        *,
-        prefetches: bool,
+        lead: Shape | None,
     ) -> Rows:
+        """`lead` says how many cells ahead to prefetch."""
         _, depth, height, width = problem.axes
         row, sums = width.window * groups.lanes, problem.operation.sums
-        added = height.offsets[-min(height.down, _MOST_FETCHED_ROWS) :] if prefetches else []
+        added = height.offsets[-min(height.down, _MOST_FETCHED_ROWS) :]
         return cls(
             shape=shape,
             groups=groups,
@@ -132,7 +134,9 @@ class Rows(NamedTuple):
             ),
             lines=program.local(I64, depth.window * height.window * _LINE_WORDS),
             usual_lines=Fixed(max(1, depth.taps * height.taps // (depth.up * height.up))),
-            ahead=tuple(layout.cell_strides[Y] + layout.offset(Y, offset) for offset in added),
+            ahead=tuple(dot(lead, layout.cell_strides) + layout.offset(Y, o) for o in added)
+            if lead
+            else (),
         )
 
     def open(self, k: Kernel, box: Box, first: Int, groups: Int) -> View:
@@ -144,7 +148,7 @@ class Rows(NamedTuple):
         return cells._replace(base=cells.base.coded(Coding(None, self.zero_point)))
 
     def tiles(self, k: Kernel, box: Box, cells: View, groups: Int) -> Iterator[RowTile]:
-        (along_z, along_y), shape = self.bands, self.shape
+        (along_z, along_y), shape, per_vector = self.bands, self.shape, self.groups.per_vector
         with (
             k.loop(box.extent[N]) as n,
             along_z.parts(k, box.start[Z], box.extent[Z]) as slab,
@@ -157,15 +161,24 @@ class Rows(NamedTuple):
                     start = row + x * (shape.down * shape.pitch)
                     left = (x + box.start[X]) * shape.down
                     for vector, held in self.groups.vectors(k, groups):
-                        at = start + vector * (self.groups.per_vector * self.groups.inputs)
-                        yield RowTile((n, z, y, x), size, phases, vector, held, at, left, lines)
+                        yield RowTile(
+                            cell=(n, z, y, x),
+                            cells=size,
+                            phases=phases,
+                            vector=vector,
+                            groups=held,
+                            channel=vector * (per_vector * self.groups.outputs),
+                            source=start + vector * (per_vector * self.groups.inputs),
+                            left=left,
+                            lines=lines,
+                        )
 
     def each_line(
         self, k: Kernel, tile: RowTile, turn: Value, wanted: Sequence[Pixels]
     ) -> Iterator[tuple[Pointer, Value]]:
         """Each source row under the tile, with the offset of its weights.
 
-        Meanwhile it prefetches what is `wanted`, and the source of the next row of cells.
+        Meanwhile it prefetches what is `wanted`, and the source of later cells.
         """
         pitch, columns = self.shape.pitch, tile.cells * self.shape.down
         wanted = [*wanted, *(Pixels(tile.source + row, pitch, columns) for row in self.ahead)]
@@ -186,7 +199,7 @@ class Rows(NamedTuple):
                 yield groups.read(k, line + column * shape.pitch, tile.groups, groups.inputs), uses
 
     def _prefetch_share(self, pixels: Pixels, vector: Value, turn: Value, line: Value) -> None:
-        """A burst would stall, so lines, turns and the vectors of a cache line each ask for some."""
+        """A burst would stall, so each line, turn and vector of a cache line asks for some."""
         turns, size = self.groups.turns, self.groups.lanes * pixels.start.dtype.itemsize
         sharing = max(1, CACHE_LINE // size)
         share = ceil_div(pixels.number, sharing * turns * self.usual_lines)

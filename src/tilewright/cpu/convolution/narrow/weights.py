@@ -37,7 +37,7 @@ class Packing(NamedTuple):
     entries: Int
     group_stride: Int
     vector_size: Int
-    lanes: int  # one, unless the groups are single channels that lie side by side
+    lanes: int
 
     @classmethod
     def of(cls, program: Program, problem: Problem, groups: Groups) -> Packing:
@@ -48,8 +48,7 @@ class Packing(NamedTuple):
         given = np.add.outer(inputs * input_stride + outputs * output_stride, taps)
         packed = np.add.outer(turns * len(taps), range(len(taps))) * groups.lanes + lanes[:, None]
         table = np.stack(np.broadcast_arrays(given, packed, outputs[:, None]), axis=-1)
-        width = groups.lanes if groups.width == group_stride == 1 else 1
-        size = vector_size(problem, groups)
+        size, width = vector_size(problem, groups), lanes_of_packing(problem)
         return cls(groups, program.table(table), given.size, group_stride, size, Fixed(width))
 
     def matches(self, k: Kernel, first: Int, groups: Int) -> Iterator[Match]:
@@ -62,6 +61,12 @@ class Packing(NamedTuple):
             with k.loop(0, self.entries * _ENTRY_WORDS, _ENTRY_WORDS) as at:
                 entry = self.table + at
                 yield Match(given + entry[0], packed + entry[1], output + entry[2], count)
+
+
+def lanes_of_packing(problem: Problem) -> int:
+    """Weights move one by one, unless the groups are single channels that lie side by side."""
+    is_adjacent = problem.inputs == problem.outputs == problem.weight_strides[-1] == 1
+    return problem.lanes if is_adjacent else 1
 
 
 def vector_size(problem: Problem, groups: Groups) -> int:
