@@ -15,10 +15,13 @@ import tilewright as tw
 from tests.support.checks import comparable
 from tilewright import reference
 from tilewright.operations.normalization import Normalization
+from tilewright.operations.reduction import Reduction
 from tilewright.reference import post_ops
 
 # Roundings allowed, by algorithm.
 _ROUNDINGS = {"direct": 16, "winograd": 128, "fft": 128}
+# Statistics keep one running sum in float64, which float32 data hides and float64 data does not.
+_UNBLOCKED = 256
 _NUDGES = ((1,), (-1,), (1, -1), (-1, 1))
 
 
@@ -65,6 +68,8 @@ class Bounds:
     def _find(self, roundings):
         operation = self._operation
         error = roundings * float(np.finfo(operation.compute_type).eps)
+        if operation.compute_type == np.float64 and isinstance(operation, Reduction):
+            error *= _UNBLOCKED
         nudged = [self._nudged(signs, error) for signs in _NUDGES if operation.post_ops]
         for i, (spec, wanted) in enumerate(
             zip(operation.outputs.values(), self._wanted, strict=True)
