@@ -5,6 +5,8 @@ from __future__ import annotations
 from enum import Enum
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tilewright.errors import ArgumentError
 from tilewright.operations.parameters import show
 
@@ -16,9 +18,11 @@ def member(kind: type[E], name: str, value: Any) -> E:
     try:
         if isinstance(value, str):
             return kind[value]
+        if isinstance(value, np.integer):
+            value = int(value)
         if isinstance(value, kind) or (type(value) is int and value >= 0):
             return kind(value)
     except (KeyError, ValueError):
         pass
     names = ", ".join(list(kind.__members__)[:20])
-    raise ArgumentError(f"{name} must be a {kind.__name__} ({names}), got {show(value)}")
+    raise ArgumentError(f"{name} must be a member of {kind.__name__} ({names}), got {show(value)}")

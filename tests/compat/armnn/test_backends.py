@@ -32,12 +32,12 @@ class EngineWithoutPooling(Engine):
 
 
 def use_as_gpu(monkeypatch, engine):
-    def find_engine(name):
+    def working_engine(name):
         if name == "cuda" and engine is None:
             raise tw.UnsupportedError("no GPU was found")
         return engine if name == "cuda" else CPU
 
-    monkeypatch.setattr(backends, "find_engine", find_engine)
+    monkeypatch.setattr(backends, "working_engine", working_engine)
 
 
 def test_a_missing_backend_is_passed_over_in_silence(monkeypatch):

@@ -42,7 +42,7 @@ def test_a_memory_lies_in_the_array_that_it_is_given():
     pixels = np.ascontiguousarray(X.transpose(0, 2, 3, 1))
     arena = np.append(pixels, [1, 2]).astype(np.float32)
     handles = pixels, pixels.transpose(0, 3, 1, 2), pixels.reshape(40, 3), arena
-    for handle in (*handles, bytearray(pixels.tobytes()), array.array("f", pixels.ravel())):
+    for handle in (*handles, memoryview(pixels.tobytes()), array.array("f", pixels.ravel())):
         held = memory(((DIMS, memory.f32, memory.nhwc), CPU), handle)
 
         assert_array_equal(held.get_data_handle(), pixels)

@@ -110,6 +110,20 @@ def test_int8_backward_data_is_exact_at_the_extremes_and_takes_scales():
     assert dx[0, :, 1, 1].tolist() == [scale * 700 * 9 * 255 * -127 for scale in (1, -2)]
 
 
+def test_a_result_may_lie_on_an_input_but_not_on_another_result(rng):
+    square = Convolution((2, 8, 6, 6), (8, 8, 3, 3), (2, 8, 6, 6))
+    (x, w, dy), pd = operands(square, rng), square.forward()
+    data = holding(pd.src_primitive_desc(), x)
+
+    submit(dnn.convolution_forward(pd, data, holding(pd.weights_primitive_desc(), w), data))
+
+    assert_array_equal(values_of(data), by_definition(square, x, w, dy)[0])
+    kind = dnn.batch_normalization_forward
+    pd = kind.primitive_desc(kind.desc(dnn.forward, md(square.src), 0.5), CPU)
+    with pytest.raises(dnn.error, match="overlap each other"):
+        submit(kind(pd, data, data, *[memory(pd.mean_primitive_desc())] * 2))
+
+
 def test_weights_are_packed_once_but_never_go_stale():
     pd = LAYER.forward(mode="forward_inference")
     source = holding(memory.primitive_desc(md(LAYER.weights, "f32", "oihw"), CPU), 1)

@@ -194,20 +194,25 @@ def test_a_quantized_network_between_floats(rng):
     assert_agree(image_cases(rng, "Float32", 3, layers))
 
 
-@pytest.mark.parametrize("name", ["Float32", "QAsymmS8"])
-def test_pooling_in_tosas_reference_model(rng, name):
-    for algorithm in problems.ALGORITHMS:
-        typed, layout = problems.random_type(rng, name), pick(rng, *problems.LAYOUTS)
-        x = problems.random_data(rng, problems.random_image_shape(rng, layout), typed)
-        layer = problems.random_pooling(rng, layout, algorithm)
+@pytest.mark.parametrize("name", ["Float32", "QAsymmU8"])
+def test_tosas_reference_model_agrees(rng, name):
+    typed, layout = problems.random_type(rng, name), pick(rng, *problems.LAYOUTS)
+    x = problems.random_data(rng, problems.random_image_shape(rng, layout), typed)
+    layers = [problems.random_pooling(rng, layout, kind) for kind in problems.ALGORITHMS]
+    for layer in layers:
         layer.members["OutputShapeRounding"] = "OutputShapeRounding_Floor"
-        optimized, _ = optimize(ann, build(ann, x.shape, [layer], typed)[0])
+    layers += (
+        problems.random_image_pad(rng, layout, 3),
+        problems.random_convolution(rng, layout, typed),
+    )
+    layers = [layer._replace(sources=(0,)) for layer in layers]
+    optimized, _ = optimize(ann, build(ann, x.shape, layers, typed, range(1, 6))[0])
+    shift, tolerance = (128, 1) if typed.scale else (0, 1e-5)  # TOSA rounds halves to even
 
-        (exported,) = run_tosa(optimized.to_tosa(), [x])
+    exported = run_tosa(optimized.to_tosa(), [(x - shift).view(np.int8) if shift else x], 5)
 
-        tolerance = 1 if typed.scale else 1e-5  # TOSA rounds halves to even
-        wanted = execute(ann, optimized, x)[0].astype(float)
-        np.testing.assert_allclose(exported, wanted, 0, tolerance, err_msg=str(layer))
+    for actual, wanted in zip(exported, execute(ann, optimized, x, 5), strict=True):
+        np.testing.assert_allclose(actual.astype(float) + shift, wanted, 0, tolerance)
 
 
 def test_reducing_float32_to_float16(rng):

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tilewright.compat._work import working_engine
 from tilewright.compat.armnn import descriptors
 from tilewright.compat.armnn.errors import InvalidArgumentException, as_armnn_errors, expect
 from tilewright.compat.armnn.infos import TensorInfo, copy_of_info
 from tilewright.compat.armnn.steps import LayerType, Step
 from tilewright.compat.armnn.translation import translate
 from tilewright.compat.armnn.validation import validate
-from tilewright.engines.lookup import find_engine
 from tilewright.engines.planning import plans
 from tilewright.errors import Error, UnsupportedError
 from tilewright.graph import rewrites
@@ -168,7 +168,7 @@ def engine_of(backend: str) -> Engine:
     if backend not in _ENGINES:
         raise UnsupportedError(f"there is no backend {backend!r}, only {', '.join(_ENGINES)}")
     with as_armnn_errors(f"backend {backend}"):
-        return find_engine(_ENGINES[backend])
+        return working_engine(_ENGINES[backend])
 
 
 def is_available(backend: str) -> bool:

@@ -16,7 +16,7 @@ from tilewright.compat.armnn.backends import (
 from tilewright.compat.armnn.dot import as_dot
 from tilewright.compat.armnn.errors import InvalidArgumentException, WrongTypeError, expect
 from tilewright.compat.armnn.network import INetwork
-from tilewright.compat.armnn.passes import fold_pads, reduce_to_float16
+from tilewright.compat.armnn.passes import fold_pads, reduce_to_float16, with_signed_bytes
 from tilewright.compat.armnn.steps import Step
 from tilewright.compat.armnn.structs import Struct, boolean
 from tilewright.compat.armnn.translation import translate
@@ -57,8 +57,11 @@ class IOptimizedNetwork:
         return Model(translate(self._steps, portable=True), engine)
 
     def to_tosa(self) -> str:
-        """The network in the TOSA dialect of MLIR."""
-        return self.to_model().to_tosa()
+        """The network in the TOSA dialect of MLIR.
+
+        TOSA has no unsigned bytes, so a QAsymmU8 tensor becomes int8, with each value 128 lower.
+        """
+        return IOptimizedNetwork(list(map(with_signed_bytes, self._steps))).to_model().to_tosa()
 
 
 def Optimize(

@@ -15,6 +15,7 @@ from tilewright.compat.armnn.descriptors import (
 )
 from tilewright.compat.armnn.enums import DataLayout, DataType, PaddingMethod, PoolingAlgorithm
 from tilewright.compat.armnn.infos import TensorInfo
+from tilewright.compat.armnn.quantization import quantize
 from tilewright.compat.armnn.steps import LayerType, Step, new_guid
 from tilewright.compat.armnn.translation import translate
 from tilewright.graph.rewrites.fold_pad import fold_pad
@@ -53,6 +54,30 @@ def reduce_to_float16(steps: Sequence[Step]) -> list[Step]:
             conversion = _conversion(LayerType.ConvertFp16ToFp32, step.sources[0], half, single)
             result += [conversion, replace(step, sources=(conversion.key,))]
     return result
+
+
+def with_signed_bytes(step: Step) -> Step:
+    """QAsymmU8 as QAsymmS8: the same real numbers, from integers that are each 128 lower."""
+    descriptor = step.descriptor
+    if isinstance(descriptor, PadDescriptor) and step.output.GetDataType() == DataType.QAsymmU8:
+        stored = quantize(descriptor.m_PadValue, 1, 0, "uint8")
+        descriptor = replace(descriptor, m_PadValue=stored - 128)
+    return replace(
+        step,
+        descriptor=descriptor,
+        inputs=tuple(map(_signed, step.inputs)),
+        output=_signed(step.output),
+        constants=tuple(
+            (a ^ 128).view(np.int8) if a.dtype == np.uint8 else a for a in step.constants
+        ),
+    )
+
+
+def _signed(info: TensorInfo) -> TensorInfo:
+    if info.GetDataType() != DataType.QAsymmU8:
+        return info
+    scale, offset = info.GetQuantizationScale(), info.GetQuantizationOffset()
+    return TensorInfo(info.GetShape(), DataType.QAsymmS8, scale, offset - 128)
 
 
 def _folded(pad: Step, step: Step) -> Step | None:

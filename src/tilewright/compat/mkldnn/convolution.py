@@ -175,7 +175,7 @@ class _ReadsWeights(primitive):
 
     def _operands(self, arrays: list[Array]) -> list[Any]:
         version = self._memories["weights"]._version
-        if version is None or version != self._seen:
+        if version is None or version != self._seen or "w" not in self._main._routine.prepares:
             self._seen, self._packed = version, None
             return arrays
         self._packed = self._packed or self._main.prepare("w", arrays[1])

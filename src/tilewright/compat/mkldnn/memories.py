@@ -198,6 +198,10 @@ class memory:
         """For a format without blocks."""
         return self._typed(contents).transpose(np.argsort(self._pd._desc._layout.order))
 
+    def __copy__(self) -> memory:
+        """As in C++, a copy is the same memory."""
+        return self
+
     def __repr__(self) -> str:
         return f"<memory of {self._pd._desc}>"
 
@@ -237,12 +241,13 @@ def _bytes_of(handle: Any, desc: MemoryDesc) -> Array:
     if isinstance(handle, list | tuple | int):
         raise DTypeError(f"the handle must be an array whose memory to use, got {show(handle)}")
     array, size = as_array("the handle", handle), math.prod(desc._shape)
-    if isinstance(handle, bytes | bytearray):
+    unit = "bytes" if array.dtype == np.uint8 and array.ndim == 1 else "elements"
+    if unit == "bytes":
         size *= desc._dtype.itemsize
     elif array.dtype != desc._dtype:
         raise DTypeError(f"the handle has type {array.dtype}, but {desc} needs {desc._dtype}")
     if array.size < size or (array.size > size and array.ndim > 1):
-        raise ShapeError(f"the handle has shape {array.shape}, but {desc} needs {size} elements")
+        raise ShapeError(f"the handle has shape {array.shape}, but {desc} needs {size} {unit}")
     has_format_axes = array.shape == desc._shape and array.flags.c_contiguous
     if array.shape == desc.dims and not has_format_axes and not desc._layout.blocks:
         array = array.transpose(desc._layout.order)

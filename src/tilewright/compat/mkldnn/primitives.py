@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import combinations, starmap
 from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
 
 from tilewright.compat.mkldnn.descriptors import primitive_desc
 from tilewright.compat.mkldnn.enums import post_op_kind
@@ -14,6 +18,7 @@ from tilewright.engines.planning import primitive_for
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer, show
+from tilewright.runtime.arrays import lies_as
 from tilewright.runtime.primitive import Primitive
 
 
@@ -25,9 +30,8 @@ class At(NamedTuple):
 
 
 class Call(NamedTuple):
-    primitive: Primitive
+    run: Callable[..., object]  # takes the inputs
     inputs: list[Array]
-    outputs: tuple[Array, ...]
 
 
 class primitive:
@@ -73,8 +77,9 @@ class primitive:
         if any(buffer is not known.get(name) for name, buffer in buffers.items()):
             calls = [_call(compiled, step, self._own | buffers) for compiled, step in self._steps]
             self._bound = buffers, calls
-        for compiled, inputs, outputs in calls:
-            compiled(*(self._operands(inputs) if compiled is self._main else inputs), out=outputs)
+        main = calls[len(self._recipe.before)]
+        for call in calls:
+            call.run(*(self._operands(call.inputs) if call is main else call.inputs))
         for name in self._outputs:
             self._written(name)
 
@@ -131,5 +136,14 @@ def _checked(tensors: Mapping[str, MemoryDesc], given: tuple[Any, ...]) -> dict[
 
 
 def _call(compiled: Primitive, step: Step, buffers: Mapping[str, Array]) -> Call:
-    inputs = [place.view(buffers) for place in step.inputs]
-    return Call(compiled, inputs, tuple(place.view(buffers) for place in step.outputs))
+    """Arrays that need no copy are checked here, and not again at each run."""
+    inputs, outputs = ([place.view(buffers) for place in part] for part in step[1:])
+    is_ready = (
+        compiled.plan.engine == "cpu"
+        and all(map(lies_as, inputs + outputs, compiled.plan.specs.values()))
+        and all(compiled._is_clear(output, i, inputs) for i, output in enumerate(outputs))
+        and not any(starmap(np.may_share_memory, combinations(outputs, 2)))
+    )
+    if is_ready:
+        return Call(lambda *given: compiled._routine.run(*given, *outputs), inputs)
+    return Call(partial(compiled, out=tuple(outputs)), inputs)
