@@ -136,9 +136,11 @@ class Pointer:
     def stream(self, value: Value) -> None:
         """Store a vector past the caches, which saves reading its line first.
 
-        The address must be a multiple of `STREAMED_BYTES`, and `Kernel.end_streams` must follow.
+        It has at least `STREAMED_BYTES`, and the address is a multiple of its size.
+        `Kernel.end_streams` must follow.
         """
-        self.module.do(f"store {value.typed}, ptr {self.ir}, align 16, !nontemporal !{{i32 1}}")
+        hints = f"align {value.lanes * self.dtype.itemsize}, !nontemporal !{{i32 1}}"
+        self.module.do(f"store {value.typed}, ptr {self.ir}, {hints}")
 
     def prefetch(self, level: int = 1) -> None:
         """Ask for this cache line in the given level. Any address will do: this never faults."""

@@ -180,7 +180,7 @@ def _gather(tile: Tile, space: Workspace, statistic: Statistic) -> list[DType]:
     """
     k, loops = tile.k, tile.loops
     types = _stage(tile, space.parameters, statistic)
-    for visit in tile.visits(loops.bands):
+    for visit in tile.visits(loops.band):
         parameters = _staged(loops, space.parameters, visit.cell, types)
         running = _State(k, statistic, loops.lanes, loops.block_type)
         for elements in visit.spots:

@@ -16,7 +16,7 @@ from tilewright.cpu.reduction import kernels
 from tilewright.cpu.reduction.kernels import Cells, Partials, Spread, Statistic, Workspace
 from tilewright.cpu.reduction.nest import Nest, plan_nest
 from tilewright.cpu.reduction.spots import Positions
-from tilewright.cpu.reduction.walk import Loops
+from tilewright.cpu.reduction.walk import Band, Loops
 from tilewright.cpu.views import View
 from tilewright.language.arguments import Address, Fixed
 from tilewright.language.memory import STREAMED_BYTES
@@ -28,7 +28,10 @@ from tilewright.runtime.plan import Proposal
 
 _SHORT_BLOCK = 48  # terms, whose sum in float32 is within 2e-6 even at worst
 _LONG_BLOCK = 1024
-_AHEAD_BYTES = 8 << 10  # what memory delivers during its own latency, and some more
+_BAND_ROWS, _BAND_BYTES = 8, 4 << 10
+_AHEAD_BYTES = (
+    12 << 10
+)  # of all streams together: what memory delivers during its latency, and more
 _POSITIONS = "positions"
 
 
@@ -161,23 +164,34 @@ class Planner:
             tile=nest.tile,
             replicas=nest.replicas,
             replica_of=self.program.table(np.arange(nest.widest_row + nest.lanes) // nest.tile),
-            bands=self._bands(),
+            band=self._band(),
             segment=nest.lanes * (_SHORT_BLOCK if self._block_type == F32 else _LONG_BLOCK),
             ahead=self._ahead(),
             block_type=self._block_type,
             streams=self._streams(),
         )
 
-    def _bands(self) -> int:
-        """More streams compete for the cache, but narrow elements need them to pay for a visit."""
-        streams = 4 if self._itemsize > 2 else 8
-        read = sum(name in self.operation.inputs for name in self._swept)
-        return max(2, streams // max(read, 1))
+    def _band(self) -> Band:
+        """More rows compete for the first cache, but make the visits fewer."""
+        nest, column, row = self.nest, self.nest.kept[-1], self.nest.reduced[-1]
+        read = [name for name in self._swept if name in self.operation.inputs]
+        itemsize = self._itemsize * max(len(read), 1)  # of an element of each
+        least = _BAND_ROWS if len(read) == 1 else max(2, _BAND_ROWS // self._itemsize)
+        rows = min(max(_BAND_BYTES // (nest.widest_row * itemsize), least), _SHORT_BLOCK)
+        is_dense = all(row.strides[name] == nest.tile * column.strides[name] for name in read)
+        is_small = rows * nest.widest_row * itemsize <= self._caches.l1 // 3
+        if is_dense and is_small and not nest.by_rows:
+            return Band(rows, True, _AHEAD_BYTES // itemsize)
+        return Band(rows, False, min(_AHEAD_BYTES // (rows * itemsize), nest.widest_row))
 
     def _streams(self) -> bool:
-        """Whether to write past the caches: long aligned runs, and more than the caches hold."""
+        """Whether to write past the caches: long aligned runs, and more than the caches keep.
+
+        That is half of the last one, since other cores fill it too.
+        """
         written = [name for name in self._swept if name in self.operation.outputs]
-        if not written or not self.program.target.is_x86 or self._traffic <= self._caches.l3:
+        is_large = self._traffic > self._caches.l3 // 2
+        if not (written and is_large and self.program.target.is_x86):
             return False
         piece = STREAMED_BYTES // self._specs[written[0]].dtype.itemsize
         others = list(self.nest.axes)
@@ -203,9 +217,10 @@ class Planner:
         loops += [(column, steps[column], nest.tile)]
         loops += [(axis, steps[axis], 1) for axis in range(column - 1, -1, -1)]
 
+        ahead = _AHEAD_BYTES // len(self._swept)
         chosen, distance, round_bytes = row, 0, self._itemsize
         for axis, extent, step in loops:
             if extent >= 4 * step and round_bytes * len(self._swept) <= self._caches.l2 // 8:
-                chosen, distance = axis, step * ceil_div(_AHEAD_BYTES, round_bytes)
+                chosen, distance = axis, step * ceil_div(ahead, round_bytes)
             round_bytes *= ceil_div(extent, step)
         return tuple(distance if axis == chosen else 0 for axis in range(row + 1))

@@ -76,7 +76,9 @@ class Spot:
     def write(self, view: View, value: Value) -> None:
         place, stored = self.places[view], view.base.encode(value).spread(self.lanes)
         if self.streams:
-            self._stream(place, stored)
+            widest = min(self.k.target.vector_bytes, self.lanes * place.dtype.itemsize)
+            has_wide = isinstance(self.count, int) and widest > STREAMED_BYTES
+            self._stream(place, stored, *[widest] * has_wide, STREAMED_BYTES)
             return
         self._prefetch(view)
         if self._is_adjacent(view):
@@ -111,13 +113,16 @@ class Spot:
     def _most_count(self) -> int:
         return self.count if isinstance(self.count, int) else self.lanes
 
-    def _stream(self, place: Pointer, value: Value) -> None:
-        """In aligned pieces. Lanes that do not make up such pieces are stored as usual."""
-        piece = STREAMED_BYTES // place.dtype.itemsize
-        remainder = (place.address | self.count * place.dtype.itemsize) % STREAMED_BYTES
+    def _stream(self, place: Pointer, value: Value, *sizes: int) -> None:
+        """In aligned pieces of the first size in bytes that serves, or else as usual."""
+        if not sizes:
+            place.store(value, self.count)
+            return
+        piece = sizes[0] // place.dtype.itemsize
+        remainder = (place.address | self.count * place.dtype.itemsize) % sizes[0]
         for is_aligned in self.k.cases(remainder < 1):
             if not is_aligned:
-                place.store(value, self.count)
+                self._stream(place, value, *sizes[1:])
                 continue
             for start in range(0, self._most_count, piece):
                 with self.k.when(start < self.count):

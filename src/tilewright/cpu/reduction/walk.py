@@ -14,6 +14,16 @@ from tilewright.language.module import I64, DType
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
 
 
+class Band(NamedTuple):
+    """Wide rows that are gathered together, so that each visit to a state takes in several."""
+
+    rows: Int
+    # Whether the next band is prefetched from end to end. Memory serves that faster than rows side
+    # by side, but the whole band must then wait in the first cache.
+    is_one_run: bool
+    lead: Int  # in elements: past the end of the band if it is one run, else along each row
+
+
 class Loops(NamedTuple):
     """A `Nest`, as kernels see it. The kept axes come first."""
 
@@ -28,7 +38,7 @@ class Loops(NamedTuple):
     tile: Int
     replicas: Int
     replica_of: Pointer  # for each column of a wide row, which of its narrow rows that is in
-    bands: Int  # how many wide rows are read before moving to their next columns
+    band: Band
     segment: Int  # how much of a long row is one visit
     ahead: tuple[Int, ...]  # from an element to the one that is asked for in advance
     block_type: DType | None  # of the sums within one visit, if it is narrower than their own
@@ -84,7 +94,7 @@ class Tile:
         for cell, count in self.k.strips(self.width, group.lanes):
             yield cell, replace(group.moved(group.axis, cell), count=count)
 
-    def visits(self, bands: Int = 1) -> Iterator[Visit]:
+    def visits(self, band: Band | None = None) -> Iterator[Visit]:
         """Loops over the elements, nearly in memory order."""
         with self.k.loops(*self._reduced_counts[:-1]) as outer:
             corner = self._corner.moved(self.loops.column + 1, *outer)
@@ -94,7 +104,7 @@ class Tile:
             elif self.loops.crossed_rows:
                 yield from self._crossed(corner, is_first, self.loops.crossed_rows)
             else:
-                yield from self._columns(corner, is_first, bands)
+                yield from self._columns(corner, is_first, band)
 
     def _rows(self, corner: Spot, is_first: Value) -> Iterator[Visit]:
         lane_numbers = self.k.vector(range(corner.lanes), I64)
@@ -113,31 +123,40 @@ class Tile:
         for cell, spot in _cover(corner.skewed(self.k.integer(0)), self.width):
             yield Visit(cell, is_first, columns_of_rows(spot, self._row_axis, length))
 
-    def _columns(self, corner: Spot, is_first: Value, bands: Int) -> Iterator[Visit]:
-        """Bands of wide rows, side by side, so that each is one stream through memory.
+    def _columns(self, corner: Spot, is_first: Value, band: Band | None) -> Iterator[Visit]:
+        """A band of wide rows at a time, or just one, from left to right.
 
         The narrow rows that are left over come last, as one shorter row.
         """
         k, loops = self.k, self.loops
-        wide_rows, rest = self._height // loops.replicas, self._height % loops.replicas
+        rest, pitch = self._height % loops.replicas, loops.replicas * (band.rows if band else 1)
         whole = self._height - rest
-        band = ceil_div(wide_rows, bands) | 1  # odd, to keep them in different cache sets
-
-        def down(spot: Spot, rows: Int) -> Iterator[Spot]:
-            if isinstance(bands, int) and bands == 1:
-                yield spot
-                return
-            with k.loop(0, rows, band * loops.replicas) as row:
-                yield spot.moved(self._row_axis, row)
-
-        with k.loop(minimum(band, wide_rows) + minimum(rest, 1)) as number:
-            is_rest = number >= minimum(band, wide_rows)
-            top = select(is_rest, whole, number * loops.replicas)
-            rows = select(is_rest, rest, whole - top)
+        bands = ceil_div(whole, pitch)
+        with k.loop(bands + minimum(rest, 1)) as number:
+            is_rest = number >= bands
+            top = select(is_rest, whole, number * pitch)
+            rows = select(is_rest, rest, minimum(whole - top, pitch))
             width = minimum(rows, loops.replicas) * self.width
             for cell, spot in _cover(corner.moved(self._row_axis, top), width):
-                skewed = spot.skewed((loops.replica_of + cell).load(spot.lanes))
-                yield Visit(cell, is_first & (number < 1), down(skewed, rows))
+                first = spot.skewed((loops.replica_of + cell).load(spot.lanes))
+                spots = self._down(first, cell, rows, band) if band else [first]
+                yield Visit(cell, is_first & (number < 1), spots)
+
+    def _down(self, first: Spot, cell: Value, rows: Int, band: Band) -> Iterator[Spot]:
+        loops = self.loops
+        width = loops.replicas * self.width
+
+        def leading(columns: Int, rows: Int) -> Spot:
+            between = [0] * (self._row_axis - loops.column - 1)
+            return first.leading([*[0] * loops.column, columns, *between, rows])
+
+        if not band.is_one_run:  # what lies past a row's end is at its start in the next band
+            wraps = (cell + band.lead >= width).cast(I64)
+            first = leading(band.lead - wraps * width, wraps * (band.rows * loops.replicas))
+        lead = self.k.variable(band.rows * (width + cell) - cell + band.lead)
+        with self.k.loop(0, rows, loops.replicas) as row:
+            yield (leading(lead.value, 0) if band.is_one_run else first).moved(self._row_axis, row)
+            lead.value += first.lanes - width
 
 
 def _cover(first: Spot, total: Int) -> Iterator[tuple[Value, Spot]]:
