@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tests.support.checks import assert_matches_reference, kernel_plans, normal, small_integers
 from tests.support.layouts import specs
+from tests.support.sweeps import same_at_any_thread_count
+from tilewright.cpu.engine import CpuEngine
 from tilewright.operations.windows import PADDING_MODES
 
 Spec = tw.TensorSpec
@@ -59,13 +61,18 @@ def test_huge_widths_that_cancel_cost_nothing(mode, cpu, rng):
     check_both_ways(Spec((5,)), [(-(2**47), 2**47 + 3)], mode, cpu, rng)
 
 
-def test_bits_of_the_gradient_do_not_depend_on_threads(rng):
-    dy, before, results = rng.standard_normal((300, 400), "float32"), tw.get_threads(), []
-    try:
-        for threads in (1, 3):
-            tw.set_threads(threads)
-            results.append(tw.pad_backward(dy, 100, mode="reflect"))
-    finally:
-        tw.set_threads(before)
+@pytest.mark.parametrize("mode", ["edge", "wrap", "reflect"])
+@pytest.mark.parametrize(
+    ("shape", "widths"), [((400_002,), [200_000]), ((602, 603, 3), [300, 300, 0])]
+)
+def test_the_error_of_the_gradient_does_not_grow_with_the_widths(shape, widths, mode):
+    dy = np.full(shape, 0.1, np.float32)
+    (plan,) = kernel_plans(tw.PadBackward(dy, widths, mode=mode), CpuEngine())
 
-    np.testing.assert_array_equal(*results)
+    assert_matches_reference(plan, dy, error=6e-8)
+
+
+def test_bits_of_the_gradient_do_not_depend_on_threads(rng):
+    dy = rng.standard_normal((300, 400), "float32")
+
+    same_at_any_thread_count(lambda: [tw.pad_backward(dy, 100, mode="reflect")])

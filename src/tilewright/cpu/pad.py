@@ -7,6 +7,7 @@ runs cut from it while the box is in the cache.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -28,13 +29,15 @@ from tilewright.cpu.transfer import sweep
 from tilewright.cpu.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
-from tilewright.language.module import F32
-from tilewright.language.values import Int, Number, Value, maximum, minimum, select
-from tilewright.operations.elements import is_half
+from tilewright.language.module import F32, F64
+from tilewright.language.values import Int, Number, Value, ceil_div, maximum, minimum, select
 from tilewright.operations.pad import Pad, PadBackward
-from tilewright.runtime.plan import Declined, Proposal
+from tilewright.operations.specs import dense_strides
+from tilewright.runtime.plan import Proposal
 
 _LONGEST_CELL = 1024
+# Sums of more terms than this run in float64, so that their error does not grow with the widths.
+_LONGEST_NARROW_SUM = 48
 # Blocks are visited out of order, so each access asks for one about a box further on.
 _AHEAD = 4096
 
@@ -60,9 +63,6 @@ class _Run(NamedTuple):
 
 def propose(operation: Pad | PadBackward, context: Context) -> Answers:
     (source,), (target,) = operation.inputs.values(), operation.outputs.values()
-    if isinstance(operation, PadBackward) and operation.mode != "zeros" and is_half(target.dtype):
-        yield Declined("runs", f"it would keep its sums in {target.dtype}")
-        return
     padded = [axis for axis, pair in enumerate(operation.widths) if any(pair)]
     axes = merge_axes(target.shape, [target.steps, source.steps], apart=padded)
     # A short unpadded last axis, such as the channels of a pixel, moves as one cell of a run.
@@ -100,9 +100,27 @@ def _build(
     boxes = Boxes(tuple(axis.size for axis in boxed), tuple(sides))
     is_forward, value = isinstance(operation, Pad), getattr(operation, "value", 0.0)
     action = "fill" if operation.mode == "zeros" else "copy" if is_forward else "collect"
-    tasks = count_boxes(boxed, sides)
-    program.step(_emit_box, tasks, boxes, lines, cell, source, target, action, value)
+    sums, tasks = None, count_boxes(boxed, sides)
+    if action == "collect":
+        is_long = math.prod(map(_most_copies, lines)) > _LONGEST_NARROW_SUM
+        if (dtype := F64 if is_long else operation.compute_type) != target.base.dtype:
+            order, shape = range(len(sides) + 1), (*sides, int(cell))
+            scratch = program.local(dtype, math.prod(shape))
+            sums = View.of(scratch, dense_strides(shape, order), order)
+    program.step(_emit_box, tasks, boxes, lines, cell, source, target, sums, action, value)
     return program
+
+
+def _most_copies(line: _Line) -> int:
+    """A bound on the padded places that copy any one element."""
+    size, padded_size, before, period, _ = line
+    if period:
+        is_plain = (padded_size, before % period) == (size, 0)
+        copies = 1 if is_plain else 2 * ceil_div(padded_size, period)
+    else:
+        copies = 1 + maximum(before, 0) + maximum(padded_size - size - before, 0)
+    assert isinstance(copies, int)
+    return copies
 
 
 def _line(operation: Pad | PadBackward, axis: Axis) -> _Line:
@@ -126,15 +144,21 @@ def _emit_box(
     cell: Int,
     source: View,
     target: View,
+    sums: View | None,
     action: str,
     value: Number,
 ) -> None:
-    """The views have a last axis for the elements of a cell, which the boxes and lines lack."""
+    """The views have a last axis for the elements of a cell, which the boxes and lines lack.
+
+    A gradient is collected in the target, or else in `sums`, which holds the box in a wider type.
+    """
     origin, extents = boxes.locate(task)
     spans = [(start, start + extent) for start, extent in zip(origin, extents, strict=True)]
+    whole_cells, result = [*extents[:-1], 1, extents[-1] * cell], target.shifted(*origin)
+    if sums is not None:
+        target = sums.shifted(*(-start for start in origin))
     if action == "collect":
-        whole_cells = [*extents[:-1], 1, extents[-1] * cell]
-        _move(k, whole_cells, k.zeros(target.base.dtype), target.shifted(*origin))
+        _move(k, whole_cells, k.zeros(target.base.dtype), sums or result)
 
     for runs in _blocks(k, lines, spans, _runs_from if action == "collect" else _runs_into):
         plain = _along(runs, target if action == "collect" else source)
@@ -145,6 +169,8 @@ def _emit_box(
             _emit_filled_block(k, runs, cell, plain, padded, filler)
         else:
             _emit_block(k, runs, cell, plain, padded, is_adjoint=action == "collect")
+    if sums is not None:
+        _move(k, whole_cells, sums, result)
 
 
 def _run_at(k: Kernel, line: _Line, place: Value) -> _Run:
