@@ -7,6 +7,8 @@ import tilewright as tw
 from tests.support.checks import assert_matches_reference, kernel_plans, normal, small_integers
 from tests.support.layouts import specs
 from tilewright import post
+from tilewright.cpu.engine import CpuEngine
+from tilewright.cpu.machine import Caches
 
 Spec = tw.TensorSpec
 
@@ -17,7 +19,8 @@ def check(operation, cpu, rng):
 
 
 def skeleton(operation):
-    (step,) = tw.plan(operation)._routine.steps
+    engine = CpuEngine(caches=Caches(l3=1 << 40))  # results that outgrow it take a second kernel
+    (step,) = tw.plan(operation, engine)._routine.steps
     return step.skeleton
 
 
@@ -36,6 +39,26 @@ def test_reorders_in_both_directions(channels, cpu, rng):
         for source, target in [(first, last), (last, first)]:
             (plan,) = kernel_plans(tw.Elementwise(source, out=target), cpu)
             assert_matches_reference(plan, normal(rng, source))
+
+
+@pytest.mark.parametrize(
+    ("order", "dtype"), [("C", "float32"), ("C", "float16"), ("channels_last", "float32")]
+)
+def test_results_that_outgrow_the_caches_at_every_alignment(order, dtype, cpu, rng):
+    engine = CpuEngine(cpu.target, Caches(l3=1000))
+    for shape in [(2, 32, 4, 12), (1, 19, 3, 7)]:
+        x = Spec(shape, dtype, order)
+        check(tw.Elementwise(x, "relu", out=Spec(shape, dtype)), engine, rng)
+        values = np.ascontiguousarray(normal(rng, x).transpose(x.order))
+        values = values.transpose(np.argsort(x.order))
+        for start in range(16):
+            room = np.full(x.size + 16, np.nan, dtype)
+            y = room[start : start + x.size].reshape(shape)
+
+            tw.elementwise(values, "relu", out=y, engine=engine)
+
+            np.testing.assert_array_equal(y, values.clip(0))
+            assert np.isnan(room).sum() == 16
 
 
 @pytest.mark.parametrize("columns", [2, 3, 7])

@@ -17,20 +17,22 @@ from tilewright.cpu.epilogue import Epilogue, Stage, epilogue_of, operand_stride
 from tilewright.cpu.machine import Machine
 from tilewright.cpu.program import Program
 from tilewright.cpu.short_rows import ShortRows
+from tilewright.cpu.streaming import outgrows_caches, stream
 from tilewright.cpu.transfer import sweep, transposed_square
 from tilewright.cpu.views import View
 from tilewright.language.arguments import Address, Fixed
 from tilewright.language.coding import Coding
 from tilewright.language.kernel import Kernel
-from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
-from tilewright.language.module import DType
-from tilewright.language.values import Int, Value
+from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE, Pointer
+from tilewright.language.module import BOOL, DType
+from tilewright.language.values import Int, Value, select
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.specs import Shape, TensorSpec
 from tilewright.runtime.arrays import CACHE_LINE
 from tilewright.runtime.plan import Proposal
 
 _BOX_BYTES = 64 << 10
+_AHEAD_BYTES = 6 << 10  # at which each input is prefetched
 
 # The result's vector as it is stored, given a way to read that of any input that lies beside it.
 _Formula: TypeAlias = Callable[[Callable[[View], Value]], Value]
@@ -56,10 +58,13 @@ def propose(operation: Elementwise | ElementwiseBackward, context: Context) -> A
     )
     box_bytes = context.machine.caches.l2 // 4 if is_crossed else _BOX_BYTES
     sides = box_sides(axes, box_bytes // max(spec.dtype.itemsize for spec in specs.values()))
+    traffic = sum(spec.nbytes for spec in specs.values())
+    is_packed = axes[-1].strides[0] == 1 and result.dtype != BOOL
+    streams = is_packed and outgrows_caches(traffic, context.machine)
     yield Proposal(
         "map",
-        sum(spec.nbytes for spec in specs.values()) / BYTES_PER_SECOND,
-        partial(_build, operation, context.machine, list(strides), axes, sides),
+        traffic / BYTES_PER_SECOND,
+        partial(_build, operation, context.machine, list(strides), axes, sides, streams),
         {"merged shape": tuple(axis.size for axis in axes), "box": tuple(sides)},
     )
 
@@ -80,6 +85,7 @@ def _build(
     names: Sequence[str],
     axes: Sequence[Axis],
     sides: Sequence[int],
+    streams: bool,
 ) -> Program:
     program = Program(operation, machine.target)
     program.in_place = tuple(operation.inputs)
@@ -121,6 +127,7 @@ def _build(
         scales_of(names[0], operation.outputs[names[0]]),
         dtype,
         Fixed(columns) if has_short_rows else None,
+        streams and not has_short_rows,
     )
     return program
 
@@ -144,6 +151,7 @@ def _emit_box(
     scales: _Scales | None,
     dtype: DType,
     short_columns: int | None,
+    streams: bool,
 ) -> None:
     """With one source, target = epilogue(x). With (dy, x), it is the gradient of that."""
     origin, extents = boxes.locate(task)
@@ -165,28 +173,40 @@ def _emit_box(
     elif crossed := [view for view in (*inputs, *epilogue.operands) if view.fast != target.fast]:
         # Any that lie along yet another axis are gathered.
         alike = [view for view in crossed if view.fast == crossed[0].fast]
-        _emit_squares(k, dtype, extents, target, alike, compute)
+        _emit_squares(k, dtype, extents, target, alike, compute, streams)
     else:
-        lanes = k.lanes(dtype)
-        for index, counts in sweep(k, extents, target.order, {target.fast}, lanes, streams=True):
-            _emit_vector(k, dtype, target, index, counts[-1], compute, {})
+        _emit_rows(k, dtype, extents, target, compute, streams)
+    if streams:
+        k.end_streams()
 
 
-def _emit_vector(
-    k: Kernel,
-    dtype: DType,
-    target: View,
-    index: Sequence[Int],
-    count: Int,
-    compute: _Formula,
-    loaded: Mapping[View, Value],
-) -> None:
+def _reader(
+    k: Kernel, dtype: DType, index: Sequence[Int], count: Int, loaded: Mapping[View, Value]
+) -> Callable[[View], Value]:
+    """Gives the vector at an index, of a view that is either `loaded` or in memory."""
+
     def read(view: View) -> Value:
         if view in loaded:
             return loaded[view]
-        return view.at(*index).read(dtype, k.lanes(dtype), count, view.strides[-1])
+        place, stride = view.at(*index), view.strides[-1]
+        if isinstance(stride, int) and stride > 0:
+            (place + _AHEAD_BYTES // place.dtype.itemsize).prefetch()
+        return place.read(dtype, k.lanes(dtype), count, stride)
 
-    target.at(*index).store(compute(read), count, target.strides[-1])
+    return read
+
+
+def _emit_rows(
+    k: Kernel, dtype: DType, extents: Sequence[Int], target: View, compute: _Formula, streams: bool
+) -> None:
+    lanes = k.lanes(dtype)
+    for index, counts in sweep(k, extents, target.order, {target.fast}, lanes, streams=True):
+        place, count = target.at(*index), counts[-1]
+        value = compute(_reader(k, dtype, index, count, {}))
+        if streams:
+            stream(k, place, value, count)
+        else:
+            place.store(value, count, target.strides[-1])
 
 
 def _emit_squares(
@@ -196,10 +216,27 @@ def _emit_squares(
     target: View,
     crossed: Sequence[View],
     compute: _Formula,
+    streams: bool,
 ) -> None:
-    """A square touches more streams than processors follow, so each row asks for its next line."""
+    """A square touches more streams than processors follow, so each row asks for its next line.
+
+    Only whole lines go past the caches, since the rest of a line would follow too late.
+    """
     along, across, lanes = target.fast, crossed[0].fast, k.lanes(dtype)
     line = CACHE_LINE // target.base.dtype.itemsize
+    # A short row has no later lines, and asks for those of the same row of a later square.
+    is_short = k.integer(extents[along]) <= 4 * line
+    lead = select(is_short, k.integer(lanes * target.strides[across]), 2 * line)
+
+    def store(place: Pointer, value: Value, count: Int) -> None:
+        is_line = (place.address | count * value.dtype.itemsize) % CACHE_LINE < 1
+        for is_streamed in k.cases(is_line) if streams and lanes == line else [False]:
+            if is_streamed:
+                place.stream(value)
+            else:
+                (place + lead).prefetch()
+                place.store(value, count, target.strides[-1])
+
     for corner, counts in sweep(k, extents, target.order, {along, across}, lanes, streams=True):
         views = [view.shifted(*corner) for view in crossed]
         squares = [transposed_square(k, view, along, counts, dtype) for view in views]
@@ -207,10 +244,10 @@ def _emit_squares(
             (view.base + (lane * view.strides[along] + line)).prefetch()
         with k.loop(counts[across]) as row:
             index = [*corner[:across], corner[across] + row, *corner[across + 1 :]]
-            (target.at(*index) + 2 * line).prefetch()
             rows = [(square + row * lanes).load(lanes) for square in squares]
             loaded = dict(zip(crossed, rows, strict=True))
-            _emit_vector(k, dtype, target, index, counts[along], compute, loaded)
+            value = compute(_reader(k, dtype, index, counts[along], loaded))
+            store(target.at(*index), value, counts[along])
 
 
 def _emit_short_rows(

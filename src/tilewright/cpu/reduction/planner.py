@@ -17,6 +17,7 @@ from tilewright.cpu.reduction.kernels import Cells, Partials, Spread, Statistic,
 from tilewright.cpu.reduction.nest import Nest, plan_nest
 from tilewright.cpu.reduction.spots import Positions
 from tilewright.cpu.reduction.walk import Band, Loops
+from tilewright.cpu.streaming import outgrows_caches
 from tilewright.cpu.views import View
 from tilewright.language.arguments import Address, Fixed
 from tilewright.language.memory import STREAMED_BYTES
@@ -51,7 +52,7 @@ class Planner:
         in_c_order: bool = False,
     ) -> None:
         self.operation, target = operation, context.machine.target
-        self.program, self._caches = Program(operation, target), context.machine.caches
+        self.program, self._machine = Program(operation, target), context.machine
         self._specs = {**operation.inputs, **operation.outputs}
         operands = operand_strides(operation)
         self._swept = [*swept, *operands]
@@ -179,19 +180,15 @@ class Planner:
         least = _BAND_ROWS if len(read) == 1 else max(2, _BAND_ROWS // self._itemsize)
         rows = min(max(_BAND_BYTES // (nest.widest_row * itemsize), least), _SHORT_BLOCK)
         is_dense = all(row.strides[name] == nest.tile * column.strides[name] for name in read)
-        is_small = rows * nest.widest_row * itemsize <= self._caches.l1 // 3
+        is_small = rows * nest.widest_row * itemsize <= self._machine.caches.l1 // 3
         if is_dense and is_small and not nest.by_rows:
             return Band(rows, True, _AHEAD_BYTES // itemsize)
         return Band(rows, False, min(_AHEAD_BYTES // (rows * itemsize), nest.widest_row))
 
     def _streams(self) -> bool:
-        """Whether to write past the caches: long aligned runs, and more than the caches keep.
-
-        That is half of the last one, since other cores fill it too.
-        """
+        """Whether to write past the caches: long aligned runs, and more than the caches keep."""
         written = [name for name in self._swept if name in self.operation.outputs]
-        is_large = self._traffic > self._caches.l3 // 2
-        if not (written and is_large and self.program.target.is_x86):
+        if not written or not outgrows_caches(self._traffic, self._machine):
             return False
         piece = STREAMED_BYTES // self._specs[written[0]].dtype.itemsize
         others = list(self.nest.axes)
@@ -220,7 +217,10 @@ class Planner:
         ahead = _AHEAD_BYTES // len(self._swept)
         chosen, distance, round_bytes = row, 0, self._itemsize
         for axis, extent, step in loops:
-            if extent >= 4 * step and round_bytes * len(self._swept) <= self._caches.l2 // 8:
+            if (
+                extent >= 4 * step
+                and round_bytes * len(self._swept) <= self._machine.caches.l2 // 8
+            ):
                 chosen, distance = axis, step * ceil_div(ahead, round_bytes)
             round_bytes *= ceil_div(extent, step)
         return tuple(distance if axis == chosen else 0 for axis in range(row + 1))

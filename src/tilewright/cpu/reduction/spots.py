@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from tilewright.cpu.streaming import stream
 from tilewright.cpu.views import View, dot
 from tilewright.language.kernel import Kernel
-from tilewright.language.memory import STREAMED_BYTES, Pointer
+from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, DType
 from tilewright.language.tails import load_first, store_first
 from tilewright.language.values import Int, Value, select
@@ -76,9 +77,7 @@ class Spot:
     def write(self, view: View, value: Value) -> None:
         place, stored = self.places[view], view.base.encode(value).spread(self.lanes)
         if self.streams:
-            widest = min(self.k.target.vector_bytes, self.lanes * place.dtype.itemsize)
-            has_wide = isinstance(self.count, int) and widest > STREAMED_BYTES
-            self._stream(place, stored, *[widest] * has_wide, STREAMED_BYTES)
+            stream(self.k, place, stored, self.count)
             return
         self._prefetch(view)
         if self._is_adjacent(view):
@@ -112,21 +111,6 @@ class Spot:
     @property
     def _most_count(self) -> int:
         return self.count if isinstance(self.count, int) else self.lanes
-
-    def _stream(self, place: Pointer, value: Value, *sizes: int) -> None:
-        """In aligned pieces of the first size in bytes that serves, or else as usual."""
-        if not sizes:
-            place.store(value, self.count)
-            return
-        piece = sizes[0] // place.dtype.itemsize
-        remainder = (place.address | self.count * place.dtype.itemsize) % sizes[0]
-        for is_aligned in self.k.cases(remainder < 1):
-            if not is_aligned:
-                self._stream(place, value, *sizes[1:])
-                continue
-            for start in range(0, self._most_count, piece):
-                with self.k.when(start < self.count):
-                    (place + start).stream(value.shuffle(range(start, start + piece)))
 
     def _prefetch(self, view: View) -> None:
         stride = view.strides[self.axis]

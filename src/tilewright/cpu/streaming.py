@@ -1,0 +1,40 @@
+"""Stores past the caches, for results that those would not keep. It saves reading them first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.cpu.machine import Machine
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import STREAMED_BYTES, Pointer
+from tilewright.language.values import Int, Value
+
+
+def outgrows_caches(traffic: int, machine: Machine) -> bool:
+    """Whether to stream in a call that moves so many bytes. Other cores fill the last cache too."""
+    return machine.target.is_x86 and traffic > machine.caches.l3 // 2
+
+
+def stream(k: Kernel, place: Pointer, value: Value, count: Int) -> None:
+    """Like `Pointer.store`. It streams whole registers, or else smaller pieces, that are aligned.
+
+    `Kernel.end_streams` must follow.
+    """
+    itemsize, most = place.dtype.itemsize, count if isinstance(count, int) else value.lanes
+
+    def attempt(sizes: Sequence[int]) -> None:
+        if not sizes:
+            place.store(value, count)
+            return
+        piece = sizes[0] // itemsize
+        for is_aligned in k.cases((place.address | count * itemsize) % sizes[0] < 1):
+            if not is_aligned:
+                attempt(sizes[1:])
+                continue
+            for start in range(0, most, piece):
+                with k.when(start < count):
+                    (place + start).stream(value.shuffle(range(start, start + piece)))
+
+    widest = min(k.target.vector_bytes, value.lanes * itemsize)
+    has_wide = isinstance(count, int) and widest > STREAMED_BYTES
+    attempt([widest] * has_wide + [STREAMED_BYTES] * (widest >= STREAMED_BYTES))
