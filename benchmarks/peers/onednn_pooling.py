@@ -29,19 +29,20 @@ class Pooling:
         plan = onednn.plan("pooling_forward", onednn.INFERENCE, *self._operands())
         return onednn.Primitive(plan, {Argument.SRC: self.x})
 
-    def backward(self) -> onednn.Primitive:
-        """That of a maximum reads a workspace, which a forward pass fills here."""
+    def training_passes(self) -> tuple[onednn.Primitive, onednn.Primitive]:
+        """Forward and backward. The first has run once, to fill the workspace of a maximum."""
         hint = onednn.plan("pooling_forward", onednn.TRAINING, *self._operands())
+        forward = onednn.Primitive(hint, {Argument.SRC: self.x})
+        forward()
         inputs: dict[Argument, Array | onednn.Memory] = {Argument.DIFF_DST: self.dy}
         if self.algorithm == "max":
-            training = onednn.Primitive(hint, {Argument.SRC: self.x})
-            training()
-            inputs[Argument.WORKSPACE] = training.memory[Argument.WORKSPACE]
-        return onednn.Primitive(onednn.plan("pooling_backward", *self._operands(), hint), inputs)
+            inputs[Argument.WORKSPACE] = forward.memory[Argument.WORKSPACE]
+        plan = onednn.plan("pooling_backward", *self._operands(), hint)
+        return forward, onednn.Primitive(plan, inputs)
 
     def results(self) -> tuple[Array, Array]:
         """y and dx."""
-        forward, backward = self.forward(), self.backward()
+        forward, backward = self.forward(), self.training_passes()[1]
         forward()
         backward()
         y = forward.read(Argument.DST, self.dy.shape)

@@ -27,6 +27,7 @@ _PROBLEMS = {
     "photographs": ((8, 3, 480, 640), 2, 2, 0),
     "volume": ((2, 32, 32, 64, 64), 2, 2, 0),
 }
+_FEW = ("stem", "sliding", "small-maps", "global")  # for the cases at which the peers are slow
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +84,7 @@ def cases() -> list[Pooling]:
         for last in (False, True)
         for name, (dims, window, stride, padding) in _PROBLEMS.items()
         for direction in ("forward", "backward", *["indexed"] * (kind == "max"))
+        if name in _FEW or (kind != "l2" and (kind, direction) != ("max", "backward"))
     ]
 
 
@@ -123,10 +125,17 @@ def _onednn(case: Pooling) -> Trial:
     window = ([number] * (len(case.dims) - 2) for number in numbers)
     pooling = onednn_pooling.Pooling(case.kind, data.x, data.dy, *window)
     if case.direction == "forward":
-        primitive, result = pooling.forward(), (Argument.DST, case.y.dims)
+        passes, result = [pooling.forward()], (Argument.DST, case.y.dims)
     else:
-        primitive, result = pooling.backward(), (Argument.DIFF_SRC, case.dims)
-    return Trial(primitive, lambda _: data.error(primitive.read(*result)), primitive.implementation)
+        passes, result = list(pooling.training_passes()), (Argument.DIFF_SRC, case.dims)
+        if (case.kind, case.direction) != ("max", "backward"):  # only that starts from x
+            del passes[0]
+
+    def run() -> None:
+        for primitive in passes:
+            primitive()
+
+    return Trial(run, lambda _: data.error(passes[-1].read(*result)), passes[-1].implementation)
 
 
 def _pytorch(case: Pooling) -> Trial:
