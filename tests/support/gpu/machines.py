@@ -1,5 +1,6 @@
 """GPUs, real or imitated, and a way to run the usual checks on arrays that lie there."""
 
+import os
 import platform
 import sys
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ import pytest
 import tilewright as tw
 from tests.support.gpu.driver import MockDriver
 from tests.support.gpu.hosting import HostedKernel
+from tests.support.gpu.ptxas import assert_assembles_without_spills
 from tilewright.cuda import device, driver, memory
 from tilewright.cuda.arrays import DeviceArray
 from tilewright.engines import lookup
@@ -30,6 +32,8 @@ def _ptx_of(name, settings, trace):
         kernel = trace()
         _texts[name, settings] = text = compiler.translate(kernel, assembly=True)
         _modules[text] = str(kernel.module)
+        if os.environ.get("TILEWRIGHT_TEST_PTXAS"):
+            assert_assembles_without_spills(text, f"{name}{settings}")
     return _texts[name, settings]
 
 
