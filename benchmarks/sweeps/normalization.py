@@ -47,7 +47,7 @@ def cases() -> list[Norm]:
     ]
 
 
-class _Data:
+class Data:
     def __init__(self, case: Norm) -> None:
         self.case, self.x = case, case.tensor(seed=1)
         self.scale, self.shift = random_array((2, case.dims[1]), seed=3)
@@ -76,7 +76,7 @@ class _Data:
 
 
 def _tilewright(case: Norm) -> Trial:
-    data = _Data(case)
+    data = Data(case)
     out = case.tensor(seed=4), np.empty_like(data.mean), np.empty_like(data.mean)
     run = partial(tw.batch_norm, data.x, scale=data.scale, shift=data.shift, out=out)
     if case.direction == "backward":
@@ -88,7 +88,7 @@ def _tilewright(case: Norm) -> Trial:
 
 def _onednn(case: Norm) -> Trial:
     """On the same memory order as the others."""
-    data = _Data(case)
+    data = Data(case)
     layout, result = onednn.layout_of(data.x), Argument.DST
     inputs = {Argument.SRC: data.x, Argument.SCALE: data.scale, Argument.SHIFT: data.shift}
     if case.direction != "training":

@@ -88,7 +88,7 @@ def cases() -> list[Pooling]:
     ]
 
 
-class _Data:
+class Data:
     def __init__(self, case: Pooling) -> None:
         self.case, self.x, self.dy = case, case.tensor(seed=1), case.y.tensor(seed=2)
 
@@ -107,7 +107,7 @@ class _Data:
 
 
 def _tilewright(case: Pooling) -> Trial:
-    data, keywords = _Data(case), case.keywords
+    data, keywords = Data(case), case.keywords
     if case.direction == "forward":
         return Trial(partial(tw.pool, data.x, out=case.y.tensor(seed=3), **keywords), data.error)
     x: Array | tuple[int, ...] = case.dims if case.kind == "average" else data.x
@@ -121,7 +121,7 @@ def _onednn(case: Pooling) -> Trial:
     """On the same memory order as the others."""
     if case.kind == "l2":
         raise Unavailable("oneDNN has no L2 pooling")
-    data, numbers = _Data(case), (case.stride, case.window, 0, case.padding, case.padding)
+    data, numbers = Data(case), (case.stride, case.window, 0, case.padding, case.padding)
     window = ([number] * (len(case.dims) - 2) for number in numbers)
     pooling = onednn_pooling.Pooling(case.kind, data.x, data.dy, *window)
     if case.direction == "forward":
@@ -143,7 +143,7 @@ def _pytorch(case: Pooling) -> Trial:
 
     if case.kind != "l2":
         raise Unavailable("it stands in for oneDNN at L2 pooling only")
-    data, rank = _Data(case), len(case.dims) - 2
+    data, rank = Data(case), len(case.dims) - 2
     # Its L2 pooling takes no padding, so that is added before the timing.
     x = torch.nn.functional.pad(torch.from_numpy(data.x), [case.padding] * 2 * rank)
     inner = (..., *(slice(case.padding, case.padding + size) for size in case.dims[2:]))

@@ -78,10 +78,15 @@ def cases() -> list[Reduction]:
     ]
 
 
+<<<<<<< Updated upstream
 def _error(case: Reduction, x: Array, result: Any) -> float:
     """Against float64, for a few of the results. Of moments, the variance is checked."""
     results = math.prod(case.kept_dims)
     sampled = np.linspace(0, results - 1, min(results, 8), dtype=int)
+=======
+def error(case: Reduction, x: Array, result: Any) -> float:
+    """Against float64. Of moments, the variance is checked."""
+>>>>>>> Stashed changes
 
     def as_rows(array: Any) -> Array:
         moved = np.moveaxis(np.asarray(array), case.axes, range(-len(case.axes), 0))[None]
@@ -99,7 +104,7 @@ def _error(case: Reduction, x: Array, result: Any) -> float:
 
 
 def _trial(case: Reduction, x: Array, run: Callable[[], Any]) -> Trial:
-    return Trial(run, partial(_error, case, x))
+    return Trial(run, partial(error, case, x))
 
 
 def _tilewright(case: Reduction) -> Trial:

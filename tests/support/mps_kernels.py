@@ -36,7 +36,11 @@ def every_kernel():
 
 
 def digest(kernel):
-    """Of the kernel's result on fixed data."""
+    return hashlib.sha256(result_of(kernel).tobytes()).hexdigest()
+
+
+def result_of(kernel):
+    """On fixed data."""
     first, second = np.random.default_rng(0).standard_normal((2, 6, 7, 8), np.float32)
     if isinstance(kernel, mps.MPSMatrixBinaryKernel):
         result = kernel(first[0], second[0], first[1, 0], abs(first[1, 1])).dx
@@ -47,7 +51,7 @@ def digest(kernel):
             kernel(first, second) if isinstance(kernel, mps.MPSCNNBinaryKernel) else kernel(first)
         )
     assert result.any()
-    return hashlib.sha256(result.tobytes()).hexdigest()
+    return result
 
 
 def _configured(kind):

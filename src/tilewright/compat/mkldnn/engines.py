@@ -67,5 +67,5 @@ def engine_for(given: EngineLike) -> engine:
 
 
 def _name_of(kind: Any) -> str:
-    is_own_name = isinstance(kind, str) and kind in _ENGINES.values()
+    is_own_name = isinstance(kind, str) and kind.partition(":")[0] in _ENGINES.values()
     return str(kind) if is_own_name else _ENGINES[member(engine_kind, "kind", kind)]
