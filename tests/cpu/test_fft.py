@@ -41,22 +41,24 @@ def axes(draw):
     return size, taps, draw(st.integers(1, 3)), dilation, (before, after)
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(
     space=st.lists(axes(), min_size=1, max_size=3),
     counts=st.tuples(*[st.integers(1, 3)] * 4),
     order=st.sampled_from(["C", "F", "channels_last"]),
+    mode=st.sampled_from(PADDING_MODES),
     stack_bytes=st.sampled_from([1, 1 << 12, 1 << 16]),
 )
-def test_random_problems_match_the_reference(space, counts, order, stack_bytes):
+def test_random_problems_match_the_reference(space, counts, order, mode, stack_bytes):
     (batch, groups, inputs, outputs), rng = counts, np.random.default_rng(0)
     sizes, taps, stride, dilation, padding = zip(*space, strict=True)
     x = Spec((batch, groups * inputs, *sizes), "float64", order)
     w = Spec((groups * outputs, inputs, *taps), "float64")
     window = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
     with small_blocks(stack_bytes):
-        for operation in three_directions(x, w, algorithm="fft", **window):
-            check(operation, rng)
+        for operation in three_directions(x, w, algorithm="fft", padding_mode=mode, **window):
+            if mode == "zeros" or "dx" not in operation.outputs:  # its fold would compile kernels
+                check(operation, rng)
 
 
 @pytest.mark.parametrize("mode", PADDING_MODES)

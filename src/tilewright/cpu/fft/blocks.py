@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from math import log2, prod
 
 from tilewright.cpu.convolution.boxes import even_step
@@ -41,8 +41,8 @@ class Blocks:
 
     @classmethod
     def options(cls, operation: Convolution) -> Iterator[Blocks]:
-        make_line = Line.adjoint if is_adjoint(operation) else Line.forward
-        slides = operation.geometry.slides
+        slides, mode = operation.geometry.slides, operation.geometry.padding_mode
+        make_line = Line.adjoint if is_adjoint(operation) else partial(Line.forward, mode=mode)
         axes = tuple(sorted(range(len(slides)), key=lambda axis: slides[axis].taps > 1))
         lines = tuple(make_line(slides[axis]) for axis in axes)
         whole = [tuple(_step(line, ratio) for line in lines) for ratio in _RATIOS]

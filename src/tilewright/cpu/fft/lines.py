@@ -27,10 +27,11 @@ class Line(NamedTuple):
     before: int
     down: int = 1
     up: int = 1
+    mode: str = "zeros"  # the others need `up` to be 1
 
     @classmethod
-    def forward(cls, s: Slide) -> Line:
-        return cls(s.size, s.outputs, s.taps, s.dilation, s.before, down=s.stride)
+    def forward(cls, s: Slide, mode: str) -> Line:
+        return cls(s.size, s.outputs, s.taps, s.dilation, s.before, down=s.stride, mode=mode)
 
     @classmethod
     def adjoint(cls, s: Slide) -> Line:
@@ -45,7 +46,7 @@ class Line(NamedTuple):
         """How many positions this many neighbouring targets read."""
         return (targets - 1) * self.down + self.span
 
-    def pieces(self, targets: range, mode: str) -> Iterator[tuple[slice, slice | Array]]:
+    def pieces(self, targets: range) -> Iterator[tuple[slice, slice | Array]]:
         """The places in a block that hold data, and the sources that go there."""
         start = targets.start * self.down - self.before
         stop = start + self.reach(len(targets))
@@ -53,18 +54,16 @@ class Line(NamedTuple):
         if first < end:
             places = slice(first * self.up - start, (end - 1) * self.up + 1 - start, self.up)
             yield places, slice(first, end)
-        if mode != "zeros":
+        if self.mode != "zeros":
             for margin in range(start, min(stop, 0)), range(max(start, self.sources), stop):
                 if margin:
                     places = slice(margin.start - start, margin.stop - start)
-                    yield places, repeated_elements(margin, self.sources, mode)
+                    yield places, repeated_elements(margin, self.sources, self.mode)
 
 
-def fill(
-    block: Array, source: Array, lines: Sequence[Line], box: Sequence[range], mode: str
-) -> None:
+def fill(block: Array, source: Array, lines: Sequence[Line], box: Sequence[range]) -> None:
     """Put what a box of targets reads at the start of the block's last axes, and zeros after."""
-    along = (line.pieces(targets, mode) for line, targets in zip(lines, box, strict=True))
+    along = (line.pieces(targets) for line, targets in zip(lines, box, strict=True))
     block.fill(0)
     for piece in product(*along):
         places, elements = zip(*piece, strict=True)

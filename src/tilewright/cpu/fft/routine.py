@@ -168,7 +168,7 @@ class FftRoutine(Routine):
     def _read(self, stack: _Stack, array: Array, lines: Sequence[Line], spectra: Array) -> None:
         reals = stack.reals[:, :, :, : spectra.shape[3]]
         for block, box in zip(reals, stack.boxes, strict=True):
-            fill(block, array[stack.planes], lines, box, self._geometry.padding_mode)
+            fill(block, array[stack.planes], lines, box)
         np.fft.rfft(reals, norm="ortho", out=spectra)
         for axis in self._outer_axes:
             np.fft.fft(spectra, axis=axis, norm="ortho", out=spectra)
