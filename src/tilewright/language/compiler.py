@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from itertools import count
@@ -18,6 +19,7 @@ from tilewright.verbose import report
 # ORC keeps about 9 KB for each library that it ever linked, so its session is renewed.
 _LINKS_PER_SESSION = 256
 _LOADED_KERNELS = 1024
+WINDOWS_STACK_PROBE = "__chkstk"
 
 
 class Code:
@@ -68,6 +70,15 @@ def _promote_variables(module: Any, machine: Any) -> None:
         passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
 
 
+@cache
+def _system_imports() -> dict[str, int]:
+    """What the code generator calls of its own accord."""
+    if sys.platform != "win32":
+        return {}
+    probe = ctypes.WinDLL("ntdll")[WINDOWS_STACK_PROBE]
+    return {WINDOWS_STACK_PROBE: ctypes.cast(probe, ctypes.c_void_p).value or 0}
+
+
 class _Linker:
     def __init__(self) -> None:
         self._session: Any = None
@@ -80,7 +91,7 @@ class _Linker:
         library = binding().JITLibraryBuilder().add_object_img(image)
         for name in exports:
             library.export_symbol(name)
-        for name, address in imports.items():
+        for name, address in {**_system_imports(), **imports}.items():
             library.import_symbol(name, address)
         return Code(library.link(self._session, f"library{number}"), self._session)
 

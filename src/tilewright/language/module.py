@@ -27,8 +27,6 @@ F64: DType = np.dtype(np.float64)
 
 # 16-bit floats are only moved and converted, so LLVM need not know what they are.
 _FLOATS = {2: "i16", 4: "float", 8: "double"}
-# Inline probes, because Windows would otherwise call a helper for a frame of more than a page.
-_ATTRIBUTES = 'nounwind "probe-stack"="inline-asm"'
 _DEFINED, _USED = re.compile(r"^%?(t\d+)", re.MULTILINE), re.compile(r"%(t\d+)")
 
 
@@ -65,6 +63,10 @@ class Module:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        # A frame of more than a page is probed. On Windows, LLVM can only call a helper for that.
+        self._attributes = (
+            "nounwind" if target.is_windows else 'nounwind "probe-stack"="inline-asm"'
+        )
         self._declarations: dict[str, str] = {}
         self._lines: list[str] = []
         self._finished: list[str] = []
@@ -78,7 +80,7 @@ class Module:
 
     def begin(self, name: str, result: str, parameters: Sequence[str], traits: str = "") -> None:
         self._declarations[name] = ""
-        header = f"define {result} @{name}({', '.join(parameters)}) {_ATTRIBUTES} {traits}{{"
+        header = f"define {result} @{name}({', '.join(parameters)}) {self._attributes} {traits}{{"
         self._lines += [header, "entry:"]
         self._entry = len(self._lines)
 
@@ -95,7 +97,12 @@ class Module:
         own = set(_DEFINED.findall(body))
         used = dict.fromkeys(f"%{n}" for n in _USED.findall(body) if n not in own)
         signature = f"fastcc void @{name}({', '.join(f'{self.types[n]} {n}' for n in used)})"
-        self._finished += [f"define internal {signature} {_ATTRIBUTES} {{", body, "ret void", "}"]
+        self._finished += [
+            f"define internal {signature} {self._attributes} {{",
+            body,
+            "ret void",
+            "}",
+        ]
         self.do(f"call {signature}")
 
     def do(self, instruction: str) -> None:

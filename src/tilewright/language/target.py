@@ -42,6 +42,10 @@ class Target:
         return min(size, self.vector_bytes) if self.triple.startswith("nvptx") else 1
 
     @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or self.has("f16c")
 
