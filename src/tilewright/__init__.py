@@ -3,6 +3,7 @@
 from tilewright import post
 from tilewright._networks import load_model
 from tilewright._version import __version__
+from tilewright.engines import limiting as _limiting
 from tilewright.engines.planning import plan, plans
 from tilewright.engines.saving import dumps, loads
 from tilewright.engines.settings import get_threads, set_flush_denormals, set_tf32, set_threads
@@ -99,3 +100,5 @@ __all__ = [
     "set_tf32",
     "set_threads",
 ]
+
+_limiting.offer_to_threadpoolctl()
