@@ -6,7 +6,7 @@ VENV ?= .venv
 WORKERS ?= auto
 BIN := $(VENV)/bin
 
-.PHONY: demo deblur test soak bench api lint
+.PHONY: demo deblur test soak release bench api lint
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/train.py $(ARGS)
@@ -15,10 +15,14 @@ deblur: $(VENV)/has-demo
 	$(BIN)/python examples/deblur.py $(ARGS)
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n $(WORKERS) --maxprocesses 8 --ignore tests/outside $(ARGS)
+	$(BIN)/python -m pytest -q -n $(WORKERS) --maxprocesses 8 \
+		--ignore tests/outside --ignore tests/release $(ARGS)
 
 soak: $(VENV)/has-test $(VENV)/has-onnx $(VENV)/has-bfloat16
 	$(BIN)/python -m tests.soak $(ARGS)
+
+release: $(VENV)/has-test $(VENV)/has-release
+	$(BIN)/python -m pytest -q -n $(WORKERS) --maxprocesses 2 tests/release $(ARGS)
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,0 +1,60 @@
+"""The soak notices what it is there to notice."""
+
+import ctypes
+import os
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.soak.bounds import Bounds
+from tests.soak.operations import random_inputs, random_operation
+from tests.soak.supervisor import CRASH, outcomes
+from tests.support.guards import guarded_bytes
+from tilewright import reference
+from tilewright.cpu.candidates import CANDIDATES
+
+
+def read_past_the_end_on_seed_1(seed):
+    memory = guarded_bytes(8)
+    ctypes.string_at(memory.ctypes.data, 8 + (seed == 1))
+    return {"cases": 1}, None
+
+
+@pytest.mark.skipif(os.name == "nt", reason="there are no guard pages")
+def test_a_crash_is_reported_with_its_seed_and_the_run_goes_on():
+    failures = {seed: text for seed, _, text in outcomes(read_past_the_end_on_seed_1, range(3))}
+
+    assert failures == {0: None, 1: CRASH, 2: None}
+
+
+def test_every_operation_is_drawn(rng):
+    assert {type(random_operation(rng)) for _ in range(300)} >= set(CANDIDATES)
+
+
+def test_one_element_that_is_off_by_a_hundredth_of_the_largest_is_nearly_always_caught(rng):
+    caught = []
+    while len(caught) < 40:
+        operation = random_operation(rng)._settled()
+        result = next(iter(operation.outputs.values()))
+        if result.dtype != np.float32 or not 10 < result.size < 3000:
+            continue
+        arrays = random_inputs(rng, operation)
+        bounds, results = Bounds(operation, arrays), reference.evaluate_stored(operation, *arrays)
+        bounds.check(results, "direct", operation)
+        if np.isfinite(wrong := results[0].copy()).all():
+            wrong.flat[rng.integers(wrong.size)] += 0.01 * (abs(wrong).max() or 1)
+            try:
+                bounds.check([wrong, *results[1:]], "direct", operation)
+                caught.append(False)
+            except AssertionError:
+                caught.append(True)
+
+    assert sum(caught) >= 38
+
+
+def test_a_result_that_was_never_written_is_caught():
+    operation = tw.Elementwise(x := np.ones(3, np.float32), "relu")
+
+    with pytest.raises(AssertionError, match="wrong in 1 of 3 places"):
+        Bounds(operation, [x]).check([np.float32([1, np.nan, 1])], "direct", operation)
