@@ -8,7 +8,8 @@ from itertools import product
 from operator import add
 
 from tilewright.cpu.pooling.sites import CHANNEL, IMAGE, SPACE, Box, Site, shift_along
-from tilewright.cpu.pooling.stage import Accumulator, Stage, channel_tiles, planes, positions
+from tilewright.cpu.pooling.stage import Stage, channel_tiles, planes, positions
+from tilewright.cpu.states import Accumulator
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value
 
@@ -50,7 +51,7 @@ class Pixels:
     ) -> None:
         reducer, tile = stage.reducer, self.sites(k, targets, index)
         start = reducer.start(self.sites(k, sources, stage.first_source(index))[0])
-        totals = [Accumulator(k, start) for _ in tile]
+        totals = [Accumulator(start) for _ in tile]
         has_prefetched = self._prefetch(k, stage, index, sources)
         with stage.sources(k, index) as tap:
             for total, site, target in zip(totals, self.sites(k, sources, tap), tile, strict=True):

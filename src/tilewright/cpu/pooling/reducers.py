@@ -7,16 +7,14 @@ starts at the site of the first source, and `merge` combines the states of two s
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tilewright.cpu.pooling.sites import Data, Site
+from tilewright.cpu.states import State
 from tilewright.language.module import DType
 from tilewright.language.values import Int, Value, fma, maximum, select
-
-State: TypeAlias = Sequence[Value]
 
 
 class Places(NamedTuple):

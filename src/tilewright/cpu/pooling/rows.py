@@ -13,9 +13,10 @@ from itertools import zip_longest
 from typing import NamedTuple, TypeAlias
 
 from tilewright.cpu.pooling.patterns import Pattern, Stretch
-from tilewright.cpu.pooling.reducers import State, Winnings, neutral
+from tilewright.cpu.pooling.reducers import Winnings, neutral
 from tilewright.cpu.pooling.sites import CHANNEL, SPACE, Box, Site, shift_along
-from tilewright.cpu.pooling.stage import Accumulator, Stage, planes, positions
+from tilewright.cpu.pooling.stage import Stage, planes, positions
+from tilewright.cpu.states import Accumulator, State
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
 
@@ -114,7 +115,7 @@ class _Gather:
         reducer, layers = self.stage.reducer, self._layers
         first_row = self.stage.first_source(self.row)
         totals = {
-            (p, layer, v): Accumulator(self.k, reducer.start(_in_row(site, first_row)))
+            (p, layer, v): Accumulator(reducer.start(_in_row(site, first_row)))
             for p, strip in enumerate(self.strips)
             for layer in layers
             for v, site in enumerate(strip)
@@ -140,7 +141,7 @@ class _Gather:
 
     def by_tap(self) -> Results:
         reducer = self.stage.reducer
-        totals = [[Accumulator(self.k, reducer.start(t)) for t in tile] for tile in self.targets]
+        totals = [[Accumulator(reducer.start(t)) for t in tile] for tile in self.targets]
         with self.stage.sources(self.k, self.row) as row:
             for p, strip in enumerate(self.strips if self.pattern.pairs else []):
                 items = [reducer.read(_in_row(site, row)) for site in strip]

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.cpu.pooling.axes import Covers, Taps
-from tilewright.cpu.pooling.reducers import Reducer, State, neutral
+from tilewright.cpu.pooling.reducers import neutral
 from tilewright.cpu.pooling.sites import SPACE, Box, Site, shift_along
-from tilewright.cpu.pooling.stage import Accumulator, Stage, planes, positions
+from tilewright.cpu.pooling.stage import Stage, planes, positions
+from tilewright.cpu.states import Accumulator, narrowed
 from tilewright.language.kernel import Kernel
 from tilewright.language.module import I32
 from tilewright.language.values import Int, Value, maximum, minimum, select
@@ -40,7 +41,7 @@ class Runs:
         """The lanes share out the taps of one window, and are combined at the end."""
         reducer, tile = stage.reducer, self._scalars(k, targets, index)
         first = self._scalars(k, sources, stage.first_source(index))[0]._replace(lanes=self.lanes)
-        totals = [Accumulator(k, reducer.start(first)) for _ in tile]
+        totals = [Accumulator(reducer.start(first)) for _ in tile]
         with stage.sources(k, index[:-1]) as row:
             for column, wanted in self._covering(k, taps, index[-1]):
                 strip = self._vectors(k, sources, [*row, column])
@@ -50,7 +51,7 @@ class Runs:
                         value = select(wanted, value, neutral(reducer, first)[0])
                     total.update(reducer.add, [value], source, target)
         for total, target in zip(totals, tile, strict=True):
-            stage.writer.write(target, _fold(reducer, total.state))
+            stage.writer.write(target, narrowed(total.state, reducer.merge))
 
     def _covering(self, k: Kernel, taps: Taps, window: Value) -> Iterator[tuple[Int, Value | None]]:
         """Whole vectors over a window's row, each with the lanes that count, if not all do.
@@ -76,7 +77,7 @@ class Runs:
             position.value = stop = minimum(covers.run_stop(start), targets.stops[-1])
             for column, count in self._filling(k, start, stop):
                 strip = self._vectors(k, targets, [*row, column], count)
-                totals = [Accumulator(k, reducer.start(target)) for target in strip]
+                totals = [Accumulator(reducer.start(target)) for target in strip]
                 with stage.sources(k, [*row, start]) as window:
                     shares = self._scalars(k, sources, window)
                     for total, source, target in zip(totals, shares, strip, strict=True):
@@ -103,10 +104,3 @@ class Runs:
         last = len(index) - 1
         shifts = (shift_along(last, 0, len(index), plane) for plane in range(self.channels))
         return [Site(k, box, index, shift, last, 1) for shift in shifts]
-
-
-def _fold(reducer: Reducer, state: State) -> State:
-    while (half := state[0].lanes // 2) >= 1:
-        halves = range(half), range(half, 2 * half)
-        state = reducer.merge(*([value.shuffle(picks) for value in state] for picks in halves))
-    return state

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from tilewright.cpu.pooling.axes import Gather
-from tilewright.cpu.pooling.reducers import Reducer, State
+from tilewright.cpu.pooling.reducers import Reducer
 from tilewright.cpu.pooling.sites import CHANNEL, IMAGE, SPACE, Box
 from tilewright.cpu.pooling.writers import Writer
 from tilewright.language.kernel import Kernel
@@ -46,21 +46,6 @@ class Stage(NamedTuple):
         with ExitStack() as nest:
             inner = [nest.enter_context(axis.sources(k, position)) for axis, position in pairs]
             yield [*target[:SPACE], *inner]
-
-
-class Accumulator:
-    """A reducer's state, carried through loops."""
-
-    def __init__(self, k: Kernel, first: State) -> None:
-        self._variables = [k.variable(value) for value in first]
-
-    @property
-    def state(self) -> State:
-        return [variable.value for variable in self._variables]
-
-    def update(self, step: Callable[..., State], *arguments: object) -> None:
-        for variable, value in zip(self._variables, step(self.state, *arguments), strict=True):
-            variable.value = value
 
 
 @contextmanager

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tilewright.cpu.pooling.pixels import Pixels
-from tilewright.cpu.pooling.reducers import State
 from tilewright.cpu.pooling.sites import CHANNEL, IMAGE, SPACE, Box
 from tilewright.cpu.pooling.stage import Stage, positions
+from tilewright.cpu.states import State
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Value, minimum

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 
 from tilewright.cpu.epilogue import Epilogue
 from tilewright.cpu.pooling.axes import Taps
-from tilewright.cpu.pooling.reducers import State
 from tilewright.cpu.pooling.sites import Data, Site
+from tilewright.cpu.states import State
 from tilewright.language.module import I32, DType
 from tilewright.language.values import Int, Number, Value, intrinsic, select
 

@@ -11,8 +11,9 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from tilewright.cpu.reduction.spots import Spot
 from tilewright.cpu.reduction.walk import Loops, Tile
+from tilewright.cpu.states import Accumulator, narrowed
 from tilewright.cpu.views import View
-from tilewright.language.kernel import Kernel, Variable
+from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import DType
 from tilewright.language.tails import store_first
@@ -109,11 +110,11 @@ def merge_partials(
 ) -> None:
     for tile in Tile.each(k, loops, task, statistic, partials):
         for _, results in tile.results():
-            total = _State(k, statistic, loops.group)
+            total = _empty(k, statistic, loops.group)
             with k.loop(partials.parts) as part:
                 state = list(map(results.moved(-1, part).read, partials.fields))
-                total.values = statistic.merge(total.values, state)
-            statistic.finish(total.values, results, statistic.parameters(results))
+                total.update(statistic.merge, state)
+            statistic.finish(total.state, results, statistic.parameters(results))
 
 
 def spread_results(
@@ -124,25 +125,9 @@ def spread_results(
         _spread(tile, cells, spread)
 
 
-class _State:
-    """A statistic's state in registers. It starts empty."""
-
-    def __init__(
-        self, k: Kernel, statistic: Statistic, lanes: int, dtype: DType | None = None
-    ) -> None:
-        self._fields = [
-            Variable(k.constant(start, own if dtype is None else dtype, lanes))
-            for start, own in statistic.empty
-        ]
-
-    @property
-    def values(self) -> Values:
-        return [field.value for field in self._fields]
-
-    @values.setter
-    def values(self, new: Values) -> None:
-        for field, value in zip(self._fields, new, strict=True):
-            field.value = value
+def _empty(k: Kernel, statistic: Statistic, lanes: int, dtype: DType | None = None) -> Accumulator:
+    fields = [(start, own if dtype is None else dtype) for start, own in statistic.empty]
+    return Accumulator([k.constant(*field, lanes) for field in fields])
 
 
 def _types(statistic: Statistic) -> list[DType]:
@@ -182,15 +167,13 @@ def _gather(tile: Tile, space: Workspace, statistic: Statistic) -> list[DType]:
     types = _stage(tile, space.parameters, statistic)
     for visit in tile.visits(loops.band):
         parameters = _staged(loops, space.parameters, visit.cell, types)
-        running = _State(k, statistic, loops.lanes, loops.block_type)
+        running = _empty(k, statistic, loops.lanes, loops.block_type)
         for elements in visit.spots:
-            old = running.values
-            new = statistic.add(old, elements, parameters)
-            running.values = list(map(elements.inside, new, old))
-        state: Values = list(map(Value.cast, running.values, _types(statistic)))
+            running.update(_add_inside, statistic, elements, parameters)
+        state: Values = list(map(Value.cast, running.state, _types(statistic)))
         cell = visit.cell
         if loops.by_rows:
-            state, cell = _narrowed(statistic, state, loops.group), cell * loops.group
+            state, cell = narrowed(state, statistic.merge, loops.group), cell * loops.group
         for is_first in k.cases(visit.is_first):
             if is_first:
                 space.states.store(cell, state)
@@ -200,23 +183,19 @@ def _gather(tile: Tile, space: Workspace, statistic: Statistic) -> list[DType]:
     return types
 
 
-def _narrowed(statistic: Statistic, state: Values, lanes: int) -> Values:
-    while (half := state[0].lanes // 2) >= lanes:
-        low, high = ([field.shuffle(range(i, i + half)) for field in state] for i in (0, half))
-        state = statistic.merge(low, high)
-    return state
+def _add_inside(state: Values, statistic: Statistic, elements: Spot, parameters: Values) -> Values:
+    return list(map(elements.inside, statistic.add(state, elements, parameters), state))
 
 
 def _collect(tile: Tile, cells: Cells, statistic: Statistic, first: Value) -> Values:
     """The states of a group of results, with one result in each lane."""
     group, types = tile.loops.group, _types(statistic)
     if not tile.loops.by_rows:
-        total = _State(tile.k, statistic, group)
-        total.values = cells.load(first, group, types)
+        total = Accumulator(cells.load(first, group, types))
         with tile.k.loop(1, tile.replicas) as replica:
             state = cells.load(replica * tile.width + first, group, types)
-            total.values = statistic.merge(total.values, state)
-        return total.values
+            total.update(statistic.merge, state)
+        return total.state
 
     def folded(start: int, count: int) -> Values:
         """Several results side by side in one vector: each round halves the lanes of each."""
