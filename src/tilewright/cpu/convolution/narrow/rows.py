@@ -104,7 +104,7 @@ class Rows(NamedTuple):
     width: Int
     bands: tuple[Bands, ...]
     lines: Pointer  # for each row of the window that falls on data: offsets of source and weights
-    usual_lines: int
+    usual_lines: int  # how many those are, away from the edges
     ahead: tuple[Int, ...]  # from a cell to the source rows to prefetch
 
     @classmethod
@@ -120,7 +120,8 @@ class Rows(NamedTuple):
         """`lead` says how many cells ahead to prefetch."""
         _, depth, height, width = problem.axes
         row, sums = width.window * groups.lanes, problem.operation.sums
-        added = height.offsets[-min(height.down, _MOST_FETCHED_ROWS) :]
+        later = dot(lead or (), layout.cell_strides)
+        added = height.offsets[-min(height.down, _MOST_FETCHED_ROWS) :] if lead else []
         return cls(
             shape=shape,
             groups=groups,
@@ -134,9 +135,7 @@ class Rows(NamedTuple):
             ),
             lines=program.local(I64, depth.window * height.window * _LINE_WORDS),
             usual_lines=Fixed(max(1, depth.taps * height.taps // (depth.up * height.up))),
-            ahead=tuple(dot(lead, layout.cell_strides) + layout.offset(Y, o) for o in added)
-            if lead
-            else (),
+            ahead=tuple(later + layout.offset(Y, offset) for offset in added),
         )
 
     def open(self, k: Kernel, box: Box, first: Int, groups: Int) -> View:

@@ -92,19 +92,18 @@ class Schedule:
             return False
         size, channels = p.stored(p.target).itemsize, p.groups * p.outputs
         is_large = p.array_bytes > 0.75 * l3 and p.target_pixels * channels * size > l3 / 4
-        is_full = self.groups.per_vector * p.outputs * size == p.machine.target.vector_bytes
+        is_full = self.groups.per_vector * p.outputs == p.lanes and size == p.dtype.itemsize
         runs = (*p.strides[p.target][:C], channels, self.blocks().volume * p.outputs)
         return is_large and is_full and all(run * size % CACHE_LINE == 0 for run in runs)
 
     def blocks(self, least: int = 1) -> Grid:
-        """Of groups, in whole cache lines. There are at `least` so many, if lines suffice."""
+        """Of groups, in whole cache lines. They number at `least` so many, if they can."""
         p = self.problem
         size = min(p.stored(name).itemsize for name in (p.source, p.target))
         per_line = max(1, CACHE_LINE // (p.lanes * size))
-        if self._is_transposed:
-            lines = _BLOCK_LINES // 2
-        else:  # where each line of a pixel has sets of L1 to itself, a wider block costs nothing
-            lines = 2 * _BLOCK_LINES if self._is_crowded else _BLOCK_LINES
+        lines = _BLOCK_LINES // 2 if self._is_transposed else _BLOCK_LINES
+        if self._is_crowded and not (self._is_transposed or self.is_source_staged):
+            lines *= 2  # each line of a pixel has its own few sets of L1, so width costs nothing
         most = min(lines * per_line, self._vectors / least)
         vectors = round_up(even_step(self._vectors, most), per_line)
         return Grid((p.groups,), (min(vectors, self._vectors) * self.groups.per_vector,))
@@ -159,13 +158,14 @@ class Schedule:
             columns = min(cells * axis.taps, (cells - 1) * axis.down + span)
             arithmetic = cells * axis.taps * costs.FMA + columns * steps * _STEP / 2
             cycles += count * (max(arithmetic, (columns + axis.taps) * _LOAD) + _LOOP)
-        return cycles
+        on_data = axis.products / max(1, axis.cells * axis.taps)
+        return cycles * on_data
 
     @property
     def _target_cycles(self) -> float:
         """What one vector of the target takes beside its products."""
         p, groups = self.problem, self.groups
-        steps = groups.turns + _CONVERSION_STEPS * p.is_converted(p.target)
+        steps = groups.turns / 2 + _CONVERSION_STEPS * p.is_converted(p.target)
         if not p.is_gradient:
             steps += 2 * (groups.width // p.outputs - 1)  # to fold it
         return _STEP * (steps + _REQUANTIZATION_STEPS * bool(p.operation.sums))
