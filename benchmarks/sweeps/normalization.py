@@ -78,11 +78,13 @@ class Data:
 def _tilewright(case: Norm) -> Trial:
     data = Data(case)
     out = case.tensor(seed=4), np.empty_like(data.mean), np.empty_like(data.mean)
-    run = partial(tw.batch_norm, data.x, scale=data.scale, shift=data.shift, out=out)
+    given = {} if case.direction == "training" else {"mean": data.mean, "variance": data.variance}
+    arrays = {"x": data.x, "scale": data.scale, "shift": data.shift, **given}
+    operation: tw.Operation = tw.BatchNorm(**arrays, out=out)
     if case.direction == "backward":
-        run = partial(tw.batch_norm_backward, data.dy, data.x, training=True, **run.keywords)
-    if case.direction != "training":
-        run = partial(run, mean=data.mean, variance=data.variance)
+        arrays["dy"] = data.dy
+        operation = tw.BatchNormBackward(**arrays, training=True, out=out)
+    run = partial(tw.plan(operation).compile(), *map(arrays.get, operation.inputs), out=out)
     return Trial(run, lambda results: data.error(results[0]))
 
 
