@@ -1,4 +1,4 @@
-"""Batch normalization of tensors of 10 to 100 MB. Every side writes into memory that it reuses."""
+"""Batch normalization of tensors of 10 to 100 MB. Both sides run primitives, and reuse outputs."""
 
 from benchmarks.harness import Comparison
 from benchmarks.peers.traffic import MOVING

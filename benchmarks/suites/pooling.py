@@ -1,4 +1,4 @@
-"""Pooling of tensors of 10 to 100 MB. Tilewright and oneDNN write into memory that they reuse."""
+"""Pooling of tensors of 10 to 100 MB. Tilewright and oneDNN run primitives, and reuse outputs."""
 
 from benchmarks.harness import Comparison
 from benchmarks.peers.traffic import MOVING

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from benchmarks.harness import Array, Side, Trial, Unavailable, relative_error
+from benchmarks.harness import Side, Trial, Unavailable, relative_error
 from benchmarks.peers import onednn, onednn_pooling, versions
 from benchmarks.peers.onednn import Argument
 from benchmarks.sweeps.tensors import Sweep
@@ -108,13 +108,17 @@ class Data:
 
 def _tilewright(case: Pooling) -> Trial:
     data, keywords = Data(case), case.keywords
-    if case.direction == "forward":
-        return Trial(partial(tw.pool, data.x, out=case.y.tensor(seed=3), **keywords), data.error)
-    x: Array | tuple[int, ...] = case.dims if case.kind == "average" else data.x
+    out = (case.y if case.direction == "forward" else case).tensor(seed=3)
+    arrays: dict[str, Any] = {"x": data.x}
     if case.direction == "indexed":
-        x, keywords["indices"] = case.dims, tw.pool(data.x, return_indices=True, **keywords).indices
-    run = partial(tw.pool_backward, data.dy, x, out=case.tensor(seed=3), **keywords)
-    return Trial(run, data.error)
+        arrays["indices"] = tw.pool(data.x, return_indices=True, **keywords).indices
+    if case.direction != "forward":
+        needs_x = case.direction == "backward" and case.kind != "average"
+        arrays |= {"dy": data.dy, "x": data.x if needs_x else case.dims}
+    kind = tw.Pool if case.direction == "forward" else tw.PoolBackward
+    plan = tw.plan(kind(**arrays, **keywords, out=out))
+    run = partial(plan.compile(), *map(arrays.get, plan.operation.inputs), out=out)
+    return Trial(run, data.error, plan.name)
 
 
 def _onednn(case: Pooling) -> Trial:

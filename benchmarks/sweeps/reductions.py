@@ -78,15 +78,10 @@ def cases() -> list[Reduction]:
     ]
 
 
-<<<<<<< Updated upstream
-def _error(case: Reduction, x: Array, result: Any) -> float:
+def error(case: Reduction, x: Array, result: Any) -> float:
     """Against float64, for a few of the results. Of moments, the variance is checked."""
     results = math.prod(case.kept_dims)
     sampled = np.linspace(0, results - 1, min(results, 8), dtype=int)
-=======
-def error(case: Reduction, x: Array, result: Any) -> float:
-    """Against float64. Of moments, the variance is checked."""
->>>>>>> Stashed changes
 
     def as_rows(array: Any) -> Array:
         moved = np.moveaxis(np.asarray(array), case.axes, range(-len(case.axes), 0))[None]

@@ -21,7 +21,7 @@ from tilewright.operations.specs import Shape
 
 _TASK_BYTES = 256 << 10  # far longer than handing a task out takes
 _RUN_BYTES = 8 << 10  # of adjacent memory, so that the processor's prefetcher gets going
-_LEAST_DEPTH = 128  # elements behind each partial result, so that those are little traffic
+_LEAST_DEPTH = 256  # elements behind each partial result, to pay for setting it up and merging it
 _ENOUGH_TASKS = 16  # to keep the memory busy without cutting the reduced axes
 _MOST_COLUMNS, _MOST_ROWS = 4096, 256  # results in one tile, whose state should stay near L1
 _MOST_GROUP = 16
