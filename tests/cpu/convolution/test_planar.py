@@ -18,6 +18,8 @@ from tests.support.convolutions import (
 from tests.support.guards import guarded
 from tests.support.problems import three_directions
 from tilewright import reference
+from tilewright.cpu.engine import CpuEngine
+from tilewright.cpu.machine import Caches
 from tilewright.operations.windows import PADDING_MODES
 
 Spec = tw.TensorSpec
@@ -114,6 +116,17 @@ def test_many_adjacent_channels_are_transposed_after_all_phases(rng):
     x, skip = laid_out((2, 9, 7, 18), "channels_last"), laid_out((2, 18, 13, 35), "channels_last")
     window = {"stride": 2, "padding": 1, "groups": 9, "post_ops": tw.post.add(skip)}
     check(tw.ConvTranspose(x, Spec((9, 2, 3, 3)), Spec((18,)), **window), cramped(HOST), rng)
+
+
+@pytest.mark.parametrize("mode", ["zeros", "wrap"])
+def test_a_huge_stride_skips_a_huge_padding(mode):
+    x, w, far = np.float32([[1, 2, 3], [4, 5, 6]]), np.float32([[1, 10]]), 3 << 32
+    window = {"layout": "spatial", "stride": far, "padding": far, "padding_mode": mode}
+    engine = CpuEngine(caches=Caches(l3=1))  # so that the source would be prefetched
+
+    result = planar(tw.Conv(x, w, **window), engine).compile()(x, w)
+
+    np.testing.assert_array_equal(result, tw.conv(x, w, algorithm="reference", **window))
 
 
 @pytest.mark.parametrize("direction", range(3))

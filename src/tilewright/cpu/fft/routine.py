@@ -71,13 +71,7 @@ class FftRoutine(Routine):
             with self._workspace() as stack_of:
                 for stack in map(stack_of, numbers):
                     self._read(stack, source, blocks.lines, stack.sources)
-                    weights = filters[stack.planes[1]]
-                    np.multiply(stack.sources[:, :, :, :1], weights[:, :, 0], stack.targets)
-                    for i in range(1, blocks.channels[0]):
-                        np.multiply(
-                            stack.sources[:, :, :, i, None], weights[:, :, i], stack.products
-                        )
-                        np.add(stack.targets, stack.products, stack.targets)
+                    _multiply(stack, filters[stack.planes[1]])
                     self._write(stack, target)
 
         share(prod(blocks.stacks), work)
@@ -198,6 +192,14 @@ class FftRoutine(Routine):
         """A view as [group, output, input, ...]."""
         view = self._geometry.weights_layout.view(w).transpose(self._logical_axes)
         return view.reshape(self._geometry.groups, -1, *view.shape[1:])
+
+
+def _multiply(stack: _Stack, filters: Array) -> None:
+    """targets[o] = sum over i of sources[i] * filters[o, i], in each group."""
+    np.multiply(stack.sources[:, :, :, :1], filters[:, :, 0], stack.targets)
+    for i in range(1, filters.shape[2]):
+        np.multiply(stack.sources[:, :, :, i : i + 1], filters[:, :, i], stack.products)
+        np.add(stack.targets, stack.products, stack.targets)
 
 
 def _finite(values: Array) -> Array:

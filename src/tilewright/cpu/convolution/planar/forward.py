@@ -150,10 +150,17 @@ class _Schedule:
             woven=Fixed(woven),
             ups=tuple(map(_fixed_if_one, ups)),
             ahead=0 if self.is_buffered else self.partition.ahead(p, p.target),
-            streams=int(p.array_bytes > p.machine.caches.l3 / 4 and not self.patch.is_transposed),
+            foresees=int(self._gains_by_foresight),
         )
         program.step(emit, self.grid.boxes * self.blocks.boxes, kernel, self.grid, self.blocks)
         return program
+
+    @property
+    def _gains_by_foresight(self) -> bool:
+        """Whether the source is likely to lie outside the caches, and is read without wide gaps."""
+        p = self.problem
+        is_dense = all(0 < n <= LONGEST_SHUFFLED_STRIDE for n in (self.patch.pitch, p.axes[Y].down))
+        return is_dense and p.array_bytes > p.machine.caches.l3 / 4
 
     def _sink(self, program: Program) -> Sink:
         p, (target, epilogue) = self.problem, target_and_epilogue(program, self.problem)

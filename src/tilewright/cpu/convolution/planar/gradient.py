@@ -222,7 +222,7 @@ class _Sweep(NamedTuple):
             ]
 
             def add_rows(index: Sequence[Int], rows: int, count: Int) -> None:
-                """Lanes past the count are zero in dy, but x may be infinite there."""
+                """Both factors are masked, since x may be infinite past the count."""
                 in_x, in_dy = (k.opaque(dot(index, view.strides)) for view in (x, dys[0]))
                 gradients = []
                 for _ in range(rows):
@@ -288,15 +288,10 @@ class _PlanarGradient(NamedTuple):
                 outputs = (minimum(part * step + o, self.outputs - 1) for o in range(step))
                 dys = [dy.shifted(0, 0, 0, 0, g * self.outputs + o) for o in outputs]
                 own = View(sums, self.sums_strides).at(g, part)
-                ahead = next_outputs(part * step, step, self.outputs, dy, self.dy.ahead)
-                sweep.add(
-                    k,
-                    box.extent,
-                    x.shifted(0, 0, 0, 0, g * self.inputs),
-                    dys,
-                    own,
-                    ahead if isinstance(self.dy, InPlace) else None,
-                )
+                ahead = None
+                if isinstance(self.dy, InPlace):
+                    ahead = next_outputs(part * step, step, self.outputs, dy, self.dy.ahead)
+                sweep.add(k, box.extent, x.shifted(0, 0, 0, 0, g * self.inputs), dys, own, ahead)
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
         ((first,), (groups,)), step = block, self.sweeps[0].tile.outputs

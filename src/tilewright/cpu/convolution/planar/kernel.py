@@ -79,7 +79,7 @@ class Planar(NamedTuple):
     woven: int  # phases along x that are stored together
     ups: tuple[Int, ...]  # the phases along each axis that are stored apart
     ahead: Int  # in the target, to the next task's box
-    streams: Int  # whether the source is likely to lie outside the caches
+    foresees: Int  # whether to prefetch the source beside the arithmetic
 
     def compute(self, k: Kernel, box: Box, block: Box, cells: View, phase: Sequence[Int]) -> None:
         """The targets of one phase."""
@@ -111,7 +111,7 @@ class Planar(NamedTuple):
             chosen = [minimum(output + o, self.outputs - 1) for o in range(tile.outputs)]
             ahead = next_outputs(output, tile.outputs, self.outputs, target, self.ahead)
             with k.loop(groups) as g:
-                with k.when((output + number).equals(0) & (k.integer(self.streams) > 0)):
+                with k.when((output + number).equals(0) & (k.integer(self.foresees) > 0)):
                     cell = [a + b for a, b in zip(box.start, (n, z, y, x), strict=True)]
                     self.source.foresee(k, (*cell, (first + g) * inputs), inputs, tile.rows, width)
                 filters = [self.weights.at(first + g, o) for o in chosen]

@@ -68,7 +68,8 @@ class Partition(NamedTuple):
         if by_blocks and self.blocks.boxes > 1:
             return p.strides[name][C] * self.blocks.volume * (p.inputs if is_source else p.outputs)
         i = next((i for i in (X, Y, Z) if steps[i] < sizes[i]), N)
-        return p.strides[name][i] * steps[i] * (p.axes[i].down if is_source else p.axes[i].up)
+        per_cell = min(p.axes[i].down, p.axes[i].sources) if is_source else p.axes[i].up
+        return p.strides[name][i] * steps[i] * per_cell
 
 
 def _depths(p: Problem, height: int) -> Shape:
