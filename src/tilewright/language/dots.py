@@ -23,13 +23,14 @@ class _Instruction(NamedTuple):
     vector_bytes: int
     intrinsic: str
     accumulates: bool = True
+    takes_words: bool = False  # as in LLVM 20, whose form of the intrinsic later ones still read
 
 
 # By the types of the two factors, best first.
 _INTEGER_INSTRUCTIONS: dict[tuple[DType, DType], list[_Instruction]] = {
     (_U8, _I8): [
-        _Instruction("avx512vnni", 64, "x86.avx512.vpdpbusd.512"),
-        _Instruction("avxvnni", 32, "x86.avx512.vpdpbusd.256"),
+        _Instruction("avx512vnni", 64, "x86.avx512.vpdpbusd.512", takes_words=True),
+        _Instruction("avxvnni", 32, "x86.avx512.vpdpbusd.256", takes_words=True),
         _Instruction("i8mm", 16, "aarch64.neon.usdot.v4i32.v16i8"),
     ],
     (_I8, _I8): [_Instruction("dotprod", 16, "aarch64.neon.sdot.v4i32.v16i8")],
@@ -81,6 +82,7 @@ class Dot:
         module, name = total.module, f"llvm.{self.instruction.intrinsic}"
         element = "bfloat" if self.sums == F32 else type_name(self.left)
         packed = f"<{total.lanes * self.depth} x {element}>"
+        packed = left.type if self.instruction.takes_words else packed
         operands = [(packed, module.let(f"bitcast {x.typed} to {packed}")) for x in (left, right)]
         if self.instruction.accumulates:
             operands.insert(0, (total.type, total.ir))
