@@ -11,7 +11,7 @@ from typing import Protocol
 
 from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.axes import Axis
-from tilewright.cpu.convolution.boxes import Box, Grid
+from tilewright.cpu.convolution.boxes import Box, Grid, even_step, round_up
 from tilewright.cpu.convolution.problem import Problem
 from tilewright.cpu.convolution.weights import Filters
 from tilewright.cpu.program import Program
@@ -23,6 +23,7 @@ from tilewright.operations.specs import dense
 
 _MOST_SPLITS = 64
 _MERGE_STEP = 4096
+_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)  # into which a block's axis may be cut
 
 
 class Method(Protocol):
@@ -45,11 +46,48 @@ def choose_splits(problem: Problem, boxes: int, cycles: float, finish_cycles: fl
         return 1
     size = result.size * problem.dtype.itemsize
     each = finish_cycles + 2 * size / 20 + costs.LEAST_TASK / 50
-    most = min(_MOST_SPLITS, boxes, 1 + 0.025 * cycles / each, problem.machine.caches.l3 / 4 / size)
+    most = min(
+        _MOST_SPLITS,
+        boxes,
+        1 + 0.02 * cycles / each,
+        problem.machine.caches.l3 / 4 / size,
+    )
     splits = 1 << max(0, int(most).bit_length() - 1)
     while splits > 2 and ceil_div(boxes, splits) * splits > 1.25 * boxes:
         splits //= 2
     return splits
+
+
+def choose_blocks(
+    problem: Problem, width: int, most_area: float, rereads: tuple[float, float], sharers: int
+) -> Grid:
+    """Blocks [group, output, input] of at most `most_area` weights, which finish soonest.
+
+    Reading an input's x costs as much as multiplying it by rereads[0] outputs, and reading an
+    output's dy as much as rereads[1] inputs. `sharers` threads work on each split.
+    """
+    p = problem
+
+    def blocks(outputs: int, parts: int) -> Grid:
+        inputs = even_step(p.inputs, min(most_area / outputs, ceil_div(p.inputs, parts)), p.lanes)
+        return Grid((p.groups, p.outputs, p.inputs), (1, outputs, inputs))
+
+    def finish_time(grid: Grid) -> float:
+        _, outputs, inputs = grid.steps
+        outputs = min(outputs, round_up(p.outputs, p.lanes))
+        each = outputs * inputs + rereads[0] * inputs + rereads[1] * outputs
+        # Cores differ in pace, so one waits for a part of the last block.
+        return each * (ceil_div(grid.boxes, sharers) + 0.25 * (sharers > 1))
+
+    panels = ceil_div(p.outputs, width)
+    widths = {width * ceil_div(panels, parts) for parts in (*_PARTS, panels)}
+    widths = {outputs for outputs in widths if outputs * p.lanes <= most_area or outputs == width}
+    return min((blocks(o, parts) for o in sorted(widths) for parts in _PARTS), key=finish_time)
+
+
+def sharers(problem: Problem, cycles: float, splits: int) -> int:
+    """How many threads there are for each split."""
+    return ceil_div(costs.wanted_tasks(problem.machine, cycles, each=1), splits)
 
 
 def assemble(

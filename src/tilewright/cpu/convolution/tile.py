@@ -17,7 +17,8 @@ from tilewright.language.values import Int, Value, ceil_div, fma
 _SHAPES = {32: ((4, 6), (3, 8), (5, 5), (2, 8), (1, 8)), 16: ((2, 6), (3, 4), (1, 8))}
 # A pair takes twice the vectors and broadcasts, and two registers for its factors.
 _PAIRED_SHAPES = {32: ((4, 5), (3, 7), (2, 8), (1, 8)), 16: ((2, 4), (1, 8))}
-TILES_AHEAD = 2  # how far prefetching runs in front
+_SUMS_IN_FLIGHT = 8  # with fewer, each FMA waits for the one before
+TILES_AHEAD = 3  # how far prefetching runs in front
 SHORT_ROWS = 2  # of the tile that finishes a run
 
 
@@ -166,4 +167,4 @@ class Panels:
 def step_cycles(vectors: int, rows: int) -> float:
     """Two FMAs or two loads go through in a cycle, and loads slow the FMAs a little."""
     loads = vectors + rows
-    return max(vectors * rows, 1.1 * loads) / 2 + 0.03 * loads
+    return max(vectors * rows, 1.1 * loads, _SUMS_IN_FLIGHT) / 2 + 0.03 * loads

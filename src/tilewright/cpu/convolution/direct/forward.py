@@ -12,7 +12,6 @@ from tilewright.cpu.convolution.bands import Bands
 from tilewright.cpu.convolution.boxes import Grid, balanced, cut, even_step, round_up
 from tilewright.cpu.convolution.direct.kernel import RUN_WORDS, Direct, emit
 from tilewright.cpu.convolution.direct.words import Words, pack_words
-from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import Problem, X, Y, Z
 from tilewright.cpu.convolution.sink import is_buffered, operands_in_place, plan_sink
 from tilewright.cpu.convolution.source import Patch, Whole, halo_depths
@@ -28,6 +27,7 @@ from tilewright.runtime.plan import Proposal
 
 _FEW_CHANNELS = 4  # up to here, the loop over them is unrolled
 _MOST_STRIDED_CHANNELS = 16  # beyond this, channels that lie far apart are staged
+_BOX_CELLS = {True: 192, False: 400}  # by whether all the weights fit L2
 
 
 def propose(problem: Problem) -> Iterator[Proposal]:
@@ -103,7 +103,7 @@ class _Schedule:
         """The steps whose weights, for one panel, stay in the cache for a whole box."""
         p = self.problem
         line = prod(p.window) * self.panels.width * p.dtype.itemsize
-        fitting = p.machine.caches.l2 * knob("chunk", 0.25) / line
+        fitting = p.machine.caches.l2 * 0.25 / line
         return even_step(self._steps, fitting, CACHE_LINE // 4)
 
     def _partition(self) -> tuple[Grid, int]:
@@ -114,8 +114,9 @@ class _Schedule:
         is_copied = self.is_staged or is_buffered(p)
         # A box's source stays in L2 for all its panels; the larger, the more each weight is used.
         lanes = self._steps * prod(min(a.down, a.window) for a in p.axes) + p.phases * width
-        fitting = l2 * knob("box", 0.3) / (lanes * p.dtype.itemsize)
-        volume = min(max(fitting, 8 * rows), knob("fit", 192) if fits else knob("nofit", 400))
+        fitting = l2 * 0.3 / (lanes * p.dtype.itemsize)
+        enough = max(_BOX_CELLS[fits], 2 * costs.LEAST_TASK * cells * p.groups / self.cycles)
+        volume = min(max(fitting, 8 * rows), enough)
         if is_copied or fits:
             volume = min(volume, max(cells * p.groups / tasks, 8 * rows))
         granule = p.lanes * 3 if is_copied else rows

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod, sqrt
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.cpu.convolution import costs
-from tilewright.cpu.convolution.boxes import Box, Grid, cut, even_step, round_up
-from tilewright.cpu.convolution.gradient import assemble, choose_splits, target_axes
-from tilewright.cpu.convolution.knob import knob
+from tilewright.cpu.convolution.boxes import Box, Grid, cut, round_up
+from tilewright.cpu.convolution.gradient import (
+    assemble,
+    choose_blocks,
+    choose_splits,
+    sharers,
+    target_axes,
+)
 from tilewright.cpu.convolution.problem import Problem, X
 from tilewright.cpu.convolution.source import (
     InPlace,
@@ -35,13 +41,33 @@ from tilewright.language.values import Int, Value, ceil_div, minimum, select
 from tilewright.runtime.plan import Proposal
 
 _PIXEL_WORDS = 4
+_REREAD = 8  # fetching a channel takes as long as multiplying it by this many others
 
 
 def propose(problem: Problem) -> Iterator[Proposal]:
-    schedule = _Schedule(problem)
-    details = {"tile": schedule.panels, "splits": schedule.splits}
+    is_symmetric = all(axis.is_plain for axis in problem.axes)
+    forms = (problem, _swapped(problem)) if is_symmetric else (problem,)
+    schedule = min(map(_Schedule, forms), key=lambda schedule: schedule.cycles)
+    details = {
+        "tile": schedule.panels,
+        "vectors": f"along the channels of {schedule.problem.target}",
+        "splits": schedule.splits,
+    }
     name = "pointwise" if prod(problem.window) == 1 else "direct"
     yield Proposal(name, costs.seconds(schedule.cycles), schedule.build, details)
+
+
+def _swapped(p: Problem) -> Problem:
+    """Where x and dy have the same pixels, either can give the vectors."""
+    *window, inputs, outputs, groups = p.weight_strides
+    return replace(
+        p,
+        source=p.target,
+        target=p.source,
+        inputs=p.outputs,
+        outputs=p.inputs,
+        weight_strides=(*window, outputs, inputs, groups),
+    )
 
 
 @dataclass(frozen=True)
@@ -56,20 +82,17 @@ class _Schedule:
     def grid(self) -> Grid:
         """One panel of a box's dy stays in L1."""
         p = self.problem
-        volume = p.machine.caches.l1 * knob("gbox", 0.35) / (self.panels.width * p.dtype.itemsize)
-        return cut(
-            p.cells, min(volume, 512), p.lanes if p.axes[-1].is_plain else 1, halo_depths(p.axes)
-        )
+        volume = p.machine.caches.l1 * 0.35 / (self.panels.width * p.dtype.itemsize)
+        least = halo_depths(p.axes, times=2 * (p.inputs >= p.lanes))  # few channels cost little
+        return cut(p.cells, min(volume, 512), p.lanes if p.axes[X].is_plain else 1, least)
 
-    def blocks(self, count: int) -> Grid:
-        """At least `count` blocks [group, output, input] whose sums fit L2, cut to stage least."""
-        p, width = self.problem, self.panels.width
-        taps, reread = prod(p.window), prod(min(a.down, a.window) for a in p.axes)
-        fitting = p.machine.caches.l2 * knob("gblock", 0.5) / (taps * p.dtype.itemsize)
-        area = min(fitting, p.groups * p.inputs * p.outputs / count)
-        outputs = even_step(p.outputs, max(sqrt(area * reread), area / p.inputs), width)
-        inputs = even_step(p.inputs, area / outputs, p.lanes)
-        return Grid((p.groups, p.outputs, p.inputs), (1, round_up(outputs, width), inputs))
+    def blocks(self, sharers: int) -> Grid:
+        """The sums of one stay in L2."""
+        p, taps = self.problem, prod(self.problem.window)
+        room = p.machine.caches.l2 * 0.5 / (taps * p.dtype.itemsize)
+        pixels = prod(min(a.down, a.window) for a in p.axes)
+        rereads = _REREAD * pixels / taps, _REREAD / taps
+        return choose_blocks(p, self.panels.width, room, rereads, sharers)
 
     @cached_property
     def cycles(self) -> float:
@@ -104,7 +127,7 @@ class _Schedule:
             p.strides[p.target][X] * p.dtype.itemsize % (2 * self.panels.width * p.dtype.itemsize)
             == 0
         )
-        is_worth_staging = competes and prod(p.window) * inputs >= knob("dyst", 128)
+        is_worth_staging = competes and prod(p.window) * inputs >= 128
         if p.lies_ready(p.target) and p.outputs % p.lanes == 0 and not is_worth_staging:
             return Whole(p, p.target, axes)
         return Patch(p, p.target, axes, self.grid.steps, self.panels.width)
@@ -112,14 +135,13 @@ class _Schedule:
     def build(self) -> Program:
         p, panels, grid = self.problem, self.panels, self.grid
         program = Program(p.operation, p.machine.target)
-        blocks = self.blocks(
-            ceil_div(costs.wanted_tasks(p.machine, self.cycles, each=1), self.splits)
-        )
+        blocks = self.blocks(sharers(p, self.cycles, self.splits))
         _, outputs, inputs = blocks.steps
         x, dy = self._x_layout(inputs), self._dy_layout(inputs)
         taps = tap_offsets(x, [axis.phases[0] for axis in p.axes])
         rows = np.add.outer(taps, range(inputs)).ravel()
         tiles = ceil_div(len(rows), panels.rows)
+        is_row = grid.volume == grid.steps[X]
         method = _DirectGradient(
             panels=panels,
             x=x.source(program),
@@ -129,7 +151,7 @@ class _Schedule:
             block_inputs=inputs,
             rows=len(rows),
             row_offsets=program.table(rows),
-            pixels=program.local(I64, _PIXEL_WORDS * grid.volume),
+            pixels=None if is_row else program.local(I64, _PIXEL_WORDS * grid.volume),
             arrays=(
                 Whole(p, p.source, p.axes).source(program).cells,
                 Whole(p, p.target, target_axes(p)).source(program).cells,
@@ -160,7 +182,8 @@ class _DirectGradient(NamedTuple):
     block_inputs: Int
     rows: Int
     row_offsets: Pointer
-    pixels: Pointer  # for each pixel of the box: its offsets in x and dy, then in their arrays
+    # For each pixel of a box that is not one row: its offsets in x and dy, then in their arrays.
+    pixels: Pointer | None
     arrays: tuple[View, View]
     fetches: int  # cache lines that each step of a tile asks for
 
@@ -190,7 +213,6 @@ class _DirectGradient(NamedTuple):
                         ahead = (next_x + minimum(x_fetched.value, inputs - 1)).unless(
                             wants_dy, next_dy + dy_fetched.value
                         )
-                        ahead_offsets = self.pixels + 2 + wants_dy.cast(I64)
                         dy_fetched.value += step
                         x_fetched.value += select(wants_dy, k.integer(0), step)
 
@@ -198,20 +220,42 @@ class _DirectGradient(NamedTuple):
                         sources = [
                             x + self.row_offsets[minimum(row + r, used - 1)] for r in range(rows)
                         ]
-                        with k.loop(0, stop, _PIXEL_WORDS) as pixel:
+                        for line in range(rows * self.panels.vectors):
+                            (panel + row * width + line * tile.lanes).prefetch()
+                        with self._each_pixel(k, stop, wants_dy) as (in_x, in_dy, in_ahead):
                             for line in range(self.fetches):
-                                (ahead + ahead_offsets[pixel] + line * tile.lanes).prefetch(level=2)
-                            tile.add(sources, self.pixels[pixel], dy + self.pixels[pixel + 1])
+                                (ahead + in_ahead + line * tile.lanes).prefetch(level=2)
+                            tile.add(sources, in_x, dy + in_dy)
                         tile.absorb(panel + row * width, width)
                         tile.keep(panel + row * width, width)
 
-    def _list_pixels(self, k: Kernel, box: Box) -> Value:
+    def _list_pixels(self, k: Kernel, box: Box) -> Int:
+        """Returns where `_each_pixel` stops."""
+        if self.pixels is None:
+            return box.extent[X]
         listed = k.variable(0)
         with k.loops(*box.extent) as cell:
             for word, view in enumerate((self.x.cells, self.dy.cells, *self.arrays)):
                 self.pixels[listed.value + word] = dot(cell, view.strides)
             listed.value += _PIXEL_WORDS
         return listed.value
+
+    @contextmanager
+    def _each_pixel(self, k: Kernel, stop: Int, wants_dy: Value) -> Iterator[Sequence[Value]]:
+        """Yields a pixel's offsets in x, in dy, and in the array that is being fetched."""
+        if self.pixels is None:
+            of_x, of_dy = (k.integer(array.strides[X]) for array in self.arrays)
+            strides = (
+                self.x.cells.strides[X],
+                self.dy.cells.strides[X],
+                select(wants_dy, of_dy, of_x),
+            )
+            with k.loop(stop) as pixel:
+                yield [pixel * stride for stride in strides]
+            return
+        fetched = self.pixels + 2 + wants_dy.cast(I64)
+        with k.loop(0, stop, _PIXEL_WORDS) as pixel:
+            yield self.pixels[pixel], self.pixels[pixel + 1], fetched[pixel]
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
         (group, first_output, first_input), (_, outputs, inputs) = block

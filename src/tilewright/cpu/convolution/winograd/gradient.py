@@ -5,12 +5,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod, sqrt
+from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.convolution import costs
-from tilewright.cpu.convolution.boxes import Box, Grid, even_step, round_up
-from tilewright.cpu.convolution.gradient import assemble, choose_splits, target_axes
+from tilewright.cpu.convolution.boxes import Box, Grid, round_up
+from tilewright.cpu.convolution.gradient import (
+    assemble,
+    choose_blocks,
+    choose_splits,
+    sharers,
+    target_axes,
+)
 from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.source import spread_pitch
 from tilewright.cpu.convolution.tile import Panels, Tile
@@ -24,6 +30,8 @@ from tilewright.cpu.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, ceil_div, minimum
+
+_REREAD = 20  # transforming a channel takes as long as multiplying it by this many others
 
 
 @dataclass(frozen=True)
@@ -53,16 +61,11 @@ class GradientSchedule:
     def _splits(self) -> int:
         return choose_splits(self.tiling.problem, self.grid.boxes, self.cycles, self._finish_cycles)
 
-    def _blocks(self, count: int) -> Grid:
-        """At least `count` blocks [group, output, input]. Each transforms its own x and dy."""
-        p, width = self.tiling.problem, self.panels.width
-        fitting = (
-            p.machine.caches.l2 * knob("wgblock", 2.5) / (self.tiling.points * p.dtype.itemsize)
-        )
-        area = min(fitting, p.groups * p.inputs * p.outputs / count)
-        outputs = even_step(p.outputs, max(sqrt(area) * knob("aspect", 1), area / p.inputs), width)
-        inputs = even_step(p.inputs, area / outputs, p.lanes)
-        return Grid((p.groups, p.outputs, p.inputs), (1, round_up(outputs, width), inputs))
+    def _blocks(self, sharers: int) -> Grid:
+        """Each transforms its own x and dy."""
+        p = self.tiling.problem
+        room = p.machine.caches.l2 * knob("wgblock", 2.5) / (self.tiling.points * p.dtype.itemsize)
+        return choose_blocks(p, self.panels.width, room, (_REREAD, _REREAD), sharers)
 
     @cached_property
     def _finish_cycles(self) -> float:
@@ -99,7 +102,7 @@ class GradientSchedule:
         tiling, p, grid, width = self.tiling, self.tiling.problem, self.grid, self.panels.width
         program = Program(p.operation, p.machine.target)
         splits = self._splits
-        blocks = self._blocks(ceil_div(costs.wanted_tasks(p.machine, self.cycles, each=1), splits))
+        blocks = self._blocks(sharers(p, self.cycles, splits))
         _, outputs, inputs = blocks.steps
         pitch = spread_pitch(round_up(inputs, p.lanes), p.dtype)
         matrix = spread_pitch((inputs + 1) * width, p.dtype)

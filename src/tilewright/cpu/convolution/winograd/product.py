@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.boxes import round_up
-from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import Problem
 from tilewright.cpu.convolution.source import spread_pitch
 from tilewright.cpu.convolution.tile import Panels, Tile
