@@ -12,6 +12,7 @@ twt = require_module("tilewright.interop.torch")
 ResNet18 = require_module("benchmarks.training.resnet").ResNet18
 nn, assert_close = torch.nn, torch.testing.assert_close
 
+ROUNDING = {"rtol": 1e-4, "atol": 1e-4}
 LAYERS = [
     nn.Conv1d(4, 6, 4, padding="same", padding_mode="circular", groups=2),
     nn.Conv2d(4, 6, (3, 2), stride=2, padding=1, padding_mode="replicate"),
@@ -77,7 +78,7 @@ def test_a_layer_gives_what_the_stock_one_does(stock):
             actual, expected = (step(layer.train(training), x) for layer in (ours, stock))
 
             assert runs_on_tilewright(first(actual[0]))
-            assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+            assert_close(actual, expected, **ROUNDING)
             assert_close(ours.state_dict(), stock.state_dict())
             assert first(actual[0]).is_contiguous() or not first(expected[0]).is_contiguous()
 
@@ -167,6 +168,29 @@ def test_what_the_operators_lack_is_left_to_pytorch(use):
     assert_close(use(converted(stock), x), use(stock, x), rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("export", [torch.export.export, torch.jit.trace])
+def test_exports_hold_only_the_operators_of_pytorch(export):
+    exported = export(twt.convert(small_model().eval()), (torch.randn(3, 4, 8, 7),))
+
+    graph = str(getattr(exported, "inlined_graph", exported.graph))
+    assert "conv" in graph.lower()
+    assert "tilewright::" not in graph
+    assert "ops.tilewright" not in graph
+
+
+def test_checkpoints_and_inference_mode():
+    stock, x = small_model(), torch.randn(3, 4, 8, 7, requires_grad=True)
+    ours = converted(stock)
+
+    y = require_module("torch.utils.checkpoint").checkpoint(ours, x, use_reentrant=False)
+
+    assert runs_on_tilewright(y)
+    assert_close(*(torch.autograd.grad(z.square().sum(), x) for z in (y, stock(x))), **ROUNDING)
+    with torch.inference_mode():
+        assert_close(ours(x), stock(x), **ROUNDING)
+
+
 def test_other_norms_and_output_sizes_are_left_to_pytorch():
     x, cubic, up = torch.rand(1, 4, 8), nn.LPPool1d(3, 2), nn.ConvTranspose1d(4, 2, 3, stride=2)
 
@@ -239,7 +263,7 @@ def test_a_model_compiles_into_one_graph(backend, monkeypatch, tmp_path):
     for shape in [(3, 4, 12, 14), (5, 4, 17, 10)][: 1 + is_dynamic]:
         x = torch.randn(shape)
 
-        assert_close(step(compiled, x), step(stock, x), rtol=1e-4, atol=1e-4)
+        assert_close(step(compiled, x), step(stock, x), **ROUNDING)
         assert_close(ours.state_dict(), stock.state_dict())
     with torch.profiler.profile() as profile:
         step(compiled, x)

@@ -211,6 +211,9 @@ def test_an_average_and_a_sum_let_their_input_change_afterwards():
         (lambda x, w: twt.batch_norm(x, axis=4), tw.ShapeError, "no axis 4"),
         (lambda x, w: twt.pad(x, -3), tw.ShapeError, "take more"),
         (lambda x, w: twt.elementwise(x, tw.post.add(np.ones(1))), tw.UnsupportedError, "array"),
+        (lambda x, w: twt.reduce([1.0], "sum"), tw.DTypeError, "x must be a torch.Tensor"),
+        (lambda x, w: twt.conv(x, w.numpy()), tw.DTypeError, "w must be a torch.Tensor"),
+        (lambda x, w: torch.func.jvp(twt.elementwise, (x,), (x,)), tw.UnsupportedError, "forward"),
         (lambda x, w: twt.convert(x), tw.ArgumentError, "Module"),
     ],
 )

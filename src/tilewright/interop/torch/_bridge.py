@@ -12,9 +12,10 @@ import mmap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import cache
-from itertools import compress
+from itertools import compress, pairwise
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -91,13 +92,21 @@ class Form(NamedTuple):
         return cls(tensor.shape, is_channels_last(tensor)) if isinstance(tensor, Tensor) else tensor
 
 
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise DTypeError(f"{name} must be a torch.Tensor, got a {type(value).__name__}")
+
+
+def is_forward_mode() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
 def is_channels_last(tensor: Tensor) -> bool:
     """As in PyTorch, only images and volumes can be, and what is ambiguous is not."""
     if tensor.ndim not in (4, 5):
         return False
-    strides = [tensor.stride(axis) for axis in (0, *range(2, tensor.ndim), 1)]
-    is_ordered = all(strides[i] >= strides[i + 1] for i in range(tensor.ndim - 1))
-    return bool(is_ordered and 0 < tensor.stride(1) < tensor.stride(2))
+    batch, channel, *space = tensor.stride()
+    return 0 < channel < space[0] and all(a >= b for a, b in pairwise([batch, *space, channel]))
 
 
 def empty(like: Tensor, shape: Sequence[int], channels_last: bool, dtype: Any = None) -> Tensor:
@@ -121,11 +130,17 @@ def fill(out: Out, function: Callable[..., Any], *arguments: Any, **keywords: An
     results: tuple[Tensor, ...] = out if isinstance(out, tuple) else (out,)
     if arguments[0].dtype not in _FLOATS:
         raise DTypeError(f"{name} needs a floating-point tensor, got {arguments[0].dtype}")
+    if is_forward_mode():  # PyTorch would take the derivative for zero, without a word
+        raise UnsupportedError(f"{name} has no forward-mode derivative")
     if results[0].untyped_storage().device.type == "meta":
         return out
 
     def shared(value: Any) -> Any:
-        return as_array(name, value.detach()) if isinstance(value, Tensor) else value
+        if not isinstance(value, Tensor):
+            return value
+        # Not `.numpy()`, after which PyTorch refuses to resize the tensor's storage.
+        tensor = value.detach()
+        return as_array(name, tensor) if tensor.dtype == torch.bfloat16 else np.from_dlpack(tensor)
 
     for result in results:
         _ask_for_huge_pages(result)

@@ -18,6 +18,7 @@ from tilewright.interop.torch._bridge import (
     fill,
     is_channels_last,
     operator,
+    require_tensor,
 )
 from tilewright.interop.torch._reduction import reduce
 from tilewright.interop.torch._windows import (
@@ -85,6 +86,7 @@ def conv_transpose(
 def _window(
     name: str, x: Tensor, w: Tensor, stride: Any, padding: Any, dilation: Any, groups: Any
 ) -> tuple[list[int], list[int], list[int], int]:
+    require_tensor(f"{name}: w", w)
     if w.ndim != 2 + spatial_rank(name, x):
         raise ShapeError(
             f"{name}: the weights have shape {tuple(w.shape)}, but need {x.ndim} axes "

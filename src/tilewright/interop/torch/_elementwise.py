@@ -18,6 +18,7 @@ from tilewright.interop.torch._bridge import (
     fill,
     is_channels_last,
     operator,
+    require_tensor,
 )
 from tilewright.interop.torch._windows import flat, paired
 from tilewright.operations.pad import resolve_widths
@@ -28,11 +29,13 @@ from tilewright.operations.windows import Widths
 
 def elementwise(x: Tensor, post_ops: PostOps = ()) -> Tensor:
     """`tw.elementwise`, for post-ops that take no array."""
+    require_tensor("elementwise: x", x)
     return _elementwise(x, *encode_post_ops("elementwise", post_ops))
 
 
 def pad(x: Tensor, widths: Widths, *, mode: str = "zeros", value: float = 0.0) -> Tensor:
     """`tw.pad`. As in NumPy, `widths` starts at the first axis."""
+    require_tensor("pad: x", x)
     return _pad(x, flat(resolve_widths("pad", widths, x.shape)), mode, value)
 
 

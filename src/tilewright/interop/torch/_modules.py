@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tilewright.errors import ArgumentError
+from tilewright.interop.torch._bridge import is_forward_mode
 from tilewright.interop.torch._convolution import conv, conv_transpose
 from tilewright.interop.torch._normalization import batch_norm
 from tilewright.interop.torch._pooling import pool
@@ -34,7 +35,7 @@ def convert(model: Model) -> Model:
 
 
 def revert(model: Model) -> Model:
-    """Undo `convert`, in place, and return the model. TorchScript and exporters need this."""
+    """Undo `convert`, in place, and return the model. `torch.fx` and scripting need this."""
     return _switch("revert", model, {ours: stock for stock, ours in _OURS.items()})
 
 
@@ -73,6 +74,7 @@ def _is_ordinary(x: Any) -> bool:
     """Whether it is a dense CPU tensor, outside the modes that the operators have no rules for."""
     return (
         isinstance(x, Tensor)
+        and (torch.compiler.is_dynamo_compiling() or not _is_intercepted(x))
         and x.device.type == "cpu"
         and x.dtype in (torch.float32, torch.float64)
         and x.layout == torch.strided
@@ -80,8 +82,13 @@ def _is_ordinary(x: Any) -> bool:
         and x.numel() > 0
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._are_functorch_transforms_active()
-        and torch.autograd.forward_ad._current_level < 0
+        and not is_forward_mode()
     )
+
+
+def _is_intercepted(x: Tensor) -> bool:
+    """Exporters, and subclasses such as distributed tensors, know only PyTorch's own operators."""
+    return bool(torch.jit.is_tracing() or type(x).__torch_dispatch__ != Tensor.__torch_dispatch__)
 
 
 def _go_with(x: Tensor, *tensors: Tensor | None) -> bool:

@@ -17,6 +17,7 @@ from tilewright.interop.torch._bridge import (
     empty_like,
     fill,
     operator,
+    require_tensor,
 )
 from tilewright.interop.torch._elementwise import decode_post_ops, encode_post_ops
 from tilewright.operations.post_ops import PostOps
@@ -45,6 +46,7 @@ def batch_norm(
     Post-ops that take no array, such as "relu", are fused into both passes. As in PyTorch, a
     `mean` and a `variance` that are given cannot require gradients.
     """
+    require_tensor("batch_norm: x", x)
     axis, steps = as_axis("batch_norm", axis, x.shape), encode_post_ops("batch_norm", post_ops)
     return Normalized(*_batch_norm(x, scale, shift, mean, variance, epsilon, axis, *steps))
 

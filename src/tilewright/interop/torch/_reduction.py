@@ -19,6 +19,7 @@ from tilewright.interop.torch._bridge import (
     fill,
     is_channels_last,
     operator,
+    require_tensor,
 )
 from tilewright.operations.reduction import POSITIONS, SUMS, Axes, as_axes
 
@@ -30,11 +31,13 @@ class Statistics(NamedTuple):
 
 def reduce(x: Tensor, kind: str, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """`tw.reduce`. The first extreme takes the whole gradient, where `torch.amax` shares it."""
+    require_tensor("reduce: x", x)
     return _reduce(x, kind, as_axes("reduce", axis, x.shape), keepdims)
 
 
 def moments(x: Tensor, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Statistics:
     """`tw.moments`: the named pair (mean, variance)."""
+    require_tensor("moments: x", x)
     return Statistics(*_moments(x, as_axes("moments", axis, x.shape), keepdims, ddof))
 
 

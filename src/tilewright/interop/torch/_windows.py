@@ -11,11 +11,13 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.errors import ShapeError
+from tilewright.interop.torch._bridge import require_tensor
 from tilewright.operations.parameters import per_axis
 from tilewright.operations.windows import Padding, resolve_padding, window_span
 
 
 def spatial_rank(name: str, x: Tensor) -> int:
+    require_tensor(f"{name}: x", x)
     if not 3 <= x.ndim <= 5:
         raise ShapeError(
             f"{name}: x has shape {tuple(x.shape)}, but needs a batch, channels "
