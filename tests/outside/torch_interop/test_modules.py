@@ -233,6 +233,7 @@ def test_a_resnet18_training_step_has_stock_gradients(dtype, bound):
             layer.relu = nn.Softplus()
     expected, expected_buffers = resnet_gradients(stock, images, torch.float64)
 
+    torch.set_num_threads(2)
     actual, buffers = resnet_gradients(converted(stock), images, dtype)
 
     for name, wanted in expected.items():

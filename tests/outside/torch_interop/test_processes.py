@@ -13,7 +13,9 @@ def test_two_processes_train_one_model(tmp_path):
     def run(rank):
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         script = Path(__file__).with_name("distributed.py")
-        return run_python(script, rank, tmp_path / "meeting", GLOO_SOCKET_IFNAME=loopback)
+        return run_python(
+            script, rank, tmp_path / "meeting", GLOO_SOCKET_IFNAME=loopback, OMP_NUM_THREADS=1
+        )
 
     with ThreadPoolExecutor(2) as threads:
         processes = list(threads.map(run, range(2)))
