@@ -38,6 +38,12 @@ def test_layers_cut_into_many_boxes_and_chunks(case, order, direction, rng):
     check_plans(case.operation(direction, order), cramped(HOST), rng, *NAMES)
 
 
+@pytest.mark.parametrize("filters", [4, 8, 16])
+def test_groups_that_together_are_as_wide_as_a_panel(filters, rng):
+    case = layer((2, 6, 5, 5), (filters, 3, 2, 2), groups=2)
+    check_plans(case.operation("backward_weights", "channels_last"), HOST, rng, *NAMES)
+
+
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_float64(direction, rng):
     check_plans(EDGES[0].operation(direction, dtype="float64"), HOST, rng, *NAMES, error=1e-14)

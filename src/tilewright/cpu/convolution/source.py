@@ -134,6 +134,7 @@ class Patch:
         size = round_up(self.size + slack, problem.machine.target.lanes(self._dtype))
         base, array = program.local(self._dtype, size), program.array(self.name)
         order = CHANNELS_FIRST if self.by_rows else CHANNELS_LAST
+        group_channels = problem.inputs if self.name == problem.source else problem.outputs
         axes = tuple(
             _StagedAxis(
                 axis.sources,
@@ -162,7 +163,7 @@ class Patch:
             clears="always" if self._spare_channels else "padding" if self.is_padded else None,
             joins_rows=not self.by_rows
             and strides[C] == 1
-            and stepped[X] == self.channels == self._strides[X],
+            and stepped[X] == self.channels == self._strides[X] == group_channels,
         )
 
 
