@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -55,15 +55,6 @@ def even_step(size: int, most: float, granule: int = 1) -> int:
 
 def round_up(number: int, granule: int) -> int:
     return ceil_div(number, granule) * granule
-
-
-def balanced(cut_by: Callable[[float], Grid], volume: float, threads: int) -> Grid:
-    """A grid of boxes a little smaller than `volume`, if threads then finish closer together."""
-    grids = [cut_by(volume)]
-    if threads > 1 and threads // 2 < grids[0].boxes < 16 * threads:
-        grids += [cut_by(volume * part) for part in (0.85, 0.7, 0.55)]
-    overhead = 0.05 * grids[0].volume
-    return min(grids, key=lambda grid: ceil_div(grid.boxes, threads) * (grid.volume + overhead))
 
 
 def cut(sizes: Shape, volume: float, granule: int = 1, least: Shape = (1, 1, 1, 1)) -> Grid:

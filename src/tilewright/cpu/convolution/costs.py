@@ -63,3 +63,8 @@ def wanted_tasks(machine: Machine, cycles: float, each: int = _TASKS_PER_THREAD)
     """Enough to keep every thread busy to the end, unless the work is too small to share."""
     enough = 1 if machine.threads == 1 else machine.threads * each
     return max(1, min(enough, int(cycles / LEAST_TASK)))
+
+
+def rounds(tasks: int, threads: int) -> float:
+    """How many tasks the last thread waits for. Cores differ in pace, which adds part of one."""
+    return ceil_div(tasks, threads) + 0.25 * (threads > 1)

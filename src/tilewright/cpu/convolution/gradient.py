@@ -76,8 +76,7 @@ def choose_blocks(
         _, outputs, inputs = grid.steps
         outputs = min(outputs, round_up(p.outputs, p.lanes))
         each = outputs * inputs + rereads[0] * inputs + rereads[1] * outputs
-        # Cores differ in pace, so one waits for a part of the last block.
-        return each * (ceil_div(grid.boxes, sharers) + 0.25 * (sharers > 1))
+        return each * costs.rounds(grid.boxes, sharers)
 
     panels = ceil_div(p.outputs, width)
     widths = {width * ceil_div(panels, parts) for parts in (*_PARTS, panels)}

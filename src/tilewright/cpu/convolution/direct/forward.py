@@ -9,10 +9,11 @@ from math import prod
 
 from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.bands import Bands
-from tilewright.cpu.convolution.boxes import Grid, balanced, cut, even_step, round_up
+from tilewright.cpu.convolution.boxes import Grid, cut, even_step, round_up
 from tilewright.cpu.convolution.direct.kernel import RUN_WORDS, Direct, emit
 from tilewright.cpu.convolution.direct.words import Words, pack_words
 from tilewright.cpu.convolution.problem import Problem, X, Y, Z
+from tilewright.cpu.convolution.sharing import share
 from tilewright.cpu.convolution.sink import is_buffered, operands_in_place, plan_sink
 from tilewright.cpu.convolution.source import Patch, Whole, halo_depths
 from tilewright.cpu.convolution.tile import Panels
@@ -27,7 +28,6 @@ from tilewright.runtime.plan import Proposal
 
 _FEW_CHANNELS = 4  # up to here, the loop over them is unrolled
 _MOST_STRIDED_CHANNELS = 16  # beyond this, channels that lie far apart are staged
-_BOX_CELLS = {True: 192, False: 400}  # by whether all the weights fit L2
 
 
 def propose(problem: Problem) -> Iterator[Proposal]:
@@ -87,9 +87,13 @@ class _Schedule:
     @cached_property
     def cycles(self) -> float:
         p = self.problem
-        steps = prod(axis.products for axis in p.axes) * self._steps
-        stores = p.target_pixels * (1.5 * ceil_div(p.outputs, p.lanes) + 3)
-        arithmetic = p.groups * (steps * self.panels.cycles(p.outputs) + stores)
+        taps = prod(axis.products for axis in p.axes)
+        # Each tap of a tile starts a loop, and each group lists its pixels and reads its lines.
+        stores = p.target_pixels * (
+            1.5 * ceil_div(p.outputs, p.lanes) + (3 if p.groups == 1 else 15)
+        )
+        stores += 2 * taps * ceil_div(p.outputs, self.panels.width)
+        arithmetic = p.groups * (taps * self._steps * self.panels.cycles(p.outputs) + stores)
         weights = costs.traffic(p.machine, p.groups * self._weight_bytes)
         cycles = costs.overlapped(arithmetic, costs.array_traffic(p) + weights)
         if self.is_staged:
@@ -106,23 +110,24 @@ class _Schedule:
         fitting = p.machine.caches.l2 * 0.25 / line
         return even_step(self._steps, fitting, CACHE_LINE // 4)
 
-    def _partition(self) -> tuple[Grid, int]:
-        """The boxes, and the panels of one task. Neither changes the order of any sum."""
+    def _partition(self) -> tuple[Grid, Grid]:
         p, width, rows = self.problem, self.panels.width, self.panels.rows
-        panels, cells, l2 = ceil_div(p.outputs, width), prod(p.cells), p.machine.caches.l2
-        tasks, fits = costs.wanted_tasks(p.machine, self.cycles), self._weight_bytes <= l2 / 2
-        is_copied = self.is_staged or is_buffered(p)
+        l2 = p.machine.caches.l2
+        fits, is_copied = self._weight_bytes <= l2 / 2, self.is_staged or is_buffered(p)
         # A box's source stays in L2 for all its panels; the larger, the more each weight is used.
         lanes = self._steps * prod(min(a.down, a.window) for a in p.axes) + p.phases * width
-        fitting = l2 * 0.3 / (lanes * p.dtype.itemsize)
-        enough = max(_BOX_CELLS[fits], 2 * costs.LEAST_TASK * cells * p.groups / self.cycles)
-        volume = min(max(fitting, 8 * rows), enough)
-        if is_copied or fits:
-            volume = min(volume, max(cells * p.groups / tasks, 8 * rows))
-        granule = p.lanes * 3 if is_copied else rows
+        fitting = max(l2 * 0.3 / (lanes * p.dtype.itemsize), 8 * rows)
+        worthwhile = 2 * costs.LEAST_TASK * prod(p.cells) * p.groups / self.cycles
         least = halo_depths(p.axes, times=2 * self.is_staged)
-        grid = balanced(lambda size: cut(p.cells, size, granule, least), volume, p.machine.threads)
-        return grid, even_step(panels, panels / ceil_div(tasks, grid.boxes * p.groups))
+        return share(
+            p,
+            self.panels,
+            self.cycles,
+            lambda volume: cut(p.cells, volume, p.lanes * 3 if is_copied else rows, least),
+            most_rows=min(fitting, max(192 if fits else 400, worthwhile)),
+            weight_rows=4 if fits else 16,
+            reading=0.2 if self.is_staged else 0.05,
+        )
 
     def _layout(self, grid: Grid) -> Whole | Patch:
         p = self.problem
@@ -135,7 +140,7 @@ class _Schedule:
         p, words, width, steps = self.problem, self.words, self.panels.width, self._steps
         program = Program(p.operation, p.machine.target)
         program.in_place = operands_in_place(p)
-        grid, panels_per_task = self._partition()
+        grid, blocks = self._partition()
         layout = self._layout(grid)
         matrix = (words.rows(p.inputs) if words else steps) * width
         tap_strides = dense_strides((*p.window, matrix), range(4))
@@ -164,6 +169,5 @@ class _Schedule:
             runs=program.local(I64, runs * RUN_WORDS),
             pixels=program.local(I64, 2 * rows),
         )
-        blocks = Grid((p.groups, p.outputs), (1, panels_per_task * width))
         program.step(emit, grid.boxes * blocks.boxes, kernel, grid, blocks)
         return program

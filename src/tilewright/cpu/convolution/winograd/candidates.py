@@ -10,7 +10,6 @@ from typing import NamedTuple
 from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.axes import Axis
 from tilewright.cpu.convolution.boxes import even_step
-from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import Problem, Z
 from tilewright.cpu.convolution.tile import Panels
 from tilewright.cpu.convolution.winograd.forward import ForwardSchedule
@@ -87,7 +86,7 @@ def _tiled(problem: Problem) -> Iterator[_Offer]:
 
 
 def _may_pair(problem: Problem) -> bool:
-    is_deep = problem.inputs >= LEAST_PAIRED_INPUTS and knob("pair", 1) > 0
+    is_deep = problem.inputs >= LEAST_PAIRED_INPUTS
     return problem.machine.has_spare_adders and is_deep and not problem.is_gradient
 
 

@@ -12,14 +12,13 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.convolution import costs
-from tilewright.cpu.convolution.boxes import Box, Grid, balanced
-from tilewright.cpu.convolution.knob import knob
+from tilewright.cpu.convolution.boxes import Box, Grid
 from tilewright.cpu.convolution.problem import N, X, Y, Z
 from tilewright.cpu.convolution.sink import Sink, is_buffered, plan_sink
 from tilewright.cpu.convolution.source import spread_pitch
 from tilewright.cpu.convolution.tile import SHORT_ROWS
 from tilewright.cpu.convolution.weights import PanelPacker, packing_cycles
-from tilewright.cpu.convolution.winograd.product import Product, ProductPlan
+from tilewright.cpu.convolution.winograd.product import LEAST_ROWS, Product, ProductPlan
 from tilewright.cpu.convolution.winograd.reader import Reader
 from tilewright.cpu.convolution.winograd.schemes import Scheme
 from tilewright.cpu.convolution.winograd.tiles import Tiling, Walk, Watch
@@ -40,10 +39,12 @@ class ForwardSchedule:
     def _box_tiles(self) -> float:
         """Each box streams all the weights, so the further away they are, the larger it is."""
         p, product = self.tiling.problem, self.product
-        tile_bytes = self.tiling.points * (p.inputs + product.panels.width) * p.dtype.itemsize
-        fitting = p.machine.caches.l2 * knob("wfit", 0.6) / tile_bytes
-        is_far = product.weight_bytes > p.machine.caches.l3 / 2
-        return knob("wtiles", 0) or max(min(fitting, 64), 64 if is_far else 30)
+        l2, l3 = p.machine.caches[1:]
+        products = self.tiling.points * product.panels.width * p.dtype.itemsize
+        least = (
+            30 if product.weight_bytes < l2 else LEAST_ROWS if product.weight_bytes < l3 / 2 else 64
+        )
+        return max(min(l2 * 0.6 / (product.row_bytes + products), 64), least)
 
     @cached_property
     def cycles(self) -> float:
@@ -51,9 +52,7 @@ class ForwardSchedule:
         grid, schemes = tiling.grid(self._box_tiles), tiling.schemes
         rows = tiling.tiles + grid.boxes * (tiling.count(grid.steps) % product.panels.rows > 0)
         vectors_in, vectors_out = ceil_div(p.inputs, p.lanes), ceil_div(p.outputs, p.lanes)
-        size = p.groups * product.weight_bytes
-        products = p.groups * rows * tiling.points * product.row_cycles
-        cycles = costs.overlapped(products, costs.traffic(p.machine, grid.boxes * size, size))
+        cycles = product.cycles(rows, grid.boxes)
         reading = tiling.transform_cycles([s.span for s in schemes]) + tiling.points
         writing = tiling.transform_cycles([s.targets for s in schemes])
         cycles += p.groups * tiling.tiles * (vectors_in * reading + vectors_out * writing)
@@ -63,29 +62,17 @@ class ForwardSchedule:
         if is_buffered(p):
             cycles += costs.unstaging(p)
         if not p.is_prepared:
-            cycles += packing_cycles(p) + 1.5 * costs.traffic(p.machine, size)
+            cycles += packing_cycles(p) + 2 * costs.traffic(
+                p.machine, p.groups * product.weight_bytes
+            )
             cycles += p.groups * p.inputs * vectors_out * tiling.transform_cycles(p.window)
             cycles += product.balancing_cycles
         return cycles
 
-    def _partition(self) -> tuple[Grid, int]:
-        """The boxes, and the panels of one task. Tasks that share a box each transform it."""
-        tiling, p = self.tiling, self.tiling.problem
-        tasks = costs.wanted_tasks(p.machine, self.cycles, each=1)
-        is_near = self.product.weight_bytes < p.machine.caches.l2 * 2
-        tiles = min(self._box_tiles, max(tiling.tiles * p.groups / tasks, 12 if is_near else 24))
-        grid = balanced(tiling.grid, tiles, p.machine.threads)
-        boxes, panels = grid.boxes * p.groups, ceil_div(p.outputs, self.product.panels.width)
-
-        def finish_time(parts: int) -> float:
-            return ceil_div(boxes * parts, tasks) * (ceil_div(panels, parts) + 0.2)
-
-        return grid, ceil_div(panels, min(range(1, min(panels, tasks) + 1), key=finish_time))
-
     def build(self) -> Program:
         tiling, p, width = self.tiling, self.tiling.problem, self.product.panels.width
         program = Program(p.operation, p.machine.target)
-        grid, panels_per_task = self._partition()
+        grid, blocks = self.product.share(self.cycles, tiling.grid, self._box_tiles, tiling.count)
         rows = tiling.count(grid.steps) + SHORT_ROWS - 1
         kernel = _Winograd(
             schemes=tiling.schemes,
@@ -97,7 +84,6 @@ class ForwardSchedule:
             products=tiling.scratch(program, rows, width),
             alarm=program.alarm,
         )
-        blocks = Grid((p.groups, p.outputs), (1, panels_per_task * width))
         program.step(_emit, grid.boxes * blocks.boxes, kernel, grid, blocks)
         return program
 

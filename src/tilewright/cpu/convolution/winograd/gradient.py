@@ -17,7 +17,6 @@ from tilewright.cpu.convolution.gradient import (
     sharers,
     target_axes,
 )
-from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.source import spread_pitch
 from tilewright.cpu.convolution.tile import Panels, Tile
 from tilewright.cpu.convolution.weights import Filters, filters_of, packing_cycles
@@ -31,6 +30,7 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, ceil_div, minimum
 
+_BOX_TILES = 64
 _REREAD = 20  # transforming a channel takes as long as multiplying it by this many others
 
 
@@ -45,7 +45,7 @@ class GradientSchedule:
 
     @cached_property
     def grid(self) -> Grid:
-        return self.tiling.grid(knob("gtiles", 64))
+        return self.tiling.grid(_BOX_TILES)
 
     @property
     def depth(self) -> int:
@@ -62,9 +62,9 @@ class GradientSchedule:
         return choose_splits(self.tiling.problem, self.grid.boxes, self.cycles, self._finish_cycles)
 
     def _blocks(self, sharers: int) -> Grid:
-        """Each transforms its own x and dy."""
-        p = self.tiling.problem
-        room = p.machine.caches.l2 * knob("wgblock", 2.5) / (self.tiling.points * p.dtype.itemsize)
+        """Each transforms its own x and dy, which costs more than keeping its sums in L3."""
+        p, caches = self.tiling.problem, self.tiling.problem.machine.caches
+        room = min(5 * caches.l2, caches.l3 / 4) / (self.tiling.points * p.dtype.itemsize)
         return choose_blocks(p, self.panels.width, room, (_REREAD, _REREAD), sharers)
 
     @cached_property

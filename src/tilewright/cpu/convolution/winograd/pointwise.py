@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
-from math import prod
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from tilewright.cpu.convolution import costs
-from tilewright.cpu.convolution.boxes import Grid, balanced, cut, even_step
-from tilewright.cpu.convolution.knob import knob
+from tilewright.cpu.convolution.boxes import Grid, cut
 from tilewright.cpu.convolution.problem import X, Z
 from tilewright.cpu.convolution.sink import Sink, is_buffered, plan_sink
 from tilewright.cpu.convolution.source import InPlace, Patch, Staged, Whole
 from tilewright.cpu.convolution.tile import SHORT_ROWS
 from tilewright.cpu.convolution.weights import fill_panels, packing_cycles
-from tilewright.cpu.convolution.winograd.product import Product, ProductPlan
+from tilewright.cpu.convolution.winograd.product import LEAST_ROWS, Product, ProductPlan
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View, dot
 from tilewright.language.arguments import Fixed
@@ -35,17 +33,14 @@ class PointwiseSchedule:
     def _box_rows(self) -> float:
         """A box stays in L2, and streams all the weights."""
         p = self.product.problem
-        fitting = p.machine.caches.l2 * knob("pbox", 0.5) / (self.product.pitch * p.dtype.itemsize)
-        return max(min(fitting, knob("prows", 128)), 48)
+        return max(min(p.machine.caches.l2 / 2 / self.product.row_bytes, 128), LEAST_ROWS)
 
     @cached_property
     def cycles(self) -> float:
         product, p = self.product, self.product.problem
-        size = p.groups * product.weight_bytes
-        boxes = ceil_div(p.target_pixels, int(self._box_rows))
-        memory = costs.array_traffic(p) + costs.traffic(p.machine, boxes * size, size)
-        each = product.row_cycles + 1.5 * ceil_div(p.outputs, p.lanes) + 3
-        cycles = costs.overlapped(p.groups * p.target_pixels * each, memory)
+        cycles = product.cycles(p.target_pixels, ceil_div(p.target_pixels, int(self._box_rows)))
+        cycles += p.groups * p.target_pixels * (1.5 * ceil_div(p.outputs, p.lanes) + 3)
+        cycles += 0.5 * costs.array_traffic(p)
         if not p.has_adjacent_channels(p.source):
             cycles += costs.staging(p, p.target_pixels)
         if is_buffered(p):
@@ -54,14 +49,11 @@ class PointwiseSchedule:
 
     def build(self) -> Program:
         p, panels = self.product.problem, self.product.panels
-        program, tasks = (
-            Program(p.operation, p.machine.target),
-            costs.wanted_tasks(p.machine, self.cycles, each=1),
-        )
-        volume = min(self._box_rows, max(prod(p.cells) * p.groups / tasks, 64))
+        program = Program(p.operation, p.machine.target)
         is_copied = is_buffered(p) or not p.has_adjacent_channels(p.source)
         granule = p.lanes if is_copied else panels.rows
-        grid = balanced(lambda size: cut(p.cells, size, granule), volume, p.machine.threads)
+        cut_by = partial(cut, p.cells, granule=granule)
+        grid, blocks = self.product.share(self.cycles, cut_by, self._box_rows)
         layout = (
             Whole(p, p.source, p.axes)
             if p.has_adjacent_channels(p.source)
@@ -80,9 +72,6 @@ class PointwiseSchedule:
             pixels=program.local(I64, 2 * rows),
             alarm=program.alarm,
         )
-        parts = ceil_div(tasks, grid.boxes * p.groups)
-        outputs = even_step(p.outputs, p.outputs / parts, panels.width)
-        blocks = Grid((p.groups, p.outputs), (1, outputs))
         program.step(_emit, grid.boxes * blocks.boxes, kernel, grid, blocks)
         return program
 

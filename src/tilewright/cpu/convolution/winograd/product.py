@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.convolution import costs
-from tilewright.cpu.convolution.boxes import round_up
+from tilewright.cpu.convolution.boxes import Grid, round_up
 from tilewright.cpu.convolution.problem import Problem
+from tilewright.cpu.convolution.sharing import share
 from tilewright.cpu.convolution.source import spread_pitch
 from tilewright.cpu.convolution.tile import Panels, Tile
 from tilewright.cpu.convolution.winograd.pairs import EXTRAS, Pairs
@@ -20,8 +22,13 @@ from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
+from tilewright.operations.specs import Shape
+from tilewright.runtime.arrays import CACHE_LINE
 
 LEAST_PAIRED_INPUTS = 24
+# Of the time of plain products. It is 0.7 on a core of one's own, and near 1 on a shared one.
+_PAIRED_SHARE = 0.78
+LEAST_ROWS = 48  # of a box, if all the weights stream past it from beyond L2
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,11 @@ class ProductPlan:
         return spread_pitch(self._padded + self._extras, self.problem.dtype)
 
     @property
+    def row_bytes(self) -> int:
+        """Of one row of data for each matrix."""
+        return self.matrices * self.pitch * self.problem.dtype.itemsize
+
+    @property
     def matrix_rows(self) -> int:
         return self.problem.inputs + self._extras
 
@@ -61,15 +73,21 @@ class ProductPlan:
     def _extras(self) -> int:
         return EXTRAS if self.is_paired else 0
 
-    @property
-    def row_cycles(self) -> float:
-        """For one row of data and one matrix."""
+    def cycles(self, rows: int, boxes: int) -> float:
+        """For that many rows of each matrix in each group, in boxes that each read the weights."""
         p = self.problem
         vectors_in, vectors_out = ceil_div(p.inputs, p.lanes), ceil_div(p.outputs, p.lanes)
-        products = p.inputs * self.panels.cycles(p.outputs)
+        each = p.inputs * self.panels.cycles(p.outputs)
         if self.is_paired:
-            products = 0.78 * products + 2 * vectors_out + 7 * vectors_in + 30
-        return products + 1.5 * vectors_out * p.inputs / self.depth
+            each = _PAIRED_SHARE * each + 2 * vectors_out + 7 * vectors_in + 30
+        each += 1.5 * vectors_out * p.inputs / self.depth
+        size, box = p.groups * self.weight_bytes, self.row_bytes * rows / boxes
+        # The arrays and other programs share the caches with the weights.
+        memory = costs.traffic(p.machine, boxes * size, 2 * size)
+        if box > p.machine.caches.l2:
+            reads = p.groups * boxes * (1 + ceil_div(p.outputs, self.panels.width))
+            memory += costs.traffic(p.machine, reads * box, box)
+        return costs.overlapped(p.groups * self.matrices * rows * each, memory) + 0.15 * memory
 
     @property
     def balancing_cycles(self) -> float:
@@ -78,6 +96,26 @@ class ProductPlan:
         vectors = p.groups * self.weight_bytes / p.machine.target.vector_bytes
         return self.is_paired * (
             12 * vectors + costs.traffic(p.machine, p.groups * self.weight_bytes)
+        )
+
+    def share(
+        self,
+        cycles: float,
+        cut_by: Callable[[float], Grid],
+        most_rows: float,
+        rows_in: Callable[[Shape], int] = prod,
+    ) -> tuple[Grid, Grid]:
+        """The boxes and blocks of the tasks. Those that share a box each make its rows."""
+        is_near = self.weight_bytes < self.problem.machine.caches.l2
+        return share(
+            self.problem,
+            self.panels,
+            cycles,
+            cut_by,
+            most_rows=most_rows,
+            weight_rows=3 if is_near else 10,
+            reading=0.25,
+            rows_in=rows_in,
         )
 
     @contextmanager
@@ -97,6 +135,7 @@ class ProductPlan:
                 outputs=p.outputs,
                 matrices=Fixed(self.matrices),
                 matrix_rows=Fixed(self.matrix_rows),
+                fetches_rows=self.row_bytes * LEAST_ROWS > p.machine.caches.l2,
                 weights=packed,
                 gains=packed + size,
             )
@@ -114,6 +153,7 @@ class Product(NamedTuple):
     outputs: Int
     matrices: int
     matrix_rows: int
+    fetches_rows: bool
     weights: Pointer  # [group, panel, matrix, input, output]
     gains: Pointer  # [group, matrix, input], for pairs
 
@@ -154,12 +194,20 @@ class Product(NamedTuple):
                 starts = [rows.at(row) + r * rows.strides[0] for r in range(height)]
                 ahead = chunk + depth * (width + turn.value * pace)
                 turn.value += 1
+                if self.fetches_rows:
+                    self._fetch(rows.shifted(row + height, first), height)
                 self._multiply(tile, [start + first for start in starts], chunk, depth, ahead, pace)
                 block = sums + row * width if self.depth < self.inputs else None
                 for _ in tile.after_last_chunk(block, width, first, first + depth >= self.inputs):
                     if self.pairs:
                         self.pairs.finish(tile, starts, matrix, width)
                     yield row, tile
+
+    def _fetch(self, rows: View, height: int) -> None:
+        """One chunk of a tile's rows: runs too short for the processor to foresee."""
+        for r in range(height):
+            for c in range(0, self.depth, CACHE_LINE // rows.base.dtype.itemsize):
+                (rows.base + (r * rows.strides[0] + c)).prefetch()
 
     def _multiply(
         self, tile: Tile, rows: list[Pointer], chunk: Pointer, depth: Int, ahead: Pointer, pace: Int

@@ -76,7 +76,8 @@ class Scheme:
         return sqrt(noise / (self.cells * sum(len(piece.weights) for piece in self.pieces)))
 
     def __str__(self) -> str:
-        return f"F({self.targets},{self.window})"
+        is_cut = len(self.pieces) > self.down * self.up
+        return f"F({self.targets},{self.window})" + is_cut * f" in {len(self.pieces)} pieces"
 
 
 def spacing(axis: Axis) -> int:

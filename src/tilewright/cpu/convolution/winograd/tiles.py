@@ -11,7 +11,6 @@ from operator import add
 from typing import NamedTuple
 
 from tilewright.cpu.convolution.boxes import Box, Grid, cut
-from tilewright.cpu.convolution.knob import knob
 from tilewright.cpu.convolution.problem import N, Problem, Z
 from tilewright.cpu.convolution.source import spread_pitch
 from tilewright.cpu.convolution.winograd.schemes import Scheme, spacing
@@ -68,7 +67,7 @@ class Tiling:
             if (points := self.schemes[axis].points) > 1:
                 cycles += prod(shape) / shape[axis] * (0.75 * points + 0.55 * shape[axis] + 1)
             shape[axis] = points
-        return knob("c_tr", 1.5) * cycles + knob("c_pt", 3) * self.points
+        return 1.4 * cycles + 2.5 * self.points
 
     def scratch(self, program: Program, tiles: int, pitch: int) -> View:
         """A task's room for [point, tile, channel], and one more element for a tile to overhang."""

@@ -1,0 +1,74 @@
+"""What holds for every plan, whichever the planner picks."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.support.checks import kernel_plans, normal
+from tests.support.convolutions import DIRECTIONS, HOST, cramped, layer
+from tilewright.cpu import engine
+from tilewright.cpu.engine import CpuEngine
+
+
+def planned_for(threads, operation, planner=HOST):
+    """Cut into tasks as if there were that many threads."""
+    with mock.patch.object(engine, "pool", mock.Mock(threads=threads)):
+        return kernel_plans(operation, planner)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(
+    "case",
+    [layer((2, 40, 30, 33), (136, 40, 3, 3), padding=1), layer((2, 136, 30, 33), (136, 136, 1, 1))],
+    ids=str,
+)
+def test_the_order_of_plans_and_their_bits_do_not_depend_on_threads(case, direction, rng):
+    operation = case.operation(direction)
+    arrays = [normal(rng, spec) for spec in operation.inputs.values()]
+    planner = CpuEngine(HOST.target, cramped(HOST)._given_caches, has_spare_adders=True)
+    alone, shared = (planned_for(threads, operation, planner) for threads in (1, 64))
+
+    assert [plan.name for plan in alone] == [plan.name for plan in shared]
+    for one, many in zip(alone, shared, strict=True):
+        if one.name.startswith(("direct", "pointwise", "winograd F(4,3)", "winograd pointwise")):
+            results = (plan.compile()(*arrays) for plan in (one, many))
+            np.testing.assert_array_equal(*results, err_msg=one.name)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        layer((1, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
+        layer((1, 64, 112, 112), (128, 64, 3, 3), padding=1),
+        layer((1, 256, 56, 56), (256, 256, 3, 3), padding=1),
+        layer((1, 512, 14, 14), (512, 512, 3, 3), padding=1),
+        layer((1, 256, 56, 56), (128, 256, 1, 1)),
+        layer((1, 1024, 14, 14), (512, 1024, 1, 1)),
+    ],
+    ids=str,
+)
+def test_one_image_makes_enough_tasks_for_many_cores(case, direction):
+    """The planner stops just short of a task for each thread, rather than go just past it."""
+    best = planned_for(128, case.operation(direction))[0]
+    # The order of a weight's sum is fixed for every machine, which limits how it can be split.
+    least = 8 if direction == "backward_weights" else 64
+    assert best._routine.steps[0].tasks >= least
+
+
+def test_plans_have_names_of_their_own():
+    names = [plan.name for plan in tw.plans(layer((1, 32, 20, 20), (32, 32, 5, 5)).operation())]
+    assert len(set(names)) == len(names) > 4
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_scratch_does_not_grow_with_the_image(direction):
+    def most_scratch(size):
+        operation = layer((4, 64, size, size), (64, 64, 3, 3)).operation(
+            direction, "channels_first"
+        )
+        return max(plan.scratch_bytes for plan in kernel_plans(operation, HOST))
+
+    assert most_scratch(4000) <= 1.5 * most_scratch(500)
