@@ -67,11 +67,11 @@ def resolve(kind: type[Operation], options: dict[str, Any]) -> tuple[_Known, dic
     key: tuple[object, ...] = (kind, settings)
     if not _HOSTS_OWN.issuperset(map(type, given := (*arrays.values(), *targets))):
         engine = _engine_for(kind, engine, arrays, targets)
+        if any(map(_is_dask, arrays.values())):
+            return _lazily(kind, options, arrays, quantized, engine), arrays
         key += (*map(gpu_of, given),)
     key += (engine if engine is None else find_engine(engine),)
     for name, array in arrays.items():
-        if type(array) is not np.ndarray and _is_dask(array):
-            return _lazily(kind, options, arrays, quantized, engine), arrays
         key += name, array.shape, array.strides, array.dtype
     for target in targets:
         key += (None,) if target is None else (target.shape, target.strides, target.dtype)
@@ -147,12 +147,16 @@ def _targets(
     entries = out if isinstance(out, tuple) else (out,)
     if entries and type(first := entries[0]) is Quantized:
         quantized["out"], entries = first._quantization, (first.q, *entries[1:])
-    if any(map(_is_dask, entries)):
-        raise ArgumentError(f"{kind.name}: out cannot be a Dask array, which has no memory to fill")
     name = f"{kind.name}: out"
-    return tuple(
-        None if e is None else (writable if gpu_of(e) is None else borrow)(name, e) for e in entries
-    )
+    return tuple(None if entry is None else _target(name, entry) for entry in entries)
+
+
+def _target(name: str, value: Any) -> _AnyArray:
+    if type(value) is np.ndarray:
+        return writable(name, value)
+    if _is_dask(value):
+        raise ArgumentError(f"{name} cannot be a Dask array, which has no memory to fill")
+    return (writable if gpu_of(value) is None else borrow)(name, value)
 
 
 def _learn(operation: Operation, arrays: dict[str, _AnyArray], engine: EngineLike) -> _Known:

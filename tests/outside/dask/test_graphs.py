@@ -121,7 +121,7 @@ def test_threads_may_share_the_work(rng):
         ),
         (lambda x: tw.elementwise(x, out=np.empty(x.shape, "f4")), tw.ArgumentError, "store"),
         (lambda x: tw.elementwise(np.ones(x.shape, "f4"), out=x), tw.ArgumentError, "no memory"),
-        (lambda x: tw.elementwise(x, engine="abacus"), tw.ArgumentError, "engine"),
+        (lambda x: tw.elementwise(x, engine="cuda"), tw.UnsupportedError, "engine 'cpu'"),
         (lambda x: tw.moments(x[x > 0]), tw.ShapeError, "compute_chunk_sizes"),
         (lambda x: tw.moments(x.astype(complex)), tw.DTypeError, "real numbers"),
         (lambda x: tw.moments(da.ma.masked_less(x, 0)), tw.DTypeError, "MaskedArray"),

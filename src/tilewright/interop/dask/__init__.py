@@ -13,7 +13,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from tilewright.engines.lookup import CPU, EngineLike, find_engine
+from tilewright.engines.lookup import CPU, EngineLike
 from tilewright.engines.planning import plans
 from tilewright.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from tilewright.interop.dask import convolution, normalization, padding, pooling, reduction
@@ -81,7 +81,7 @@ class _LazyPrimitive:
                 f"{name}: a result of Dask arrays is lazy, so it cannot go to out. "
                 "Use dask.array.store(result, out)."
             )
-        if find_engine(self.engine) is not CPU:
+        if self.engine not in (None, "cpu", CPU):
             raise UnsupportedError(f"{name}: Dask arrays run on engine 'cpu', not {self.engine!r}")
         if self.operation.algorithm != "auto":
             plans(self.operation)  # so that one which cannot serve says so now
