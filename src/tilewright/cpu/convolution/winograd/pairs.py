@@ -33,18 +33,18 @@ _SCALE, _CROSSED = range(EXTRAS)
 
 
 class Pairs(NamedTuple):
-    """In each chunk of `depth` inputs, the first `count` are paired with the next `count`."""
+    """In each chunk of `depth` inputs, the first `number` are paired with as many more."""
 
     inputs: int
     depth: int
-    count: int
+    number: int
     padded: int  # the inputs, in whole vectors
 
     def multiply(
         self, tile: Tile, rows: list[Pointer], i: Value, line: Pointer, width: int
     ) -> None:
         """The `i`th pair of a chunk, and a plain product to keep the multipliers busy."""
-        apart = self.count
+        apart = self.number
         tile.add_pair(rows, (i, i + apart), (line, line + apart * width))
         tile.add(rows, i + 2 * apart, line + 2 * apart * width)
 
@@ -94,10 +94,11 @@ class Pairs(NamedTuple):
         with k.loop(count) as r:
             crossed = k.variable(k.zeros(dtype))
             with k.loop(0, self.inputs, self.depth) as first:
-                for c in range(0, self.count, lanes):
-                    left, length = rows.at(r, first) + c, min(lanes, self.count - c)
-                    pair = (place.load(lanes, length) for place in (left, left + self.count))
-                    crossed.value = fma(*pair, crossed.value)
+                for i in range(0, self.number, lanes):
+                    left = rows.at(r, first) + i
+                    length = min(lanes, self.number - i)
+                    a, b = (place.load(lanes, length) for place in (left, left + self.number))
+                    crossed.value = fma(a, b, crossed.value)
             rows.at(r)[self.padded + _CROSSED] = fold(crossed.value, add)
 
     def _fill(self, k: Kernel, row: Pointer, make: Callable[[Value, Int], Value]) -> Value:
@@ -155,9 +156,9 @@ class Pairs(NamedTuple):
                 (top + i * width).store((top + i * width).load(lanes) * inverse)
             with k.loop(0, self.inputs, self.depth) as first:
                 part = k.variable(zeros)
-                with k.loop(first, first + self.count) as i:
-                    pair = ((top + n * width).load(lanes) for n in (i, i + self.count))
-                    part.value = fma(*pair, part.value)
+                with k.loop(first, first + self.number) as i:
+                    a, b = ((top + n * width).load(lanes) for n in (i, i + self.number))
+                    part.value = fma(a, b, part.value)
                 crossed.value += part.value
             (scales + (_CROSSED - _SCALE) * width).store(crossed.value)
 

@@ -214,8 +214,8 @@ class Product(NamedTuple):
     ) -> None:
         k, width, done = tile.k, self.panels.width, 0
         if self.pairs:
-            done = 3 * self.pairs.count
-            with k.loop(self.pairs.count) as i:
+            done = 3 * self.pairs.number
+            with k.loop(self.pairs.number) as i:
                 self.pairs.multiply(tile, rows, i, chunk + i * width, width)
                 for line in range(3):
                     (ahead + (3 * i + line) * pace).prefetch(level=2)
