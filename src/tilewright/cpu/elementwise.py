@@ -24,7 +24,7 @@ from tilewright.language.arguments import Address, Fixed
 from tilewright.language.coding import Coding
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE, Pointer
-from tilewright.language.module import BOOL, DType
+from tilewright.language.module import DType
 from tilewright.language.values import Int, Value, select
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.specs import Shape, TensorSpec
@@ -58,12 +58,10 @@ def propose(operation: Elementwise | ElementwiseBackward, context: Context) -> A
     )
     box_bytes = context.machine.caches.l2 // 4 if is_crossed else _BOX_BYTES
     sides = box_sides(axes, box_bytes // max(spec.dtype.itemsize for spec in specs.values()))
-    traffic = sum(spec.nbytes for spec in specs.values())
-    is_packed = axes[-1].strides[0] == 1 and result.dtype != BOOL
-    streams = is_packed and outgrows_caches(traffic, context.machine)
+    streams = axes[-1].strides[0] == 1 and outgrows_caches(operation, context.machine)
     yield Proposal(
         "map",
-        traffic / BYTES_PER_SECOND,
+        sum(spec.nbytes for spec in specs.values()) / BYTES_PER_SECOND,
         partial(_build, operation, context.machine, list(strides), axes, sides, streams),
         {"merged shape": tuple(axis.size for axis in axes), "box": tuple(sides)},
     )

@@ -7,12 +7,24 @@ from collections.abc import Sequence
 from tilewright.cpu.machine import Machine
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import STREAMED_BYTES, Pointer
+from tilewright.language.module import BOOL
 from tilewright.language.values import Int, Value
+from tilewright.operations.operation import Operation
 
 
-def outgrows_caches(traffic: int, machine: Machine) -> bool:
-    """Whether to stream in a call that moves so many bytes. Other cores fill the last cache too."""
-    return machine.target.is_x86 and traffic > machine.caches.l3 // 2
+def outgrows_caches(operation: Operation, machine: Machine) -> bool:
+    """Whether to stream the results.
+
+    The last cache takes stores faster than memory does, as long as everything fits. But other cores
+    fill it too, and past half of it, it is better left to inputs that are about as large.
+    """
+    read, written = (
+        sum(spec.nbytes for spec in specs.values())
+        for specs in (operation.inputs, operation.outputs)
+    )
+    room = machine.caches.l3 // (2 if 3 * read > 2 * written else 1)
+    has_bits = any(spec.dtype == BOOL for spec in operation.outputs.values())  # in registers
+    return machine.target.is_x86 and read + written > room and not has_bits
 
 
 def stream(k: Kernel, place: Pointer, value: Value, count: Int) -> None:

@@ -82,6 +82,22 @@ def test_many_small_boxes_give_the_same_bits_at_any_thread_count(kind, order, rn
         same_at_any_thread_count(lambda run=primitive, arrays=arrays: [run(*arrays)])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_results_that_outgrow_the_caches(dtype, rng):
+    engine = CpuEngine(caches=TINY_CACHES)
+    x = tw.TensorSpec((2, 32, 13, 12), dtype, "channels_last")
+    forward = tw.Pool(x, "max", return_indices=True, **STEM)
+    for operation in (forward, tw.PoolBackward(forward.outputs["y"], x, "max", **STEM)):
+        check(operation, engine, rng)
+
+    image = normal(rng, x).transpose(0, 2, 3, 1).copy()
+    wanted = tw.pool(image, "max", 2, layout="nhwc")
+    for start in range(0, 16, 3):  # aligned or not
+        y = np.zeros(wanted.size + 16, dtype)[start : start + wanted.size].reshape(wanted.shape)
+        tw.pool(image, "max", 2, layout="nhwc", out=y, engine=engine)
+        assert_array_equal(y, wanted)
+
+
 def test_offsets_past_two_gigabytes(rng):
     # Only the pages that are written take up memory.
     x = np.zeros((2, 2**29 + 64), np.float32)[:, :40].reshape(1, 2, 40)

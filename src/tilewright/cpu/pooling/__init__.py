@@ -18,7 +18,7 @@ from tilewright.cpu.pooling.kernel import Walk, pool_box
 from tilewright.cpu.pooling.problem import Problem
 from tilewright.cpu.pooling.sites import Local
 from tilewright.cpu.pooling.stage import Stage
-from tilewright.cpu.pooling.tasks import box_extents, cut_result, prefetch_lead
+from tilewright.cpu.pooling.tasks import box_extents, cut_result, is_streamed, prefetch_lead
 from tilewright.cpu.pooling.tiles import Options, Tiler
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View
@@ -91,7 +91,8 @@ def _build(
     stages = Chains(problem, program, scratch).chain(splits)
     tasks = math.prod(known(cut.pieces) for cut in cuts)
     nest = tuple(cuts[axis] for axis in reversed(problem.order))
-    program.step(pool_box, tasks, nest, tuple(walks), stages, prefetch_lead(problem, walks))
+    lead, streams = prefetch_lead(problem, walks), is_streamed(problem, walks, context.machine)
+    program.step(pool_box, tasks, nest, tuple(walks), stages, lead, streams)
     return program
 
 

@@ -33,11 +33,12 @@ def pool_box(
     walks: tuple[Walk, ...],
     chain: tuple[Stage, ...],
     lead: Int | None,
+    streams: bool,
 ) -> None:
     """Each stage computes, into the thread's scratch, just the box that the next one reads.
 
     The cuts come fastest first. Prefetches run `lead` channels ahead, or else in the box of the
-    next task.
+    next task. `streams` has the result written past the caches.
     """
     k.hoist_invariants()
     boxes = _boxes(task, cuts, walks, chain)
@@ -46,8 +47,11 @@ def pool_box(
         boxes = [box._replace(ahead=tuple(map(sub, to.starts, box.starts))) for box, to in pairs]
     else:
         boxes = [box._replace(ahead=(0, lead)) for box in boxes]
+    boxes[-1] = boxes[-1]._replace(streams=streams)
     for walk, stage, sources, targets in zip(walks, chain, boxes, boxes[1:], strict=False):
         walk.emit(k, stage, targets, sources)
+    if streams:
+        k.end_streams()
 
 
 def _boxes(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+from tilewright.cpu.streaming import stream
 from tilewright.cpu.views import View, dot
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
@@ -22,6 +23,7 @@ class Box(NamedTuple):
     starts: tuple[Int, ...]
     stops: tuple[Int, ...]
     ahead: tuple[Int, ...] = ()  # from any place to the one that is prefetched beside it
+    streams: bool = False  # whether it is written past the caches
 
 
 class Local(NamedTuple):
@@ -70,8 +72,11 @@ class Site(NamedTuple):
         return pointer.decode(stored, dtype)
 
     def store(self, data: Data, value: Value) -> None:
-        pointer, stride = self._locate(data)
-        pointer.write(value.spread(self.lanes), self._count, stride)
+        pointer, stride = self._replace(prefetches=not self.box.streams)._locate(data)
+        if self.box.streams:
+            stream(self.k, pointer, pointer.encode(value.spread(self.lanes)), self.lanes)
+        else:
+            pointer.write(value.spread(self.lanes), self._count, stride)
 
     @property
     def _count(self) -> Int:

@@ -13,8 +13,10 @@ from tilewright.cpu.pooling.problem import Problem
 from tilewright.cpu.pooling.rows import Rows
 from tilewright.cpu.pooling.sites import CHANNEL, IMAGE, SPACE
 from tilewright.cpu.pooling.stage import Stage
+from tilewright.cpu.streaming import outgrows_caches
 from tilewright.language.arguments import Fixed
 from tilewright.language.values import ceil_div
+from tilewright.runtime.arrays import CACHE_LINE
 
 _LEAD_BYTES = 8 << 10  # what memory delivers during its latency, and some more
 _LEAST_RUN_BYTES = 4 << 10  # shorter runs stream badly
@@ -67,6 +69,16 @@ def prefetch_lead(problem: Problem, walks: Sequence[Walk]) -> int | None:
         return None
     lead = _LEAD_BYTES // problem.itemsize
     return lead - lead % min(lead, problem.channels)  # whole pixels, as a box may lack channels
+
+
+def is_streamed(problem: Problem, walks: Sequence[Walk], machine: Machine) -> bool:
+    """Whether to write past the caches, which takes pixels of whole cache lines."""
+    is_lined = all(
+        problem.strides[name][CHANNEL] == 1
+        and problem.channels * spec.dtype.itemsize % CACHE_LINE == 0
+        for name, spec in problem.operation.outputs.items()
+    )
+    return is_lined and _follows_memory(walks) and outgrows_caches(problem.operation, machine)
 
 
 def _follows_memory(walks: Sequence[Walk]) -> bool:

@@ -188,7 +188,7 @@ class Planner:
     def _streams(self) -> bool:
         """Whether to write past the caches: long aligned runs, and more than the caches keep."""
         written = [name for name in self._swept if name in self.operation.outputs]
-        if not written or not outgrows_caches(self._traffic, self._machine):
+        if not written or not outgrows_caches(self.operation, self._machine):
             return False
         piece = STREAMED_BYTES // self._specs[written[0]].dtype.itemsize
         others = list(self.nest.axes)
