@@ -21,11 +21,12 @@ from tilewright.cpu.pooling.sweeps import Sweeps
 from tilewright.language.activations import CHEAP
 from tilewright.language.target import Target
 from tilewright.language.values import ceil_div
+from tilewright.runtime.arrays import CACHE_LINE
 
 _MOST_SHUFFLES = 160  # in one tile, which bounds the time to compile it
 _MOST_VECTORS = 9  # that a tile of a row reads or writes
 _TILE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)
-_MOST_BURST = 8  # prefetches in a row. Processors drop those that find the queue full.
+_MOST_BURST = 8  # cache lines prefetched in a row; memory streams worse under longer bursts
 _SPARE_REGISTERS = 3
 _MOST_SMALL_TERMS = 16
 _LOOP_CYCLES = 2  # to go round a loop, or to enter one
@@ -53,8 +54,8 @@ class Tiler:
         lanes = self._lanes_within(channels) if inside else 1
         terms, entries = self._terms(self.stage.axes), _LOOP_CYCLES * 2 * len(self.stage.axes)
         is_large = inside and terms > _MOST_SMALL_TERMS and isinstance(self.stage.axes[-1], Taps)
-        most = 16 if is_large else max(1, _MOST_BURST // math.prod(self.stage.advances or [2]))
-        for vectors in self._tile_sizes(min(channels // lanes, most if inside else 4)):
+        most = 16 if is_large else self._longest_burst(lanes) if inside else 4
+        for vectors in self._tile_sizes(min(channels // lanes, most)):
             parts = ceil_div(channels, vectors * lanes)
             each = entries + terms * (_LOOP_CYCLES + vectors * self._tap_cycles(lanes))
             each += vectors * (_STORE_CYCLES if lanes > 1 else 1)
@@ -152,6 +153,11 @@ class Tiler:
         if self.problem.is_strict:
             return (True,)
         return (False, True) if isinstance(self.stage.reducer, Winnings) else (False,)
+
+    def _longest_burst(self, lanes: int) -> int:
+        """The most vectors of channels whose new sources can all be prefetched at once."""
+        size = math.prod(self.stage.advances or [2]) * lanes * self.problem.itemsize
+        return max(1, min(_MOST_BURST * CACHE_LINE // size, _MOST_BURST))
 
     def _lanes_within(self, elements: int) -> int:
         return min(self._lanes, 1 << max(1, elements).bit_length() - 1)
