@@ -29,7 +29,7 @@ _MOST_POINTS = 256
 _LONGEST_WINDOW = 16
 _WIDEST_REACH = 256
 _DEPTHS = (128, 96, 64, 48)  # of a running sum, quickest first
-_MOST_ERROR = 4.3e-6
+_MOST_ERROR = 3.8e-6  # expected, which leaves room below the 5e-6 that is promised
 # Fitted to the errors measured on normal data.
 _ERROR_OF_ROUNDING, _ROUNDINGS_IN_TRANSFORMS, _GROWTH_IN_PAIRS = 1.8e-8, 12, 1.3
 
