@@ -27,7 +27,7 @@ from tilewright.runtime.arrays import CACHE_LINE
 
 LEAST_PAIRED_INPUTS = 24
 # Of the time of plain products. It is 0.7 on a core of one's own, and near 1 on a shared one.
-_PAIRED_SHARE = 0.78
+_PAIRED_SHARE = 0.8
 LEAST_ROWS = 48  # of a box, if all the weights stream past it from beyond L2
 
 
@@ -79,11 +79,12 @@ class ProductPlan:
         vectors_in, vectors_out = ceil_div(p.inputs, p.lanes), ceil_div(p.outputs, p.lanes)
         each = p.inputs * self.panels.cycles(p.outputs)
         if self.is_paired:
-            each = _PAIRED_SHARE * each + 2 * vectors_out + 7 * vectors_in + 30
-        each += 1.5 * vectors_out * p.inputs / self.depth
+            each = _PAIRED_SHARE * each + 2 * vectors_out + 8 * vectors_in + 30
+        each += 2 * vectors_out * p.inputs / self.depth
         size, box = p.groups * self.weight_bytes, self.row_bytes * rows / boxes
-        # The arrays and other programs share the caches with the weights.
+        # The arrays and other programs share the caches with the weights, and cores share memory.
         memory = costs.traffic(p.machine, boxes * size, 2 * size)
+        memory *= 1.6 if size > p.machine.caches.l3 * 0.9 else 1
         if box > p.machine.caches.l2:
             reads = p.groups * boxes * (1 + ceil_div(p.outputs, self.panels.width))
             memory += costs.traffic(p.machine, reads * box, box)
@@ -113,7 +114,7 @@ class ProductPlan:
             cycles,
             cut_by,
             most_rows=most_rows,
-            weight_rows=3 if is_near else 10,
+            weight_rows=3 if is_near else 16,
             reading=0.25,
             rows_in=rows_in,
         )
