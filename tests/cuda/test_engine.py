@@ -12,8 +12,9 @@ import tilewright as tw
 from tests.support.checks import small_integers
 from tests.support.gpu.driver import CUresult
 from tests.support.gpu.lending import Lent
-from tests.support.gpu.machines import driven_by, imitated_gpus
-from tests.support.processes import run_script
+from tests.support.gpu.machines import driven_by, imitated_gpus, real_gpu
+from tests.support.outside import CHECKOUT
+from tests.support.processes import run_python, run_script
 from tilewright.cuda import device
 from tilewright.cuda.memory import size_class
 from tilewright.engines import lookup
@@ -154,3 +155,15 @@ def test_work_on_the_cpu_never_touches_cuda():
         tw.elementwise([1.0], "relu")
         assert not [name for name in sys.modules if "cuda" in name or name.endswith(".gpu")]
     """)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name",
+    ["convolution", "elementwise", "inputs", "normalization", "out", "pad", "pooling", "reduction"],
+)
+def test_the_tests_of_the_functions_pass_on_a_real_gpu(name):
+    real_gpu()
+    options = ["-q", "-p", "tests.support.gpu.by_default", "-k", "not flushed"]  # a CPU's setting
+    process = run_python("-m", "pytest", *options, f"tests/functions/test_{name}.py", cwd=CHECKOUT)
+    assert process.returncode == 0, process.stdout

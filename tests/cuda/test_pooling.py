@@ -30,6 +30,20 @@ def test_global_pooling_is_shared_by_teams(gpu, rng, kind, order):
         assert_kernels_match(operation, gpu, random_inputs(rng, operation))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_thread_takes_several_planes_of_channels_first_data(gpu, rng, kind):
+    x, window = tw.TensorSpec((2, 6, 9, 11)), {"size": 3, "stride": 2, "padding": 1}
+    forward = tw.Pool(x, kind, return_indices=kind == "max", **window)
+    for operation in forward, tw.PoolBackward(forward.outputs["y"], x, kind, **window):
+        assert_kernels_match(operation, gpu, random_inputs(rng, operation, [np.nan]))
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_the_error_of_an_average_does_not_grow_with_its_window(gpu, order):
+    x = np.full((1, 16, 300, 400), 0.1, np.float32, order=order)
+    np.testing.assert_allclose(tw.pool(x, "average", engine="cuda"), x[0, 0, 0, 0], rtol=2e-7)
+
+
 def test_wide_integers_are_only_compared(gpu, rng):
     for name in "int64", "uint64":
         operation = tw.Pool(x := spec_named(name, (1, 2, 9)), "max", 2, padding=2)

@@ -68,7 +68,7 @@ class Driver:
             self._api.cuCtxPopCurrent()  # its status could only hide an earlier error
 
     def allocate(self, size: int) -> int:
-        """The address is a multiple of 256."""
+        """The address is aligned for any vector."""
         return int(self._call("cuMemAlloc", size))
 
     def free(self, address: int) -> None:

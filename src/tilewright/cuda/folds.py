@@ -7,11 +7,19 @@ split the work, and a second launch merges their states. There are no atomics.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from math import prod
 from typing import NamedTuple, Protocol, TypeAlias
 
-from tilewright.cuda.nest import by_stride, merge_axes, strides_of, widest_lanes, with_lanes
+from tilewright.cuda.nest import (
+    by_stride,
+    in_vectors,
+    merge_axes,
+    strides_of,
+    widest_lanes,
+    with_lanes,
+)
 from tilewright.cuda.program import Program
 from tilewright.cuda.sweeps import THREADS
 from tilewright.cuda.views import Divisor, Site, Space, View
@@ -24,13 +32,15 @@ from tilewright.language.values import Int, Value, ceil_div, minimum
 from tilewright.operations.specs import TensorSpec
 
 State: TypeAlias = Sequence[Value]
+Merge: TypeAlias = Callable[[State, State], State]
 Neutral: TypeAlias = Sequence[tuple[float, DType]]
 
-LONGEST_RUN = 128  # that one thread adds up, since the error of a running sum grows with it
+_LONGEST_RUN = 64  # that one thread adds up, since the error of a running sum grows with it
 _UNROLLED = 4  # loads that a thread has under way at once
 _LARGEST_UNROLLED_WINDOW = 32
 _MOST_LANES = 4  # wider states would not fit in shared memory
 _BLOCKS_PER_MULTIPROCESSOR = 8
+_MOST_STORED_STATES = 1 << 22  # past this, sums get longer rather than the scratch larger
 
 
 class Share(NamedTuple):
@@ -46,18 +56,28 @@ class Share(NamedTuple):
     def site(self, element: Int) -> Site:
         return Site(self.home.k, (*self.home.at, *self.space.locate(element)), self.lanes)
 
-    def sites(self) -> Iterator[Site]:
-        """The body of a `for` over these is traced several times, partly in run-time loops."""
+    def batches(self) -> Iterator[list[Site]]:
+        """The body of a `for` over these is traced more than once, perhaps in run-time loops."""
         k, size, step = self.home.k, self.space.size, self.step
         if isinstance(size, int):
-            yield from map(self.site, range(size))
+            yield [self.site(element) for element in range(size)]
             return
         rest = k.variable(self.first)
         with k.loop(self.first, size - step * (_UNROLLED - 1), step * _UNROLLED) as start:
-            yield from (self.site(start + step * i) for i in range(_UNROLLED))
+            yield [self.site(start + step * i) for i in range(_UNROLLED)]
             rest.value = start + step * _UNROLLED
         with k.loop(rest.value, size, step) as element:
-            yield self.site(element)
+            yield [self.site(element)]
+
+    def fold(self, neutral: Neutral, merge: Merge, state_of: Callable[[Site], State]) -> State:
+        """A thread that has no team takes its elements strictly in order."""
+        running = _Running(merge, [self.home.k.constant(*part, self.lanes) for part in neutral])
+        is_alone = isinstance(self.step, int)
+        for batch in self.batches():
+            states = list(map(state_of, batch))
+            for state in states if is_alone else [reduce(merge, states)]:
+                running.take(state)
+        return running.state
 
 
 class Reducer(Protocol):
@@ -78,24 +98,17 @@ def add_states(a: State, b: State) -> State:
     return [x + y for x, y in zip(a, b, strict=True)]
 
 
-class Running:
+class _Running:
     """A state that changes from one round of a loop to the next."""
 
-    def __init__(self, reducer: Reducer, state: State, lanes: int) -> None:
-        self._merge = reducer.merge
-        self._parts = [Variable(part.spread(lanes)) for part in state]
-
-    @classmethod
-    def start(cls, reducer: Reducer, share: Share) -> Running:
-        return cls(
-            reducer, [share.home.k.constant(*part) for part in reducer.neutral()], share.lanes
-        )
+    def __init__(self, merge: Merge, state: State) -> None:
+        self._merge, self._parts = merge, list(map(Variable, state))
 
     @property
     def state(self) -> State:
         return [part.value for part in self._parts]
 
-    def take(self, *other: Value) -> None:
+    def take(self, other: State) -> None:
         for part, merged in zip(self._parts, self._merge(self.state, other), strict=True):
             part.value = merged
 
@@ -135,9 +148,13 @@ def add_fold(
     groups = [kept, reduced if is_alone else by_stride(paces, reduced)]
     (reducer, lead), (outer, inner) = merge_axes((reducer, lead), shape, groups)
 
-    axis = len(outer) - 1 + (len(inner) if is_along_rows else 0)
-    lanes = widest_lanes(reducer, lead, axis, [*outer, *inner][axis], _MOST_LANES)
-    reducer, width = with_lanes(reducer, axis, lanes), 1 if is_along_rows else lanes
+    if is_along_rows:
+        axis = len(outer) + len(inner) - 1
+        width, lanes = 1, widest_lanes(reducer, lead, axis, inner[-1], _MOST_LANES)
+        reducer = with_lanes(reducer, axis, lanes)
+    else:
+        reducer, outer, lanes = in_vectors(reducer, lead, outer, _MOST_LANES)
+        width = lanes
     results, loads = prod(outer) // width, depth * width // lanes
     program.reaches(prod(outer), depth * (_UNROLLED + 1))
 
@@ -171,14 +188,15 @@ class _Shape(NamedTuple):
         cls, results: int, loads: int, is_along_rows: bool, blocks: int, may_split: bool = True
     ) -> _Shape:
         """Neighbouring threads read neighbouring elements, in about so many blocks or more."""
-        needed = max(ceil_div(blocks * THREADS, results), ceil_div(loads, LONGEST_RUN))
+        needed = max(ceil_div(blocks * THREADS, results), ceil_div(loads, _LONGEST_RUN))
         if is_along_rows:
             members = max(needed, WARP)
         else:  # a warp's worth of results lie side by side, if there are so many
             members = max(min(needed, THREADS // WARP), THREADS // _power_of_two(results))
         members = _power_of_two(min(members, THREADS, ceil_div(loads, _UNROLLED)))
         splits = min(ceil_div(needed, members), ceil_div(loads, 2 * _UNROLLED * members))
-        return cls(results, members, splits if may_split else 1, is_along_rows)
+        most = max(1, _MOST_STORED_STATES // results) if may_split else 1
+        return cls(results, members, min(splits, most), is_along_rows)
 
     @property
     def blocks(self) -> int:
@@ -204,11 +222,11 @@ class _Stored(NamedTuple):
         return self.reducer.neutral()
 
     def fold(self, share: Share) -> State:
-        running = Running.start(self, share)
-        for site in share.sites():
+        def stored(site: Site) -> State:
             at = share.number + site.at[-1] * self.results
-            running.take(*((store + at).load(site.lanes) for store in self.stores))
-        return running.state
+            return [(store + at).load(site.lanes) for store in self.stores]
+
+        return share.fold(self.neutral(), self.merge, stored)
 
     def merge(self, a: State, b: State) -> State:
         return self.reducer.merge(a, b)
@@ -263,7 +281,7 @@ def fold(
 def _merged_in_team(k: GpuKernel, reducer: Reducer, state: State, teams: Teams) -> State:
     """Pairs merge, then pairs of pairs: by shuffles within a warp, and else in shared memory."""
     width, thread = state[0].lanes, k.thread
-    running, theirs = Running(reducer, state, width), [Variable(part) for part in state]
+    running, theirs = _Running(reducer.merge, state), list(map(Variable, state))
     boards = [k.shared(part.dtype, THREADS * width) for part in state]
     with k.loop(teams.low, teams.high) as bit:
         distance, mine = k.integer(1) << bit, running.state
@@ -278,7 +296,7 @@ def _merged_in_team(k: GpuKernel, reducer: Reducer, state: State, teams: Teams) 
             for other, board in zip(theirs, boards, strict=True):
                 other.value = (board + (thread ^ distance) * width).load(width)
             k.barrier()
-        running.take(*(other.value for other in theirs))
+        running.take([other.value for other in theirs])
     return running.state
 
 

@@ -14,6 +14,8 @@ from tilewright.language.gpu import VECTOR_BYTES
 
 Tree = TypeVar("Tree")
 
+_STACKED = 4
+
 
 def strides_of(part: View | Ramp) -> list[int]:
     return _known(part.strides)
@@ -52,9 +54,32 @@ def merge_axes(
     return _changed(tree, along_picks), sizes
 
 
+def in_vectors(
+    tree: Tree, lead: View, sizes: Sequence[int], most: int = 8
+) -> tuple[Tree, list[int], int]:
+    """The tree with lanes along the last of the sizes that are returned, and how many lanes.
+
+    The given sizes are those of its first axes. If a thread cannot take neighbours, it takes
+    elements from along an outer axis: they share its arithmetic on indices, and wait together.
+    """
+    last = len(sizes) - 1
+    lanes = widest_lanes(tree, lead, last, sizes[last], most)
+    outer = [a for a in range(last) if sizes[a] % _STACKED == 0 and _allows_lanes(tree, a)]
+    if lanes > 1 or not outer:
+        return with_lanes(tree, last, lanes), list(sizes), lanes
+    axis, length = outer[0], sizes[outer[0]] // _STACKED
+
+    def stacked(part: Any) -> Any:
+        strides, leap = part.strides, part.strides[axis] * length or ZERO
+        return part._replace(strides=(*strides[: last + 1], leap, *strides[last + 1 :]))
+
+    sizes = [*sizes[:axis], length, *sizes[axis + 1 :], _STACKED]
+    return with_lanes(_changed(tree, stacked), last + 1, _STACKED), sizes, _STACKED
+
+
 def widest_lanes(tree: object, lead: View, axis: int, size: int, most: int = 8) -> int:
     """How many neighbours along an axis a thread should take, so that `lead` loads them as one."""
-    if any(isinstance(p, Ramp) and p.is_scalar and strides_of(p)[axis] for p in _parts(tree)):
+    if not _allows_lanes(tree, axis):
         return 1
     lanes = min(most, VECTOR_BYTES // lead.base.dtype.itemsize)
     while lanes > 1 and (size % lanes or not _loads_as_one(lead, axis, lanes)):
@@ -72,6 +97,12 @@ def with_lanes(tree: Tree, axis: int, lanes: int) -> Tree:
 
     changed: Tree = _changed(tree, told)
     return changed
+
+
+def _allows_lanes(tree: object, axis: int) -> bool:
+    return not any(
+        isinstance(p, Ramp) and p.is_scalar and strides_of(p)[axis] for p in _parts(tree)
+    )
 
 
 def _loads_as_one(view: View, axis: int, lanes: int) -> bool:

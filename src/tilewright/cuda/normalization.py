@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tilewright.cuda.epilogue import Sink
-from tilewright.cuda.folds import Neutral, Running, Share, State, add_fold, add_states
+from tilewright.cuda.folds import Neutral, Share, State, add_fold, add_states
 from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
 from tilewright.cuda.program import Program
 from tilewright.cuda.reduction import add_moments, along_x
@@ -85,11 +85,13 @@ class ParameterGradients(NamedTuple):
         return [(0, self.forward.dtype)] * 2
 
     def fold(self, share: Share) -> State:
-        running, channel = Running.start(self, share), self.forward.channel(share.home)
-        for site in share.sites():
+        channel = self.forward.channel(share.home)
+
+        def terms(site: Site) -> State:
             dy, z = self.forward.before_post_ops(site, channel, self.dy)
-            running.take(dy * z, dy)
-        return running.state
+            return [dy * z, dy]
+
+        return share.fold(self.neutral(), self.merge, terms)
 
     def finish(self, site: Site, state: State) -> None:
         self.dscale.write(site, state[0])

@@ -42,9 +42,8 @@ class CudaPrimitive(Primitive):
 
         inputs = list(map(self._on_gpu, operation.inputs, arrays))
         targets = list(map(self._target_on_gpu, operation.outputs.values(), given))
-        if any(
-            a._overlaps(b, exactly=True) for a, b in combinations(targets, 2) if out is not None
-        ):
+        pairs = () if out is None else combinations(targets, 2)
+        if any(a._overlaps(b, exactly=True) for a, b in pairs):
             raise ArgumentError(f"{operation.name}: the arrays of out overlap each other")
         try:
             self._start(inputs, targets, are_new=out is None)
@@ -87,10 +86,12 @@ class CudaPrimitive(Primitive):
     def _on_gpu(self, name: str, value: Any) -> DeviceView:
         if gpu_of(_bare(value)) is None:  # a prepared input, or a single number
             return self._routine.uploaded(name, self._input(name, value))
-        label = self._label(name)
+        label, spec = self._label(name), self.operation.inputs[name]
         if type(value) is Quantized:
-            check_quantization(label, value._quantization, self.operation.inputs[name].quantization)
-        self._check_form(name, array := borrow(label, _bare(value)))
+            check_quantization(label, value._quantization, spec.quantization)
+        array = borrow(label, _bare(value))
+        if (array.shape, array.dtype) != (spec.shape, spec.dtype):
+            self._check_form(name, array)
         return array
 
     def _target_on_gpu(self, spec: TensorSpec, given: Any) -> DeviceView:

@@ -156,4 +156,6 @@ class Program:
 def _encoded(leaf: Leaf) -> tuple[int, int]:
     if isinstance(leaf, Address):
         return leaf.offset, leaf.region
-    return leaf if isinstance(leaf, int) else struct.unpack("q", struct.pack("d", leaf))[0], -1
+    # An offset into far padding may wrap around, since no thread reads there.
+    data = struct.pack("Q", leaf % 2**64) if isinstance(leaf, int) else struct.pack("d", leaf)
+    return struct.unpack("q", data)[0], -1

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.cuda.epilogue import Sink
-from tilewright.cuda.folds import Neutral, Running, Share, State, add_fold, add_states
+from tilewright.cuda.folds import Neutral, Share, State, add_fold, add_states
 from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
 from tilewright.cuda.program import NARROW_REACH, Program
 from tilewright.cuda.sweeps import add_sweep
@@ -42,10 +42,7 @@ class Total(NamedTuple):
         return [(0, self.dtype)]
 
     def fold(self, share: Share) -> State:
-        running = Running.start(self, share)
-        for site in share.sites():
-            running.take(self.x.read(site, self.dtype))
-        return running.state
+        return share.fold(self.neutral(), self.merge, lambda site: [self.x.read(site, self.dtype)])
 
     def finish(self, site: Site, state: State) -> None:
         self.y.write(site, _divided(state[0], self.divisor))
@@ -66,11 +63,11 @@ class Extreme(NamedTuple):
         return [value] if self.positions is None else [value, nowhere(self.position_type)]
 
     def fold(self, share: Share) -> State:
-        running = Running.start(self, share)
-        for site in share.sites():
+        def element(site: Site) -> State:
             place = [self.positions.value(site).cast(self.position_type)] if self.positions else []
-            running.take(self.x.read(site, self.dtype), *place)
-        return running.state
+            return [self.x.read(site, self.dtype), *place]
+
+        return share.fold(self.neutral(), self.merge, element)
 
     def merge(self, a: State, b: State) -> State:
         return winner(a, b, self.is_max)
@@ -102,16 +99,16 @@ class Spread(NamedTuple):
     def fold(self, share: Share) -> State:
         k, run = share.home.k, share.lanes // share.home.lanes
         pivot = self._pivot(share.site(minimum(share.first, share.space.size - run)))
-        zeros, count = k.constant(0, self.dtype, share.lanes), k.variable(0)
-        plain, squared = k.variable(zeros), k.variable(zeros)
-        for site in share.sites():
+
+        def terms(site: Site) -> State:
             distance = self.x.read(site, self.dtype) - pivot
-            plain.value += distance
-            squared.value = fma(distance, distance, squared.value)
-            count.value += 1
-        gap, own = pivot.cast(F64) - self._pivot(share.home).cast(F64), plain.value.cast(F64)
-        moved = fma(gap, count.value.cast(F64), own)
-        return [moved, fma(gap, own + moved, squared.value.cast(F64))]
+            return [distance, distance * distance, k.constant(1, I32)]
+
+        sums = share.fold([(0, self.dtype), (0, self.dtype), (0, I32)], add_states, terms)
+        plain, squared, count = (part.cast(F64) for part in sums)
+        gap = pivot.cast(F64) - self._pivot(share.home).cast(F64)
+        moved = fma(gap, count, plain)
+        return [moved, fma(gap, plain + moved, squared)]
 
     def finish(self, site: Site, state: State) -> None:
         plain, squared = state

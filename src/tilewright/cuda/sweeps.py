@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Protocol
 
-from tilewright.cuda.nest import by_stride, merge_axes, strides_of, widest_lanes, with_lanes
+from tilewright.cuda.nest import by_stride, in_vectors, merge_axes, strides_of
 from tilewright.cuda.program import Program
 from tilewright.cuda.views import Site, Space, View
 from tilewright.language.arguments import Fixed
@@ -25,11 +26,9 @@ def add_sweep(program: Program, body: Body, shape: Sequence[int], lead: View) ->
     """Compute the body at each index of the shape, in the memory order of `lead`."""
     order = by_stride(strides_of(lead), range(len(shape)))
     (body, lead), (sizes,) = merge_axes((body, lead), shape, [order])
-    last, space = len(sizes) - 1, Space.of(sizes)
-    lanes = widest_lanes(body, lead, last, sizes[last])
-    assert isinstance(space.size, int)
-    blocks = ceil_div(space.size, THREADS * lanes)
-    program.step(sweep, blocks, THREADS, with_lanes(body, last, lanes), space, Fixed(lanes))
+    body, sizes, lanes = in_vectors(body, lead, sizes)
+    blocks = ceil_div(prod(sizes), THREADS * lanes)
+    program.step(sweep, blocks, THREADS, body, Space.of(sizes), Fixed(lanes))
 
 
 def sweep(k: GpuKernel, body: Body, space: Space, lanes: int) -> None:

@@ -24,6 +24,9 @@ WARP = 32
 VECTOR_BYTES = 16
 MOST_SHARED_BYTES = 48 << 10  # for arrays whose sizes are compiled in
 ENTRY = "kernel"
+# So many fit in a block however many registers each uses. Telling NVIDIA's assembler the number
+# would have it spill registers to fit one more block on a multiprocessor.
+_MOST_THREADS = 256
 
 # The driver compiles this PTX for whichever GPU of compute capability 8.0 or later it has.
 LEAST_CAPABILITY = (8, 0)
@@ -35,6 +38,7 @@ class GpuKernel(Kernel):
 
     def __init__(self, threads: int, index_type: DType) -> None:
         super().__init__(PTX)
+        assert threads <= _MOST_THREADS
         self.threads, self.index_type = threads, index_type
         self._shared_bytes = 0
 
@@ -47,7 +51,7 @@ class GpuKernel(Kernel):
             for hole in parameters
         ]
         listed = [f"{module.types[value.ir]} {value.ir}" for value in values]
-        module.begin(ENTRY, "ptx_kernel void", listed, f'"nvvm.maxntid"="{self.threads}"')
+        module.begin(ENTRY, "ptx_kernel void", listed)
         yield values
         module.do("ret void")
         module.end()

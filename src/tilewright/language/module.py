@@ -78,9 +78,9 @@ class Module:
     def name(self) -> str:
         return f"t{next(self._numbers)}"
 
-    def begin(self, name: str, result: str, parameters: Sequence[str], traits: str = "") -> None:
+    def begin(self, name: str, result: str, parameters: Sequence[str]) -> None:
         self._declarations[name] = ""
-        header = f"define {result} @{name}({', '.join(parameters)}) {self._attributes} {traits}{{"
+        header = f"define {result} @{name}({', '.join(parameters)}) {self._attributes} {{"
         self._lines += [header, "entry:"]
         self._entry = len(self._lines)
 

@@ -199,7 +199,7 @@ class MockDriver:
         _require(context == self.contexts[-1], "INVALID_HANDLE")
         kernel, blocks, threads = self._kernel_of(ptx), shape[0], shape[3]
         assert shape == [blocks, 1, 1, threads, 1, 1] and not shared_bytes and not extra
-        _require(1 <= blocks < 2**31 and 1 <= threads <= min(1024, kernel.most_threads))
+        _require(1 <= blocks < 2**31 and threads == kernel.threads <= 1024)
         _require(sum(kernel.parameter_sizes) <= 4096 and sum(map(len, kernel.shared)) <= 48 << 10)
         words = kernel.capture(parameters)
         self._enqueue(stream, kernel.run, words, blocks, threads, self.is_reversed)

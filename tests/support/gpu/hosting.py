@@ -17,7 +17,7 @@ from tests.support.guards import guarded_bytes
 from tilewright.language import compiler
 from tilewright.language.target import host_targets
 
-_HEADER = re.compile(r'define ptx_kernel void @kernel\((.*)\) .*"nvvm.maxntid"="(\d+)".*')
+_HEADER = re.compile(r"define ptx_kernel void @kernel\((.*)\) .*")
 _SHARED = re.compile(r"@(shared\.\w+) = internal addrspace\(3\) global \[(\d+) x i8\].*")
 _DECLARATION = re.compile(r"declare (.*) @llvm\.nvvm\.(\S+)\((.*)\)")
 _ACCESS = re.compile(r"^(.*(?:load|store) .*ptr (%\w+)), align (\d+)$", re.MULTILINE)
@@ -110,10 +110,8 @@ def _shared_memory(number, size):
 
 
 class HostedKernel:
-    def __init__(self, module):
-        text, places = str(module), count(1)
-        listed, most_threads = _HEADER.search(text).groups()
-        self.most_threads = int(most_threads)
+    def __init__(self, text, threads):
+        self.threads, listed, places = threads, _HEADER.search(text)[1], count(1)
         self.types = [parameter.split()[0] for parameter in listed.split(", ")]
         self.shared = []
         for number, (name, size) in enumerate(_SHARED.findall(text)):

@@ -31,7 +31,7 @@ def _ptx_of(name, settings, trace):
     if (name, settings) not in _texts:
         kernel = trace()
         _texts[name, settings] = text = compiler.translate(kernel, assembly=True)
-        _modules[text] = str(kernel.module)
+        _modules[text] = str(kernel.module), kernel.threads
         if os.environ.get("TILEWRIGHT_TEST_PTXAS"):
             assert_assembles_without_spills(text, f"{name}{settings}")
     return _texts[name, settings]
@@ -39,7 +39,7 @@ def _ptx_of(name, settings, trace):
 
 @cache
 def _kernel_of(ptx):
-    return HostedKernel(_modules[ptx])
+    return HostedKernel(*_modules[ptx])
 
 
 @contextmanager

@@ -29,8 +29,9 @@ class Dot(NamedTuple):
     def fold(self, share: Share) -> State:
         k = share.home.k
         total = k.variable(k.constant(0, self.dtype, share.lanes))
-        for site in share.sites():
-            total.value = fma(self._read(site, self.a), self._read(site, self.b), total.value)
+        for batch in share.batches():
+            for site in batch:
+                total.value = fma(self._read(site, self.a), self._read(site, self.b), total.value)
         return [total.value]
 
     def finish(self, site: Site, state: State) -> None:

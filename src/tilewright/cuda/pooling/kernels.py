@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
 from tilewright.cuda.epilogue import Sink
-from tilewright.cuda.folds import Neutral, Running, Share, State, add_states
-from tilewright.cuda.pooling.windows import Windows
+from tilewright.cuda.folds import Neutral, Share, State, add_states
+from tilewright.cuda.pooling.windows import Window, Windows
 from tilewright.cuda.reduction import limits, nowhere, winner
 from tilewright.cuda.views import Ramp, Site, View
 from tilewright.language.module import DType
@@ -23,13 +23,13 @@ class Source(NamedTuple):
     taps: tuple[Ramp, ...]
     dtype: DType
 
-    def elements(self, share: Share, filler: float) -> Iterator[tuple[Value, Value, Value]]:
-        """For each tap: its value or else the filler, whether it has one, and its flat position."""
-        windows = self.windows.at(share.home)
-        for site in share.sites():
-            places, reads = self.windows.tap(site, windows, self.taps)
-            value = select(reads, self.x.read(site, self.dtype, *places), filler)
-            yield value, reads, self.windows.number(places)
+    def tap(
+        self, site: Site, windows: Sequence[Window], filler: float
+    ) -> tuple[Value, Value, Value]:
+        """Its value or else the filler, whether it has one, and its flat position."""
+        places, reads = self.windows.tap(site, windows, self.taps)
+        value = select(reads, self.x.read(site, self.dtype, *places), filler)
+        return value, reads, self.windows.number(places)
 
     def number(self, site: Site, number: Number) -> Value:
         if isinstance(number, Value):
@@ -52,10 +52,13 @@ class Summed(NamedTuple):
         return [(0, self.source.dtype)]
 
     def fold(self, share: Share) -> State:
-        running = Running.start(self, share)
-        for value, _, _ in self.source.elements(share, 0):
-            running.take(value * value if self.source.windows.kind == "l2" else value)
-        return running.state
+        windows = self.source.windows.at(share.home)
+
+        def term(site: Site) -> State:
+            value, _, _ = self.source.tap(site, windows, 0)
+            return [value * value if self.source.windows.kind == "l2" else value]
+
+        return share.fold(self.neutral(), self.merge, term)
 
     def finish(self, site: Site, state: State) -> None:
         source, rules = self.source, self.source.windows
@@ -85,13 +88,18 @@ class Greatest(NamedTuple):
         return [least] if self.indices is None else [least, nowhere(self.position_type)]
 
     def fold(self, share: Share) -> State:
-        running, least = Running.start(self, share), self.neutral()[0][0]
-        for value, reads, number in self.source.elements(share, least):
+        windows, neutral = self.source.windows.at(share.home), self.neutral()
+        least = neutral[0][0]
+
+        def element(site: Site) -> State:
+            value, reads, number = self.source.tap(site, windows, least)
             if self.skips_nan:
                 value = select(value.differs(value), least, value)
-            position = select(reads, number.cast(self.position_type), limits(self.position_type)[1])
-            running.take(*(value, position)[: len(self.neutral())])
-        return running.state
+            if self.indices is None:
+                return [value]
+            return [value, select(reads, number.cast(self.position_type), neutral[1][0])]
+
+        return share.fold(neutral, self.merge, element)
 
     def merge(self, a: State, b: State) -> State:
         return winner(a, b, is_max=True)
@@ -141,7 +149,7 @@ class Gather(NamedTuple):
                 index = self.winners.read(site, self.winners.base.dtype, *outputs)
                 counts &= index.equals(rules.number(places).cast(index.dtype))
             elif rules.kind == "average":
-                share /= rules.divisor_of(site, windows, dtype)
+                share *= 1 / rules.divisor_of(site, windows, dtype)
             if self.winners is None and rules.padding_mode == "edge":
                 share *= reads.cast(dtype)
             total.value += select(counts, share, 0)
