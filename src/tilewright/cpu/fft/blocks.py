@@ -105,6 +105,12 @@ class Blocks:
         return tuple(map(ceil_div, self.whole, self.stack))
 
     @property
+    def filter_strips(self) -> int:
+        """The tasks that share the spectrum of one filter, which every block must wait for."""
+        is_large = self._block_bytes > _STACK_BYTES / 2 and prod(self.lengths[:-1]) > 1
+        return 2 * ceil_div(self._block_bytes, 4 * _STACK_BYTES) if is_large else 1
+
+    @property
     def splits(self) -> int:
         """The partial sums of a gradient. Each takes an inverse transform of its own."""
         summed, apart = prod(self.stacks[:2]), self.stacks[2]

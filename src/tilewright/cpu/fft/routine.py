@@ -14,6 +14,7 @@ from tilewright.cpu.fft.blocks import Blocks, is_adjoint
 from tilewright.cpu.fft.lines import Line, fill
 from tilewright.cpu.fft.threads import share
 from tilewright.cpu.pool import pool
+from tilewright.language.values import ceil_div
 from tilewright.lazy import lazy
 from tilewright.operations.intake import Array
 from tilewright.runtime.routine import Routine
@@ -86,21 +87,24 @@ class FftRoutine(Routine):
         if is_adjoint(blocks.operation):
             w = np.flip(w.swapaxes(1, 2), tuple(range(3, w.ndim)))
         spectra: Array = np.ndarray(w.shape[:3] + blocks.spectrum, self._complex, memory)
-        step, (*across, along) = blocks.stack[2], self._taps
+        (*across, along), tasks = self._taps, (blocks.stacks[2], w.shape[2], blocks.filter_strips)
+        step, width = blocks.stack[2], ceil_div(blocks.spectrum[-1], blocks.filter_strips)
 
         def work(numbers: Iterator[int]) -> None:
-            for part, i in (divmod(number, w.shape[2]) for number in numbers):
+            for part, i, strip in (np.unravel_index(number, tasks) for number in numbers):
                 chosen = np.s_[part * step : (part + 1) * step, :, i]
+                columns = np.s_[..., strip * width : (strip + 1) * width]
                 rows = np.zeros((*w[chosen].shape[:-1], blocks.lengths[-1]), blocks.dtype)
                 rows[..., along] = w[chosen]
-                spectrum = spectra[chosen]
+                rows = np.fft.rfft(rows * self._scale, norm="ortho")
+                spectrum = spectra[chosen][columns]
                 spectrum.fill(0)
-                spectrum[:, :, *across] = np.fft.rfft(rows * self._scale, norm="ortho").conj()
+                spectrum[:, :, *across] = rows[columns].conj()
                 for axis in reversed(self._outer_axes):
                     lines = spectrum[:, :, *self._taps[:axis]]
                     np.fft.ifft(lines, axis=axis, norm="ortho", out=lines)
 
-        share(blocks.stacks[2] * w.shape[2], work)
+        share(prod(tasks), work)
         return spectra
 
     def _find_gradient(self, dy: Array, x: Array, dw: Array) -> None:
@@ -154,6 +158,8 @@ class FftRoutine(Routine):
                 shape = (*map(len, chosen), channels, *space)
                 arrays.append(np.ndarray(shape, dtype, memory, offset))
                 offset += room * channels
+            if inputs == outputs == 1 and not blocks.is_gradient:  # in place, to spare the cache
+                arrays[2] = arrays[1]
             return _Stack(list(map(blocks.box, chosen[0])), (planes[0], planes[1]), *arrays)
 
         yield stack_of
