@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -43,9 +42,8 @@ def chosen_target() -> Target:
 
 
 def host_has_spare_adders(target: Target) -> bool:
-    """AMD's cores do, and from Zen 3 on they can also issue enough instructions to use them."""
-    model = re.fullmatch(r"znver(\d+)", host_targets()[0].cpu)
-    return model is not None and int(model[1]) >= 3 and target.has("fma")
+    """AMD's cores do. With only 16 registers, the loads that would feed them take as long."""
+    return target.isa == "avx512" and host_targets()[0].cpu.startswith("znver")
 
 
 @cache

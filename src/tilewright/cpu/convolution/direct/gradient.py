@@ -41,6 +41,7 @@ from tilewright.language.values import Int, Value, ceil_div, minimum, select
 from tilewright.runtime.plan import Proposal
 
 _PIXEL_WORDS = 4
+_COMPETING_PITCH, _MANY_READERS = 1024, 128
 _REREAD = 8  # fetching a channel takes as long as multiplying it by this many others
 
 
@@ -82,7 +83,7 @@ class _Schedule:
     def grid(self) -> Grid:
         """One panel of a box's dy stays in L1."""
         p = self.problem
-        volume = p.machine.caches.l1 * 0.35 / (self.panels.width * p.dtype.itemsize)
+        volume = p.machine.caches.l1 * 0.3 / (self.panels.width * p.dtype.itemsize)
         least = halo_depths(p.axes, times=2 * (p.inputs >= p.lanes))  # few channels cost little
         return cut(p.cells, min(volume, 512), p.lanes if p.axes[X].is_plain else 1, least)
 
@@ -112,23 +113,24 @@ class _Schedule:
             self.problem, self.grid.boxes, self.cycles, packing_cycles(self.problem)
         )
 
-    def _x_layout(self, inputs: int) -> Whole | Patch:
+    def _lies_well(self, name: str, readers: int) -> bool:
+        """Pixels that compete for a few sets of the caches are staged, if they are read often."""
+        p = self.problem
+        step = p.axes[X].down if name == p.source else 1
+        competes = p.strides[name][X] * step * p.dtype.itemsize % _COMPETING_PITCH == 0
+        return p.lies_ready(name) and not (competes and readers >= _MANY_READERS)
+
+    def _x_layout(self, inputs: int, outputs: int) -> Whole | Patch:
         p = self.problem
         is_unpadded = all(axis.products == axis.targets * axis.window for axis in p.axes)
         has_whole_blocks = p.inputs % inputs == 0 or prod(p.window) == 1
-        if is_unpadded and has_whole_blocks and p.lies_ready(p.source):
+        if is_unpadded and has_whole_blocks and self._lies_well(p.source, outputs):
             return Whole(p, p.source, p.axes)
         return Patch(p, p.source, p.axes, self.grid.steps, inputs)
 
     def _dy_layout(self, inputs: int) -> Whole | Patch:
-        """A panel whose pixels compete for a few sets of L1 is staged, if many tiles read it."""
         p, axes = self.problem, target_axes(self.problem)
-        competes = (
-            p.strides[p.target][X] * p.dtype.itemsize % (2 * self.panels.width * p.dtype.itemsize)
-            == 0
-        )
-        is_worth_staging = competes and prod(p.window) * inputs >= 128
-        if p.lies_ready(p.target) and p.outputs % p.lanes == 0 and not is_worth_staging:
+        if p.outputs % p.lanes == 0 and self._lies_well(p.target, prod(p.window) * inputs):
             return Whole(p, p.target, axes)
         return Patch(p, p.target, axes, self.grid.steps, self.panels.width)
 
@@ -137,7 +139,7 @@ class _Schedule:
         program = Program(p.operation, p.machine.target)
         blocks = self.blocks(sharers(p, self.cycles, self.splits))
         _, outputs, inputs = blocks.steps
-        x, dy = self._x_layout(inputs), self._dy_layout(inputs)
+        x, dy = self._x_layout(inputs, outputs), self._dy_layout(inputs)
         taps = tap_offsets(x, [axis.phases[0] for axis in p.axes])
         rows = np.add.outer(taps, range(inputs)).ravel()
         tiles = ceil_div(len(rows), panels.rows)
