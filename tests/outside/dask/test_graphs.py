@@ -139,3 +139,12 @@ def test_dask_is_not_imported_for_numpy_arrays():
         tw.reduce([1.0, 2.0], "sum")
         assert "dask" not in sys.modules
     """)
+
+
+@pytest.mark.filterwarnings("error")
+def test_opposite_infinities_give_nan_without_a_warning():
+    x = da.from_array(np.array([np.inf, -np.inf, 1]), 1)
+
+    assert np.isnan(tw.reduce(x, "sum").compute())
+    assert np.isnan(tw.moments(x).variance.compute())
+    assert np.isnan(tw.pad_backward(x, 1, mode="edge").compute())

@@ -118,5 +118,6 @@ def _collect(
         elif run:
             places = _sources(run, size, mode) - start
             is_here = (places >= 0) & (places < len(rows))
-            np.add.at(rows, places[is_here], shares[is_here])
+            with np.errstate(all="ignore"):
+                np.add.at(rows, places[is_here], shares[is_here])
     return [dx]
