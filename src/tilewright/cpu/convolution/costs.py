@@ -37,25 +37,23 @@ def overlapped(arithmetic: float, memory: float) -> float:
     return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
 
 
-def moving(problem: Problem, name: str, channels: int, to_rows: bool) -> float:
-    """Taking one pixel's channels between an array and scratch that lies by rows or by channels."""
+def moving(problem: Problem, name: str, channels: int) -> float:
+    """Taking one pixel's channels between an array and scratch that lies by channels."""
     lanes, axis = problem.lanes, problem.axes[X]
-    by_rows = problem.order(name) == CHANNELS_FIRST
+    if problem.order(name) != CHANNELS_FIRST:
+        return COPY * ceil_div(channels, lanes)
     row = axis.sources if name == problem.source else axis.targets
-    along_rows = ceil_div(row, lanes) / row
-    if by_rows == to_rows:
-        return COPY * (channels * along_rows if by_rows else ceil_div(channels, lanes))
-    return TRANSPOSE * ceil_div(channels, lanes) * lanes * along_rows
+    return TRANSPOSE * ceil_div(channels, lanes) * lanes * ceil_div(row, lanes) / row
 
 
 def staging(problem: Problem, pixels: float) -> float:
     """Copying that many of the source's pixels into patches that lie by channels."""
-    return problem.groups * pixels * moving(problem, problem.source, problem.inputs, to_rows=False)
+    return problem.groups * pixels * moving(problem, problem.source, problem.inputs)
 
 
 def unstaging(problem: Problem) -> float:
     """Writing the whole target from scratch that lies by channels."""
-    each = moving(problem, problem.target, problem.outputs, to_rows=False)
+    each = moving(problem, problem.target, problem.outputs)
     return problem.groups * problem.target_pixels * each
 
 

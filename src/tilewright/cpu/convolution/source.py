@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, prod
+from math import gcd
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -66,14 +66,13 @@ class Strands(NamedTuple):
 
 @dataclass(frozen=True)
 class Patch:
-    """The layout of a patch for boxes of `steps` cells, by channels or else by rows."""
+    """The layout of a patch for boxes of `steps` cells. A pixel's channels lie side by side."""
 
     problem: Problem
     name: str
     axes: Sequence[Axis]
     steps: Shape
     channels: int
-    by_rows: bool = False  # neighbouring cells of a row, and neighbouring rows, lie side by side
     dense: bool = False  # one run along each axis, of every element
     is_padded: bool = True  # else the kernel reads no padding, and nothing is put there
     # A type that holds the elements undecoded, each pixel's in whole 32-bit words.
@@ -90,7 +89,7 @@ class Patch:
     @cached_property
     def strands(self) -> list[Strands]:
         return [
-            Strands.choose(axis, step, dense=self.dense, adjacent=self.by_rows)
+            Strands.choose(axis, step, dense=self.dense, adjacent=False)
             for axis, step in zip(self.axes, self.steps, strict=True)
         ]
 
@@ -99,10 +98,6 @@ class Patch:
         """Along n, z, y, x and the channels, then from run to run along z, y and x."""
         lengths = list(map(Strands.length, self.strands, self.steps))
         runs = [len(strands.starts) for strands in self.strands[Z:]]
-        if self.by_rows:
-            _, *space, _, a, b, c = dense_strides([*lengths, 1, *runs], (N, C, 5, 6, 7, Z, Y, X))
-            plane = spread_pitch(prod(lengths[Z:]) * prod(runs), self._dtype)
-            return plane * self.channels, *space, plane, a, b, c
         return dense_strides([*lengths, self._pixel_pitch, *runs], (N, 5, 6, 7, Z, Y, X, C))
 
     @property
@@ -115,7 +110,7 @@ class Patch:
 
     @property
     def pixels(self) -> int:
-        return self.size // (self.channels if self.by_rows else self._pixel_pitch)
+        return self.size // self._pixel_pitch
 
     @property
     def cell_strides(self) -> Shape:
@@ -127,13 +122,11 @@ class Patch:
         run, position = self.strands[axis].places[tap_offset]
         return run * self._strides[C + axis] + position * self._strides[axis]
 
-    def source(self, program: Program, slack: int = 0) -> Staged:
-        """`slack` is how many elements past the patch the kernel may read, to discard them."""
+    def source(self, program: Program) -> Staged:
         problem, strides = self.problem, self.problem.strides[self.name]
         stepped = [stride * s.step for stride, s in zip(strides, self.strands, strict=False)]
-        size = round_up(self.size + slack, problem.machine.target.lanes(self._dtype))
+        size = round_up(self.size, problem.machine.target.lanes(self._dtype))
         base, array = program.local(self._dtype, size), program.array(self.name)
-        order = CHANNELS_FIRST if self.by_rows else CHANNELS_LAST
         group_channels = problem.inputs if self.name == problem.source else problem.outputs
         axes = tuple(
             _StagedAxis(
@@ -154,15 +147,14 @@ class Patch:
                 problem.order(self.name),
             ),
             array_strides=strides,
-            patch=View.of(base, self._strides[: C + 1], order),
+            patch=View.of(base, self._strides[: C + 1], CHANNELS_LAST),
             run_strides=(0, *self._strides[C + 1 :]),
             size=size,
             axes=axes,
-            cells=View(base, self.cell_strides).fixing(X if self.by_rows else C),
+            cells=View(base, self.cell_strides).fixing(C),
             ahead=prefetch_distance(problem, self.name),
             clears="always" if self._spare_channels else "padding" if self.is_padded else None,
-            joins_rows=not self.by_rows
-            and strides[C] == 1
+            joins_rows=strides[C] == 1
             and stepped[X] == self.channels == self._strides[X] == group_channels,
         )
 

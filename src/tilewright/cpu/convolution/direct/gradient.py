@@ -102,8 +102,8 @@ class _Schedule:
         arithmetic = rows * (self.panels.cycles(p.outputs) + 0.06) * p.target_pixels
         arithmetic += rows * self.grid.boxes * 2 * ceil_div(p.outputs, p.lanes)
         patch = Patch(p, p.source, p.axes, self.grid.steps, inputs)
-        x = self.grid.boxes * patch.pixels * costs.moving(p, p.source, p.inputs, to_rows=False)
-        dy = p.target_pixels * costs.moving(p, p.target, p.outputs, to_rows=False)
+        x = self.grid.boxes * patch.pixels * costs.moving(p, p.source, p.inputs)
+        dy = p.target_pixels * costs.moving(p, p.target, p.outputs)
         staging = x * ceil_div(p.outputs, outputs) + dy * ceil_div(p.inputs, inputs)
         return p.groups * (arithmetic + staging) + 0.7 * costs.array_traffic(p) + packing_cycles(p)
 

@@ -92,9 +92,9 @@ class GradientSchedule:
             * (tiling.transform_cycles([s.cells for s in tiling.schemes]) + tiling.points)
         )
         if not p.has_adjacent_channels(p.source):
-            x += 1.3 * p.source_pixels * costs.moving(p, p.source, p.inputs, to_rows=False)
+            x += 1.3 * p.source_pixels * costs.moving(p, p.source, p.inputs)
         if not p.has_adjacent_channels(p.target):
-            dy += p.target_pixels * costs.moving(p, p.target, p.outputs, to_rows=False)
+            dy += p.target_pixels * costs.moving(p, p.target, p.outputs)
         transforms = x * ceil_div(p.outputs, outputs) + dy * ceil_div(p.inputs, inputs)
         return p.groups * (products + transforms) + costs.array_traffic(p) + self._finish_cycles
 
