@@ -6,6 +6,8 @@ import io
 import pytest
 
 from tests.support.outside import require_module, require_program
+from tilewright.engines.lookup import CPU
+from tilewright.engines.planning import primitives
 
 torch = require_module("torch")
 twt = require_module("tilewright.interop.torch")
@@ -70,6 +72,15 @@ def inputs_for(layer):
         yield x[..., 0]
 
 
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """As where no code can be generated. It spares compiling kernels that other tests cover."""
+    monkeypatch.setattr(CPU, "target", None)
+    yield
+    primitives.clear()
+
+
+@pytest.mark.usefixtures("without_kernels")
 @pytest.mark.parametrize("stock", LAYERS, ids=lambda layer: type(layer).__name__)
 def test_a_layer_gives_what_the_stock_one_does(stock):
     ours = converted(stock)
