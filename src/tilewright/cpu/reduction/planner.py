@@ -202,7 +202,7 @@ class Planner:
         """A move to the elements that are needed a little later.
 
         It is along the outermost loop that is long enough to gain, and whose rounds are short
-        enough for what is fetched to stay cached.
+        enough for what is fetched to stay in the first cache.
         """
         nest, column, row = self.nest, self._column, len(self.nest.axes) - 1
         steps = [axis.step for axis in nest.axes]
@@ -217,10 +217,7 @@ class Planner:
         ahead = _AHEAD_BYTES // len(self._swept)
         chosen, distance, round_bytes = row, 0, self._itemsize
         for axis, extent, step in loops:
-            if (
-                extent >= 4 * step
-                and round_bytes * len(self._swept) <= self._machine.caches.l2 // 8
-            ):
+            if extent >= 4 * step and round_bytes <= 2 * _AHEAD_BYTES:
                 chosen, distance = axis, step * ceil_div(ahead, round_bytes)
             round_bytes *= ceil_div(extent, step)
         return tuple(distance if axis == chosen else 0 for axis in range(row + 1))
