@@ -118,10 +118,12 @@ def merge_partials(
 
 
 def spread_results(
-    k: Kernel, task: Value, loops: Loops, cells: Cells, spread: Spread, last_task: Int
+    k: Kernel, task: Value, loops: Loops, cells: Cells, spread: Spread, tasks: Int, threads: Int
 ) -> None:
-    """It starts from the end, since that is what an earlier sweep has left in the caches."""
-    for tile in Tile.each(k, loops, last_task - task, spread):
+    """Each thread takes its run of tasks backwards, to find in its caches what it gathered last."""
+    thread = ((task + 1) * threads - 1) // tasks
+    start, stop = tasks * thread // threads, tasks * (thread + 1) // threads
+    for tile in Tile.each(k, loops, start + stop - 1 - task, spread):
         _spread(tile, cells, spread)
 
 

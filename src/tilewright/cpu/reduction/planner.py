@@ -120,7 +120,8 @@ class Planner:
             merging = self._loops(unsplit)._replace(streams=False)
             program.step(kernels.merge_partials, nest.boxes, merging, statistic, partials)
         if spread is not None and not is_whole:
-            program.step(kernels.spread_results, tasks, loops, space.parameters, spread, tasks - 1)
+            cells, threads = space.parameters, min(self._machine.threads, tasks)
+            program.step(kernels.spread_results, tasks, loops, cells, spread, tasks, threads)
 
         details = {**nest.details(), "past the caches": loops.streams}
         return Proposal("sweep", self._traffic / BYTES_PER_SECOND, lambda: program, details)
