@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from math import prod
 
 from tilewright.cpu.convolution import costs
-from tilewright.cpu.convolution.bands import Bands
 from tilewright.cpu.convolution.boxes import Grid, cut, even_step, round_up
-from tilewright.cpu.convolution.direct.kernel import RUN_WORDS, Direct, emit
+from tilewright.cpu.convolution.direct.kernel import Direct, emit
 from tilewright.cpu.convolution.direct.words import Words, pack_words
-from tilewright.cpu.convolution.problem import Problem, X, Y, Z
+from tilewright.cpu.convolution.pixels import most_rows, plan_pixels
+from tilewright.cpu.convolution.problem import Problem
 from tilewright.cpu.convolution.sharing import share
 from tilewright.cpu.convolution.sink import is_buffered, operands_in_place, plan_sink
 from tilewright.cpu.convolution.source import Patch, Whole, halo_depths
@@ -20,9 +20,8 @@ from tilewright.cpu.convolution.tile import Panels
 from tilewright.cpu.convolution.weights import pack_panels, packing_cycles
 from tilewright.cpu.program import Program
 from tilewright.language.arguments import Fixed
-from tilewright.language.module import I64, DType
+from tilewright.language.module import DType
 from tilewright.language.values import ceil_div
-from tilewright.operations.specs import dense_strides
 from tilewright.runtime.arrays import CACHE_LINE
 from tilewright.runtime.plan import Proposal
 
@@ -143,15 +142,7 @@ class _Schedule:
         grid, blocks = self._partition()
         layout = self._layout(grid)
         matrix = (words.rows(p.inputs) if words else steps) * width
-        tap_strides = dense_strides((*p.window, matrix), range(4))
-        bands = tuple(
-            Bands.of(program, p.axes[axis], partial(layout.offset, axis), tap_strides[axis - Z])
-            for axis in (Z, Y, X)
-        )
-        runs = prod(
-            min(len(a.bands), step * a.up) for a, step in zip(p.axes, grid.steps, strict=True)
-        )
-        rows, is_chunked = grid.volume * p.phases + runs, self._chunk < steps
+        rows, is_chunked = most_rows(p, grid), self._chunk < steps
         packed = pack_words(program, p, words, width) if words else pack_panels(program, p, width)
         kernel = Direct(
             panels=self.panels,
@@ -165,9 +156,7 @@ class _Schedule:
             chunk=self._chunk if is_chunked else None,
             sums=program.local(p.dtype, rows * width) if is_chunked else None,
             prefetches=p.groups * self._weight_bytes > p.machine.caches.l2 / 2,
-            bands=bands,
-            runs=program.local(I64, runs * RUN_WORDS),
-            pixels=program.local(I64, 2 * rows),
+            pixels=plan_pixels(program, p, grid, layout, matrix),
         )
         program.step(emit, grid.boxes * blocks.boxes, kernel, grid, blocks)
         return program

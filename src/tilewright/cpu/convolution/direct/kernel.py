@@ -1,19 +1,14 @@
-"""The direct kernel. A row of its tile is a pixel.
-
-Each row has a pointer of its own, so a tile may span rows and images. Pixels are listed band by
-band, so that all in one tile share their taps, and padding is never read.
-"""
+"""The direct kernel. A row of its tile is a pixel."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.cpu.convolution.bands import Bands
-from tilewright.cpu.convolution.boxes import Box, Grid
+from tilewright.cpu.convolution.boxes import Grid
 from tilewright.cpu.convolution.direct.words import Words
-from tilewright.cpu.convolution.problem import C, N, Z
+from tilewright.cpu.convolution.pixels import Line, Listed, Run
+from tilewright.cpu.convolution.problem import C
 from tilewright.cpu.convolution.sink import Outlet, Sink
 from tilewright.cpu.convolution.source import InPlace, Staged
 from tilewright.cpu.convolution.tile import TILES_AHEAD, Panels, Tile
@@ -22,22 +17,20 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
 
-RUN_WORDS = 8
-
 
 def emit(k: Kernel, task: Value, kernel: Direct, grid: Grid, blocks: Grid) -> None:
     box = grid.box(task // blocks.boxes)
     (group, first), (_, channels) = blocks.box(task % blocks.boxes)
     outputs, width = blocks.sizes[1], kernel.panels.width
     cells = kernel.source.open(k, box, group * kernel.inputs, kernel.inputs)
-    runs = kernel.list_pixels(k, box, cells, kernel.sink.open(box, 0))
+    pixels = kernel.pixels.open(k, box, cells, kernel.sink.open(box, 0))
     with k.loop(first, first + channels, width) as output:
         panel = group * ceil_div(outputs, width) + output // width
         channel = group * outputs + output
         outlet, weights = kernel.sink.open(box, channel), kernel.weights + panel * kernel.panel_size
         for count in kernel.panels.each_width(k, output + width >= outputs):
             with k.apart():
-                kernel.compute_panel(k, runs, cells, weights, outlet, count)
+                kernel.compute_panel(k, pixels, cells, weights, outlet, count)
         kernel.sink.close(k, box, channel, minimum(outputs - output, width))
 
 
@@ -53,41 +46,16 @@ class Direct(NamedTuple):
     chunk: Int | None  # of those steps
     sums: Pointer | None  # between chunks
     prefetches: bool
-    bands: tuple[Bands, ...]
-    runs: Pointer  # for each band in the box: its first and last pixel, and its taps
-    pixels: Pointer  # for each pixel: its offsets in the source and in the outlet
-
-    def list_pixels(self, k: Kernel, box: Box, cells: View, outlet: Outlet) -> Value:
-        """Fill `runs` and `pixels`, and return the number of runs."""
-        runs, listed = k.variable(0), k.variable(0)
-        with ExitStack() as nest:
-            parts = [
-                nest.enter_context(bands.parts(k, box.start[axis], box.extent[axis]))
-                for axis, bands in enumerate(self.bands, start=Z)
-            ]
-            first = listed.value
-            with ExitStack() as loops:
-                cell = [loops.enter_context(k.loop(box.extent[N]))]
-                source_offset, offset = cell[N] * cells.strides[N], outlet.offset(cell)
-                for axis, (part, bands) in enumerate(zip(parts, self.bands, strict=True), start=Z):
-                    index = loops.enter_context(k.loop(part.first, part.stop))
-                    source_offset += index * cells.strides[axis]
-                    offset += (index * bands.up + part.phase) * outlet.strides[axis]
-                entry = self.pixels + 2 * listed.value
-                entry[0], entry[1] = source_offset, offset
-                listed.value += 1
-            stop = listed.value
-            spare = self.pixels + 2 * stop  # a tile that overhangs repeats the last pixel
-            spare[0], spare[1] = spare[-2], spare[-1]
-            listed.value += 1
-            run = self.runs + runs.value * RUN_WORDS
-            for word, value in enumerate([first, stop, *(t for part in parts for t in part.taps)]):
-                run[word] = value
-            runs.value += 1
-        return runs.value
+    pixels: Line | Listed
 
     def compute_panel(
-        self, k: Kernel, runs: Value, cells: View, weights: Pointer, outlet: Outlet, count: int
+        self,
+        k: Kernel,
+        pixels: Line | Listed,
+        cells: View,
+        weights: Pointer,
+        outlet: Outlet,
+        count: int,
     ) -> None:
         lanes, width, vectors = self.panels.lanes, self.panels.width, self.panels.vectors
         chunk = self.steps if self.chunk is None else self.chunk
@@ -98,41 +66,29 @@ class Direct(NamedTuple):
             is_last, start = first + chunk >= self.steps, cells.base + first * stride
             following = select(is_last, self.panel_size - first * width, k.integer(chunk * width))
             matrices, turn = weights + first * width, k.variable(0)
-            with k.loop(runs) as number:
-                run = self.runs + number * RUN_WORDS
+            with pixels.each_run(k) as run:
                 offsets = self._zero_point_offsets(k, run, weights)
-                for pixel, rows in self.panels.each_height(k, run[0], run[1]):
-                    entries = self.pixels + 2 * pixel
+                for pixel, rows in self.panels.each_height(k, run.first, k.integer(run.stop)):
                     tile = Tile(k, dtype, rows, ceil_div(count, lanes), self.words)
-                    sources = [start + entries[2 * r] for r in range(rows)]
+                    sources = [start + offset for offset in run.in_source(pixel, rows)]
                     ahead = following + turn.value % vectors * depth * lanes
                     turn.value += 1
-                    with self._each_tap(k, run) as (offset, weight):
+                    with run.each_tap(k) as (offset, weight):
                         at_tap = matrices + weight
                         self._multiply(tile, sources, offset, stride, at_tap, depth, ahead)
                     block = self.sums and self.sums + pixel * width
                     for _ in tile.after_last_chunk(block, width, first, is_last):
                         if offsets is not None:
                             tile.absorb(offsets, 0)
-                        outlet.store_tile(tile, [entries[2 * r + 1] for r in range(rows)], count)
+                        outlet.store_tile(tile, run.in_outlet(pixel, rows), count)
 
-    @contextmanager
-    def _each_tap(self, k: Kernel, run: Pointer) -> Iterator[tuple[Int, Int]]:
-        """Yields offsets into the source and into a panel's weights."""
-        with ExitStack() as nest:
-            along = [
-                nest.enter_context(bands.each_tap(k, (run[2 + 2 * axis], run[3 + 2 * axis])))
-                for axis, bands in enumerate(self.bands)
-            ]
-            yield sum(offset for offset, _ in along), sum(weight for _, weight in along)
-
-    def _zero_point_offsets(self, k: Kernel, run: Pointer, weights: Pointer) -> Pointer | None:
+    def _zero_point_offsets(self, k: Kernel, run: Line | Run, weights: Pointer) -> Pointer | None:
         """What takes the data's zero point out of the sums of a run's taps."""
         if not (self.words and self.words.has_zero_point):
             return None
         width = self.panels.width
         total = Tile(k, weights.dtype, 1, self.panels.vectors)
-        with self._each_tap(k, run) as (_, weight):
+        with run.each_tap(k) as (_, weight):
             total.absorb(weights + weight + self.steps * width, 0)
         total.keep(offsets := k.stack(weights.dtype, width), 0)
         return offsets

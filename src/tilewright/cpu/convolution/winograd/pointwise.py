@@ -7,19 +7,17 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from tilewright.cpu.convolution import costs
-from tilewright.cpu.convolution.boxes import Grid, cut
-from tilewright.cpu.convolution.problem import X, Z
+from tilewright.cpu.convolution.boxes import Box, Grid, cut
+from tilewright.cpu.convolution.pixels import Line, Listed, Run, most_rows, plan_pixels
 from tilewright.cpu.convolution.sink import Sink, is_buffered, plan_sink
 from tilewright.cpu.convolution.source import InPlace, Patch, Staged, Whole
-from tilewright.cpu.convolution.tile import SHORT_ROWS
 from tilewright.cpu.convolution.weights import fill_panels, packing_cycles
 from tilewright.cpu.convolution.winograd.product import LEAST_ROWS, Product, ProductPlan
 from tilewright.cpu.program import Program
-from tilewright.cpu.views import View, dot
+from tilewright.cpu.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
-from tilewright.language.module import I64
 from tilewright.language.values import Int, Value, ceil_div, minimum
 
 
@@ -61,15 +59,14 @@ class PointwiseSchedule:
         )
         with self.product.packing(program) as product:
             fill_panels(program, p, panels.width, product.weights, self.product.matrix_rows)
-        rows, pitch = grid.volume + SHORT_ROWS - 1, self.product.pitch
+        rows, pitch = most_rows(p, grid), self.product.pitch
         kernel = _Pointwise(
             product=product,
             source=layout.source(program),
-            origin=sum(layout.offset(i, p.axes[i].offsets[0]) for i in range(Z, X + 1)),
             sink=plan_sink(program, p, grid.steps, panels.width),
             rows=View(program.local(p.dtype, rows * pitch), (Fixed(pitch), Fixed(1))),
             sums=program.local(p.dtype, rows * panels.width),
-            pixels=program.local(I64, 2 * rows),
+            pixels=plan_pixels(program, p, grid, layout, 0),
             alarm=program.alarm,
         )
         program.step(_emit, grid.boxes * blocks.boxes, kernel, grid, blocks)
@@ -79,38 +76,40 @@ class PointwiseSchedule:
 class _Pointwise(NamedTuple):
     product: Product
     source: InPlace | Staged
-    origin: Int  # from a cell to its tap
     sink: Sink
     rows: View  # [pixel, input]
     sums: Pointer
-    pixels: Pointer  # for each pixel: its offsets in the source and in the outlet
+    pixels: Line | Listed
     alarm: Pointer
+
+    def read(self, k: Kernel, cells: View, run: Line | Run, group: Int) -> None:
+        """Fill the rows, and one more for a tile that overhangs."""
+        with k.apart(), run.each_tap(k) as (offset, _):
+
+            def source(pixel: Value) -> Pointer:
+                return cells.base + (run.in_source(pixel, 1)[0] + offset)
+
+            self.product.balance(k, group, source, self.rows, run.stop + 1, self.alarm)
+
+    def compute_panel(
+        self, k: Kernel, box: Box, run: Line | Run, group: Int, output: Value
+    ) -> None:
+        product, width = self.product, self.product.panels.width
+        channel, matrix = group * product.outputs + output, product.matrix(group, output, 0)
+        outlet, rows = self.sink.open(box, channel), k.integer(run.stop)
+        for count in product.panels.each_width(k, output + width >= product.outputs):
+            with k.apart():
+                for row, tile in product.each_tile(k, self.rows, rows, matrix, count, self.sums):
+                    outlet.store_tile(tile, run.in_outlet(row, len(tile.sums)), count)
+        self.sink.close(k, box, channel, minimum(product.outputs - output, width))
 
 
 def _emit(k: Kernel, task: Value, kernel: _Pointwise, grid: Grid, blocks: Grid) -> None:
-    box, product, pixels = grid.box(task // blocks.boxes), kernel.product, kernel.pixels
+    box, product = grid.box(task // blocks.boxes), kernel.product
     (group, first), (_, channels) = blocks.box(task % blocks.boxes)
     cells = kernel.source.open(k, box, group * product.inputs, product.inputs)
-    outputs, width, listed = product.outputs, product.panels.width, k.variable(0)
-    with k.loops(*box.extent) as cell:
-        entry = pixels + 2 * listed.value
-        for spare in (0, 2):  # a tile that overhangs repeats the last pixel
-            entry[spare] = dot(cell, cells.strides) + kernel.origin
-            entry[spare + 1] = kernel.sink.open(box, 0).offset(cell)
-        listed.value += 1
-    count = listed.value
-    with k.apart():
-        product.balance(
-            k, group, lambda r: cells.base + pixels[2 * r], kernel.rows, count + 1, kernel.alarm
-        )
-    with k.loop(first, first + channels, width) as output:
-        channel, matrix = group * outputs + output, product.matrix(group, output, 0)
-        outlet = kernel.sink.open(box, channel)
-        for wide in product.panels.each_width(k, output + width >= outputs):
-            with k.apart():
-                for row, tile in product.each_tile(
-                    k, kernel.rows, count, matrix, wide, kernel.sums
-                ):
-                    offsets = [pixels[2 * (row + r) + 1] for r in range(len(tile.sums))]
-                    outlet.store_tile(tile, offsets, wide)
-        kernel.sink.close(k, box, channel, minimum(outputs - output, width))
+    pixels = kernel.pixels.open(k, box, cells, kernel.sink.open(box, 0))
+    with pixels.each_run(k) as run:  # there is just one
+        kernel.read(k, cells, run, group)
+        with k.loop(first, first + channels, product.panels.width) as output:
+            kernel.compute_panel(k, box, run, group, output)
