@@ -136,9 +136,9 @@ class Schedule:
         each = lines * self._line_cycles(self.tiles) + p.target_pixels * self._target_cycles
         cycles = costs.overlapped(self._vectors * each, costs.array_traffic(p))
         if self.is_source_staged:
-            cycles += p.source_pixels * costs.moving(p, p.source, p.groups * p.inputs, False)
+            cycles += p.source_pixels * costs.moving(p, p.source, p.groups * p.inputs)
         if self.is_target_staged:
-            cycles += p.target_pixels * costs.moving(p, p.target, p.groups * p.outputs, False)
+            cycles += p.target_pixels * costs.moving(p, p.target, p.groups * p.outputs)
         return cycles + (0 if p.is_prepared else self.packing_cycles)
 
     @property
