@@ -49,7 +49,7 @@ def page() -> str:
         parts += _module(module)
     parts.append(_COMPAT)
     for module in _children("compat"):
-        parts += f"### `{module}`", *_prose(_tree(module))
+        parts += f"### `{module}`", *_overview(module)
     return "\n\n".join(parts) + "\n"
 
 
@@ -93,7 +93,7 @@ def _module(module: str) -> Iterator[str]:
     found = filter(None, (_definition(module, name) for name in _exports(module)))
     definitions = sorted(found, key=lambda node: isinstance(node, ast.ClassDef))
     yield f"## `{module}`"
-    yield from _prose(_tree(module))
+    yield from _overview(module)
     if module in _TABULATED:
         yield _table(("Name", "Meaning"), list(map(_row, definitions)))
         return
@@ -106,6 +106,13 @@ def _module(module: str) -> Iterator[str]:
         yield from _prose(node)
         if isinstance(node, ast.ClassDef):
             yield from _members(node)
+
+
+def _overview(module: str) -> Iterator[str]:
+    """Its docstring, and a link to the page of the manual that has its name."""
+    yield from _prose(_tree(module))
+    if (topic := PAGE.with_stem(module.rpartition(".")[2])).exists():
+        yield f"See [{topic.name}]({topic.name})."
 
 
 def _heading(module: str, node: Definition) -> str:

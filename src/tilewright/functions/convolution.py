@@ -60,7 +60,7 @@ def conv(
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
         rounding: How that is rounded: "half_even" (the default), "armnn" or "down".
         out: An array for the result. It may overlap an input.
-        engine: Where to compute.
+        engine: "cpu" or "cuda". By default, where the inputs lie.
 
     Returns:
         An array in the layout of x. Along each spatial axis it has

@@ -35,7 +35,7 @@ def elementwise(
         rounding: How that is rounded: "half_even" (the default), "armnn" or "down".
         out: An array for the result, which may be `x` itself. With no post-ops and another memory
             order than that of `x`, the call is a fast reorder.
-        engine: Where to compute.
+        engine: "cpu" or "cuda". By default, where the inputs lie.
     """
     return call(Elementwise, locals())
 

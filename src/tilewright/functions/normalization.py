@@ -50,7 +50,7 @@ def batch_norm(
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
         rounding: How that is rounded: "half_even" (the default), "armnn" or "down".
         out: A tuple with an array or None for each result. y may be x itself.
-        engine: Where to compute.
+        engine: "cpu" or "cuda". By default, where the inputs lie.
     """
     return call(BatchNorm, locals())
 

@@ -31,7 +31,7 @@ def pad(
         mode: "zeros" for a constant, or NumPy's "edge", "reflect", "symmetric" or "wrap".
         value: The constant of mode "zeros".
         out: An array for the result. It may overlap `x`.
-        engine: Where to compute.
+        engine: "cpu" or "cuda". By default, where the inputs lie.
     """
     return call(Pad, locals())
 

@@ -83,7 +83,7 @@ def pool(
         rounding: How that is rounded: "half_even", "armnn" or "down". By default, as the
             convention does, or else halves to even.
         out: An array for the result, or a pair with `return_indices`. It may overlap an input.
-        engine: Where to compute.
+        engine: "cpu" or "cuda". By default, where the inputs lie.
     """
     return call(Pool, locals())
 

@@ -34,7 +34,7 @@ def reduce(
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
         rounding: How that is rounded: "half_even" (the default), "armnn" or "down".
         out: An array for the result.
-        engine: Where to compute.
+        engine: "cpu" or "cuda". By default, where the inputs lie.
     """
     return call(Reduce, locals())
 
@@ -77,6 +77,6 @@ def moments(
         keepdims: Whether the reduced axes stay in the results, with size 1.
         ddof: The variance divides by the count less this: 0 as in NumPy, or 1 for the unbiased one.
         out: A pair with an array or None for each result.
-        engine: Where to compute.
+        engine: "cpu" or "cuda". By default, where the inputs lie.
     """
     return call(Moments, locals())
