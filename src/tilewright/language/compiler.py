@@ -42,8 +42,10 @@ def _target_machine(target: Target, is_hot: bool) -> Any:
     llvm.initialize_all_targets()  # only now, since a cached kernel needs just the native one
     llvm.initialize_all_asmprinters()
     triple = llvm.Target.from_triple(target.triple)
+    # LLVM gives each 64-bit division a 32-bit alternative, whose branches are slow to compile.
+    features = target.features + ",-idivq-to-divl" * target.divides_quickly
     return triple.create_target_machine(
-        target.cpu, target.features, opt=2 if is_hot else 0, reloc="pic", codemodel="small"
+        target.cpu, features, opt=2 if is_hot else 0, reloc="pic", codemodel="small"
     )
 
 
@@ -66,6 +68,7 @@ def _promote_variables(module: Any, machine: Any) -> None:
     llvm = binding()
     with llvm.create_new_module_pass_manager() as passes:
         passes.add_sroa_pass()
+        passes.add_dead_code_elimination_pass()  # far quicker here than in the code generator
         # llvmlite loses 1.5 KB with each builder, but does not promise that one can run twice.
         passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 from tilewright.language.values import Value
 
+_BLOCK_BYTES = 16
+
 
 def fold(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """Combine the lanes into one scalar, half against half."""
@@ -18,16 +20,29 @@ def fold(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """The columns of a square matrix, in log2(lanes) rounds of two-vector shuffles.
 
-    Each round exchanges one bit of the row number with the same bit of the lane number.
+    The first rounds interleave lanes within blocks of 16 bytes, and the rest deal out whole blocks.
+    Each such shuffle is one instruction that needs no table.
     """
     result, lanes = list(rows), len(rows)
-    bit = 1
-    while bit < lanes:
-        low = [lanes + lane - bit if lane & bit else lane for lane in range(lanes)]
-        high = [lanes + lane if lane & bit else lane + bit for lane in range(lanes)]
+    block = min(lanes, _BLOCK_BYTES // rows[0].dtype.itemsize)
+    places = [divmod(lane, block) for lane in range(lanes)]
+    lower_halves = [number * block + i // 2 + i % 2 * lanes for number, i in places]
+    even_blocks = [2 * number * block + i for number, i in places]
+    bits = [1 << n for n in range(lanes.bit_length() - 1)]
+    rounds = [(bit, lower_halves, block // 2) for bit in reversed(bits) if bit < block]
+    rounds += [(bit, even_blocks, block) for bit in bits if bit >= block]
+    for bit, low, apart in rounds:
+        high = [pick + apart for pick in low]
         for row in range(lanes):
             if not row & bit:
                 a, b = result[row], result[row + bit]
-                result[row], result[row + bit] = a.shuffle(low, b), a.shuffle(high, b)
-        bit *= 2
+                result[row], result[row + bit] = (_sealed(a.shuffle(p, b)) for p in (low, high))
     return result
+
+
+def _sealed(value: Value) -> Value:
+    """The same register. LLVM's x86 back end otherwise searches long for shuffles to merge."""
+    target = value.module.target
+    if not target.is_x86 or value.lanes != target.lanes(value.dtype):
+        return value
+    return value._result(f'call {value.type} asm "", "=v,0"({value.typed})')

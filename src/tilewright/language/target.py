@@ -46,6 +46,11 @@ class Target:
         return "windows" in self.triple
 
     @property
+    def divides_quickly(self) -> bool:
+        """On x86, quick 64-bit division came with the same cores as VAES: Ice Lake and Zen 3."""
+        return self.has("vaes")
+
+    @property
     def converts_float16(self) -> bool:
         return not self.is_x86 or self.has("f16c")
 

@@ -7,6 +7,7 @@ over its lanes. There is no fast-math: a multiplication fuses with an addition o
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NoReturn, TypeAlias, overload
 
 from tilewright.language.module import (
@@ -223,9 +224,17 @@ def vector(module: Module, numbers: Sequence[float], dtype: DType) -> Value:
     """A constant with a number of its own in each lane."""
     if len(numbers) == 1:
         return constant(module, numbers[0], dtype)
+    spell = _spell_vector if dtype.kind == "f" else _spell_pattern
+    return Value(module, spell(tuple(numbers), dtype), dtype, len(numbers))
+
+
+def _spell_vector(numbers: tuple[float, ...], dtype: DType) -> str:
     scalar = type_name(dtype)
-    elements = ", ".join(f"{scalar} {literal(number, dtype)}" for number in numbers)
-    return Value(module, f"<{elements}>", dtype, len(numbers))
+    return f"<{', '.join(f'{scalar} {literal(number, dtype)}' for number in numbers)}>"
+
+
+# Masks and shuffles repeat. Floats are not remembered, since 0.0 and -0.0 would be one key.
+_spell_pattern = lru_cache(maxsize=256)(_spell_vector)
 
 
 def unify(*operands: Number) -> list[Value]:

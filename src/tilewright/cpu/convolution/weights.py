@@ -46,7 +46,8 @@ class Filters(NamedTuple):
                 break
         sizes = (*window_list, *channels)
         order = sorted(range(5), key=lambda axis: (sizes[axis] > 1, -abs(steps[axis])))
-        return cls(View.of(base, steps, order), tuple(window_list), strides[-1])
+        outer_sizes = [Fixed(1) if size == 1 else size for size in window_list[:2]]  # need no loop
+        return cls(View.of(base, steps, order), (*outer_sizes, window_list[2]), strides[-1])
 
     def read(
         self, k: Kernel, start: tuple[Int, Int, Int], extent: tuple[Int, Int], block: View
@@ -100,7 +101,7 @@ class PanelPacker(NamedTuple):
         most = _TASK_BYTES / (taps * width * problem.dtype.itemsize)
         inputs = even_step(problem.inputs, most, problem.lanes)
         pieces = Grid((problem.groups, problem.outputs, problem.inputs), (1, width, inputs))
-        return cls(filters_of(problem, program.array(problem.weights)), pieces, Fixed(width), taps)
+        return cls(filters_of(problem, program.array(problem.weights)), pieces, width, taps)
 
     def read(self, k: Kernel, piece: Value, block: Pointer, tap_stride: Int) -> None:
         """Fill block[tap, input, output], with zeros past the last output."""

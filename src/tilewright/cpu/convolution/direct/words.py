@@ -15,6 +15,7 @@ import numpy as np
 from tilewright.cpu.convolution.problem import Problem
 from tilewright.cpu.convolution.weights import PanelPacker
 from tilewright.cpu.program import Program
+from tilewright.language.arguments import Fixed
 from tilewright.language.dots import Dot, bfloat16_dot, integer_dot
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
@@ -72,6 +73,7 @@ def pack_words(program: Program, problem: Problem, words: Words, width: int) -> 
     """The weights as [group, panel, tap, row, output]."""
     p, sums, dot = problem, problem.operation.sums, words.dot
     packer, taps, rows = PanelPacker.of(program, p, width), prod(p.window), words.rows(p.inputs)
+    packer = packer._replace(width=Fixed(width))  # it bounds the innermost loops here
     matrices, zero_points = p.groups * ceil_div(p.outputs, width) * taps, None
     if sums is not None:
         packer = packer.raw()
