@@ -1,4 +1,4 @@
-"""A quicker way in for repeated calls that pass only NumPy arrays and plain values.
+"""A quicker way in for repeated calls that pass only NumPy arrays, scalars and tuples of ints.
 
 Collecting a dozen parameters with `locals()` takes longer than a small kernel. The shortcut looks
 only at the arguments that were really passed.
@@ -30,19 +30,21 @@ def shortcut(
     def decorate(function: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
         @wraps(function)
         def enter(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Any:
-            key: tuple[object, ...] = (function, *keywords)
+            parts: list[object] = [function, *keywords]
             arrays = []
             for value in (*arguments, *keywords.values()):
                 if type(value) is ndarray:
                     arrays.append(value)
-                    key += value.shape, value.strides, value.dtype
-                elif type(value) in SCALARS:
-                    key += type(value), value  # the type tells 1 from 1.0 and True
-                elif type(value) is tuple and SCALARS.issuperset(types := (*map(type, value),)):
-                    key += types, value
-                else:
+                    parts += value.shape, value.strides, value.dtype
+                    continue
+                if type(value) is tuple:
+                    for item in value:
+                        if type(item) is not int:
+                            return function(*arguments, **keywords)
+                elif type(value) not in SCALARS:
                     return function(*arguments, **keywords)
-            if run := primitives.get(key):
+                parts += type(value), value  # the type tells 1 from 1.0 and True
+            if run := primitives.get(key := tuple(parts)):
                 return run(arrays)
             result = function(*arguments, **keywords)
             if run is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from functools import partial
 
@@ -17,19 +18,22 @@ _SMALLEST_ALIGNED_BYTES = 1 << 15  # below this, aligning costs more than it sav
 
 def aligned_bytes(size: int) -> Array:
     raw = np.empty(size + CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % CACHE_LINE
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % CACHE_LINE  # `raw.ctypes` is slow
     return raw[start : start + size]
 
 
 def allocator(spec: TensorSpec) -> Callable[[], Array]:
     """Makes uninitialised arrays for the spec."""
-    is_plain = spec.strides == TensorSpec(spec.shape, spec.dtype).strides
-    if is_plain and spec.nbytes < _SMALLEST_ALIGNED_BYTES:
-        return partial(np.empty, spec.shape, spec.dtype)
-    size = spec.span * spec.dtype.itemsize
-    if is_plain:
-        return lambda: np.ndarray(spec.shape, spec.dtype, aligned_bytes(size))
-    return lambda: view_as(spec, aligned_bytes(size))
+    shape, dtype, size = spec.shape, spec.dtype, spec.span * spec.dtype.itemsize
+    is_small, is_plain = (
+        size < _SMALLEST_ALIGNED_BYTES,
+        spec.strides == TensorSpec(shape, dtype).strides,
+    )
+    if is_small and is_plain:
+        return partial(np.empty, shape, dtype)
+    memory = partial(np.empty, size, np.uint8) if is_small else partial(aligned_bytes, size)
+    offset, strides = (0, None) if is_plain else placement(spec)
+    return lambda: np.ndarray(shape, dtype, memory(), offset, strides)
 
 
 def view_as(spec: TensorSpec, memory: Array) -> Array:

@@ -35,6 +35,9 @@ class Primitive:
         self.plan, self.operation, self._routine = plan, plan.operation, routine
         self._allocators = [allocator(spec) for spec in plan.operation.outputs.values()]
         self._fits = {name: fit_test(spec) for name, spec in plan.specs.items()}
+        self._fits_only_output: Callable[[object], bool] = lambda _: False
+        if len(self._allocators) == 1:
+            self._fits_only_output = self._fits[next(iter(plan.operation.outputs))]
         self._out_label = self._label("out")
         self._quantization = next(iter(plan.operation.outputs.values())).quantization
         self._bundle = self._bundle_quantized if self._quantization else plan.operation._bundle
@@ -66,6 +69,9 @@ class Primitive:
         return self._bundle(outputs)
 
     def _run_into(self, inputs: Collection[Any], out: Any) -> Any:
+        if self._fits_only_output(out) and out.flags.writeable and self._is_clear(out, 0, inputs):
+            self._routine.run(*inputs, out)
+            return self._bundle([out])
         given = each_out(self.operation.name, out, len(self._allocators))
         targets = list(map(self._target, self.operation.outputs, given, self._allocators))
         if len(targets) > 1 and any(starmap(np.shares_memory, combinations(targets, 2))):
@@ -90,7 +96,7 @@ class Primitive:
 
     def _input(self, name: str, value: Any) -> Any:
         fits = self._fits[name]
-        if fits(value):
+        if type(value) is not Prepared and fits(value):
             return value
         spec = self.operation.inputs[name]
         if type(value) is Prepared:
@@ -146,8 +152,9 @@ class Primitive:
 
     def _is_clear(self, target: Array, position: int, inputs: Iterable[Any]) -> bool:
         """Whether the kernel can write here without spoiling an input that it has yet to read."""
-        for name, array in zip(self.operation.inputs, inputs, strict=True):
+        for i, array in enumerate(inputs):
             if type(array) is not Prepared and np.may_share_memory(array, target):
+                name = list(self.operation.inputs)[i]
                 is_allowed = position == 0 and name in self._routine.in_place
                 if not (is_allowed and _is_same_view(array, target)):
                     return False
