@@ -52,6 +52,11 @@ def test_an_upgrade_retires_entries(name, newer, folder, monkeypatch):
     assert compiles()
 
 
+def test_nothing_is_kept_after_an_upgrade_under_a_running_process(folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_INSTALLATION", disk_cache._INSTALLATION - 1)
+    assert [compiles(), compiles()] == [True, True]
+
+
 def test_code_from_outside_the_package_is_not_kept(folder):
     assert compiles(name="mine.constant")
     assert not folder.exists()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 
-from tilewright.cpu import bias_gradient, elementwise, fft, pad, padding_modes, pooling, resample
-from tilewright.cpu.context import Candidate
+from tilewright.cpu import bias_gradient, fft, padding_modes
+from tilewright.cpu.context import Answers, Candidate, Context
 from tilewright.cpu.convolution.candidates import propose_convolution
-from tilewright.cpu.reduction import normalization, statistics
 from tilewright.cpu.widening import floats_only
 from tilewright.operations.convolution import (
     Conv,
@@ -23,23 +23,34 @@ from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
 from tilewright.operations.resample import Resample
 
+
+def _deferred(module: str, name: str = "propose") -> Candidate:
+    """A candidate whose module is imported when first asked, to keep `import tilewright` quick."""
+
+    def propose(operation: Operation, context: Context) -> Answers:
+        candidate: Candidate = getattr(import_module(f"tilewright.cpu.{module}"), name)
+        return candidate(operation, context)
+
+    return propose
+
+
 _CONVOLUTION = [propose_convolution, fft.propose, padding_modes.propose]
 
 CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
-    BatchNorm: [normalization.batch_norm],
-    BatchNormBackward: [normalization.batch_norm_backward],
-    Moments: [statistics.moments],
-    Reduce: [statistics.reduce],
-    ReduceBackward: [statistics.reduce_backward],
+    BatchNorm: [_deferred("reduction.normalization", "batch_norm")],
+    BatchNormBackward: [_deferred("reduction.normalization", "batch_norm_backward")],
+    Moments: [_deferred("reduction.statistics", "moments")],
+    Reduce: [_deferred("reduction.statistics", "reduce")],
+    ReduceBackward: [_deferred("reduction.statistics", "reduce_backward")],
     Conv: _CONVOLUTION,
     ConvBackwardData: _CONVOLUTION,
     ConvBackwardWeights: [*_CONVOLUTION, bias_gradient.propose],
     ConvTranspose: _CONVOLUTION,
-    Elementwise: [elementwise.propose],
-    ElementwiseBackward: [elementwise.propose],
-    Pad: [pad.propose],
-    PadBackward: [pad.propose],
-    Pool: [pooling.propose],
-    PoolBackward: [pooling.propose],
-    Resample: [floats_only(resample.propose)],
+    Elementwise: [_deferred("elementwise")],
+    ElementwiseBackward: [_deferred("elementwise")],
+    Pad: [_deferred("pad")],
+    PadBackward: [_deferred("pad")],
+    Pool: [_deferred("pooling")],
+    PoolBackward: [_deferred("pooling")],
+    Resample: [floats_only(_deferred("resample"))],
 }

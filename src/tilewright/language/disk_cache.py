@@ -34,7 +34,16 @@ def _source_digest() -> bytes:
     return digest.digest() if sources else b""
 
 
-_SOURCE = _source_digest()  # taken on import: the files may be upgraded under a running process
+def _installation() -> int | None:
+    """Changes when the package's files are replaced."""
+    try:
+        return Path(__file__).stat().st_mtime_ns
+    except OSError:
+        return None
+
+
+# Taken on import: the files may be upgraded under a running process.
+_INSTALLATION, _SOURCE = _installation(), _source_digest()
 
 
 def folder() -> Path | None:
@@ -67,7 +76,8 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, image: bytes) -> None:
-    if (path := _path(key)) is None:
+    # After an upgrade, a module that is imported late is not the one that the digest stands for.
+    if (path := _path(key)) is None or _installation() != _INSTALLATION:
         return
     draft = path.with_name(f"{path.stem}.{os.getpid()}.{threading.get_ident()}{_SUFFIX}")
     try:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -220,7 +219,8 @@ def _long_log(x: Value) -> tuple[Value, Value]:
     cube, cube_low = _long_product(square, s)
     two_thirds = float(x.dtype.type(2 / 3))
     term, low = _long_product(*unify(cube, two_thirds))
-    low = fma(cube, float(Fraction(2, 3) - Fraction(two_thirds)), low)
+    above, below = two_thirds.as_integer_ratio()
+    low = fma(cube, (2 * below - 3 * above) / (3 * below), low)
     low = fma(fma(square_low, s, cube_low), two_thirds, low)
     low = fma(s_low, _polynomial(square, (2, 2, 2)), low)
     low = fma(cube * square, _polynomial(square, _atanh_series(x)[1:]), low)
