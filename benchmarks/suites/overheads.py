@@ -10,7 +10,8 @@ import resource
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+import timeit
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -61,6 +62,7 @@ class Overheads:
             "import": _import,
             "first_call": _first_calls,
             "tiny_call": partial(_tiny_call, report),
+            "primitive_call": partial(_in_new_process, _time_primitive_calls),
             "new_sizes": _new_sizes,
             "memory": partial(_in_new_process, _memory_over_shapes),
         }
@@ -138,6 +140,19 @@ def _many_calls(side: Side, layer: Layer) -> Trial:
     return replace(trial, run=run)
 
 
+def _time_primitive_calls() -> Figures:
+    x, w = _ones(*_TINY.shapes["x"]), _ones(*_TINY.shapes["w"])
+    primitive = tw.plan(tw.Conv(x, w)).compile()
+    calls = {
+        "warm call of its primitive, µs": partial(primitive, x, w),
+        "the same with out=, µs": partial(primitive, x, w, out=primitive(x, w)),
+    }
+    return {
+        name: min(timeit.repeat(call, number=_CALLS, repeat=30)) / _CALLS * 1e6
+        for name, call in calls.items()
+    }
+
+
 def _new_sizes(settings: Settings) -> Figures:
     with TemporaryDirectory() as cache:
         figures: Figures = _in_new_process(partial(_count_kernels, Path(cache)), settings, cache)
@@ -148,19 +163,20 @@ def _count_kernels(cache: Path) -> Figures:
     """Each kernel that is compiled leaves a file in the cache, which starts empty."""
     w = _ones(32, 32, 3, 3)
 
-    def compiled_for(shapes: Iterable[tuple[int, int, int]]) -> int:
+    def compiled_for(batch: int, height: int, width: int) -> int:
         before = len(list(cache.rglob("*.kernel")))
-        for batch, height, width in shapes:
-            tw.conv(_ones(batch, 32, height, width), w, padding=1)
+        tw.conv(_ones(batch, 32, height, width), w, padding=1)
         return len(list(cache.rglob("*.kernel"))) - before
 
-    batches = [(batch, 28, 28) for batch in range(2, 22)]
-    images = [(1, 9 + 5 * i, 11 + 7 * i) for i in range(20)]
-    return {
-        "kernels compiled for a process's first layer": compiled_for([(1, 28, 28)]),
-        f"more kernels for {len(batches)} new batch sizes": compiled_for(batches),
-        f"more kernels for {len(images)} new image sizes": compiled_for(images),
-    }
+    figures: Figures = {"kernels compiled for a process's first layer": compiled_for(1, 28, 28)}
+    for kind, shapes in (
+        ("batch", [(batch, 28, 28) for batch in range(2, 22)]),
+        ("image", [(1, 9 + 5 * i, 11 + 7 * i) for i in range(20)]),
+    ):
+        counts = list(itertools.starmap(compiled_for, shapes))
+        figures[f"of {len(shapes)} new {kind} sizes, those that compile"] = sum(map(bool, counts))
+        figures[f"more kernels for those {kind} sizes"] = sum(counts)
+    return figures
 
 
 def _memory_over_shapes() -> Figures:
