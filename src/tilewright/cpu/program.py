@@ -158,10 +158,11 @@ class Program(Routine):
     def run(self, *arrays: Any) -> None:
         position = self._packed_position
         if self.prepares and type(arrays[position]) is Prepared:
-            packed = arrays[position]._form(self._packing_key, self._pack)
-            before, after = arrays[:position], arrays[position + 1 :]
-            if self._for_packed(*before, packed, *after):
-                self._loaded_fallback.run(*before, arrays[position]._snapshot, *after)
+            given = list(arrays)
+            given[position] = arrays[position]._form(self._packing_key, self._pack)
+            if self._for_packed(*given):
+                given[position] = arrays[position]._snapshot
+                self._loaded_fallback.run(*given)
         elif self._for_plain(*arrays):
             self._loaded_fallback.run(*arrays)
 

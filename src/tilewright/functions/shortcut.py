@@ -33,17 +33,17 @@ def shortcut(
             parts: list[object] = [function, *keywords]
             arrays = []
             for value in (*arguments, *keywords.values()):
-                if type(value) is ndarray:
+                if (sort := type(value)) is ndarray:
                     arrays.append(value)
                     parts += value.shape, value.strides, value.dtype
                     continue
-                if type(value) is tuple:
+                if sort is tuple:
                     for item in value:
                         if type(item) is not int:
                             return function(*arguments, **keywords)
-                elif type(value) not in SCALARS:
+                elif sort not in SCALARS:
                     return function(*arguments, **keywords)
-                parts += type(value), value  # the type tells 1 from 1.0 and True
+                parts += sort, value  # the type tells 1 from 1.0 and True
             if run := primitives.get(key := tuple(parts)):
                 return run(arrays)
             result = function(*arguments, **keywords)

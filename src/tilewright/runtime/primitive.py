@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Collection, Iterable
 from itertools import combinations, starmap
 from typing import TYPE_CHECKING, Any
@@ -38,6 +37,7 @@ class Primitive:
         self._fits_only_output: Callable[[object], bool] = lambda _: False
         if len(self._allocators) == 1:
             self._fits_only_output = self._fits[next(iter(plan.operation.outputs))]
+        self._input_names = tuple(plan.operation.inputs)
         self._out_label = self._label("out")
         self._quantization = next(iter(plan.operation.outputs.values())).quantization
         self._bundle = self._bundle_quantized if self._quantization else plan.operation._bundle
@@ -53,7 +53,7 @@ class Primitive:
         return prepared
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
-        names = self.operation.inputs
+        names = self._input_names
         if len(arrays) != len(names):
             raise ArgumentError(
                 f"{self.operation.name}: this primitive takes {len(names)} arrays "
@@ -64,7 +64,8 @@ class Primitive:
 
     def _run(self, inputs: Iterable[Any]) -> Any:
         """Run on inputs that are known to lie as planned."""
-        outputs = list(map(operator.call, self._allocators))
+        allocators = self._allocators
+        outputs = [allocators[0]()] if len(allocators) == 1 else [new() for new in allocators]
         self._routine.run(*inputs, *outputs)
         return self._bundle(outputs)
 
@@ -154,8 +155,7 @@ class Primitive:
         """Whether the kernel can write here without spoiling an input that it has yet to read."""
         for i, array in enumerate(inputs):
             if type(array) is not Prepared and np.may_share_memory(array, target):
-                name = list(self.operation.inputs)[i]
-                is_allowed = position == 0 and name in self._routine.in_place
+                is_allowed = position == 0 and self._input_names[i] in self._routine.in_place
                 if not (is_allowed and _is_same_view(array, target)):
                     return False
         return True
