@@ -72,3 +72,9 @@ def test_scratch_does_not_grow_with_the_image(direction):
         return max(plan.scratch_bytes for plan in kernel_plans(operation, HOST))
 
     assert most_scratch(4000) <= 1.5 * most_scratch(500)
+
+
+@pytest.mark.parametrize("size", [4, 8, 12])
+def test_tiny_work_is_one_task(size):
+    operation = tw.Conv(np.ones((1, 3, size, size), np.float32), np.ones((4, 3, 3, 3), np.float32))
+    assert [step.tasks for step in tw.plan(operation)._routine.steps] == [1]

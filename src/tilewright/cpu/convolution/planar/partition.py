@@ -53,7 +53,8 @@ class Partition(NamedTuple):
             volume /= groups
 
         products = p.groups * p.inputs * p.outputs * prod(a.cells * a.taps for a in p.axes)
-        tasks = min(most_tasks, 1 + products / p.lanes / costs.LEAST_TASK / 4)
+        shares = products / p.lanes * costs.FMA / costs.LEAST_TASK
+        tasks = 1 if shares < 0.25 else min(most_tasks, 1 + shares / 2)
         volume = min(volume, prod(p.cells) * ceil_div(p.groups, groups) / tasks)
         run = width if lies_across(p, p.source) else max(width, _SHORT_RUN)
         while least != (1, 1, height) and prod(map(min, (*least, run), p.cells)) > volume:
