@@ -113,6 +113,34 @@ for action in (work, compile_one, plan_one):
 
 
 @needs_fork
+def test_a_child_forked_while_candidates_are_being_imported_can_plan():
+    source = """
+        import os, signal, sys, threading, time
+        import numpy as np
+        import tilewright as tw
+
+        def plan():
+            return tw.plan(tw.Pool(np.ones((1, 2, 4, 4)), "max", 2))
+
+        class Stall:
+            def find_spec(self, name, *_):
+                if name.startswith("tilewright.cpu.pooling.") and not importing.is_set():
+                    importing.set()
+                    time.sleep(0.1)
+
+        importing = threading.Event()
+        sys.meta_path.insert(0, Stall())
+        threading.Thread(target=plan).start()
+        assert importing.wait(60)
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(plan().name == "reference")
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_script(source).stdout == "0\n"
+
+
+@needs_fork
 def test_a_child_forked_from_a_busy_process_has_a_pool_of_its_own():
     forks = """
 for turn in range(10):  # the first comes while the other threads are still starting up
@@ -132,7 +160,9 @@ def test_python_exits_cleanly_beside_busy_daemon_threads(delay):
     assert process.stderr == ""
 
 
-@pytest.mark.parametrize("method", [pytest.param("fork", marks=needs_fork), "spawn"])
+@pytest.mark.parametrize(
+    "method", ["spawn", *(pytest.param(name, marks=needs_fork) for name in ("fork", "forkserver"))]
+)
 def test_primitives_travel_to_other_processes(method, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(f"""

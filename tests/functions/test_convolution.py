@@ -135,3 +135,12 @@ def test_offsets_past_two_to_the_31_bytes(order, rng):
     assert relative_error(dw, tw.conv_backward_weights(dy, sample, w.shape, **exact)) < 5e-6
     dx_sample = tw.conv_backward_data(dy, w, sample.shape, **exact)
     assert relative_error(dx[:, :, rows], dx_sample) < 5e-6
+
+
+@pytest.mark.parametrize("stride", [(1.0, 1.0), (True, True), 1.0, True])
+def test_a_repeated_call_does_not_let_an_equal_value_of_another_type_through(stride):
+    x, w = np.ones((1, 1, 4, 4), np.float32), np.ones((1, 1, 3, 3), np.float32)
+    for valid in (1, (1, 1)):
+        tw.conv(x, w, stride=valid)
+    with pytest.raises(tw.ArgumentError, match="stride"):
+        tw.conv(x, w, stride=stride)

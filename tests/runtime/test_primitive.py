@@ -5,6 +5,7 @@ import tilewright as tw
 from tests.functions.test_inputs import W, X, expected
 from tests.support.checks import relative_error
 from tilewright import TensorSpec
+from tilewright.runtime.arrays import CACHE_LINE, allocator, lies_as
 
 
 def test_plans_come_cheapest_first_and_the_reference_last():
@@ -77,3 +78,13 @@ def test_any_input_can_be_prepared():
 def test_misuse_is_explained(misuse, error, message):
     with pytest.raises(error, match=message):
         misuse(tw.plan(tw.Conv(X, W)).compile())
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+@pytest.mark.parametrize("length", [3, 1000])
+def test_results_lie_as_planned_and_large_ones_start_on_a_cache_line(length, order):
+    spec = TensorSpec((length, 5, 7), "float32", order)
+    for array in [allocator(spec)() for _ in range(8)]:
+        assert lies_as(array, spec)
+        assert array.flags.writeable
+        assert length == 3 or array.ctypes.data % CACHE_LINE == 0

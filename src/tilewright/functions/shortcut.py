@@ -32,6 +32,7 @@ def shortcut(
         def enter(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Any:
             parts: list[object] = [function, *keywords]
             arrays = []
+            value: Any
             for value in (*arguments, *keywords.values()):
                 if (sort := type(value)) is ndarray:
                     arrays.append(value)

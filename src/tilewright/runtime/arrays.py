@@ -18,7 +18,9 @@ _SMALLEST_ALIGNED_BYTES = 1 << 15  # below this, aligning costs more than it sav
 
 def aligned_bytes(size: int) -> Array:
     raw = np.empty(size + CACHE_LINE, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % CACHE_LINE  # `raw.ctypes` is slow
+    start = (
+        -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % CACHE_LINE
+    )  # raw.ctypes is slow
     return raw[start : start + size]
 
 
