@@ -69,7 +69,9 @@ class Share(NamedTuple):
         with k.loop(rest.value, size, step) as element:
             yield [self.site(element)]
 
-    def fold(self, neutral: Neutral, merge: Merge, state_of: Callable[[Site], State]) -> State:
+    def accumulate(
+        self, neutral: Neutral, merge: Merge, state_of: Callable[[Site], State]
+    ) -> State:
         """A thread that has no team takes its elements strictly in order."""
         running = _Running(merge, [self.home.k.constant(*part, self.lanes) for part in neutral])
         is_alone = isinstance(self.step, int)
@@ -226,7 +228,7 @@ class _Stored(NamedTuple):
             at = share.number + site.at[-1] * self.results
             return [(store + at).load(site.lanes) for store in self.stores]
 
-        return share.fold(self.neutral(), self.merge, stored)
+        return share.accumulate(self.neutral(), self.merge, stored)
 
     def merge(self, a: State, b: State) -> State:
         return self.reducer.merge(a, b)

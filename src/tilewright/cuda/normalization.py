@@ -91,7 +91,7 @@ class ParameterGradients(NamedTuple):
             dy, z = self.forward.before_post_ops(site, channel, self.dy)
             return [dy * z, dy]
 
-        return share.fold(self.neutral(), self.merge, terms)
+        return share.accumulate(self.neutral(), self.merge, terms)
 
     def finish(self, site: Site, state: State) -> None:
         self.dscale.write(site, state[0])

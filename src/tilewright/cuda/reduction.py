@@ -42,7 +42,9 @@ class Total(NamedTuple):
         return [(0, self.dtype)]
 
     def fold(self, share: Share) -> State:
-        return share.fold(self.neutral(), self.merge, lambda site: [self.x.read(site, self.dtype)])
+        return share.accumulate(
+            self.neutral(), self.merge, lambda site: [self.x.read(site, self.dtype)]
+        )
 
     def finish(self, site: Site, state: State) -> None:
         self.y.write(site, _divided(state[0], self.divisor))
@@ -67,7 +69,7 @@ class Extreme(NamedTuple):
             place = [self.positions.value(site).cast(self.position_type)] if self.positions else []
             return [self.x.read(site, self.dtype), *place]
 
-        return share.fold(self.neutral(), self.merge, element)
+        return share.accumulate(self.neutral(), self.merge, element)
 
     def merge(self, a: State, b: State) -> State:
         return winner(a, b, self.is_max)
@@ -104,7 +106,7 @@ class Spread(NamedTuple):
             distance = self.x.read(site, self.dtype) - pivot
             return [distance, distance * distance, k.constant(1, I32)]
 
-        sums = share.fold([(0, self.dtype), (0, self.dtype), (0, I32)], add_states, terms)
+        sums = share.accumulate([(0, self.dtype), (0, self.dtype), (0, I32)], add_states, terms)
         plain, squared, count = (part.cast(F64) for part in sums)
         gap = pivot.cast(F64) - self._pivot(share.home).cast(F64)
         moved = fma(gap, count, plain)

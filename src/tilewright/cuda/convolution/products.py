@@ -125,7 +125,9 @@ class Correlation(NamedTuple):
         for walk, step, pixel, tap in zip(self.walks, space, *self._space, strict=True):
             strides[pixel], strides[tap] = step * walk.stride, step * walk.dilation
             origin -= step * walk.before
-            if walk.ends[0] < 0 or walk.ends[1] >= walk.size:
+            # A bound also rules out vectors along the taps. A load that does not count starts at
+            # the first element, and one that walked backwards from there would leave the array.
+            if walk.ends[0] < 0 or walk.ends[1] >= walk.size or max(step, walk.dilation) < 0:
                 rises = {pixel: walk.stride, tap: walk.dilation}
                 ramp = Ramp(tuple(rises.get(axis, 0) for axis in range(len(strides))), -walk.before)
                 bounds.append(Bound(ramp, walk.size))

@@ -60,12 +60,13 @@ def count_splits(tiles: int, depth: int, tile: Tile, multiprocessors: int) -> in
 
 
 def add_tiled(program: Program, product: Product, tile: Tile) -> None:
-    groups, rows, columns, depth = map(product.size, product[-4:])
+    spaces = product.groups, product.rows, product.columns, product.depth
+    groups, rows, columns, depth = map(product.size, spaces)
     across, down = ceil_div(columns, tile.columns), ceil_div(rows, tile.rows)
     tiles, multiprocessors = across * down * groups, program.device.driver.multiprocessors
     splits = count_splits(tiles, depth, tile, multiprocessors)
-    split_depth = max(1, ceil_div(depth, splits * tile.depth)) * tile.depth
-    splits = max(1, ceil_div(depth, split_depth))
+    split_depth = ceil_div(depth, splits * tile.depth) * tile.depth
+    splits = ceil_div(depth, split_depth)
     program.reaches(rows + tile.rows, depth + split_depth)
 
     sink, results = product.result, groups * rows * columns
@@ -108,7 +109,7 @@ def _nearest(view: View, sizes: Sequence[Sequence[int]], *parts: int) -> tuple[i
 
 def _operand(matrix: Matrix, sizes: Sequence[Sequence[int]], lines: int) -> Operand:
     part, axis, size = _nearest(matrix.view, sizes, DEPTH, lines)
-    lanes = widest_lanes(matrix, matrix.view, axis, size) if all(sizes[DEPTH]) else 1
+    lanes = widest_lanes(matrix, matrix.view, axis, size)
     return Operand(with_lanes(matrix, axis, lanes), part == DEPTH, Fixed(lanes))
 
 

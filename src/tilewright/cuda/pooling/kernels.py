@@ -58,7 +58,7 @@ class Summed(NamedTuple):
             value, _, _ = self.source.tap(site, windows, 0)
             return [value * value if self.source.windows.kind == "l2" else value]
 
-        return share.fold(self.neutral(), self.merge, term)
+        return share.accumulate(self.neutral(), self.merge, term)
 
     def finish(self, site: Site, state: State) -> None:
         source, rules = self.source, self.source.windows
@@ -99,7 +99,7 @@ class Greatest(NamedTuple):
                 return [value]
             return [value, select(reads, number.cast(self.position_type), neutral[1][0])]
 
-        return share.fold(neutral, self.merge, element)
+        return share.accumulate(neutral, self.merge, element)
 
     def merge(self, a: State, b: State) -> State:
         return winner(a, b, is_max=True)
