@@ -1,7 +1,7 @@
 """Writes api.md from the docstrings: `make api`.
 
 It reads the source and imports none of it, so the page is the same whichever optional packages
-are installed. A new module in `interop` or `compat` is found by itself.
+are installed. A new module in `interop` or `compat` is found by itself, if it exports anything.
 """
 
 from __future__ import annotations
@@ -20,14 +20,8 @@ SOURCE = Path(__file__).resolve().parents[1] / "src"
 Definition: TypeAlias = ast.FunctionDef | ast.ClassDef
 
 _WIDTH = 100
-# Members that only the package itself has a use for.
-_INTERNAL = {
-    "Plan": "__init__",
-    "Primitive": "__init__",
-    "PreparedModel": "__init__",
-    "Graph": "fresh reserve adopt fix append restarted with_nodes pruned scalar reads "
-    "sole_producers",
-}
+# Classes that only the package itself constructs.
+_NOT_CONSTRUCTED = ("Plan", "PreparedModel", "Primitive", "Profile")
 # Modules of many small things, which get a row each.
 _TABULATED = ("tilewright.post", "tilewright.graph.layers")
 _HOMES: dict[ast.AST, str] = {}  # the module of each definition that has been read
@@ -35,7 +29,12 @@ _INTRODUCTION = """\
 # API reference
 
 `make api` writes this page from the docstrings. [Using Tilewright](usage.md) has the rules that
-all functions share: arrays, types, layouts, `out=` and errors."""
+all functions share: arrays, types, layouts, `out=` and errors.
+
+The public modules are those on this page, and their public names are those in `__all__`. A member
+of a class is public if the manual describes it. All else is private, even without an underscore,
+and may change in any release: every other module, such as `tilewright.cpu` or
+`tilewright.graph.structure`, and the methods of layers, which are not for subclassing."""
 _COMPAT = """\
 ## `tilewright.compat`
 
@@ -56,7 +55,7 @@ def page() -> str:
 def _children(package: str) -> list[str]:
     paths = (SOURCE / "tilewright" / package).glob("[!_]*")
     found = (path for path in paths if path.suffix == ".py" or (path / "__init__.py").exists())
-    return sorted(f"tilewright.{package}.{path.stem}" for path in found)
+    return sorted(filter(_exports, (f"tilewright.{package}.{path.stem}" for path in found)))
 
 
 @cache
@@ -135,8 +134,7 @@ def _members(node: ast.ClassDef) -> Iterator[str]:
 
 
 def _methods(node: ast.ClassDef) -> dict[str, ast.FunctionDef]:
-    hidden = _INTERNAL.get(node.name, "").split()
-    return {m.name: m for m in node.body if isinstance(m, ast.FunctionDef) and m.name not in hidden}
+    return {member.name: member for member in node.body if isinstance(member, ast.FunctionDef)}
 
 
 def _row(node: Definition) -> tuple[str, str]:
@@ -148,6 +146,8 @@ def _signature(node: Definition) -> str | None:
     marks = " ".join(map(ast.unparse, node.decorator_list))
     if isinstance(node, ast.FunctionDef):
         return None if re.search("property|lazy", marks) else f"{node.name}({_parameters(node)})"
+    if node.name in _NOT_CONSTRUCTED:
+        return None
     if constructor := _methods(node).get("__init__"):
         return f"{node.name}({_parameters(constructor)})"
     if "dataclass" not in marks:

@@ -1,9 +1,12 @@
+import importlib
 import inspect
+import pkgutil
 import re
 import runpy
 
 import tilewright as tw
 from tests.support.outside import CHECKOUT
+from tilewright.graph import Graph, Model, Profile
 
 PAGE = runpy.run_path(str(CHECKOUT / "docs" / "generate_api.py"))["page"]()
 
@@ -32,3 +35,18 @@ def test_its_links_lead_to_its_headings():
     targets = re.findall(r"\]\(#(.*?)\)", PAGE)
 
     assert [target for target in targets if anchors.count(target) != 1] == []
+
+
+def test_only_the_modules_on_the_page_export_names():
+    for module in pkgutil.iter_modules(tw.__path__, "tilewright."):
+        if "._" not in module.name:
+            is_public = f"## `{module.name}`" in PAGE and module.name != "tilewright.compat"
+            assert bool(importlib.import_module(module.name).__all__) == is_public, module.name
+
+
+def test_it_has_every_member_of_the_classes_that_users_hold():
+    for kind in (tw.Plan, tw.Primitive, tw.Quantized, tw.TensorSpec, Graph, Model, Profile):
+        section = PAGE.split(f".{kind.__name__}`\n\n")[1].split("\n#")[0]
+        members = [name for name in vars(kind) if not name.startswith("_")]
+
+        assert [name for name in members if not re.search(rf"\b{name}\b", section)] == []

@@ -1,14 +1,6 @@
 """The errors that Tilewright raises. Each is also the built-in error that fits it."""
 
-__all__ = [
-    "ArgumentError",
-    "DTypeError",
-    "DeviceError",
-    "Error",
-    "FormatError",
-    "ShapeError",
-    "UnsupportedError",
-]
+__all__: list[str] = []  # `tilewright` exports them
 
 
 class Error(Exception):

@@ -18,7 +18,7 @@ def test_no_rewrite_changes_the_results_of_random_networks():
     applied = Counter()
     for seed in range(60):
         graph, inputs = random_graph(seed)
-        graph, expected = graph.pruned(), interpret(graph, inputs)
+        graph, expected = graph._pruned(), interpret(graph, inputs)
         for rewrite in every_rewrite:
             before, graph = list(graph.nodes), rewrite(original := graph)
 

@@ -24,12 +24,17 @@ class LayerTime(NamedTuple):
 
 @dataclass(frozen=True)
 class Profile:
-    """The median time of each layer, in the order of a run. Print it for a table."""
+    """The median time of each layer, in the order of a run. Print it for a table.
+
+    Each of its `layers` has a `name`, its `seconds`, and as text the `layer`, its `result` and what
+    it `runs_on`.
+    """
 
     layers: Sequence[LayerTime]
 
     @property
     def seconds(self) -> float:
+        """The sum over the layers."""
         return sum(layer.seconds for layer in self.layers)
 
     def __str__(self) -> str:

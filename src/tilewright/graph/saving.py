@@ -129,18 +129,18 @@ def _described(graph: Graph) -> dict[str, Any]:
 
 def _built(description: Mapping[str, Any], arrays: list[Array]) -> Graph:
     graph = Graph()
-    graph.reserve(name for entry in description["nodes"] for name in entry["outputs"])
+    graph._reserve(name for entry in description["nodes"] for name in entry["outputs"])
     for entry in description["inputs"]:
         graph.input(entry["name"], entry["shape"], entry["dtype"])
     for entry, array in zip(description["constants"], arrays, strict=True):
-        graph.adopt(entry["name"], np.broadcast_to(array, entry["shape"]))
+        graph._adopt(entry["name"], np.broadcast_to(array, entry["shape"]))
     for entry in description["nodes"]:
         if entry["layer"] not in Layer.classes:
             raise FormatError(f"it has a layer {entry['layer']!r}, perhaps of a newer version")
         fields = {name: _field(value) for name, value in entry["fields"].items()}
         layer = Layer.classes[entry["layer"]](**fields)
         tensors = tuple(entry["inputs"]), tuple(entry["outputs"])
-        graph.append(Node(str(entry["name"]), layer, *tensors, dict(entry["late"])))
+        graph._append(Node(str(entry["name"]), layer, *tensors, dict(entry["late"])))
     for name, tensor in description["outputs"].items():
         graph.output(tensor, name)
     return graph

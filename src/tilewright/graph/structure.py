@@ -111,7 +111,7 @@ class Graph:
         """Add a copy of an array."""
         array = as_array(f"constant {name!r}", value)
         native = array.astype(spec_of(f"constant {name!r}", array).dtype)
-        return self.adopt(self.fresh(name), native)
+        return self._adopt(self._fresh(name), native)
 
     def add(self, layer: Layer, *inputs: Any, name: str | None = None) -> str:
         """Add a layer on tensors' names or on arrays, and return its first result."""
@@ -123,14 +123,14 @@ class Graph:
         """`add` for a layer with several results."""
         if not isinstance(layer, Layer):
             raise ArgumentError(f"only a layer, such as layers.Conv(), can be added: {show(layer)}")
-        label = name or self.fresh(type(layer).__name__.lower())
+        label = name or self._fresh(type(layer).__name__.lower())
         tensors = [
             value if isinstance(value, str) else self.constant(value, f"{label}.{position}")
             for position, value in enumerate(inputs)
         ]
-        first = self.fresh(label) if name else label
-        outputs = (first, *(self.fresh(label) for _ in range(results - 1)))
-        self.append(Node(label, layer, tuple(tensors), outputs))
+        first = self._fresh(label) if name else label
+        outputs = (first, *(self._fresh(label) for _ in range(results - 1)))
+        self._append(Node(label, layer, tuple(tensors), outputs))
         return outputs
 
     def output(self, tensor: str, name: str | None = None) -> None:
@@ -143,7 +143,7 @@ class Graph:
 
     # The rest serves importers and rewrites, which choose their own names.
 
-    def fresh(self, hint: str) -> str:
+    def _fresh(self, hint: str) -> str:
         """A name that no tensor has, and that is not given out again."""
         name = hint
         while name in self._taken:
@@ -152,21 +152,21 @@ class Graph:
         self._taken[name] = 0
         return name
 
-    def reserve(self, names: Iterable[str]) -> None:
-        """Keep `fresh` from giving out names that are still to come."""
+    def _reserve(self, names: Iterable[str]) -> None:
+        """Keep `_fresh` from giving out names that are still to come."""
         self._taken = dict.fromkeys(names, 0) | self._taken
 
-    def adopt(self, name: str, array: Array) -> str:
+    def _adopt(self, name: str, array: Array) -> str:
         """Add a constant without a copy. Nobody may change the array afterwards."""
-        self.fix(self._define(name, None), array)
+        self._fix(self._define(name, None), array)
         return name
 
-    def fix(self, name: str, array: Array) -> None:
+    def _fix(self, name: str, array: Array) -> None:
         """Make a constant of a tensor that the graph has."""
         self.constants[name], self.specs[name] = array.view(), _bounded(name, array)
         self.constants[name].flags.writeable = False
 
-    def append(self, node: Node) -> None:
+    def _append(self, node: Node) -> None:
         """Add a node, with its results' shapes if they can be inferred."""
         specs: Sequence[TensorSpec] = ()
         with node.blamed():
@@ -178,13 +178,13 @@ class Graph:
                 specs = node.layer.infer(*(self.specs[tensor] for tensor in node.inputs))
                 if len(specs) < len(node.outputs):
                     raise ArgumentError(f"it has {len(specs)} results, not {len(node.outputs)}")
-                unnamed = (self.fresh(node.name) for _ in specs[len(node.outputs) :])
+                unnamed = (self._fresh(node.name) for _ in specs[len(node.outputs) :])
                 node = replace(node, outputs=(*node.outputs, *unnamed))
             for i, name in enumerate(node.outputs):
                 self._define(name, specs[i] if specs else None)
         self.nodes.append(node)
 
-    def restarted(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
+    def _restarted(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
         """The same inputs, constants and outputs, for a rewrite to append the nodes to."""
         graph = Graph()
         for name, declared in self.inputs.items():
@@ -192,10 +192,10 @@ class Graph:
         graph.constants, graph.outputs = dict(self.constants), dict(self.outputs)
         graph.specs |= {name: self.specs[name] for name in self.constants}
         graph._tensors.update(self.constants)
-        graph.reserve(self._taken)
+        graph._reserve(self._taken)
         return graph
 
-    def with_nodes(self, nodes: Sequence[Node]) -> Graph:
+    def _with_nodes(self, nodes: Sequence[Node]) -> Graph:
         """A graph of these nodes, whose tensors keep their specs, less whatever nothing needs."""
         needed, kept = {*self.inputs, *self.outputs.values()}, []
         for node in reversed(nodes):
@@ -209,22 +209,22 @@ class Graph:
         graph._tensors, graph._taken = needed, dict(self._taken)
         return graph
 
-    def pruned(self) -> Graph:
+    def _pruned(self) -> Graph:
         """A copy without the nodes and constants that no output needs."""
-        return self.with_nodes(self.nodes)
+        return self._with_nodes(self.nodes)
 
-    def scalar(self, tensor: str) -> float | None:
+    def _scalar(self, tensor: str) -> float | None:
         """The value of a constant that has one element."""
         array = self.constants.get(tensor)
         return array.item() if array is not None and array.size == 1 else None
 
-    def reads(self) -> Counter[str]:
+    def _reads(self) -> Counter[str]:
         """How often each tensor is read, by nodes and as an output."""
         return Counter([*self.outputs.values(), *(t for node in self.nodes for t in node.reads)])
 
-    def sole_producers(self) -> dict[str, Node]:
+    def _sole_producers(self) -> dict[str, Node]:
         """The node behind each first result that is read exactly once. Rewrites may absorb it."""
-        reads = self.reads()
+        reads = self._reads()
         return {
             node.outputs[0]: node
             for node in self.nodes

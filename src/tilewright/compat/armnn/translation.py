@@ -54,7 +54,7 @@ def translate(steps: Sequence[Step], kept: Sequence[str] = (), portable: bool = 
     A `portable` graph can be saved and exported, but rounds quantised halves to even.
     """
     graph = Graph()
-    graph.reserve(key for step in steps for key in (step.key, *step.sources))
+    graph._reserve(key for step in steps for key in (step.key, *step.sources))
     tensors: dict[str, str] = {}  # by the key of the step
     for step in steps:
         with as_armnn_errors(str(step)):
@@ -66,7 +66,9 @@ def translate(steps: Sequence[Step], kept: Sequence[str] = (), portable: bool = 
             if step.type == LayerType.Output:
                 graph.output(inputs[0], step.key)
             elif step.computes:
-                inputs += [graph.adopt(graph.fresh("constant"), array) for array in step.constants]
+                inputs += [
+                    graph._adopt(graph._fresh("constant"), array) for array in step.constants
+                ]
                 tensors[step.key] = _Builder(graph, step, portable).result(inputs)
     for key in kept:
         graph.output(tensors[key], key)
@@ -120,7 +122,7 @@ class _Builder:
     def _parameters(self, dtype: DType, quantization: Quantization) -> list[_Value]:
         (scale,), (offset,) = quantization.scales, quantization.zero_points
         arrays = np.array(scale, np.float32), np.array(offset, dtype)
-        return [self._value(self._graph.adopt(self._graph.fresh("constant"), a)) for a in arrays]
+        return [self._value(self._graph._adopt(self._graph._fresh("constant"), a)) for a in arrays]
 
     def _add(self, layer: layers.Layer, *values: _Value) -> _Value:
         name = self._step.name or self._step.type.name

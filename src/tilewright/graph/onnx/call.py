@@ -118,14 +118,14 @@ class Call:
         return self.attribute(name, self.late(position, default))
 
     def constant(self, array: Array | np.generic) -> str:
-        return self.graph.adopt(self.graph.fresh(self.label), np.asarray(array))
+        return self.graph._adopt(self.graph._fresh(self.label), np.asarray(array))
 
     def emit(self, kind: type[Layer], /, *inputs: str, results: int = 1, **fields: Any) -> Any:
         """Add a layer, and give its result or a tuple of several."""
         late = {name: value.tensor for name, value in fields.items() if isinstance(value, Late)}
         layer = kind(**{name: value for name, value in fields.items() if name not in late})
-        outputs = tuple(self.graph.fresh(self.label) for _ in range(results))
-        self.graph.append(Node(self.label, layer, inputs, outputs, late))
+        outputs = tuple(self.graph._fresh(self.label) for _ in range(results))
+        self.graph._append(Node(self.label, layer, inputs, outputs, late))
         return bundled(outputs)
 
 

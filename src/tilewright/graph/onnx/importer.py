@@ -62,13 +62,13 @@ class _Importer:
 
     def convert(self, source: proto.GraphProto) -> Graph:
         graph, nodes = self._graph, _in_order(source.node)
-        graph.reserve(value.name for value in source.input)
+        graph._reserve(value.name for value in source.input)
         for tensor in source.initializer:
             with self._defining("weights", [tensor.name]) as made:
-                made.append(graph.adopt(graph.fresh(tensor.name), self._reader.read(tensor)))
+                made.append(graph._adopt(graph._fresh(tensor.name), self._reader.read(tensor)))
         for sparse in source.sparse_initializer:
             with self._defining("weights", [name := sparse.values.name]) as made:
-                made.append(graph.adopt(graph.fresh(name), self._reader.read_sparse(sparse)))
+                made.append(graph._adopt(graph._fresh(name), self._reader.read_sparse(sparse)))
         # Older exporters list the weights among the inputs too.
         for value in [value for value in source.input if value.name not in self._tensors]:
             with self._defining("an input", [value.name]) as made:
@@ -93,7 +93,7 @@ class _Importer:
             yield made
         except UnsupportedError as error:
             self._unsupported[f"{what} with {error}" if str(error) else what] += 1
-            made = [self._graph.input(self._graph.fresh("unknown"), None) for _ in names]
+            made = [self._graph.input(self._graph._fresh("unknown"), None) for _ in names]
         for position, name in enumerate(names):
             if name in self._tensors:
                 raise FormatError(f"tensor {name!r} is defined twice")

@@ -143,7 +143,7 @@ def _softmax(log: bool, call: Call) -> Any:
 def _dropout(call: Call) -> Any:
     call.ignore("ratio", "seed")
     ratio, training = (call.optional(position) for position in (1, 2))
-    if training and call.graph.scalar(training) != 0 and call.graph.scalar(ratio or "") != 0:
+    if training and call.graph._scalar(training) != 0 and call.graph._scalar(ratio or "") != 0:
         raise UnsupportedError("a training mode that may be on")
     kept = call.constant(np.True_)
     kept = kept if call.opset >= 10 else call.emit(CastLike, kept, call[0])

@@ -22,7 +22,7 @@ from tilewright.runtime.arrays import allocator
 
 
 def choose_orders(graph: Graph, inputs: Mapping[str, TensorSpec]) -> Graph:
-    graph = graph.pruned()
+    graph = graph._pruned()
     specs, nodes = graph.specs, []
     specs |= {name: spec_of(name, array) for name, array in graph.constants.items()}
     specs |= inputs
@@ -33,13 +33,13 @@ def choose_orders(graph: Graph, inputs: Mapping[str, TensorSpec]) -> Graph:
         elif not isinstance(node.layer, View):
             results = node.layer.infer(*(specs[name] for name in node.inputs))
         elif (results := _viewed(node.layer, specs[node.inputs[0]])) is None:
-            x, copy = specs[node.inputs[0]], graph.fresh(node.name)
+            x, copy = specs[node.inputs[0]], graph._fresh(node.name)
             nodes.append(Node(node.name, Copy(), node.inputs, (copy,)))
             specs[copy] = _staging(x, specs[node.outputs[0]], node.outputs[0] in convolved)
             results, node = _viewed(node.layer, specs[copy]), replace(node, inputs=(copy,))
         specs.update(zip(node.outputs, results or (), strict=False))
         nodes.append(node)
-    return graph.with_nodes(nodes)
+    return graph._with_nodes(nodes)
 
 
 def _convolved(graph: Graph) -> set[str]:

@@ -16,7 +16,7 @@ from tilewright.graph.structure import Graph, Node, compact
 def delay_dequantize(graph: Graph) -> Graph:
     if not any(isinstance(node.layer, Dequantize) for node in graph.nodes):
         return graph
-    folder, decoders = Folder(graph.restarted(), product_inputs(graph)), dict[str, Node]()
+    folder, decoders = Folder(graph._restarted(), product_inputs(graph)), dict[str, Node]()
     for node in graph.nodes:
         is_viewed = isinstance(node.layer, View) and node.outputs[0] in graph.specs
         decoder = decoders.get(node.inputs[0]) if is_viewed else None
@@ -39,9 +39,9 @@ def _swapped(graph: Graph, decoder: Node, node: Node) -> list[Node] | None:
     )
     if any(array.squeeze().ndim > 1 for array in (*scales, *zero_points)):
         return None  # no kernel takes numbers that vary along several axes
-    pieces = tuple(graph.fresh(node.name) for _ in node.outputs)
+    pieces = tuple(graph._fresh(node.name) for _ in node.outputs)
     nodes = [replace(node, inputs=(q,), outputs=pieces)]
     for result, piece, *arrays in zip(node.outputs, pieces, scales, zero_points, strict=True):
-        names = (graph.adopt(graph.fresh(decoder.name), array) for array in arrays)
+        names = (graph._adopt(graph._fresh(decoder.name), array) for array in arrays)
         nodes.append(replace(decoder, inputs=(piece, *names), outputs=(result,)))
     return nodes

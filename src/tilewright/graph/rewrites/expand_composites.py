@@ -24,7 +24,7 @@ class _Tensor:
 
 
 def expand_composites(graph: Graph) -> Graph:
-    folder = Folder(graph.restarted(), product_inputs(graph))
+    folder = Folder(graph._restarted(), product_inputs(graph))
     for node in graph.nodes:
         if isinstance(node.layer, Composite) and node.outputs[0] in graph.specs:
             inputs = [_tensor(graph, name) for name in node.inputs]
@@ -41,7 +41,7 @@ def _apply(folder: Folder, label: str, layer: Layer, *values: Any) -> Any:
         return layer.expand(partial(_apply, folder, label), *values)
     graph = folder.graph
     inputs = tuple(_name(graph, label, value) for value in values)
-    node = folder.append(Node(label, layer, inputs, (graph.fresh(label),)))
+    node = folder.append(Node(label, layer, inputs, (graph._fresh(label),)))
     return bundled([_tensor(graph, name) for name in node.outputs])
 
 
@@ -51,4 +51,4 @@ def _tensor(graph: Graph, name: str) -> _Tensor:
 
 
 def _name(graph: Graph, label: str, value: Any) -> str:
-    return value.name if isinstance(value, _Tensor) else graph.adopt(graph.fresh(label), value)
+    return value.name if isinstance(value, _Tensor) else graph._adopt(graph._fresh(label), value)

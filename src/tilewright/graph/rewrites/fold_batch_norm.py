@@ -14,8 +14,8 @@ from tilewright.operations.intake import Array
 
 
 def fold_batch_norm(graph: Graph) -> Graph:
-    graph = graph.pruned()
-    producers, reads, nodes = graph.sole_producers(), graph.reads(), []
+    graph = graph._pruned()
+    producers, reads, nodes = graph._sole_producers(), graph._reads(), []
     for node in graph.nodes:
         is_wanted = isinstance(node.layer, BatchNorm) and len(node.inputs) == 5
         shows_statistics = any(reads[name] for name in node.outputs[1:])
@@ -23,7 +23,7 @@ def fold_batch_norm(graph: Graph) -> Graph:
             with node.blamed():
                 node = _folded(graph, producers[node.inputs[0]], node) or node
         nodes.append(node)
-    return graph.with_nodes(nodes)
+    return graph._with_nodes(nodes)
 
 
 def _folded(graph: Graph, before: Node, node: Node) -> Node | None:
@@ -51,7 +51,7 @@ def _folded(graph: Graph, before: Node, node: Node) -> Node | None:
         weights.view(scaled)[...] *= _per_weight(conv, factors.astype(w.dtype), filters, w.ndim)
     if not (np.isfinite(scaled).all() and np.isfinite(offsets).all()):
         return None
-    constants = (graph.adopt(graph.fresh(before.name), array) for array in (scaled, offsets))
+    constants = (graph._adopt(graph._fresh(before.name), array) for array in (scaled, offsets))
     return replace(before, inputs=(before.inputs[0], *constants), outputs=node.outputs[:1])
 
 

@@ -33,7 +33,7 @@ class Folder:
 
     def append(self, node: Node) -> Node:
         """Returns the node as it was appended, with all its results named."""
-        self.graph.append(node.renamed(self._aliases))
+        self.graph._append(node.renamed(self._aliases))
         node = self.graph.nodes[-1]
         if self._does_nothing(node):
             self.alias(node.outputs[0], node.inputs[0])
@@ -47,7 +47,7 @@ class Folder:
     def finish(self) -> Graph:
         graph = self.graph
         graph.outputs = {name: self._aliases.get(t, t) for name, t in graph.outputs.items()}
-        return graph.pruned()
+        return graph._pruned()
 
     def _does_nothing(self, node: Node) -> bool:
         if len(node.inputs) != 1 or len(node.outputs) != 1:
@@ -79,7 +79,7 @@ class Folder:
         with node.blamed(), np.errstate(all="ignore"):
             results = node.layer.evaluate(CPU, *arrays)
             for name, result in zip(node.outputs, results, strict=True):
-                self.graph.fix(name, result)
+                self.graph._fix(name, result)
                 if not any(np.may_share_memory(result, array) for array in arrays):
                     self._room -= _stored_bytes(result)
         self.graph.nodes.pop()
@@ -87,8 +87,8 @@ class Folder:
 
 def fold_constants(graph: Graph, shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
     """`shapes` fixes those of inputs, so that arithmetic on them can be folded too."""
-    folder = Folder(graph.restarted(shapes), product_inputs(graph))
-    for node in graph.pruned().nodes:
+    folder = Folder(graph._restarted(shapes), product_inputs(graph))
+    for node in graph._pruned().nodes:
         folder.append(node)
     return folder.finish()
 

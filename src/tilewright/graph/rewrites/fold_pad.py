@@ -23,7 +23,7 @@ from tilewright.operations.windows import Pads, Slide
 
 
 def fold_pad(graph: Graph) -> Graph:
-    producers, nodes = graph.sole_producers(), []
+    producers, nodes = graph._sole_producers(), []
     for node in graph.nodes:
         while node.inputs and node.inputs[0] in producers and node.outputs[0] in graph.specs:
             pad = producers[node.inputs[0]]
@@ -32,7 +32,7 @@ def fold_pad(graph: Graph) -> Graph:
             name, inputs = f"folded-{pad.name}-into-{node.name}", (*pad.inputs, *node.inputs[1:])
             node = Node(name, layer, inputs, node.outputs)
         nodes.append(node)
-    return graph.with_nodes(nodes)
+    return graph._with_nodes(nodes)
 
 
 def _folded(graph: Graph, before: Node, node: Node) -> Layer | None:

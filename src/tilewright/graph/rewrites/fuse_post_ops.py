@@ -13,7 +13,7 @@ from tilewright.operations.post_ops import MOST_POST_OPS
 
 def fuse_post_ops(graph: Graph) -> Graph:
     """A fused node takes the later one's place, where all its inputs have been computed."""
-    absorbable = graph.sole_producers()
+    absorbable = graph._sole_producers()
     nodes: dict[str, Node] = {}  # by first result
     for node in graph.nodes:
         source = node.inputs[0] if node.inputs and node.outputs[0] in graph.specs else None
@@ -21,7 +21,7 @@ def fuse_post_ops(graph: Graph) -> Graph:
             del nodes[source]
             node = fused
         nodes[node.outputs[0]] = node
-    return graph.with_nodes(list(nodes.values()))
+    return graph._with_nodes(list(nodes.values()))
 
 
 def _fused(graph: Graph, before: Node, node: Node) -> Node | None:

@@ -47,7 +47,7 @@ def fuse_quantization(graph: Graph) -> Graph:
     if not any(isinstance(node.layer, Quantize | Dequantize) for node in graph.nodes):
         return graph
     sources, targets = _conversions(graph)
-    folder, absorbed = Folder(graph.restarted()), set[str]()
+    folder, absorbed = Folder(graph._restarted()), set[str]()
     for node in graph.nodes:
         if node.outputs[0] in absorbed:
             continue
@@ -63,7 +63,7 @@ def fuse_quantization(graph: Graph) -> Graph:
 
 def _conversions(graph: Graph) -> tuple[dict[str, _Integers], dict[str, _Integers]]:
     """By real tensor: the integers that it is made from, and those that are its only use."""
-    sources, targets, reads = {}, {}, graph.reads()
+    sources, targets, reads = {}, {}, graph._reads()
     for node in graph.nodes:
         if coding := coding_of(graph, node):
             if isinstance(node.layer, Dequantize):

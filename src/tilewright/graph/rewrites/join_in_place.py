@@ -16,7 +16,7 @@ from tilewright.operations.specs import TensorSpec
 
 def join_in_place(graph: Graph) -> Graph:
     """Takes a graph whose memory orders are settled."""
-    graph = graph.pruned()
+    graph = graph._pruned()
     # A view's strides were worked out from those that its input has now.
     viewed = {node.inputs[0] for node in graph.nodes if isinstance(node.layer, View)}
     movable = {
@@ -31,7 +31,7 @@ def join_in_place(graph: Graph) -> Graph:
             nodes += reversed(_joined(graph, node, Joined(node.layer.axis), movable))
         else:
             nodes.append(node)
-    return graph.with_nodes(nodes[::-1])
+    return graph._with_nodes(nodes[::-1])
 
 
 def _joined(graph: Graph, node: Node, layer: Joined, movable: set[str]) -> list[Node]:
@@ -42,7 +42,7 @@ def _joined(graph: Graph, node: Node, layer: Joined, movable: set[str]) -> list[
         if name in movable and spec == TensorSpec(spec.shape, spec.dtype, whole.order):
             movable.remove(name)
         else:
-            piece = graph.fresh(node.name)
+            piece = graph._fresh(node.name)
             copies.append(Node(node.name, Copy(), (name,), (piece,)))
         specs[piece] = TensorSpec(spec.shape, spec.dtype, strides=whole.steps)
         pieces.append(piece)

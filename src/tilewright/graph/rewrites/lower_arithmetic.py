@@ -24,10 +24,10 @@ def lower_arithmetic(graph: Graph) -> Graph:
     # Of two inputs, the one to carry on from is the later one that a kernel could finish.
     appeal = {
         name: times[node.outputs]
-        for name, node in graph.sole_producers().items()
+        for name, node in graph._sole_producers().items()
         if isinstance(node.layer, Fusable | Arithmetic)
     }
-    return graph.with_nodes([_lowered(graph, node, appeal) for node in graph.nodes])
+    return graph._with_nodes([_lowered(graph, node, appeal) for node in graph.nodes])
 
 
 def _lowered(graph: Graph, node: Node, appeal: Mapping[str, int]) -> Node:
@@ -37,7 +37,7 @@ def _lowered(graph: Graph, node: Node, appeal: Mapping[str, int]) -> Node:
     kind, specs = node.layer.kind, [graph.specs[name] for name in node.inputs]
     if kind == "negative":
         return replace(node, layer=chain(_NEGATE))
-    if kind == "power" and specs[0] == result and graph.scalar(node.inputs[1]) == 2:
+    if kind == "power" and specs[0] == result and graph._scalar(node.inputs[1]) == 2:
         return replace(node, layer=chain("square"), inputs=node.inputs[:1])
     if kind not in _BINARY or any(spec.dtype != result.dtype for spec in specs):
         return node

@@ -41,7 +41,7 @@ _SPELLINGS: Sequence[tuple[str, Sequence[_Link]]] = (
 
 
 def recognize_activations(graph: Graph) -> Graph:
-    return graph.with_nodes([_recognized(graph, node) for node in graph.nodes])
+    return graph._with_nodes([_recognized(graph, node) for node in graph.nodes])
 
 
 def _recognized(graph: Graph, node: Node) -> Node:
@@ -67,7 +67,7 @@ def _links(graph: Graph, node: Node, layer: Elementwise) -> Iterator[_Link]:
         elif (name := next(operands)) == node.inputs[0]:
             yield _Link(kind, numbers, "x")
         else:
-            yield _Link(kind, numbers, graph.scalar(name) or "other")
+            yield _Link(kind, numbers, graph._scalar(name) or "other")
 
 
 def _agree(found: _Link, wanted: _Link, tolerance: float) -> bool:
