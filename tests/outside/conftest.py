@@ -8,13 +8,7 @@ from benchmarks.harness import Settings, Unavailable
 from benchmarks.harness.worker import Worker
 from benchmarks.peers import onednn
 from tests.support.networks import imagenet_input
-from tests.support.outside import missing, require_data, require_model, require_module
-
-
-@pytest.fixture(scope="session")
-def outside_data():
-    """The folder of outside files."""
-    return require_data("")
+from tests.support.outside import missing, require_model, require_module
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,247 @@
+"""Convolution, its two gradients and its transpose."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypedDict, Unpack
+
+from tilewright.errors import ShapeError
+from tilewright.operations.convolution.geometry import Geometry as Geometry
+from tilewright.operations.convolution.geometry import Window, check_gradient
+from tilewright.operations.intake import Array
+from tilewright.operations.operation import Operation, each_out, result_spec
+from tilewright.operations.parameters import flag, per_axis
+from tilewright.operations.post_ops import PostOps, resolve_post_ops
+from tilewright.operations.promotion import (
+    as_rounding,
+    chosen_result,
+    first_input,
+    later_input,
+    parameter,
+    usual_result,
+)
+from tilewright.operations.quantization import Quantize
+from tilewright.operations.specs import Shape, TensorSpec, as_shape, describe
+from tilewright.operations.sums import IntegerSums
+from tilewright.operations.windows import Padding, PerAxis
+
+
+class WindowOptions(TypedDict, total=False):
+    """The keywords that all four convolutions share."""
+
+    stride: PerAxis
+    padding: Padding
+    dilation: PerAxis
+    groups: int
+    padding_mode: str
+    layout: str
+    weights_layout: str | None
+    algorithm: str
+
+
+class WeightGradients(NamedTuple):
+    dw: Array
+    dbias: Array
+
+
+class Convolution(Operation):
+    """What the four convolutions share."""
+
+    geometry: Geometry
+    sums: IntegerSums | None = None  # for quantised bytes; other types are summed as floats
+
+    def _factors(self, name: str, data: Any, w: Any) -> tuple[TensorSpec, TensorSpec]:
+        """The specs of the data and of the weights, which follow it into a 16-bit float."""
+        data, self.compute_type = first_input(f"{self.name}: {name}", data)
+        return data, parameter(f"{self.name}: w", w, usual_result(data, self.compute_type).dtype)
+
+    def _plan_sums(self, data: TensorSpec, w: TensorSpec, *, is_adjoint: bool) -> None:
+        geometry = self.geometry
+        summed, kept = geometry.in_channels, geometry.out_channels
+        summed, kept = (kept, summed) if is_adjoint else (summed, kept)
+        terms = summed * math.prod(slide.taps for slide in geometry.slides)
+        if is_adjoint and geometry.padding_mode != "zeros":  # an element collects from its copies
+            terms *= math.prod(1 + max(s.before, 0) + max(s.after, 0) for s in geometry.slides)
+        w_axis = geometry.weights_layout.axes[is_adjoint]
+        self.sums = IntegerSums.of(self.name, data, w, w_axis, geometry.groups * kept, terms)
+
+    def _result(self, shape: Shape, data: TensorSpec, quantize: Quantize, out: Any) -> TensorSpec:
+        (out,) = each_out(self.name, out, 1)
+        element = chosen_result(self.name, usual_result(data, self.compute_type), quantize, out)
+        return result_spec(self.name, shape, element, data, out)
+
+    def _bias(self, bias: Any, result: TensorSpec) -> TensorSpec | None:
+        if bias is None:
+            return None
+        name, channels = f"{self.name}: bias", self.geometry.layout.logical(result.shape, 1)[1]
+        spec = describe(name, bias)
+        if spec.shape != (channels,) and (spec.shape, channels) != ((), 1):
+            raise ShapeError(f"{name} has shape {spec.shape}, but needs ({channels},)")
+        if self.sums is not None:
+            spec = self.sums.as_bias(name, spec)
+        return parameter(name, spec, self.compute_type)
+
+    def _best_order(self, name: str, rank: int) -> Shape:
+        geometry, space = self.geometry, range(2, 2 + self.geometry.layout.rank)
+        if name in ("w", "dw"):
+            return geometry.weights_layout.order((*space, 1, 0))
+        if rank == geometry.layout.ndim:
+            return geometry.layout.order((0, *space, 1))
+        return super()._best_order(name, rank)
+
+
+class Conv(Convolution):
+    """y[n, o, p] = bias[o] + sum of x[n, i, p * stride + j * dilation - padding] * w[o, i, j]"""
+
+    name = "conv"
+    _arrays = ("x", "w", "bias")
+
+    def __init__(
+        self,
+        x: Any,
+        w: Any,
+        bias: Any = None,
+        *,
+        post_ops: PostOps = (),
+        quantize: Quantize = None,
+        rounding: str | None = None,
+        out: Any = None,
+        **options: Unpack[WindowOptions],
+    ) -> None:
+        x, w = self._factors("x", x, w)
+        window = Window(self.name, "x", x.shape, w.shape, **options)
+        self.geometry = window.geometry("x", x.shape)
+        self._plan_sums(x, w, is_adjoint=False)
+        y = self._result(self.geometry.y_shape, x, quantize, out)
+        self._define(
+            {"y": y},
+            x=x,
+            w=w,
+            bias=self._bias(bias, y),
+            post_ops=resolve_post_ops(self.name, post_ops, y, self.compute_type),
+            **as_rounding(self.name, rounding, y),
+            **window.arguments(self.geometry),
+        )
+
+
+class ConvBackwardData(Convolution):
+    """The gradient of `Conv` for x: its exact adjoint."""
+
+    name = "conv_backward_data"
+    _arrays = ("dy", "w")
+
+    def __init__(
+        self,
+        dy: Any,
+        w: Any,
+        x_shape: Sequence[int],
+        *,
+        post_ops: PostOps = (),
+        quantize: Quantize = None,
+        rounding: str | None = None,
+        out: Any = None,
+        **options: Unpack[WindowOptions],
+    ) -> None:
+        dy, w = self._factors("dy", dy, w)
+        x_shape = as_shape(f"{self.name}: x_shape", x_shape)
+        window = Window(self.name, "x_shape", x_shape, w.shape, **options)
+        self.geometry = window.geometry("x_shape", x_shape)
+        check_gradient(self.name, dy.shape, self.geometry)
+        self._plan_sums(dy, w, is_adjoint=True)
+        dx = self._result(x_shape, dy, quantize, out)
+        self._define(
+            {"dx": dx},
+            dy=dy,
+            w=w,
+            x_shape=x_shape,
+            post_ops=resolve_post_ops(self.name, post_ops, dx, self.compute_type),
+            **as_rounding(self.name, rounding, dx),
+            **window.arguments(self.geometry),
+        )
+
+
+class ConvBackwardWeights(Convolution):
+    """The gradient of `Conv` for w and, with `with_bias`, for the bias."""
+
+    name = "conv_backward_weights"
+    _arrays = ("dy", "x")
+
+    def __init__(
+        self,
+        dy: Any,
+        x: Any,
+        w_shape: Sequence[int],
+        *,
+        with_bias: bool = False,
+        out: Any = None,
+        **options: Unpack[WindowOptions],
+    ) -> None:
+        dy, self.compute_type = first_input(f"{self.name}: dy", dy)
+        x = later_input(f"{self.name}: x", x, self.compute_type)
+        w_shape = as_shape(f"{self.name}: w_shape", w_shape)
+        with_bias = flag(f"{self.name}: with_bias", with_bias)
+        window = Window(self.name, "x", x.shape, w_shape, **options)
+        self.geometry = window.geometry("x", x.shape)
+        check_gradient(self.name, dy.shape, self.geometry)
+        outs = each_out(self.name, out, 1 + with_bias)
+        element = usual_result(dy, self.compute_type)
+        outputs = {"dw": result_spec(self.name, w_shape, element, dy, outs[0])}
+        if with_bias:
+            outputs["dbias"] = result_spec(self.name, (window.filters,), element, None, outs[1])
+        self._define(
+            outputs,
+            dy=dy,
+            x=x,
+            w_shape=w_shape,
+            with_bias=with_bias,
+            **window.arguments(self.geometry),
+        )
+
+    def _bundle(self, results: list[Any]) -> Any:
+        return WeightGradients(*results) if len(results) > 1 else results[0]
+
+
+class ConvTranspose(Convolution):
+    """The adjoint of the `Conv` that has these weights, applied to x, plus a bias.
+
+    Its `geometry` is that of the `Conv`, so it runs from the geometry's y to its x.
+    """
+
+    name = "conv_transpose"
+    _arrays = ("x", "w", "bias")
+
+    def __init__(
+        self,
+        x: Any,
+        w: Any,
+        bias: Any = None,
+        *,
+        output_padding: PerAxis = 0,
+        post_ops: PostOps = (),
+        quantize: Quantize = None,
+        rounding: str | None = None,
+        out: Any = None,
+        **options: Unpack[WindowOptions],
+    ) -> None:
+        x, w = self._factors("x", x, w)
+        window = Window(self.name, "x", x.shape, w.shape, **options)
+        extra = per_axis(
+            f"{self.name}: output_padding", output_padding, window.layout.rank, least=0
+        )
+        self.geometry = window.transposed_geometry(x.shape, extra)
+        self._plan_sums(x, w, is_adjoint=True)
+        y = self._result(self.geometry.x_shape, x, quantize, out)
+        self._define(
+            {"y": y},
+            x=x,
+            w=w,
+            bias=self._bias(bias, y),
+            output_padding=tuple(
+                s.size + s.before + s.after - (s.outputs - 1) * s.stride - s.span
+                for s in self.geometry.slides
+            ),
+            post_ops=resolve_post_ops(self.name, post_ops, y, self.compute_type),
+            **as_rounding(self.name, rounding, y),
+            **window.arguments(self.geometry),
+        )

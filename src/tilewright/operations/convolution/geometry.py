@@ -1,0 +1,192 @@
+"""A convolution with every keyword checked and resolved: where its windows lie."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.errors import ArgumentError, ShapeError
+from tilewright.operations import layouts
+from tilewright.operations.layouts import Layout
+from tilewright.operations.parameters import choice, integer, per_axis
+from tilewright.operations.specs import Shape
+from tilewright.operations.windows import (
+    PADDING_MODES,
+    Padding,
+    PerAxis,
+    Slide,
+    resolve_padding,
+    slide,
+    window_span,
+)
+
+ALGORITHMS = ("auto", "direct", "winograd", "fft", "reference")
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A forward convolution from x to y, resolved. Its gradients share it."""
+
+    batch: int
+    groups: int
+    in_channels: int  # of one group
+    out_channels: int  # of one group
+    slides: tuple[Slide, ...]
+    padding_mode: str
+    layout: Layout
+    weights_layout: Layout
+
+    @property
+    def x_shape(self) -> Shape:
+        sizes = (slide.size for slide in self.slides)
+        return self.layout.physical((self.batch, self.groups * self.in_channels, *sizes))
+
+    @property
+    def y_shape(self) -> Shape:
+        sizes = (slide.outputs for slide in self.slides)
+        return self.layout.physical((self.batch, self.groups * self.out_channels, *sizes))
+
+
+class Window:
+    """The window keywords and the shape of the weights, checked."""
+
+    def __init__(
+        self,
+        name: str,
+        data_name: str,
+        data_shape: Shape,
+        w_shape: Shape,
+        /,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        padding_mode: str = "zeros",
+        layout: str = "channels_first",
+        weights_layout: str | None = None,
+        algorithm: str = "auto",
+        **unknown: object,
+    ) -> None:
+        if unknown:
+            raise TypeError(f"{name} got an unexpected keyword argument {next(iter(unknown))!r}")
+        self.name, self.padding, self.w_shape = name, padding, w_shape
+        self.layout = layouts.data_layout(f"{name}: {data_name}", layout, data_shape)
+        self.weights_layout = layouts.weights_layout(name, weights_layout, self.layout)
+        self.stride = per_axis(f"{name}: stride", stride, self.layout.rank, least=1)
+        self.dilation = per_axis(f"{name}: dilation", dilation, self.layout.rank, least=1)
+        self.groups = integer(f"{name}: groups", groups, least=1)
+        self.padding_mode = choice(f"{name}: padding_mode", padding_mode, PADDING_MODES)
+        self.algorithm = choice(f"{name}: algorithm", algorithm, ALGORITHMS)
+
+        if len(w_shape) != self.weights_layout.ndim:
+            raise ShapeError(
+                f"{name}: the weights have shape {w_shape}, but need {self.weights_layout.ndim} "
+                f"axes to go with {data_name} {data_shape} in layout {self.layout.name!r}"
+            )
+        self.filters, self.depth, *self.taps = self.weights_layout.logical(w_shape, 1)
+        if 0 in self.taps:
+            raise ShapeError(f"{name}: {self._weights} have an empty window")
+        if self.filters % self.groups:
+            raise ShapeError(
+                f"{name}: {self._weights} have {self.filters} output channels, "
+                f"which do not divide into {self.groups} groups"
+            )
+        if self.layout.name == "spatial" and self.filters != 1:
+            raise ShapeError(f"{name}: layout 'spatial' has one channel, unlike {self._weights}")
+        self.spans = list(map(window_span, self.taps, self.dilation))
+
+    def geometry(self, x_name: str, x_shape: Shape) -> Geometry:
+        batch, _, *sizes = self._checked(x_name, x_shape, self.depth * self.groups)
+        pads = self._pads(sizes)
+        columns = zip(sizes, self.taps, self.stride, self.dilation, pads, strict=True)
+        return self._of(batch, [slide(self.name, i, *column) for i, column in enumerate(columns)])
+
+    def transposed_geometry(self, y_shape: Shape, output_padding: Shape) -> Geometry:
+        batch, _, *counts = self._checked("x", y_shape, self.filters)
+        same_sizes = [count * stride for count, stride in zip(counts, self.stride, strict=True)]
+        is_same = isinstance(self.padding, str) and self.padding.lower() == "same"
+        slides = []
+        for axis, pads in enumerate(self._pads(same_sizes)):
+            stride, dilation, extra = self.stride[axis], self.dilation[axis], output_padding[axis]
+            if extra >= (1 if is_same else max(stride, dilation)):
+                rule = f"be below the stride {self.stride} or the dilation {self.dilation}"
+                raise ArgumentError(
+                    f"{self.name}: output_padding is {output_padding}, but must "
+                    + ("be 0 with padding='same'" if is_same else rule)
+                )
+            size = (counts[axis] - 1) * stride + self.spans[axis] - sum(pads) + extra
+            if size < 1 or counts[axis] < 1:
+                raise ShapeError(
+                    f"{self.name}: on spatial axis {axis}, size {counts[axis]}, window "
+                    f"{self.spans[axis]}, stride {stride} and padding {pads} leave no output"
+                )
+            size = same_sizes[axis] if is_same else size
+            slides.append(Slide(size, self.taps[axis], stride, dilation, *pads, counts[axis]))
+        return self._of(batch, slides)
+
+    def arguments(self, geometry: Geometry) -> dict[str, Any]:
+        return {
+            "stride": self.stride,
+            "padding": tuple((slide.before, slide.after) for slide in geometry.slides),
+            "dilation": self.dilation,
+            "groups": self.groups,
+            "padding_mode": self.padding_mode,
+            "layout": self.layout.name,
+            "weights_layout": self.weights_layout.name,
+            "algorithm": self.algorithm,
+        }
+
+    @property
+    def _weights(self) -> str:
+        return f"the weights (shape {self.w_shape}, layout {self.weights_layout.name!r})"
+
+    def _pads(self, sizes: Sequence[int]) -> Sequence[tuple[int, int]]:
+        return resolve_padding(
+            f"{self.name}: padding", self.padding, sizes, self.spans, self.stride
+        )
+
+    def _checked(self, name: str, shape: Shape, channels: int) -> Shape:
+        logical = self.layout.logical(shape, 1)
+        if logical[1] != channels:
+            grouped = f" in {self.groups} groups" if self.groups > 1 else ""
+            other = "channels_last" if self.layout.name == "channels_first" else "channels_first"
+            raise ShapeError(
+                f"{self.name}: {name} has {logical[1]} channels (shape {shape}, layout "
+                f"{self.layout.name!r}), but {self._weights} expect {channels}{grouped}. "
+                f"Check groups, or whether layout={other!r} is meant."
+            )
+        return logical
+
+    def _of(self, batch: int, slides: list[Slide]) -> Geometry:
+        if self.padding_mode != "zeros" and any(slide.size == 0 for slide in slides):
+            raise ShapeError(
+                f"{self.name}: padding_mode {self.padding_mode!r} has no data to repeat"
+            )
+        return Geometry(
+            batch=batch,
+            groups=self.groups,
+            in_channels=self.depth,
+            out_channels=self.filters // self.groups,
+            slides=tuple(slides),
+            padding_mode=self.padding_mode,
+            layout=self.layout,
+            weights_layout=self.weights_layout,
+        )
+
+
+def check_gradient(name: str, dy_shape: Shape, geometry: Geometry) -> None:
+    if dy_shape == geometry.y_shape:
+        return
+    message = (
+        f"{name}: dy has shape {dy_shape}, but convolving x of shape {geometry.x_shape} "
+        f"gives {geometry.y_shape}."
+    )
+    if len(dy_shape) == len(geometry.y_shape):
+        counts = geometry.layout.logical(dy_shape, 1)[2:]
+        for axis, (count, s) in enumerate(zip(counts, geometry.slides, strict=True)):
+            least = (count - 1) * s.stride + s.span - s.before - s.after
+            if count != s.outputs and count > 0 and least > 0:
+                sizes = f"{least} to {least + s.stride - 1}" if s.stride > 1 else least
+                message += f" On spatial axis {axis}, {count} outputs need a size of {sizes}."
+    raise ShapeError(message)
