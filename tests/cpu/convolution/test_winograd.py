@@ -113,6 +113,19 @@ def test_values_that_are_not_finite_spread_as_in_the_definition(operation, where
             )
 
 
+@pytest.mark.parametrize("direction", ["forward", "backward_data"])
+def test_denormal_weights_keep_their_digits(direction, rng):
+    operation = SQUARE.operation(direction)
+    data, w = (normal(rng, spec) for spec in operation.inputs.values())
+    data, w = data * np.float32(1e10), w * np.float32(1e-40)
+    [wanted] = reference.evaluate(operation, data, w)
+    plans = [p for p in pairing().plans(operation) if p.name.startswith("winograd F(4,3)")]
+    assert plans
+    for primitive in (plan.compile() for plan in plans):
+        for weights in (w, primitive.prepare("w", w)):
+            assert relative_error(primitive(data, weights), wanted) < BOUND
+
+
 def decades(rng, shape, most):
     return (10.0 ** rng.uniform(-most, most, shape)).astype(np.float32)
 

@@ -11,6 +11,8 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.boxes import Box, Grid
 from tilewright.cpu.convolution.problem import N, X, Y, Z
@@ -26,8 +28,11 @@ from tilewright.cpu.convolution.winograd.transforms import combine, strided, tra
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View
 from tilewright.language.kernel import Kernel
+from tilewright.language.lanes import fold
 from tilewright.language.memory import Pointer
-from tilewright.language.values import Int, Value, ceil_div, minimum
+from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
+
+_MOST_SHRINKING = 1 << 10  # of a weight by its transform, roughly
 
 
 @dataclass(frozen=True)
@@ -114,10 +119,32 @@ def _emit_packing(
     matrices = {axis: scheme.matrices.filters for axis, scheme in enumerate(schemes)}
     target = View(packer.place(task, packed, prod(points), rows), (rows * packer.width,))
     packer.read(k, task, piece.base, piece.strides[0])
-    with k.loop(0, packer.pieces.box(task).extent[2] * packer.width, k.lanes(packed.dtype)) as i:
+    length = packer.pieces.box(task).extent[2] * packer.width
+    _spoil_if_tiny(k, piece, packer.taps, length)
+    with k.loop(0, length, k.lanes(packed.dtype)) as i:
         transform(
             k, matrices, strided(piece.moved(i), window), window, strided(target.moved(i), points)
         )
+
+
+def _spoil_if_tiny(k: Kernel, piece: View, taps: Int, length: Int) -> None:
+    """Weights that are all about denormal would lose their digits in the transform.
+
+    NaN in their place has each call done directly.
+    """
+    dtype = piece.base.dtype
+    lanes, least = k.lanes(dtype), _MOST_SHRINKING * float(np.finfo(dtype).tiny)
+
+    def largest(count: Int) -> Value:
+        most = k.variable(k.zeros(dtype))
+        with k.loop(taps) as tap, k.loop(0, count, lanes) as i:
+            most.value = maximum(most.value, abs((piece.at(tap) + i).load(lanes)))
+        return fold(most.value, maximum)
+
+    with k.when(largest(lanes) < least):  # which spares ordinary weights the search
+        size = largest(length)
+        with k.when((size > 0) & (size < least)), k.loop(taps) as tap:
+            piece.at(tap)[0] = k.constant(float("nan"), dtype)
 
 
 class _Winograd(NamedTuple):
