@@ -78,3 +78,12 @@ def test_scratch_does_not_grow_with_the_image(direction):
 def test_tiny_work_is_one_task(size):
     operation = tw.Conv(np.ones((1, 3, size, size), np.float32), np.ones((4, 3, 3, 3), np.float32))
     assert [step.tasks for step in tw.plan(operation)._routine.steps] == [1]
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_an_enormous_window_is_not_listed_tap_by_tap(direction, mode):
+    operation = layer((1, 1, 10**6), (1, 1, 10**6), padding=1).operation(direction)
+    assert tw.plan(operation._replace(padding_mode=mode)).algorithm == "fft"
+    with pytest.raises(tw.UnsupportedError, match="1000000 taps along one axis, over 262144"):
+        tw.plan(operation._replace(padding_mode=mode, algorithm="direct"))

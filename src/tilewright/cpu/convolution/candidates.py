@@ -20,6 +20,7 @@ _FOR_DATA = (direct, narrow, planar)
 _FOR_WEIGHTS = (direct_gradient, narrow, planar_gradient)
 _REPEATING = (planar, planar_gradient)  # the others pad only with zeros
 _MOST_PHASES = 1 << 16  # along one axis; a table describes each
+_MOST_TAPS = 1 << 18  # likewise
 
 
 def propose_convolution(operation: Convolution, context: Context) -> Iterator[Proposal | Declined]:
@@ -29,6 +30,9 @@ def propose_convolution(operation: Convolution, context: Context) -> Iterator[Pr
         return  # other candidates build these from the plain forms
     if is_adjoint and any(min(s.stride, s.size) > _MOST_PHASES for s in operation.geometry.slides):
         yield Declined("direct", f"a stride is over {_MOST_PHASES}")
+        return
+    if (taps := max(slide.taps for slide in operation.geometry.slides)) > _MOST_TAPS:
+        yield Declined("direct", f"the window has {taps} taps along one axis, over {_MOST_TAPS}")
         return
     problem = as_problem(operation, context.machine, context.constant)
     algorithms: list[ModuleType] = [
