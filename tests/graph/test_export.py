@@ -57,6 +57,14 @@ def test_open_sizes_must_be_given():
         model.to_tosa({"x": (0, 3)})
 
 
+def test_open_sizes_default_to_those_of_the_newest_run():
+    model = chain(("batch", 3), (layers.Softmax(),))
+
+    for batch in (2, 5):
+        model.run(np.ones((batch, 3), np.float32))
+        assert model.to_tosa() == model.to_tosa({"x": (batch, 3)})
+
+
 def test_one_error_lists_all_that_tosa_lacks():
     model = chain(
         (1, 1, 4),

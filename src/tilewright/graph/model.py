@@ -95,9 +95,11 @@ class Model:
         saving.write(self._graph, Path(path))
 
     def to_tosa(self, shapes: Shapes | None = None) -> str:
-        """The model as TOSA 1.0 in MLIR's generic syntax. Sizes that may vary must be given."""
+        """The model as TOSA 1.0 in MLIR's generic syntax. Open sizes default to the newest run's."""
         from tilewright.graph.tosa.exporter import to_tosa
 
+        if shapes is None and (newest := self._newest):
+            shapes = {name: newest.graph.specs[name].shape for name in self.inputs}
         return to_tosa(self.graph(shapes))
 
     def to_dot(self, shapes: Shapes | None = None) -> str:
