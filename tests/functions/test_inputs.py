@@ -160,3 +160,13 @@ def test_a_remembered_call_follows_the_values_of_its_arguments():
 def test_what_is_no_array_of_numbers_is_refused(x, error, message):
     with pytest.raises(error, match=f"conv: {message}"):
         tw.conv(x, W)
+
+
+def test_common_slips_are_told_their_cure():
+    dy = tw.conv(X, W)
+    with pytest.raises(tw.ArgumentError, match=r"must be called: use tw\.post\.relu\(\.\.\.\)"):
+        tw.conv(X, W, post_ops=[tw.post.relu])
+    with pytest.raises(tw.ShapeError, match=r"x_shape must be a shape, such as \(2, 3, 4, 5\)"):
+        tw.conv_backward_data(dy, W, X)
+    with pytest.raises(tw.DTypeError, match="got a list; several go in a tuple"):
+        tw.conv_backward_weights(dy, X, W.shape, with_bias=True, out=[W.copy(), np.zeros(2, "f4")])

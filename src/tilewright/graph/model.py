@@ -95,7 +95,7 @@ class Model:
         saving.write(self._graph, Path(path))
 
     def to_tosa(self, shapes: Shapes | None = None) -> str:
-        """The model as TOSA 1.0 in MLIR's generic syntax. Open sizes default to the newest run's."""
+        """TOSA 1.0 in MLIR's generic syntax, for these input shapes or else the newest run's."""
         from tilewright.graph.tosa.exporter import to_tosa
 
         if shapes is None and (newest := self._newest):

@@ -106,6 +106,8 @@ def operand_name(position: int) -> str:
 
 
 def _named(name: str, kind: Any) -> PostOp:
+    if getattr(kind, "__module__", None) == "tilewright.post":
+        raise ArgumentError(f"{name}: a post-op must be called: use tw.post.{kind.__name__}(...)")
     defaults = KINDS[choice(f"{name}: a post-op that is not from tw.post", kind, KINDS)].values()
     if kind in WITH_OPERAND or None in defaults:
         raise ArgumentError(f"{name}: post-op {kind!r} needs arguments: use tw.post.{kind}(...)")

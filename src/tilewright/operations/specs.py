@@ -130,6 +130,8 @@ class TensorSpec:
 
 
 def as_shape(name: str, shape: Any) -> Shape:
+    if getattr(shape, "ndim", 0) > 1:
+        raise ShapeError(f"{name} must be a shape, such as {tuple(shape.shape)}, and not an array")
     if not is_sequence(shape) or len(shape) > MOST_AXES:
         raise ShapeError(
             f"{name} must be a sequence of at most {MOST_AXES} sizes, got {show(shape)}"
