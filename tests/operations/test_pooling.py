@@ -47,9 +47,10 @@ def test_the_manual_has_each_convention_right():
     page = (CHECKOUT / "docs" / "conventions.md").read_text(encoding="utf-8")
     systems = " | ".join(f'`"{name}"`' for name in CONVENTIONS)
     assert f"| no convention | {systems} |" in page
+    words = {None: "-inf", float(np.finfo(np.float32).min): "float32's lowest"}
     for keyword in (*CHOICES, "empty", "initial"):
         values = [getattr(rules, keyword) for rules in (Convention(), *CONVENTIONS.values())]
-        cells = " | ".join("-inf" if value is None else str(value) for value in values)
+        cells = " | ".join(words.get(value, str(value)) for value in values)
         assert re.search(rf"^\| `{keyword}`[^|]* \| {re.escape(cells)} \|$", page, re.MULTILINE)
 
 
