@@ -38,6 +38,8 @@ class _Relabelled:
 
 def from_dlpack(source: Any) -> NDArray[Any]:
     """`np.from_dlpack`, for bfloat16 too."""
+    if hasattr(source, "resolve_neg"):  # PyTorch may hold a negation as a flag, which DLPack drops
+        source = source.resolve_neg()
     relabelled: Any = _Relabelled(source)
     array = np.from_dlpack(relabelled)
     return array.view(bfloat16()) if relabelled.is_bfloat16 else array
