@@ -127,11 +127,11 @@ class Emulator:
 
 @contextmanager
 def emulated_engine(folder):
-    """Any other engine for Arm is emulated too meanwhile, and those for x86 run as ever."""
+    """Any other engine for Linux on Arm is emulated too meanwhile, and the rest compile as ever."""
     emulator, native_load, native_launcher = Emulator(folder), program.Step.load, program._launcher
 
     def load(step, target):
-        return native_load(step, target) if target.is_x86 else emulator.load(step, target)
+        return (emulator.load if target.triple == NEON.triple else native_load)(step, target)
 
     def launcher(words, *others):
         if any(_functions(words) < 0):
