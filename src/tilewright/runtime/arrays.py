@@ -82,6 +82,6 @@ def copy_as(name: str, array: Array, spec: TensorSpec) -> Array:
     if overlaps_itself(spec):
         raise ArgumentError(f"{name} was planned as the broadcast {spec}, and must lie just so")
     copy = allocator(spec)()
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         np.copyto(copy, array, casting="unsafe")
     return copy

@@ -124,7 +124,8 @@ def _obstacle(problem: Problem) -> str | None:
     if not any(len(phase.offsets) > a.down for a in axes for phase in a.phases) or not all(
         a.taps for a in axes
     ):
-        return f"needs windows that overlap on the data, got a window of {problem.window}"
+        window = tuple(slide.taps for slide in problem.operation.geometry.slides)
+        return f"needs windows that overlap on the data, got a window of {window}"
     if any(max(axis.window, axis.up) > _LONGEST_WINDOW for axis in axes):
         return f"the window or the stride is longer than {_LONGEST_WINDOW}"
     if any(max(a.down, a.offsets[-1] - a.offsets[0]) > _WIDEST_REACH for a in axes):
