@@ -9,9 +9,7 @@ from tilewright.cpu.composite import Part, compose
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.finishing import bare, finishing_parts
 from tilewright.operations.convolution import (
-    Conv,
     ConvBackwardData,
-    ConvBackwardWeights,
     Convolution,
     ConvTranspose,
     WindowOptions,
@@ -48,7 +46,7 @@ def propose(operation: Convolution, context: Context) -> Answers:
         reason = f"the padded input, of shape {tuple(shape)}, would dwarf the data"
         return [Declined(f"{geometry.padding_mode} padding", reason)]
 
-    if isinstance(operation, Conv | ConvBackwardWeights):
+    if not operation._is_adjoint:
         pad, padded = _pad(operation.inputs["x"], widths, geometry.padding_mode)
         inner = operation._replace(x=padded, padding=0, padding_mode="zeros")
         main = Part(inner, {"x": "padded"})

@@ -12,7 +12,6 @@ from tilewright.operations.parameters import show
 
 DType: TypeAlias = np.dtype[Any]
 
-FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 INT32: DType = np.dtype(np.int32)

@@ -13,7 +13,7 @@ from tilewright.cpu.convolution.planar import forward as planar
 from tilewright.cpu.convolution.planar import gradient as planar_gradient
 from tilewright.cpu.convolution.problem import as_problem
 from tilewright.cpu.convolution.winograd import candidates as winograd
-from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution
+from tilewright.operations.convolution import Convolution
 from tilewright.runtime.plan import Declined, Proposal
 
 _FOR_DATA = (direct, narrow, planar)
@@ -25,7 +25,7 @@ _MOST_TAPS = 1 << 18  # likewise
 
 def propose_convolution(operation: Convolution, context: Context) -> Iterator[Proposal | Declined]:
     repeats = operation.geometry.padding_mode != "zeros"
-    is_adjoint = not isinstance(operation, Conv | ConvBackwardWeights)
+    is_adjoint = operation._is_adjoint
     if (repeats and is_adjoint) or "dbias" in operation.outputs:
         return  # other candidates build these from the plain forms
     if is_adjoint and any(min(s.stride, s.size) > _MOST_PHASES for s in operation.geometry.slides):

@@ -11,7 +11,7 @@ from tilewright.cpu.epilogue import operand_strides
 from tilewright.cpu.machine import Machine
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.module import I32, DType
-from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution, Geometry
+from tilewright.operations.convolution import ConvBackwardWeights, Convolution, Geometry
 from tilewright.operations.specs import Shape
 
 N, Z, Y, X, C = range(5)
@@ -110,7 +110,6 @@ def as_problem(operation: Convolution, machine: Machine, constant: frozenset[str
         target, source, weights = "dy", "x", "dw"
     else:
         source, target, weights = next(iter(operation.inputs)), next(iter(operation.outputs)), "w"
-    is_forward = isinstance(operation, Conv | ConvBackwardWeights)
 
     physical = {name: specs[name].steps for name in (source, target)} | operand_strides(operation)
     logical = {name: geometry.layout.logical(steps, 0) for name, steps in physical.items()}
@@ -126,13 +125,15 @@ def as_problem(operation: Convolution, machine: Machine, constant: frozenset[str
     def spatial(strides: Shape) -> Shape:
         return (*[0] * missing, *(strides[2 + i] for i in space))
 
-    make_axis = Axis.forward if is_forward else Axis.adjoint
+    make_axis = Axis.adjoint if operation._is_adjoint else Axis.forward
     axes = [make_axis(geometry.slides[i]) for i in space]
     if weights == "w" and geometry.padding_mode == "zeros":
         axes = [axis.trimmed() for axis in axes]
     w = geometry.weights_layout.logical(specs[weights].steps, 0)
     channels = (geometry.in_channels, w[1]), (geometry.out_channels, w[0])
-    (inputs, input_stride), (outputs, output_stride) = channels if is_forward else channels[::-1]
+    if operation._is_adjoint:
+        channels = channels[::-1]
+    (inputs, input_stride), (outputs, output_stride) = channels
     problem = Problem(
         operation=operation,
         machine=machine,

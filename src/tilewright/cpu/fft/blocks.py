@@ -11,7 +11,7 @@ from tilewright.cpu.convolution.boxes import even_step
 from tilewright.cpu.fft.lines import Line
 from tilewright.language.module import DType
 from tilewright.language.values import ceil_div
-from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution
+from tilewright.operations.convolution import ConvBackwardWeights, Convolution
 from tilewright.operations.specs import Shape
 
 # A block's length along each axis, in windows.
@@ -42,7 +42,7 @@ class Blocks:
     @classmethod
     def options(cls, operation: Convolution) -> Iterator[Blocks]:
         slides, mode = operation.geometry.slides, operation.geometry.padding_mode
-        make_line = Line.adjoint if is_adjoint(operation) else partial(Line.forward, mode=mode)
+        make_line = Line.adjoint if operation._is_adjoint else partial(Line.forward, mode=mode)
         axes = tuple(sorted(range(len(slides)), key=lambda axis: slides[axis].taps > 1))
         lines = tuple(make_line(slides[axis]) for axis in axes)
         whole = [tuple(_step(line, ratio) for line in lines) for ratio in _RATIOS]
@@ -64,7 +64,7 @@ class Blocks:
         """Those of one group, in the source and in the target."""
         geometry = self.operation.geometry
         pair = geometry.in_channels, geometry.out_channels
-        return pair[::-1] if is_adjoint(self.operation) else pair
+        return pair[::-1] if self.operation._is_adjoint else pair
 
     @cached_property
     def lengths(self) -> Shape:
@@ -152,10 +152,6 @@ class Blocks:
     @property
     def _block_bytes(self) -> int:
         return 2 * self.dtype.itemsize * prod(self.spectrum)
-
-
-def is_adjoint(operation: Convolution) -> bool:
-    return not isinstance(operation, Conv | ConvBackwardWeights)
 
 
 def _step(line: Line, ratio: float) -> int:

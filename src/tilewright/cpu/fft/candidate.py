@@ -7,7 +7,7 @@ from math import prod
 
 from tilewright.cpu.composite import Part, compose
 from tilewright.cpu.context import Answers, Context
-from tilewright.cpu.fft.blocks import Blocks, is_adjoint
+from tilewright.cpu.fft.blocks import Blocks
 from tilewright.cpu.fft.routine import FftRoutine
 from tilewright.cpu.finishing import bare, finishing_parts
 from tilewright.operations.convolution import Convolution
@@ -22,7 +22,7 @@ _MOST_BYTES, _MOST_TIMES_THE_WEIGHTS = 256 << 20, 32
 
 def propose(operation: Convolution, context: Context) -> Answers:
     repeats = operation.geometry.padding_mode != "zeros"
-    if "dbias" in operation.outputs or (repeats and is_adjoint(operation)):
+    if "dbias" in operation.outputs or (repeats and operation._is_adjoint):
         return ()  # other candidates build these from the plain forms
     if reason := _obstacle(operation):
         return [Declined("fft", reason, "fft")]

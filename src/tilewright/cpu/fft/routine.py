@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.cpu import scratch
-from tilewright.cpu.fft.blocks import Blocks, is_adjoint
+from tilewright.cpu.fft.blocks import Blocks
 from tilewright.cpu.fft.lines import Line, fill
 from tilewright.cpu.fft.threads import share
 from tilewright.cpu.pool import pool
@@ -84,7 +84,7 @@ class FftRoutine(Routine):
         Each axis transforms only the lines that are not still zero.
         """
         blocks, w = self._blocks, self._filters(w)
-        if is_adjoint(blocks.operation):
+        if blocks.operation._is_adjoint:
             w = np.flip(w.swapaxes(1, 2), tuple(range(3, w.ndim)))
         spectra: Array = np.ndarray(w.shape[:3] + blocks.spectrum, self._complex, memory)
         (*across, along), tasks = self._taps, (blocks.stacks[2], w.shape[2], blocks.filter_strips)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import Any, ClassVar, NamedTuple, TypedDict, Unpack
 
 from tilewright.errors import ShapeError
 from tilewright.operations.convolution.geometry import Geometry as Geometry
@@ -48,6 +48,7 @@ class WeightGradients(NamedTuple):
 class Convolution(Operation):
     """What the four convolutions share."""
 
+    _is_adjoint: ClassVar[bool] = False  # whether it runs from the geometry's y to its x
     geometry: Geometry
     sums: IntegerSums | None = None  # for quantised bytes; other types are summed as floats
 
@@ -56,8 +57,8 @@ class Convolution(Operation):
         data, self.compute_type = first_input(f"{self.name}: {name}", data)
         return data, parameter(f"{self.name}: w", w, usual_result(data, self.compute_type).dtype)
 
-    def _plan_sums(self, data: TensorSpec, w: TensorSpec, *, is_adjoint: bool) -> None:
-        geometry = self.geometry
+    def _plan_sums(self, data: TensorSpec, w: TensorSpec) -> None:
+        geometry, is_adjoint = self.geometry, self._is_adjoint
         summed, kept = geometry.in_channels, geometry.out_channels
         summed, kept = (kept, summed) if is_adjoint else (summed, kept)
         terms = summed * math.prod(slide.taps for slide in geometry.slides)
@@ -112,7 +113,7 @@ class Conv(Convolution):
         x, w = self._factors("x", x, w)
         window = Window(self.name, "x", x.shape, w.shape, **options)
         self.geometry = window.geometry("x", x.shape)
-        self._plan_sums(x, w, is_adjoint=False)
+        self._plan_sums(x, w)
         y = self._result(self.geometry.y_shape, x, quantize, out)
         self._define(
             {"y": y},
@@ -130,6 +131,7 @@ class ConvBackwardData(Convolution):
 
     name = "conv_backward_data"
     _arrays = ("dy", "w")
+    _is_adjoint = True
 
     def __init__(
         self,
@@ -148,7 +150,7 @@ class ConvBackwardData(Convolution):
         window = Window(self.name, "x_shape", x_shape, w.shape, **options)
         self.geometry = window.geometry("x_shape", x_shape)
         check_gradient(self.name, dy.shape, self.geometry)
-        self._plan_sums(dy, w, is_adjoint=True)
+        self._plan_sums(dy, w)
         dx = self._result(x_shape, dy, quantize, out)
         self._define(
             {"dx": dx},
@@ -210,6 +212,7 @@ class ConvTranspose(Convolution):
 
     name = "conv_transpose"
     _arrays = ("x", "w", "bias")
+    _is_adjoint = True
 
     def __init__(
         self,
@@ -230,7 +233,7 @@ class ConvTranspose(Convolution):
             f"{self.name}: output_padding", output_padding, window.layout.rank, least=0
         )
         self.geometry = window.transposed_geometry(x.shape, extra)
-        self._plan_sums(x, w, is_adjoint=True)
+        self._plan_sums(x, w)
         y = self._result(self.geometry.x_shape, x, quantize, out)
         self._define(
             {"y": y},
