@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tests.support.checks import assert_matches_reference, kernel_plans, normal, small_integers
 from tests.support.layouts import specs
+from tests.support.threads import same_at_any_thread_count
 from tilewright import post
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine import Caches
@@ -124,12 +125,5 @@ def test_batch_and_image_size_need_no_new_kernel():
 
 
 def test_bits_do_not_depend_on_threads(rng):
-    x, before, results = rng.standard_normal(200_001, "float32"), tw.get_threads(), []
-    try:
-        for threads in (1, 3):
-            tw.set_threads(threads)
-            results.append(tw.elementwise(x, "gelu"))
-    finally:
-        tw.set_threads(before)
-
-    np.testing.assert_array_equal(*results)
+    x = rng.standard_normal(200_001, "float32")
+    same_at_any_thread_count(lambda: [tw.elementwise(x, "gelu")])

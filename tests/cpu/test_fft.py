@@ -12,6 +12,7 @@ import tilewright as tw
 from tests.support.checks import any_values, assert_matches_reference, normal, relative_error
 from tests.support.problems import three_directions
 from tests.support.processes import run_script
+from tests.support.threads import same_at_any_thread_count
 from tilewright import post, reference
 from tilewright.cpu.fft import blocks, threads
 from tilewright.operations.windows import PADDING_MODES
@@ -133,17 +134,10 @@ def test_what_is_not_finite_spreads_no_further_than_in_the_definition(direction,
 
 
 def test_the_bits_do_not_depend_on_the_threads(rng):
-    usual = tw.get_threads()
     with small_blocks():
         for operation in three_directions(Spec((90, 90)), Spec((9, 9)), algorithm="fft", **SPATIAL):
-            arrays, results = [normal(rng, spec) for spec in operation.inputs.values()], set()
-            try:
-                for count in (1, 2, 5):
-                    tw.set_threads(count)
-                    results.add(tw.plan(operation).compile()(*arrays).tobytes())
-            finally:
-                tw.set_threads(usual)
-            assert len(results) == 1
+            arrays = [normal(rng, spec) for spec in operation.inputs.values()]
+            same_at_any_thread_count(lambda o=operation, a=arrays: [tw.plan(o).compile()(*a)])
 
 
 def test_scratch_does_not_grow_with_the_image():

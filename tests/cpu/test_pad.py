@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tests.support.checks import assert_matches_reference, kernel_plans, normal, small_integers
 from tests.support.layouts import specs
-from tests.support.sweeps import same_at_any_thread_count
+from tests.support.threads import same_at_any_thread_count
 from tilewright.cpu.engine import CpuEngine
 from tilewright.operations.windows import PADDING_MODES
 

@@ -7,6 +7,7 @@ import pytest
 
 import tilewright as tw
 from tests.support.checks import relative_error
+from tests.support.threads import using_threads
 from tilewright.cpu import scratch
 from tilewright.operations.windows import PADDING_MODES
 
@@ -41,10 +42,8 @@ def peak_bytes(run, monkeypatch):
 
 @pytest.fixture
 def two_threads():
-    usual = tw.get_threads()
-    tw.set_threads(2)
-    yield
-    tw.set_threads(usual)
+    with using_threads(2):
+        yield
 
 
 @pytest.mark.parametrize(("taps", "algorithm"), [(3, "direct"), (21, "fft")])

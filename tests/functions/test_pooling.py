@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilewright as tw
 from tests.support.pooling import KINDS, by_definition, random_keywords
+from tests.support.sweeps import slope_along
 
 NAN, INF, LOWEST = np.nan, np.inf, np.finfo(np.float32).min
 OVERHANG = {"size": 3, "stride": 2, "padding": 1, "ceil": True}
@@ -171,10 +172,6 @@ def problems(draw):
             continue
 
 
-def slope(pool, x, direction, step=1e-5):
-    return (pool(x + step * direction) - pool(x - step * direction)) / (2 * step)
-
-
 @settings(max_examples=200)
 @given(problems())
 def test_finite_differences_confirm_the_gradient_of_the_definition(problem):
@@ -183,7 +180,7 @@ def test_finite_differences_confirm_the_gradient_of_the_definition(problem):
 
     dx = by_definition(tw.PoolBackward(dy, x, **keywords), dy, x)
 
-    change = slope(lambda at: by_definition(forward, at), x, direction)
+    change = slope_along(direction, x, lambda at: by_definition(forward, at), step=1e-5)
     assert_allclose(np.vdot(dx, direction), np.vdot(dy, change), rtol=1e-5, atol=1e-6)
 
 
@@ -195,7 +192,7 @@ def test_finite_differences_confirm_the_gradient_of_the_kernels(problem):
 
     dx = tw.pool_backward(dy, x, **keywords)
 
-    change = slope(lambda at: tw.pool(at, **keywords), x, direction)
+    change = slope_along(direction, x, lambda at: tw.pool(at, **keywords), step=1e-5)
     assert_allclose(np.vdot(dx, direction), np.vdot(dy, change), rtol=1e-5, atol=1e-6)
 
 

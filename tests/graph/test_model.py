@@ -7,6 +7,7 @@ import pytest
 
 import tilewright as tw
 from tests.support.checks import relative_error
+from tests.support.threads import same_at_any_thread_count
 from tests.support.types import HALVES, dtype_named
 from tilewright.graph import Graph, Model, layers
 
@@ -121,14 +122,8 @@ def test_an_infinity_spreads_no_further_than_the_window(rng):
 
 
 def test_the_number_of_threads_changes_no_bits(model, rng):
-    image, threads = rng.standard_normal((2, 3, 48, 48), "f4"), tw.get_threads()
-    expected = model.run(image)["logits"]
-    try:
-        for count in (1, 5):
-            tw.set_threads(count)
-            np.testing.assert_array_equal(model.run(image)["logits"], expected)
-    finally:
-        tw.set_threads(threads)
+    image = rng.standard_normal((2, 3, 48, 48), "f4")
+    same_at_any_thread_count(lambda: model.run(image).values())
 
 
 def test_an_input_is_neither_written_nor_kept_nor_returned():

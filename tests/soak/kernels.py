@@ -19,6 +19,7 @@ from tests.support.guards import guarded
 from tests.support.pooling import pick
 from tests.support.problems import call_function, with_scale
 from tests.support.targets import runnable_targets
+from tests.support.threads import using_threads
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine import Caches
 from tilewright.graph import Model
@@ -79,14 +80,11 @@ def random_engine(rng, tally, emulated=True):
     own = runnable_targets()
     place, wants_arm = rng.random(), rng.random() < 0.12
     target = NEON if wants_arm and emulated and _emulates() else own[int(place**2 * len(own))]
-    caches, threads, before = pick(rng, *_CACHES), pick(rng, *_THREADS), tw.get_threads()
+    caches, threads = pick(rng, *_CACHES), pick(rng, *_THREADS)
     tally.note(f"{target.isa}, {threads} threads, {caches}")
     tally[f"on {target.isa}"] += 1
-    tw.set_threads(threads)
-    try:
+    with using_threads(threads):
         yield CpuEngine(target, caches)
-    finally:
-        tw.set_threads(before)
 
 
 @cache

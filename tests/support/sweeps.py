@@ -2,9 +2,6 @@
 
 from unittest import mock
 
-import numpy as np
-
-import tilewright as tw
 from tilewright.cpu.reduction import nest
 
 # Shapes with the axes to reduce.
@@ -40,17 +37,6 @@ def small_tasks():
     return mock.patch.multiple(nest, **sizes)
 
 
-def same_at_any_thread_count(compute):
-    before, runs = tw.get_threads(), []
-    try:
-        for threads in (1, 2, 5):
-            tw.set_threads(threads)
-            runs.append([np.asarray(result).tobytes() for result in compute()])
-    finally:
-        tw.set_threads(before)
-    assert runs[0] == runs[1] == runs[2]
-
-
 def slope_along(direction, x, loss, step=1e-6):
-    """The derivative of a scalar function, from central differences."""
+    """The derivative of a function, from central differences."""
     return (loss(x + step * direction) - loss(x - step * direction)) / (2 * step)

@@ -20,6 +20,7 @@ from tests.support.convolutions import (
 )
 from tests.support.layouts import specs
 from tests.support.problems import three_directions
+from tests.support.threads import same_at_any_thread_count
 from tests.support.types import dtype_named
 from tilewright import reference
 from tilewright.cpu.convolution.narrow.planner import propose
@@ -168,14 +169,7 @@ def test_non_finite_values_reach_only_what_the_definition_says(case, direction, 
 def test_bits_do_not_depend_on_threads(direction, rng):
     operation = grouped(48, 2, 2, (30, 28), (3, 3), batch=3, padding=1).operation(direction)
     arrays = [normal(rng, spec) for spec in operation.inputs.values()]
-    before, results = tw.get_threads(), []
-    try:
-        for threads in (1, 2, 5):
-            tw.set_threads(threads)
-            results.append(narrow_plan(operation).compile()(*arrays).tobytes())
-    finally:
-        tw.set_threads(before)
-    assert len(set(results)) == 1
+    same_at_any_thread_count(lambda: [narrow_plan(operation).compile()(*arrays)])
 
 
 def test_a_long_gradient_keeps_its_precision(rng):

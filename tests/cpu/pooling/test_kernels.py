@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 import tilewright as tw
 from tests.support.checks import kernel_plans, normal
 from tests.support.pooling import KINDS, assert_kernels_match, random_inputs, random_operation
-from tests.support.sweeps import same_at_any_thread_count
+from tests.support.threads import same_at_any_thread_count
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine import Caches
 

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tests.support.checks import assert_matches_reference, kernel_plans, normal
-from tests.support.sweeps import VIEWS, same_at_any_thread_count, small_tasks
+from tests.support.sweeps import VIEWS, small_tasks
+from tests.support.threads import same_at_any_thread_count
 from tilewright import reference
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine import Caches

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tests.support.checks import assert_matches_reference, kernel_plans, normal, small_integers
-from tests.support.sweeps import EDGES, VIEWS, same_at_any_thread_count, small_tasks
+from tests.support.sweeps import EDGES, VIEWS, small_tasks
+from tests.support.threads import same_at_any_thread_count
 from tilewright.cpu.engine import CpuEngine
 
 KINDS = ["sum", "mean", "min", "max", "argmin", "argmax"]
