@@ -158,4 +158,4 @@ def test_an_image_without_pillow_names_the_extra(classifier, monkeypatch):
     monkeypatch.setattr(images, "find_spec", lambda name: None)
     Path("cat.jpg").write_bytes(b"\xff\xd8\xff")
 
-    assert "pip install 'tilewright[cli]'" in error_of("run", "echo.twm", "cat.jpg")
+    assert "pip install pillow" in error_of("run", "echo.twm", "cat.jpg")

@@ -135,7 +135,7 @@ def test_missing_bindings():
     with (
         mock.patch.dict(sys.modules, {"cuda.bindings.driver": None}),
         mock.patch.dict(lookup._gpus, clear=True),
-        pytest.raises(tw.UnsupportedError, match=r"pip install 'tilewright\[cuda\]'"),
+        pytest.raises(tw.UnsupportedError, match="pip install cuda-bindings"),
     ):
         tw.plan(tw.Conv(X, W), "cuda")
 

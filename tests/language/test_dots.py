@@ -71,7 +71,7 @@ def test_arms_instructions_are_exact(feature, types, neon, rng):
     if types is None:
         dtype_named("bfloat16")
     dot = integer_dot(engine.target, *types) if types else bfloat16_dot(engine.target)
-    assert dot.is_fused
+    assert dot.instruction.accumulates
     assert_exact(engine, dot, rng)
 
 

@@ -82,7 +82,7 @@ def _decoded(path: Path) -> Image:
     if find_spec("PIL") is None:
         raise ModuleNotFoundError(
             f"{str(path)!r} is not a NumPy file, and reading an image needs Pillow: "
-            "pip install 'tilewright[cli]'"
+            "pip install pillow"
         )
     from PIL import Image, ImageOps, UnidentifiedImageError
 

@@ -31,7 +31,7 @@ def bindings() -> Any:
         return importlib.import_module("cuda.bindings.driver")
     except ImportError:
         raise UnsupportedError(
-            "the cuda engine needs cuda-bindings: pip install 'tilewright[cuda]'"
+            "the cuda engine needs cuda-bindings: pip install cuda-bindings"
         ) from None
 
 

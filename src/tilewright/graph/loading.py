@@ -61,7 +61,7 @@ def _read(file: BinaryIO, length: int, path: Path | None) -> Graph:
     if find_spec("onnx") is None:
         raise ModuleNotFoundError(
             "this is not a saved Tilewright model, and reading ONNX needs the onnx package: "
-            "pip install 'tilewright[onnx]'",
+            "pip install onnx",
             name="onnx",
         )
     from tilewright.graph.onnx.importer import parse, to_graph

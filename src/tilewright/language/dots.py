@@ -67,11 +67,6 @@ class Dot:
     def sums(self) -> DType:
         return F32 if is_bfloat16(self.left) else I32
 
-    @property
-    def is_fused(self) -> bool:
-        """Whether one instruction does it all. Otherwise the products need a register."""
-        return self.instruction is not None and self.instruction.accumulates
-
     def add(self, total: Value, left: Value, right: Value) -> Value:
         left, right = left.spread(total.lanes), right.spread(total.lanes)
         if self.instruction is None:

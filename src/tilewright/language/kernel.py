@@ -113,12 +113,6 @@ class Kernel:
         """A whole register of zeros."""
         return self.constant(0, dtype, self.lanes(dtype))
 
-    def zeros_in_memory(self, dtype: DType) -> Pointer:
-        """One vector of zeros, to load in place of padding."""
-        zeros = self.stack(dtype, self.lanes(dtype))
-        zeros.store(self.zeros(dtype))
-        return zeros
-
     def variable(self, first: Int) -> Variable:
         return Variable(self.integer(first))
 

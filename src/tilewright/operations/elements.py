@@ -22,7 +22,7 @@ def bfloat16() -> DType:
     try:
         dtype: DType = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
     except ImportError:
-        raise DTypeError("bfloat16 needs ml_dtypes: pip install 'tilewright[bfloat16]'") from None
+        raise DTypeError("bfloat16 needs ml_dtypes: pip install ml_dtypes") from None
     return dtype
 
 

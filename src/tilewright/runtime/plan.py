@@ -39,7 +39,15 @@ class Declined:
 
 
 class Plan:
-    """One way to compute an operation. Print it to see the choice and its reasons."""
+    """One way to compute an operation. Print it to see the choice and its reasons.
+
+    Attributes:
+        operation: What it computes, with every memory order settled.
+        engine: The name of the engine that it runs on.
+        name: That of its kernel, for people to read. It may change between releases.
+        algorithm: The value of `algorithm=` that asks for its kind of kernel.
+        cost: The estimated seconds on one core, by which plans are ranked.
+    """
 
     def __init__(
         self,

@@ -40,7 +40,7 @@ def propose(operation: Convolution, context: Context) -> Iterator[Offer | Declin
     if operation.sums is not None:
         yield Declined("every kernel", "none sums quantised bytes exactly")
         return
-    launches = count_phases(_unpadded(operation.geometry)) if _is_adjoint(operation) else 1
+    launches = count_phases(_unpadded(operation.geometry)) if operation._is_adjoint else 1
     if launches > MOST_PHASES:
         yield Declined("every kernel", f"the strides make {launches} phases, over {MOST_PHASES}")
         return
@@ -76,10 +76,6 @@ def _tiles(operation: Convolution, context: Context) -> list[Tile]:
     return [Tile(*shape, F32) for shape in _SHAPES]
 
 
-def _is_adjoint(operation: Convolution) -> bool:
-    return not isinstance(operation, Conv | ConvBackwardWeights)
-
-
 def _sizes(operation: Convolution, launches: int) -> tuple[int, int, int, int]:
     """The groups, rows, columns and depth of the product, or of an average phase."""
     g = operation.geometry
@@ -110,7 +106,7 @@ def _lay_out(operation: Convolution, tile: Tile | None, program: Program) -> Non
         else:
             add_tiled(program, product, tile)
 
-    if _is_adjoint(operation):
+    if operation._is_adjoint:
         order = program.specs[next(iter(operation.outputs))].order
         wide = program.scratch(TensorSpec(geometry.x_shape, dtype, order)) if is_padded else None
         for phase in phases(geometry):
