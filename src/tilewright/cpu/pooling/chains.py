@@ -24,7 +24,7 @@ from tilewright.operations.pooling.geometry import Axis
 # Sums of more terms than this run in float64, so that their error does not grow with the window.
 _LONGEST_NARROW_SUM = 256
 # Given indices that are read more often than this are first narrowed from 64 bits.
-_MOST_WIDE_READS = 3
+_MOST_WIDE_READS = 4
 
 # Gives the scratch, of some type, that the stage with some number writes.
 Scratch: TypeAlias = Callable[[int, DType], Local]

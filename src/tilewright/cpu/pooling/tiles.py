@@ -93,6 +93,7 @@ class Tiler:
             RowTile(planes, width, depth, self._lanes, known(last.pace[1]), by_tap)
             for width in self._widths(depth)
             for planes in self._tile_sizes(problem.channels // depth if width == extent else 1)
+            if planes % 3 or not isinstance(self.stage.reducer, Winnings)  # to divide the search's
             for by_tap in self._orders
         ]
         costs = {tile: self._row_cycles(tile) for tile in tiles}
@@ -125,7 +126,9 @@ class Tiler:
         # A term draws on this many vectors, and takes a shuffle for each but the first.
         shuffles = terms * max(1, max(sources, min(layers, targets)) - 1) * self._state_vectors
         is_too_wide = max(reads, writes) > _MOST_VECTORS or writes > self._most_vectors
-        if is_too_wide or states * self._state_vectors > self.target.registers - _SPARE_REGISTERS:
+        places = states // tile.planes if isinstance(reducer, Winnings) else 0  # to compare with
+        held = states * self._state_vectors + places
+        if is_too_wide or held > self.target.registers - _SPARE_REGISTERS:
             return math.inf
         if shuffles > _MOST_SHUFFLES:
             return math.inf
