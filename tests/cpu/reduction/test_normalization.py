@@ -62,6 +62,13 @@ def test_results_that_outgrow_the_caches(shape, cpu, rng):
         np.testing.assert_array_equal(y, tw.batch_norm(x, engine=cpu).y)
 
 
+@pytest.mark.parametrize("channels", [3, 24, 64])
+def test_the_second_sweep_covers_any_number_of_tasks(channels, rng):
+    for rows in (50, 333, 700, 2001):
+        with small_tasks():
+            check_both_ways(tw.TensorSpec((rows, channels)), 1, True, CpuEngine(), rng)
+
+
 def test_every_channel_count_up_to_65(cpu, rng):
     for channels in range(1, 66):
         check_both_ways(tw.TensorSpec((37, channels)), 1, True, cpu, rng, ["relu"])

@@ -17,10 +17,11 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import DType
 from tilewright.language.tails import store_first
-from tilewright.language.values import Int, Value
+from tilewright.language.values import Int, Value, maximum
 
 Values: TypeAlias = Sequence[Value]
 MOST_FIELDS = 5  # of a state, or of the parameters
+_STRETCH = 8  # tasks
 
 
 class Formula(Protocol):
@@ -120,10 +121,15 @@ def merge_partials(
 def spread_results(
     k: Kernel, task: Value, loops: Loops, cells: Cells, spread: Spread, tasks: Int, threads: Int
 ) -> None:
-    """Each thread takes its run of tasks backwards, to find in its caches what it gathered last."""
+    """Each thread takes its run of tasks backwards, to find in its caches what it gathered last.
+
+    It goes forwards within each stretch of a few, so that one's prefetches serve the next.
+    """
     thread = ((task + 1) * threads - 1) // tasks
     start, stop = tasks * thread // threads, tasks * (thread + 1) // threads
-    for tile in Tile.each(k, loops, start + stop - 1 - task, spread):
+    done = task - start
+    stretch = maximum(stop - (done // _STRETCH + 1) * _STRETCH, start)
+    for tile in Tile.each(k, loops, stretch + done % _STRETCH, spread):
         _spread(tile, cells, spread)
 
 

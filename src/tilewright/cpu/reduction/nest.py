@@ -25,6 +25,7 @@ _LEAST_DEPTH = 256  # elements behind each partial result, to pay for setting it
 _ENOUGH_TASKS = 16  # to keep the memory busy without cutting the reduced axes
 _MOST_COLUMNS, _MOST_ROWS = 4096, 256  # results in one tile, whose state should stay near L1
 _MOST_GROUP = 16
+_LEAST_WIDTH = 256  # elements in a row, to pay for finding its start in each of several arrays
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ def plan_nest(
     elif by_rows:
         lanes = min(register * _registers_for_row(ceil_div(row.size, register)), most)
     elif all(row.strides[name] == column.size * column.strides[name] for name in swept):
-        replicas = _replicas(column.size, row.size, lanes)
+        replicas = _replicas(column.size, row.size, lanes, _LEAST_WIDTH if len(swept) > 1 else 1)
     if not by_rows and column.size * replicas < lanes:
         lanes = min(register * (1 if column.size <= register else 2), lanes)
 
@@ -175,10 +176,11 @@ def _registers_for_row(registers: int) -> int:
     return 4 if registers >= 32 else 2 if registers >= 2 else 1
 
 
-def _replicas(width: int, rows: int, lanes: int) -> int:
-    """Enough adjacent rows to fill whole vectors, if they are narrow and there are plenty."""
-    whole = lanes // math.gcd(width, lanes)
-    return max(1, min(whole, 16 * lanes // width, rows // 16))
+def _replicas(width: int, rows: int, lanes: int, least: int) -> int:
+    """Enough narrow rows to fill whole vectors and `least` elements, if there are plenty."""
+    whole, most = lanes // math.gcd(width, lanes), min(16 * lanes // width, rows // 16)
+    repeats = min(ceil_div(least, whole * width), most // whole)
+    return whole * repeats if repeats else max(1, most)
 
 
 def _cut(
