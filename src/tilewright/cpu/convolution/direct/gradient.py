@@ -105,7 +105,10 @@ class _Schedule:
         x = self.grid.boxes * patch.pixels * costs.moving(p, p.source, p.inputs)
         dy = p.target_pixels * costs.moving(p, p.target, p.outputs)
         staging = x * ceil_div(p.outputs, outputs) + dy * ceil_div(p.inputs, inputs)
-        return p.groups * (arithmetic + staging) + 0.7 * costs.array_traffic(p) + packing_cycles(p)
+        # Planes of channels are read in short runs, which no prefetching hides.
+        exposed = 0.7 if p.has_adjacent_channels(p.target) else 1.1
+        memory = exposed * costs.array_traffic(p) + packing_cycles(p)
+        return p.groups * (arithmetic + staging) + memory
 
     @cached_property
     def splits(self) -> int:

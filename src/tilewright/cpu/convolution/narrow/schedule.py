@@ -134,6 +134,8 @@ class Schedule:
         p, groups = self.problem, self.groups
         lines = groups.turns * prod(axis.products for axis in p.axes[:X])
         each = lines * self._line_cycles(self.tiles) + p.target_pixels * self._target_cycles
+        if p.is_gradient and self._is_crowded and not self.is_target_staged:
+            each *= 1.2  # dy, which is read in place, keeps pushing the rest out of L1
         cycles = costs.overlapped(self._vectors * each, costs.array_traffic(p))
         if self.is_source_staged:
             cycles += p.source_pixels * costs.moving(p, p.source, p.groups * p.inputs)

@@ -123,7 +123,11 @@ class _Schedule:
             vector += costs.TRANSPOSE * round_up(channels, p.lanes) / channels
         each = p.inputs * columns + p.phases * (15 + prod(tile) * vector)
         staging = self.grid.boxes * self.blocks.boxes * self.patch.cycles
-        return planes * _tiles_in_plane(p, tile) * each + staging + 0.8 * costs.array_traffic(p)
+        size = p.weight_count * p.dtype.itemsize  # each box reads the weights one by one
+        memory = 0.8 * costs.array_traffic(p) + 2 * costs.traffic(
+            p.machine, self.grid.boxes * size, size
+        )
+        return planes * _tiles_in_plane(p, tile) * each + staging + memory
 
     def build(self) -> Program:
         p, tile, woven, lengths = self.problem, self.tile, self.woven, list(self.columns.counts)

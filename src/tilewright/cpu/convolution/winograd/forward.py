@@ -67,9 +67,8 @@ class ForwardSchedule:
         if is_buffered(p):
             cycles += costs.unstaging(p)
         if not p.is_prepared:
-            cycles += packing_cycles(p) + 2 * costs.traffic(
-                p.machine, p.groups * product.weight_bytes
-            )
+            size = p.groups * product.weight_bytes
+            cycles += packing_cycles(p) + 2 * costs.traffic(p.machine, size, 2 * size)
             cycles += p.groups * p.inputs * vectors_out * tiling.transform_cycles(p.window)
             cycles += product.balancing_cycles
         return cycles

@@ -79,16 +79,17 @@ class ProductPlan:
         vectors_in, vectors_out = ceil_div(p.inputs, p.lanes), ceil_div(p.outputs, p.lanes)
         each = p.inputs * self.panels.cycles(p.outputs)
         if self.is_paired:
-            each = _PAIRED_SHARE * each + 2 * vectors_out + 8 * vectors_in + 30
+            sharers = 2 if rows < 2 * LEAST_ROWS else 1  # of a box, which each balance it
+            each = _PAIRED_SHARE * each + 2 * vectors_out + sharers * (8 * vectors_in + 30)
         each += 2 * vectors_out * p.inputs / self.depth
         size, box = p.groups * self.weight_bytes, self.row_bytes * rows / boxes
         # The arrays and other programs share the caches with the weights, and cores share memory.
-        memory = costs.traffic(p.machine, boxes * size, 2 * size)
-        memory *= 1.6 if size > p.machine.caches.l3 * 0.9 else 1
-        if box > p.machine.caches.l2:
-            reads = p.groups * boxes * (1 + ceil_div(p.outputs, self.panels.width))
-            memory += costs.traffic(p.machine, reads * box, box)
-        return costs.overlapped(p.groups * self.matrices * rows * each, memory) + 0.15 * memory
+        weights = costs.traffic(p.machine, boxes * size, 2 * size)
+        weights *= 1.6 if size > p.machine.caches.l3 * 0.9 else 1
+        reads = p.groups * boxes * (1 + ceil_div(p.outputs, self.panels.width))
+        data = costs.traffic(p.machine, reads * box, box) if box > p.machine.caches.l2 else 0
+        exposed = 0.15 * data + weights * min(0.8, 0.15 + 0.7 * size / p.machine.caches.l3)
+        return costs.overlapped(p.groups * self.matrices * rows * each, weights + data) + exposed
 
     @property
     def balancing_cycles(self) -> float:
