@@ -81,9 +81,10 @@ class _Schedule:
 
     @cached_property
     def grid(self) -> Grid:
-        """One panel of a box's dy stays in L1."""
+        """One panel of a box's dy stays in L1, unless long runs along x's planes matter more."""
         p = self.problem
-        volume = p.machine.caches.l1 * 0.3 / (self.panels.width * p.dtype.itemsize)
+        room = p.machine.caches.l1 * (0.3 if p.has_adjacent_channels(p.source) else 1.5)
+        volume = room / (self.panels.width * p.dtype.itemsize)
         least = halo_depths(p.axes, times=2 * (p.inputs >= p.lanes))  # few channels cost little
         return cut(p.cells, min(volume, 512), p.lanes if p.axes[X].is_plain else 1, least)
 
