@@ -91,8 +91,8 @@ class Bounds:
             yield low, high, is_open
 
     def _nudged(self, signs, error):
-        """The results if each post-op's input is off by the error, and overflows as in a kernel."""
-        chain, largest = post_ops._chain, np.finfo(self._operation.compute_type).max
+        """The results if each post-op's input is off by the error, in a kernel's range."""
+        chain, compute_type = post_ops._chain, self._operation.compute_type
         is_backward = self._operation.name in ("elementwise_backward", "batch_norm_backward")
         first = 1 if is_backward else self._magnitudes[0]
 
@@ -100,7 +100,7 @@ class Bounds:
             def call(x, *parameters):
                 x = np.where(np.isfinite(x), x + step * np.maximum(abs(x), first), x)
                 y = np.asarray(function(x, *parameters))
-                return np.where(abs(y) > largest, y * np.inf, y) if y.dtype.kind == "f" else y
+                return _within_range(y, compute_type) if y.dtype.kind == "f" else y
 
             return call
 
@@ -112,6 +112,12 @@ class Bounds:
 
         with mock.patch.object(post_ops, "_chain", nudged_chain):
             return self._evaluate()
+
+
+def _within_range(array, dtype):
+    """Overflows and underflows where the type does, and keeps its precision elsewhere."""
+    narrow = array.astype(dtype)
+    return np.where(np.isinf(narrow) | (narrow == 0), narrow, array)
 
 
 def _largest(array):

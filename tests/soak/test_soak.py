@@ -58,3 +58,12 @@ def test_a_result_that_was_never_written_is_caught():
 
     with pytest.raises(AssertionError, match="wrong in 1 of 3 places"):
         Bounds(operation, [x]).check([np.float32([1, np.nan, 1])], "direct", operation)
+
+
+def test_infinity_times_a_slope_may_be_nan_only_where_the_slope_underflows():
+    x, dy = np.float32([-25, -5]), np.full(2, np.inf, np.float32)
+    bounds = Bounds(operation := tw.ElementwiseBackward(dy, x, "gelu"), [dy, x])
+
+    bounds.check([tw.elementwise_backward(dy, x, "gelu")], "direct", operation)
+    with pytest.raises(AssertionError, match=r"wrong in 1 of 2 places. At \(1,\)"):
+        bounds.check([np.float32([np.nan, np.nan])], "direct", operation)
