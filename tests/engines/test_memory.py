@@ -47,7 +47,8 @@ def test_new_shapes_push_out_old_ones():
 def test_dropped_kernels_are_freed(distinct, rounds, tmp_path):
     setup = f"""
         from tests.language.test_caches import compiler, compiles
-        compiler._loaded._capacity, compiler._LINKS_PER_SESSION = 0, 32
+        from tilewright.language import linker
+        compiler._loaded._capacity, linker._LINKS_PER_SESSION = 0, 32
         def step(i):
             compiles(i % {distinct})
     """

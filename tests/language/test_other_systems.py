@@ -1,4 +1,4 @@
-"""Code for macOS and Windows calls nothing that would be missing there.
+"""Code for macOS and Windows would load there.
 
 No library is linked to a kernel, so a helper that LLVM calls on one system alone, such as
 `bzero`, would keep it from loading.
@@ -16,12 +16,18 @@ import pytest
 
 import tilewright as tw
 from tests.soak.operations import random_operation
-from tests.support.symbols import unresolved_in_coff, unresolved_in_mach_o
+from tests.support.symbols import (
+    COFF_WHOLE_ADDRESS,
+    coff_relocations,
+    unresolved_in_coff,
+    unresolved_in_mach_o,
+)
 from tilewright.cpu import scheduler
 from tilewright.cpu.candidates import CANDIDATES
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.pool import pool
-from tilewright.language import compiler, disk_cache
+from tilewright.language import compiler, disk_cache, linker
+from tilewright.language.bounded import BoundedCache
 from tilewright.language.kernel import Kernel
 from tilewright.language.module import I64
 from tilewright.language.target import TARGETS
@@ -34,7 +40,7 @@ WINDOWS = [replace(t, triple="x86_64-pc-windows-msvc") for t in TARGETS.values()
 
 
 def unresolved_on_windows(image):
-    return unresolved_in_coff(image) - {compiler.WINDOWS_STACK_PROBE}
+    return unresolved_in_coff(image) - {linker.WINDOWS_STACK_PROBE}
 
 
 each_system = pytest.mark.parametrize(
@@ -54,7 +60,8 @@ def objects_of(plan):
     pool.start()
     with (
         mock.patch.object(disk_cache, "folder", lambda: None),
-        mock.patch.object(compiler._linker, "link", return_value=defaultdict(int)) as link,
+        mock.patch.object(compiler, "_loaded", BoundedCache(0)),
+        mock.patch.object(linker.Linker, "link", return_value=defaultdict(int)) as link,
     ):
         plan.compile()
     return [call.args[0] for call in link.call_args_list]
@@ -107,6 +114,14 @@ def test_a_large_frame_needs_no_other_helper_and_a_call_would_be_noticed(targets
     assert unresolved(object_for(targets[0], trace)) == {"short"}
 
 
+def test_code_for_windows_reaches_any_distance():
+    plans = every_post_op(cycle(map(CpuEngine, WINDOWS)))
+    images = [image for plan in plans for image in objects_of(plan)]
+    images.append(object_for(WINDOWS[0], scheduler.trace))
+
+    assert {kind for image in images for _, kind in coff_relocations(image)} == {COFF_WHOLE_ADDRESS}
+
+
 def test_the_linker_takes_the_stack_probe_from_windows():
     probe = ctypes.pythonapi.Py_IsInitialized  # any address will do
     libraries = {"ntdll": {"__chkstk": probe}}
@@ -114,6 +129,6 @@ def test_the_linker_takes_the_stack_probe_from_windows():
         mock.patch.object(sys, "platform", "win32"),
         mock.patch.object(ctypes, "WinDLL", libraries.get, create=True),
     ):
-        imports = compiler._system_imports.__wrapped__()
+        imports = linker._system_imports.__wrapped__()
 
     assert imports == {"__chkstk": ctypes.cast(probe, ctypes.c_void_p).value}

@@ -2,23 +2,30 @@
 
 import struct
 
+COFF_WHOLE_ADDRESS = 1  # IMAGE_REL_AMD64_ADDR64
 _COFF_X86_64, _MACH_O_64 = b"\x64\x86", b"\xcf\xfa\xed\xfe"
 _COFF_EXTERNAL, _MACH_O_SYMBOL_TABLE, _MACH_O_UNDEFINED_EXTERNAL = 2, 2, 1
 
 
 def unresolved_in_coff(image):
     """Those that a relocation uses. The marker `_fltused` is listed too, but none refers to it."""
-    assert image.startswith(_COFF_X86_64)
-    sections, _, table, count, optional = struct.unpack_from("<HIIIH", image, 2)
+    table, count = struct.unpack_from("<II", image, 8)
     names = set()
-    for section in range(sections):
-        start, _, relocations = struct.unpack_from("<IIH", image, 44 + optional + 40 * section)
-        for _, symbol, _ in struct.iter_unpack("<IIH", image[start : start + 10 * relocations]):
-            name, _, home, _, kind = struct.unpack_from("<8sIhHB", image, table + 18 * symbol)
-            if home == 0 and kind == _COFF_EXTERNAL:
-                is_long, offset = name[:4] == bytes(4), int.from_bytes(name[4:], "little")
-                names.add(_text(image, table + 18 * count + offset) if is_long else _text(name, 0))
+    for symbol, _ in coff_relocations(image):
+        name, _, home, _, kind = struct.unpack_from("<8sIhHB", image, table + 18 * symbol)
+        if home == 0 and kind == _COFF_EXTERNAL:
+            is_long, offset = name[:4] == bytes(4), int.from_bytes(name[4:], "little")
+            names.add(_text(image, table + 18 * count + offset) if is_long else _text(name, 0))
     return names
+
+
+def coff_relocations(image):
+    """The number of each one's symbol, and its type."""
+    assert image.startswith(_COFF_X86_64)
+    sections, *_, optional = struct.unpack_from("<HIIIH", image, 2)
+    for section in range(sections):
+        start, _, count = struct.unpack_from("<IIH", image, 44 + optional + 40 * section)
+        yield from struct.iter_unpack("<4xIH", image[start : start + 10 * count])
 
 
 def unresolved_in_mach_o(image):

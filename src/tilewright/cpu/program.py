@@ -24,6 +24,7 @@ from tilewright.language import compiler
 from tilewright.language.arguments import Address, Hole, Leaf, fill, split
 from tilewright.language.coding import Coding
 from tilewright.language.kernel import Kernel
+from tilewright.language.linker import Code
 from tilewright.language.llvm import lock
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BYTE, I64, DType
@@ -63,7 +64,7 @@ class Step:
             arguments, keywords = fill(self.skeleton, supply)
             self.emit(k, task, *arguments, **dict(keywords))
 
-    def load(self, target: Target) -> compiler.Code:
+    def load(self, target: Target) -> Code:
         name = f"{self.emit.__module__}.{self.emit.__qualname__}"
         return compiler.load(name, self.skeleton, target, self.trace, ["kernel"])
 
@@ -187,7 +188,7 @@ class Program(Routine):
         return self._encode(steps, (_SCRATCH, shared), shared + self._packed_bytes)
 
     @lazy
-    def _code(self) -> list[compiler.Code]:
+    def _code(self) -> list[Code]:
         """Loaded only once, since the launchers hold its addresses."""
         return [step.load(self.target) for step in (*self.packing_steps, *self.steps)]
 
@@ -231,9 +232,7 @@ class Program(Routine):
         launch(*[array] * (position + 1), packed)
         return packed
 
-    def _part(
-        self, steps: Sequence[Step], code: Sequence[compiler.Code], packed_position: int
-    ) -> Array:
+    def _part(self, steps: Sequence[Step], code: Sequence[Code], packed_position: int) -> Array:
         """Some of the steps, with the packed buffer passed among the arrays."""
         located = [(step, loaded["kernel"]) for step, loaded in zip(steps, code, strict=False)]
         packed = (_FIRST_ARRAY + packed_position, 0)

@@ -2,38 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
-import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
-from itertools import count
 from typing import Any
 
 from tilewright.language import disk_cache
 from tilewright.language.bounded import BoundedCache
 from tilewright.language.kernel import Kernel
+from tilewright.language.linker import Code, Linker, links_in_one_block
 from tilewright.language.llvm import binding, lock
-from tilewright.language.target import Target
+from tilewright.language.target import Target, host_targets
 from tilewright.verbose import report
 
-# ORC keeps about 9 KB for each library that it ever linked, so its session is renewed.
-_LINKS_PER_SESSION = 256
 _LOADED_KERNELS = 1024
-WINDOWS_STACK_PROBE = "__chkstk"
-
-
-class Code:
-    """Loaded machine code: `code[name]` is an address, valid while this object lives."""
-
-    def __init__(self, library: Any, session: Any) -> None:
-        self._library, self._session = library, session
-
-    def __getitem__(self, name: str) -> int:
-        return int(self._library[name])
-
-    def keep_forever(self) -> None:
-        """Never unload it, not even while the interpreter shuts down."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
 
 @cache
@@ -44,8 +25,9 @@ def _target_machine(target: Target, is_hot: bool) -> Any:
     triple = llvm.Target.from_triple(target.triple)
     # LLVM gives each 64-bit division a 32-bit alternative, whose branches are slow to compile.
     features = target.features + ",-idivq-to-divl" * target.divides_quickly
+    reach = "small" if links_in_one_block(target) else "large"
     return triple.create_target_machine(
-        target.cpu, features, opt=2 if is_hot else 0, reloc="pic", codemodel="small"
+        target.cpu, features, opt=2 if is_hot else 0, reloc="pic", codemodel=reach
     )
 
 
@@ -74,32 +56,10 @@ def _promote_variables(module: Any, machine: Any) -> None:
 
 
 @cache
-def _system_imports() -> dict[str, int]:
-    """What the code generator calls of its own accord."""
-    if sys.platform != "win32":
-        return {}
-    probe = ctypes.WinDLL("ntdll")[WINDOWS_STACK_PROBE]
-    return {WINDOWS_STACK_PROBE: ctypes.cast(probe, ctypes.c_void_p).value or 0}
+def _linker() -> Linker:
+    return Linker(host_targets()[0])
 
 
-class _Linker:
-    def __init__(self) -> None:
-        self._session: Any = None
-        self._links = count()
-
-    def link(self, image: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Code:
-        number = next(self._links)
-        if self._session is None or number % _LINKS_PER_SESSION == 0:
-            self._session = binding().create_lljit_compiler(suppress_errors=True)
-        library = binding().JITLibraryBuilder().add_object_img(image)
-        for name in exports:
-            library.export_symbol(name)
-        for name, address in {**_system_imports(), **imports}.items():
-            library.import_symbol(name, address)
-        return Code(library.link(self._session, f"library{number}"), self._session)
-
-
-_linker = _Linker()
 _loaded: BoundedCache[Hashable, Code] = BoundedCache(_LOADED_KERNELS)
 
 
@@ -123,13 +83,13 @@ def load(
         entry = repr(key) if name.startswith("tilewright.") else None
         if entry and (image := disk_cache.read(entry)):
             try:
-                code = _linker.link(image, exports, imports or {})
+                code = _linker().link(image, exports, imports or {})
             except RuntimeError as error:
                 report(f"cached {name} does not link: {error}")
         if code is None:
             report(f"compiling {name} for {target.isa}")
             trace(kernel := Kernel(target))
-            code = _linker.link(image := translate(kernel), exports, imports or {})
+            code = _linker().link(image := translate(kernel), exports, imports or {})
             if entry:
                 disk_cache.write(entry, image)
         _loaded.put(key, code)
