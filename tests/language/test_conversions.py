@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support.checks import any_values, comparable
+from tests.support.checks import any_values, assert_matches_reference, comparable
 from tests.support.guards import guarded
 from tests.support.kernels import run_kernel
 from tests.support.types import HALVES, SMALL_INTEGERS, dtype_named
 from tilewright.language.arguments import Fixed
 from tilewright.language.coding import Coding
 from tilewright.language.module import F32
+from tilewright.operations.quantization import ROUNDINGS
 
 
 def convert(k, task, source, target, size, strides=(1, 1), coding=None):
@@ -94,6 +95,15 @@ def test_quantising_rounds_before_the_zero_point_and_saturates(
     actual = converted(any_cpu, values, name, Coding(0.25, zero_point, rounding))
 
     assert actual.tolist() == [*(s + zero_point for s in steps), high, high, low, low, low]
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("name", ["int8", "int16", "int32"])
+def test_float64_beside_a_half_is_quantised_as_in_the_reference(name, rounding, any_cpu):
+    values = np.outer(np.arange(-40, 40) / 2, [1 - 1e-9, 1 + 1e-9]) * np.float32(0.02)
+    operation = tw.Elementwise(values, quantize=(0.02, 0, name), rounding=rounding)
+
+    assert_matches_reference(tw.plan(operation, any_cpu), values)
 
 
 def test_arithmetic_on_halves_is_refused_while_tracing(cpu):

@@ -25,6 +25,8 @@ class Coding(NamedTuple):
         """Divide, round, add the zero point and saturate. NaN gives the lowest integer."""
         if dtype.itemsize > 2:
             real = real.cast(F64)  # a float32 holds neither limit
+        elif self.rounding == "armnn":
+            real = real.cast(F32)  # Arm NN divides in float32, which can move a value onto a half
         steps = real if self.scale is None else real / _as_type(self.scale, real.dtype)
         limits, zero = np.iinfo(dtype), _as_type(self.zero_point, real.dtype)
         low, high = int(limits.min) - zero, int(limits.max) - zero
