@@ -13,13 +13,7 @@ from tilewright import reference
 from tilewright.cpu import widening
 from tilewright.cpu.candidates import CANDIDATES
 from tilewright.cpu.context import Context
-from tilewright.cpu.machine import (
-    Caches,
-    Machine,
-    chosen_target,
-    host_caches,
-    host_has_spare_adders,
-)
+from tilewright.cpu.machine import Caches, Machine, chosen_target, host_caches
 from tilewright.cpu.pool import pool
 from tilewright.errors import ArgumentError
 from tilewright.language.target import Target
@@ -47,18 +41,12 @@ class ReferenceRoutine(Routine):
 
 
 class CpuEngine(Engine):
-    """Plans for this processor, or for one with the target, caches or adders that it is given."""
+    """Plans for this processor, or for one with the target or the caches that it is given."""
 
     name = "cpu"
 
-    def __init__(
-        self,
-        target: Target | None = None,
-        caches: Caches | None = None,
-        has_spare_adders: bool | None = None,
-    ) -> None:
+    def __init__(self, target: Target | None = None, caches: Caches | None = None) -> None:
         self._given_target, self._given_caches = target, caches
-        self._given_adders = has_spare_adders
 
     @lazy
     def target(self) -> Target | None:
@@ -87,9 +75,7 @@ class CpuEngine(Engine):
             yield replace(definition, algorithm=asked)
             return
         yield replace(definition, algorithm="reference")
-        caches, adders = self._given_caches or host_caches(), self._given_adders
-        adders = host_has_spare_adders(self.target) if adders is None else adders
-        machine = Machine(self.target, caches, pool.threads, adders)
+        machine = Machine(self.target, self._given_caches or host_caches(), pool.threads)
         context = Context(machine, constant, self)
         candidates = () if widening.is_only_way(operation) else CANDIDATES.get(type(operation), ())
         answers = [answer for candidate in candidates for answer in candidate(operation, context)]

@@ -29,7 +29,6 @@ class Machine:
     target: Target
     caches: Caches
     threads: int
-    has_spare_adders: bool = False  # as many as its multiply-add units, and working beside them
 
 
 def chosen_target() -> Target:
@@ -39,11 +38,6 @@ def chosen_target() -> Target:
         return targets[0]
     widest = TARGETS[choice("TILEWRIGHT_ISA", cap, TARGETS)].vector_bytes
     return next(target for target in targets if target.vector_bytes <= widest)
-
-
-def host_has_spare_adders(target: Target) -> bool:
-    """AMD's cores do. With only 16 registers, the loads that would feed them take as long."""
-    return target.isa == "avx512" and host_targets()[0].cpu.startswith("znver")
 
 
 @cache

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, count
 from typing import Any, Concatenate, ParamSpec
 
@@ -18,14 +19,13 @@ from numpy.typing import ArrayLike
 
 from tilewright.cpu import scratch
 from tilewright.cpu.pool import pool
-from tilewright.cpu.scheduler import RECORD_BYTES, Header, Job
+from tilewright.cpu.scheduler import RECORD_BYTES, Header
 from tilewright.cpu.scheduler import Step as StepRecord
 from tilewright.language import compiler
 from tilewright.language.arguments import Address, Hole, Leaf, fill, split
 from tilewright.language.coding import Coding
 from tilewright.language.kernel import Kernel
 from tilewright.language.linker import Code
-from tilewright.language.llvm import lock
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BYTE, I64, DType
 from tilewright.language.target import Target
@@ -76,8 +76,6 @@ class Program(Routine):
         self.target = target
         self.steps: list[Step] = []
         self.packing_steps: list[Step] = []
-        # Runs in place of a program that raised the alarm, on the same arrays.
-        self.fallback: Callable[[], Routine] | None = None
         self._specs = {**operation.inputs, **operation.outputs}
         self._operation = operation
         self._tables: list[Array] = []
@@ -114,11 +112,6 @@ class Program(Routine):
         """Constant data of any type."""
         data = np.asarray(numbers, dtype).tobytes()
         return self.table(np.frombuffer(data + bytes(-len(data) % I64.itemsize), I64)).cast(dtype)
-
-    @property
-    def alarm(self) -> Address:
-        """A word that a kernel sets to have the `fallback` run."""
-        return Address(_SCRATCH, I64) + Job.ALARM
 
     def step(
         self,
@@ -161,25 +154,16 @@ class Program(Routine):
         if self.prepares and type(arrays[position]) is Prepared:
             given = list(arrays)
             given[position] = arrays[position]._form(self._packing_key, self._pack)
-            if self._for_packed(*given):
-                given[position] = arrays[position]._snapshot
-                self._loaded_fallback.run(*given)
-        elif self._for_plain(*arrays):
-            self._loaded_fallback.run(*arrays)
+            self._for_packed(*given)
+        else:
+            self._for_plain(*arrays)
 
     def bind(self, scratch: Array, *arrays: Any) -> Callable[[], object]:
         position, given = self._packed_position, list(arrays)
         if self.prepares and type(arrays[position]) is Prepared:
             given[position] = arrays[position]._form(self._packing_key, self._pack)
-            arguments = (self._packed_words.tobytes(), scratch, *given)
-        else:
-            arguments = (self._plain_words.tobytes(), scratch, *given)
-
-        def launch() -> None:
-            if pool.launch(*arguments):  # the alarm, which is too rare to need a quick way
-                self.run(*arrays)
-
-        return launch
+            return partial(pool.launch, self._packed_words.tobytes(), scratch, *given)
+        return partial(pool.launch, self._plain_words.tobytes(), scratch, *given)
 
     def encode(self, addresses: Sequence[int]) -> Array:
         """The words of a plain call, given where the code of each step is, packing steps first."""
@@ -193,11 +177,11 @@ class Program(Routine):
         return [step.load(self.target) for step in (*self.packing_steps, *self.steps)]
 
     @lazy
-    def _for_plain(self) -> Callable[..., bool]:
+    def _for_plain(self) -> Callable[..., None]:
         return _launcher(self._plain_words)
 
     @lazy
-    def _for_packed(self) -> Callable[..., bool]:
+    def _for_packed(self) -> Callable[..., None]:
         return _launcher(self._packed_words)
 
     @lazy
@@ -207,14 +191,6 @@ class Program(Routine):
     @lazy
     def _packed_words(self) -> Array:
         return self._part(self.steps, self._code[len(self.packing_steps) :], self._packed_position)
-
-    @lazy
-    def _loaded_fallback(self) -> Routine:
-        assert self.fallback is not None
-        with lock:
-            routine = self.fallback()
-        routine.load()
-        return routine
 
     @lazy
     def _packing_key(self) -> str:
@@ -274,15 +250,14 @@ class Program(Routine):
         return address
 
 
-def _launcher(words: Array) -> Callable[..., bool]:
+def _launcher(words: Array) -> Callable[..., None]:
     shared, local = int(words[Header.SHARED_BYTES]), int(words[Header.LOCAL_BYTES])
     program = words.tobytes()
 
-    def launch(*arrays: Array) -> bool:
+    def launch(*arrays: Array) -> None:
         block = scratch.borrow(shared + pool.threads * local)
-        alarmed = pool.launch(program, block, *arrays)
+        pool.launch(program, block, *arrays)
         scratch.give_back(block)
-        return alarmed
 
     return launch
 

@@ -82,7 +82,6 @@ class Step(Record):
 class Job(Record):
     """The head of a call's scratch. Each thread's own part starts with a record for its counter."""
 
-    ALARM = auto()  # a kernel sets it to make the launcher return True
     FUNCTION = auto()
     ARGUMENTS = auto()
     SLOTS = auto()
@@ -139,7 +138,7 @@ def _launch(k: Kernel, pool: Pointer, objects: Pointer, count: Value) -> None:
         minimum(pool[Pool.THREADS], select(team > 0, team, pool[Pool.THREADS])),
         (buffers[_BUFFER_WORDS + _BUFFER_LENGTH] - shared) // local,
     )
-    job[Job.ALARM], job[Job.SLOTS] = 0, slots.address
+    job[Job.SLOTS] = slots.address
     job[Job.LOCALS], job[Job.LOCAL_BYTES] = job.address + shared, local
     job[Job.FLUSH_DENORMALS] = pool[Pool.FLUSH_DENORMALS]
 
@@ -157,7 +156,7 @@ def _launch(k: Kernel, pool: Pointer, objects: Pointer, count: Value) -> None:
                 _run_on_workers(k, pool, job, sharers)
     k.call("PyEval_RestoreThread", python)
     release(count)
-    k.leave(k.call("PyBool_FromLong", job[Job.ALARM]))
+    k.leave(k.call("PyBool_FromLong", 0))  # Python needs some object back
 
 
 def _deal(k: Kernel, job: Pointer, tasks: Value, threads: Value) -> None:

@@ -103,6 +103,10 @@ class Kernel:
     def integer(self, number: Int) -> Value:
         return number if isinstance(number, Value) else constant(self.module, number, I64)
 
+    def real(self, number: Number, dtype: DType) -> Value:
+        """A scalar, known now or only at run time, in a float type."""
+        return number.cast(dtype) if isinstance(number, Value) else self.constant(number, dtype)
+
     def constant(self, number: float, dtype: DType, lanes: int = 1) -> Value:
         return constant(self.module, number, dtype, lanes)
 

@@ -17,6 +17,22 @@ def fold(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
     return value
 
 
+def lane_totals(vectors: Sequence[Value]) -> Value:
+    """A vector whose lane i holds the sum of all lanes of vector i."""
+    lanes = vectors[0].lanes
+    evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], None], strict=False)
+        vectors = [a.shuffle(evens, b) + a.shuffle(odds, b) for a, b in pairs]
+    return vectors[0]
+
+
+def any_lane(mask: Value) -> Value:
+    """Whether a condition holds in at least one lane."""
+    name = f"llvm.vector.reduce.or.v{mask.lanes}i1"
+    return Value(mask.module, mask.module.call("i1", name, [(mask.type, mask.ir)]), mask.dtype)
+
+
 def transpose(rows: Sequence[Value]) -> list[Value]:
     """The columns of a square matrix, in log2(lanes) rounds of two-vector shuffles.
 

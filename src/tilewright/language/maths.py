@@ -123,9 +123,9 @@ def power(x: Value, y: Value) -> Value:
     is_in_range = abs(product) < _FORMATS[x.dtype].bias
     size = exp(product, select(is_in_range, fma(low, y, error), 0))
     size = select(abs(x).equals(1) | y.equals(0), 1, size)
-    is_whole = _is_whole(y)
-    signed = select(is_whole & ~_is_whole(y * 0.5), intrinsic("copysign", size, x), size)
-    return select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed)
+    is_integer = is_whole(y)
+    signed = select(is_integer & ~is_whole(y * 0.5), intrinsic("copysign", size, x), size)
+    return select((x < 0) & (x > -math.inf) & ~is_integer, math.nan, signed)
 
 
 def tanh(x: Value) -> Value:
@@ -247,7 +247,8 @@ def _long_product(a: Value, b: Value) -> tuple[Value, Value]:
     return product, fma(a_low, b_low, fma(a_low, b_high, fma(a_high, b_low, loss)))
 
 
-def _is_whole(x: Value) -> Value:
+def is_whole(x: Value) -> Value:
+    """True for infinity too, and false for NaN."""
     size, unit = abs(x), 1 << _FORMATS[x.dtype].fraction_bits
     return (size >= unit) | (size + unit - unit).equals(size)
 

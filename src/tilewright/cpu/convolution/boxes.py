@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from operator import add
 from typing import NamedTuple
 
 from tilewright.language.values import Int, Value, ceil_div, minimum
@@ -19,6 +20,17 @@ class Box(NamedTuple):
         start = [first * factor for first, factor in zip(self.start, factors, strict=True)]
         columns = zip(self.extent, factors, limits, start, strict=True)
         return Box(tuple(start), tuple(minimum(e * f, limit - s) for e, f, limit, s in columns))
+
+    def part(self, steps: Sequence[Int], number: Value) -> Box:
+        """One of the boxes of `steps` that cover this one, numbered with the last axis fastest."""
+        offsets: list[Int] = []
+        for size, step in zip(self.extent[::-1], steps[::-1], strict=True):
+            count = ceil_div(size, step)
+            offsets.insert(0, number % count * step)
+            number = number // count
+        columns = zip(self.extent, steps, offsets, strict=True)
+        extent = tuple(minimum(step, size - offset) for size, step, offset in columns)
+        return Box(tuple(map(add, offsets, self.start)), extent)
 
 
 class Grid(NamedTuple):
@@ -36,15 +48,7 @@ class Grid(NamedTuple):
         return prod(self.steps)
 
     def box(self, number: Value) -> Box:
-        start: list[Int] = []
-        for size, step in zip(self.sizes[::-1], self.steps[::-1], strict=True):
-            count = ceil_div(size, step)
-            start.insert(0, number % count * step)
-            number = number // count
-        columns = zip(self.sizes, self.steps, start, strict=True)
-        return Box(
-            tuple(start), tuple(minimum(step, size - first) for size, step, first in columns)
-        )
+        return Box((0,) * len(self.sizes), self.sizes).part(self.steps, number)
 
 
 def even_step(size: int, most: float, granule: int = 1) -> int:

@@ -40,8 +40,7 @@ def propose_convolution(operation: Convolution, context: Context) -> Iterator[Pr
         for algorithm in (_FOR_WEIGHTS if problem.is_gradient else _FOR_DATA)
         if algorithm in _REPEATING or not repeats
     ]
-    answers = [answer for algorithm in algorithms for answer in algorithm.propose(problem)]
-    yield from answers
     if operation.algorithm != "direct" and not repeats:
-        best = min((a for a in answers if isinstance(a, Proposal)), key=lambda a: a.cost)
-        yield from winograd.propose(problem, best.build)
+        algorithms.append(winograd)
+    for algorithm in algorithms:
+        yield from algorithm.propose(problem)

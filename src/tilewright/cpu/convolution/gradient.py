@@ -6,14 +6,14 @@ shapes alone and are added in a fixed order, so the bits do not depend on the nu
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from tilewright.cpu.accuracy import LONGEST_SUM
 from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.axes import Axis
 from tilewright.cpu.convolution.boxes import Box, Grid, even_step, round_up
 from tilewright.cpu.convolution.problem import Problem
-from tilewright.cpu.convolution.weights import Filters
+from tilewright.cpu.convolution.weights import Filters, filters_of
 from tilewright.cpu.program import Program
 from tilewright.cpu.transfer import clear
 from tilewright.language.kernel import Kernel
@@ -32,6 +32,16 @@ class Method(Protocol):
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
         """Write the block of weights."""
+
+
+class Fallback(Method, Protocol):
+    """Sums again what a method that checks its results has failed on."""
+
+    def is_worth_trying(self) -> Value:
+        """Whether to run that method at all."""
+
+    def list_failures(self, k: Kernel, block: Box) -> Value:
+        """Returns the size of the sums that they need, or 0 if there are none."""
 
 
 def target_axes(problem: Problem) -> list[Axis]:
@@ -98,36 +108,75 @@ def assemble(
     blocks: Grid,
     splits: int,
     sums_size: int,
-    filters: Callable[[Problem, Pointer], Filters],
+    additions: int = 1,
+    fallback: Fallback | None = None,
 ) -> Program:
+    """One box adds to each of the sums at most `additions` times."""
     count, result = problem.weight_count, program.array(problem.weights)
     parts = program.shared(problem.dtype, splits * count) if splits > 1 else result
-    sums = program.local(problem.dtype, sums_size)
-    arguments = (grid, blocks, splits, sums, sums_size, filters(problem, parts), count)
-    program.step(_emit_part, splits * blocks.boxes, method, *arguments)
+    stretch = max(1, LONGEST_SUM // 2 // additions)
+    task = _Task(
+        grid=grid,
+        blocks=blocks,
+        splits=splits,
+        sums=program.local(problem.dtype, sums_size),
+        totals=program.local(problem.dtype, sums_size) if grid.boxes > splits * stretch else None,
+        stretch=stretch,
+        filters=filters_of(problem, parts),
+        part_size=count,
+    )
+    program.step(_emit_part, splits * blocks.boxes, task, method, sums_size, fallback)
     if splits > 1:
         program.step(_emit_merge, ceil_div(count, _MERGE_STEP), parts, splits, result, count)
     return program
 
 
+class _Task(NamedTuple):
+    grid: Grid
+    blocks: Grid
+    splits: Int
+    sums: Pointer
+    totals: Pointer | None  # for a split so long that its sums must start afresh now and then
+    stretch: Int  # the boxes after which they do
+    filters: Filters  # of the first split's part
+    part_size: Int
+
+    def block(self, number: Value) -> Box:
+        return self.blocks.box(number % self.blocks.boxes)
+
+    def run(self, k: Kernel, number: Value, method: Method, size: Int) -> None:
+        split, block, boxes = number // self.blocks.boxes, self.block(number), self.grid.boxes
+        first, stop = split * boxes // self.splits, (split + 1) * boxes // self.splits
+        clear(k, self.sums, size)
+        if self.totals:
+            clear(k, self.totals, size)
+        with k.loop(first, stop) as box:
+            following = self.grid.box(minimum(box + 1, boxes - 1))
+            method.accumulate(k, self.grid.box(box), following, block, self.sums)
+            if self.totals:
+                with k.when(((stop - 1 - box) % self.stretch).equals(0)):
+                    _drain(k, self.sums, self.totals, size)
+        part = self.filters._replace(view=self.filters.view.moved(split * self.part_size))
+        method.finish(k, block, self.totals or self.sums, part)
+
+
+def _drain(k: Kernel, sums: Pointer, totals: Pointer, size: Int) -> None:
+    """Add the sums to the totals, and start them again from zero."""
+    zeros = k.zeros(sums.dtype)
+    with k.loop(0, size, zeros.lanes) as i:
+        (totals + i).store((totals + i).load(zeros.lanes) + (sums + i).load(zeros.lanes))
+        (sums + i).store(zeros)
+
+
 def _emit_part(
-    k: Kernel,
-    task: Value,
-    method: Method,
-    grid: Grid,
-    blocks: Grid,
-    splits: Int,
-    sums: Pointer,
-    sums_size: Int,
-    filters: Filters,
-    count: Int,
+    k: Kernel, number: Value, task: _Task, method: Method, size: Int, fallback: Fallback | None
 ) -> None:
-    split, block = task // blocks.boxes, blocks.box(task % blocks.boxes)
-    clear(k, sums, sums_size)
-    with k.loop(split * grid.boxes // splits, (split + 1) * grid.boxes // splits) as number:
-        following = grid.box(minimum(number + 1, grid.boxes - 1))
-        method.accumulate(k, grid.box(number), following, block, sums)
-    method.finish(k, block, sums, filters._replace(view=filters.view.moved(split * count)))
+    with k.when(fallback is None or fallback.is_worth_trying()):
+        task.run(k, number, method, size)
+    if fallback:
+        size = fallback.list_failures(k, task.block(number))
+        with k.when(size > 0):
+            task.run(k, number, fallback, size)
 
 
 def _emit_merge(

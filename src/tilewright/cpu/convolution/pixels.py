@@ -85,32 +85,44 @@ class Listed(NamedTuple):
     taps: Pointer  # for each tap of one run: its offsets in the source and in the weights
     number: Int = 0  # of runs, once they are listed
 
-    def open(self, k: Kernel, box: Box, cells: View, outlet: Outlet) -> Listed:
+    def open(
+        self,
+        k: Kernel,
+        box: Box,
+        cells: View,
+        outlet: Outlet,
+        wanted: View | None = None,
+        wants_any: Value | bool = True,
+    ) -> Listed:
+        """List the box's targets, or only those whose number in wanted[n, z, y, x] is above 0."""
         runs, listed = k.variable(0), k.variable(0)
-        with ExitStack() as nest:
+        with k.when(wants_any), ExitStack() as nest:
             parts = [
                 nest.enter_context(bands.parts(k, box.start[axis], box.extent[axis]))
                 for axis, bands in enumerate(self.bands, start=Z)
             ]
             first = listed.value
             with ExitStack() as loops:
-                cell = [loops.enter_context(k.loop(box.extent[N]))]
-                source_offset, offset = cell[N] * cells.strides[N], outlet.offset(cell)
+                target = [loops.enter_context(k.loop(box.extent[N]))]
+                source_offset, offset = target[N] * cells.strides[N], outlet.offset(target)
                 for axis, (part, bands) in enumerate(zip(parts, self.bands, strict=True), start=Z):
                     index = loops.enter_context(k.loop(part.first, part.stop))
+                    target.append(index * bands.up + part.phase)
                     source_offset += index * cells.strides[axis]
-                    offset += (index * bands.up + part.phase) * outlet.strides[axis]
-                entry = self.pixels + 2 * listed.value
-                entry[0], entry[1] = source_offset, offset
-                listed.value += 1
+                    offset += target[axis] * outlet.strides[axis]
+                with k.when(wanted is None or wanted.at(*target)[0] > 0):
+                    entry = self.pixels + 2 * listed.value
+                    entry[0], entry[1] = source_offset, offset
+                    listed.value += 1
             stop = listed.value
-            spare = self.pixels + 2 * stop  # a tile that overhangs repeats the last pixel
-            spare[0], spare[1] = spare[-2], spare[-1]
-            listed.value += 1
-            run = self.runs + runs.value * _RUN_WORDS
-            for word, value in enumerate([first, stop, *(t for part in parts for t in part.taps)]):
-                run[word] = value
-            runs.value += 1
+            with k.when(stop > first):
+                spare = self.pixels + 2 * stop  # a tile that overhangs repeats the last pixel
+                spare[0], spare[1] = spare[-2], spare[-1]
+                listed.value += 1
+                run = self.runs + runs.value * _RUN_WORDS
+                for word, value in enumerate([first, stop, *(t for p in parts for t in p.taps)]):
+                    run[word] = value
+                runs.value += 1
         return self._replace(number=runs.value)
 
     @contextmanager

@@ -75,6 +75,11 @@ class Problem:
         return prod(axis.up for axis in self.axes)
 
     @property
+    def phase_taps(self) -> int:
+        """The most taps that one target has, and at least 1."""
+        return prod(max(1, *(len(phase.offsets) for phase in axis.phases)) for axis in self.axes)
+
+    @property
     def source_pixels(self) -> int:
         return prod(axis.sources for axis in self.axes)
 

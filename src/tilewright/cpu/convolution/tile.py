@@ -15,8 +15,6 @@ from tilewright.language.values import Int, Value, ceil_div, fma
 # (vectors, rows) by the number of registers, best first. 6 x 4 takes 24 sums, 4 vectors and a
 # broadcast, for 10 loads per 24 FMAs. Rows stop at 8, since each takes a pointer.
 _SHAPES = {32: ((4, 6), (3, 8), (5, 5), (2, 8), (1, 8)), 16: ((2, 6), (3, 4), (1, 8))}
-# A pair takes twice the vectors and broadcasts, and two registers for its factors.
-_PAIRED_SHAPES = {32: ((4, 5), (3, 7), (2, 8), (1, 8)), 16: ((2, 4), (1, 8))}
 _SUMS_IN_FLIGHT = 8  # with fewer, each FMA waits for the one before
 TILES_AHEAD = 3  # how far prefetching runs in front
 SHORT_ROWS = 2  # of the tile that finishes a run
@@ -50,28 +48,12 @@ class Tile:
 
     def add(self, rows: Sequence[Pointer], offset: Int, line: Pointer) -> None:
         """One step: the scalars lie at `offset` in their rows, and the vectors along `line`."""
-        vectors = self._vectors(line)
+        vectors = [(line + v * self.lanes).load(self.lanes) for v in range(self.vectors)]
         for row, sums in zip(rows, self.sums, strict=True):
             scalar = self._product.read(row + offset, self.lanes)
             for total, vector in zip(sums, vectors, strict=True):
                 total.value = self._product.add(total.value, scalar, vector)
             self.k.settle([total.value for total in sums])
-
-    def add_pair(
-        self, rows: Sequence[Pointer], offsets: tuple[Int, Int], lines: tuple[Pointer, Pointer]
-    ) -> None:
-        """Two steps with one multiplication, plus the product of the scalars and of the vectors."""
-        firsts, seconds = map(self._vectors, lines)
-        for row, sums in zip(rows, self.sums, strict=True):
-            a, b = (row[offset].spread(self.lanes) for offset in offsets)
-            for total, first, second in zip(sums, firsts, seconds, strict=True):
-                factors = a + second, b + first
-                total.value = fma(*factors, total.value)
-                # Keeping the factors alive stops LLVM from putting the sum in their registers.
-                self.k.settle([total.value, *factors])
-
-    def _vectors(self, line: Pointer) -> list[Value]:
-        return [(line + v * self.lanes).load(self.lanes) for v in range(self.vectors)]
 
     def __iter__(self) -> Iterator[tuple[int, int, Value]]:
         """Each sum, after its row and its first lane."""
@@ -119,7 +101,7 @@ class Panels:
     is_single: bool
 
     @classmethod
-    def choose(cls, target: Target, dtype: DType, channels: int, is_paired: bool = False) -> Panels:
+    def choose(cls, target: Target, dtype: DType, channels: int) -> Panels:
         lanes = target.lanes(dtype)
         needed = ceil_div(channels, lanes)
 
@@ -129,10 +111,20 @@ class Panels:
                 rest and 0.1 + step_cycles(rest, shape[1]) / shape[1]
             )
 
-        shapes = (_PAIRED_SHAPES if is_paired else _SHAPES)[target.registers]
+        shapes = _SHAPES[target.registers]
         vectors, rows = min((s for s in shapes if s[0] <= needed), key=cost)
+        return cls._of(rows, vectors, lanes, channels)
+
+    @classmethod
+    def _of(cls, rows: int, vectors: int, lanes: int, channels: int) -> Panels:
         width = vectors * lanes
         return cls(rows, vectors, lanes, (channels - 1) % width + 1, channels <= width)
+
+    def narrowed(self, target: Target, channels: int) -> Panels:
+        """The narrowest panels that divide these, and whose tile is still bound by arithmetic."""
+        fitting = (s for s in _SHAPES[target.registers] if s[0] > 1 and self.vectors % s[0] == 0)
+        vectors, rows = min(fitting, default=(self.vectors, self.rows))
+        return self._of(rows, vectors, self.lanes, channels)
 
     @property
     def width(self) -> int:

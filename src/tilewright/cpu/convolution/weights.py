@@ -122,29 +122,22 @@ class PanelPacker(NamedTuple):
         (group, output, _), _ = self.pieces.box(piece)
         return group * ceil_div(self.pieces.sizes[1], self.width) + output // self.width
 
-    def place(self, piece: Value, packed: Pointer, matrices: Int, rows: Int) -> Pointer:
-        """Where a piece starts in packed[group, panel, matrix, input, output].
-
-        A matrix has `rows` rows, of which the inputs are the first.
-        """
-        first = self.pieces.box(piece).start[2]
-        return packed + (self.panel(piece) * matrices * rows + first) * self.width
+    def place(self, piece: Value, packed: Pointer, matrices: Int) -> Pointer:
+        """Where a piece starts in packed[group, panel, matrix, input, output]."""
+        first, inputs = self.pieces.box(piece).start[2], self.pieces.sizes[2]
+        return packed + (self.panel(piece) * matrices * inputs + first) * self.width
 
 
 def pack_panels(program: Program, problem: Problem, width: int) -> Pointer:
     """The weights as [group, panel, tap, input, output]."""
     p = problem
     size = p.groups * round_up(p.outputs, width) * prod(p.window) * p.inputs
+    packer = PanelPacker.of(program, p, width)
     with program.packing(p.weights, p.dtype, size) as packed:
-        fill_panels(program, p, width, packed, p.inputs)
+        program.step(_emit_packing, packer.pieces.boxes, packer, packed)
     return packed
 
 
-def fill_panels(program: Program, problem: Problem, width: int, packed: Pointer, rows: int) -> None:
-    """Add the step that writes them so, with room for `rows` inputs."""
-    packer = PanelPacker.of(program, problem, width)
-    program.step(_emit_packing, packer.pieces.boxes, packer, packed, rows)
-
-
-def _emit_packing(k: Kernel, task: Value, packer: PanelPacker, packed: Pointer, rows: Int) -> None:
-    packer.read(k, task, packer.place(task, packed, packer.taps, rows), rows * packer.width)
+def _emit_packing(k: Kernel, task: Value, packer: PanelPacker, packed: Pointer) -> None:
+    matrix = packer.pieces.sizes[2] * packer.width
+    packer.read(k, task, packer.place(task, packed, packer.taps), matrix)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+from tilewright.cpu.accuracy import LONGEST_SUM
 from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.boxes import Grid, cut, even_step, round_up
 from tilewright.cpu.convolution.direct.kernel import Direct, emit
@@ -20,17 +21,21 @@ from tilewright.cpu.convolution.tile import Panels
 from tilewright.cpu.convolution.weights import pack_panels, packing_cycles
 from tilewright.cpu.program import Program
 from tilewright.language.arguments import Fixed
+from tilewright.language.memory import Pointer
 from tilewright.language.module import DType
 from tilewright.language.values import ceil_div
 from tilewright.runtime.arrays import CACHE_LINE
-from tilewright.runtime.plan import Proposal
+from tilewright.runtime.plan import Declined, Proposal
 
 _FEW_CHANNELS = 4  # up to here, the loop over them is unrolled
 _MOST_STRIDED_CHANNELS = 16  # beyond this, channels that lie far apart are staged
 
 
-def propose(problem: Problem) -> Iterator[Proposal]:
-    schedule = _Schedule(problem, Words.choose(problem))
+def propose(problem: Problem) -> Iterator[Proposal | Declined]:
+    if not problem.operation.sums and problem.phase_taps > LONGEST_SUM:
+        yield Declined("direct", f"one running sum would take over {LONGEST_SUM} taps")
+        return
+    schedule = DirectSchedule(problem, Words.choose(problem))
     is_few = problem.inputs <= _FEW_CHANNELS
     name = "pointwise" if prod(problem.window) == 1 else "few-channel" if is_few else "direct"
     details = {
@@ -45,7 +50,7 @@ def propose(problem: Problem) -> Iterator[Proposal]:
 
 
 @dataclass(frozen=True)
-class _Schedule:
+class DirectSchedule:
     problem: Problem
     words: Words | None
 
@@ -103,11 +108,12 @@ class _Schedule:
 
     @cached_property
     def _chunk(self) -> int:
-        """The steps whose weights, for one panel, stay in the cache for a whole box."""
-        p = self.problem
+        """The steps of one running sum. A panel's weights for them stay in the cache for a box."""
+        p, granule = self.problem, CACHE_LINE // 4
         line = prod(p.window) * self.panels.width * p.dtype.itemsize
-        fitting = p.machine.caches.l2 * 0.25 / line
-        return even_step(self._steps, fitting, CACHE_LINE // 4)
+        longest = max(1, LONGEST_SUM // (p.phase_taps * self._word))
+        most = min(p.machine.caches.l2 * 0.25 / line, longest // granule * granule or longest)
+        return even_step(self._steps, most, granule if longest >= granule else 1)
 
     def _partition(self) -> tuple[Grid, Grid]:
         p, width, rows = self.problem, self.panels.width, self.panels.rows
@@ -136,27 +142,33 @@ class _Schedule:
         return Patch(p, p.source, p.axes, grid.steps, p.inputs, is_padded=False, raw=raw)
 
     def build(self) -> Program:
-        p, words, width, steps = self.problem, self.words, self.panels.width, self._steps
+        p, words, width = self.problem, self.words, self.panels.width
         program = Program(p.operation, p.machine.target)
         program.in_place = operands_in_place(p)
         grid, blocks = self._partition()
         layout = self._layout(grid)
+        packed = pack_words(program, p, words, width) if words else pack_panels(program, p, width)
+        kernel = self.kernel(program, grid, layout, packed)
+        source, sink = layout.source(program), plan_sink(program, p, grid.steps, width)
+        program.step(emit, grid.boxes * blocks.boxes, kernel, source, sink, grid, blocks)
+        return program
+
+    def kernel(
+        self, program: Program, grid: Grid, layout: Whole | Patch, packed: Pointer
+    ) -> Direct:
+        p, words, width, steps = self.problem, self.words, self.panels.width, self._steps
         matrix = (words.rows(p.inputs) if words else steps) * width
         rows, is_chunked = most_rows(p, grid), self._chunk < steps
-        packed = pack_words(program, p, words, width) if words else pack_panels(program, p, width)
-        kernel = Direct(
+        return Direct(
             panels=self.panels,
             words=words,
-            source=layout.source(program),
-            sink=plan_sink(program, p, grid.steps, width),
             weights=packed,
             panel_size=prod(p.window) * matrix,
             inputs=Fixed(p.inputs) if steps <= _FEW_CHANNELS else p.inputs,
+            outputs=p.outputs,
             steps=Fixed(steps) if steps <= _FEW_CHANNELS else steps,
             chunk=self._chunk if is_chunked else None,
             sums=program.local(p.dtype, rows * width) if is_chunked else None,
             prefetches=p.groups * self._weight_bytes > p.machine.caches.l2 / 2,
             pixels=plan_pixels(program, p, grid, layout, matrix),
         )
-        program.step(emit, grid.boxes * blocks.boxes, kernel, grid, blocks)
-        return program

@@ -30,7 +30,7 @@ from tilewright.cpu.convolution.source import (
     tap_offsets,
 )
 from tilewright.cpu.convolution.tile import Panels, Tile
-from tilewright.cpu.convolution.weights import Filters, filters_of, packing_cycles
+from tilewright.cpu.convolution.weights import Filters, packing_cycles
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View, dot
 from tilewright.language.arguments import Fixed
@@ -38,6 +38,8 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I64
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
+from tilewright.operations.intake import Array
+from tilewright.operations.specs import Shape
 from tilewright.runtime.plan import Proposal
 
 _PIXEL_WORDS = 4
@@ -48,7 +50,7 @@ _REREAD = 8  # fetching a channel takes as long as multiplying it by this many o
 def propose(problem: Problem) -> Iterator[Proposal]:
     is_symmetric = all(axis.is_plain for axis in problem.axes)
     forms = (problem, _swapped(problem)) if is_symmetric else (problem,)
-    schedule = min(map(_Schedule, forms), key=lambda schedule: schedule.cycles)
+    schedule = min(map(DirectGradientSchedule, forms), key=lambda schedule: schedule.cycles)
     details = {
         "tile": schedule.panels,
         "vectors": f"along the channels of {schedule.problem.target}",
@@ -72,7 +74,7 @@ def _swapped(p: Problem) -> Problem:
 
 
 @dataclass(frozen=True)
-class _Schedule:
+class DirectGradientSchedule:
     problem: Problem
 
     @cached_property
@@ -81,12 +83,15 @@ class _Schedule:
 
     @cached_property
     def grid(self) -> Grid:
+        return self.cut(self.problem.cells, self.panels)
+
+    def cut(self, cells: Shape, panels: Panels) -> Grid:
         """One panel of a box's dy stays in L1, unless long runs along x's planes matter more."""
         p = self.problem
         room = p.machine.caches.l1 * (0.3 if p.has_adjacent_channels(p.source) else 1.5)
-        volume = room / (self.panels.width * p.dtype.itemsize)
+        volume = room / (panels.width * p.dtype.itemsize)
         least = halo_depths(p.axes, times=2 * (p.inputs >= p.lanes))  # few channels cost little
-        return cut(p.cells, min(volume, 512), p.lanes if p.axes[X].is_plain else 1, least)
+        return cut(cells, min(volume, 512), p.lanes if p.axes[X].is_plain else 1, least)
 
     def blocks(self, sharers: int) -> Grid:
         """The sums of one stay in L2."""
@@ -124,31 +129,42 @@ class _Schedule:
         competes = p.strides[name][X] * step * p.dtype.itemsize % _COMPETING_PITCH == 0
         return p.lies_ready(name) and not (competes and readers >= _MANY_READERS)
 
-    def _x_layout(self, inputs: int, outputs: int) -> Whole | Patch:
+    def _x_layout(self, grid: Grid, inputs: int, outputs: int) -> Whole | Patch:
         p = self.problem
         is_unpadded = all(axis.products == axis.targets * axis.window for axis in p.axes)
         has_whole_blocks = p.inputs % inputs == 0 or prod(p.window) == 1
         if is_unpadded and has_whole_blocks and self._lies_well(p.source, outputs):
             return Whole(p, p.source, p.axes)
-        return Patch(p, p.source, p.axes, self.grid.steps, inputs)
+        return Patch(p, p.source, p.axes, grid.steps, inputs)
 
-    def _dy_layout(self, inputs: int) -> Whole | Patch:
+    def _dy_layout(self, grid: Grid, inputs: int, width: int) -> Whole | Patch:
         p, axes = self.problem, target_axes(self.problem)
         if p.outputs % p.lanes == 0 and self._lies_well(p.target, prod(p.window) * inputs):
             return Whole(p, p.target, axes)
-        return Patch(p, p.target, axes, self.grid.steps, self.panels.width)
+        return Patch(p, p.target, axes, grid.steps, width)
 
     def build(self) -> Program:
-        p, panels, grid = self.problem, self.panels, self.grid
+        p = self.problem
         program = Program(p.operation, p.machine.target)
         blocks = self.blocks(sharers(p, self.cycles, self.splits))
+        method, _ = self.method(program, self.panels, self.grid, blocks)
         _, outputs, inputs = blocks.steps
-        x, dy = self._x_layout(inputs, outputs), self._dy_layout(inputs)
+        size = (prod(p.window) * inputs + 1) * outputs
+        return assemble(
+            program, p, method, grid=self.grid, blocks=blocks, splits=self.splits, sums_size=size
+        )
+
+    def method(
+        self, program: Program, panels: Panels, grid: Grid, blocks: Grid, lists_rows: bool = False
+    ) -> tuple[DirectGradient, Array]:
+        """Also returns the offset of each tap in x, for a caller that lists the rows itself."""
+        p, (_, outputs, inputs) = self.problem, blocks.steps
+        x, dy = self._x_layout(grid, inputs, outputs), self._dy_layout(grid, inputs, panels.width)
         taps = tap_offsets(x, [axis.phases[0] for axis in p.axes])
-        rows = np.add.outer(taps, range(inputs)).ravel()
+        rows, lists = np.add.outer(taps, range(inputs)).ravel(), outputs // panels.width
         tiles = ceil_div(len(rows), panels.rows)
         is_row = grid.volume == grid.steps[X]
-        method = _DirectGradient(
+        method = DirectGradient(
             panels=panels,
             x=x.source(program),
             dy=dy.source(program),
@@ -156,7 +172,10 @@ class _Schedule:
             outputs=p.outputs,
             block_inputs=inputs,
             rows=len(rows),
-            row_offsets=program.table(rows),
+            row_offsets=program.local(I64, lists * len(rows))
+            if lists_rows
+            else program.table(rows),
+            row_counts=program.local(I64, lists) if lists_rows else None,
             pixels=None if is_row else program.local(I64, _PIXEL_WORDS * grid.volume),
             arrays=(
                 Whole(p, p.source, p.axes).source(program).cells,
@@ -164,20 +183,10 @@ class _Schedule:
             ),
             fetches=Fixed(min(panels.vectors, ceil_div(panels.vectors + 1, tiles))),
         )
-        size = (len(rows) + 1) * outputs
-        return assemble(
-            program,
-            p,
-            method,
-            grid=grid,
-            blocks=blocks,
-            splits=self.splits,
-            sums_size=size,
-            filters=filters_of,
-        )
+        return method, taps
 
 
-class _DirectGradient(NamedTuple):
+class DirectGradient(NamedTuple):
     """The sums are [panel, tap, input, output], with a spare row for a tile that overhangs."""
 
     panels: Panels
@@ -187,7 +196,8 @@ class _DirectGradient(NamedTuple):
     outputs: Int
     block_inputs: Int
     rows: Int
-    row_offsets: Pointer
+    row_offsets: Pointer  # in x
+    row_counts: Pointer | None  # with these, each panel has a list of offsets of its own
     # For each pixel of a box that is not one row: its offsets in x and dy, then in their arrays.
     pixels: Pointer | None
     arrays: tuple[View, View]
@@ -196,11 +206,11 @@ class _DirectGradient(NamedTuple):
     def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
         (group, first_output, first_input), (_, outputs, inputs) = block
         input_, width = group * self.inputs + first_input, self.panels.width
-        stop, used = self._list_pixels(k, box), self.rows - (self.block_inputs - inputs)
+        stop = self._list_pixels(k, box)
         x = self.x.open(k, box, input_, inputs).base
         x_array, dy_array = self.arrays
         next_x, x_fetched = x_array.at(*following.start, input_), k.variable(0)
-        with k.loop(0, outputs, width) as output:
+        with self._each_panel(k, outputs, inputs) as (output, row_offsets, used):
             channel = group * self.outputs + first_output + output
             dy = self.dy.open(k, box, channel, minimum(outputs - output, width)).base
             next_dy = dy_array.at(*box.start, channel + width).unless(
@@ -223,9 +233,7 @@ class _DirectGradient(NamedTuple):
                         x_fetched.value += select(wants_dy, k.integer(0), step)
 
                         tile = Tile(k, sums.dtype, rows, ceil_div(count, self.panels.lanes))
-                        sources = [
-                            x + self.row_offsets[minimum(row + r, used - 1)] for r in range(rows)
-                        ]
+                        sources = [x + row_offsets[minimum(row + r, used - 1)] for r in range(rows)]
                         for line in range(rows * self.panels.vectors):
                             (panel + row * width + line * tile.lanes).prefetch()
                         with self._each_pixel(k, stop, wants_dy) as (in_x, in_dy, in_ahead):
@@ -234,6 +242,19 @@ class _DirectGradient(NamedTuple):
                             tile.add(sources, in_x, dy + in_dy)
                         tile.absorb(panel + row * width, width)
                         tile.keep(panel + row * width, width)
+
+    @contextmanager
+    def _each_panel(
+        self, k: Kernel, outputs: Int, inputs: Int
+    ) -> Iterator[tuple[Value, Pointer, Int]]:
+        """Yields the first output of each panel that has rows, their offsets and their count."""
+        with k.loop(0, outputs, self.panels.width) as output:
+            if self.row_counts is None:
+                yield output, self.row_offsets, self.rows - (self.block_inputs - inputs)
+                return
+            panel = output // self.panels.width
+            with k.when((count := self.row_counts[panel]) > 0):
+                yield output, self.row_offsets + panel * self.rows, count
 
     def _list_pixels(self, k: Kernel, box: Box) -> Int:
         """Returns where `_each_pixel` stops."""

@@ -18,30 +18,32 @@ from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
 
 
-def emit(k: Kernel, task: Value, kernel: Direct, grid: Grid, blocks: Grid) -> None:
-    box = grid.box(task // blocks.boxes)
+def emit(
+    k: Kernel,
+    task: Value,
+    kernel: Direct,
+    source: InPlace | Staged,
+    sink: Sink,
+    grid: Grid,
+    blocks: Grid,
+) -> None:
+    box, width = grid.box(task // blocks.boxes), kernel.panels.width
     (group, first), (_, channels) = blocks.box(task % blocks.boxes)
-    outputs, width = blocks.sizes[1], kernel.panels.width
-    cells = kernel.source.open(k, box, group * kernel.inputs, kernel.inputs)
-    pixels = kernel.pixels.open(k, box, cells, kernel.sink.open(box, 0))
+    cells = source.open(k, box, group * kernel.inputs, kernel.inputs)
+    pixels = kernel.pixels.open(k, box, cells, sink.open(box, 0))
     with k.loop(first, first + channels, width) as output:
-        panel = group * ceil_div(outputs, width) + output // width
-        channel = group * outputs + output
-        outlet, weights = kernel.sink.open(box, channel), kernel.weights + panel * kernel.panel_size
-        for count in kernel.panels.each_width(k, output + width >= outputs):
-            with k.apart():
-                kernel.compute_panel(k, pixels, cells, weights, outlet, count)
-        kernel.sink.close(k, box, channel, minimum(outputs - output, width))
+        channel = group * kernel.outputs + output
+        kernel.compute_panel(k, pixels, cells, group, output, sink.open(box, channel))
+        sink.close(k, box, channel, minimum(kernel.outputs - output, width))
 
 
 class Direct(NamedTuple):
     panels: Panels
     words: Words | None
-    source: InPlace | Staged
-    sink: Sink
     weights: Pointer
     panel_size: Int
     inputs: Int
+    outputs: Int
     steps: Int  # of the tile for each tap: one for each input, or for each word of them
     chunk: Int | None  # of those steps
     sums: Pointer | None  # between chunks
@@ -49,6 +51,23 @@ class Direct(NamedTuple):
     pixels: Line | Listed
 
     def compute_panel(
+        self,
+        k: Kernel,
+        pixels: Line | Listed,
+        cells: View,
+        group: Int,
+        output: Value,
+        outlet: Outlet,
+    ) -> None:
+        """Sum and store the panel that starts at an output of a group, for all the pixels."""
+        width = self.panels.width
+        panel = group * ceil_div(self.outputs, width) + output // width
+        weights = self.weights + panel * self.panel_size
+        for count in self.panels.each_width(k, output + width >= self.outputs):
+            with k.apart():
+                self._compute(k, pixels, cells, weights, outlet, count)
+
+    def _compute(
         self,
         k: Kernel,
         pixels: Line | Listed,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from math import prod
 
+from tilewright.cpu.accuracy import LONGEST_SUM
 from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.boxes import Grid
 from tilewright.cpu.convolution.gradient import assemble, choose_splits
@@ -16,7 +17,6 @@ from tilewright.cpu.convolution.narrow.weights import Packing, pack_weights, vec
 from tilewright.cpu.convolution.problem import Problem, X
 from tilewright.cpu.convolution.sink import operands_in_place, plan_sink
 from tilewright.cpu.convolution.source import Patch
-from tilewright.cpu.convolution.weights import filters_of
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import dot
 from tilewright.language.arguments import Fixed
@@ -56,6 +56,8 @@ def _objection(schedule: Schedule) -> str | None:
         return "a group's inputs must be a multiple of its outputs, or the other way round"
     if p.axes[X].window > _MOST_TAPS or p.axes[X].up > _MOST_PHASES:
         return "the window's rows are too long to unroll"
+    if not (p.is_gradient or p.operation.sums) and p.phase_taps * p.inputs > LONGEST_SUM:
+        return f"one running sum would take over {LONGEST_SUM} products"
     if p.weight_count > _MOST_WEIGHTS * p.groups:
         return f"a group has over {_MOST_WEIGHTS} weights"
     if any(max(a.down, -a.offsets[0], a.offsets[-1]) > _WIDEST_REACH for a in p.axes):
@@ -112,7 +114,7 @@ def _build_gradient(schedule: Schedule) -> Program:
         blocks=blocks,
         splits=splits,
         sums_size=size,
-        filters=filters_of,
+        additions=prod(grid.steps[:X]) * ceil_div(grid.steps[X], schedule.tiles[0]),
     )
 
 

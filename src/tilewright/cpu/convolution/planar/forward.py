@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.boxes import Grid, even_step, round_up
 from tilewright.cpu.convolution.planar.columns import Columns, column_cycles, longest_chain
-from tilewright.cpu.convolution.planar.kernel import Planar, Sums, Tile, emit
+from tilewright.cpu.convolution.planar.kernel import LONGEST_RUN, Planar, Sums, Tile, emit
 from tilewright.cpu.convolution.planar.partition import Partition, obstacle
 from tilewright.cpu.convolution.planar.patch import RowPatch, lies_across, strided_cycles
 from tilewright.cpu.convolution.planar.staging import Stager
@@ -143,6 +143,7 @@ class _Schedule:
             bounds=program.table(np.cumsum([0, *(table.size for table in tables)])),
             columns=program.table(np.concatenate([np.empty((0, 2), np.int64), *tables])),
             weight_strides=(self.columns.weight_step, p.weight_strides[3]),
+            is_long=p.phase_taps * p.inputs > LONGEST_RUN,
         )
         ups = (*(axis.up for axis in p.axes[:X]), p.axes[X].up // woven)
         kernel = Planar(

@@ -19,13 +19,14 @@ from tilewright.cpu.convolution.planar.partition import Partition, obstacle
 from tilewright.cpu.convolution.planar.patch import RowPatch
 from tilewright.cpu.convolution.planar.staging import InPlace, Stager, next_outputs
 from tilewright.cpu.convolution.problem import C, Problem, X, Y
-from tilewright.cpu.convolution.weights import Filters, filters_of
+from tilewright.cpu.convolution.weights import Filters
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View, dot
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
+from tilewright.language.lanes import lane_totals
 from tilewright.language.memory import Pointer
-from tilewright.language.values import Int, Value, ceil_div, fma, minimum
+from tilewright.language.values import Int, ceil_div, fma, minimum
 from tilewright.operations.intake import Array
 from tilewright.runtime.plan import Declined, Proposal
 
@@ -186,7 +187,6 @@ class _Schedule:
             blocks=self.blocks,
             splits=self.splits,
             sums_size=self.blocks.volume * ceil_div(p.outputs, self.outputs) * size,
-            filters=filters_of,
         )
 
     def _columns_of_all_inputs(self, taps: int) -> Array:
@@ -255,17 +255,7 @@ class _Sweep(NamedTuple):
             own = sums + self.start + number * round_up(tile.sums, lanes)
             for first in range(0, tile.sums, lanes):
                 place = own + first
-                place.store(place.load(lanes) + _totals(values[first : first + lanes]))
-
-
-def _totals(vectors: Sequence[Value]) -> Value:
-    """A vector whose lane i holds the sum of all lanes of vector i."""
-    lanes = vectors[0].lanes
-    evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
-    for _ in range(lanes.bit_length() - 1):
-        pairs = zip(vectors[::2], [*vectors[1::2], None], strict=False)
-        vectors = [a.shuffle(evens, b) + a.shuffle(odds, b) for a, b in pairs]
-    return vectors[0]
+                place.store(place.load(lanes) + lane_totals(values[first : first + lanes]))
 
 
 class _PlanarGradient(NamedTuple):

@@ -8,16 +8,20 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from tilewright.cpu.accuracy import LONGEST_SUM
 from tilewright.cpu.convolution.boxes import Box, Grid
 from tilewright.cpu.convolution.planar.staging import Stager, next_outputs
 from tilewright.cpu.convolution.problem import X, Y, Z
 from tilewright.cpu.convolution.sink import Sink
 from tilewright.cpu.epilogue import Epilogue
+from tilewright.cpu.transfer import clear
 from tilewright.cpu.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.tails import store_first
 from tilewright.language.values import Int, Value, ceil_div, fma, minimum
+
+LONGEST_RUN = LONGEST_SUM // 4  # of products. The runs then have a running sum of their own.
 
 
 class Tile(NamedTuple):
@@ -35,6 +39,7 @@ class Sums(NamedTuple):
     bounds: Pointer  # where those of each phase and length start
     columns: Pointer
     weight_strides: tuple[Int, Int]  # along a column, and from input to input
+    is_long: bool  # whether the products take several runs
 
     def find(
         self, k: Kernel, cells: View, filters: Sequence[Pointer], phase: Int, result: Pointer
@@ -60,14 +65,26 @@ class Sums(NamedTuple):
                     k.settle(touched)
                 line += cells.strides[Y]
 
+        def end_run() -> None:
+            for number, total in enumerate(sums.values()):
+                place = result + number * lanes
+                place.store(total.value + place.load(lanes) if self.is_long else total.value)
+                total.value = run.value = 0
+
+        run = k.variable(0)
+        if self.is_long:
+            clear(k, result, len(sums) * lanes)
         bounds = [self.bounds[phase * len(self.lengths) + n] for n in range(len(self.lengths) + 1)]
         with k.loop(self.inputs) as i:
             for taps, first, stop in zip(self.lengths, bounds, bounds[1:], strict=False):
                 with k.loop(first, stop, 2) as word:
                     line = cells.at(0, 0, 0, 0, i) + self.columns[word]
                     add_column(line, self.columns[word + 1] + i * input_stride, taps)
-        for number, total in enumerate(sums.values()):
-            (result + number * lanes).store(total.value)
+                    if self.is_long:
+                        run.value += taps
+                        with k.when(run.value >= LONGEST_RUN):
+                            end_run()
+        end_run()
 
 
 class Planar(NamedTuple):

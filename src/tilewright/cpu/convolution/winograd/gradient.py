@@ -1,13 +1,20 @@
-"""Winograd for the gradient of the weights: the products are summed over all tiles, point by
-point, and go through one inverse transform at the end."""
+"""Winograd for the gradient of the weights.
+
+The products are summed over all tiles, point by point, and go through one inverse transform at the
+end. The size of the points then tells the rounding error. The largest tap is no more than the
+largest sum of magnitudes, so taps pass if the error is small beside it. The others are redone.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
-from math import prod
+from functools import cached_property, reduce
+from math import inf, prod
 from typing import NamedTuple
 
+import numpy as np
+
+from tilewright.cpu.accuracy import least_magnitude
 from tilewright.cpu.convolution import costs
 from tilewright.cpu.convolution.boxes import Box, Grid, round_up
 from tilewright.cpu.convolution.gradient import (
@@ -19,18 +26,26 @@ from tilewright.cpu.convolution.gradient import (
 )
 from tilewright.cpu.convolution.source import spread_pitch
 from tilewright.cpu.convolution.tile import Panels, Tile
-from tilewright.cpu.convolution.weights import Filters, filters_of, packing_cycles
+from tilewright.cpu.convolution.weights import Filters, packing_cycles
+from tilewright.cpu.convolution.winograd.errors import error_in_tolerances
+from tilewright.cpu.convolution.winograd.probe import plan_probe
 from tilewright.cpu.convolution.winograd.reader import Reader
+from tilewright.cpu.convolution.winograd.redo import Redo
 from tilewright.cpu.convolution.winograd.schemes import Scheme
-from tilewright.cpu.convolution.winograd.tiles import Tiling, Watch
+from tilewright.cpu.convolution.winograd.tiles import Tiling
 from tilewright.cpu.convolution.winograd.transforms import strided, transform
 from tilewright.cpu.program import Program
 from tilewright.cpu.views import View
+from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
+from tilewright.language.lanes import any_lane
 from tilewright.language.memory import Pointer
-from tilewright.language.values import Int, ceil_div, minimum
+from tilewright.language.module import BYTE
+from tilewright.language.values import Int, Number, Value, ceil_div, fma, maximum, minimum
+from tilewright.operations.intake import Array
 
 _BOX_TILES = 64
+_DEVIATIONS = 6  # of the estimated error, that must fit in the tolerance
 _REREAD = 20  # transforming a channel takes as long as multiplying it by this many others
 
 
@@ -106,18 +121,25 @@ class GradientSchedule:
         _, outputs, inputs = blocks.steps
         pitch = spread_pitch(round_up(inputs, p.lanes), p.dtype)
         matrix = spread_pitch((inputs + 1) * width, p.dtype)
+        narrow = self.panels.narrowed(p.machine.target, p.outputs)
+        redo = Redo.of(program, p, narrow, grid, blocks, plan_probe(program, p, splits))
+        x = Reader.layout(p, p.source, p.axes, grid, inputs)
+        dy = Reader.layout(p, p.target, target_axes(p), grid, width)
         method = _WinogradGradient(
             schemes=tiling.schemes,
             panels=self.panels,
-            x=Reader.of(program, tiling, p.source, p.axes, grid, inputs),
-            dy=Reader.of(program, tiling, p.target, target_axes(p), grid, width),
+            x=Reader.of(program, tiling, x, inputs),
+            dy=Reader.of(program, tiling, dy, width),
             inputs=p.inputs,
             outputs=p.outputs,
             x_points=tiling.scratch(program, self.depth, pitch),
             dy_points=tiling.scratch(program, self.depth, width),
             matrix=matrix,
             taps=program.local(p.dtype, prod(p.window) * matrix),
-            alarm=program.alarm,
+            row_gains=program.constants(np.outer(*map(_gains, tiling.schemes[:2])) ** 2, p.dtype),
+            rounding=_DEVIATIONS * error_in_tolerances(self.roundings),
+            failed=redo.failed,
+            redo_width=Fixed(narrow.width),
         )
         size = outputs // width * tiling.points * matrix
         return assemble(
@@ -128,7 +150,8 @@ class GradientSchedule:
             blocks=blocks,
             splits=splits,
             sums_size=size,
-            filters=filters_of,
+            additions=ceil_div(grid.volume, prod(redo.steps)),
+            fallback=redo,
         )
 
 
@@ -145,17 +168,22 @@ class _WinogradGradient(NamedTuple):
     dy_points: View  # [point, tile, output]
     matrix: Int  # the size of one [input, output]
     taps: Pointer  # one panel's result
-    alarm: Pointer
+    row_gains: Pointer  # [z, y]: the squared products of `_gains` along those axes
+    rounding: Number  # the worst error of a point over its size, in units of the tolerance
+    failed: View  # [narrow panel, input]
+    redo_width: int  # of such a panel
 
     def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
         (group, first_output, first_input), (_, outputs, inputs) = block
         width, points = self.panels.width, prod(scheme.points for scheme in self.schemes)
         for_x = [scheme.matrices.data for scheme in self.schemes]
         for_dy = [scheme.matrices.results.T for scheme in self.schemes]
-        tiles = self.x.read(k, for_x, box, group * self.inputs + first_input, inputs, self.x_points)
+        x = self.x.source.open(k, box, group * self.inputs + first_input, inputs)
+        tiles = self.x.read(k, for_x, box, x, inputs, self.x_points)
         with k.loop(0, outputs, width) as output:
             channel, channels = first_output + output, minimum(outputs - output, width)
-            self.dy.read(k, for_dy, box, group * self.outputs + channel, channels, self.dy_points)
+            dy = self.dy.source.open(k, box, group * self.outputs + channel, channels)
+            self.dy.read(k, for_dy, box, dy, channels, self.dy_points)
             for count in self.panels.each_width(k, channel + width >= self.outputs):
                 with k.apart(), k.loop(points) as point:
                     matrix = sums + (output // width * points + point) * self.matrix
@@ -173,11 +201,7 @@ class _WinogradGradient(NamedTuple):
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
         (group, first_output, first_input), (_, outputs, inputs) = block
-        width, lanes, watch = (
-            self.panels.width,
-            self.panels.lanes,
-            Watch(k, self.alarm, k.zeros(sums.dtype)),
-        )
+        width, lanes = self.panels.width, self.panels.lanes
         window, points = [s.window for s in self.schemes], [s.points for s in self.schemes]
         matrices = {axis: scheme.matrices.filters.T for axis, scheme in enumerate(self.schemes)}
         taps = View(self.taps, (self.matrix, width, 1))
@@ -185,15 +209,38 @@ class _WinogradGradient(NamedTuple):
             panel = taps._replace(base=sums + output // width * prod(points) * self.matrix)
             channels = minimum(outputs - output, width)
             with k.loop(inputs) as i, k.loop(0, channels, lanes) as c:
-                result = taps.shifted(0, i, c)
-                transform(
-                    k,
-                    matrices,
-                    strided(panel.shifted(0, i, c), points),
-                    points,
-                    strided(result, window),
-                )
-                with k.loop(prod(window)) as tap:
-                    watch.see([result.at(tap).load(lanes)])
+                sources, result = strided(panel.shifted(0, i, c), points), taps.shifted(0, i, c)
+                transform(k, matrices, sources, points, strided(result, window))
+                failed = self.failed.at((output + c) // self.redo_width, i)
+                has_failed = (c % self.redo_width > 0) & (failed[0] > 0)
+                failed.store((has_failed | self._fails(k, sources, result)).cast(BYTE))
             filters.write(k, (group, first_input, first_output + output), (inputs, channels), taps)
-        watch.report()
+
+    def _fails(self, k: Kernel, points: View, taps: View) -> Value:
+        """Whether any lane of the taps may be further from the truth than the tolerance."""
+        dtype, (along_z, along_y, along_x) = taps.base.dtype, self.schemes
+        lanes, zeros = k.lanes(dtype), k.zeros(dtype)
+        largest, total = k.variable(zeros), k.variable(zeros)
+        with k.loop(prod(scheme.window for scheme in self.schemes)) as tap:
+            size = abs(taps.at(tap).load(lanes))
+            largest.value = maximum(largest.value, size)
+            total.value += size
+
+        # The variance of the error over the largest tap squared, which keeps the squares in range.
+        variance, inverse = k.variable(zeros), 1 / (largest.value + float(np.finfo(dtype).tiny))
+        scales = [inverse * float(gain) for gain in _gains(along_x)]
+        with k.loops(along_z.points, along_y.points) as (i, j):
+            shares = [points.at(i, j, n).load(lanes) * scale for n, scale in enumerate(scales)]
+            row = reduce(lambda sum_, share: fma(share, share, sum_), shares, zeros)
+            variance.value = fma(row, self.row_gains[i * along_y.points + j], variance.value)
+
+        rounding = k.real(self.rounding, dtype)
+        is_accurate = variance.value * (rounding * rounding) <= 1
+        is_normal = (largest.value > least_magnitude(dtype)) | variance.value.equals(0)
+        return any_lane(~(is_accurate & is_normal & (total.value < inf)))
+
+
+def _gains(scheme: Scheme) -> Array:
+    """For each point, the largest factor with which it goes into a tap."""
+    gains: Array = abs(scheme.matrices.filters).max(axis=1)
+    return gains

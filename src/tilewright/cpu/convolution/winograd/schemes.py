@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from math import gcd, sqrt
 from typing import NamedTuple
 
@@ -69,11 +70,28 @@ class Scheme:
         return _stacked(self)
 
     @property
+    def reads(self) -> Array:
+        """[target, source]: 1 where the target's window lies on the source."""
+        reads = np.zeros((self.targets, self.span))
+        for (phase, first, weights), cell in product(self.pieces, range(self.cells)):
+            start = first + cell * self.down
+            reads[phase + cell * self.up, start : start + len(weights) * self.down : self.down] = 1
+        return reads
+
+    @property
+    def noise(self) -> Array:
+        """[target, source]: the variance of the target's rounding error that comes from the source.
+
+        In a direct sum it would equal `reads`.
+        """
+        data, filters, results = (np.square(matrix) for matrix in self.matrices)
+        noise: Array = results * filters.sum(axis=1) @ data
+        return noise
+
+    @property
     def error_growth(self) -> float:
         """How much larger the rounding error of the products is than in a direct sum."""
-        data, filters, results = (np.square(matrix) for matrix in self.matrices)
-        noise = results.sum(axis=0) @ (data.sum(axis=1) * filters.sum(axis=1))
-        return sqrt(noise / (self.cells * sum(len(piece.weights) for piece in self.pieces)))
+        return sqrt(self.noise.sum() / (self.cells * sum(len(p.weights) for p in self.pieces)))
 
     def __str__(self) -> str:
         is_cut = len(self.pieces) > self.down * self.up

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from operator import add
 from typing import NamedTuple
 
 from tilewright.cpu.convolution.boxes import Box, Grid, cut
@@ -18,9 +17,8 @@ from tilewright.cpu.program import Program
 from tilewright.cpu.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
-from tilewright.language.lanes import fold
 from tilewright.language.memory import Pointer
-from tilewright.language.values import Int, Value, ceil_div, fma, minimum
+from tilewright.language.values import Int, Value, ceil_div, minimum
 from tilewright.operations.specs import Shape
 
 
@@ -43,6 +41,10 @@ class Tiling:
     @cached_property
     def points(self) -> int:
         return prod(scheme.points for scheme in self.schemes)
+
+    @cached_property
+    def error_growth(self) -> float:
+        return prod(scheme.error_growth for scheme in self.schemes)
 
     def count(self, cells: Shape) -> int:
         """The tiles in a box of this extent."""
@@ -89,9 +91,14 @@ class Walk(NamedTuple):
     spacings: tuple[Int, ...]
 
     @contextmanager
-    def tiles(self, k: Kernel, box: Box) -> Iterator[tuple[Value, list[Value]]]:
-        """Yields each tile's number, and its first cell counted from the box's."""
-        number = k.variable(0)
+    def tiles(
+        self, k: Kernel, box: Box, kept: Pointer | None = None
+    ) -> Iterator[tuple[Value, list[Value]]]:
+        """Yields each tile's number, and its first cell counted from the box's.
+
+        Tiles whose byte in `kept` is zero are left out, and get no number.
+        """
+        seen, number = k.variable(0), k.variable(0)
         with ExitStack() as nest:
             cell = [nest.enter_context(k.loop(box.extent[N]))]
             for extent, period, apart in zip(box.extent[Z:], *self, strict=True):
@@ -99,23 +106,7 @@ class Walk(NamedTuple):
                 is_dense = isinstance(apart, int)
                 stop = minimum(start + apart, extent)
                 cell.append(start if is_dense else nest.enter_context(k.loop(start, stop)))
-            yield number.value, cell
-            number.value += 1
-
-
-class Watch:
-    """Raises the program's alarm if a result is not finite.
-
-    A transform would spread such a value over its whole tile, so the call is then done directly.
-    """
-
-    def __init__(self, k: Kernel, alarm: Pointer, like: Value) -> None:
-        self._k, self._alarm, self._sum = k, alarm, k.variable(like)
-
-    def see(self, values: Sequence[Value]) -> None:
-        self._sum.value = fma(sum(values[1:], values[0]), 0, self._sum.value)
-
-    def report(self) -> None:
-        total = fold(self._sum.value, add)
-        with self._k.when(total.differs(total)):
-            self._alarm.atomic("or", 1)
+            with k.when(kept is None or kept[seen.value] > 0):
+                yield number.value, cell
+                number.value += 1
+            seen.value += 1
