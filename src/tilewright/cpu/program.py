@@ -94,6 +94,10 @@ class Program(Routine):
         (scale,), (zero_point,) = spec.quantization.scales, spec.quantization.zero_points
         return address.coded(Coding(scale, zero_point, self._operation.rounding))
 
+    def argument(self, position: int, dtype: DType) -> Address:
+        """An array by its place in the call, for a routine that passes arrays of its own."""
+        return Address(_FIRST_ARRAY + position, dtype)
+
     def shared(self, dtype: DType, elements: int) -> Address:
         """Uninitialised scratch that all tasks see."""
         return self._reserve(_SCRATCH, dtype, elements)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import log2, prod
@@ -86,6 +86,15 @@ class Blocks:
             box.insert(0, range(place * step, min(place * step + step, line.targets)))
         return box
 
+    def places(self, box: Sequence[range]) -> list[slice]:
+        """Where a box's targets lie in its block."""
+        return [slice(0, len(r) * a.down, a.down) for r, a in zip(box, self.lines, strict=True)]
+
+    @cached_property
+    def taps(self) -> list[slice]:
+        """Where a filter's taps lie in a block."""
+        return [slice(0, line.span, line.dilation) for line in self.lines]
+
     @property
     def whole(self) -> Shape:
         """The boxes, images and groups that there are."""
@@ -120,7 +129,7 @@ class Blocks:
     def own_bytes(self) -> int:
         """What each thread works in. The sums of a gradient are complex128."""
         inputs, outputs = self.channels
-        stack = prod(self.stack) * (max(self.channels) + inputs + 2 * outputs)
+        stack = prod(self.stack) * (2 * inputs + 3 * outputs)
         sums = self.is_gradient * self.stack[2] * inputs * outputs * 16 * prod(self.spectrum)
         return stack * self._block_bytes + 2 * sums
 

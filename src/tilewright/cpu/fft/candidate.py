@@ -8,11 +8,11 @@ from math import prod
 from tilewright.cpu.composite import Part, compose
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.fft.blocks import Blocks
-from tilewright.cpu.fft.routine import FftRoutine
+from tilewright.cpu.fft.forward import Forward
+from tilewright.cpu.fft.gradient import Gradient
 from tilewright.cpu.finishing import bare, finishing_parts
 from tilewright.operations.convolution import Convolution
 from tilewright.runtime.plan import Declined, Proposal
-from tilewright.runtime.routine import Routine
 
 # With fewer taps for each position, the transforms always cost more than the sums that they save.
 _LEAST_TAPS = 100
@@ -41,7 +41,7 @@ def propose(operation: Convolution, context: Context) -> Answers:
         reason = f"its blocks would take {min(size for size, _ in sizes):,} bytes, over {most:,}"
         return [Declined("fft", reason, "fft")]
     cost, blocks = min(costs, key=lambda pair: pair[0])
-    build = partial(FftRoutine, blocks, partial(_exact_routine, operation, context))
+    build = partial(Gradient if blocks.is_gradient else Forward, blocks, context)
     details = {"transform": blocks.lengths, "blocks": prod(blocks.whole)}
     return [Proposal("fft", cost, build, details, "fft")]
 
@@ -56,8 +56,3 @@ def _obstacle(operation: Convolution) -> str | None:
         if name in operation.outputs and (operation.post_ops or "bias" in operation.inputs):
             return f"{name} would be rounded to {spec.dtype} before the bias and the post-ops"
     return None
-
-
-def _exact_routine(operation: Convolution, context: Context) -> Routine:
-    plans = context.engine.plans(operation._replace(algorithm="auto"))
-    return next(plan for plan in plans if plan.algorithm in ("direct", "reference"))._routine

@@ -1,0 +1,173 @@
+"""The forward pass and its adjoint, by overlap-save. Each block is checked, and then mended."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.cpu import scratch
+from tilewright.cpu.fft.check import Check, FilterFacts
+from tilewright.cpu.fft.patches import correlate_in_float64, direct, reading
+from tilewright.cpu.fft.routine import FftRoutine, Stack
+from tilewright.cpu.fft.threads import share
+from tilewright.language.module import F64
+from tilewright.language.values import ceil_div
+from tilewright.lazy import lazy
+from tilewright.operations.intake import Array
+from tilewright.runtime.routine import Routine
+
+_FLOAT64_PRODUCTS = 2000  # a transform in float64 takes as long as so many, for each element
+
+
+class _Block(NamedTuple):
+    """One box of one image and group."""
+
+    data: Array
+    results: Array  # its targets alone
+    box: Sequence[range]
+    group: int
+    filters: Array
+    facts: FilterFacts
+
+
+class Forward(FftRoutine):
+    def load(self) -> None:
+        self._check.program.load()
+
+    def run(self, *arrays: Any) -> None:
+        source, w, target = arrays
+        blocks, w = self._blocks, self._filters(w)
+        if blocks.operation._is_adjoint:
+            w = np.flip(w.swapaxes(1, 2), tuple(range(3, w.ndim)))
+        w = np.ascontiguousarray(w, blocks.dtype)
+        if not np.isfinite(w).all():  # every block would fail
+            self._all_direct.run(*arrays)
+            return
+        source, target = self._by_groups(source), self._by_groups(target)
+        memory, facts = scratch.borrow(blocks.shared_bytes), FilterFacts.of(w, blocks)
+        spectra = self._spectra_of_filters(w, memory)
+
+        def work(numbers: Iterator[int]) -> None:
+            with self._workspace() as stack_of:
+                for stack in map(stack_of, numbers):
+                    stack.fill(stack.data, source, blocks.lines)
+                    given = _set_aside_what_is_not_finite(stack.data)
+                    self._transform(stack.data, stack.sources)
+                    _multiply(stack, spectra[stack.planes[1]])
+                    self._transform_back(stack.targets, stack.results)
+                    self._answer_for(stack, given, w, facts)
+                    for box, results in zip(stack.boxes, stack.results, strict=True):
+                        place = target[*stack.planes, :, *(slice(r.start, r.stop) for r in box)]
+                        place[...] = results[..., *blocks.places(box)]
+
+        share(prod(blocks.stacks), work)
+        scratch.give_back(memory)
+
+    def _answer_for(self, stack: Stack, given: Array | None, w: Array, facts: FilterFacts) -> None:
+        first = stack.planes[1].start
+        has_failed, failed = self._check(stack.data, stack.results, stack.boxes, first, facts)
+        if given is not None:
+            has_failed |= ~np.isfinite(given).reshape(*has_failed.shape, -1).all(-1)
+        for at in map(tuple, np.argwhere(has_failed).tolist()):
+            box, group = stack.boxes[at[0]], first + at[2]
+            results = stack.results[at][:, *self._blocks.places(box)]
+            block = _Block(stack.data[at], results, box, group, w[group], facts)
+            self._mend(block, failed[at], None if given is None else given[at])
+
+    def _mend(self, block: _Block, failed: Array, given: Array | None) -> None:
+        """Windows of zeros or with a NaN need no sums, and a wider transform may spare many."""
+        patches, data, results = self._patches, block.data, block.results
+        targets = (slice(None), *map(slice, results.shape[1:]))
+        failed = failed[targets]
+
+        def reads(marked: Array) -> Array:
+            return reading(marked, self._blocks.lines, results.shape[1:])
+
+        if failed.any():
+            has_data = reads(data != 0)
+            products = len(patches.covering(failed & has_data)) * patches.volume * patches.taps
+            if products > _FLOAT64_PRODUCTS * data[0].size and data.dtype != F64:
+                failed = self._retry_in_float64(block)[targets]
+            failed &= has_data
+            np.copyto(results, 0, where=~has_data)
+        if given is not None:
+            has_nan, data = reads(np.isnan(given)), given
+            failed = (failed | reads(np.isinf(given))) & ~has_nan
+            np.copyto(results, np.nan, where=has_nan)
+        for patch in patches.covering(failed):
+            patches.correlate(data, block.filters, results, patch)
+
+    def _retry_in_float64(self, block: _Block) -> Array:
+        """Write all the results again, and return those that still fail."""
+        blocks, (inputs, outputs) = self._blocks, self._blocks.channels
+        filters = np.zeros((outputs, inputs, *(line.span for line in blocks.lines)))
+        filters[:, :, *blocks.taps] = block.filters
+        results = np.array([correlate_in_float64(block.data, own) for own in filters])
+        data, stacked = block.data[None, None, None], results[None, None, None]
+        _, failed = self._wide_check(data, stacked, [block.box], block.group, block.facts)
+        block.results[...] = results[:, *blocks.places(block.box)]
+        return failed.reshape(failed.shape[3:])
+
+    @lazy
+    def _check(self) -> Check:
+        return Check(self._blocks, self._blocks.dtype, self._context.machine.target)
+
+    @lazy
+    def _wide_check(self) -> Check:
+        return Check(self._blocks, F64, self._context.machine.target)
+
+    @lazy
+    def _all_direct(self) -> Routine:
+        return direct(self._blocks.operation, self._context)
+
+    def _spectra_of_filters(self, w: Array, memory: Array) -> Array:
+        """[group, output, input, ...], conjugated so that products correlate.
+
+        Each axis transforms only the lines that are not still zero.
+        """
+        blocks = self._blocks
+        spectra: Array = np.ndarray(w.shape[:3] + blocks.spectrum, self._complex, memory)
+        (*across, along), tasks = blocks.taps, (blocks.stacks[2], w.shape[2], blocks.filter_strips)
+        step, width = blocks.stack[2], ceil_div(blocks.spectrum[-1], blocks.filter_strips)
+
+        def work(numbers: Iterator[int]) -> None:
+            for part, i, strip in (np.unravel_index(number, tasks) for number in numbers):
+                chosen = np.s_[part * step : (part + 1) * step, :, i]
+                columns = np.s_[..., strip * width : (strip + 1) * width]
+                rows = np.zeros((*w[chosen].shape[:-1], blocks.lengths[-1]), blocks.dtype)
+                rows[..., along] = w[chosen]
+                rows = np.fft.rfft(rows * self._scale, norm="ortho")
+                spectrum = spectra[chosen][columns]
+                spectrum.fill(0)
+                spectrum[:, :, *across] = rows[columns].conj()
+                for axis in reversed(self._outer_axes):
+                    lines = spectrum[:, :, *blocks.taps[:axis]]
+                    np.fft.ifft(lines, axis=axis, norm="ortho", out=lines)
+
+        share(prod(tasks), work)
+        return spectra
+
+    def _transform_back(self, spectra: Array, reals: Array) -> None:
+        for axis in self._outer_axes:
+            np.fft.ifft(spectra, axis=axis, norm="ortho", out=spectra)
+        np.fft.irfft(spectra, reals.shape[-1], norm="ortho", out=reals)
+
+
+def _set_aside_what_is_not_finite(data: Array) -> Array | None:
+    """If there is any, put zeros in its place and return a copy of the data as it was."""
+    if (is_finite := np.isfinite(data)).all():
+        return None
+    given = data.copy()
+    np.copyto(data, 0, where=~is_finite)
+    return given
+
+
+def _multiply(stack: Stack, filters: Array) -> None:
+    """targets[o] = sum over i of sources[i] * filters[o, i], in each group."""
+    np.multiply(stack.sources[:, :, :, :1], filters[:, :, 0], stack.targets)
+    for i in range(1, filters.shape[2]):
+        np.multiply(stack.sources[:, :, :, i : i + 1], filters[:, :, i], stack.products)
+        np.add(stack.targets, stack.products, stack.targets)
