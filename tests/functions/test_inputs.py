@@ -170,3 +170,21 @@ def test_common_slips_are_told_their_cure():
         tw.conv_backward_data(dy, W, X)
     with pytest.raises(tw.DTypeError, match="got a list; several go in a tuple"):
         tw.conv_backward_weights(dy, X, W.shape, with_bias=True, out=[W.copy(), np.zeros(2, "f4")])
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda zero: tw.pad(X, 1, value=zero)[0],
+        lambda zero: tw.pad(X, [1, 0, 0, 0], value=np.float32(zero))[0],
+        lambda zero: tw.pad(X.astype(np.float16), 1, value=zero)[0],
+        lambda zero: tw.pool(X, "max", 1, padding=1, empty=zero)[..., 0],
+        lambda zero: tw.elementwise(X + 1, tw.post.linear(zero, zero)),
+        lambda zero: tw.conv(X + 1, W, post_ops=tw.post.linear(zero, zero)),
+    ],
+    ids=range(6),
+)
+def test_a_remembered_call_follows_the_sign_of_a_zero(compute):
+    for zero in (0.0, -0.0, 0.0, -0.0):
+        y = compute(zero)
+        assert not y.any() and (np.signbit(y) == np.signbit(zero)).all()

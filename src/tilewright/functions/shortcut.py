@@ -21,6 +21,8 @@ from tilewright.operations.operation import Operation
 Parameters = ParamSpec("Parameters")
 Runner: TypeAlias = Callable[[list[Array]], Any]
 
+_OWN_KEYS = SCALARS - {float}
+
 
 def shortcut(
     kind: type[Operation],
@@ -42,8 +44,10 @@ def shortcut(
                     for item in value:
                         if type(item) is not int:
                             return function(*arguments, **keywords)
-                elif sort not in SCALARS:
-                    return function(*arguments, **keywords)
+                elif sort not in _OWN_KEYS:
+                    if sort is not float:
+                        return function(*arguments, **keywords)
+                    value = value or value.hex()  # or -0.0 would equal 0.0
                 parts += sort, value  # the type tells 1 from 1.0 and True
             if run := primitives.get(key := tuple(parts)):
                 return run(arrays)

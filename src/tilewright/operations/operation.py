@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
@@ -107,7 +108,9 @@ class Operation:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Operation):
             return NotImplemented
-        return type(self) is type(other) and self._arguments == other._arguments
+        if type(self) is not type(other) or self._arguments != other._arguments:
+            return False
+        return list(_signs(self._arguments.values())) == list(_signs(other._arguments.values()))
 
     def __hash__(self) -> int:
         return hash((type(self), *self._arguments.values()))
@@ -118,6 +121,17 @@ class Operation:
     def __repr__(self) -> str:
         listed = ", ".join(f"{name}={value!r}" for name, value in self._arguments.items())
         return f"{type(self).__name__}({listed})"
+
+
+def _signs(arguments: Iterable[Any]) -> Iterator[float]:
+    """The sign of each float among the arguments, since == takes -0.0 for 0.0."""
+    for argument in arguments:
+        if isinstance(argument, float):
+            yield math.copysign(1, argument)
+        elif isinstance(argument, PostOp):
+            yield from _signs(argument.numbers)
+        elif isinstance(argument, tuple):
+            yield from _signs(argument)
 
 
 def result_spec(
