@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+from collections import deque
 
 import numpy as np
 import pytest
@@ -160,6 +161,40 @@ def test_a_remembered_call_follows_the_values_of_its_arguments():
 def test_what_is_no_array_of_numbers_is_refused(x, error, message):
     with pytest.raises(error, match=f"conv: {message}"):
         tw.conv(x, W)
+
+
+class Variable:
+    """Like a variable of netCDF4, it is no array but gives a masked one."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __array__(self, dtype=None, copy=None):
+        return np.ma.masked_equal(self.values, -9999)
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        Variable,
+        lambda rows: list(map(Variable, rows)),
+        lambda rows: list(np.ma.masked_equal(rows, -9999)),
+        lambda rows: [deque([np.ma.masked_equal(row, -9999)]) for row in rows],
+        lambda rows: tuple(np.ma.masked_equal(rows, -9999).ravel()),
+    ],
+    ids=["variable", "list of variables", "list", "nested", "elements"],
+)
+def test_a_mask_is_never_dropped(hold):
+    assert tw.reduce(hold([[1.0, 2], [3, 6]]), "mean") == 3
+    with pytest.raises(tw.DTypeError, match="reduce: x has masked elements"):
+        tw.reduce(hold([[1.0, 2], [3, -9999]]), "mean")
+
+
+def test_a_list_that_holds_itself_is_refused():
+    endless = []
+    endless += [endless, endless]
+    with pytest.raises(tw.ShapeError, match="nests over 64 deep"):
+        tw.reduce(endless, "sum")
 
 
 def test_common_slips_are_told_their_cure():

@@ -31,6 +31,12 @@ def test_quantised_arrays_share_memory_and_tell_their_parameters():
     np.testing.assert_array_equal(X.dequantize(), (BYTES - 3.0) / 2)
 
 
+@pytest.mark.parametrize("read", [np.asarray, np.mean, BYTES.__add__, lambda x: tw.pad([x, x], 0)])
+def test_a_quantised_array_does_not_pass_for_a_plain_one(read):
+    with pytest.raises(tw.DTypeError, match=r"use \.dequantize\(\) for its real numbers, or \.q"):
+        read(X)
+
+
 def test_a_remembered_call_follows_the_scales():
     for scale in (1, 2, np.float32(4), 1):
         real = tw.elementwise(tw.Quantized(BYTES, scale))

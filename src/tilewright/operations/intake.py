@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -15,6 +16,9 @@ from tilewright.operations.parameters import show
 
 Array: TypeAlias = NDArray[Any]
 
+_NUMBERS = frozenset({bool, int, float})
+_DEEPEST_NESTING = 64  # NumPy's limit on axes, which also ends a list that holds itself
+
 
 def as_array(name: str, value: Any) -> Array:
     """`name` is what an error calls the value, such as "conv: x"."""
@@ -22,15 +26,15 @@ def as_array(name: str, value: Any) -> Array:
         return value
     if (ordinal := gpu_of(value)) is not None:
         raise ArgumentError(f"{name} lies on cuda:{ordinal}, but is needed in the host's memory")
-    if hasattr(value, "_mask") and np.ma.is_masked(value):
-        raise DTypeError(f"{name} has masked elements, which mean nothing here; use .filled(value)")
     try:
-        if isinstance(value, np.ndarray | np.generic):
-            array = np.asarray(value)
-        elif hasattr(value, "__dlpack__"):
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | np.generic):
             array = from_dlpack(value)
         else:
-            array = np.asarray(memoryview(value) if isinstance(value, bytes) else value)
+            array = np.asarray(memoryview(value) if isinstance(value, bytes) else _unmasked(value))
+    except _MaskedError:
+        raise DTypeError(
+            f"{name} has masked elements, which mean nothing here; use np.ma.filled(array, value)"
+        ) from None
     except DTypeError as error:
         raise DTypeError(f"{name}: {error}") from None
     except ValueError as error:
@@ -41,6 +45,25 @@ def as_array(name: str, value: Any) -> Array:
         raise DTypeError(f"{name} must be an array of numbers, got {show(value)}")
     is_list_of_flags = isinstance(value, list | tuple) and array.dtype.kind == "b"
     return array.astype(np.int64) if is_list_of_flags else array
+
+
+class _MaskedError(Exception):
+    pass
+
+
+def _unmasked(value: Any, depth: int = _DEEPEST_NESTING) -> Any:
+    """The value with each array in it read and checked, since `np.asarray` drops every mask."""
+    if isinstance(value, list | tuple | deque):
+        if not depth:
+            raise ValueError(f"it nests over {_DEEPEST_NESTING} deep")
+        if _NUMBERS.issuperset(map(type, value)):
+            return value
+        return [_unmasked(item, depth - 1) for item in value]
+    if not hasattr(value, "_mask") and hasattr(value, "__array__"):
+        value = np.asanyarray(value)  # a variable in a file may give a masked array
+    if hasattr(value, "_mask") and np.ma.is_masked(value):
+        raise _MaskedError
+    return value
 
 
 def as_any_array(name: str, value: Any) -> Array | DeviceView:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -152,6 +152,12 @@ class Quantized:
         scales, zero_points = self._quantization.broadcast(len(self.shape))
         steps = np.subtract(as_array("Quantized: q", self._q), zero_points, dtype=np.float32)
         return np.asarray(steps * scales.astype(np.float32))
+
+    def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise DTypeError(
+            "a Quantized is no plain array: use .dequantize() for its real numbers, "
+            "or .q for its integers"
+        )
 
     def __reduce__(self) -> tuple[type[Quantized], tuple[Any, ...]]:
         return Quantized, (self.q, self.scale, self.zero_point, self.axis)

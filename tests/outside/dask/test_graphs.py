@@ -132,6 +132,15 @@ def test_mistakes_are_refused_before_anything_runs(call, error, message):
         call(image())
 
 
+@pytest.mark.parametrize("function", [tw.moments, lambda x: tw.pad(x, 1), lambda x: tw.conv(x, W)])
+def test_a_mask_that_only_the_chunks_show_is_refused(function):
+    x = da.ones((1, 1, 4, 4), chunks=2, dtype="f4")
+    masked = x.map_blocks(np.ma.masked_equal, 1, meta=x._meta)
+
+    with pytest.raises(tw.DTypeError, match="x has masked elements"):
+        dask.compute(function(masked))
+
+
 def test_dask_is_not_imported_for_numpy_arrays():
     run_script("""
         import sys

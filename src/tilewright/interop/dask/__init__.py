@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -18,6 +19,8 @@ from tilewright.engines.planning import plans
 from tilewright.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from tilewright.interop.dask import convolution, normalization, padding, pooling, reduction
 from tilewright.interop.dask.calls import Tensors, in_one_block, pointwise, with_scale
+from tilewright.operations.elements import DType
+from tilewright.operations.intake import Array, as_array
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec
 
@@ -55,6 +58,16 @@ def _spec_of(name: str, array: Any) -> TensorSpec:
     return TensorSpec(array.shape, array.dtype)
 
 
+def _checked(name: str, array: Any, spec: TensorSpec) -> Any:
+    """A Dask array of the spec's type. Only a block itself shows whether it has a mask."""
+    meta = np.empty((0,) * spec.ndim, spec.dtype)
+    return da.asarray(array).map_blocks(partial(_block, name, spec.dtype), meta=meta)
+
+
+def _block(name: str, dtype: DType, block: Any) -> Array:
+    return as_array(name, block).astype(dtype, copy=False)
+
+
 @dataclass(frozen=True)
 class _LazyPrimitive:
     """Is called like a primitive, and builds a task graph."""
@@ -66,7 +79,7 @@ class _LazyPrimitive:
         operation = self.operation
         self._check(out)
         tensors = {
-            name: with_scale(da.asarray(array).astype(spec.dtype), spec.quantization)
+            name: with_scale(_checked(f"{operation.name}: {name}", array, spec), spec.quantization)
             for (name, spec), array in zip(operation.inputs.items(), arrays, strict=True)
         }
         specs = [*operation.inputs.values(), *operation.outputs.values()]
