@@ -68,6 +68,10 @@ class Operation:
         """What a call returns. Operations with several results give a named tuple."""
         return results[0]
 
+    def _may_convert(self, name: str, dtype: DType) -> bool:
+        """Whether an array of another type than planned keeps its meaning as a later input."""
+        return True
+
     def _best_order(self, name: str, rank: int) -> Shape:
         """The memory order that kernels like best for an array whose order is "any"."""
         return tuple(range(rank))

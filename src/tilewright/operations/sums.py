@@ -33,7 +33,7 @@ class IntegerSums:
         """
         if not (x.quantization and w.quantization and x.dtype.itemsize == w.dtype.itemsize == 1):
             return None
-        if x.quantization.axis is not None or w.quantization.axis not in (None, w_axis):
+        if (scales := step_sizes(name, x, w, w_axis, channels)) is None:
             return None
         largest = terms * _reach(x, x.quantization) * _reach(w, w.quantization)
         if largest > LARGEST_SUM:
@@ -41,18 +41,12 @@ class IntegerSums:
                 f"{name}: a sum of {terms:,} products of {x.dtype} and {w.dtype} could reach "
                 f"{largest:,} and overflow int32. Split the channels, or dequantise the weights."
             )
-        products = np.multiply(x.quantization.scales, w.quantization.scales)
-        scales = Quantization.of(f"{name}: the scale of the data times that of w", products, 0, 0)
-        repeats = channels // len(products)
-        (x_zero_point,) = x.quantization.zero_points
-        zero_points = w.quantization.zero_points * repeats
-        return cls(x_zero_point, zero_points, scales.scales * repeats, largest)
+        (x_zero_point,), w_zero_points = x.quantization.zero_points, w.quantization.zero_points
+        return cls(x_zero_point, w_zero_points * (channels // len(w_zero_points)), scales, largest)
 
     def quantization(self, axis: int | None) -> Quantization:
         """That of the sums in an array whose channels lie along an axis."""
-        if len(set(self.scales)) <= 1:
-            return Quantization(self.scales[:1] or (1.0,), (0,))
-        return Quantization(self.scales, (0,) * len(self.scales), axis)
+        return in_steps(self.scales, axis)
 
     def as_bias(self, name: str, bias: TensorSpec) -> TensorSpec:
         """A bias of int32 is on the scale of the sums, unless it has another of its own."""
@@ -61,18 +55,52 @@ class IntegerSums:
             is_alike = scales * (len(self.scales) // len(scales)) == self.scales
             if not (bias.dtype == INT32 and is_alike):
                 return bias
-        elif is_float(bias.dtype):
-            return bias
-        elif bias.dtype != INT32:
-            raise DTypeError(
-                f"{name} has type {bias.dtype}. Beside quantised data and weights it must be "
-                "int32, in steps of the product of their scales, or else hold floats."
-            )
-        return bias._changed(quantization=self.quantization(0))
+            return bias._changed(quantization=self.quantization(0))
+        return bias_in_steps(name, bias, self.scales)
 
     def takes(self, bias: TensorSpec) -> bool:
         """Whether the bias is added to the integers, rather than to the real numbers."""
         return bias.dtype == INT32 and bias.quantization == self.quantization(0)
+
+
+def step_sizes(
+    name: str, x: TensorSpec, w: TensorSpec, w_axis: int | None, channels: int
+) -> tuple[float, ...] | None:
+    """The scale of x times that of w for each channel of the result, or None if it has no one."""
+    if not (x.quantization and w.quantization):
+        return None
+    if x.quantization.axis is not None or w.quantization.axis not in (None, w_axis):
+        return None
+    products = np.multiply(x.quantization.scales, w.quantization.scales)
+    scales = Quantization.of(f"{name}: the scale of the data times that of w", products, 0, 0)
+    return scales.scales * (channels // len(products))
+
+
+def in_steps(scales: tuple[float, ...], axis: int | None) -> Quantization:
+    """The quantisation of integers that count steps, with a scale for each place along an axis."""
+    if len(set(scales)) <= 1:
+        return Quantization(scales[:1] or (1.0,), (0,))
+    return Quantization(scales, (0,) * len(scales), axis)
+
+
+def bias_in_steps(name: str, bias: TensorSpec, scales: tuple[float, ...] | None) -> TensorSpec:
+    """Beside quantised data or weights, a bias of bare int32 counts steps of `step_sizes`."""
+    if bias.quantization or is_float(bias.dtype):
+        return bias
+    if scales is None:
+        if bias.dtype != INT32:
+            return bias
+        raise DTypeError(
+            f"{name} has type int32, so it counts steps of the data's scale times that of w. That "
+            "needs quantised data with one scale, and quantised weights with one, or one for each "
+            "channel of the result. Give the bias as floats, or as a tw.Quantized."
+        )
+    if bias.dtype != INT32:
+        raise DTypeError(
+            f"{name} has type {bias.dtype}. Beside quantised data and weights it must be "
+            "int32, in steps of the product of their scales, or else hold floats."
+        )
+    return bias._changed(quantization=in_steps(scales, 0))
 
 
 def _reach(spec: TensorSpec, quantization: Quantization) -> int:

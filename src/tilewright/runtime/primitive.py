@@ -136,7 +136,8 @@ class Primitive:
             return not is_float(dtype) and compute_type(self._label(name), dtype) == spec.dtype
         if name == "indices":
             return dtype.kind in "iu"
-        return is_float(spec.dtype) or np.can_cast(dtype, spec.dtype)
+        fits = is_float(spec.dtype) or np.can_cast(dtype, spec.dtype)
+        return fits and self.operation._may_convert(name, dtype)
 
     def _target(self, name: str, given: Any, allocate: Callable[[], Array]) -> Array:
         if given is None:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypedDict, Unpack
 from tilewright.errors import ShapeError
 from tilewright.operations.convolution.geometry import Geometry as Geometry
 from tilewright.operations.convolution.geometry import Window, check_gradient
+from tilewright.operations.elements import INT32, DType, is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation, each_out, result_spec
 from tilewright.operations.parameters import flag, per_axis
@@ -23,7 +24,7 @@ from tilewright.operations.promotion import (
 )
 from tilewright.operations.quantization import Quantize
 from tilewright.operations.specs import Shape, TensorSpec, as_shape, describe
-from tilewright.operations.sums import IntegerSums
+from tilewright.operations.sums import IntegerSums, bias_in_steps, step_sizes
 from tilewright.operations.windows import Padding, PerAxis
 
 
@@ -72,7 +73,9 @@ class Convolution(Operation):
         element = chosen_result(self.name, usual_result(data, self.compute_type), quantize, out)
         return result_spec(self.name, shape, element, data, out)
 
-    def _bias(self, bias: Any, result: TensorSpec) -> TensorSpec | None:
+    def _bias(
+        self, bias: Any, data: TensorSpec, w: TensorSpec, result: TensorSpec
+    ) -> TensorSpec | None:
         if bias is None:
             return None
         name, channels = f"{self.name}: bias", self.geometry.layout.logical(result.shape, 1)[1]
@@ -81,7 +84,16 @@ class Convolution(Operation):
             raise ShapeError(f"{name} has shape {spec.shape}, but needs ({channels},)")
         if self.sums is not None:
             spec = self.sums.as_bias(name, spec)
+        elif (data.quantization or w.quantization) and not is_float(spec.dtype):
+            w_axis = self.geometry.weights_layout.axes[self._is_adjoint]
+            spec = bias_in_steps(name, spec, step_sizes(self.name, data, w, w_axis, channels))
         return parameter(name, spec, self.compute_type)
+
+    def _may_convert(self, name: str, dtype: DType) -> bool:
+        """An int32 bias beside a quantised factor counts steps, and so stands for no floats."""
+        if name == "bias" and dtype == INT32:
+            return not (self.inputs["x"].quantization or self.inputs["w"].quantization)
+        return True
 
     def _best_order(self, name: str, rank: int) -> Shape:
         geometry, space = self.geometry, range(2, 2 + self.geometry.layout.rank)
@@ -119,7 +131,7 @@ class Conv(Convolution):
             {"y": y},
             x=x,
             w=w,
-            bias=self._bias(bias, y),
+            bias=self._bias(bias, x, w, y),
             post_ops=resolve_post_ops(self.name, post_ops, y, self.compute_type),
             **as_rounding(self.name, rounding, y),
             **window.arguments(self.geometry),
@@ -239,7 +251,7 @@ class ConvTranspose(Convolution):
             {"y": y},
             x=x,
             w=w,
-            bias=self._bias(bias, y),
+            bias=self._bias(bias, x, w, y),
             output_padding=tuple(
                 s.size + s.before + s.after - (s.outputs - 1) * s.stride - s.span
                 for s in self.geometry.slides
