@@ -13,6 +13,7 @@ from tilewright.operations.elements import FLOAT64, DType, is_float
 from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.operation import Operation
 from tilewright.operations.pooling import Pool
+from tilewright.operations.promotion import first_input
 from tilewright.operations.quantization import Quantization
 from tilewright.operations.reduction import Reduce
 from tilewright.operations.specs import TensorSpec, dense
@@ -34,12 +35,15 @@ def floats_only(candidate: Candidate) -> Candidate:
 
 
 def is_only_way(operation: Operation) -> bool:
-    """Whether some array is quantised in a way that a pointer's coding does not cover."""
+    """Whether some array is quantised or stored in a way that the kernels do not cover."""
     allowed: tuple[str, ...] = ()
+    _, usual_type = first_input(operation.name, next(iter(operation.inputs.values())))
     if isinstance(operation, Elementwise):
         allowed = ("x", "y")
     elif isinstance(operation, Reduce):
         return any(map(_varies, operation._converted.values()))
+    elif operation.compute_type != usual_type:
+        return True  # something else asks for wider arithmetic than the data does
     elif isinstance(operation, Convolution) and (sums := operation.sums):
         ((result, spec),) = operation.outputs.items()
         allowed = ("w", result) if not _varies(spec) else ("w",)

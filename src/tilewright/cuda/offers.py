@@ -50,4 +50,5 @@ def arithmetic_type(operation: Operation) -> DType:
     specs = (*operation.inputs.values(), *operation.outputs.values())
     sizes = [spec.dtype.itemsize for spec in specs if spec.quantization]
     needs_float64 = sizes and (operation.rounding != "armnn" or max(sizes) > 2)
-    return F64 if needs_float64 else operation.compute_type
+    is_wide = any(spec.dtype == F64 for spec in specs)  # as batch norm's vectors may be
+    return F64 if needs_float64 or is_wide else operation.compute_type

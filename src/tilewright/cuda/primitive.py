@@ -92,6 +92,8 @@ class CudaPrimitive(Primitive):
         array = borrow(label, _bare(value))
         if (array.shape, array.dtype) != (spec.shape, spec.dtype):
             self._check_form(name, array)
+            if self.operation._rounds(name, array.dtype):
+                self.operation._check_range(name, duplicate(self._routine.device, array).to_numpy())
         return array
 
     def _target_on_gpu(self, spec: TensorSpec, given: Any) -> DeviceView:

@@ -9,13 +9,13 @@ from numpy.typing import DTypeLike
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.operations.elements import FLOAT64, INT32, as_dtype, compute_type, is_float
 from tilewright.operations.operation import Operation, each_out, result_spec
-from tilewright.operations.post_ops import PostOps, resolve_post_ops
+from tilewright.operations.post_ops import PostOps, as_post_ops, resolve_post_ops, type_for_operands
 from tilewright.operations.promotion import (
     Element,
     as_rounding,
     chosen_result,
     first_input,
-    later_input,
+    forward_input,
     usual_result,
 )
 from tilewright.operations.quantization import Quantize
@@ -54,6 +54,8 @@ class Elementwise(Operation):
                 self.compute_type = FLOAT64
         if element.dtype == INT32:  # which float32 cannot count through
             self.compute_type = FLOAT64
+        post_ops = as_post_ops(self.name, post_ops)
+        self.compute_type = type_for_operands(self.name, post_ops, self.compute_type)
         y = result_spec(self.name, x.shape, element, x, out)
         self._define(
             {"y": y},
@@ -72,10 +74,11 @@ class ElementwiseBackward(Operation):
 
     def __init__(self, dy: Any, x: Any, post_ops: PostOps = (), *, out: Any = None) -> None:
         dy, self.compute_type = first_input(f"{self.name}: dy", dy)
-        x = later_input(f"{self.name}: x", x, self.compute_type)
+        element, post_ops = usual_result(dy, self.compute_type), as_post_ops(self.name, post_ops)
+        self.compute_type = type_for_operands(self.name, post_ops, self.compute_type)
+        x, self.compute_type = forward_input(f"{self.name}: x", x, self.compute_type)
         if dy.shape != x.shape:
             raise ShapeError(f"{self.name}: dy has shape {dy.shape}, but x has {x.shape}")
-        element = usual_result(dy, self.compute_type)
         dx = result_spec(self.name, x.shape, element, dy, *each_out(self.name, out, 1))
         steps = resolve_post_ops(self.name, post_ops, dx, self.compute_type)
         self._define({"dx": dx}, dy=dy, x=x, post_ops=steps)

@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from tilewright.errors import ArgumentError, ShapeError
+from tilewright.operations.elements import FLOAT64
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import each_out, result_spec
 from tilewright.operations.parameters import flag, real
@@ -15,13 +16,14 @@ from tilewright.operations.promotion import (
     as_rounding,
     chosen_result,
     first_input,
-    later_input,
+    forward_input,
     parameter,
     usual_result,
+    widest_type,
 )
 from tilewright.operations.quantization import Quantize
 from tilewright.operations.reduction import Reduction, as_axis
-from tilewright.operations.specs import Shape, TensorSpec
+from tilewright.operations.specs import Shape, TensorSpec, describe
 
 
 class Normalized(NamedTuple):
@@ -54,12 +56,14 @@ class Normalization(Reduction):
                 f"{self.name}: epsilon must be finite and not negative, got {self.epsilon}"
             )
         specs = {name: self._per_channel(name, value, x) for name, value in vectors.items()}
+        self._exact = tuple(name for name, spec in specs.items() if spec and spec.dtype == FLOAT64)
         return {"x": x, **specs, "epsilon": self.epsilon, "axis": self.axis}
 
     def _per_channel(self, name: str, value: Any, x: TensorSpec) -> TensorSpec | None:
         if value is None:
             return None
-        spec = parameter(f"{self.name}: {name}", value, self.compute_type)
+        spec = describe(label := f"{self.name}: {name}", value)
+        spec = parameter(label, spec, widest_type(self.compute_type, [spec]))
         channels = x.shape[self.axis]
         if spec.shape != (channels,):
             raise ShapeError(
@@ -150,7 +154,8 @@ class BatchNormBackward(Normalization):
         out: Any = None,
     ) -> None:
         dy, self.compute_type = first_input(f"{self.name}: dy", dy)
-        x = later_input(f"{self.name}: x", x, self.compute_type)
+        element = usual_result(dy, self.compute_type)
+        x, self.compute_type = forward_input(f"{self.name}: x", x, self.compute_type)
         if dy.shape != x.shape:
             raise ShapeError(f"{self.name}: dy has shape {dy.shape}, but x has {x.shape}")
         if mean is None or variance is None:
@@ -161,7 +166,7 @@ class BatchNormBackward(Normalization):
         arguments = self._shared_arguments(
             x, axis, epsilon, mean=mean, variance=variance, scale=scale, shift=shift
         )
-        element, outs = usual_result(dy, self.compute_type), each_out(self.name, out, 3)
+        outs = each_out(self.name, out, 3)
         outputs = self._results(NormalizationGradients._fields, dy, element, outs)
         steps = resolve_post_ops(self.name, post_ops, outputs["dx"], self.compute_type)
         self._define(outputs, dy=dy, **arguments, training=self.training, post_ops=steps)

@@ -12,9 +12,16 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
-from tilewright.operations.elements import DType
-from tilewright.operations.post_ops import PostOp, operand_name, operands
-from tilewright.operations.promotion import Element, check_quantization
+from tilewright.operations.elements import FLOAT32, FLOAT64, DType
+from tilewright.operations.intake import Array
+from tilewright.operations.post_ops import (
+    PostOp,
+    bounds,
+    numbers_fit_float32,
+    operand_name,
+    operands,
+)
+from tilewright.operations.promotion import Element, check_quantization, check_range
 from tilewright.operations.specs import Shape, TensorSpec, describe, overlaps_itself
 
 
@@ -34,7 +41,8 @@ class Operation:
     algorithm: str = "auto"
     compute_type: DType  # float32 or float64
     rounding: str = "half_even"  # of a quantised result
-    # The arrays that are used in their own types: positions, and integers that are only compared.
+    # The arrays that are used in their own types: positions, integers that are only compared or
+    # copied, and batch norm's vectors of float64.
     _exact: tuple[str, ...] = ()
     # The constructor's arguments in one normal form. They alone make up the operation's identity,
     # and are what is saved, so that loading repeats every check.
@@ -46,6 +54,8 @@ class Operation:
         results = tuple(outputs.values())
         arguments["out"] = results[0] if len(results) == 1 else results
         self.post_ops = arguments.get("post_ops", ())
+        if not numbers_fit_float32(self.post_ops):
+            self.compute_type = FLOAT64
         self.algorithm = arguments.get("algorithm", "auto")
         self.rounding = arguments.get("rounding", self.rounding)
         self.inputs = MappingProxyType(arrays | operands(self.post_ops))
@@ -70,7 +80,17 @@ class Operation:
 
     def _may_convert(self, name: str, dtype: DType) -> bool:
         """Whether an array of another type than planned keeps its meaning as a later input."""
-        return True
+        return name != "x" or np.can_cast(dtype, self.inputs[name].dtype)
+
+    def _check_range(self, name: str, array: Array) -> None:
+        """Refuse an array whose conversion to the type of an input would ruin the result."""
+        if self._rounds(name, array.dtype):
+            check_range(f"{self.name}: {name}", array)
+
+    def _rounds(self, name: str, dtype: DType) -> bool:
+        """Whether an input of this type has a range that its conversion may not keep."""
+        is_wide = dtype.kind == "f" and dtype.itemsize > FLOAT32.itemsize
+        return is_wide and self.inputs[name].dtype == FLOAT32 and name not in bounds(self.post_ops)
 
     def _best_order(self, name: str, rank: int) -> Shape:
         """The memory order that kernels like best for an array whose order is "any"."""

@@ -12,8 +12,8 @@ import numpy as np
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.operations.elements import DType
 from tilewright.operations.parameters import choice, real, show
-from tilewright.operations.promotion import later_input
-from tilewright.operations.specs import TensorSpec
+from tilewright.operations.promotion import fits_float32, later_input, widest_type
+from tilewright.operations.specs import TensorSpec, describe
 
 MOST_POST_OPS = 16
 
@@ -54,6 +54,8 @@ KINDS: Mapping[str, Mapping[str, float | None]] = {
     "logarithm": {"base": math.e, "scale": 1.0, "shift": 0.0},
 }
 WITH_OPERAND = ("add", "multiply", "divide", "minimum", "maximum", "prelu")
+# The kinds whose numbers or array only bound the value, and so may overflow or underflow freely.
+_BOUNDS = ("minimum", "maximum", "clip")
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,23 @@ def resolve_post_ops(name: str, given: Any, result: TensorSpec, dtype: DType) ->
     )
 
 
+def type_for_operands(name: str, post_ops: Sequence[PostOp], dtype: DType) -> DType:
+    """The type of arithmetic that rounds no post-op's array. A single number does not count."""
+    given = (step for step in post_ops if step.operand is not None)
+    specs = (describe(_label(name, step), step.operand) for step in given)
+    return widest_type(dtype, (spec for spec in specs if spec.ndim))
+
+
+def numbers_fit_float32(post_ops: Sequence[PostOp]) -> bool:
+    steps = (step for step in post_ops if step.kind not in _BOUNDS)
+    return all(fits_float32(abs(number)) for step in steps for number in step.numbers)
+
+
+def bounds(post_ops: Sequence[PostOp]) -> list[str]:
+    """The names of the post-ops' arrays that only bound the value."""
+    return [operand_name(i) for i, step in enumerate(post_ops) if step.kind in _BOUNDS]
+
+
 def operands(post_ops: Sequence[PostOp]) -> dict[str, Any]:
     """The post-ops' arrays, under the names that they have among an operation's inputs."""
     return {operand_name(i): op.operand for i, op in enumerate(post_ops) if op.operand is not None}
@@ -114,15 +133,19 @@ def _named(name: str, kind: Any) -> PostOp:
     return PostOp(kind, tuple(number for number in defaults if number is not None))
 
 
+def _label(name: str, step: PostOp) -> str:
+    return f"{name}: the array of post-op {step.kind}"
+
+
 def _operand(name: str, step: PostOp, result: TensorSpec, dtype: DType) -> TensorSpec:
-    spec = later_input(f"{name}: the array of post-op {step.kind}", step.operand, dtype)
+    spec = later_input(_label(name, step), step.operand, dtype)
     try:
         fits = np.broadcast_shapes(spec.shape, result.shape) == result.shape
     except ValueError:
         fits = False
     if not fits:
         raise ShapeError(
-            f"{name}: the array of post-op {step.kind} has shape {spec.shape}, "
+            f"{_label(name, step)} has shape {spec.shape}, "
             f"which does not broadcast to the result's {result.shape}"
         )
     return spec

@@ -78,10 +78,13 @@ def fit_test(spec: TensorSpec) -> Callable[[object], bool]:
     return fits
 
 
-def copy_as(name: str, array: Array, spec: TensorSpec) -> Array:
+def copy_as(
+    name: str, array: Array, spec: TensorSpec, out_of_range: Callable[..., object] = lambda *_: None
+) -> Array:
+    """A copy that lies as the spec says. `out_of_range` is called on an overflow or underflow."""
     if overlaps_itself(spec):
         raise ArgumentError(f"{name} was planned as the broadcast {spec}, and must lie just so")
     copy = allocator(spec)()
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore", over="call", under="call", call=out_of_range):
         np.copyto(copy, array, casting="unsafe")
     return copy

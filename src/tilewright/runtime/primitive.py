@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.operations.device_arrays import DeviceView
-from tilewright.operations.elements import compute_type, is_float
+from tilewright.operations.elements import FLOAT32, FLOAT64, compute_type, is_float
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.operation import check_result, each_out
 from tilewright.operations.parameters import choice
@@ -47,7 +47,7 @@ class Primitive:
         name = choice(f"{self.operation.name}: the input to prepare", name, self.operation.inputs)
         spec = self.operation.inputs[name]
         source = self._checked(name, array._given if isinstance(array, Prepared) else array)
-        prepared = Prepared(copy_as(self._label(name), source, spec), spec.quantization)
+        prepared = Prepared(self._copy(name, source), spec.quantization)
         if name in self._routine.prepares:
             self._routine.prepare(name, prepared)
         return prepared
@@ -108,7 +108,12 @@ class Primitive:
                 value = value._form(spec, lambda snapshot: self.prepare(name, snapshot))
             return value if name in self._routine.prepares else value._snapshot
         array = self._checked(name, value)
-        return array if fits(array) else copy_as(self._label(name), array, spec)
+        return array if fits(array) else self._copy(name, array)
+
+    def _copy(self, name: str, array: Array) -> Array:
+        operation = self.operation
+        spec, label = operation.inputs[name], self._label(name)
+        return copy_as(label, array, spec, lambda *_: operation._check_range(name, array))
 
     def _checked(self, name: str, value: Any) -> Array:
         label, spec = self._label(name), self.operation.inputs[name]
@@ -136,7 +141,7 @@ class Primitive:
             return not is_float(dtype) and compute_type(self._label(name), dtype) == spec.dtype
         if name == "indices":
             return dtype.kind in "iu"
-        fits = is_float(spec.dtype) or np.can_cast(dtype, spec.dtype)
+        fits = spec.dtype in (FLOAT32, FLOAT64) or np.can_cast(dtype, spec.dtype)
         return fits and self.operation._may_convert(name, dtype)
 
     def _target(self, name: str, given: Any, allocate: Callable[[], Array]) -> Array:

@@ -141,6 +141,33 @@ def test_a_mask_that_only_the_chunks_show_is_refused(function):
         dask.compute(function(masked))
 
 
+FAR = 2.0**24 + np.arange(1, 9, 2).reshape(1, 1, 4)
+WIDE_OPERANDS = {
+    "elementwise": lambda x: tw.elementwise(x, tw.post.add(-FAR)),
+    "statistics": lambda x: tw.batch_norm(x, mean=FAR[0, 0, :1], variance=ONE),
+    "number": lambda x: tw.batch_norm(x, post_ops=[tw.post.linear(1e50), tw.post.linear(1e-50)]),
+    "pooled number": lambda x: tw.pool(x, "average", post_ops=tw.post.linear(1e-42)),
+    "pool_backward": lambda dy: tw.pool_backward(dy, FAR, "max", 3, stride=1, padding=1),
+    "batch_norm_backward": lambda dy: tw.batch_norm_backward(
+        dy - 2**24, FAR + 2**30, mean=[FAR.mean() + 2**30], variance=[1.0], training=True
+    ),
+}
+
+
+@pytest.mark.parametrize("function", WIDE_OPERANDS.values(), ids=WIDE_OPERANDS)
+def test_wide_operands_are_no_more_rounded_than_in_memory(function):
+    x = FAR.astype("f4")
+    lazy = function(da.from_array(x, 3))
+    for actual, wanted in zip(each_result(lazy), each_result(function(x)), strict=True):
+        assert actual.dtype == wanted.dtype
+        np.testing.assert_allclose(actual.compute(), wanted, 1e-6, strict=True)
+
+
+def test_weights_outside_the_range_of_the_arithmetic_are_refused():
+    with pytest.raises(tw.ArgumentError, match="conv: w has a largest magnitude of"):
+        tw.conv(image(), W.astype(float) * 1e50)
+
+
 def test_dask_is_not_imported_for_numpy_arrays():
     run_script("""
         import sys

@@ -19,7 +19,6 @@ from tilewright.engines.planning import plans
 from tilewright.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from tilewright.interop.dask import convolution, normalization, padding, pooling, reduction
 from tilewright.interop.dask.calls import Tensors, in_one_block, pointwise, with_scale
-from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec
@@ -58,14 +57,20 @@ def _spec_of(name: str, array: Any) -> TensorSpec:
     return TensorSpec(array.shape, array.dtype)
 
 
-def _checked(name: str, array: Any, spec: TensorSpec) -> Any:
-    """A Dask array of the spec's type. Only a block itself shows whether it has a mask."""
+def _checked(operation: Operation, name: str, array: Any) -> Any:
+    """A Dask array of an input's type. Only a block itself shows its mask and its range."""
+    spec = operation.inputs[name]
+    if not isinstance(array, da.Array):
+        return da.asarray(_block(operation, name, array))
     meta = np.empty((0,) * spec.ndim, spec.dtype)
-    return da.asarray(array).map_blocks(partial(_block, name, spec.dtype), meta=meta)
+    return array.map_blocks(partial(_block, operation, name), meta=meta)
 
 
-def _block(name: str, dtype: DType, block: Any) -> Array:
-    return as_array(name, block).astype(dtype, copy=False)
+def _block(operation: Operation, name: str, block: Any) -> Array:
+    array = as_array(f"{operation.name}: {name}", block)
+    operation._check_range(name, array)
+    with np.errstate(all="ignore"):
+        return array.astype(operation.inputs[name].dtype, copy=False)
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ class _LazyPrimitive:
         operation = self.operation
         self._check(out)
         tensors = {
-            name: with_scale(_checked(f"{operation.name}: {name}", array, spec), spec.quantization)
+            name: with_scale(_checked(operation, name, array), spec.quantization)
             for (name, spec), array in zip(operation.inputs.items(), arrays, strict=True)
         }
         specs = [*operation.inputs.values(), *operation.outputs.values()]

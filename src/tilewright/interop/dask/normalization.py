@@ -11,7 +11,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.interop.dask.boxes import Grid
-from tilewright.interop.dask.calls import Tensors, block_for, call, finest_grid, widened
+from tilewright.interop.dask.calls import Tensors, block_for, call, finest_grid
 from tilewright.interop.dask.reduction import mean_and_squares
 from tilewright.interop.dask.tasks import Block, Result, map_boxes
 from tilewright.interop.dask.trees import per_block, total
@@ -27,13 +27,14 @@ def forward(operation: Normalization, tensors: Tensors) -> list[Any]:
             r.squeeze(operation.axes) for r in mean_and_squares(tensors["x"], operation.axes)
         )
         tensors = {**tensors, "mean": mean, "variance": squares / operation.count}
-    used = [tw.elementwise(tensors[n], dtype=operation.compute_type) for n in ("mean", "variance")]
+    dtype = operation.outputs["used_mean"].dtype
+    used = [tw.elementwise(tensors[name], dtype=dtype) for name in ("mean", "variance")]
     return [_apply(operation, _normalize, tensors), *used]
 
 
 def backward(operation: Normalization, tensors: Tensors) -> list[Any]:
     grid = finest_grid(tensors.values(), operation.x_shape)
-    result = Result(per_block(grid, operation.axes), operation.compute_type)
+    result = Result(per_block(grid, operation.axes), operation.outputs["dscale"].dtype)
     blocks, function = _blocks(operation, grid), partial(_sums, operation)
     dscale, dshift = (
         tw.elementwise(total(shares, operation.axes).squeeze(operation.axes), dtype=result.dtype)
@@ -70,7 +71,9 @@ def _gradient(operation: Normalization, arrays: Tensors) -> list[Array]:
     """The batch's statistics add a term that is linear in x: itself a batch normalization."""
     if not operation.training:
         return call(operation, arrays)[:1]
-    direct, *_ = call(operation, arrays, dy=widened(arrays["dy"]), training=False)
+    dy, dtype = arrays["dy"], operation.compute_type
+    dy = dy if dy.dtype == dtype else tw.elementwise(dy, dtype=dtype)
+    direct, *_ = call(operation, arrays, dy=dy, training=False)
     statistics = {name: arrays[name] for name in ("mean", "variance")}
     variance, scale = (
         tw.elementwise(vector, dtype=np.float64)

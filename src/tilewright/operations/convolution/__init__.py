@@ -21,6 +21,7 @@ from tilewright.operations.promotion import (
     later_input,
     parameter,
     usual_result,
+    weights,
 )
 from tilewright.operations.quantization import Quantize
 from tilewright.operations.specs import Shape, TensorSpec, as_shape, describe
@@ -54,9 +55,9 @@ class Convolution(Operation):
     sums: IntegerSums | None = None  # for quantised bytes; other types are summed as floats
 
     def _factors(self, name: str, data: Any, w: Any) -> tuple[TensorSpec, TensorSpec]:
-        """The specs of the data and of the weights, which follow it into a 16-bit float."""
+        """The specs of the data and of the weights."""
         data, self.compute_type = first_input(f"{self.name}: {name}", data)
-        return data, parameter(f"{self.name}: w", w, usual_result(data, self.compute_type).dtype)
+        return data, weights(f"{self.name}: w", w, data, self.compute_type)
 
     def _plan_sums(self, data: TensorSpec, w: TensorSpec) -> None:
         geometry, is_adjoint = self.geometry, self._is_adjoint

@@ -18,8 +18,8 @@ from tilewright.operations.promotion import (
     as_rounding,
     chosen_result,
     first_input,
+    forward_input,
     kept_result,
-    later_input,
     usual_result,
 )
 from tilewright.operations.quantization import Quantize
@@ -129,7 +129,7 @@ class PoolBackward(Pooling):
         if isinstance(x, tuple):
             x = x_shape = as_shape(f"{self.name}: x", x)
         else:
-            x = later_input(f"{self.name}: x", x, self.compute_type)
+            x, self.compute_type = forward_input(f"{self.name}: x", x, self.compute_type)
             x_shape = x.shape
         self.geometry, arguments = resolve(self.name, x_shape, element.dtype, kind, size, **options)
         self._check_like_y("dy", dy)
