@@ -9,15 +9,6 @@ from tests.support.gpu.machines import imitated_gpus
 from tests.support.types import HALVES, dtype_named
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def engine(request):
-    if request.param == "cpu":
-        yield "cpu"
-    else:
-        with imitated_gpus():
-            yield "cuda"
-
-
 def ones(dtype, scale=0.1, shape=(1, 1, 1), axis=None):
     return tw.Quantized(np.ones(shape, dtype), scale, 0, axis)
 

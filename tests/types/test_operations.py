@@ -34,7 +34,8 @@ OPERATIONS = {
         s(9, 19), s(9, 19), mean=floats(19), variance=floats(19), training=True, epsilon=9, **more
     ),
     "moments": lambda s, **more: tw.Moments(s(9, 19), 0, **more),
-    "reduce, sum and mean": lambda s, **more: tw.Reduce(s(9, 19), "sum", 1, **more),
+    "reduce, sum": lambda s, **more: tw.Reduce(s(9, 19), "sum", 1, **more),
+    "reduce, mean": lambda s, **more: tw.Reduce(s(9, 19), "mean", 1, **more),
     "reduce, min and max": lambda s, **more: tw.Reduce(s(9, 19), "min", 1, **more),
     "reduce, argmin and argmax": lambda s, **more: tw.Reduce(s(9, 19), "argmax", 1, **more),
     "reduce_backward": lambda s, **more: tw.ReduceBackward(s(9), s(9, 19), "max", 1, **more),
@@ -87,7 +88,8 @@ def test_the_manuals_table_is_true():
         assert row["`quantize=`"] == ("yes" if takes_quantize(name) else "no"), name
         for column, type_names in COLUMNS.items():
             for type_name in type_names:
-                expected = "same" if row[column] == type_name else row[column]
+                is_kept = name == "pad" and type_name.endswith("int64")  # as the text below it says
+                expected = "same" if is_kept or row[column] == type_name else row[column]
                 assert result_type(operation_in(name, type_name)) == expected, (name, type_name)
 
 
@@ -106,7 +108,9 @@ def test_an_operation_matches_the_reference(name, type_name, rng):
 
 
 @pytest.mark.parametrize("type_name", ["bool", "int16", "qint16"])
-@pytest.mark.parametrize("name", ["conv", "pool, average and l2", "reduce, sum and mean", "pad"])
+@pytest.mark.parametrize(
+    "name", ["conv", "pool, average and l2", "reduce, sum", "reduce, mean", "pad"]
+)
 def test_further_types_match_the_reference(name, type_name, rng):
     check(operation_in(name, type_name), rng)
 

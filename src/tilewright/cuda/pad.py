@@ -102,6 +102,7 @@ def propose(operation: Pad | PadBackward, context: Context) -> list[Offer]:
         dtype, widths, mode = arithmetic_type(operation), operation.widths, operation.mode
         if isinstance(operation, Pad):
             x, y, shape = program.view("x"), program.view("y"), program.specs["x"].shape
+            dtype = operation.inputs["x"].dtype if operation._exact else dtype
             add_pad(program, x, y, shape, widths, mode, dtype, operation.value)
         else:
             dy, dx, shape = program.view("dy"), program.view("dx"), program.specs["dx"].shape

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from tilewright.errors import ArgumentError, ShapeError
+from tilewright.operations.elements import DType
 from tilewright.operations.operation import Operation, each_out, result_spec
 from tilewright.operations.parameters import choice, is_sequence, real, show
-from tilewright.operations.promotion import first_input, kept_result, usual_result
+from tilewright.operations.promotion import first_input, kept_result, safer_result, usual_result
 from tilewright.operations.specs import Shape
 from tilewright.operations.windows import PADDING_MODES, Pads, Widths, pad_pair
 
@@ -29,10 +32,19 @@ class Pad(Operation):
             raise ArgumentError(
                 f"{self.name}: value={self.value} goes with mode 'zeros', not {self.mode!r}"
             )
+        is_rounded = isinstance(value, int | np.integer) and int(value) != self.value
+        if is_rounded and _is_long_integer(x.dtype, 0.0):
+            raise ArgumentError(
+                f"{self.name}: value is held as a float64, which rounds {value} to {self.value:.0f}"
+            )
         shape = tuple(size + sum(pair) for size, pair in zip(x.shape, self.widths, strict=True))
         _check_sizes(self.name, x.shape, shape, self.widths, self.mode)
         element = (kept_result if x.quantization else usual_result)(x, self.compute_type)
-        y = result_spec(self.name, shape, element, x, *each_out(self.name, out, 1))
+        (out,) = each_out(self.name, out, 1)
+        if _is_long_integer(x.dtype, self.value):  # which float64 would round
+            element = safer_result(self.name, x.dtype, element, out)
+            self._exact = ("x", "y") if element.dtype == x.dtype else ()
+        y = result_spec(self.name, shape, element, x, out)
         self._define({"y": y}, x=x, widths=self.widths, mode=self.mode, value=self.value)
 
 
@@ -61,6 +73,13 @@ def resolve_widths(name: str, widths: Any, shape: Shape) -> Pads:
             f"{shape}, got {show(widths)}"
         )
     return tuple(pad_pair(f"{name}: the width", entry) for entry in entries)
+
+
+def _is_long_integer(dtype: DType, value: float) -> bool:
+    """Whether it is an integer type of 64 bits that holds the value."""
+    if dtype.kind not in "iu" or dtype.itemsize < 8:
+        return False
+    return value.is_integer() and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
 
 
 def _check_sizes(name: str, plain: Shape, padded: Shape, widths: Pads, mode: str) -> None:

@@ -89,6 +89,13 @@ def kept_result(first: TensorSpec, dtype: DType) -> Element:
     return Element(first.dtype, first.quantization)
 
 
+def safer_result(name: str, safer: DType, usual: Element, out: Any) -> Element:
+    """A type that holds the result better than the usual one, unless `out` has the usual one."""
+    if out is not None and describe(f"{name}: out", out).dtype == usual.dtype:
+        return usual
+    return Element(safer)
+
+
 def chosen_result(name: str, usual: Element, quantize: Quantize, out: Any) -> Element:
     """What `quantize=` or a quantised `out` asks for, or else the usual."""
     if quantize is not None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
-from tilewright.operations.elements import is_half
+from tilewright.operations.elements import FLOAT64, is_float, is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation, each_out, result_spec
 from tilewright.operations.parameters import choice, flag, integer, is_sequence, show
@@ -20,6 +20,7 @@ from tilewright.operations.promotion import (
     chosen_result,
     first_input,
     kept_result,
+    safer_result,
     usual_result,
 )
 from tilewright.operations.quantization import Quantize
@@ -107,7 +108,11 @@ class Reduce(Reduction):
             element, self._exact = Element(np.dtype(np.int64)), ("y",)
         else:
             usual = (usual_result if kind in SUMS else kept_result)(x, self.compute_type)
+            if kind == "sum" and not (is_float(x.dtype) or x.quantization):
+                usual = safer_result(self.name, FLOAT64, usual, out)  # float32 counts only to 2**24
             element = chosen_result(self.name, usual, quantize, out)
+            if element.dtype == FLOAT64:
+                self.compute_type = FLOAT64
         if kind not in SUMS and not (element.quantization or is_half(x.dtype)):
             self._exact = ("x", "y")
         y = self._reduced_spec(x, self.keepdims, element, out)
@@ -167,10 +172,11 @@ class Moments(Reduction):
         self.x_shape, self.axes = x.shape, as_axes(self.name, axis, x.shape)
         self.keepdims = flag(f"{self.name}: keepdims", keepdims)
         self.ddof = integer(f"{self.name}: ddof", ddof, least=0)
-        outputs = {
-            name: self._reduced_spec(x, self.keepdims, usual_result(x, self.compute_type), given)
-            for name, given in zip(Statistics._fields, each_out(self.name, out, 2), strict=True)
-        }
+        usual, outputs = usual_result(x, self.compute_type), {}
+        for name, given in zip(Statistics._fields, each_out(self.name, out, 2), strict=True):
+            # A variance soon overflows a 16-bit float.
+            element = safer_result(self.name, self.compute_type, usual, given)
+            outputs[name] = self._reduced_spec(x, self.keepdims, element, given)
         self._define(outputs, x=x, axis=self.axes, keepdims=self.keepdims, ddof=self.ddof)
 
     def _bundle(self, results: list[Any]) -> Statistics:

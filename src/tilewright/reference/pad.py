@@ -14,7 +14,8 @@ from tilewright.reference.convolution import source_positions
 
 
 def forward(operation: Pad, inputs: Mapping[str, Array]) -> list[Array]:
-    x, y = inputs["x"], np.full(operation.outputs["y"].shape, operation.value)
+    x = inputs["x"]
+    y = np.full(operation.outputs["y"].shape, operation.value, x.dtype)
     if x.size and y.size:
         sources, places = _copies(operation, x.shape)
         y[places] = x[sources]

@@ -22,7 +22,7 @@ from tilewright.interop.dask.boxes import (
 from tilewright.interop.dask.calls import Tensors, bare, call, finished, map_calls, widened
 from tilewright.interop.dask.tasks import Block, Result, map_boxes
 from tilewright.interop.dask.trees import extreme, merged, per_block, total
-from tilewright.operations.elements import FLOAT64, DType
+from tilewright.operations.elements import FLOAT64, DType, is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.quantization import Quantized
 from tilewright.operations.reduction import EXTREMES, SUMS, Moments, Reduce, ReduceBackward
@@ -35,7 +35,8 @@ _NOWHERE = np.iinfo(_POSITION).max
 def forward(operation: Reduce, tensors: Tensors) -> list[Any]:
     x, kind, axes = tensors["x"], operation.kind, operation.axes
     if kind in SUMS:
-        (sums,) = _by_block(x, axes, _sum, [operation.compute_type])
+        is_counted = not (is_float(x.dtype) or isinstance(x, Quantized))
+        (sums,) = _by_block(x, axes, _sum, [FLOAT64 if is_counted else operation.compute_type])
         sums = total(sums, axes) / (operation.count if kind == "mean" else 1)
         return [finished(operation, _squeezed(operation, sums), tensors)]
     if isinstance(x, Quantized) and x.axis is not None:

@@ -45,14 +45,13 @@ def _reduced(shape: Sequence[int], axes: Sequence[int], keepdims: bool) -> list[
     return [1 if i in axes else size for i, size in enumerate(shape) if keepdims or i not in axes]
 
 
-def _result(x: Tensor, axes: Sequence[int], keepdims: bool, is_position: bool = False) -> Tensor:
-    shape, dtype = _reduced(x.shape, axes, keepdims), torch.int64 if is_position else None
-    return empty(x, shape, keepdims and is_channels_last(x), dtype)
+def _result(x: Tensor, axes: Sequence[int], keepdims: bool, dtype: Any) -> Tensor:
+    return empty(x, _reduced(x.shape, axes, keepdims), keepdims and is_channels_last(x), dtype)
 
 
 @operator
 def _reduce(x: Tensor, kind: str, axes: Sequence[int], keepdims: bool) -> Tensor:
-    y = _result(x, axes, keepdims, kind in POSITIONS)
+    y = _result(x, axes, keepdims, torch.int64 if kind in POSITIONS else x.dtype)
     return fill(y, tw.reduce, x, kind, axes, keepdims=keepdims)
 
 
@@ -63,7 +62,8 @@ def _reduce_backward(dy: Tensor, x: Tensor, kind: str, axes: Sequence[int]) -> T
 
 @operator
 def _moments(x: Tensor, axes: Sequence[int], keepdims: bool, ddof: int) -> tuple[Tensor, Tensor]:
-    results = _result(x, axes, keepdims), _result(x, axes, keepdims)
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    results = _result(x, axes, keepdims, dtype), _result(x, axes, keepdims, dtype)
     return fill(results, tw.moments, x, axes, keepdims=keepdims, ddof=ddof)
 
 
