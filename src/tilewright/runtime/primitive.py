@@ -18,6 +18,7 @@ from tilewright.operations.promotion import check_quantization
 from tilewright.operations.quantization import Quantized
 from tilewright.operations.specs import spec_of
 from tilewright.runtime.arrays import allocator, copy_as, fit_test
+from tilewright.runtime.overlap import is_same_view, may_overlap, overlap
 from tilewright.runtime.routine import Prepared, Routine
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class Primitive:
             return self._bundle([out])
         given = each_out(self.operation.name, out, len(self._allocators))
         targets = list(map(self._target, self.operation.outputs, given, self._allocators))
-        if len(targets) > 1 and any(starmap(np.shares_memory, combinations(targets, 2))):
+        if len(targets) > 1 and any(starmap(overlap, combinations(targets, 2))):
             raise ArgumentError(f"{self.operation.name}: the arrays of out overlap each other")
         outputs, results = [], []
         for i, (name, target) in enumerate(zip(self.operation.outputs, targets, strict=True)):
@@ -160,9 +161,9 @@ class Primitive:
     def _is_clear(self, target: Array, position: int, inputs: Iterable[Any]) -> bool:
         """Whether the kernel can write here without spoiling an input that it has yet to read."""
         for i, array in enumerate(inputs):
-            if type(array) is not Prepared and np.may_share_memory(array, target):
+            if type(array) is not Prepared and may_overlap(array, target):
                 is_allowed = position == 0 and self._input_names[i] in self._routine.in_place
-                if not (is_allowed and _is_same_view(array, target)):
+                if not (is_allowed and is_same_view(array, target)):
                     return False
         return True
 
@@ -182,8 +183,3 @@ def writable(name: str, value: Any) -> Array:
     if not array.flags.writeable:
         raise ArgumentError(f"{name} is read-only")
     return array
-
-
-def _is_same_view(a: Array, b: Array) -> bool:
-    alike = (a.shape, a.strides, a.dtype) == (b.shape, b.strides, b.dtype)
-    return a is b or (alike and a.ctypes.data == b.ctypes.data)
