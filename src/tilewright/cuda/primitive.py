@@ -17,7 +17,7 @@ from tilewright.operations.promotion import check_quantization
 from tilewright.operations.quantization import Quantized
 from tilewright.operations.specs import TensorSpec, dense, spec_of
 from tilewright.runtime.plan import Plan
-from tilewright.runtime.primitive import Primitive
+from tilewright.runtime.primitive import Primitive, mark_all_written
 from tilewright.runtime.routine import Prepared
 
 
@@ -45,6 +45,7 @@ class CudaPrimitive(Primitive):
         pairs = () if out is None else combinations(targets, 2)
         if any(a._overlaps(b, exactly=True) for a, b in pairs):
             raise ArgumentError(f"{operation.name}: the arrays of out overlap each other")
+        mark_all_written(given)
         try:
             self._start(inputs, targets, are_new=out is None)
         finally:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.operations.elements import bfloat16
+from tilewright.operations.pytorch import resolved
 
 UNSIGNED, BFLOAT = 1, 4  # DLPack's codes for kinds of type
 # Where the type lies in each kind of capsule: past any header, the data, the device and the rank.
@@ -38,8 +39,6 @@ class _Relabelled:
 
 def from_dlpack(source: Any) -> NDArray[Any]:
     """`np.from_dlpack`, for bfloat16 too."""
-    if hasattr(source, "resolve_neg"):  # PyTorch may hold a negation as a flag, which DLPack drops
-        source = source.resolve_neg()
-    relabelled: Any = _Relabelled(source)
+    relabelled: Any = _Relabelled(resolved(source))
     array = np.from_dlpack(relabelled)
     return array.view(bfloat16()) if relabelled.is_bfloat16 else array

@@ -99,13 +99,14 @@ class Quantized:
         axis: The axis along which the scale or the zero point varies.
     """
 
-    __slots__ = ("_q", "_quantization")
+    __slots__ = ("_lender", "_q", "_quantization")
 
     def __init__(self, q: Any, scale: Any, zero_point: Any = 0, axis: int | None = None) -> None:
         is_described = isinstance(getattr(q, "dtype", None), np.dtype)
         if isinstance(q, Quantized):
             raise DTypeError("Quantized: q is quantised already; its integers are q.q")
         self._q = q if is_described else as_any_array("Quantized: q", q)
+        self._lender = q  # which is told when q is written
         quantization = Quantization.of("Quantized", scale, zero_point, axis)
         self._quantization = quantization.fitted(
             "Quantized", self.shape, self.dtype.newbyteorder("=")
@@ -115,7 +116,7 @@ class Quantized:
     def _of(cls, q: Any, quantization: Quantization) -> Quantized:
         """From parts that are known to fit."""
         made = cls.__new__(cls)
-        made._q, made._quantization = q, quantization
+        made._lender, made._q, made._quantization = q, q, quantization
         return made
 
     @property

@@ -15,6 +15,7 @@ from tilewright.operations.intake import Array, as_array
 from tilewright.operations.operation import check_result, each_out
 from tilewright.operations.parameters import choice
 from tilewright.operations.promotion import check_quantization
+from tilewright.operations.pytorch import mark_written
 from tilewright.operations.quantization import Quantized
 from tilewright.operations.specs import spec_of
 from tilewright.runtime.arrays import allocator, copy_as, fit_test
@@ -83,6 +84,7 @@ class Primitive:
             is_usable = self._fits[name](target) and self._is_clear(target, i, inputs)
             outputs.append(target if is_usable else self._allocators[i]())
             results.append(target if given[i] is None else given[i])
+        mark_all_written(given)
         self._routine.run(*inputs, *outputs)
         for target, output in zip(targets, outputs, strict=True):
             if output is not target:
@@ -172,6 +174,13 @@ class Primitive:
 
     def __repr__(self) -> str:
         return f"<primitive {self.plan.name!r} for {self.operation.name} on {self.plan.engine}>"
+
+
+def mark_all_written(outs: Iterable[Any]) -> None:
+    """Tell the libraries whose arrays are about to be written."""
+    for out in outs:
+        if out is not None and type(out) is not np.ndarray:
+            mark_written(out._lender if type(out) is Quantized else out)
 
 
 def writable(name: str, value: Any) -> Array:

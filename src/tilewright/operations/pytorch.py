@@ -1,0 +1,34 @@
+"""What PyTorch keeps beside a tensor's memory, and DLPack does not carry."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+
+def is_negated(value: Any) -> bool:
+    """Whether it is a tensor that holds a negation as a flag, as `z.conj().imag` does."""
+    return _is_tensor(value) and bool(value.is_neg())
+
+
+def resolved(value: Any) -> Any:
+    """The value, or a copy whose memory holds the numbers that it stands for."""
+    return value.resolve_neg() if is_negated(value) else value
+
+
+def exporting(value: Any) -> AbstractContextManager[Any]:
+    """Makes a tensor's GPU the current one, since PyTorch exports from no other."""
+    is_on_gpu = _is_tensor(value) and value.is_cuda
+    return sys.modules["torch"].cuda.device(value.device) if is_on_gpu else nullcontext()
+
+
+def mark_written(value: Any) -> None:
+    """Raise a tensor's version, by which autograd sees that one that it saved has changed."""
+    if _is_tensor(value):
+        sys.modules["torch"].autograd.graph.increment_version(value)
+
+
+def _is_tensor(value: Any) -> bool:
+    """There can be no tensor before PyTorch has been imported, which is left to the caller."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
