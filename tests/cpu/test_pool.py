@@ -1,4 +1,5 @@
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -85,6 +86,32 @@ def test_an_idle_pool_uses_no_processor_time():
         OPENBLAS_NUM_THREADS=1,
     )
     assert float(process.stdout) < 0.01
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
+@pytest.mark.parametrize(("limit", "field", "megabytes"), [("AS", 0, 700), ("DATA", 5, 200)])
+def test_threads_leave_room_under_a_limit_on_memory(limit, field, megabytes):
+    process = run_script(
+        f"""
+        import mmap, resource
+        import numpy as np
+        import tilewright as tw
+
+        used = int(open("/proc/self/statm").read().split()[{field}]) * mmap.PAGESIZE
+        kind = resource.RLIMIT_{limit}
+        resource.setrlimit(kind, (used + ({megabytes} << 20), resource.getrlimit(kind)[1]))
+        x, w = np.ones((1, 8, 16, 16), np.float32), np.ones((8, 8, 3, 3), np.float32)
+        for _ in range(5):
+            assert (tw.conv(x, w, algorithm="direct") == 72).all()
+            tw.set_threads(64)
+        np.empty({megabytes} << 18, np.uint8)  # a quarter of the room
+        print(tw.get_threads())
+        """,
+        TILEWRIGHT_THREADS=64,
+        TILEWRIGHT_CACHE="off",
+        OPENBLAS_NUM_THREADS=1,
+    )
+    assert 1 <= int(process.stdout) < 64
 
 
 # Keeps a thread in kernels, one in the compiler and one in the planner, until the process ends.

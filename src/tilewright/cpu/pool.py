@@ -14,6 +14,7 @@ from ctypes import CFUNCTYPE, PYFUNCTYPE, c_char_p, c_int, c_int64, c_size_t, c_
 from typing import Any, NamedTuple
 
 from tilewright.cpu import scheduler
+from tilewright.cpu.address_space import affordable_threads
 from tilewright.cpu.cores import MOST_THREADS, allowed_cores, default_threads
 from tilewright.cpu.scheduler import RECORD_BYTES, RECORD_WORDS, Pool, Seat
 from tilewright.language import compiler
@@ -87,7 +88,10 @@ class _Workers:
         new = _python("PyCFunction_NewEx", ctypes.py_object, c_void_p, ctypes.py_object, c_void_p)
         self.launch: Callable[..., bool] = new(ctypes.addressof(method), self._address, None)
 
-    def configure(self, threads: int, flush_denormals: bool) -> None:
+    def configure(self, threads: int, flush_denormals: bool) -> int:
+        """Start the workers that there is room for, and return the number of threads in use."""
+        if threads > self._started:
+            threads = min(threads, affordable_threads(self._started))
         start = _python("PyThread_start_new_thread", c_ulong, c_void_p, c_void_p)
         for thread in range(self._started, threads):
             seat = thread * RECORD_WORDS
@@ -97,6 +101,7 @@ class _Workers:
         # With more threads than cores, one that spins keeps another from working.
         self._words[Pool.SPINS] = self._spins if threads <= allowed_cores() else 0
         self._words[Pool.THREADS], self._words[Pool.FLUSH_DENORMALS] = threads, flush_denormals
+        return threads
 
     def use_openmp(self, openmp: OpenMP) -> None:
         self._words[Pool.OPENMP_THREAD] = openmp.thread_number  # before a launcher can need it
@@ -133,13 +138,13 @@ class ThreadPool:
             if flush_denormals is not None:
                 self.flush_denormals = flush_denormals
             if self._workers:
-                self._workers.configure(self.threads, self.flush_denormals)
+                self._threads = self._workers.configure(self.threads, self.flush_denormals)
 
     def start(self) -> None:
         with lock:
             if self._workers is None:
                 threads, workers = self.threads, _Workers()
-                workers.configure(threads, self.flush_denormals)
+                self._threads = workers.configure(threads, self.flush_denormals)
                 self._workers, self.launch = workers, workers.launch
 
     @contextmanager
