@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-import sys
 import weakref
 from collections.abc import Hashable
 from functools import lru_cache
@@ -15,7 +14,8 @@ import numpy as np
 
 from tilewright.operations.intake import Array
 
-_LISTS_MAPPINGS = sys.platform == "linux"
+_MAPPINGS = Path("/proc/self/maps")
+_LISTS_MAPPINGS = _MAPPINGS.exists()
 _FILE_START = 1 << 40  # the address that stands for the start of every file
 
 
@@ -26,7 +26,9 @@ class _Place(NamedTuple):
 
 def may_overlap(a: Array, b: Array) -> bool:
     """Whether the ranges of bytes that two arrays span meet."""
-    return np.may_share_memory(*_in_one_space(a, b))
+    if a.base is not None and b.base is not None:
+        a, b = _in_one_space(a, b)
+    return np.may_share_memory(a, b)
 
 
 def overlap(a: Array, b: Array) -> bool:
@@ -45,7 +47,7 @@ def is_same_view(a: Array, b: Array) -> bool:
 
 def _in_one_space(a: Array, b: Array) -> tuple[Array, Array]:
     """The arrays or, if they are two mappings of one file, stand-ins that lie as they do there."""
-    if b.base is None or a.base is None or (whole_b := _whole(b)).base is None:
+    if (whole_b := _whole(b)).base is None:
         return a, b
     whole_a = _whole(a)
     owners = _owner(whole_a), _owner(whole_b)
@@ -85,7 +87,7 @@ def _place(array: Array, whole: Array) -> _Place | None:
 @lru_cache(maxsize=64)
 def _listed_place(address: int, lifetime: Hashable) -> _Place | None:
     """By Linux's list of mappings. `lifetime` keeps a later mapping from getting this answer."""
-    with Path("/proc/self/maps").open("rb") as lines:
+    with _MAPPINGS.open("rb") as lines:
         for line in lines:
             span, _, offset, device, inode, *_ = line.split()
             start, stop = (int(end, 16) for end in span.split(b"-"))
