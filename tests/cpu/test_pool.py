@@ -88,7 +88,7 @@ def test_an_idle_pool_uses_no_processor_time():
     assert float(process.stdout) < 0.01
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
 @pytest.mark.parametrize(("limit", "field", "megabytes"), [("AS", 0, 700), ("DATA", 5, 200)])
 def test_threads_leave_room_under_a_limit_on_memory(limit, field, megabytes):
     process = run_script(

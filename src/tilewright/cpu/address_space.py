@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tilewright.cpu.cores import MOST_THREADS
 
+_USAGE = Path("/proc/self/statm")
 _ARENA_BYTES = 64 << 20  # what glibc's malloc reserves for a new thread
 _USUAL_STACK_BYTES = 8 << 20
 # The workers take one part in this many. The rest is for arrays, the compiler and other threads.
@@ -16,7 +17,7 @@ _SHARE = 4
 
 def affordable_threads(running: int) -> int:
     """The most threads to have, the caller's included, given how many there are already."""
-    if sys.platform != "linux":  # no other system holds reserved addresses against a limit
+    if sys.platform != "linux" or not _USAGE.exists():
         return MOST_THREADS
     import resource
 
@@ -29,7 +30,7 @@ def affordable_threads(running: int) -> int:
         (resource.RLIMIT_DATA, 5, stack),
     ):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            used = int(Path("/proc/self/statm").read_bytes().split()[field]) * mmap.PAGESIZE
+            used = int(_USAGE.read_bytes().split()[field]) * mmap.PAGESIZE
             room = limit - used + (running - 1) * cost
             most = min(most, 1 + room // (_SHARE * cost))
     return max(most, running)
