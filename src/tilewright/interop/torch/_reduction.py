@@ -45,7 +45,7 @@ def _reduced(shape: Sequence[int], axes: Sequence[int], keepdims: bool) -> list[
     return [1 if i in axes else size for i, size in enumerate(shape) if keepdims or i not in axes]
 
 
-def _result(x: Tensor, axes: Sequence[int], keepdims: bool, dtype: Any) -> Tensor:
+def _result(x: Tensor, axes: Sequence[int], keepdims: bool, dtype: torch.dtype) -> Tensor:
     return empty(x, _reduced(x.shape, axes, keepdims), keepdims and is_channels_last(x), dtype)
 
 
