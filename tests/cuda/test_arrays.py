@@ -1,4 +1,4 @@
-"""Arrays that are already on a GPU: DLPack in both directions, `out=`, and mixed devices."""
+"""Arrays that are already on a GPU: the ways in and out, `out=`, and mixed devices."""
 
 import gc
 import pickle
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support.gpu.lending import Lent, LentUnversioned, taken
+from tests.support.gpu.lending import Lent, LentByInterface, LentUnversioned, taken
 from tests.support.guards import guarded
 
 X = np.arange(-12, 12, dtype=np.float32).reshape(2, 3, 4)
@@ -190,3 +190,53 @@ def test_empty_arrays_and_single_numbers(bindings):
     assert tw.reduce(Lent(empty), "sum", 0).to_numpy().tolist() == [0, 0, 0]
     assert tw.pad(empty, (1, 0), value=2, engine="cuda").tolist() == [[2, 2, 2]] * 2
     assert tw.elementwise(tw.reduce(Lent(X), "min"), "abs").to_numpy() == 12
+
+
+@pytest.mark.parametrize("x", [X, X[::-1, 1:, ::2], X.T], ids=["dense", "strided", "transposed"])
+def test_an_array_with_only_the_cuda_array_interface_is_used_in_place(bindings, x):
+    lent, out = LentByInterface(bindings, x, 1), LentByInterface(bindings, np.zeros_like(x), 1)
+    primitive = tw.plan(tw.Elementwise(lent, "square"), "cuda:1").compile()
+
+    assert tw.elementwise(lent, "abs", out=out) is out
+    np.testing.assert_array_equal(out.array, abs(x))
+    primitive(lent, out=out)
+    np.testing.assert_array_equal(out.array, x**2)
+    assert not bindings.allocations and not [call for call in bindings.calls if "Memcpy" in call]
+    assert tw.elementwise(lent).device == "cuda:1"
+
+
+def test_quantised_and_empty_arrays_by_the_interface(bindings):
+    q = tw.Quantized(LentByInterface(bindings, X.astype(np.int8)), 0.5)
+    np.testing.assert_array_equal(tw.elementwise(q).to_numpy(), X / 2)
+    assert tw.elementwise(LentByInterface(bindings, X[:0], data=(0, False))).shape == (0, 3, 4)
+
+
+@pytest.mark.parametrize("stream", [2, OTHER_STREAM])
+def test_the_stream_that_the_interface_names_is_awaited(bindings, stream):
+    x, out = np.zeros_like(X), np.zeros_like(X)
+    bindings.foreign_work = {stream: [lambda: np.copyto(x, X)], 99: [lambda: out.fill(7)]}
+
+    lent = LentByInterface(bindings, x, stream=stream)
+    tw.elementwise(lent, "abs", out=LentByInterface(bindings, out, stream=99))
+
+    assert not bindings.foreign_work
+    np.testing.assert_array_equal(out, abs(X))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"mask": X}, "it has a mask"),
+        ({"typestr": ">f4"}, "byte-swapped"),
+        ({"typestr": "<c8"}, "real numbers|no multiple"),
+        ({"stream": 0}, "its stream is 0"),
+        ({"strides": (48, 16, 2)}, r"strides \(48, 16, 2\) are no multiples"),
+        ({"data": (64, False)}, "finds no GPU at address 0x40"),
+        ({"data": (X.ctypes.data, True)}, "out is read-only"),
+    ],
+)
+def test_interfaces_that_kernels_cannot_use(bindings, changes, message):
+    lent = LentByInterface(bindings, X, **changes)
+    with pytest.raises(tw.Error, match=message):
+        tw.elementwise(lent, "abs", out=lent)
+    assert "cuLaunchKernel" not in bindings.calls

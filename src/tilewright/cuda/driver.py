@@ -35,6 +35,29 @@ def bindings() -> Any:
         ) from None
 
 
+def gpu_at(address: int) -> int:
+    """The number of the GPU whose memory holds an address that another library allocated."""
+    api = bindings()
+    _start(api)
+    attribute = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    status, *results = api.cuPointerGetAttribute(attribute, address)
+    if status:
+        raise DeviceError(f"NVIDIA's driver finds no GPU at address {address:#x}: {status.name}")
+    return int(results[0])
+
+
+def _start(api: Any) -> bool:
+    """Start the driver, and return whether it has any GPU."""
+    try:
+        (status,) = api.cuInit(0)
+    except (RuntimeError, OSError) as error:
+        raise UnsupportedError(f"the cuda engine finds no NVIDIA driver: {error}") from None
+    if status and status.name != "CUDA_ERROR_NO_DEVICE":
+        advice = _ADVICE.get(status.name, "")
+        raise UnsupportedError(f"NVIDIA's driver does not start: {status.name}.{advice}")
+    return not status
+
+
 class Driver:
     """One GPU's primary context, which PyTorch and CuPy use too. All work is on one stream.
 
@@ -103,6 +126,10 @@ class Driver:
         """Wait for the work so far."""
         self._call("cuStreamSynchronize", self._stream)
 
+    def finish_stream(self, stream: int) -> None:
+        """Wait for the work so far on another library's stream."""
+        self._call("cuStreamSynchronize", self._api.CUstream(stream))
+
     def finish_all_streams(self) -> None:
         self._call("cuCtxSynchronize")
 
@@ -116,16 +143,7 @@ class Driver:
             self._call("cuEventDestroy", event)  # the driver keeps it until it has happened
 
     def _count_devices(self) -> int:
-        try:
-            (status,) = self._api.cuInit(0)
-        except (RuntimeError, OSError) as error:
-            raise UnsupportedError(f"the cuda engine finds no NVIDIA driver: {error}") from None
-        if status.name == "CUDA_ERROR_NO_DEVICE":
-            return 0
-        if status:
-            advice = _ADVICE.get(status.name, "")
-            raise UnsupportedError(f"NVIDIA's driver does not start: {status.name}.{advice}")
-        return int(self._call("cuDeviceGetCount"))
+        return int(self._call("cuDeviceGetCount")) if _start(self._api) else 0
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self._api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.cuda.arrays import DeviceArray
 from tilewright.cuda.routine import DeviceRoutine, copy, duplicate
 from tilewright.errors import ArgumentError
-from tilewright.operations.device_arrays import DeviceView, borrow, gpu_of
+from tilewright.operations.device_arrays import DeviceView, borrow, borrow_writable, gpu_of
 from tilewright.operations.intake import as_array, common_gpu
 from tilewright.operations.operation import check_result, each_out
 from tilewright.operations.parameters import choice
@@ -90,7 +90,7 @@ class CudaPrimitive(Primitive):
         label, spec = self._label(name), self.operation.inputs[name]
         if type(value) is Quantized:
             check_quantization(label, value._quantization, spec.quantization)
-        array = borrow(label, _bare(value))
+        array = self._ready(borrow(label, _bare(value)))
         if (array.shape, array.dtype) != (spec.shape, spec.dtype):
             self._check_form(name, array)
             if self.operation._rounds(name, array.dtype):
@@ -106,11 +106,16 @@ class CudaPrimitive(Primitive):
         if gpu_of(given := _bare(given)) is None:
             shape = as_array(label, given).shape
             raise ArgumentError(f"{label}, of shape {shape}, must lie on {self.plan.engine} too")
-        target = borrow(label, given)
+        target = self._ready(borrow_writable(label, given))
         check_result(self.operation.name, spec_of(label, target), spec.shape, spec.dtype)
-        if not target._is_writable:
-            raise ArgumentError(f"{label} is read-only")
         return target
+
+    def _ready(self, array: DeviceView) -> DeviceView:
+        """The array, once its lender's work on it is done."""
+        if array._stream is not None:
+            with (driver := self._routine.device.driver).current():
+                driver.finish_stream(array._stream)
+        return array
 
     def _spoils_no_input(
         self, target: DeviceView, position: int, inputs: Sequence[DeviceView]

@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.engines.lookup import EngineLike, engine_beside, find_engine
 from tilewright.engines.planning import primitive_for, primitives
 from tilewright.errors import ArgumentError, DTypeError
-from tilewright.operations.device_arrays import DeviceView, borrow, gpu_of
+from tilewright.operations.device_arrays import DeviceView, borrow_writable, gpu_of
 from tilewright.operations.intake import Array, as_any_array, common_gpu
 from tilewright.operations.operation import Operation
 from tilewright.operations.post_ops import PostOp, as_post_ops, operand_name
@@ -158,7 +158,7 @@ def _target(name: str, value: Any) -> _AnyArray:
         raise DTypeError(f"{name} must be an array to write in, got a list; several go in a tuple")
     if _is_dask(value):
         raise ArgumentError(f"{name} cannot be a Dask array, which has no memory to fill")
-    return (writable if gpu_of(value) is None else borrow)(name, value)
+    return (writable if gpu_of(value) is None else borrow_writable)(name, value)
 
 
 def _learn(operation: Operation, arrays: dict[str, _AnyArray], engine: EngineLike) -> _Known:

@@ -1,4 +1,4 @@
-"""Arrays in a GPU's memory, as DLPack hands them over. Nothing here needs CUDA.
+"""Arrays in a GPU's memory, as DLPack or the CUDA array interface hands them over.
 
 NumPy makes and unwraps the capsules, since their destructors have to be native code. It is told
 that the memory is the host's, and the arrays that it makes on the way are never read.
@@ -7,6 +7,7 @@ that the memory is the host's, and the arrays that it makes on the way are never
 from __future__ import annotations
 
 import ctypes
+import importlib
 from enum import IntEnum
 from types import SimpleNamespace
 from typing import Any
@@ -14,9 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.errors import DTypeError
+from tilewright.errors import ArgumentError, DTypeError
 from tilewright.operations.dlpack import BFLOAT, UNSIGNED, capsule_name, capsule_pointer
 from tilewright.operations.elements import DType, bfloat16, is_bfloat16
+from tilewright.operations.pytorch import exporting, is_negated, resolved
 
 # All of Tilewright's work is on CUDA's legacy default stream. This is both DLPack's number for it
 # and the driver's handle.
@@ -66,10 +68,12 @@ class DeviceView:
         dtype: DType,
         owner: object,
         is_writable: bool = True,
+        stream: int | None = None,
     ) -> None:
         self.shape, self.strides, self.dtype = shape, strides, dtype  # the strides are in bytes
         self._ordinal, self._address = ordinal, address
         self._owner, self._is_writable = owner, is_writable
+        self._stream = stream  # another one, on which work on the array may be pending
 
     @property
     def device(self) -> str:
@@ -109,6 +113,8 @@ def gpu_of(value: Any) -> int | None:
         return None
     if isinstance(value, DeviceView):
         return value._ordinal
+    if (interface := _array_interface(value)) is not None:
+        return _gpu_at(interface["data"][0])
     try:
         kind, ordinal = value.__dlpack_device__()
     except (AttributeError, TypeError, ValueError, BufferError, RuntimeError):
@@ -117,18 +123,71 @@ def gpu_of(value: Any) -> int | None:
 
 
 def borrow(name: str, value: Any) -> DeviceView:
-    """Another library's array. That library makes our stream wait for the array's values."""
+    """Another library's array, to read."""
     if isinstance(value, DeviceView):
         return value
-    loan = _Loan(value)
     try:
-        return loan.view()
-    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        if (interface := _array_interface(value)) is not None:
+            return _view_by_interface(value, interface)
+        with exporting(value):
+            return _Loan(resolved(value)).view()
+    except (TypeError, ValueError, LookupError, BufferError, RuntimeError) as error:
         raise DTypeError(f"{name} ({type(value).__name__}) cannot be read: {error}") from error
 
 
+def borrow_writable(name: str, value: Any) -> DeviceView:
+    """Another library's array, to write."""
+    if is_negated(value):
+        raise DTypeError(f"{name} must be an array to write in, got a negated view of a tensor")
+    if not (view := borrow(name, value))._is_writable:
+        raise ArgumentError(f"{name} is read-only")
+    return view
+
+
+def _gpu_at(address: int) -> int:
+    """The interface names no GPU, so the driver is asked. An empty array may have no address."""
+    return importlib.import_module("tilewright.cuda.driver").gpu_at(address) if address else 0
+
+
+def _array_interface(value: Any) -> Any:
+    """The CUDA array interface of an array that has no DLPack, or else None."""
+    if hasattr(value, "__dlpack__"):
+        return None
+    return getattr(value, "__cuda_array_interface__", None)
+
+
+def _view_by_interface(value: Any, interface: dict[str, Any]) -> DeviceView:
+    if interface.get("mask") is not None:
+        raise BufferError("it has a mask, which means nothing here")
+    (address, is_read_only), dtype = interface["data"], np.dtype(interface["typestr"])
+    if not dtype.isnative:
+        raise BufferError(f"its type {dtype.str} is byte-swapped")
+    if (stream := interface.get("stream")) is not None and (type(stream) is not int or stream < 1):
+        raise BufferError(f"its stream is {stream!r}, but must be None or a positive integer")
+    layout = {key: interface.get(key) for key in ("shape", "strides", "typestr")}
+    layout |= {"version": 3, "data": (address or dtype.itemsize, True)}
+    phantom = np.asarray(SimpleNamespace(__array_interface__=layout))
+    _check_alignment(phantom)
+    ordinal, place = _gpu_at(address), (address, phantom.shape, phantom.strides)
+    other_stream = None if stream == LEGACY_STREAM else stream
+    return DeviceView(ordinal, *place, dtype, value, not is_read_only, other_stream)
+
+
+def _check_alignment(phantom: NDArray[Any]) -> None:
+    if not phantom.size:
+        return
+    if (address := phantom.ctypes.data) % phantom.itemsize:
+        raise BufferError(f"its address {address:#x} is no multiple of an element's size")
+    pairs = zip(phantom.shape, phantom.strides, strict=True)
+    if any(size > 1 and stride % phantom.itemsize for size, stride in pairs):
+        raise BufferError(f"its strides {phantom.strides} are no multiples of an element's size")
+
+
 class _Loan:
-    """Shows NumPy a GPU's capsule as one of the host's, and holds what NumPy makes of it."""
+    """Shows NumPy a GPU's capsule as one of the host's, and holds what NumPy makes of it.
+
+    The lender makes our stream wait for the array's values.
+    """
 
     def __init__(self, source: Any) -> None:
         self._source = source
@@ -140,8 +199,7 @@ class _Loan:
         tensor.device_type, tensor.device, tensor.code = self._labels  # for the lender's deleter
         dtype = bfloat16() if tensor.code == BFLOAT else self._array.dtype
         address, shape, strides = self._array.ctypes.data, self._array.shape, self._array.strides
-        if address % dtype.itemsize and self._array.size:
-            raise BufferError(f"its address {address:#x} is no multiple of an element's size")
+        _check_alignment(self._array)
         return DeviceView(tensor.device, address, shape, strides, dtype, self, self._is_writable)
 
     def __dlpack__(self, **options: Any) -> Any:

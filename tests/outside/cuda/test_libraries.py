@@ -3,6 +3,7 @@
 import re
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import tilewright as tw
 from tests.outside.cuda.through_bindings import SIGNATURES
 from tests.support.gpu import driver as imitation
-from tests.support.gpu.lending import Lent, OnHost
+from tests.support.gpu.lending import CUDA, Lent, OnHost, relabelled
 from tests.support.gpu.machines import imitated_gpus, real_gpu
 from tests.support.outside import require_module, require_program
 from tests.support.processes import run_python
@@ -32,7 +33,8 @@ def test_every_driver_call_passes_through_the_real_bindings(tmp_path):
 
 def test_the_imitation_has_the_drivers_constants():
     real = require_module("cuda.bindings.driver")
-    for kind in imitation.CUresult, imitation.CUdevice_attribute, imitation.CUevent_flags:
+    attributes = imitation.CUdevice_attribute, imitation.CUpointer_attribute
+    for kind in imitation.CUresult, imitation.CUevent_flags, *attributes:
         for member in kind:
             assert getattr(getattr(real, kind.__name__), member.name) == member.value
     assert real.CU_STREAM_LEGACY == imitation.LEGACY
@@ -45,6 +47,50 @@ def test_pytorchs_capsules_cross_in_both_directions(torch, name):
         y = tw.elementwise(Lent(x), "relu")
         assert y.dtype.name == name
         assert torch.equal(torch.from_dlpack(OnHost(y)), x.relu())
+
+
+@pytest.fixture
+def on_second_gpu(torch, monkeypatch):
+    """Makes a tensor claim cuda:1. As in PyTorch, it exports only while that is current."""
+
+    def current(device):
+        return mock.patch.object(torch.cuda, "current_device", lambda: device.index)
+
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "device", current)
+
+    class Claiming(torch.Tensor):
+        is_cuda, device = True, torch.device("cuda:1")
+
+        def __dlpack_device__(self):
+            return CUDA, 1
+
+        def __dlpack__(self, *, stream=None, **options):
+            if torch.cuda.current_device() != 1:
+                raise BufferError("cuda:1 is not the current device")
+            return relabelled(self.as_subclass(torch.Tensor).__dlpack__(**options), CUDA, 1)[0]
+
+    with imitated_gpus(devices=2):
+        yield lambda tensor: tensor.as_subclass(Claiming)
+
+
+def test_a_tensor_need_not_lie_on_pytorchs_current_device(torch, on_second_gpu):
+    out = torch.zeros(2)
+    tw.elementwise(on_second_gpu(-torch.ones(2)), "abs", out=on_second_gpu(out))
+
+    assert out.tolist() == [1, 1] and out._version > 0
+    assert torch.cuda.current_device() == 0
+
+
+def test_a_negation_that_is_only_a_flag_is_not_lost(torch, on_second_gpu):
+    lazy = torch.tensor([1 + 2j, 3 - 4j]).conj().imag
+    x = on_second_gpu(torch.ones(2))
+
+    assert tw.elementwise(on_second_gpu(lazy)).to_numpy().tolist() == [-2, 4]
+    for write in (tw.elementwise, tw.plan(tw.Elementwise(x), "cuda:1").compile()):
+        with pytest.raises(tw.DTypeError, match="out must be an array to write in"):
+            write(x, out=on_second_gpu(lazy))
+    assert lazy.tolist() == [-2, 4]
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 
 import tilewright as tw
-from tests.support.gpu.lending import Lent, taken
+from tests.support.gpu.lending import Lent, LentByInterface, taken
 from tests.support.gpu.machines import imitated_gpus
 from tilewright.cuda import driver
 
@@ -28,6 +28,7 @@ SIGNATURES = {
     "cuCtxPopCurrent": ([HANDLE], []),
     "cuCtxSynchronize": ([], []),
     "cuStreamSynchronize": ([], [HANDLE]),
+    "cuPointerGetAttribute": ([c_int], [c_int, HANDLE]),
     "cuMemGetInfo": ([c_size_t, c_size_t], []),
     "cuMemAlloc": ([HANDLE], [c_size_t]),
     "cuMemFree": ([], [HANDLE]),
@@ -59,11 +60,12 @@ def as_c_function(imitation, name, outputs, inputs):
     return ctypes.CFUNCTYPE(c_int, *map(ctypes.POINTER, outputs), *inputs)(function)
 
 
-def use_the_engine():
+def use_the_engine(imitation):
     x = np.arange(96, dtype=np.float32).reshape(2, 3, 4, 4)
     w = np.ones((2, 3, 3, 3), np.float32)
     np.testing.assert_array_equal(tw.conv(x, w, engine="cuda"), tw.conv(x, w, algorithm="direct"))
     np.testing.assert_array_equal(taken(tw.reduce(Lent(x), "max", 1), stream=77), x.max(1))
+    assert tw.elementwise(LentByInterface(imitation, x, 1, stream=77)).device == "cuda:1"
     try:
         tw.pad(x, 99, engine="cuda")
     except MemoryError as error:
@@ -74,7 +76,7 @@ def use_the_engine():
 
 def main(library):
     real_bindings = driver.bindings
-    with imitated_gpus(memory=1 << 20) as imitation:
+    with imitated_gpus(devices=2, memory=1 << 20) as imitation:
         functions = {n.encode(): as_c_function(imitation, n, *s) for n, s in SIGNATURES.items()}
 
         @ctypes.CFUNCTYPE(c_void_p, c_char_p)
@@ -84,7 +86,7 @@ def main(library):
         hook = c_void_p.in_dll(ctypes.CDLL(library), "resolve")
         hook.value = ctypes.cast(resolve, c_void_p).value
         with mock.patch.object(driver, "bindings", real_bindings):
-            use_the_engine()
+            use_the_engine(imitation)
             with (own := driver.Driver(0)).current():
                 own.unload(own.load(b".entry kernel(")[0])
     assert set(SIGNATURES) == CALLED, set(SIGNATURES) - CALLED

@@ -37,6 +37,10 @@ class CUdevice_attribute(IntEnum):
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 
 
+class CUpointer_attribute(IntEnum):
+    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
+
+
 class CUevent_flags(IntEnum):
     CU_EVENT_DISABLE_TIMING = 2
 
@@ -76,6 +80,7 @@ def _call(needs_context=True):
 
 class MockDriver:
     CUdevice_attribute, CUevent_flags, CUstream = CUdevice_attribute, CUevent_flags, int
+    CUpointer_attribute = CUpointer_attribute
 
     def __init__(self, kernel_of, devices=1, capability=(8, 0), multiprocessors=2, memory=1 << 30):
         """`kernel_of` gives the `HostedKernel` that some PTX was made from."""
@@ -88,6 +93,8 @@ class MockDriver:
         self.is_reversed = False  # the order of threads, and which end of a block has its guard
         self.allocations, self.modules, self.events = {}, {}, {}
         self.pending = deque()  # the legacy stream's work
+        self.foreign = {}  # the GPU of each range of addresses that another library allocated
+        self.foreign_work = {}  # what is pending on each of that library's streams
         self._done, self._awaited = 0, {}
         self._is_started, self._handles = False, count(1 << 20)
         self._lock, self._thread = threading.RLock(), threading.local()
@@ -147,6 +154,15 @@ class MockDriver:
     @_call()
     def cuStreamSynchronize(self, stream):
         self.finish(stream)
+        for work in self.foreign_work.pop(stream, ()):
+            work()
+
+    @_call(needs_context=False)
+    def cuPointerGetAttribute(self, attribute, address):
+        _require(attribute == CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+        ordinals = [ordinal for span, ordinal in self.foreign.items() if address in span]
+        _require(ordinals)
+        return ordinals[-1]
 
     @_call()
     def cuMemGetInfo(self):

@@ -39,6 +39,15 @@ class LentUnversioned(Lent):
         return super().__dlpack__(stream=stream)
 
 
+class LentByInterface:
+    """As a library offers it that has only the CUDA array interface."""
+
+    def __init__(self, driver, array, ordinal=0, **changes):
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        driver.foreign[range(*np.lib.array_utils.byte_bounds(array))] = ordinal
+        self.__cuda_array_interface__ = {**array.__array_interface__, "stream": None, **changes}
+
+
 class OnHost:
     """An array on a GPU as a consumer on this stream gets it, but readable here."""
 
