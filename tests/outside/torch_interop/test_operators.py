@@ -185,6 +185,29 @@ def test_halves_keep_their_type(dtype):
     assert [part.dtype for part in twt.batch_norm(x)] == [dtype, torch.float32, torch.float32]
 
 
+@pytest.mark.parametrize("name", ["conv", "conv_transpose"])
+def test_float32_parameters_keep_their_range_beside_float16_data(name):
+    x = torch.full((1, 1, 1024), 2.0**-10, dtype=torch.float16)
+    w, bias = (
+        torch.full((1, 1, 1), 102400.0, requires_grad=True),
+        torch.zeros(1, requires_grad=True),
+    )
+
+    y = getattr(twt, name)(x, w, bias)
+    dbias = torch.autograd.grad(y, bias, torch.full_like(y, 128), retain_graph=True)[0]
+    dw = torch.autograd.grad(y, w, torch.full_like(y, 2.0**-24) * (torch.arange(1024) == 0))[0]
+
+    assert (y == 100).all() and (dbias.item(), dw.item()) == (2.0**17, 2.0**-34)
+
+
+def test_the_variance_of_float16_is_float32():
+    x = torch.tensor([-512, 512], dtype=torch.float16, requires_grad=True)
+    variance = twt.moments(x).variance
+    variance.backward()
+
+    assert (variance.item(), x.grad.tolist()) == (512**2, [-512, 512])
+
+
 def test_an_average_and_a_sum_let_their_input_change_afterwards():
     leaf = torch.randn(X, requires_grad=True)
     x = leaf * 1

@@ -101,6 +101,11 @@ def is_forward_mode() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
+def is_traced(tensor: Tensor) -> bool:
+    """Whether it has no memory, since PyTorch is only tracing."""
+    return bool(tensor.untyped_storage().device.type == "meta")
+
+
 def is_channels_last(tensor: Tensor) -> bool:
     """As in PyTorch, only images and volumes can be, and what is ambiguous is not."""
     if tensor.ndim not in (4, 5):
@@ -132,7 +137,7 @@ def fill(out: Out, function: Callable[..., Any], *arguments: Any, **keywords: An
         raise DTypeError(f"{name} needs a floating-point tensor, got {arguments[0].dtype}")
     if is_forward_mode():  # PyTorch would take the derivative for zero, without a word
         raise UnsupportedError(f"{name} has no forward-mode derivative")
-    if results[0].untyped_storage().device.type == "meta":
+    if is_traced(results[0]):
         return out
 
     def shared(value: Any) -> Any:

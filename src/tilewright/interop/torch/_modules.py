@@ -1,7 +1,7 @@
 """Subclasses of PyTorch's layers that run on the operators, and the switch between the two.
 
-They add no state, so a layer is switched by changing its class. That keeps its identity, and with
-it its parameters, buffers and hooks. Pickled models name these classes and this module.
+They need no new parameters, so a layer is switched by changing its class. That keeps its identity,
+and with it its parameters, buffers and hooks. Pickled models name these classes and this module.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tilewright.errors import ArgumentError
 from tilewright.interop.torch._bridge import is_forward_mode
-from tilewright.interop.torch._convolution import conv, conv_transpose
+from tilewright.interop.torch._convolution import as_algorithm, run_layer
 from tilewright.interop.torch._normalization import batch_norm
 from tilewright.interop.torch._pooling import pool
 from tilewright.operations.parameters import each_axis, is_sequence
@@ -24,19 +24,28 @@ Model = TypeVar("Model", bound=nn.Module)
 _PADDING_MODES = {"zeros": "zeros", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-def convert(model: Model) -> Model:
+def convert(model: Model, *, algorithm: str = "auto") -> Model:
     """Switch a model's convolution, pooling and batch-norm layers over, in place, and return it.
 
     Parameters, buffers, hooks and the `state_dict` stay as they are. Only PyTorch's own classes
     are switched, and no subclass of them. A switched layer leaves to PyTorch any call that is not
     on float32 or float64 CPU tensors.
+
+    Each convolution, and each of its gradients, uses `algorithm` if that can serve it, and else
+    "auto". To change it, convert the model or a part of it again.
     """
-    return _switch("convert", model, _OURS)
+    algorithm = as_algorithm("convert", algorithm)
+    for layer in _switch("convert", model, _OURS).modules():
+        if isinstance(layer, _Conv):
+            layer._tilewright_algorithm = algorithm
+    return model
 
 
 def revert(model: Model) -> Model:
     """Undo `convert`, in place, and return the model. `torch.fx` and scripting need this."""
-    return _switch("revert", model, {ours: stock for stock, ours in _OURS.items()})
+    for layer in _switch("revert", model, {ours: stock for stock, ours in _OURS.items()}).modules():
+        vars(layer).pop("_tilewright_algorithm", None)
+    return model
 
 
 def _switch(name: str, model: Model, classes: dict[type, type]) -> Model:
@@ -96,16 +105,18 @@ def _go_with(x: Tensor, *tensors: Tensor | None) -> bool:
 
 
 class _Conv(_Layer):
+    _tilewright_algorithm = "auto"
+
+    def extra_repr(self) -> str:
+        algorithm = self._tilewright_algorithm
+        stock: str = super().extra_repr()
+        return stock if algorithm == "auto" else f"{stock}, {algorithm=}"
+
     def _serves(self, x: Tensor) -> bool:
         return super()._serves(x) and _go_with(x, self.weight, self.bias)
 
     def _run(self, x: Tensor) -> Tensor:
-        window = {"stride": self.stride, "dilation": self.dilation, "groups": self.groups}
-        if self.transposed:
-            window |= {"padding": self.padding, "output_padding": self.output_padding}
-            return conv_transpose(x, self.weight, self.bias, **window)
-        window |= {"padding": self.padding, "padding_mode": _PADDING_MODES[self.padding_mode]}
-        return conv(x, self.weight, self.bias, **window)
+        return run_layer(self, x, _PADDING_MODES[self.padding_mode], self._tilewright_algorithm)
 
 
 class _BatchNorm(_Layer):
