@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from tilewright.language import lanes
 from tilewright.language.kernel import Kernel
 from tilewright.language.target import TARGETS, host_targets
 
 _IMITATION = "like-avx512"
-_settle = Kernel.settle
+_settle, _sealed = Kernel.settle, lanes._sealed
 
 
 def runnable_targets():
@@ -24,4 +25,8 @@ def _settle_real_registers(k, vectors):
         _settle(k, vectors)
 
 
-Kernel.settle = _settle_real_registers
+def _seal_real_registers(value):
+    return value if value.module.target.isa == _IMITATION else _sealed(value)
+
+
+Kernel.settle, lanes._sealed = _settle_real_registers, _seal_real_registers
