@@ -12,6 +12,16 @@ from tests.support.outside import CHECKOUT, require_module, require_program
 from tilewright import __version__
 
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+# The tests that lean hardest on NumPy and llvmlite: how arrays come in, and how code is made.
+SENSITIVE_TO_VERSIONS = [
+    "tests/functions/test_inputs.py",
+    "tests/functions/test_mapped_files.py",
+    "tests/functions/test_out.py",
+    "tests/language/test_conversions.py",
+    "tests/language/test_kernel.py",
+    "tests/language/test_linker.py",
+    "tests/types/test_interface.py",
+]
 
 
 @pytest.fixture(scope="module")
@@ -73,11 +83,12 @@ def test_it_installs_into_an_empty_environment_and_runs(way, environment, reques
 
 def test_it_works_with_the_oldest_versions_that_it_allows(wheel, environment):
     oldest = dict(requirement.split(">=") for requirement in PROJECT["dependencies"])
-    environment.install(wheel, "pytest", *(f"{name}=={least}" for name, least in oldest.items()))
+    environment.install(f"{wheel}[test]", *(f"{name}=={least}" for name, least in oldest.items()))
 
     installed = environment.versions()
-    assert {name: installed[name] for name in oldest} == {n: f"{v}.0" for n, v in oldest.items()}
+    assert all(installed[name] in (least, f"{least}.0") for name, least in oldest.items())
     environment.run_main_job()
+    environment.run("python", "-m", "pytest", "-q", *SENSITIVE_TO_VERSIONS, cwd=CHECKOUT)
     environment.run("python", "-m", "tests.soak", "--seed=0", "--cases=30", cwd=CHECKOUT)
 
 
