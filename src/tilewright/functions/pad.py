@@ -29,7 +29,7 @@ def pad(
         widths: One amount, one per axis, or a (before, after) pair per axis. A negative amount
             crops, after the other end has been padded.
         mode: "zeros" for a constant, or NumPy's "edge", "reflect", "symmetric" or "wrap".
-        value: The constant of mode "zeros".
+        value: The constant of mode "zeros". Integers of 64 bits keep their type if it fits them.
         out: An array for the result. It may overlap `x`.
         engine: "cpu" or "cuda". By default, where the inputs lie.
     """

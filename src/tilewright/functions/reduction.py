@@ -28,7 +28,8 @@ def reduce(
     Args:
         x: An array of any rank. A view is read in place.
         kind: "sum", "mean", "min", "max", "argmin" or "argmax". The last two give the position
-            of the first extreme as an int64, counted in C order over the reduced axes.
+            of the first extreme as an int64, counted in C order over the reduced axes. A sum of
+            plain integers is a float64.
         axis: One axis, several, or None for all.
         keepdims: Whether the reduced axes stay in the result, with size 1.
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
@@ -69,7 +70,8 @@ def moments(
 ) -> Any:
     """The named pair (mean, variance) along some axes, from one pass over x.
 
-    The variance stays accurate where the mean is far larger than the spread.
+    The variance stays accurate where the mean is far larger than the spread. The moments of 16-bit
+    floats are float32.
 
     Args:
         x: An array of any rank. A view is read in place.
