@@ -79,6 +79,12 @@ def test_one_error_lists_all_that_tosa_lacks():
         model.to_tosa()
 
 
+def test_a_mean_of_integers_that_could_overflow_is_refused():
+    assert "intdiv" in operators(chain((50_000,), (layers.Reduce("mean"),), dtype="int8"))
+    with pytest.raises(tw.UnsupportedError, match="mean of 50,000 int32 could overflow"):
+        chain((50_000,), (layers.Reduce("mean"),), dtype="int32").to_tosa()
+
+
 def test_a_drawing_has_an_arrow_for_each_tensor_that_is_read():
     graph = Graph()
     x = graph.input("x", ("batch", 4))

@@ -1,4 +1,5 @@
 import pickle
+import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -224,6 +225,16 @@ def test_integers_that_an_input_cannot_hold_are_refused():
         Model(graph).run([256])
     with pytest.raises(tw.DTypeError, match="float64"):
         Model(graph).run([0.5])
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("float16", 1e5), ("float16", 70000), ("f4", -1e300)])
+def test_a_number_that_an_input_would_turn_into_infinity_is_refused(dtype, value):
+    graph = Graph()
+    graph.output(graph.input("x", (2,), dtype))
+
+    np.testing.assert_array_equal(Model(graph).run([np.inf, np.nan])["x"], [np.inf, np.nan])
+    with pytest.raises(tw.DTypeError, match=f"cannot hold, such as {re.escape(str(value))}"):
+        Model(graph).run([1, value])
 
 
 def test_mistakes_in_building_are_named_at_once():

@@ -7,7 +7,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.cpu.engine import ReferenceRoutine
-from tilewright.graph import Graph, layers
+from tilewright.graph import Graph, Model, layers
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.plan import Proposal
 
@@ -39,6 +39,18 @@ def interpret(graph, inputs):
             results = layer.evaluate(DEFINITIONS, *(arrays[name] for name in node.inputs))
             arrays.update(zip(node.outputs, results, strict=False))
     return {name: arrays[tensor] for name, tensor in graph.outputs.items()}
+
+
+def run_layer(layer, x, *constants, results=1):
+    """What a model of one layer gives: its result, or a list of several."""
+    graph = Graph()
+    tensors = graph.add_several(
+        layer, graph.input("x", x.shape, x.dtype), *constants, results=results
+    )
+    for tensor in tensors:
+        graph.output(tensor)
+    outputs = list(Model(graph).run(x).values())
+    return outputs if results > 1 else outputs[0]
 
 
 def assert_same(outputs, expected, context):

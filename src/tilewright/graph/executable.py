@@ -17,6 +17,7 @@ from tilewright.graph.layers.copying import Copy, Joined
 from tilewright.graph.limits import require_memory
 from tilewright.graph.memory import plan_memory
 from tilewright.graph.structure import Graph, Node
+from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.arrays import aligned_bytes, allocator, copy_as, lies_as, view_as
@@ -186,9 +187,14 @@ def _export(spec: TensorSpec | None) -> Callable[[Array], Array]:
 
 def _copy_in(name: str, array: Array, target: Array) -> None:
     target[...] = array
-    is_narrowed = array.dtype != target.dtype and target.dtype.kind in "iu"
-    if is_narrowed and not np.array_equal(array, target):
-        raise DTypeError(f"input {name!r} has values that the model's {target.dtype} cannot hold")
+    if np.can_cast(array.dtype, target.dtype):
+        return
+    lost = array[np.isinf(target) if is_float(target.dtype) else array != target]
+    if (lost := lost[np.isfinite(lost)]).size:
+        raise DTypeError(
+            f"input {name!r} has values that the model's {target.dtype} cannot hold, "
+            f"such as {lost[0]}"
+        )
 
 
 def _fitted(array: Array, spec: TensorSpec) -> Array:

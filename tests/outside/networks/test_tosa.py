@@ -166,6 +166,17 @@ def test_reductions(cases, rng):
     cases.check()
 
 
+def test_integers_stay_exact_and_saturate(cases, rng):
+    large = cases.input(rng.integers(-(1 << 31), 1 << 31, (40, 7), np.int32))
+    small = cases.input(rng.integers(-9, 9, (40, 7), np.int32))
+    for x in (large, small):
+        cases.add(layers.Reduce("mean", 1), x)
+    cases.add(layers.Activation("prelu"), large, np.int32([1]))
+    edge = cases.input(np.int8([-128, -128, 127, 127, -128, -128]))
+    cases.add(layers.Resize("cubic", scales=(2,)), edge)
+    cases.check(tolerance=0)
+
+
 def test_every_activation(cases):
     x, other = cases.input(3 * cases.normal(4, 16)), cases.input(cases.normal(16))
     positive = cases.input(np.exp(cases.normal(4, 16)))

@@ -70,12 +70,40 @@ class Activation(Composite):
     numbers: tuple[float, ...] = ()
 
     def expand(self, apply: Apply, x: Any, *operand: Any) -> Any:
-        if not is_float(x.dtype) and self.kind == "relu":
+        post_op = step(self.kind, *self.numbers)
+        is_integer = not is_float(x.dtype) and all(other.dtype == x.dtype for other in operand)
+        if is_integer and (y := _in_integers(apply, post_op, x, *operand)) is not None:
+            return y
+        return typed_like(apply, apply(chain(post_op), x, *operand), x)
+
+
+def _in_integers(apply: Apply, post_op: Step, x: Any, *operand: Any) -> Any:
+    """The exact result of a post-op that takes integers to integers, or None for any other."""
+
+    def computed(kind: str, *values: Any) -> Any:
+        arrays = (np.array(v).astype(x.dtype) if isinstance(v, int) else v for v in values)
+        return apply(Arithmetic(kind), *arrays)
+
+    kind, numbers = post_op
+    whole = [int(number) for number in numbers if number % 1 == 0 and abs(number) < 1 << 63]
+    match kind, len(numbers), (*whole, *operand):
+        case "relu", 0, ():
             return apply(Clip(low=0), x)
-        if not is_float(x.dtype) and self.kind == "abs":
-            return apply(Arithmetic("absolute"), x)
-        y = apply(chain(step(self.kind, *self.numbers)), x, *operand)
-        return typed_like(apply, y, x)
+        case "clip", 2, _ if not operand:
+            return apply(Clip(*numbers), x)
+        case "abs", 0, ():
+            return computed("absolute", x)
+        case "square", 0, ():
+            return computed("multiply", x, x)
+        case (("multiply" | "minimum" | "maximum"), 0, (other,)):
+            return computed(kind, x, other)
+        case "add", 1, (int(scale), other):
+            return computed("add", x, computed("multiply", other, scale))
+        case "linear", 2, (int(scale), int(shift)):
+            return computed("add", computed("multiply", x, scale), shift)
+        case ("prelu", 0, (slope,)) | ("leaky_relu", 1, (int(slope),)):
+            return computed("where", computed("less", x, 0), computed("multiply", x, slope), x)
+    return None
 
 
 @dataclass(frozen=True)
@@ -90,10 +118,18 @@ class Clip(Composite):
         if is_float(x.dtype):
             high = math.inf if high is None else high
             return apply(chain(step("clip", min(-math.inf if low is None else low, high), high)), x)
+        least, most = range_of(x.dtype)
         for kind, limit in (("maximum", low), ("minimum", high)):
             if limit is not None:
-                x = apply(Arithmetic(kind), x, np.array(limit, x.dtype))
+                x = apply(Arithmetic(kind), x, np.array(min(max(limit, least), most), x.dtype))
         return x
+
+
+def range_of(dtype: np.dtype[Any]) -> tuple[float, float]:
+    """The lowest and the highest value of a type."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-math.inf, math.inf)
 
 
 def _divide(a: Array, b: Array, out: Array | None = None) -> Any:
@@ -106,7 +142,15 @@ def _divide(a: Array, b: Array, out: Array | None = None) -> Any:
 def _power(a: Array, b: Array, out: Array | None = None) -> Any:
     """The result has the type of the base."""
     out = np.empty(np.broadcast_shapes(a.shape, b.shape), a.dtype) if out is None else out
-    return np.power(a, b, out=out, casting="unsafe")
+    if is_float(a.dtype):
+        return np.power(a, b, out=out, casting="unsafe")
+    # Products wrap alike in every integer type, and uint64 holds any whole exponent's magnitude.
+    whole = b if b.dtype == np.uint64 else b.astype(np.int64)
+    exact = np.power(a.astype(np.uint64), abs(whole).astype(np.uint64))
+    np.copyto(out, np.where((whole >= 0) | (abs(a) == 1), exact, 0), casting="unsafe")
+    if is_float(b.dtype):
+        np.copyto(out, np.power(a, b, dtype=np.float64), casting="unsafe", where=whole != b)
+    return out
 
 
 def _where(condition: Array, a: Array, b: Array, out: Array | None = None) -> Any:
@@ -185,6 +229,21 @@ class _Conversion(Kernel, is_saved=False):
 
 
 @dataclass(frozen=True)
+class SaturatingCast(Glue, is_saved=False):
+    """The integers of a type that are nearest to x. Halves go to the even one."""
+
+    dtype: str
+
+    def result(self, x: TensorSpec) -> TensorSpec:
+        return like(x, x.shape, self.dtype)
+
+    def compute(self, x: Array, out: Array) -> None:
+        least, most = range_of(out.dtype)
+        np.copyto(out, np.rint(np.clip(x, least, most)), casting="unsafe")
+        np.copyto(out, most, where=x >= most)  # as a float, the limit may lie past the range
+
+
+@dataclass(frozen=True)
 class CastLike(Composite):
     """The first input in the type of the second."""
 
@@ -210,3 +269,17 @@ def widening_halves(expand: Callable[..., Any]) -> Callable[..., Any]:
         return bundled([typed_like(apply, y, x), *rest])
 
     return expand_wide
+
+
+@dataclass(frozen=True)
+class Sum(Composite):
+    """The sum of any number of inputs that broadcast, or their `mean`."""
+
+    mean: bool = False
+
+    @widening_halves
+    def expand(self, apply: Apply, total: Any, *others: Any) -> Any:
+        for other in others:
+            total = apply(Arithmetic("add"), total, typed_like(apply, other, total))
+        count = np.array(1 + len(others), total.dtype)
+        return apply(Arithmetic("divide"), total, count) if self.mean else total

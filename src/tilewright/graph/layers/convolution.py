@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import ShapeError
-from tilewright.graph.layers.arithmetic import typed_like
-from tilewright.graph.layers.base import Apply, Bound, Composite, Fusable, Specs
+from tilewright.graph.layers.arithmetic import Cast
+from tilewright.graph.layers.base import Apply, Bound, Composite, Fusable, Glue, Specs
 from tilewright.graph.layers.views import Expand, Reshape
 from tilewright.operations import convolution
+from tilewright.operations.elements import is_float
+from tilewright.operations.intake import Array
 from tilewright.operations.layouts import Layout, data_layout, weights_layout
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import Shape, TensorSpec
@@ -126,13 +128,16 @@ class MatMul(Composite):
             raise ShapeError(f"shapes {a.shape} and {b.shape} cannot be multiplied")
         stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         rows, columns = a.shape[-2:-1], b.shape[1:][-1:]
+        dtype = a.dtype if is_float(a.dtype) else np.result_type(a.dtype, b.dtype)
         if 0 in (shape := (*stack, *rows, *columns)):
-            return np.zeros(shape, a.dtype)
+            return np.zeros(shape, dtype)
+        if a.dtype != dtype:
+            a = apply(Cast(dtype.name), a)
+        if not is_float(dtype):
+            return apply(_IntegerProduct(shape), a, b)
         product = self._by_matrix if math.prod(b.shape[:-2]) == 1 else self._by_stack
         y = product(apply, a, b, math.prod(columns))
-        if y.shape != shape:
-            y = apply(Reshape(shape), y)
-        return typed_like(apply, y, a)
+        return y if y.shape == shape else apply(Reshape(shape), y)
 
     @staticmethod
     def _by_matrix(apply: Apply, a: Any, b: Any, columns: int) -> Any:
@@ -159,6 +164,19 @@ class _StackedProduct(Conv, is_saved=False):
 
     def infer(self, *inputs: TensorSpec) -> Specs:
         return [TensorSpec(y.shape, y.dtype) for y in super().infer(*inputs)]
+
+
+@dataclass(frozen=True)
+class _IntegerProduct(Glue, is_saved=False):
+    """`numpy.matmul`, since kernels would sum integers as floats."""
+
+    shape: Shape
+
+    def result(self, a: TensorSpec, b: TensorSpec) -> TensorSpec:
+        return TensorSpec(self.shape, a.dtype)
+
+    def compute(self, a: Array, b: Array, out: Array) -> None:
+        np.matmul(a, b, out=out)
 
 
 def _with_batch(spec: TensorSpec) -> TensorSpec:

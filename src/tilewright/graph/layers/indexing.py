@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.errors import DTypeError, ShapeError
+from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.graph.layers.base import Glue, as_axis, as_scalar, like
+from tilewright.operations.elements import is_float, is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import choice
 from tilewright.operations.specs import TensorSpec
@@ -51,7 +52,11 @@ class Range(Glue):
 
     def result(self, model: TensorSpec) -> TensorSpec:
         start, limit, delta = (as_scalar(name, value) for name, value in vars(self).items())
-        return TensorSpec((max(0, math.ceil((limit - start) / delta)),), model.dtype)
+        if not delta:
+            raise ArgumentError(f"steps of 0 never lead from {start} to {limit}")
+        span = limit - start
+        count = math.ceil(span / delta) if is_float(model.dtype) else -int(-span // delta)
+        return TensorSpec((max(0, count),), model.dtype)
 
     def compute(self, model: Array, out: Array) -> None:
         out[...] = np.arange(len(out)) * as_scalar("delta", self.delta) + self.start
@@ -133,6 +138,10 @@ class Scatter(Glue):
             places = _along(indices, self.axis)
         if (function := COMBINATIONS[self.combine]) is None:
             out[places] = updates
+        elif is_half(out.dtype):  # many updates may meet in one place
+            totals = out.astype(np.float32)
+            function.at(totals, places, updates.astype(np.float32))
+            out[...] = totals
         else:
             function.at(out, places, updates)
 

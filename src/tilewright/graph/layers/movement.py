@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.graph.layers.arithmetic import range_of
 from tilewright.graph.layers.base import (
     Apply,
     Composite,
@@ -87,6 +88,9 @@ class _NumPyPad(Glue):
     def compute(self, x: Array, out: Array) -> None:
         widths = np.maximum(self.widths, 0)
         if self.mode == "zeros":
+            least, most = range_of(x.dtype)
+            if not least <= self.value <= most or self.value % 1:
+                raise ArgumentError(f"type {x.dtype} cannot hold the value {self.value}")
             padded = np.pad(x, widths, constant_values=self.value)
         else:
             padded = np.pad(x, widths, self.mode)

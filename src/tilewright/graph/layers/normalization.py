@@ -7,10 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.errors import ShapeError
-from tilewright.graph.layers.arithmetic import SUBTRACT, chain, step, typed_like, widening_halves
+from tilewright.graph.layers.arithmetic import (
+    SUBTRACT,
+    Arithmetic,
+    chain,
+    step,
+    typed_like,
+    widening_halves,
+)
 from tilewright.graph.layers.base import Apply, Composite, Fusable, as_axis
 from tilewright.graph.layers.pooling import Pool
-from tilewright.graph.layers.reduction import Moments
+from tilewright.graph.layers.reduction import Moments, Reduce
 from tilewright.graph.layers.views import Reshape, Transpose
 from tilewright.operations import normalization
 from tilewright.operations.operation import Operation
@@ -69,6 +76,20 @@ class GroupNorm(Composite):
         y = _standardized(apply, grouped, (2, 3), self.epsilon)[0]
         vectors = (apply(Reshape((groups, -1, 1)), vector) for vector in (scale, shift))
         return apply(Reshape(x.shape), apply(chain("multiply", "add"), y, *vectors))
+
+
+@dataclass(frozen=True)
+class LpNorm(Composite):
+    """x over its "l1" or "l2" norm along an axis. Zeros stay zeros."""
+
+    kind: str = "l2"
+    axis: int = -1
+
+    @widening_halves
+    def expand(self, apply: Apply, x: Any) -> Any:
+        norm = apply(Reduce(self.kind, self.axis, keepdims=True), x)
+        divisor = apply(Arithmetic("add"), norm, apply(Arithmetic("logical_not"), norm))
+        return apply(Arithmetic("divide"), x, divisor)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.errors import ShapeError
-from tilewright.graph.layers.arithmetic import chain
+from tilewright.graph.layers.arithmetic import Cast, chain, typed_like
 from tilewright.graph.layers.base import Apply, Bound, Composite, Layer, Specs
 from tilewright.graph.layers.convolution import Dense, MatMul
 from tilewright.graph.layers.movement import Concat
 from tilewright.graph.layers.views import Expand, Split, Transpose
+from tilewright.operations.elements import is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import choice
 from tilewright.operations.specs import TensorSpec
@@ -40,6 +41,10 @@ class Recurrent(Composite):
     def expand(
         self, apply: Apply, x: Any, w: Any, r: Any, biases: Any, lengths: Any, h: Any, c: Any
     ) -> Any:
+        if is_half(x.dtype):  # the state is a sum over time, which would stall in 16 bits
+            wide, w, r, biases, h, c = (apply(Cast("float32"), t) for t in (x, w, r, biases, h, c))
+            results = self.expand(apply, wide, w, r, biases, lengths, h, c)
+            return tuple(typed_like(apply, result, x) for result in results)
         backwards = _BACKWARDS[choice("direction", self.direction, _BACKWARDS)]
         ways, hidden = len(backwards), r.shape[-1]
         width = _GATES[choice("cell", self.cell, _GATES)] * hidden

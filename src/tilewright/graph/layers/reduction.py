@@ -15,6 +15,7 @@ from tilewright.graph.layers.arithmetic import (
     Arithmetic,
     Clip,
     chain,
+    range_of,
     step,
     typed_like,
     widening_halves,
@@ -31,7 +32,7 @@ from tilewright.graph.layers.base import (
 )
 from tilewright.graph.layers.views import Slice
 from tilewright.operations import reduction
-from tilewright.operations.elements import is_float
+from tilewright.operations.elements import FLOAT64, is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice
@@ -72,16 +73,18 @@ class Reduce(Composite):
             backwards = apply(Slice((-1,), (-x.shape[axis] - 1,), axes, (-1,)), x)
             position = self._plain(apply, backwards, kind.removeprefix("last_"), axes)
             return apply(Arithmetic("subtract"), np.array(x.shape[axis] - 1, np.int64), position)
-        return self._around_a_sum(apply, x, axes)
+        return typed_like(apply, self._around_a_sum(apply, x, axes), x)
 
     @widening_halves
     def _around_a_sum(self, apply: Apply, x: Any, axes: Shape) -> Any:
         before, after = _AROUND_A_SUM[self.kind]
+        if after and not is_float(x.dtype):  # the sum may be past the type, though its root is not
+            x = apply(chain(), x)
         total = self._plain(apply, apply(Activation(before), x) if before else x, "sum", axes)
         return apply(Activation(after), total) if after else total
 
     def _plain(self, apply: Apply, x: Any, kind: str, axes: Shape) -> Any:
-        must_stay_exact = kind == "sum" and not is_float(x.dtype)
+        must_stay_exact = kind in reduction.SUMS and not is_float(x.dtype)
         is_of_nothing = kind in reduction.EXTREMES and not math.prod(x.shape[a] for a in axes)
         if kind == "product" or must_stay_exact or is_of_nothing:
             return apply(_NumPyReduce(kind, axes, self.keepdims), x)
@@ -133,10 +136,20 @@ class _NumPyReduce(Glue):
 
     def compute(self, x: Array, out: Array) -> None:
         if self.kind in reduction.EXTREMES:
-            out[...] = _range_of(x.dtype)[self.kind == "min"]
+            out[...] = range_of(x.dtype)[self.kind == "min"]
+        elif self.kind == "mean":
+            out[...] = self._integer_mean(x)
         else:
-            function = np.add if self.kind == "sum" else np.multiply
-            function.reduce(x, self.axis, x.dtype, out=out, keepdims=self.keepdims)
+            function = np.sum if self.kind == "sum" else np.prod
+            out[...] = function(x, self.axis, _accumulator(x), keepdims=self.keepdims)
+
+    def _integer_mean(self, x: Array) -> Any:
+        """Rounds toward zero. Quotients and remainders are summed apart, so neither overflows."""
+        count = math.prod(x.shape[axis] for axis in self.axis)
+        parts = np.divmod(x, count, dtype=np.uint64 if x.dtype.kind == "u" else np.int64)
+        quotients, remainders = (np.sum(part, self.axis, keepdims=self.keepdims) for part in parts)
+        floor = quotients + remainders // count
+        return floor + ((floor < 0) & (remainders % count != 0))
 
 
 @dataclass(frozen=True)
@@ -157,7 +170,7 @@ class RunningSum(Glue):
         if self.exclusive:
             out[:1] = 0
             x, out = x[:-1], out[1:]
-        np.cumsum(x, 0, x.dtype, out)
+        out[...] = np.cumsum(x, 0, _accumulator(x))
 
 
 @dataclass(frozen=True)
@@ -184,7 +197,6 @@ class Softmax(Composite):
         return apply(chain(SUBTRACT, SUBTRACT), x, largest, apply(Arithmetic("log1p"), excess))
 
 
-def _range_of(dtype: np.dtype[Any]) -> tuple[float, float]:
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    return (False, True) if dtype.kind == "b" else (-math.inf, math.inf)
+def _accumulator(x: Array) -> np.dtype[Any]:
+    """The type for taking elements one at a time, where a narrow total would stall or overflow."""
+    return FLOAT64 if is_float(x.dtype) else x.dtype

@@ -5,16 +5,27 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.engines.lookup import CPU
 from tilewright.errors import ArgumentError, ShapeError
-from tilewright.graph.layers.arithmetic import Arithmetic, Cast, typed_like
-from tilewright.graph.layers.base import Apply, Bound, Composite, Kernel, Specs, as_axes, like
+from tilewright.graph.layers.arithmetic import Arithmetic, Cast, SaturatingCast, typed_like
+from tilewright.graph.layers.base import (
+    Apply,
+    Bound,
+    Composite,
+    Kernel,
+    Layer,
+    Specs,
+    as_axes,
+    like,
+)
 from tilewright.graph.layers.indexing import Gather
 from tilewright.graph.limits import require_memory
+from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice, integer
@@ -62,6 +73,9 @@ _ROUNDINGS: Mapping[str, Callable[[Array, _Axis], Array]] = {
     "ceil": lambda at, _: np.ceil(at),
     "floor_when_enlarging": lambda at, a: np.floor(at) if a.scale >= 1 else np.ceil(at),
 }
+# Places are rounded to these before a decision, so that errors cannot push one across a boundary.
+_DECIMALS = 9
+_LARGEST_DENOMINATOR = 1000
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2}
 _POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
 
@@ -113,21 +127,26 @@ class Resize(Composite):
             y = self._resample(apply, y, number, axis, places)
             if self.coordinates == "tf_crop_and_resize":
                 along = (-1, *[1] * (x.ndim - number - 1))
-                masks.append(((places < 0) | (places > axis.size - 1)).reshape(along))
+                at = places.round(_DECIMALS)
+                masks.append(((at < 0) | (at > axis.size - 1)).reshape(along))
+        y = _stored_like(apply, y, x)
         for is_outside in masks:
-            y = apply(Arithmetic("where"), is_outside, np.array(self.outside_value, y.dtype), y)
-        return typed_like(apply, y, x)
+            value = _stored_like(_evaluated, np.array(float(self.outside_value)), x)
+            y = apply(Arithmetic("where"), is_outside, value, y)
+        return y
 
     def _resample(self, apply: Apply, x: Any, number: int, axis: _Axis, places: Array) -> Any:
         has_kernel = x.dtype in (np.float32, np.float64)
         if self.mode == "nearest":
-            # Rounding errors must not push a place that is whole or half across the boundary.
-            indices = _ROUNDINGS[self.rounding](places.round(9), axis)[None]
+            indices = _ROUNDINGS[self.rounding](places.round(_DECIMALS), axis)[None]
             weights = np.ones_like(indices)
         else:
             indices, weights = self._taps(axis, places)
             is_used = weights.any(1) | ~weights.any()
             indices, weights = indices[is_used], weights[is_used]
+            # A tap without weight must not bring in a NaN or an infinity of its own.
+            heaviest = np.take_along_axis(indices, weights.argmax(0)[None], 0)
+            indices = np.where(weights == 0, heaviest, indices)
         indices = indices.clip(0, axis.size - 1).astype(np.int64)
         if self.mode == "nearest" and not has_kernel:
             return apply(Gather(number), x, indices[0])
@@ -162,6 +181,7 @@ class Resize(Composite):
             raise ArgumentError(f"it needs {count} sizes or scales for shape {shape}, got {given}")
         lengths = [shape[number] for number in numbers]
         region = self.region if self.region and self.coordinates == "tf_crop_and_resize" else None
+        region = region and [_as_meant(edge) for edge in region]
         starts, ends = (
             (region[:count], region[count:]) if region else ([0.0] * count, [1.0] * count)
         )
@@ -180,9 +200,27 @@ class Resize(Composite):
             if not all(0 < scale < math.inf for scale in scales):
                 raise ArgumentError(f"scales must be positive and finite, got {scales}")
             # Scales are float32, and so is their product: 0.7 of 10 must be 7.
-            return [int(np.float32(s) * n) for s, n in zip(scales, lengths, strict=True)], scales
+            sizes = [int(np.float32(s) * n) for s, n in zip(scales, lengths, strict=True)]
+            return sizes, [_as_meant(scale) for scale in scales]
         sizes = [integer("a size", size, least=0) for size in self.sizes]
         scales = [size / n if size and n else 1.0 for size, n in zip(sizes, lengths, strict=True)]
         if (pick := _POLICIES[choice("aspect_ratio", self.aspect_ratio, _POLICIES)]) is None:
             return sizes, scales
         return [int(pick(scales) * n + 0.5) for n in lengths], [pick(scales)] * len(lengths)
+
+
+def _as_meant(number: float) -> float:
+    """The simple fraction that a float32 stands for, such as 1/3, or else the number itself."""
+    fraction = float(Fraction(number).limit_denominator(_LARGEST_DENOMINATOR))
+    return fraction if float(np.float32(fraction)) == number else number
+
+
+def _stored_like(apply: Apply, y: Any, x: Any) -> Any:
+    """y in the type of x. A cubic overshoots, so integers saturate."""
+    if is_float(y.dtype) and not is_float(x.dtype):
+        return apply(SaturatingCast(x.dtype.name), y)
+    return typed_like(apply, y, x)
+
+
+def _evaluated(layer: Layer, array: Array) -> Array:
+    return layer.evaluate(CPU, array)[0]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.graph.layers.arithmetic import Activation, Arithmetic, Cast, CastLike, Clip
+from tilewright.graph.layers.arithmetic import Activation, Arithmetic, Cast, CastLike, Clip, Sum
 from tilewright.graph.layers.reduction import Reduce, RunningSum
 from tilewright.graph.onnx.call import Call, Converter, Late
 from tilewright.graph.onnx.tensors import element_type
@@ -99,6 +99,11 @@ def _combined(kind: str, call: Call) -> Any:
     return reduce(partial(call.emit, Arithmetic, kind=kind), call.given)
 
 
+def _sum(call: Call) -> Any:
+    """Two terms have no partial sum to keep wide, so they can fuse in any type."""
+    return _combined("add", call) if len(call.given) <= 2 else call.emit(Sum, *call.given)
+
+
 def _cast(call: Call) -> Any:
     call.ignore("saturate", "round_mode")  # they bear on 8-bit real numbers only
     if "to" not in call.unread:
@@ -141,10 +146,10 @@ OPERATORS: Mapping[str, Converter] = {
     "ThresholdedRelu": _thresholded_relu,
     "Clip": _clip,
     "Mod": lambda call: _function("fmod" if call.flag("fmod") else "remainder", call),
-    "Sum": partial(_combined, "add"),
+    "Sum": _sum,
     "Min": partial(_combined, "minimum"),
     "Max": partial(_combined, "maximum"),
-    "Mean": lambda call: scaled(call, _combined("add", call), 1 / len(call.given)),
+    "Mean": lambda call: call.emit(Sum, *call.given, mean=True),
     "Cast": _cast,
     "CastLike": _cast,
 }

@@ -12,10 +12,16 @@ from tilewright.errors import UnsupportedError
 from tilewright.graph.layers.arithmetic import Activation, Arithmetic, CastLike
 from tilewright.graph.layers.convolution import SAME_LOWER, Conv, ConvTranspose, MatMul
 from tilewright.graph.layers.indexing import ShapeOf
-from tilewright.graph.layers.normalization import BatchNorm, GroupNorm, LayerNorm, LocalResponseNorm
+from tilewright.graph.layers.normalization import (
+    BatchNorm,
+    GroupNorm,
+    LayerNorm,
+    LocalResponseNorm,
+    LpNorm,
+)
 from tilewright.graph.layers.pooling import FlatIndices, LpPool, MaxUnpool, Pool
 from tilewright.graph.layers.recurrent import Recurrent
-from tilewright.graph.layers.reduction import Reduce, Softmax
+from tilewright.graph.layers.reduction import Softmax
 from tilewright.graph.layers.views import Expand, MatrixTranspose, Transpose
 from tilewright.graph.onnx.arithmetic import scaled
 from tilewright.graph.onnx.call import Call, Converter, Late
@@ -127,11 +133,9 @@ def _local_response_norm(call: Call) -> Any:
 
 
 def _lp_normalization(call: Call) -> Any:
-    kind, axis = {1: "l1", 2: "l2"}[call.attribute("p", 2)], call.attribute("axis", -1)
-    norm = call.emit(Reduce, call[0], kind=kind, axis=axis, keepdims=True)
-    is_zero = call.emit(Arithmetic, norm, kind="logical_not")
-    divisor = call.emit(Arithmetic, norm, is_zero, kind="add")  # so that zeros stay zeros
-    return call.emit(Arithmetic, call[0], divisor, kind="divide")
+    if (p := call.attribute("p", 2)) not in (1, 2):
+        raise UnsupportedError(f"p={p}")
+    return call.emit(LpNorm, call[0], kind=f"l{p}", axis=call.attribute("axis", -1))
 
 
 def _softmax(log: bool, call: Call) -> Any:

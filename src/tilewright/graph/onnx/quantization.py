@@ -50,6 +50,11 @@ def _in_named_type(call: Call, tensor: str, attribute: str) -> str:
     return call.emit(Cast, tensor, dtype=element_type(code).name) if code else tensor
 
 
+def _single(call: Call, scale: str) -> str:
+    """A scale in float32, so that the real numbers which it gives are not held in 16 bits."""
+    return str(call.emit(Cast, scale, dtype="float32"))
+
+
 def _placement(call: Call) -> tuple[int, int]:
     return call.attribute("axis", 1), call.attribute("block_size", 0)
 
@@ -64,8 +69,9 @@ def _quantize_linear(call: Call) -> Any:
 
 
 def _dequantize_linear(call: Call) -> Any:
-    scale = _in_named_type(call, call[1], "output_dtype")
-    return _dequantized(call, call[0], scale, call.optional(2), *_placement(call))
+    scale = _single(call, call[1]) if call.peek("output_dtype", 0) else call[1]
+    y = _dequantized(call, call[0], scale, call.optional(2), *_placement(call))
+    return _in_named_type(call, y, "output_dtype")
 
 
 def _dynamic_quantize_linear(call: Call) -> Any:
@@ -82,13 +88,14 @@ def _dynamic_quantize_linear(call: Call) -> Any:
 
 def _operand(call: Call, position: int, axis: int = 1) -> str:
     """The real tensor for the integers, the scale and the zero point from this input on."""
-    return _dequantized(call, call[position], call[position + 1], call.optional(position + 2), axis)
+    scale = _single(call, call[position + 1])
+    return _dequantized(call, call[position], scale, call.optional(position + 2), axis)
 
 
 def _result(call: Call, y: str, position: int, model: int = 0) -> str:
     """y by the scale and the zero point from this input on, or as the integers of input `model`."""
     zero_point = call.optional(position + 1) or _typed(call, 0, call[model])
-    return _quantized(call, y, call[position], zero_point, -1)
+    return _quantized(call, y, _single(call, call[position]), zero_point, -1)
 
 
 def _bias(call: Call, position: int, axis: int, factor: float = 1) -> str | None:

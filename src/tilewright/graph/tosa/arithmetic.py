@@ -9,11 +9,19 @@ from functools import partial
 import numpy as np
 
 from tilewright.errors import UnsupportedError
-from tilewright.graph.layers.arithmetic import Arithmetic
+from tilewright.graph.layers.arithmetic import Arithmetic, SaturatingCast
 from tilewright.graph.layers.base import Step
 from tilewright.graph.layers.quantization import Dequantize, Quantize
 from tilewright.graph.tosa import mlir
-from tilewright.graph.tosa.tensors import Operand, Tensor, cast, elementwise, where, widened
+from tilewright.graph.tosa.tensors import (
+    Operand,
+    Tensor,
+    cast,
+    elementwise,
+    narrowed,
+    where,
+    widened,
+)
 from tilewright.operations.post_ops import WITH_OPERAND
 
 _abs, _erf, _exp = (partial(elementwise, name) for name in ("abs", "erf", "exp"))
@@ -151,6 +159,13 @@ def lower_arithmetic(layer: Arithmetic, *inputs: Tensor) -> Tensor:
     if kind in _ON_REALS and common.kind == "f":
         return _ON_REALS[kind](*operands)
     raise UnsupportedError(f"TOSA has no {kind} of {common}")
+
+
+def lower_saturating_cast(layer: SaturatingCast, x: Tensor) -> Tensor:
+    """TOSA's cast rounds to the nearest and saturates, but takes no reals to booleans."""
+    if layer.dtype == "bool":
+        return x > 0.5
+    return elementwise("cast", x, dtype=narrowed(layer.dtype))
 
 
 def lower_quantize(layer: Quantize, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:

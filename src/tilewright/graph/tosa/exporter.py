@@ -11,7 +11,7 @@ from typing import Any
 from tilewright.errors import UnsupportedError
 from tilewright.graph import layers
 from tilewright.graph.layers import views
-from tilewright.graph.layers.arithmetic import Elementwise
+from tilewright.graph.layers.arithmetic import Elementwise, SaturatingCast
 from tilewright.graph.layers.base import Composite, Fusable, Layer, as_results, bundled
 from tilewright.graph.layers.movement import PadKernel, _NumPyPad
 from tilewright.graph.layers.reduction import Moments, ReduceKernel, _NumPyReduce
@@ -37,6 +37,7 @@ _LOWERINGS: Mapping[type[Layer], Callable[..., Tensor | list[Tensor]]] = {
     Moments: reduction.lower_moments,
     layers.Arithmetic: arithmetic.lower_arithmetic,
     layers.Cast: lambda layer, x: x,  # every result is given its layer's type
+    SaturatingCast: arithmetic.lower_saturating_cast,
     layers.Quantize: arithmetic.lower_quantize,
     layers.Dequantize: arithmetic.lower_dequantize,
     Elementwise: lambda layer, x: x,

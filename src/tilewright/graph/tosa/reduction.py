@@ -7,10 +7,11 @@ import math
 import numpy as np
 
 from tilewright.errors import UnsupportedError
+from tilewright.graph.layers.arithmetic import range_of
 from tilewright.graph.layers.normalization import BatchNorm
 from tilewright.graph.layers.reduction import Moments, ReduceKernel
 from tilewright.graph.tosa import mlir
-from tilewright.graph.tosa.tensors import Tensor, cast, elementwise, inverse, widened
+from tilewright.graph.tosa.tensors import Tensor, cast, elementwise, inverse, where, widened
 from tilewright.operations.reduction import EXTREMES, POSITIONS, as_axes
 from tilewright.operations.specs import Shape
 
@@ -20,7 +21,7 @@ def lower_reduce(layer: ReduceKernel, x: Tensor) -> Tensor:
     if kind in POSITIONS:
         y = _position(widened(x), kind, axes)
     elif kind == "mean":
-        y = _mean(x, axes)
+        y = _mean(x, axes) if x.dtype.kind == "f" else _integer_mean(x, axes)
     elif kind == "product" and x.dtype.kind != "f":
         raise UnsupportedError("TOSA has no product of integers along an axis")
     else:
@@ -49,6 +50,23 @@ def lower_batch_norm(layer: BatchNorm, x: Tensor, *vectors: Tensor) -> list[Tens
 def _mean(x: Tensor, axes: Shape) -> Tensor:
     count = math.prod(x.shape[axis] for axis in axes)
     return _reduce(cast(x, np.float32), "sum", axes) * (1 / max(count, 1))
+
+
+def _integer_mean(x: Tensor, axes: Shape) -> Tensor:
+    """Rounds toward zero. Quotients and remainders are summed apart, to stay within 32 bits."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    if count * min(count - 1, max(map(abs, range_of(x.dtype)))) >= 1 << 31:
+        raise UnsupportedError(f"a mean of {count:,} {x.dtype} could overflow TOSA's 32 bits")
+
+    def divided(dividend: Tensor) -> tuple[Tensor, Tensor]:
+        quotient = elementwise("intdiv", dividend, count)
+        return quotient, dividend - quotient * count
+
+    quotients, remainders = (_reduce(part, "sum", axes) for part in divided(widened(x)))
+    carry, rest = divided(remainders)
+    mean = quotients + carry
+    if_positive, if_negative = where(rest < 0, mean - 1, mean), where(rest > 0, mean + 1, mean)
+    return where(mean > 0, if_positive, where(mean < 0, if_negative, mean))
 
 
 def _reduce(x: Tensor, kind: str, axes: Shape) -> Tensor:
