@@ -4,6 +4,7 @@ import numpy as np
 
 from tests.support.outside import require_module
 
+onnx = require_module("onnx")
 parser = require_module("onnx.parser")
 
 X = np.sin(np.arange(72.0)).reshape(1, 2, 6, 6).astype("f4")
@@ -42,6 +43,25 @@ NETWORK = """
 def parsed(body, inputs="float[batch, 2, 6, 6] x", opset=17):
     header = f'<ir_version: 8, opset_import: ["" : {opset}, "acme" : 1]>'
     return parser.parse_model(f"{header} network ({inputs}) => (float[] y) {{ {body} }}")
+
+
+def one_operator(operator, x, *constants, results=1, version=21, domain="", **attributes):
+    """A model whose input is like x. A constant that is None is left out."""
+    helper = onnx.helper
+    names = ["" if array is None else f"c{i}" for i, array in enumerate(constants)]
+    outputs = [f"y{i}" for i in range(results)]
+    given = [
+        (np.asarray(array), name) for array, name in zip(constants, names, strict=True) if name
+    ]
+    graph = helper.make_graph(
+        [helper.make_node(operator, ["x", *names], outputs, domain=domain, **attributes)],
+        operator,
+        [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
+        [onnx.numpy_helper.from_array(array, name) for array, name in given],
+    )
+    opsets = [helper.make_opsetid(*pair) for pair in ({domain: 1} | {"": version}).items()]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
 def with_an_odd_node(rng):

@@ -84,7 +84,7 @@ def test_operators_that_may_mean_something_else_are_refused():
     with pytest.raises(tw.UnsupportedError, match="Add with opset 999"):
         tw.load_model(parsed("y = Add (x, x)", opset=999))
     with pytest.raises(tw.UnsupportedError, match="Add with attribute broadcast"):
-        tw.load_model(parsed("y = Add <broadcast = 1> (x, x)", opset=6))
+        tw.load_model(parsed("y = Add <broadcast = 1> (x, x)", opset=7))
 
 
 def test_external_data_is_read_from_its_offset(folder):

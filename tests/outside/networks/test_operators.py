@@ -5,24 +5,11 @@ import pytest
 
 import tilewright as tw
 from tests.support.networks import onnxruntime_outputs
-from tests.support.outside import require_module
-
-onnx = require_module("onnx")
-helper = onnx.helper
+from tests.support.onnx_files import one_operator
 
 
-def assert_agrees(operator, x, *constants, results=1, **attributes):
-    """A constant that is None is left out."""
-    names = ["" if array is None else f"c{i}" for i, array in enumerate(constants)]
-    outputs = [f"y{i}" for i in range(results)]
-    graph = helper.make_graph(
-        [helper.make_node(operator, ["x", *names], outputs, **attributes)],
-        operator,
-        [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)],
-        [helper.make_empty_tensor_value_info(name) for name in outputs],
-        [onnx.numpy_helper.from_array(a, n) for a, n in zip(constants, names, strict=True) if n],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
+def assert_agrees(operator, x, *constants, **options):
+    model = one_operator(operator, x, *constants, version=19, **options)
 
     actual = tw.load_model(model).run(x)
 

@@ -89,7 +89,8 @@ class ConvTranspose(Convolution):
         return convolution.ConvTranspose(x, w, bias, **options, **self._window(padding))
 
     def _share(self, excess: int) -> tuple[int, int]:
-        before = excess - excess // 2 if self.padding == SAME_LOWER else excess // 2
+        """What to crop from each end. A result that is too short grows at its end alone."""
+        before = max(0, excess - excess // 2 if self.padding == SAME_LOWER else excess // 2)
         return before, excess - before
 
 

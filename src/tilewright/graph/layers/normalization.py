@@ -15,7 +15,7 @@ from tilewright.graph.layers.arithmetic import (
     typed_like,
     widening_halves,
 )
-from tilewright.graph.layers.base import Apply, Composite, Fusable, as_axis
+from tilewright.graph.layers.base import Apply, Composite, Fusable, as_axis, as_results, bundled
 from tilewright.graph.layers.pooling import Pool
 from tilewright.graph.layers.reduction import Moments, Reduce
 from tilewright.graph.layers.views import Reshape, Transpose
@@ -36,6 +36,20 @@ class BatchNorm(Fusable):
     ) -> Operation:
         options |= {"scale": scale, "shift": shift, "mean": mean, "variance": variance}
         return normalization.BatchNorm(x, epsilon=self.epsilon, axis=self.axis, **options)
+
+
+@dataclass(frozen=True)
+class AnyRankBatchNorm(Composite):
+    """`BatchNorm` along axis 1, where a vector is a batch of one channel."""
+
+    epsilon: float = 1e-5
+
+    def expand(self, apply: Apply, x: Any, *vectors: Any) -> Any:
+        norm = BatchNorm(self.epsilon)
+        if x.ndim != 1:
+            return apply(norm, x, *vectors)
+        y, *statistics = as_results(apply(norm, apply(Reshape((*x.shape, 1)), x), *vectors))
+        return bundled([apply(Reshape(x.shape), y), *statistics])
 
 
 @dataclass(frozen=True)

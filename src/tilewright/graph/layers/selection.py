@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.errors import ShapeError
 from tilewright.graph.layers.base import Bound, Layer, Specs, as_axis, as_scalar
-from tilewright.operations.elements import is_float
+from tilewright.operations.elements import is_float, is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer
 from tilewright.operations.specs import TensorSpec
@@ -18,7 +18,10 @@ from tilewright.runtime.engine import Engine
 
 @dataclass(frozen=True)
 class TopK(Layer):
-    """The `k` largest or smallest values along an axis, in order, and their positions."""
+    """The `k` largest or smallest values along an axis, in order, and their positions.
+
+    NaN ranks above every number.
+    """
 
     k: int = 1
     axis: int = -1
@@ -38,18 +41,24 @@ class TopK(Layer):
         return Bound(self._select, "NumPy", inputs)
 
     def _select(self, x: Array, values: Array, positions: Array) -> None:
+        if positions.size:
+            best = self._best(np.moveaxis(x, self.axis, -1), positions.shape[self.axis])
+            positions[...] = np.moveaxis(best, -1, self.axis)
+            values[...] = np.take_along_axis(x, positions, self.axis)
+
+    def _best(self, x: Array, k: int) -> Array:
+        """The positions of the first k along the last axis."""
+        x = x.astype(np.float32) if is_half(x.dtype) else x  # bfloat16 does not sort its NaN
         # Negating would overflow the lowest integer.
         keys = x if not self.largest else -x if is_float(x.dtype) else ~x
-        keys, k = np.moveaxis(keys, self.axis, -1), positions.shape[self.axis]
-        if not positions.size:
-            return
+        if self.largest and (is_nan := np.isnan(x)).any():  # NumPy sorts NaN last
+            return np.lexsort((keys, ~is_nan))[..., :k]
         # Sort only those that reach the k-th, but all that tie with it, since the first ones win.
         kth = np.partition(keys, k - 1)[..., k - 1 : k]
         count = np.max(np.count_nonzero(~(keys > kth), axis=-1))
         candidates = np.sort(np.argpartition(keys, count - 1)[..., :count])
         ranks = np.argsort(np.take_along_axis(keys, candidates, -1), kind="stable")[..., :k]
-        positions[...] = np.moveaxis(np.take_along_axis(candidates, ranks, -1), -1, self.axis)
-        values[...] = np.take_along_axis(x, positions, self.axis)
+        return np.take_along_axis(candidates, ranks, -1)
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from tilewright.graph.layers.arithmetic import Activation, Arithmetic, Cast, CastLike, Clip, Sum
+from tilewright.errors import FormatError
+from tilewright.graph.layers.arithmetic import (
+    Activation,
+    Arithmetic,
+    Cast,
+    CastLike,
+    Clip,
+    Elementwise,
+    Sum,
+    step,
+)
 from tilewright.graph.layers.reduction import Reduce, RunningSum
 from tilewright.graph.onnx.call import Call, Converter, Late
 from tilewright.graph.onnx.tensors import element_type
@@ -71,9 +82,27 @@ def _selu(call: Call) -> Any:
 
 
 def _stretched(kind: str, call: Call, factor: float) -> Any:
-    """f(factor * x) / factor"""
-    y = call.emit(Activation, scaled(call, call[0], factor), kind=kind)
-    return scaled(call, y, 1 / factor)
+    """f(factor * x) / factor, as one layer, so that nothing between is held in 16 bits."""
+    if factor == 1:
+        return call.emit(Activation, call[0], kind=kind)
+    steps = (step("linear", factor), step(kind), step("linear", 1 / factor))
+    return call.emit(Elementwise, call[0], post_ops=steps)
+
+
+def _celu(call: Call) -> Any:
+    if (alpha := call.attribute("alpha", 1.0)) == 0:
+        raise FormatError("it divides by alpha, which is 0")
+    y = _stretched("elu", call, 1 / abs(alpha))
+    if alpha > 0:
+        return y
+    # Celu for a negative alpha is that for its magnitude, times exp(min(x, 0) / alpha).
+    steps = (step("clip", -math.inf, 0), step("linear", 1 / alpha), step("exp"), step("multiply"))
+    return call.emit(Elementwise, call[0], y, post_ops=steps)
+
+
+def _swish(call: Call) -> Any:
+    alpha = call.attribute("alpha", 1.0)
+    return _stretched("silu", call, alpha) if alpha else scaled(call, call[0], 0.5)
 
 
 def _gelu(call: Call) -> Any:
@@ -139,8 +168,8 @@ OPERATORS: Mapping[str, Converter] = {
     "ArgMax": partial(_position, "argmax"),
     "ArgMin": partial(_position, "argmin"),
     "CumSum": _running_sum,
-    "Celu": lambda call: _stretched("elu", call, 1 / call.attribute("alpha", 1.0)),
-    "Swish": lambda call: _stretched("silu", call, call.attribute("alpha", 1.0)),
+    "Celu": _celu,
+    "Swish": _swish,
     "Selu": _selu,
     "Gelu": _gelu,
     "ThresholdedRelu": _thresholded_relu,

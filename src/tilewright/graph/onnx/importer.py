@@ -20,7 +20,7 @@ from tilewright.graph.onnx.messages import proto
 from tilewright.graph.onnx.tensors import TensorReader, element_type
 from tilewright.graph.structure import Graph
 
-NEWEST_OPSET = 29
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
 OPERATORS: Mapping[str, Converter] = {
     **arithmetic.OPERATORS,
     **movement.OPERATORS,
@@ -160,10 +160,14 @@ def _returns_last(branch: proto.GraphProto) -> bool:
 
 
 def _may_have_changed(operator: str, opset: int) -> bool:
-    if opset <= NEWEST_OPSET:
+    """Whether its definition may be none of those in the opsets that the converters follow."""
+    if OLDEST_OPSET <= opset <= NEWEST_OPSET:
         return False
     import onnx
 
+    if opset < OLDEST_OPSET:
+        is_known = onnx.defs.has(operator, OLDEST_OPSET)
+        return not is_known or onnx.defs.get_schema(operator, OLDEST_OPSET).since_version > opset
     if opset > onnx.defs.onnx_opset_version():
         return True
     return onnx.defs.get_schema(operator, opset).since_version > NEWEST_OPSET

@@ -66,8 +66,13 @@ def _reshape(call: Call) -> Any:
     return call.emit(views.Reshape, call[0], shape=Late(call[1]), zero_copies=zero_copies)
 
 
-def _with_axes(kind: type[Layer], call: Call) -> Any:
-    return call.emit(kind, call[0], axes=call.parameter("axes", 1))
+def _squeeze(call: Call) -> Any:
+    """An empty attribute counts as left out, while an empty input names no axis."""
+    return call.emit(views.Squeeze, call[0], axes=call.parameter("axes", 1) or None)
+
+
+def _unsqueeze(call: Call) -> Any:
+    return call.emit(views.Unsqueeze, call[0], axes=call.parameter("axes", 1))
 
 
 def _slice(call: Call) -> Any:
@@ -153,8 +158,8 @@ OPERATORS: Mapping[str, Converter] = {
     "Identity": lambda call: call[0],
     "Reshape": _reshape,
     "Flatten": _direct(views.Flatten, axis="axis"),
-    "Squeeze": partial(_with_axes, views.Squeeze),
-    "Unsqueeze": partial(_with_axes, views.Unsqueeze),
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
     "Transpose": _direct(views.Transpose, axes="perm"),
     "Expand": lambda call: call.emit(views.Expand, call[0], shape=Late(call[1])),
     "Slice": _slice,

@@ -13,6 +13,7 @@ from tilewright.graph.layers.arithmetic import Activation, Arithmetic, CastLike
 from tilewright.graph.layers.convolution import SAME_LOWER, Conv, ConvTranspose, MatMul
 from tilewright.graph.layers.indexing import ShapeOf
 from tilewright.graph.layers.normalization import (
+    AnyRankBatchNorm,
     BatchNorm,
     GroupNorm,
     LayerNorm,
@@ -103,11 +104,15 @@ def _batch_norm(call: Call) -> Any:
     call.require("spatial", 1)
     epsilon, momentum = call.attribute("epsilon", 1e-5), call.attribute("momentum", 0.9)
     x, scale, shift, *running = (call[position] for position in range(5))
+    # Only `BatchNorm` itself folds into a convolution, so it serves wherever x can be no vector.
+    data, scales = (call.graph.specs.get(name) for name in (x, scale))
+    has_channels = data.ndim > 1 if data else scales is not None and scales.size > 1
+    kind = BatchNorm if has_channels else AnyRankBatchNorm
     if not call.flag("training_mode"):
         if call.results > 1:
             raise UnsupportedError("the training outputs of opsets before 14")
-        return call.emit(BatchNorm, x, scale, shift, *running, epsilon=epsilon)
-    y, *current = call.emit(BatchNorm, x, scale, shift, results=3, epsilon=epsilon)
+        return call.emit(kind, x, scale, shift, *running, epsilon=epsilon)
+    y, *current = call.emit(kind, x, scale, shift, results=3, epsilon=epsilon)
     return y, *(
         call.emit(Activation, scaled(call, old, momentum), new, kind="add", numbers=(1 - momentum,))
         for old, new in zip(running, current, strict=True)

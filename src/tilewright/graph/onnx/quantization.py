@@ -15,7 +15,7 @@ from tilewright.errors import FormatError
 from tilewright.graph.layers.arithmetic import Arithmetic, Cast, CastLike, Clip
 from tilewright.graph.layers.indexing import ShapeOf
 from tilewright.graph.layers.quantization import Dequantize, Quantize, Spread
-from tilewright.graph.layers.reduction import Reduce
+from tilewright.graph.layers.reduction import Reduce, Softmax
 from tilewright.graph.layers.views import Expand
 from tilewright.graph.onnx import arithmetic, movement, neural
 from tilewright.graph.onnx.call import Call, Converter, Late
@@ -153,8 +153,16 @@ def _operands(call: Call, first: int, end: int) -> Sequence[str]:
 
 def _linear(operator: str, count: int, call: Call) -> Any:
     call.require("channels_last", 0)
-    call.opset = call.attribute("opset", call.opset)  # of the softmax that it stands for
     return _result(call, _real(operator, call, *_operands(call, 0, 3 * count)), 3 * count)
+
+
+def _linear_softmax(call: Call) -> Any:
+    """It follows the Softmax of the opset that it names, but its axis is by default the last."""
+    fields = {
+        "axis": call.attribute("axis", -1),
+        "trailing": call.attribute("opset", call.opset) < 13,
+    }
+    return _result(call, call.emit(Softmax, _operand(call, 0), **fields), 3)
 
 
 def _linear_concat(call: Call) -> Any:
@@ -172,13 +180,14 @@ OPERATORS: Mapping[str, Converter] = {
     **{f"QLinear{name}": partial(_linear_product, name) for name in _SCALE_AXES},
     **{f"{name}Integer": partial(_integer_product, name) for name in _SCALE_AXES},
 }
-_UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")
+_UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid")
 # In the domain com.microsoft.
 RUNTIME_OPERATORS: Mapping[str, Converter] = {
     "QuantizeLinear": _quantize_linear,
     "DequantizeLinear": _dequantize_linear,
     "QGemm": _gemm,
     "QLinearConcat": _linear_concat,
+    "QLinearSoftmax": _linear_softmax,
     "QLinearWhere": _linear_where,
     **{f"QLinear{name}": partial(_linear, name, 1) for name in _UNARY},
     **{f"QLinear{name}": partial(_linear, name, 2) for name in ("Add", "Mul")},
