@@ -119,6 +119,24 @@ def test_a_batch_norm_that_would_overflow_the_weights_is_not_folded():
     assert Model(graph).run([[[1e-30]]])["y"] == pytest.approx(1e30)
 
 
+@pytest.mark.parametrize("kind", [layers.Conv, layers.ConvTranspose])
+@pytest.mark.parametrize(("layout", "axis"), [("nchw", 1), ("nhwc", -1)])
+def test_a_batch_norm_folds_into_float16_weights_without_underflow(kind, layout, axis, rng):
+    """Each weight times its factor is under half of the smallest float16."""
+    graph, x = Graph(), rng.uniform(1e4, 3e4, (2, 2, 2, 2)).astype("f2")
+    w, bias = rng.uniform(1e-4, 2e-4, (2, 2, 1, 1)).astype("f2"), np.float16([1, 2])
+    conv = kind(layout=layout, weights_layout="oihw")
+    y = graph.add(conv, graph.input("x", x.shape, x.dtype), w, bias)
+    statistics = np.float16([[0.01, 0.02], [0, 1e-4], [-1, 0.5], [4e4, 6e4]])
+    graph.output(graph.add(layers.BatchNorm(axis=axis), y, *statistics), "y")
+    model = Model(graph)
+
+    np.testing.assert_allclose(
+        model.run(x)["y"], interpret(graph, {"x": x})["y"], 2e-3, strict=True
+    )
+    assert len(model.graph().nodes) == 1
+
+
 def dense_block(layers_count):
     """As in DenseNet: each layer reads all the earlier results, and adds its own to them."""
     graph = Graph()

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilewright.graph.layers.arithmetic import step
 from tilewright.graph.layers.convolution import Conv, Convolution
 from tilewright.graph.layers.normalization import BatchNorm
 from tilewright.graph.structure import Graph, Node
-from tilewright.operations.elements import is_float
+from tilewright.operations.elements import is_float, is_half
 from tilewright.operations.intake import Array
 
 
@@ -46,13 +47,19 @@ def _folded(graph: Graph, before: Node, node: Node) -> Node | None:
     scale, shift, mean, variance = vectors
     with np.errstate(all="ignore"):
         factors = scale / np.sqrt(variance + norm.epsilon)
-        offsets = ((sum(bias) - mean) * factors + shift).astype(w.dtype)
-        scaled = np.array(w)
-        weights.view(scaled)[...] *= _per_weight(conv, factors.astype(w.dtype), filters, w.ndim)
-    if not (np.isfinite(scaled).all() and np.isfinite(offsets).all()):
+        offsets = (sum(bias) - mean) * factors + shift
+        if is_half(w.dtype):  # scaled weights could underflow, so the float32 sums are scaled
+            along = [-1 if axis == data.axes[1] else 1 for axis in range(data.ndim)]
+            arrays = [vector.astype(np.float32).reshape(along) for vector in (factors, offsets)]
+            layer, kept = replace(conv, post_ops=(step("multiply"), step("add"))), before.inputs[:2]
+        else:
+            scaled = np.array(w)
+            weights.view(scaled)[...] *= _per_weight(conv, factors.astype(w.dtype), filters, w.ndim)
+            arrays, layer, kept = [scaled, offsets.astype(w.dtype)], conv, before.inputs[:1]
+    if not all(np.isfinite(array).all() for array in arrays):
         return None
-    constants = (graph._adopt(graph._fresh(before.name), array) for array in (scaled, offsets))
-    return replace(before, inputs=(before.inputs[0], *constants), outputs=node.outputs[:1])
+    constants = (graph._adopt(graph._fresh(before.name), array) for array in arrays)
+    return replace(before, layer=layer, inputs=(*kept, *constants), outputs=node.outputs[:1])
 
 
 def _per_weight(conv: Convolution, factors: Array, filters: int, rank: int) -> Array:
