@@ -177,6 +177,29 @@ def test_integers_stay_exact_and_saturate(cases, rng):
     cases.check(tolerance=0)
 
 
+def test_whole_quotients_are_exact(cases):
+    divisors = np.arange(1, 200, dtype="f4")
+    x = cases.input(np.arange(-9, 10, dtype="f4")[:, None] * divisors)
+    cases.add(layers.Arithmetic("divide"), x, cases.input(divisors))
+    cases.add(layers.Activation("divide"), x, divisors)
+    cases.check(tolerance=0)
+
+
+def test_powers_of_negative_numbers_and_of_zero(cases):
+    x, exponents = cases.input(np.float32([[-2], [0], [3]])), np.float32([-3, -2, 0, 0.5, 2, 3])
+    cases.add(layers.Arithmetic("power"), x, exponents)
+    cases.add(layers.Arithmetic("power"), x, cases.input(exponents))
+    cases.check()
+
+
+def test_float16_does_not_overflow_on_the_way_to_a_result(cases):
+    x, tiny = cases.input(np.float16([0, 1e-3])), cases.input(np.float16([1e-5]))
+    cases.add(layers.Arithmetic("divide"), x, tiny)
+    cases.add(layers.Activation("divide"), x, tiny)
+    cases.add(layers.Activation("power", (0.5, 1e8)), x)
+    cases.check(tolerance=1e-3)
+
+
 def test_every_activation(cases):
     x, other = cases.input(3 * cases.normal(4, 16)), cases.input(cases.normal(16))
     positive = cases.input(np.exp(cases.normal(4, 16)))

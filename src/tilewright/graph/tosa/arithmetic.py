@@ -39,6 +39,15 @@ def _divide(x: Tensor, divisor: Tensor) -> Tensor:
     return x * _reciprocal(divisor) if x.dtype.kind == "f" else elementwise("intdiv", x, divisor)
 
 
+def _quotient(x: Tensor, divisor: Tensor) -> Tensor:
+    """Exact where it is whole, since a floor or a cast would turn its last bit into a unit."""
+    rough = _divide(x, divisor)
+    if x.dtype.kind != "f":
+        return rough
+    whole = elementwise("floor", rough + 0.5)
+    return where(_equal(whole * divisor, x), whole, rough)
+
+
 def _linear(x: Tensor, scale: float, shift: float = 0) -> Tensor:
     scaled = x if scale == 1 else x * scale
     return scaled + shift if shift else scaled
@@ -64,13 +73,13 @@ def _softplus(x: Tensor) -> Tensor:
 
 
 def _power(x: Tensor, exponent: Operand) -> Tensor:
-    """TOSA's own takes no negative base, so whole exponents deal with the sign themselves."""
+    """TOSA's own takes no negative base, nor 0 with an exponent that is not positive."""
     exponent = x.like(exponent)
     known = exponent.array
     if x.dtype.kind != "f":
         raise UnsupportedError("TOSA has no power of integers")
     if known is None or known.size != 1 or known.item() % 1:
-        return elementwise("pow", x, exponent)
+        return _any_power(x, exponent)
     if (whole := known.item()) == 0:
         return where(_equal(x, x), x.like(np.ones(known.shape)), 1)
     magnitude = elementwise("pow", _abs(x), np.abs(known))
@@ -78,10 +87,21 @@ def _power(x: Tensor, exponent: Operand) -> Tensor:
     return signed if whole > 0 else _reciprocal(signed)
 
 
+def _any_power(x: Tensor, exponent: Tensor) -> Tensor:
+    def is_whole(number: Tensor) -> Tensor:
+        return _equal(elementwise("floor", number), number)
+
+    one, is_zero = x.like(1), _equal(exponent, 0)
+    size = elementwise("pow", _abs(x), where(is_zero, one, _abs(exponent)))
+    size = where(is_zero, one, where(exponent < 0, _reciprocal(size), size))
+    signed = where(is_whole(exponent * 0.5), size, -size)
+    return where(x < 0, where(is_whole(exponent), signed, math.nan), size)
+
+
 _POST_OPS: Mapping[str, Callable[..., Tensor]] = {
     "add": lambda x, other, scale: x - other if scale == -1 else x + _linear(other, scale),
     "multiply": Tensor.__mul__,
-    "divide": _divide,
+    "divide": _quotient,
     "minimum": _minimum,
     "maximum": _maximum,
     "linear": _linear,
@@ -117,7 +137,7 @@ _ON_NUMBERS: Mapping[str, Callable[..., Tensor]] = {
     "add": Tensor.__add__,
     "subtract": Tensor.__sub__,
     "multiply": Tensor.__mul__,
-    "divide": _divide,
+    "divide": _quotient,
     "power": _power,
     "minimum": _minimum,
     "maximum": _maximum,
@@ -138,11 +158,13 @@ _ON_REALS: Mapping[str, Callable[..., Tensor]] = {
 
 
 def apply_post_ops(x: Tensor, steps: Sequence[Step], operands: Sequence[Tensor]) -> Tensor:
-    remaining = (cast(operand, x.dtype) for operand in operands)
+    """Like a kernel, it works on float16 in float32 and rounds once."""
+    y = cast(x, np.float32) if steps and x.dtype == np.float16 else x
+    remaining = iter([cast(operand, y.dtype) for operand in operands])
     for kind, numbers in steps:
         operand = [next(remaining)] if kind in WITH_OPERAND else []
-        x = _POST_OPS[kind](x, *operand, *numbers)
-    return x
+        y = _POST_OPS[kind](y, *operand, *numbers)
+    return cast(y, x.dtype)
 
 
 def lower_arithmetic(layer: Arithmetic, *inputs: Tensor) -> Tensor:
@@ -151,6 +173,8 @@ def lower_arithmetic(layer: Arithmetic, *inputs: Tensor) -> Tensor:
         return elementwise(kind, *(cast(x, bool) for x in inputs))
     values = inputs[1:] if kind == "where" else inputs
     common = values[0].dtype if kind == "power" else np.result_type(*(x.dtype for x in values))
+    if common == np.float16 and kind in ("divide", "power"):  # a reciprocal could overflow
+        common = np.dtype(np.float32)
     operands = [cast(x, common) for x in values]
     if kind == "where":
         return where(cast(inputs[0], bool), *operands)
