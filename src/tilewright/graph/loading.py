@@ -12,18 +12,21 @@ from tilewright.engines.lookup import EngineLike, find_engine
 from tilewright.errors import ArgumentError, FormatError
 from tilewright.graph import saving
 from tilewright.graph.model import Model
-from tilewright.graph.structure import Graph
-from tilewright.operations.parameters import show
+from tilewright.operations.convolution.geometry import ALGORITHMS
+from tilewright.operations.parameters import choice, show
 
 _LARGEST_ONNX_BYTES = 1 << 31  # the limit of Protocol Buffers
 
 
-def load(source: Any, engine: EngineLike = None) -> Model:
+def load(source: Any, engine: EngineLike = None, algorithm: str | None = None) -> Model:
     engine, is_path = find_engine(engine), isinstance(source, str | os.PathLike)
     if not (is_path or isinstance(source, bytes) or type(source).__name__ == "ModelProto"):
         raise ArgumentError(f"load_model takes a path, bytes or an ONNX model, got {show(source)}")
+    if algorithm is not None:  # or the file would be blamed for it
+        choice("load_model: algorithm", algorithm, ALGORITHMS)
     try:
-        return Model(_from_path(Path(source)) if is_path else _from_memory(source), engine)
+        graph, saved = _from_path(Path(source)) if is_path else _from_memory(source)
+        return Model(graph, engine, algorithm or saved)
     except (
         ValueError,
         TypeError,
@@ -36,22 +39,22 @@ def load(source: Any, engine: EngineLike = None) -> Model:
         raise FormatError(f"cannot load {name}: {error}") from error
 
 
-def _from_path(path: Path) -> Graph:
+def _from_path(path: Path) -> saving.Contents:
     if path.exists() and not path.is_file():
         raise FormatError("it is not a file")
     with path.open("rb") as file:
         return _read(file, path.stat().st_size, path)
 
 
-def _from_memory(source: Any) -> Graph:
+def _from_memory(source: Any) -> saving.Contents:
     if isinstance(source, bytes):
         return _read(io.BytesIO(source), len(source), None)
     from tilewright.graph.onnx.importer import to_graph
 
-    return to_graph(source)
+    return saving.Contents(to_graph(source))
 
 
-def _read(file: BinaryIO, length: int, path: Path | None) -> Graph:
+def _read(file: BinaryIO, length: int, path: Path | None) -> saving.Contents:
     is_ours = saving.MAGIC.startswith(file.read(len(saving.MAGIC)))
     file.seek(0)
     if is_ours:
@@ -66,4 +69,4 @@ def _read(file: BinaryIO, length: int, path: Path | None) -> Graph:
         )
     from tilewright.graph.onnx.importer import parse, to_graph
 
-    return to_graph(parse(file.read()), path)
+    return saving.Contents(to_graph(parse(file.read()), path))

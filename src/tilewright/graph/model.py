@@ -18,12 +18,14 @@ from tilewright.engines.lookup import EngineLike, find_engine
 from tilewright.engines.settings import get_threads
 from tilewright.errors import ArgumentError, DTypeError, Error, ShapeError
 from tilewright.graph import drawing, report, rewrites, saving
+from tilewright.graph.algorithms import preferring
 from tilewright.graph.executable import Executable, Weights
 from tilewright.graph.structure import Graph, Input, Node
 from tilewright.language.bounded import BoundedCache
+from tilewright.operations.convolution.geometry import ALGORITHMS
 from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array, as_array
-from tilewright.operations.parameters import integer, show
+from tilewright.operations.parameters import choice, integer, show
 from tilewright.operations.specs import Shape, TensorSpec, as_shape, spec_of
 
 Shapes = Mapping[str, Sequence[int]]
@@ -36,11 +38,14 @@ class Model:
     """A network that is ready to run. Any number of threads may run it at once.
 
     It is compiled for each set of input shapes that it meets, and keeps the newest of those.
+    `algorithm` is that of `tw.conv`, for each convolution and matrix product that names none
+    itself. A layer that it cannot serve runs as with "auto".
     """
 
-    def __init__(self, graph: Graph, engine: EngineLike = None) -> None:
+    def __init__(self, graph: Graph, engine: EngineLike = None, algorithm: str = "auto") -> None:
         if not isinstance(graph, Graph) or not graph.outputs:
             raise ArgumentError(f"a model needs a graph that has an output, got {show(graph)}")
+        self._algorithm = choice("algorithm", algorithm, ALGORITHMS)
         self._engine, self._graph = find_engine(engine), rewrites.simplify(graph)
         self._weights = Weights()
         self._executables: BoundedCache[Hashable, Executable] = BoundedCache(_MOST_EXECUTABLES)
@@ -55,6 +60,11 @@ class Model:
     def outputs(self) -> tuple[str, ...]:
         """The names of the outputs."""
         return tuple(self._graph.outputs)
+
+    @property
+    def algorithm(self) -> str:
+        """The algorithm for the convolutions and matrix products that name none themselves."""
+        return self._algorithm
 
     def run(self, inputs: Any) -> dict[str, Array]:
         """New arrays by output name, from arrays by input name. A sole input needs no name."""
@@ -92,7 +102,7 @@ class Model:
         """Write one file for `tw.load_model`. It is replaced whole, or not at all."""
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"save takes a path, got {show(path)}")
-        saving.write(self._graph, Path(path))
+        saving.write(saving.Contents(self._graph, self._algorithm), Path(path))
 
     def to_tosa(self, shapes: Shapes | None = None) -> str:
         """TOSA 1.0 in MLIR's generic syntax, for these input shapes or else the newest run's."""
@@ -122,8 +132,8 @@ class Model:
         inputs = ", ".join(f"{name!r} {given}" for name, given in self.inputs.items())
         return f"<model of {len(self._graph.nodes)} layers on {self._engine.name}, taking {inputs}>"
 
-    def __reduce__(self) -> tuple[type[Self], tuple[Graph, str]]:
-        return type(self), (self._graph, self._engine.name)
+    def __reduce__(self) -> tuple[type[Self], tuple[Graph, str, str]]:
+        return type(self), (self._graph, self._engine.name, self._algorithm)
 
     def _arrays(self, inputs: Any) -> dict[str, Array]:
         declared = self._graph.inputs
@@ -144,7 +154,8 @@ class Model:
         return executable
 
     def _compile(self, inputs: Mapping[str, TensorSpec]) -> Executable:
-        return Executable(rewrites.optimize(self._graph, inputs), self._engine, self._weights)
+        engine = preferring(self._engine, self._algorithm)
+        return Executable(rewrites.optimize(self._graph, inputs), engine, self._weights)
 
     def _spec(self, name: str, array: Array) -> TensorSpec:
         """How the model's own copy of an input lies."""

@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -29,14 +29,22 @@ from tilewright.operations.parameters import show
 from tilewright.operations.specs import TensorSpec
 
 MAGIC = b"\x89TWM\r\n\x1a\n"
-VERSION = 1
+VERSION = 2  # adds the algorithms of the model and of its convolutions
 _HEADER = struct.Struct("<8sIQQI")
 _LONGEST_JSON = 64 << 20
 _CHUNK_BYTES = 1 << 20
 
 
-def write(graph: Graph, path: Path) -> None:
-    text = json.dumps(_described(graph)).encode()
+class Contents(NamedTuple):
+    """What a model's file holds."""
+
+    graph: Graph
+    algorithm: str = "auto"
+
+
+def write(contents: Contents, path: Path) -> None:
+    graph, algorithm = contents
+    text = json.dumps({**_described(graph), "algorithm": algorithm}).encode()
     if len(text) > _LONGEST_JSON or len(graph.nodes) > MOST_LAYERS:
         raise ArgumentError(f"save: a graph of {len(graph.nodes):,} layers is too large to load")
     checksum, size = zlib.crc32(text), 0
@@ -49,7 +57,7 @@ def write(graph: Graph, path: Path) -> None:
         file.write(_HEADER.pack(MAGIC, VERSION, len(text), size, checksum))
 
 
-def read(file: BinaryIO, length: int) -> Graph:
+def read(file: BinaryIO, length: int) -> Contents:
     """`length` is that of the whole file."""
     if length < _HEADER.size:
         raise FormatError(f"it is truncated: it has only {length} bytes")
@@ -68,7 +76,7 @@ def read(file: BinaryIO, length: int) -> Graph:
         raise FormatError(f"it is damaged: its description lacks {error}") from None
 
 
-def _read_contents(file: BinaryIO, text_size: int, data_size: int, expected: int) -> Graph:
+def _read_contents(file: BinaryIO, text_size: int, data_size: int, expected: int) -> Contents:
     text = file.read(text_size)
     start, checksum = file.tell(), zlib.crc32(text)
     while chunk := file.read(_CHUNK_BYTES):
@@ -85,7 +93,8 @@ def _read_contents(file: BinaryIO, text_size: int, data_size: int, expected: int
     if sum(spec.nbytes for spec in specs) != data_size:
         raise FormatError("it is damaged: its arrays are not of the sizes that it has")
     file.seek(start)
-    return _built(description, [_read_array(file, spec) for spec in specs])
+    graph = _built(description, [_read_array(file, spec) for spec in specs])
+    return Contents(graph, description.get("algorithm", "auto"))
 
 
 def _read_array(file: BinaryIO, spec: TensorSpec) -> Array:

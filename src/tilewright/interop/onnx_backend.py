@@ -36,13 +36,16 @@ class PreparedModel(BackendRep):
 
 
 def prepare(model: Any, device: str = "CPU", **options: Any) -> PreparedModel:
-    """Load a `ModelProto`, or whatever else `tw.load_model` takes, for a device."""
-    return PreparedModel(load(model, _engine_name(device)))
+    """Load a `ModelProto`, or whatever else `tw.load_model` takes, for a device.
+
+    The option `algorithm` is that of `tw.load_model`, here and in `run_model` and `run_node`.
+    """
+    return PreparedModel(load(model, _engine_name(device), options.get("algorithm")))
 
 
 def run_model(model: Any, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
     """Prepare a model and run it once."""
-    return prepare(model, device).run(inputs)
+    return prepare(model, device, **options).run(inputs)
 
 
 def run_node(
@@ -59,7 +62,7 @@ def run_node(
     results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
     opset = helper.make_opsetid("", options.get("opset_version", NEWEST_OPSET))
     graph = helper.make_graph([node], "node", declared, results)
-    return run_model(helper.make_model(graph, opset_imports=[opset]), arrays, device)
+    return run_model(helper.make_model(graph, opset_imports=[opset]), arrays, device, **options)
 
 
 def is_compatible(model: Any, device: str = "CPU", **options: Any) -> bool:

@@ -87,6 +87,19 @@ def test_operators_that_may_mean_something_else_are_refused():
         tw.load_model(parsed("y = Add <broadcast = 1> (x, x)", opset=7))
 
 
+def test_a_model_is_loaded_with_an_algorithm():
+    source = parsed(NETWORK)
+
+    for model in (
+        tw.load_model(source, algorithm="reference"),
+        backend.prepare(source, algorithm="reference").model,
+    ):
+        timed = model.profile(X, repeats=1).layers
+        assert {t.runs_on for t in timed if t.layer.startswith(("Conv", "_Stacked"))} == {
+            "reference"
+        }
+
+
 def test_external_data_is_read_from_its_offset(folder):
     path = with_external_weights(folder, "sub/w.bin", offset=4, length=8)
 

@@ -14,10 +14,12 @@ from tilewright.graph.layers.arithmetic import Cast
 from tilewright.graph.layers.base import Apply, Bound, Composite, Fusable, Glue, Specs
 from tilewright.graph.layers.views import Expand, Reshape
 from tilewright.operations import convolution
+from tilewright.operations.convolution.geometry import ALGORITHMS
 from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.layouts import Layout, data_layout, weights_layout
 from tilewright.operations.operation import Operation
+from tilewright.operations.parameters import choice
 from tilewright.operations.specs import Shape, TensorSpec
 from tilewright.operations.windows import Padding, PerAxis
 from tilewright.runtime.engine import Engine
@@ -34,6 +36,11 @@ class Convolution(Fusable):
     groups: int = 1
     layout: str = "channels_first"
     weights_layout: str | None = None
+    algorithm: str = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        choice("algorithm", self.algorithm, ALGORITHMS)
 
     def infer(self, *inputs: TensorSpec) -> Specs:
         operation = self.operation(*inputs)
@@ -46,13 +53,16 @@ class Convolution(Fusable):
         return data, weights_layout("w", self.weights_layout, data)
 
     def _window(self, padding: Padding) -> dict[str, Any]:
-        names = ("stride", "dilation", "groups", "layout", "weights_layout")
+        names = ("stride", "dilation", "groups", "layout", "weights_layout", "algorithm")
         return {"padding": padding, **{name: getattr(self, name) for name in names}}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conv(Convolution):
-    """`tw.conv` of x, w and perhaps a bias. `padding` may also be "same_lower"."""
+    """`tw.conv` of x, w and perhaps a bias. `padding` may also be "same_lower".
+
+    With `algorithm="auto"`, it follows the model's algorithm.
+    """
 
     padding_mode: str = "zeros"
 
@@ -70,6 +80,7 @@ class ConvTranspose(Convolution):
     """`tw.conv_transpose` of x, w and perhaps a bias.
 
     With "same" or "same_lower", the result has `output_size`, by default the size times the stride.
+    With `algorithm="auto"`, it follows the model's algorithm.
     """
 
     output_padding: PerAxis = 0

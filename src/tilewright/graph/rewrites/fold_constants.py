@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from tilewright.engines.lookup import CPU
+from tilewright.graph.algorithms import preferring
 from tilewright.graph.layers.arithmetic import Cast
 from tilewright.graph.layers.base import View, stand_in
 from tilewright.graph.layers.movement import Concat, Pad
@@ -18,6 +19,8 @@ from tilewright.operations.intake import Array
 
 # What folding may add to a model's constants. Anything more is computed in each run.
 _MOST_GROWTH_BYTES = 256 << 20
+# Folded results are saved, so they must suit whatever algorithm the model is loaded with.
+_DIRECT = preferring(CPU, "direct")
 
 
 class Folder:
@@ -77,7 +80,7 @@ class Folder:
         constants, specs = self.graph.constants, self.graph.specs
         arrays = [constants[t] if t in constants else stand_in(specs[t]) for t in node.inputs]
         with node.blamed(), np.errstate(all="ignore"):
-            results = node.layer.evaluate(CPU, *arrays)
+            results = node.layer.evaluate(_DIRECT, *arrays)
             for name, result in zip(node.outputs, results, strict=True):
                 self.graph._fix(name, result)
                 if not any(np.may_share_memory(result, array) for array in arrays):

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.errors import Error
+from tilewright.graph.algorithms import TRANSFORMS
 from tilewright.graph.layers.arithmetic import Elementwise
 from tilewright.graph.layers.base import Kernel
 from tilewright.graph.layers.convolution import Convolution, Dense
@@ -119,7 +120,8 @@ def _product_options(
     if _WEIGHTS not in found:
         return
     weights = {_WEIGHTS: found[_WEIGHTS]}
-    if _DATA in found:
+    is_transformed = isinstance(node.layer, Convolution) and node.layer.algorithm in TRANSFORMS
+    if _DATA in found and not is_transformed:
         factors = {**streamed, _DATA: found[_DATA], **weights}
         operation = _operation(graph, _coded(graph, node, factors))
         if isinstance(operation, convolution.Convolution) and operation.sums:
