@@ -9,7 +9,7 @@ import pytest
 import tilewright as tw
 from tests.support.graphs import run_layer
 from tests.support.types import HALVES, dtype_named
-from tilewright.graph import layers
+from tilewright.graph import Graph, Model, layers
 from tilewright.graph.layers.arithmetic import Sum
 from tilewright.graph.layers.indexing import Range, Scatter
 from tilewright.graph.layers.normalization import LpNorm
@@ -73,6 +73,18 @@ def test_negative_powers_of_integers_round_toward_zero(exponents):
     bases, powers = np.int32([1, -1, -1, 2, -3, 3]), exponents([-5, -3, -128, -1, -1, 19])
 
     assert run_layer(layers.Arithmetic("power"), bases, powers).tolist() == [1, -1, 1, 0, 0, 3**19]
+
+
+@pytest.mark.parametrize("kind", ["divide", "remainder", "fmod", "power"])
+def test_integers_are_not_divided_by_zero_though_the_model_can_be_prepared(kind):
+    graph = Graph()
+    x = graph.input("x", (2,), "int32")
+    operands = (x, np.int32(-1)) if kind == "power" else (np.int32(7), x)
+    graph.output(graph.add(layers.Arithmetic(kind), *operands, name="ratio"))
+    model = Model(graph).prepare()
+
+    with pytest.raises(tw.ArgumentError, match=r"layer 'ratio'.*int32 by zero"):
+        model.run([1, 0])
 
 
 def test_a_root_of_integers_rounds_toward_zero():

@@ -20,6 +20,7 @@ from tilewright.errors import ArgumentError, DTypeError, Error, ShapeError
 from tilewright.graph import drawing, report, rewrites, saving
 from tilewright.graph.algorithms import preferring
 from tilewright.graph.executable import Executable, Weights
+from tilewright.graph.layers.arithmetic import ZeroDivisorError
 from tilewright.graph.structure import Graph, Input, Node
 from tilewright.language.bounded import BoundedCache
 from tilewright.operations.convolution.geometry import ALGORITHMS
@@ -74,7 +75,9 @@ class Model:
     def prepare(self, shapes: Shapes | None = None) -> Self:
         """Compile for these input shapes and pack the weights now, by running once on zeros."""
         sizes = self._shapes(shapes)
-        self.run({name: np.zeros(sizes[name], given.dtype) for name, given in self.inputs.items()})
+        zeros = {name: np.zeros(sizes[name], given.dtype) for name, given in self.inputs.items()}
+        with suppress(ZeroDivisorError):  # the zeros are at fault, and not the model
+            self.run(zeros)
         return self
 
     def graph(self, shapes: Shapes | None = None) -> Graph:

@@ -132,6 +132,10 @@ def range_of(dtype: np.dtype[Any]) -> tuple[float, float]:
     return (False, True) if dtype.kind == "b" else (-math.inf, math.inf)
 
 
+class ZeroDivisorError(ArgumentError):
+    """Integers have no infinity to give for a division by zero."""
+
+
 def _divide(a: Array, b: Array, out: Array | None = None) -> Any:
     """Integers round toward zero."""
     if is_float(np.result_type(a, b)):
@@ -193,7 +197,14 @@ class Arithmetic(Glue):
         return like(max(inputs, key=lambda spec: spec.size), shape, dtype)
 
     def compute(self, *inputs: Array, out: Array) -> None:
+        if out.size and not is_float(out.dtype) and self._divides_by_zero(*inputs):
+            raise ZeroDivisorError(f"it divides integers of type {out.dtype} by zero")
         _FUNCTIONS[self.kind](*inputs, out=out)
+
+    def _divides_by_zero(self, *inputs: Array) -> bool:
+        if self.kind == "power":
+            return bool(np.any((inputs[0] == 0) & (inputs[1] < 0)))
+        return self.kind in ("divide", "remainder", "fmod") and not inputs[1].all()
 
 
 @dataclass(frozen=True)
