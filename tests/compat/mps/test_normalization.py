@@ -116,3 +116,19 @@ def test_bad_arguments(device):
     kernel.source_matrix_origin = (3, 0)
     with pytest.raises(tw.ShapeError, match="no element"):
         kernel(x, x[0], x[0])
+
+
+@pytest.mark.parametrize(("neuron", "function"), [("exponential", np.exp), ("logarithm", np.log)])
+def test_a_base_of_minus_one_stands_for_e(neuron, function, device, rng):
+    x, dy = rng.standard_normal((2, 7, 3))
+    forward = mps.MPSMatrixBatchNormalization(device)
+    gradient = mps.MPSMatrixBatchNormalizationGradient(device)
+    for kernel in (forward, gradient):
+        kernel.set_neuron_type(neuron, A, B, -1)
+
+    def expected(x):
+        return function(A * formula(x, 1, 0, epsilon=0) + B)
+
+    np.testing.assert_allclose(forward(x, x.mean(0), x.var(0)), expected(x))
+    dx = gradient(dy, x, x.mean(0), x.var(0)).dx
+    np.testing.assert_allclose(dx, slopes(lambda x: np.vdot(dy, expected(x)), x), atol=1e-7)

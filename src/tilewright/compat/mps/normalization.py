@@ -38,8 +38,8 @@ _NEURONS: Mapping[str, Callable[[float, float, float], PostOp]] = {
     "elu": lambda a, b, c: post.elu(a),
     "relun": lambda a, b, c: post.bounded_relu(b, a),
     "power": lambda a, b, c: post.power(c, a, b),
-    "exponential": lambda a, b, c: post.exp(c, a, b),
-    "logarithm": lambda a, b, c: post.log(c, a, b),
+    "exponential": lambda a, b, c: post.exp(_base(c), a, b),
+    "logarithm": lambda a, b, c: post.log(_base(c), a, b),
     "gelu": lambda a, b, c: post.gelu(),
 }
 
@@ -48,6 +48,11 @@ class Gradients(NamedTuple):
     dx: Array
     dgamma: Array
     dbeta: Array
+
+
+def _base(c: float) -> float:
+    """The base of an exponential or a logarithm. MPS writes e as -1."""
+    return math.e if c == -1 else c
 
 
 def _neuron_type(name: str, value: Any) -> MPSCNNNeuronType:
