@@ -143,3 +143,25 @@ def test_matrices_and_vectors_lie_in_buffers(device):
         mps.MPSVector(buffer, mps.MPSVectorDescriptor(10))
     with pytest.raises(tw.ArgumentError, match="row_bytes must be at least 12"):
         mps.MPSMatrix(device, mps.MPSMatrixDescriptor(2, 3, row_bytes=8))
+
+
+def test_initialisers_take_apples_labels_as_keywords(device):
+    window = {"kernel_width": 2, "kernel_height": 3}
+    window |= {"stride_in_pixels_x": 4, "stride_in_pixels_y": 5}
+    dilated = window | {"dilation_rate_x": 6, "dilation_rate_y": 7}
+    for kind, keywords in [
+        (mps.MPSCNNPoolingAverage, window),
+        (mps.MPSCNNPoolingL2NormGradient, window),
+        (mps.MPSCNNDilatedPoolingMax, dilated),
+    ]:
+        kernel = kind(device=device, **keywords)
+        assert {name: getattr(kernel, name) for name in keywords} == keywords
+
+    descriptor = mps.MPSImageDescriptor("float16", width=3, height=4, feature_channels=5)
+    assert mps.MPSImage(device=device, image_descriptor=descriptor).array.shape == (1, 4, 3, 5)
+    assert mps.MPSMatrix(device=device, descriptor=mps.MPSMatrixDescriptor(2, 3)).columns == 3
+    buffer = device.make_buffer(length=12)
+    mps.MPSVector(buffer=buffer, offset=4, descriptor=mps.MPSVectorDescriptor(2)).array[:] = 7
+    assert buffer.contents().view(np.float32).tolist() == [0, 7, 7]
+    with pytest.raises(tw.ArgumentError, match=r"one of source, device; got \['source', 'device'"):
+        mps.MPSImage(np.ones((2, 2)), device=device)

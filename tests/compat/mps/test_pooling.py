@@ -120,7 +120,7 @@ def test_gradient_at_offsets_regions_and_edges(kind, edge, device, rng):
 def test_l2_gradient_of_a_zero_window_is_zero(device):
     x = np.array([[0, 0, 3, -4]], np.float32)
     forward = mps.MPSCNNPoolingL2Norm(device, 2, 1, 2, 1)
-    gradient = mps.MPSCNNPoolingL2NormGradient(device, 2, 1, stride_x=2, stride_y=1)
+    gradient = mps.MPSCNNPoolingL2NormGradient(device, 2, 1, stride_in_pixels_x=2)
     forward.offset = gradient.secondary_offset = (1, 0)
 
     np.testing.assert_array_equal(forward(x), [[0, 5]])
@@ -149,6 +149,7 @@ def test_channel_offsets_choose_what_is_read_and_written(device, rng):
         (Method.size_same | Method.add_remainder_to_bottom_left, 2, 1, [1, 3, 5, 7, 9]),
         (Method.size_same | Method.align_top_left, 3, 2, [1, 6, 12]),
         (Method.size_same | Method.align_bottom_right, 3, 2, [6, 12, 5]),
+        (Method.size_same | Method.exclude_edges, 2, 1, [1, 3, 5, 7, 9]),
         (Method.size_full, 3, 1, [1, 3, 6, 9, 12, 9, 5]),
     ],
 )

@@ -12,7 +12,7 @@ from tilewright.compat.mps.enums import MTLCommandBufferStatus
 from tilewright.engines.lookup import EngineLike
 from tilewright.errors import ArgumentError
 from tilewright.operations.intake import Array, as_array
-from tilewright.operations.parameters import show
+from tilewright.operations.parameters import integer, show
 from tilewright.operations.specs import TensorSpec
 
 T = TypeVar("T")
@@ -31,8 +31,10 @@ class MTLDevice:
     def make_command_queue(self) -> MTLCommandQueue:
         return MTLCommandQueue(self)
 
-    def make_buffer(self, contents: Any) -> MTLBuffer:
+    def make_buffer(self, contents: Any = None, *, length: int | None = None) -> MTLBuffer:
         """So many bytes of zeros, or a copy of an array's bytes."""
+        size = None if length is None else integer("make_buffer: length", length, least=0)
+        contents = sole("make_buffer", contents=contents, length=size)
         if isinstance(contents, int | np.integer):
             return MTLBuffer(self, np.zeros(TensorSpec((int(contents),), "uint8").shape, np.uint8))
         return MTLBuffer(self, as_array("make_buffer: contents", contents).flatten().view(np.uint8))
@@ -131,3 +133,11 @@ def instance(kind: type[T], name: str, value: object) -> T:
     if not isinstance(value, kind):
         raise ArgumentError(f"{name} must be an {kind.__name__}, got {show(value)}")
     return value
+
+
+def sole(name: str, **given: Any) -> Any:
+    """The one argument that is not None, where each belongs to another of Apple's initialisers."""
+    found = [key for key, value in given.items() if value is not None]
+    if len(found) != 1:
+        raise ArgumentError(f"{name} takes one of {', '.join(given)}; got {found or 'none'}")
+    return given[found[0]]

@@ -53,6 +53,7 @@ class MPSNNPaddingMethod(IntFlag, boundary=STRICT):
     size_valid_only = 0
     size_same = 16
     size_full = 32
+    exclude_edges = 1 << 15  # changes nothing: these methods pad as far as their windows reach
 
 
 class MPSCNNNeuronType(IntEnum):

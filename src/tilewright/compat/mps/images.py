@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.compat._members import member
 from tilewright.compat._work import Data, Work
-from tilewright.compat.mps.devices import MTLDevice, instance
+from tilewright.compat.mps.devices import MTLDevice, instance, sole
 from tilewright.compat.mps.enums import MPSImageFeatureChannelFormat
 from tilewright.compat.mps.regions import positive
 from tilewright.errors import DTypeError, ShapeError
@@ -41,16 +41,22 @@ class MPSImageDescriptor:
 class MPSImage:
     """`MPSImage(array)` views an (N, H, W, C), (H, W, C) or (H, W) array, without a copy.
 
-    `MPSImage(device, descriptor)` is a new (N, H, W, C) one, of zeros. As in Metal, uint8 and
-    uint16 pixels stand for numbers from 0 to 1.
+    `MPSImage(device, image_descriptor)` is a new (N, H, W, C) one, of zeros. As in Metal, uint8
+    and uint16 pixels stand for numbers from 0 to 1.
     """
 
-    def __init__(self, source: Any, descriptor: MPSImageDescriptor | None = None) -> None:
-        if isinstance(source, MTLDevice):
-            spec = instance(MPSImageDescriptor, "MPSImage: descriptor", descriptor)._spec()
-            source = np.zeros(spec.shape, spec.dtype)
-        elif descriptor is not None:
+    def __init__(
+        self,
+        source: Any = None,
+        image_descriptor: MPSImageDescriptor | None = None,
+        *,
+        device: MTLDevice | None = None,
+    ) -> None:
+        source = sole("MPSImage", source=source, device=device)
+        if image_descriptor is not None or isinstance(source, MTLDevice):
             instance(MTLDevice, "MPSImage: what precedes a descriptor", source)
+            spec = instance(MPSImageDescriptor, "MPSImage: descriptor", image_descriptor)._spec()
+            source = np.zeros(spec.shape, spec.dtype)
         self._array = array = as_array("MPSImage: the array", source)
         self.label: str | None = None
         if array.dtype.name not in (*_FORMATS, "bfloat16", "float64"):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from tilewright.compat._members import member
-from tilewright.compat.mps.devices import MTLBuffer, MTLDevice, instance
+from tilewright.compat.mps.devices import MTLBuffer, MTLDevice, instance, sole
 from tilewright.compat.mps.enums import MPSDataType
 from tilewright.compat.mps.images import numbers
 from tilewright.compat.mps.regions import positive
@@ -51,8 +51,17 @@ class _Numbers:
     _rank: ClassVar[int]
     _descriptor: ClassVar[type[Any]]
 
-    def __init__(self, source: Any, descriptor: Any = None, offset: int = 0) -> None:
+    def __init__(
+        self,
+        source: Any = None,
+        descriptor: Any = None,
+        offset: int = 0,
+        *,
+        buffer: MTLBuffer | None = None,
+        device: MTLDevice | None = None,
+    ) -> None:
         name = type(self).__name__
+        source = sole(name, source=source, buffer=buffer, device=device)
         if descriptor is not None or isinstance(source, MTLDevice | MTLBuffer):
             spec = instance(self._descriptor, f"{name}: descriptor", descriptor)._spec()
             source = _placed(name, spec, source, integer(f"{name}: offset", offset, least=0))

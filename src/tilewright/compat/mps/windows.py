@@ -31,15 +31,15 @@ class Window(MPSKernel):
         device: MTLDevice,
         kernel_width: int,
         kernel_height: int,
-        stride_x: int = 1,
-        stride_y: int = 1,
+        stride_in_pixels_x: int = 1,
+        stride_in_pixels_y: int = 1,
     ) -> None:
         super().__init__(device)
         self._assign(
             kernel_width=kernel_width,
             kernel_height=kernel_height,
-            stride_in_pixels_x=stride_x,
-            stride_in_pixels_y=stride_y,
+            stride_in_pixels_x=stride_in_pixels_x,
+            stride_in_pixels_y=stride_in_pixels_y,
         )
 
     @property
@@ -110,10 +110,12 @@ class DilatedWindow(Window):
         kernel_height: int,
         dilation_rate_x: int,
         dilation_rate_y: int,
-        stride_x: int = 1,
-        stride_y: int = 1,
+        stride_in_pixels_x: int = 1,
+        stride_in_pixels_y: int = 1,
     ) -> None:
-        super().__init__(device, kernel_width, kernel_height, stride_x, stride_y)
+        super().__init__(
+            device, kernel_width, kernel_height, stride_in_pixels_x, stride_in_pixels_y
+        )
         self._assign(dilation_rate_x=dilation_rate_x, dilation_rate_y=dilation_rate_y)
 
     @property
