@@ -160,6 +160,28 @@ def test_padding_sizes_the_destination(method, window, stride, expected, device)
     np.testing.assert_allclose(kernel([[1, 2, 3, 4, 5]]) * window, [expected])
 
 
+def test_by_default_a_kernel_that_makes_its_destination_centres_the_windows(device):
+    x, dy = np.arange(16.0).reshape(4, 4), [[1, 2], [3, 4]]
+    forward = mps.MPSCNNPoolingMax(device, 2, 2, 2, 2)
+    gradient = mps.MPSCNNPoolingMaxGradient(device, 2, 2, 2, 2)
+    dx = np.kron(dy, [[0, 0], [0, 1]])
+
+    assert forward(x, out=np.zeros((2, 2))).tolist() == [[0, 2], [8, 10]]  # no policy applies
+    assert forward(x).tolist() == [[5, 7], [13, 15]]
+    assert forward.offset == (1, 1, 0)
+    assert forward(x[:3, :3]).tolist() == [[0, 2], [8, 10]]  # the remainder goes to the top left
+    np.testing.assert_array_equal(gradient(dy, x), dx)
+
+
+def test_a_chosen_offset_holds_unless_padding_is_chosen_too(device):
+    x, kernel = np.arange(16.0).reshape(4, 4), mps.MPSCNNPoolingMax(device, 2, 2, 2, 2)
+    kernel.offset = (0, 1)
+
+    assert kernel(x).tolist() == tw.loads(tw.dumps(kernel))(x).tolist() == [[4, 6], [12, 14]]
+    kernel.padding, kernel.offset = Method.size_same, (0, 1)
+    assert kernel(x).tolist() == [[5, 7], [13, 15]]
+
+
 def test_a_state_carries_the_forward_settings_to_the_gradient(device, commands, rng):
     x = rng.standard_normal((7, 6, 9))
     forward = mps.MPSCNNPoolingAverage(device, 3, 3, 2, 2)

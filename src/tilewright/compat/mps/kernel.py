@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -58,6 +58,8 @@ class MPSKernel:
     # What a kernel computes. The bases have none, and cannot be created.
     _kind: ClassVar[str]
     _settings: ClassVar[dict[str, Setting[Any]]]
+    # The settings that older archives lack, with the values that keep their meaning.
+    _archive_defaults: ClassVar[Mapping[str, Any]] = {}
 
     def __init_subclass__(cls) -> None:
         members = {name: v for base in reversed(cls.__mro__) for name, v in vars(base).items()}
@@ -134,6 +136,7 @@ class MPSKernel:
 
     @classmethod
     def _restore(cls, engine: EngineLike, **state: Any) -> Self:
+        state = {**cls._archive_defaults, **state}
         if odd := state.keys() ^ cls._settings.keys():
             raise FormatError(f"the setting {show(min(odd))} is missing or unknown")
         kernel = object.__new__(cls)

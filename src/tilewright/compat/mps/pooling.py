@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -36,11 +36,9 @@ class MPSNNGradientState:
 class MPSCNNPooling(Window, MPSCNNKernel):
     """The base of the pooling kernels. The destination decides how many windows there are.
 
-    One that the kernel makes itself has ceil(size / stride) pixels along each axis. If `padding`
-    is an `MPSNNPaddingMethod`, that decides the size instead, and sets `offset` to suit it.
+    For one that the kernel makes itself, `padding` decides the size and sets `offset` to suit it.
+    With a `padding` of None, it has ceil(size / stride) pixels along each axis.
     """
-
-    padding = Setting(windows.as_padding, None)
 
     def result_state(self) -> MPSNNGradientState:
         """For the gradient of a pass that was encoded with the present settings."""
@@ -48,6 +46,7 @@ class MPSCNNPooling(Window, MPSCNNKernel):
             "primary_offset": self.clip_rect.origin,
             "source_size": self.clip_rect.size,
             "secondary_offset": self.offset,
+            "padding": None,
             "secondary_edge_mode": self.edge_mode,
             "primary_source_feature_channel_offset": self.destination_feature_channel_offset,
             "secondary_source_feature_channel_offset": self.source_feature_channel_offset,
@@ -69,9 +68,7 @@ class MPSCNNPooling(Window, MPSCNNKernel):
             raise ShapeError(
                 f"{self._name}: no window of {tuple(self._spans)} fits an image of {tuple(sizes)}"
             )
-        if self.padding is not None:
-            y, x = (windows.automatic_offset(method, "yx"[i], *axes[i]) for i in range(2))
-            self.offset = MPSOffset(x, y, self.offset.z)
+        self._assign(offset=self._padded_offset(self.offset, sizes))
         return (self.clip_rect.origin.z + max(1, count - self.offset.z), *outputs)
 
     def _add(self, work: Work, destination: Array, *sources: Array) -> None:
@@ -147,6 +144,7 @@ class MPSCNNPoolingGradient(Window, MPSCNNGradientKernel):
     """dy[primary_offset + o] belongs to the window around secondary_offset + o * stride."""
 
     source_size = Setting(as_size, EVERYTHING)
+    _archive_defaults: ClassVar[Mapping[str, Any]] = {"padding": None}
 
     @property
     def offset(self) -> MPSOffset:
@@ -171,6 +169,7 @@ class MPSCNNPoolingGradient(Window, MPSCNNGradientKernel):
 
     def _result_shape(self, *sources: Array) -> Shape:
         dy, x = sources
+        self._assign(secondary_offset=self._padded_offset(self.offset, x.shape[1:3]))
         count = min(len(dy) - self.primary_offset.z, len(x) - self.offset.z, self.source_size.depth)
         return (self.clip_rect.origin.z + max(1, count), *x.shape[1:3])
 

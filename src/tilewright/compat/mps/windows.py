@@ -9,7 +9,7 @@ from tilewright.compat._members import member
 from tilewright.compat.mps.devices import MTLDevice
 from tilewright.compat.mps.enums import MPSImageEdgeMode, MPSNNPaddingMethod
 from tilewright.compat.mps.kernel import MPSKernel, Setting
-from tilewright.compat.mps.regions import positive
+from tilewright.compat.mps.regions import MPSOffset, positive
 from tilewright.errors import ArgumentError
 from tilewright.operations.parameters import integer
 from tilewright.operations.pooling.geometry import PoolOptions
@@ -18,9 +18,26 @@ from tilewright.operations.windows import window_span
 _Method = MPSNNPaddingMethod
 
 
-class Window(MPSKernel):
-    """Window o is centred on offset + o * stride. An even one leans to the top left."""
+def _as_padding(name: str, value: Any) -> MPSNNPaddingMethod | None:
+    if value is None:
+        return None
+    method = member(_Method, name, value)
+    for pair in (
+        _Method.align_top_left | _Method.align_bottom_right,
+        _Method.size_same | _Method.size_full,
+    ):
+        if pair in method:
+            raise ArgumentError(f"{name} cannot be both {pair.name}")
+    return method
 
+
+class Window(MPSKernel):
+    """Window o is centred on offset + o * stride. An even one leans to the top left.
+
+    Where the kernel makes its destination, `padding` sets the offset, unless it is None.
+    """
+
+    padding = Setting[_Method | None](_as_padding, _Method.size_same)
     kernel_width = Setting(positive, 1, fixed=True)
     kernel_height = Setting(positive, 1, fixed=True)
     stride_in_pixels_x = Setting(positive, 1, fixed=True)
@@ -41,6 +58,11 @@ class Window(MPSKernel):
             stride_in_pixels_x=stride_in_pixels_x,
             stride_in_pixels_y=stride_in_pixels_y,
         )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name in ("offset", "secondary_offset"):  # the default policy yields to a chosen offset
+            vars(self).setdefault("padding", None)
 
     @property
     def stride_x(self) -> int:
@@ -67,6 +89,14 @@ class Window(MPSKernel):
     @property
     def _spans(self) -> list[int]:
         return list(map(window_span, self._taps, self._dilation))
+
+    def _padded_offset(self, offset: MPSOffset, sizes: Sequence[int]) -> MPSOffset:
+        """The offset that `padding` gives for a forward source of this height and width."""
+        if self.padding is None:
+            return offset
+        axes = zip("yx", sizes, self._spans, self._strides, strict=True)
+        y, x = (_automatic_offset(self.padding, *axis) for axis in axes)
+        return MPSOffset(x, y, offset.z)
 
     def _options(
         self, centre: Sequence[int], windows: Sequence[int], edge_mode: MPSImageEdgeMode
@@ -123,25 +153,12 @@ class DilatedWindow(Window):
         return self.dilation_rate_y, self.dilation_rate_x
 
 
-def as_padding(name: str, value: Any) -> MPSNNPaddingMethod | None:
-    if value is None:
-        return None
-    method = member(_Method, name, value)
-    for pair in (
-        _Method.align_top_left | _Method.align_bottom_right,
-        _Method.size_same | _Method.size_full,
-    ):
-        if pair in method:
-            raise ArgumentError(f"{name} cannot be both {pair.name}")
-    return method
-
-
 def automatic_size(method: MPSNNPaddingMethod, size: int, span: int, stride: int) -> int:
     growth = 1 if _Method.size_full in method else 0 if _Method.size_same in method else -1
     return -(-(size + growth * (span - 1)) // stride)
 
 
-def automatic_offset(
+def _automatic_offset(
     method: MPSNNPaddingMethod, axis: str, size: int, span: int, stride: int
 ) -> int:
     missing = (automatic_size(method, size, span, stride) - 1) * stride + span - size
