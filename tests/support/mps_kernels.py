@@ -16,6 +16,7 @@ SETTINGS = {
     "primary_source_clip_rect": ((0, 1, 0), (4, 3, 1)),
     "secondary_source_clip_rect": ((1, 0, 0), (4, 3, 1)),
     "primary_offset": (1, 0, 0),
+    "in_source_coordinates": True,
     "source_size": (3, 4, 1),
     "source_feature_channel_offset": 4,
     "destination_feature_channel_offset": 4,

@@ -56,6 +56,13 @@ def one_window(kind, kernel, plane, centre):
     return plane[best], slopes
 
 
+def first_pixel(kind, kernel):
+    """Of the first window, within the image."""
+    rates = (kernel.dilation_rate_y, kernel.dilation_rate_x) if kind == "dilated" else (1, 1)
+    spans = np.subtract((kernel.kernel_height, kernel.kernel_width), 1) * rates + 1
+    return np.maximum(kernel.offset[1::-1] - spans // 2, 0)
+
+
 def random_kernel(rng, device, kind, edge, is_gradient):
     window = [(3, 2, 2, 1), (2, 3, 1, 3)][rng.integers(2)]
     rates = (3, 2) if kind == "dilated" else ()
@@ -108,13 +115,37 @@ def test_gradient_at_offsets_regions_and_edges(kind, edge, device, rng):
                 at = kernel.offset.y + i * kernel.stride_y, kernel.offset.x + j * kernel.stride_x
                 slopes = one_window(kind, kernel, x[kernel.offset.z + n, :, :, c], at)[1]
                 dx[n, :, :, c] += slopes * dy[first.z + n, first.y + i, first.x + j, c]
-        expected = np.full(x.shape, UNTOUCHED)
-        for at, place in clipped(kernel, x.shape):
-            expected[at] = dx[place[0], *at[1:]]
+        kernel.in_source_coordinates = turn in (1, 2)
+        top, left = kernel.clip_rect.origin[1::-1] if turn in (1, 2) else first_pixel(kind, kernel)
+        moved = np.pad(dx, [(0, 0), (0, 9), (0, 9), (0, 0)])[:, top:, left:]
+        expected = np.full((3, *rng.integers(4, 10, 2), 2) if turn % 2 else x.shape, UNTOUCHED)
+        for at, place in clipped(kernel, expected.shape):
+            expected[at] = moved[*place]
 
-        actual = kernel(dy, x, out=np.full(x.shape, UNTOUCHED, np.float32))
+        actual = kernel(dy, x, out=np.full(expected.shape, UNTOUCHED, np.float32))
 
         np.testing.assert_allclose(actual, expected, atol=2e-6, err_msg=kernel.archive())
+
+
+def test_a_gradients_clip_rect_starts_at_the_first_window(device):
+    x, dy = np.array([[9.0, 9, 1, 2, 4, 3]]), [[5, 6]]
+    gradient = mps.MPSCNNPoolingMaxGradient(device, 2, 1, 2, 1)
+    gradient.offset = (3, 0)
+
+    assert gradient(dy, x).tolist() == [[0, 0, 0, 5, 6, 0]]  # unclipped, it lies over x
+    assert gradient(dy, x, out=np.ones((1, 4))).tolist() == [[0, 5, 6, 0]]
+    gradient.clip_rect = mps.MTLRegionMake2D(1, 0, 6, 1)
+    assert gradient(dy, x, out=np.ones((1, 8))).tolist() == [[1, 0, 5, 6, 0, 0, 0, 1]]
+    gradient.offset = (2**40, 0)
+    assert gradient(dy, x, out=np.ones((1, 8))).tolist() == [[1, 0, 0, 0, 0, 0, 0, 1]]
+
+
+def test_a_dilated_window_of_even_span_leans_to_the_left(device):
+    kernel = mps.MPSCNNDilatedPoolingMaxGradient(device, 2, 1, 3, 1)
+    kernel.offset = (2, 0)
+
+    assert kernel([[1]], [[5, 9, 9, 4, 9]]).tolist() == [[1, 0, 0, 0, 0]]
+    assert kernel([[1]], [[4, 9, 9, 5, 9]]).tolist() == [[0, 0, 0, 1, 0]]
 
 
 def test_l2_gradient_of_a_zero_window_is_zero(device):
@@ -219,8 +250,6 @@ def test_images_that_do_not_fit_are_refused_when_encoding(device, commands):
         forward.encode(commands, x, x[..., :2])
     with pytest.raises(tw.ShapeError, match=r"takes 2 images .* which has 1"):
         forward.encode(commands, x[0], x)
-    with pytest.raises(tw.ShapeError, match="its size"):
-        gradient.encode(commands, x, x, x[:, :3])
     with pytest.raises(tw.ShapeError, match="its channels"):
         gradient.encode(commands, x[..., :2], x)
     forward.padding = Method.size_valid_only

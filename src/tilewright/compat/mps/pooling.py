@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
 from tilewright.compat._work import Work
 from tilewright.compat.mps import images, windows
 from tilewright.compat.mps.devices import MTLCommandBuffer, instance
@@ -15,11 +13,13 @@ from tilewright.compat.mps.enums import MPSImageEdgeMode, MPSNNPaddingMethod
 from tilewright.compat.mps.image_kernels import MPSCNNBinaryKernel, MPSCNNKernel
 from tilewright.compat.mps.images import MPSImage
 from tilewright.compat.mps.kernel import Setting
-from tilewright.compat.mps.regions import EVERYTHING, MPSOffset, MTLRegion, as_size, crop
+from tilewright.compat.mps.regions import EVERYTHING, MPSOffset, as_size, crop
 from tilewright.compat.mps.windows import AverageWindow, DilatedWindow, Window
 from tilewright.errors import ShapeError
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
+from tilewright.operations.pad import Pad
+from tilewright.operations.parameters import flag
 from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.specs import Shape, TensorSpec
 
@@ -141,10 +141,18 @@ class MPSCNNGradientKernel(MPSCNNBinaryKernel):
 
 
 class MPSCNNPoolingGradient(Window, MPSCNNGradientKernel):
-    """dy[primary_offset + o] belongs to the window around secondary_offset + o * stride."""
+    """dy[primary_offset + o] belongs to the window around secondary_offset + o * stride.
+
+    The origin of `clip_rect` gets the gradient of the first window's first pixel in the image.
+    With `in_source_coordinates`, each pixel's gradient stays at that pixel's own place.
+    """
 
     source_size = Setting(as_size, EVERYTHING)
-    _archive_defaults: ClassVar[Mapping[str, Any]] = {"padding": None}
+    in_source_coordinates = Setting(flag, False)
+    _archive_defaults: ClassVar[Mapping[str, Any]] = {
+        "padding": None,
+        "in_source_coordinates": True,
+    }
 
     @property
     def offset(self) -> MPSOffset:
@@ -178,10 +186,10 @@ class MPSCNNPoolingGradient(Window, MPSCNNGradientKernel):
 
     def _add(self, work: Work, destination: Array, *sources: Array) -> None:
         dy, x = sources
-        if dy.shape[3] < x.shape[3] or destination.shape[1:3] != x.shape[1:3]:
+        if dy.shape[3] < x.shape[3]:
             raise ShapeError(
-                f"{self._name}: the forward source has (N, H, W, C) {x.shape}. The gradient "
-                f"{dy.shape} needs its channels, and the destination {destination.shape} its size."
+                f"{self._name}: the forward source has (N, H, W, C) {x.shape}, so the gradient "
+                f"{dy.shape} needs its channels"
             )
         target = crop(destination, self.clip_rect)
         if not target.size:
@@ -195,12 +203,23 @@ class MPSCNNPoolingGradient(Window, MPSCNNGradientKernel):
         operation = PoolBackward(
             gradient, x.shape if values is None else values, self._kind, self._taps, **options
         )
-        if target.shape == x.shape:
+        first = self._first_pixel(x, destination)
+        if target.shape == x.shape and not any(first):
             work.add(operation, gradient, values, into=[result])
         else:
-            dx = np.asarray(work.add(operation, gradient, values)[0])
-            region = MTLRegion(self.clip_rect.origin._replace(z=0), self.clip_rect.size)
-            work.map(crop(dx, region), into=result)
+            (dx,) = work.add(operation, gradient, values)
+            axes = zip((0, *first, 0), x.shape, target.shape, strict=True)
+            widths = [(-min(at, size), min(at, size) + length - size) for at, size, length in axes]
+            work.add(Pad(dx, widths), dx, into=[result])
+
+    def _first_pixel(self, x: Array, destination: Array) -> Sequence[int]:
+        """The row and the column of x whose gradient goes to the origin of `clip_rect`."""
+        origin, size = self.clip_rect
+        is_unclipped = origin[:2] == (0, 0) and size[:2] == EVERYTHING[:2]
+        if self.in_source_coordinates or (is_unclipped and destination.shape[1:3] == x.shape[1:3]):
+            return origin.y, origin.x
+        centre = self.offset.y, self.offset.x
+        return [max(at - span // 2, 0) for at, span in zip(centre, self._spans, strict=True)]
 
     def _gradient_read(self, dy: Array, count: int) -> tuple[Array, tuple[int, int]]:
         """The part of dy that counts, and the centre of its first window."""
