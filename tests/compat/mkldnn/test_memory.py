@@ -150,3 +150,27 @@ def test_streams(kind):
     assert running.wait() and running.wait() and count.max() == 2
     assert running.rerun().wait() and count.max() == 4
     assert running.submit([increment]).rerun().wait() and count.max() == 6
+
+
+def test_copy_constructors():
+    pd = mpd("nhwc")
+    desc = dnn.eltwise_forward.desc(dnn.forward, dnn.eltwise_relu, pd.desc())
+    data, attr = memory(pd), attributes(entries=[(0.5,)])
+    handles = CPU, stream(), attr, attr.get_post_ops(), data, reorder(data, memory(pd))
+
+    for original in (pd, pd.desc(), desc, *handles):
+        assert type(original)(original) == original
+    assert memory.desc(pd.desc().data) == pd.desc()
+    with pytest.raises(dnn.error, match=r"must be a memory\.primitive_desc"):
+        memory(pd.desc())
+
+
+def test_a_copy_of_a_primitive_descriptor_keeps_its_plan_and_outlives_the_original():
+    with reorder.primitive_desc(mpd("nchw"), mpd("nhwc")) as original:
+        twin, name = reorder.primitive_desc(original), original.impl_info_str()
+        assert twin == original
+        assert original.next_impl()
+
+    assert twin.impl_info_str() == name
+    with pytest.raises(dnn.error, match="closed"):
+        reorder.primitive_desc(original)

@@ -258,3 +258,19 @@ def test_eltwise_in_place(data_type):
     submit(dnn.eltwise_forward(pd, data, data))
 
     assert values_of(data).tolist() == [-3, 0, 5]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "expected"),
+    [
+        ("eltwise_sqrt", [0, 0, 2, 3]),
+        ("eltwise_square", [25, 9, 9, 127]),
+        ("eltwise_relu", [-2, -2, 3, 12]),
+    ],
+)
+def test_eltwise_of_integers_rounds_and_saturates(algorithm, expected):
+    desc = dnn.eltwise_forward.desc(dnn.forward, algorithm, md([4], "s8", "x"), 0.5)
+
+    (y,) = run(dnn.eltwise_forward, dnn.eltwise_forward.primitive_desc(desc, CPU), [-5, -3, 3, 12])
+
+    assert y.tolist() == expected

@@ -96,6 +96,12 @@ def eltwise(algorithm, alpha, beta, x, dy):
     return _both_passes(hint, plan, inputs, {Arg.DST: x.shape}, {Arg.DIFF_SRC: x.shape})
 
 
+def eltwise_inference(algorithm, alpha, beta, x):
+    (kind, *numbers), layout = _function(algorithm, alpha, beta), onednn.layout_of(x)
+    plan = onednn.plan("eltwise_forward", onednn.INFERENCE, kind, layout, layout, *numbers)
+    return _results(plan, {Arg.SRC: x}, {Arg.DST: x.shape})[0]
+
+
 def converted(x, dtype):
     result = np.empty(x.shape, dtype)
     source, target = (onednn.Memory(onednn.layout_of(array), array) for array in (x, result))

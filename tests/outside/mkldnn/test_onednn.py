@@ -136,6 +136,16 @@ def test_eltwise_and_its_gradient(algorithm, onednn_process, rng):
     assert_allclose(ours, theirs, rtol=2e-5, atol=2e-6)
 
 
+@pytest.mark.parametrize("name", ["relu", "linear"])  # oneDNN 3 has no others for integers
+def test_eltwise_of_integers(name, onednn_process):
+    x, function = np.arange(-128, 128, dtype=np.int8), f"eltwise_{name}"
+    desc = dnn.eltwise_forward.desc(dnn.forward_inference, function, md(x.shape, "s8", "x"), 1.5, 2)
+
+    (y,) = run(dnn.eltwise_forward, dnn.eltwise_forward.primitive_desc(desc, CPU), x)
+
+    assert y.tolist() == onednn_process.call(peer.eltwise_inference, function, 1.5, 2, x).tolist()
+
+
 @pytest.mark.parametrize("data_type", ["s32", "s8", "u8"])
 def test_a_reorder_rounds_and_saturates(data_type, onednn_process):
     x = np.arange(-300, 300, 0.25, np.float32)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tilewright import post
 from tilewright.compat._members import member
+from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.enums import algorithm, family, post_op_kind, round_mode
 from tilewright.compat.mkldnn.errors import OutOfMemory, as_mkldnn_errors, expect
 from tilewright.compat.mkldnn.values import finite, one_of
@@ -53,7 +54,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(init=False)
-class post_ops:
+class post_ops(Copyable):
     """Up to four steps that follow the output scales."""
 
     _entries: tuple[Entry, ...] = ()
@@ -107,7 +108,7 @@ class post_ops:
 
 
 @dataclass(init=False)
-class primitive_attr:
+class primitive_attr(Copyable):
     """A result has its bias added, is scaled, takes the post-ops, and is rounded and saturated."""
 
     _mask: int = 0

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, TypeAlias
 
 from tilewright.compat._members import member
 from tilewright.compat.mkldnn import formats
 from tilewright.compat.mkldnn.attributes import primitive_attr
+from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.engines import engine, engine_for
 from tilewright.compat.mkldnn.enums import data_type, query
 from tilewright.compat.mkldnn.errors import NotRequired, as_mkldnn_errors, expect
@@ -86,7 +87,7 @@ class State:
         return self.desc, self.attr, self.engine, self.recipe.tensors, self.position
 
 
-class primitive_desc:
+class primitive_desc(Copyable):
     """A descriptor with every format chosen, and one of the plans that can compute it.
 
     Two are equal if they compute the same in the same formats, by the same plan. After `close()`,
@@ -175,6 +176,12 @@ class primitive_desc:
     @property
     def _name(self) -> str:
         return type(self).__qualname__
+
+    def _new_handle(self) -> Self:
+        """A copy that `next_impl` and `close` of the original do not reach."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _state=replace(self._open()))
+        return twin
 
     def _open(self) -> State:
         if self._state is None:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from tilewright.compat._members import member
 from tilewright.compat._work import is_present, working_engine
+from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.enums import engine_kind, unscope
 from tilewright.compat.mkldnn.errors import as_mkldnn_errors
 from tilewright.engines.lookup import EngineLike
@@ -16,7 +17,7 @@ from tilewright.runtime.engine import Engine
 _ENGINES = {engine_kind.any: "cpu", engine_kind.cpu: "cpu", engine_kind.gpu: "cuda"}
 
 
-class engine:
+class engine(Copyable):
     """`engine(engine.cpu, 0)` is Tilewright's "cpu", and `engine(engine.gpu, 0)` its "cuda"."""
 
     kind: TypeAlias = engine_kind

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewright.compat._members import member
 from tilewright.compat.mkldnn import enums, formats
+from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.engines import engine, engine_for
 from tilewright.compat.mkldnn.errors import as_mkldnn_errors, expect
 from tilewright.compat.mkldnn.formats import Layout, layout_of
@@ -80,7 +81,7 @@ class MemoryDesc(Value):
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
-class MemoryPrimitiveDesc:
+class MemoryPrimitiveDesc(Copyable):
     """A descriptor with a settled format, on an engine. Equal ones need no reorder between them."""
 
     __qualname__ = "memory.primitive_desc"
@@ -126,7 +127,7 @@ class Deferred(Protocol):
     def write(self, array: Array) -> None: ...
 
 
-class memory:
+class memory(Copyable):
     """`memory(pd)` holds zeros. `memory(pd, array)` lies in the array, without a copy.
 
     `memory(pd, None)` has no data until `set_data_handle` gives it some.

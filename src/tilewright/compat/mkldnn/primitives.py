@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.descriptors import primitive_desc
 from tilewright.compat.mkldnn.enums import post_op_kind
 from tilewright.compat.mkldnn.errors import as_mkldnn_errors, expect
@@ -34,7 +35,7 @@ class Call(NamedTuple):
     inputs: list[Array]
 
 
-class primitive:
+class primitive(Copyable):
     """Takes a primitive descriptor, the memory of each input, and then that of each output.
 
     It keeps the plan that the descriptor is at. One thread at a time may run it, on a `stream`.

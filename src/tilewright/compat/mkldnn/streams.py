@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Self, TypeAlias
 
 from tilewright.compat._members import member
+from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.enums import stream_kind, unscope
 from tilewright.compat.mkldnn.errors import as_mkldnn_errors
 from tilewright.compat.mkldnn.memories import memory
@@ -14,7 +15,7 @@ from tilewright.errors import ArgumentError, Error
 from tilewright.operations.parameters import show
 
 
-class stream:
+class stream(Copyable):
     """Runs primitives in order: an eager one in `submit`, and a lazy one in `wait`."""
 
     kind: TypeAlias = stream_kind

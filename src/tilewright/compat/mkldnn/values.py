@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self, TypeVar
 import numpy as np
 
 from tilewright.compat._members import member
+from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.enums import Named
 from tilewright.engines import saving
 from tilewright.errors import ArgumentError
@@ -18,7 +19,7 @@ from tilewright.operations.parameters import real, show
 E = TypeVar("E", bound=Named)
 
 
-class Value:
+class Value(Copyable):
     """A constructor ends with `_define`, and accepts those fields as keywords."""
 
     def _define(self, **fields: Any) -> None:
