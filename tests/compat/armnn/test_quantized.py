@@ -55,3 +55,31 @@ def test_a_convolution_sums_exactly():
 def test_a_wrong_scale_offset_or_type_is_refused_with_its_reason(typed, message):
     with pytest.raises(RuntimeError, match=message):
         optimize(ann, build(ann, X.shape, [AVERAGE], typed)[0])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ((1.0, 0.02, 128, "int32"), 178),
+        ((1.0, 0.02, 128, "int8"), 127),
+        ((-1.0, 0.02, 128, "int8"), 78),
+        ((1.0, 0.02, -20, "uint8"), 30),
+        ((1.0, -0.02, 3, "int8"), -47),
+        ((1e6, 0.003, 7, "int32"), 333_333_344),
+        ((3e9, 1.0, -2 * 10**9, "int32"), 10**9),
+    ],
+)
+def test_a_number_is_quantised_with_any_offset_and_either_sign_of_scale(arguments, expected):
+    assert ann.quantize(*arguments) == expected
+
+
+def test_a_number_is_dequantised_with_any_offset():
+    assert ann.dequantize(178, 0.02, 128, "int32") == 1
+    assert ann.dequantize(100, 0.25, 128, "int8") == -7
+    assert ann.dequantize(2**31 - 1, 1.0, -1, "int32") == 2**31
+
+
+@pytest.mark.parametrize(("value", "scale"), [(np.nan, 1), (1, np.nan), (1, 0)])
+def test_a_number_without_a_quantised_value_is_refused(value, scale):
+    with pytest.raises(RuntimeError, match="has no quantised value at scale"):
+        ann.quantize(value, scale, 0, "int8")

@@ -3,6 +3,7 @@
 Arm NN checks every shape that we inferred against its own rule.
 """
 
+import itertools
 import re
 
 import numpy as np
@@ -238,8 +239,11 @@ def test_a_layer_may_change_between_float32_and_float16(rng):
 
 def test_quantize_and_dequantize(rng):
     values = [2.5, -2.5, 0.5, -0.49999997, 1e20, -1e20, np.inf, *rng.normal(0, 40, 20).tolist()]
-    offsets = {"uint8": 101, "int8": -3, "int16": 0, "int32": 0}
-    calls = [(v, scale, o, t) for v in values for scale in (1.0, 0.3) for t, o in offsets.items()]
+    values += [1.0, 1e9, *rng.normal(0, 1e7, 9).tolist()]
+    types = ("uint8", "int8", "int16", "int32")
+    calls = list(itertools.product(values, (1.0, 0.3, -0.02), (0, -3, 101, 128, 70_000), types))
+    # Where the integer less the offset overflows an int32, Arm NN wraps.
+    calls = [call for call in calls if abs(ann.quantize(*call) - call[2] + 0.5) < 2**31]
     ours = [convert_number(ann, *call) for call in calls]
     assert ours == call_with_real_armnn(convert_number, calls)
 

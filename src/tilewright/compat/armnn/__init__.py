@@ -94,3 +94,4 @@ __all__ = [
     "workload_tensors_to_ndarray",
 ]
 __all__ += enums.__all__
+__version__ = __arm_ml_version__ = ARMNN_VERSION

@@ -25,6 +25,9 @@ def raises(kind, function, *arguments):
 
 
 print(ann.GetVersion(), ann.GetMajorVersion(), ann.GetMinorVersion(), ann.ARMNN_VERSION)
+print(ann.__version__, ann.__arm_ml_version__)
+print(ann.quantize(np.array(2.5), 1, 0, "int8"), ann.dequantize(np.float32(3.7), 1, 9, "uint8"))
+print(raises(ValueError, ann.dequantize, 2**40, 1.0, 0, "int32"))
 for family, names in ENUMERATORS.items():
     print(family, [getattr(ann, f"{family}_{name}") for name in names.split()])
 
