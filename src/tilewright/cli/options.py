@@ -7,7 +7,6 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 
-from tilewright.errors import ArgumentError
 from tilewright.operations.parameters import show
 from tilewright.operations.specs import Shape
 
@@ -56,14 +55,6 @@ def numbers(text: str) -> tuple[float, ...]:
     if not all(map(math.isfinite, values)):
         raise ArgumentTypeError(f"{show(text)} is not a number, or numbers between commas")
     return values
-
-
-def require_destination(target: Path, *sources: Path) -> None:
-    """Refuse before the work what would fail after it, or would destroy what was read."""
-    if not target.parent.is_dir() or (target.exists() and not target.is_file()):
-        raise ArgumentError(f"cannot write {str(target)!r}: it is no file in a folder that exists")
-    if target.exists() and any(source.exists() and target.samefile(source) for source in sources):
-        raise ArgumentError(f"will not write over {str(target)!r}, which this command reads")
 
 
 def _named_shape(text: str) -> tuple[str, Shape]:

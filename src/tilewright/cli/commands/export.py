@@ -15,7 +15,8 @@ from argparse import ArgumentParser, Namespace
 
 import tilewright as tw
 from tilewright.cli.answers import Answer, size_text
-from tilewright.cli.options import add_shapes, path, require_destination
+from tilewright.cli.destinations import require_destination
+from tilewright.cli.options import add_shapes, path
 from tilewright.cli.progress import Progress
 from tilewright.cli.subjects import input_shapes, shapes_text
 from tilewright.errors import ArgumentError
@@ -42,12 +43,12 @@ def execute(options: Namespace) -> Answer:
         raise ArgumentError(f"{options.output!r} ends in none of {endings}: give --format")
     if kind == "twm" and (is_printed or options.shape):
         raise ArgumentError("a saved model goes to a file, and takes no --shape: it keeps them all")
-    if not is_printed:
-        require_destination(target, options.model)
 
     with Progress() as progress:
         progress.show("loading", 0)
         model = tw.load_model(options.model)
+        if not is_printed:
+            require_destination(target, options.model)
         progress.show("exporting", 0.5)
         shapes = input_shapes(model, options.shape) if kind == "tosa" or options.shape else None
         facts = {"format": kind, "inputs": shapes}

@@ -18,10 +18,11 @@ from pathlib import Path
 import tilewright as tw
 from tilewright.cli import results
 from tilewright.cli.answers import Answer
+from tilewright.cli.destinations import require_destination
 from tilewright.cli.images import add_image_options
 from tilewright.cli.inputs import group_files, read_sample
 from tilewright.cli.labels import read_labels
-from tilewright.cli.options import add_engine, add_shapes, count, path, require_destination
+from tilewright.cli.options import add_engine, add_shapes, count, path
 from tilewright.cli.progress import Progress
 from tilewright.cli.subjects import given_shapes
 from tilewright.errors import ArgumentError, Error
@@ -57,7 +58,9 @@ def execute(options: Namespace) -> Answer:
             inputs[name] = inputs[name]._replace(shape=shape)
         if options.output:
             sources = [source for files in runs for source in files.values()]
-            _check_output(options.output, model, options.model, *sources)
+            sources += [options.labels] if options.labels else []
+            _check_output(options.output, model)
+            require_destination(options.output, options.model, *sources)
 
         for number, files in enumerate(runs, start=1):
             paths = list(map(str, files.values()))
@@ -82,11 +85,10 @@ def execute(options: Namespace) -> Answer:
     )
 
 
-def _check_output(target: Path, model: Model, *sources: Path) -> None:
+def _check_output(target: Path, model: Model) -> None:
     allowed = [".npy", ".npz"] if len(model.outputs) == 1 else [".npz"]
     if target.suffix.lower() not in allowed:
         raise ArgumentError(
             f"the outputs {list(model.outputs)} need a {' or '.join(allowed)} file, "
             f"got {str(target)!r}"
         )
-    require_destination(target, *sources)
