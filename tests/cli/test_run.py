@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.command import error_of, facts_of, save_echo, text_of, tilewright
 from tilewright.cli import images
+from tilewright.operations.elements import bfloat16
 
 NAMES = ["ant", "bee, humble", "café", "dog"]
 
@@ -60,6 +61,33 @@ def test_logits_become_probabilities_and_probabilities_stay(classifier):
     assert ranking[0]["probability"] == pytest.approx(np.exp(4) / np.exp([1, 2, 3, 4]).sum())
     assert [entry["class"] for entry in first] == [2, 0, 3, 1]
     assert (first[0]["probability"], second[0]["probability"]) == (0.75, 1)
+
+
+def test_scores_that_may_be_a_sigmoids_get_no_softmax(classifier):
+    np.save("scores.npy", np.float32([0.125, 0.875, 0.75, 0]))
+
+    assert top_of(*classifier)[0][0]["probability"] is None
+    assert "0.8750  class 1" in text_of(*classifier)
+
+
+def test_probabilities_in_bfloat16_stay_though_their_sum_is_rounded():
+    np.save("scores.npy", np.float32([0.502, 0.498]))
+
+    (ranking,) = top_of("run", save_echo("echo.twm", "bfloat16", scores=(2,)), "scores.npy")
+
+    assert [entry["probability"] for entry in ranking] == [0.50390625, 0.498046875]
+
+
+@pytest.mark.parametrize("name", ["y.npy", "y.npz"])
+def test_bfloat16_is_read_as_numpy_saves_it_and_saved_as_float32(name):
+    x = np.array([1.5, -(2.0**100), 2.0**-100], bfloat16())
+    np.save("x.npy", x)
+    model = save_echo("echo.twm", "bfloat16", x=(3,))
+
+    text_of("run", model, "x.npy", "-o", name)
+    text_of("run", model, name, "-o", "again.npy")
+
+    np.testing.assert_array_equal(np.load("again.npy"), x.astype(np.float32), strict=True)
 
 
 def test_nan_and_empty_outputs_are_still_json(classifier):

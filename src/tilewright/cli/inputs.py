@@ -13,12 +13,14 @@ from tilewright.cli.images import read_image
 from tilewright.cli.options import path as as_path
 from tilewright.errors import ArgumentError, FormatError
 from tilewright.graph.structure import Input
+from tilewright.operations.elements import is_bfloat16
 from tilewright.operations.intake import Array
 
 # The files of one run, by input. One that is given without a name is under None.
 Files: TypeAlias = Mapping[str | None, Path]
 
 _NPY, _NPZ = b"\x93NUMPY", b"PK\x03\x04"
+_SAVED_BFLOAT16 = np.dtype("V2")  # np.save records only the size of its elements
 
 
 class Sample(NamedTuple):
@@ -59,6 +61,8 @@ def read_sample(files: Files, inputs: Mapping[str, Input], options: Namespace) -
             sample.notes.append(note)
         sample.arrays[name] = _sole(stored, path) if isinstance(stored, dict) else stored
     for name in sample.arrays.keys() & inputs.keys():
+        if sample.arrays[name].dtype == _SAVED_BFLOAT16 and is_bfloat16(inputs[name].dtype):
+            sample.arrays[name] = sample.arrays[name].view(inputs[name].dtype)
         if sample.arrays[name].ndim + 1 == len(inputs[name].shape or ()):  # it lacks the batch
             sample.arrays[name] = sample.arrays[name][None]
     return sample

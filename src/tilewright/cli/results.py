@@ -15,7 +15,7 @@ from tilewright.cli.labels import labels_for
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.graph.report import printable, table
 from tilewright.graph.saving import replacing
-from tilewright.operations.elements import is_float
+from tilewright.operations.elements import is_bfloat16, is_float, is_half
 from tilewright.operations.intake import Array
 
 Outputs = Mapping[str, Array]
@@ -55,7 +55,9 @@ def save(runs: Sequence[Outputs], path: Path) -> None:
 def _joined(name: str, arrays: Sequence[Array]) -> Array:
     if len(shapes := {array.shape[1:] for array in arrays}) > 1:
         raise ShapeError(f"cannot save {name!r} in one array: its shapes end in {sorted(shapes)}")
-    return arrays[0] if len(arrays) == 1 else np.concatenate(list(map(np.atleast_1d, arrays)))
+    joined = arrays[0] if len(arrays) == 1 else np.concatenate(list(map(np.atleast_1d, arrays)))
+    # NumPy's files have no bfloat16, and a float32 holds each one exactly.
+    return joined.astype(np.float32) if is_bfloat16(joined.dtype) else joined
 
 
 def _classes(y: Array) -> int:
@@ -73,20 +75,27 @@ def _summary(y: Array) -> dict[str, Any]:
 
 
 def _ranked(row: Array, top: int, labels: Sequence[str] | None) -> list[dict[str, Any]]:
-    scores = shares = row.astype(np.float64)
-    with np.errstate(all="ignore"):
-        if scores.min() < 0 or not math.isclose(scores.sum(), 1, abs_tol=1e-3):  # they are logits
-            powers = np.exp(scores - scores.max())
-            shares = powers / powers.sum()
+    scores, shares = row.astype(np.float64), _probabilities(row)
     return [
         {
             "class": int(index),
             "label": labels[index] if labels else None,
             "score": scores[index].item(),
-            "probability": shares[index].item(),
+            "probability": None if shares is None else shares[index].item(),
         }
         for index in np.argsort(-scores, kind="stable")[:top]
     ]
+
+
+def _probabilities(row: Array) -> Array | None:
+    """None for scores from 0 to 1 that do not sum to 1: a sigmoid's, or else small logits."""
+    scores = row.astype(np.float64)
+    with np.errstate(all="ignore"):
+        if scores.min() >= 0 and scores.max() <= 1:
+            slack = 1e-2 if is_half(row.dtype) else 1e-3
+            return scores if math.isclose(scores.sum(), 1, abs_tol=slack) else None
+        powers = np.exp(scores - scores.max())
+        return np.asarray(powers / powers.sum())
 
 
 def _ranking_text(rankings: Sequence[Sequence[Mapping[str, Any]]]) -> str:
@@ -94,6 +103,7 @@ def _ranking_text(rankings: Sequence[Sequence[Mapping[str, Any]]]) -> str:
     for number, ranking in enumerate(rankings):
         for place, entry in enumerate(ranking):
             item = f"  [{number}]" if len(rankings) > 1 and not place else "  "
-            share, label = f"{entry['probability']:6.1%}", printable(entry["label"] or "")
+            probability, label = entry["probability"], printable(entry["label"] or "")
+            share = f"{entry['score']:6.4f}" if probability is None else f"{probability:6.1%}"
             rows.append((item, share, f"class {entry['class']}", label))
     return table(rows)
