@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tilewright.cli.options import numbers
+from tilewright.cli.depths import upright_rgba
+from tilewright.cli.options import count, numbers
 from tilewright.errors import ArgumentError, FormatError, ShapeError
 from tilewright.graph.limits import require_memory
 from tilewright.graph.structure import Input
@@ -28,6 +29,7 @@ _NORMALIZATIONS: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = {
     "none": ((0,), (1 / 255,)),
 }
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 class _Frame(NamedTuple):
@@ -50,6 +52,12 @@ def add_image_options(parser: ArgumentParser) -> None:
     for name, what in (("--mean", "subtract"), ("--std", "then divide by")):
         explanation = f"what to {what}, for pixels from 0 to 1: one number, or R,G,B"
         group.add_argument(name, type=numbers, metavar="NUMBERS", help=explanation)
+    group.add_argument(
+        "--white",
+        type=count,
+        metavar="LEVEL",
+        help="the value of white in an image of over 8 bits, such as 4095 for 12-bit data",
+    )
     group.add_argument("--bgr", action="store_true", help="put blue first, as OpenCV does")
     group.add_argument(
         "--fit",
@@ -64,7 +72,7 @@ def add_image_options(parser: ArgumentParser) -> None:
 
 def read_image(path: Path, declared: Input, options: Namespace) -> tuple[Array, str]:
     """The array for the input, and a note on how it was made."""
-    image = _decoded(path)
+    image = _decoded(path, options.white)
     frame = _frame(declared, options.layout)
     pixels = _pixels(image, frame, options.fit)
     values, scaling = _normalized(pixels, declared, options)
@@ -77,35 +85,28 @@ def read_image(path: Path, declared: Input, options: Namespace) -> tuple[Array, 
     return array, note
 
 
-def _decoded(path: Path) -> Image:
+def _decoded(path: Path, white: int | None) -> Image:
     """Upright, with 8 bits for each of red, green, blue and alpha."""
     if find_spec("PIL") is None:
         raise ModuleNotFoundError(
             f"{str(path)!r} is not a NumPy file, and reading an image needs Pillow: "
             "pip install pillow"
         )
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image, UnidentifiedImageError
 
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these at 255
-                image = Image.fromarray(_as_bytes(np.asarray(image)))
-            return image.convert("RGBA")
+            return upright_rgba(file, white)
     except UnidentifiedImageError:
+        with path.open("rb") as raw:
+            if raw.read(4) in _TIFF_STARTS:
+                raise FormatError(
+                    f"{str(path)!r} is a TIFF that is damaged, or whose samples Pillow cannot "
+                    "read, such as float64. Convert it, or pass a .npy file"
+                ) from None
         raise FormatError(f"{str(path)!r} is neither a NumPy file nor a known image") from None
     except Exception as error:  # each of Pillow's decoders has its own for a damaged file
         raise FormatError(f"cannot read the image {str(path)!r}: {error}") from None
-
-
-def _as_bytes(levels: Array) -> Array:
-    white = 1 if levels.dtype.kind == "f" else 65535
-    if not 0 <= levels.min() <= levels.max() <= white:
-        raise ValueError(
-            f"its values run from {levels.min()} to {levels.max()}, not from 0 to {white}. "
-            "Scale them, and pass a .npy file"
-        )
-    return np.rint(levels * (255 / white)).astype(np.uint8)
 
 
 def _frame(declared: Input, layout: str | None) -> _Frame:

@@ -1,5 +1,10 @@
 """`tilewright run` on image files as cameras, scanners and editors write them."""
 
+import re
+import struct
+import zlib
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -63,6 +68,132 @@ def test_grey_of_any_depth(pixels):
     )
     np.testing.assert_array_equal(seen(Image.fromarray(grey > 99)), (expected > 99) * 255)
     np.testing.assert_allclose(fed(Image.fromarray(expected), (1, 1, 6, 8))[0, 0], grey / 255, 1e-6)
+
+
+def write_png(levels, bits, transparent=None):
+    """Grey or colour, in depths that Pillow does not write."""
+
+    def chunk(name, data):
+        return (
+            struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
+        )
+
+    height, width = levels.shape[:2]
+    digits = levels.reshape(height, -1, 1) >> np.arange(bits)[::-1] & 1
+    rows = np.pad(np.packbits(digits.reshape(height, -1), axis=1), [(0, 0), (1, 0)])
+    header = struct.pack(">2I5B", width, height, bits, 2 * (levels.ndim == 3), 0, 0, 0)
+    key = b"" if transparent is None else chunk(b"tRNS", np.array(transparent, ">u2").tobytes())
+    body = chunk(b"IHDR", header) + key + chunk(b"IDAT", zlib.compress(rows.tobytes()))
+    Path("deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + body + chunk(b"IEND", b""))
+    return "deep.png"
+
+
+def write_tiff(levels, photometric=1, bits=None):
+    """Uncompressed, with the samples as they are given. Fewer `bits` are packed."""
+    height, width = levels.shape[:2]
+    data = levels.astype(levels.dtype.newbyteorder("<")).tobytes()
+    if bits:
+        data = np.packbits(levels[..., None] >> np.arange(bits)[::-1] & 1).tobytes()
+    tags = {256: width, 257: height, 258: bits or 8 * levels.itemsize, 259: 1, 262: photometric}
+    tags |= {273: 8, 277: levels[0, 0].size, 278: height, 279: len(data)}
+    tags[339] = "uif".index(levels.dtype.kind) + 1
+    entries = b"".join(struct.pack("<2H2I", tag, 3, 1, value) for tag, value in tags.items())
+    start, count = b"II*\0" + struct.pack("<I", 8 + len(data)), struct.pack("<H", len(tags))
+    Path("deep.tif").write_bytes(start + data + count + entries + bytes(4))
+    return "deep.tif"
+
+
+def write_ppm(levels):
+    height, width, _ = levels.shape
+    Path("deep.ppm").write_bytes(
+        b"P6 %d %d 65535 " % (width, height) + levels.astype(">u2").tobytes()
+    )
+    return "deep.ppm"
+
+
+def command_for(name, *options):
+    return "run", save_echo("echo.twm", "uint8", x=(None, None, 3)), name, "-o", "x.npy", *options
+
+
+def seen_in(name, *options):
+    text_of(*command_for(name, *options))
+    return np.load("x.npy")
+
+
+@pytest.mark.parametrize("photometric", [0, 1])
+@pytest.mark.parametrize(("dtype", "white"), [("u1", 255), ("u2", 65535), ("f4", 1)])
+def test_a_tiff_whose_zero_is_white_is_inverted_at_any_depth(dtype, white, photometric, pixels):
+    grey = pixels[..., 0]
+
+    name = write_tiff((grey * (white / 255)).astype(dtype), photometric)
+
+    np.testing.assert_array_equal(seen_in(name)[..., 0], grey if photometric else 255 - grey)
+
+
+@pytest.mark.parametrize(("dtype", "bits", "white"), [("u2", 12, 4095), ("i2", None, 32767)])
+def test_white_follows_from_a_tiffs_bits_and_sign(dtype, bits, white, pixels):
+    name = write_tiff(np.rint(pixels[..., 0] * (white / 255)).astype(dtype), bits=bits)
+
+    np.testing.assert_array_equal(seen_in(name)[..., 0], pixels[..., 0])
+
+
+@pytest.mark.parametrize(
+    ("bits", "colours"), [(2, ()), (4, ()), (8, ()), (16, ()), (8, (3,)), (16, (3,))]
+)
+def test_a_pngs_transparent_colour_is_white_at_any_depth(bits, colours, rng):
+    white = 2**bits - 1
+    levels = rng.integers(0, white + 1, (6, 8, *colours))
+    levels[0, 0] = key = white // 3 + (bits == 16)
+    is_clear = np.atleast_3d(levels == key).all(-1, keepdims=True)
+    expected = np.where(is_clear, 255, np.atleast_3d(levels * (255 / white)))
+
+    actual = seen_in(write_png(levels, bits, levels[0, 0]))
+
+    assert np.abs(actual - expected).max() < 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"), [("i4", 255), ("u2", 255), ("u2", 1023), ("u2", 4095), ("u2", 16383)]
+)
+def test_few_bits_in_a_wide_type_need_their_white(dtype, white, pixels):
+    grey = pixels[..., 0]
+    name = write_tiff(np.rint(grey * (white / 255)).astype(dtype))
+
+    assert f"almost black. Give the level of white: --white {white} " in error_of(
+        *command_for(name)
+    )
+    np.testing.assert_array_equal(seen_in(name, "--white", white)[..., 0], grey)
+    assert seen_in(name, "--white", 65535).max() < 64
+    assert "not from 0 to 99" in error_of(*command_for(name, "--white", 99))
+
+
+@pytest.mark.parametrize(
+    "write", [lambda x: write_png(x, 16), lambda x: write_tiff(x, 2), write_ppm]
+)
+def test_few_bits_in_16_bit_colour_are_refused(write, pixels):
+    np.testing.assert_array_equal(seen_in(write(pixels * np.uint16(257))), pixels)
+    name = write(pixels * np.uint16(16))
+
+    for options in ((), ("--white", 4095)):
+        assert re.search("about (3840|4096), but 16-bit", error_of(*command_for(name, *options)))
+    assert np.abs(seen_in(name, "--white", 65535) - pixels * (16 / 257)).max() < 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "cause"),
+    [
+        ("i1", {}, "signed bytes"),
+        ("f4", {"byteorder": ">", "compression": "zlib"}, "compressed big-endian"),
+        ("u2", {"photometric": "rgb", "planarconfig": "separate"}, "uncompressed planes"),
+        ("f8", {}, "such as float64"),
+    ],
+)
+def test_a_tiff_that_pillow_cannot_read_right_is_refused_with_the_cause(dtype, options, cause):
+    require_module("tifffile").imwrite(
+        "a.tif", np.ones((3, 6, 8), dtype), **{"photometric": "minisblack"} | options
+    )
+
+    assert cause in error_of(*command_for("a.tif"))
 
 
 def test_palettes_and_inks(pixels):
