@@ -11,13 +11,15 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support.command import error_of, facts_of, save_echo, text_of
+from tests.support.command import error_of, facts_of, save_detector, save_echo, text_of
 from tests.support.outside import CHECKOUT
 from tests.support.processes import run_python
 from tilewright.cli import progress
 from tilewright.cli.commands import info
 from tilewright.cli.problems import OPERATIONS, is_problem, parse_problem
 from tilewright.cpu.machine import chosen_target
+from tilewright.graph import Graph, Model, layers
+from tilewright.graph.layers.views import Squeeze
 
 COMMANDS = ("info", "explain", "bench", "run", "export", "cache")
 CONV = ("conv", "x=1x4x8x8", "w=4x4x3x3")
@@ -139,6 +141,28 @@ def test_export_writes_what_the_model_gives(network):
     assert Path("drawing.txt").read_text() == network.to_dot()
     assert text_of("export", "net.twm", "-", "--format", "dot") == network.to_dot()
     assert Path("copy.twm").read_bytes() == Path("net.twm").read_bytes()
+
+
+@pytest.mark.parametrize("words", [("bench",), ("explain",), ("export", "text.mlir")])
+def test_a_model_that_fails_on_the_usual_sizes_names_them(words):
+    graph = Graph()  # like a text recogniser, it needs a height that it does not declare
+    x = graph.input("x", ("batch", 3, "height", "width"))
+    graph.output(graph.add(Squeeze((2,)), graph.add(layers.Pool("max", (48, 1)), x)), "y")
+    Model(graph).save("text.twm")
+
+    line = error_of(words[0], "text.twm", *words[1:])
+
+    assert "fails on x 1x3x224x224. Give the sizes that it was made for with --shape" in line
+    assert "Squeeze" in line
+
+
+def test_sizes_that_a_model_takes_are_suggested_only_where_shape_can_set_them():
+    model = save_detector("detector.twm")
+    np.save("odd.npy", np.zeros((1, 3, 61, 99), np.float32))
+
+    assert "Try --shape 2x3x64x96." in error_of("explain", model, "--shape", "2x3x61x99")
+    assert "x 1x3x61x99. Give arrays of another shape" in error_of("run", model, "odd.npy")
+    assert "leaves sizes open" not in error_of("explain", model, "--shape", "1x5x64x64")
 
 
 def test_a_failed_export_leaves_the_old_file(network, monkeypatch):

@@ -6,7 +6,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 
 from tilewright.cli import main
-from tilewright.graph import Graph, Model
+from tilewright.graph import Graph, Model, layers
 
 
 class Outcome(NamedTuple):
@@ -51,5 +51,17 @@ def save_echo(path, dtype="float32", **shapes):
     graph = Graph()
     for name, shape in shapes.items():
         graph.output(graph.input(name, shape, dtype))
+    Model(graph).save(path)
+    return path
+
+
+def save_detector(path):
+    """Save a model with open sizes that halves an image and doubles it, so takes only even ones."""
+    graph = Graph()
+    x = graph.input("x", ("batch", 3, "height", "width"))
+    doubled = graph.add(
+        layers.Resize("nearest", scales=(1, 1, 2, 2)), graph.add(layers.Pool("max", 2), x)
+    )
+    graph.output(graph.add(layers.Arithmetic("add"), x, doubled), "y")
     Model(graph).save(path)
     return path

@@ -25,7 +25,7 @@ _SAVED_BFLOAT16 = np.dtype("V2")  # np.save records only the size of its element
 
 class Sample(NamedTuple):
     arrays: dict[str, Array]
-    notes: list[str]  # on how images were prepared
+    notes: dict[str, str]  # on how each input that is an image was prepared
 
 
 def group_files(words: Sequence[str], inputs: Mapping[str, Input]) -> list[Files]:
@@ -44,7 +44,7 @@ def group_files(words: Sequence[str], inputs: Mapping[str, Input]) -> list[Files
 
 
 def read_sample(files: Files, inputs: Mapping[str, Input], options: Namespace) -> Sample:
-    sample = Sample({}, [])
+    sample = Sample({}, {})
     for name, path in files.items():
         stored = _stored(path)
         if isinstance(stored, dict) and name is None and (len(stored), len(inputs)) != (1, 1):
@@ -58,7 +58,7 @@ def read_sample(files: Files, inputs: Mapping[str, Input], options: Namespace) -
         if stored is None:
             image, note = read_image(path, inputs[name], options)
             stored = image if inputs[name].shape else image[None]
-            sample.notes.append(note)
+            sample.notes[name] = note
         sample.arrays[name] = _sole(stored, path) if isinstance(stored, dict) else stored
     for name in sample.arrays.keys() & inputs.keys():
         if sample.arrays[name].dtype == _SAVED_BFLOAT16 and is_bfloat16(inputs[name].dtype):

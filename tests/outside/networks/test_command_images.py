@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.command import error_of, facts_of, save_echo, text_of
+from tests.support.command import error_of, facts_of, save_detector, save_echo, text_of
 from tests.support.networks import PHOTOGRAPHS, pretrained_onnx
 from tests.support.outside import require_module
 
@@ -232,6 +232,14 @@ def test_an_image_is_fitted_to_the_sizes_that_are_fixed(pixels):
     np.testing.assert_array_equal(stretched, image.resize((6, 6), Image.Resampling.BICUBIC))
     assert fed(image, (1, 1, 12, "width")).shape == (1, 1, 12, 16)
     assert fed(image, ANY_SIZE, "--shape", "1x3x5x7").shape == (1, 3, 5, 7)
+
+
+def test_a_photograph_of_a_size_that_the_model_fails_on_gets_one_that_works():
+    Image.new("RGB", (99, 61)).save("street.jpg")
+    words = "run", save_detector("detector.twm"), "street.jpg"
+
+    assert "fails on x 1x3x61x99. Try --shape 1x3x64x96." in error_of(*words)
+    assert "y: float32 1x3x64x96" in text_of(*words, "--shape", "1x3x64x96")
 
 
 def test_what_cannot_be_read_or_is_ambiguous_gets_one_line(pixels, tmp_path):

@@ -26,6 +26,7 @@ from tilewright.cli.answers import Answer, time_text
 from tilewright.cli.options import numbers
 from tilewright.cli.problems import is_problem
 from tilewright.cli.progress import Progress
+from tilewright.cli.sizes import blaming_sizes
 from tilewright.cli.subjects import (
     add_subject,
     plan_facts,
@@ -94,7 +95,8 @@ def _model(options: Namespace, progress: Progress) -> Answer:
     model, shapes = subject_model(options)
     inputs = {n: _random(n, tw.TensorSpec(s, model.inputs[n].dtype)) for n, s in shapes.items()}
     steps = 1 + options.layers
-    timing = _timed(partial(model.run, inputs), start, options.seconds, progress, 0, steps)
+    with blaming_sizes(model, shapes):
+        timing = _timed(partial(model.run, inputs), start, options.seconds, progress, 0, steps)
     text = _text(shapes_text(shapes), options, [("model", timing)])
     if not options.layers:
         return Answer(text, {"inputs": shapes, **timing})

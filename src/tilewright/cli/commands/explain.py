@@ -21,6 +21,7 @@ import numpy as np
 from tilewright.cli.answers import Answer, time_text
 from tilewright.cli.problems import is_problem
 from tilewright.cli.progress import Progress
+from tilewright.cli.sizes import blaming_sizes
 from tilewright.cli.subjects import (
     add_subject,
     plan_facts,
@@ -67,6 +68,7 @@ def _model(options: Namespace) -> Answer:
         model, shapes = subject_model(options)
         progress.show("compiling", 0.3)
         zeros = {name: np.zeros(shape, model.inputs[name].dtype) for name, shape in shapes.items()}
-        layers = model.profile(zeros, repeats=1).layers
+        with blaming_sizes(model, shapes):
+            layers = model.profile(zeros, repeats=1).layers
     rows = [{k: v for k, v in layer._asdict().items() if k != "seconds"} for layer in layers]
     return Answer(str(model), {"inputs": shapes, "outputs": model.outputs, "layers": rows})

@@ -18,6 +18,7 @@ from tilewright.cli.answers import Answer, size_text
 from tilewright.cli.destinations import require_destination
 from tilewright.cli.options import add_shapes, path
 from tilewright.cli.progress import Progress
+from tilewright.cli.sizes import blaming_sizes
 from tilewright.cli.subjects import input_shapes, shapes_text
 from tilewright.errors import ArgumentError
 from tilewright.graph.report import printable
@@ -55,7 +56,8 @@ def execute(options: Namespace) -> Answer:
         if kind == "twm":
             model.save(target)
         else:
-            text = model.to_tosa(shapes) if kind == "tosa" else model.to_dot(shapes)
+            with blaming_sizes(model, shapes or {}):
+                text = model.to_tosa(shapes) if kind == "tosa" else model.to_dot(shapes)
             if is_printed:
                 return Answer(text.rstrip(), {**facts, "text": text})
             with replacing(target) as file:

@@ -24,6 +24,7 @@ from tilewright.cli.inputs import group_files, read_sample
 from tilewright.cli.labels import read_labels
 from tilewright.cli.options import add_engine, add_shapes, count, path
 from tilewright.cli.progress import Progress
+from tilewright.cli.sizes import blaming_sizes
 from tilewright.cli.subjects import given_shapes
 from tilewright.errors import ArgumentError, Error
 from tilewright.graph.model import Model
@@ -67,13 +68,15 @@ def execute(options: Namespace) -> Answer:
             title = printable(", ".join(paths))
             progress.show(title, number / (len(runs) + 1))
             arrays, notes = read_sample(files, inputs, options)
+            shapes = {name: array.shape for name, array in arrays.items()}
             try:
-                outputs = model.run(arrays)
+                with blaming_sizes(model, shapes, stored=arrays.keys() - notes):
+                    outputs = model.run(arrays)
             except Error as error:
                 raise type(error)(f"{title}: {error}") from None
             answer = results.describe(outputs, options.top, labels)
-            lines += [f"{title} ({'; '.join(notes)})" if notes else title, answer.text]
-            facts.append({"files": paths, "images": notes, "outputs": answer.facts})
+            lines += [f"{title} ({'; '.join(notes.values())})" if notes else title, answer.text]
+            facts.append({"files": paths, "images": [*notes.values()], "outputs": answer.facts})
             if options.output:
                 kept.append(outputs)
 
