@@ -170,6 +170,24 @@ def test_kernels_and_numpy_round_and_saturate_alike(scale):
     )
 
 
+@pytest.mark.parametrize("scale", [np.float32(2), np.float16(2), np.full((2, 4), 2, "f4")])
+def test_kernels_and_numpy_round_as_arm_nn_alike(scale):
+    x = np.array([[1, 3, -5, 600], [-1, np.inf, -np.inf, np.nan]], scale.dtype)
+
+    q = converted(layers.Quantize("armnn"), x, scale, np.int8(1))
+
+    assert q.tolist() == [[2, 3, -2, 127], [0, 127, -128, -128]]
+
+
+def test_a_matrix_product_of_bytes_rounds_as_its_quantize_says():
+    graph, one, zero = Graph(), np.float32(1), np.int8(0)
+    x = graph.add(layers.Dequantize(), graph.input("x", (3, 1), "int8"), one, zero)
+    y = graph.add(layers.MatMul(), x, graph.add(layers.Dequantize(), np.int8([[1]]), one, zero))
+    graph.output(graph.add(layers.Quantize("armnn"), y, np.float32(2), zero), "y")
+
+    assert Model(graph).run(np.int8([[1], [5], [-1]]))["y"].tolist() == [[1], [3], [-1]]
+
+
 @pytest.mark.parametrize("scale", [0, -1, np.inf, np.nan])
 def test_nothing_is_quantised_by_a_bad_scale(scale):
     with pytest.raises(tw.ArgumentError, match=r"Quantize.*positive and finite"):

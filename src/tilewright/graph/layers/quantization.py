@@ -19,7 +19,7 @@ from tilewright.graph.layers.views import Reshape
 from tilewright.operations.elements import FLOAT32, DType, is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
-from tilewright.operations.parameters import integer
+from tilewright.operations.parameters import choice, integer
 from tilewright.operations.promotion import Element
 from tilewright.operations.quantization import QUANTIZED_TYPES, Quantization
 from tilewright.operations.specs import TensorSpec
@@ -30,10 +30,14 @@ from tilewright.runtime.engine import Engine
 class Quantize(Glue):
     """round(x / scale) + zero_point, in the type of the zero point and limited to its range.
 
-    The scale and the zero point broadcast against x. Halves go to the even step.
+    The scale and the zero point broadcast against x. Halves go to the even step, or away from
+    zero if `rounding` is "armnn".
     """
 
+    rounding: str = "half_even"
+
     def result(self, x: TensorSpec, scale: TensorSpec, zero_point: TensorSpec) -> TensorSpec:
+        choice("rounding", self.rounding, ("half_even", "armnn"))
         _check(x, zero_point.dtype, scale, zero_point)
         return like(x, x.shape, zero_point.dtype)
 
@@ -42,6 +46,9 @@ class Quantize(Glue):
             raise ArgumentError(f"a scale must be positive and finite, got {scale[~is_valid][0]}")
         steps = np.empty_like(out, np.promote_types(out.dtype, _widened(scale.dtype)))
         np.divide(x, scale, out=steps, dtype=scale.dtype, casting="unsafe")
+        if self.rounding == "armnn":
+            almost_half = np.nextafter(steps.dtype.type(0.5), steps.dtype.type(0))
+            np.trunc(steps + np.copysign(almost_half, steps), out=steps)
         np.add(np.rint(steps, out=steps), zero_point, out=steps)
         limits = np.iinfo(out.dtype)
         np.fmin(np.fmax(steps, limits.min, out=steps), limits.max, out=out, casting="unsafe")
@@ -89,13 +96,15 @@ class Coded(Kernel, is_saved=False):
     kernel: Kernel
     reads: tuple[Quantization | None, ...]  # for each input
     writes: Element | None = None
+    rounding: str = "half_even"  # of what it writes
 
     def __post_init__(self) -> None:
         """Its fields are never saved, so they need not be plain."""
 
     def operation(self, *inputs: Any, out: Any = None) -> Operation:
         outputs = self._outputs(out or self.infer(*inputs))
-        return self.kernel.operation(*self._inputs(inputs), out=tuple(outputs))
+        operation = self.kernel.operation(*self._inputs(inputs), out=tuple(outputs))
+        return operation._replace(rounding=self.rounding) if self._sets_rounding else operation
 
     def infer(self, *inputs: TensorSpec) -> Specs:
         y, *others = self.kernel.infer(*self._inputs(inputs))
@@ -104,7 +113,13 @@ class Coded(Kernel, is_saved=False):
     def bind(
         self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
     ) -> Bound:
+        if self._sets_rounding:
+            return super().bind(engine, self._inputs(inputs), outputs, constant)
         return self.kernel.bind(engine, self._inputs(inputs), self._outputs(outputs), constant)
+
+    @property
+    def _sets_rounding(self) -> bool:
+        return self.rounding != "half_even"
 
     def _inputs(self, specs: Specs) -> Specs:
         return _with_codings(specs, self.reads)

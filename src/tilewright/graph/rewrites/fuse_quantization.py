@@ -38,6 +38,7 @@ class _Integers(NamedTuple):
 
     name: str
     coding: Quantization
+    rounding: str = "half_even"  # of the layer that makes it
 
     @property
     def has_one_scale(self) -> bool:
@@ -69,8 +70,8 @@ def _conversions(graph: Graph) -> tuple[dict[str, _Integers], dict[str, _Integer
         if coding := coding_of(graph, node):
             if isinstance(node.layer, Dequantize):
                 sources[node.outputs[0]] = _Integers(node.inputs[0], coding)
-            elif reads[node.inputs[0]] == 1:
-                targets[node.inputs[0]] = _Integers(node.outputs[0], coding)
+            elif isinstance(node.layer, Quantize) and reads[node.inputs[0]] == 1:
+                targets[node.inputs[0]] = _Integers(node.outputs[0], coding, node.layer.rounding)
     return sources, targets
 
 
@@ -97,6 +98,8 @@ def _options(
     }
     target = targets.get(node.outputs[0])
     target = target if target and target.has_one_scale else None
+    if target and target.rounding != "half_even" and isinstance(node.layer, Dense):
+        target = None  # it binds its own operation, which rounds to even
     if isinstance(node.layer, _PRODUCTS):
         yield from _product_options(graph, node, found, streamed, target)
     elif isinstance(node.layer, _SWEEPS):
@@ -105,7 +108,8 @@ def _options(
     elif coding := coding_of(graph, node):
         alone = replace(node, layer=Elementwise(), inputs=node.inputs[:1])
         if isinstance(node.layer, Quantize):
-            yield _coded(graph, alone, streamed, _Integers(node.outputs[0], coding))
+            target = _Integers(node.outputs[0], coding, node.layer.rounding)
+            yield _coded(graph, alone, streamed, target)
         elif node.inputs[0] not in graph.constants:
             yield _coded(graph, alone, {_DATA: _Integers(node.inputs[0], coding)})
 
@@ -143,7 +147,8 @@ def _coded(
     reads = tuple(sources[i].coding if i in sources else None for i in range(len(inputs)))
     if target is None:
         return replace(node, layer=Coded(node.layer, reads), inputs=inputs)
-    layer = Coded(node.layer, reads, Element(graph.specs[target.name].dtype, target.coding))
+    element = Element(graph.specs[target.name].dtype, target.coding)
+    layer = Coded(node.layer, reads, element, target.rounding)
     return Node(node.name, layer, inputs, (target.name, *node.outputs[1:]))
 
 
@@ -157,7 +162,8 @@ def _operation(graph: Graph, node: Node) -> Operation | None:
 
 def _is_faithful(graph: Graph, node: Node) -> bool:
     """Whether it gives the types that the graph has, and rounds as `Quantize` does."""
-    if (operation := _operation(graph, node)) is None or operation.rounding != "half_even":
+    assert isinstance(node.layer, Coded)
+    if (operation := _operation(graph, node)) is None or operation.rounding != node.layer.rounding:
         return False
     pairs = zip(operation.outputs.values(), node.outputs, strict=True)
     return all(spec.dtype == graph.specs[name].dtype for spec, name in pairs)

@@ -195,6 +195,10 @@ def lower_saturating_cast(layer: SaturatingCast, x: Tensor) -> Tensor:
 def lower_quantize(layer: Quantize, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
     """TOSA's cast rounds to the nearest and saturates."""
     steps = _divide(cast(x, np.float32), cast(scale, np.float32))
+    if layer.rounding == "armnn":
+        almost_half = float(np.nextafter(np.float32(0.5), np.float32(0)))
+        whole = elementwise("floor", _abs(steps) + almost_half)
+        steps = where(steps < 0, -whole, whole)
     rounded = cast(elementwise("cast", steps, dtype=np.int32), np.float32)
     return elementwise("cast", rounded + cast(zero_point, np.float32), dtype=zero_point.dtype)
 
