@@ -17,13 +17,29 @@ def test_halves_round_away_from_zero_before_the_offset_is_added():
     assert run_network(ann, X, [AVERAGE], BYTES).ravel().tolist() == [4, 2, 6, 127]
 
 
-def test_the_model_of_a_network_rounds_them_to_even_and_can_be_saved(tmp_path):
+def test_the_model_of_a_network_rounds_them_alike_and_can_be_saved(tmp_path):
     optimized, _ = optimize(ann, build(ann, X.shape, [AVERAGE], BYTES)[0])
 
     optimized.to_model().save(tmp_path / "pool.twm")
 
     outputs = tw.load_model(tmp_path / "pool.twm").run({"input_0": X})
-    assert outputs["output_0"].ravel().tolist() == [3, 3, 5, 127]
+    assert outputs["output_0"].ravel().tolist() == [4, 2, 6, 127]
+
+
+@pytest.mark.parametrize("kind", ["Average", "L2"])
+def test_a_saved_model_sums_a_window_in_arm_nns_order(kind, rng, tmp_path):
+    """With this scale, the float32 rounding of each partial sum decides the ties."""
+    scale, x = np.float32(0.1), rng.integers(0, 128, (1, 1, 2, 4000), np.int8)
+    window = {"PoolType": f"PoolingAlgorithm_{kind}", "PoolHeight": 2, "StrideX": 2, "StrideY": 1}
+    layer = Layer("Pooling2d", PAIRS | window)
+    network, _ = build(ann, x.shape, [layer], Typed("QAsymmS8", float(scale)))
+    cells = [x[0, 0, row, column::2] * scale for row in (0, 1) for column in (0, 1)]
+    real = sum(cells) / 4 if kind == "Average" else np.sqrt(sum(c * c for c in cells) / 4)
+
+    optimize(ann, network)[0].to_model().save(tmp_path / "pool.twm")
+
+    y = tw.load_model(tmp_path / "pool.twm").run(x)["output_0"]
+    np.testing.assert_array_equal(y.ravel(), np.floor(np.float64(real / scale) + 0.5))
 
 
 def test_a_pad_holds_a_stored_integer():

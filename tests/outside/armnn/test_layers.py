@@ -208,12 +208,23 @@ def test_tosas_reference_model_agrees(rng, name):
     )
     layers = [layer._replace(sources=(0,)) for layer in layers]
     optimized, _ = optimize(ann, build(ann, x.shape, layers, typed, range(1, 6))[0])
-    shift, tolerance = (128, 1) if typed.scale else (0, 1e-5)  # TOSA rounds halves to even
+    shift, tolerance = (128, 1) if typed.scale else (0, 1e-5)  # TOSA divides by a reciprocal
 
     exported = run_tosa(optimized.to_tosa(), [(x - shift).view(np.int8) if shift else x], 5)
 
     for actual, wanted in zip(exported, execute(ann, optimized, x, 5), strict=True):
         np.testing.assert_allclose(actual.astype(float) + shift, wanted, 0, tolerance)
+
+
+def test_tosa_rounds_halves_away_from_zero(rng):
+    x, typed = rng.integers(-128, 128, (1, 2, 8, 8), np.int8), Typed("QAsymmS8", 0.5, 3)
+    members = dict.fromkeys(["PoolWidth", "PoolHeight", "StrideX", "StrideY"], 2)
+    layer = Layer("Pooling2d", members | {"PoolType": "PoolingAlgorithm_Average"})
+    (expected,) = call_with_real_armnn(run_network, [with_shapes(x, [layer], typed)])
+
+    (y,) = run_tosa(optimize(ann, build(ann, x.shape, [layer], typed)[0])[0].to_tosa(), [x])
+
+    np.testing.assert_array_equal(y, expected)
 
 
 def test_reducing_float32_to_float16(rng):

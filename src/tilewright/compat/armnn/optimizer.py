@@ -50,11 +50,8 @@ class IOptimizedNetwork:
         Path(fileName).write_text(as_dot(self._steps), encoding="utf-8")
 
     def to_model(self, engine: EngineLike = None) -> Model:
-        """The network as a model, whose tensors are named as in "input_0" and "output_0".
-
-        Like any model, it rounds quantised halves to even, and so may differ by a step.
-        """
-        return Model(translate(self._steps, portable=True), engine)
+        """The network as a model, whose tensors are named as in "input_0" and "output_0"."""
+        return Model(translate(self._steps), engine)
 
     def to_tosa(self) -> str:
         """The network in the TOSA dialect of MLIR.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,15 +15,11 @@ from tilewright.compat.armnn.infos import TensorInfo
 from tilewright.compat.armnn.quantization import quantize
 from tilewright.compat.armnn.steps import LayerType, Step
 from tilewright.graph import Graph, layers
-from tilewright.graph.layers.arithmetic import Elementwise
-from tilewright.graph.layers.base import Bound, Kernel, Specs, View
-from tilewright.graph.layers.quantization import Coded
+from tilewright.graph.layers.base import View
 from tilewright.operations.elements import DType
-from tilewright.operations.operation import Operation
 from tilewright.operations.promotion import Element
 from tilewright.operations.quantization import Quantization
 from tilewright.operations.specs import Shape
-from tilewright.runtime.engine import Engine
 
 
 class _Value(NamedTuple):
@@ -33,25 +29,10 @@ class _Value(NamedTuple):
     quantization: Quantization | None = None
 
 
-@dataclass(frozen=True)
-class _RoundedAway(Coded, is_saved=False):
-    """A kernel on quantised tensors that rounds, and pools, as Arm NN does."""
-
-    def operation(self, *inputs: Any, out: Any = None) -> Operation:
-        operation = super().operation(*inputs, out=out)
-        return operation._replace(rounding="armnn") if self.writes else operation
-
-    def bind(
-        self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
-    ) -> Bound:
-        return Kernel.bind(self, engine, self._inputs(inputs), outputs, constant)
-
-
-def translate(steps: Sequence[Step], kept: Sequence[str] = (), portable: bool = False) -> Graph:
+def translate(steps: Sequence[Step], kept: Sequence[str] = ()) -> Graph:
     """A graph of valid steps, each after those that it reads.
 
     It takes whatever they read from elsewhere, and gives their outputs and the results in `kept`.
-    A `portable` graph can be saved and exported, but rounds quantised halves to even.
     """
     graph = Graph()
     graph._reserve(key for step in steps for key in (step.key, *step.sources))
@@ -69,7 +50,7 @@ def translate(steps: Sequence[Step], kept: Sequence[str] = (), portable: bool = 
                 inputs += [
                     graph._adopt(graph._fresh("constant"), array) for array in step.constants
                 ]
-                tensors[step.key] = _Builder(graph, step, portable).result(inputs)
+                tensors[step.key] = _Builder(graph, step).result(inputs)
     for key in kept:
         graph.output(tensors[key], key)
     return graph
@@ -78,8 +59,8 @@ def translate(steps: Sequence[Step], kept: Sequence[str] = (), portable: bool = 
 class _Builder:
     """Adds one step. Its expansion has at most one layer that computes, and views around that."""
 
-    def __init__(self, graph: Graph, step: Step, portable: bool) -> None:
-        self._graph, self._step, self._is_portable = graph, step, portable
+    def __init__(self, graph: Graph, step: Step) -> None:
+        self._graph, self._step = graph, step
         self._element = Element(step.output._dtype, _quantization_of(step.output))
 
     def result(self, inputs: Sequence[str]) -> str:
@@ -96,10 +77,6 @@ class _Builder:
     def _apply(self, layer: layers.Layer, *values: _Value) -> _Value:
         if isinstance(layer, View):
             return self._add(layer, *values)._replace(quantization=values[0].quantization)
-        if isinstance(layer, Kernel) and self._element.quantization and not self._is_portable:
-            reads = tuple(value.quantization for value in values)
-            y = self._add(_RoundedAway(layer, reads, self._element), *values)
-            return y._replace(quantization=self._element.quantization)
         return self._add(layer, *map(self._real, values))
 
     def _real(self, x: _Value) -> _Value:
@@ -115,9 +92,8 @@ class _Builder:
         if quantization is None:
             y = self._real(y)
             return y if y.dtype == dtype else self._add(layers.Cast(dtype.name), y)
-        if not self._is_portable:
-            return self._apply(Elementwise(), y)
-        return self._add(layers.Quantize(), self._real(y), *self._parameters(dtype, quantization))
+        parameters = self._parameters(dtype, quantization)
+        return self._add(layers.Quantize(rounding="armnn"), self._real(y), *parameters)
 
     def _parameters(self, dtype: DType, quantization: Quantization) -> list[_Value]:
         (scale,), (offset,) = quantization.scales, quantization.zero_points
