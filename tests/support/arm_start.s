@@ -31,7 +31,7 @@ guard:  ldr x0, [x20], #8
 run:    ldp x0, x1, [x19]
         ldr x2, [x19, #16]
         bl launch
-        mov x8, #93                 // exit, with the alarm as the status
+        mov x8, #93                 // exit
         svc #0
 
 // An "object" is an address and a length.

@@ -104,8 +104,7 @@ class Emulator:
             process = subprocess.run(
                 [self._qemu, executable], stdin=file, cwd=self._folder, capture_output=True
             )
-        assert process.returncode in (0, 1), f"the Arm code crashed: {process.stderr.decode()}"
-        return bool(process.returncode)
+        assert process.returncode == 0, f"the Arm code crashed: {process.stderr.decode()}"
 
     def _compile(self, name, trace, target=NEON):
         trace(kernel := Kernel(target))

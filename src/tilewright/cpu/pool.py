@@ -86,7 +86,7 @@ class _Workers:
         method = _MethodDefinition.from_address(_allocate_forever(ctypes.sizeof(_MethodDefinition)))
         method.name, method.function, method.flags = b"launch", self._code["launch"], _METH_FASTCALL
         new = _python("PyCFunction_NewEx", ctypes.py_object, c_void_p, ctypes.py_object, c_void_p)
-        self.launch: Callable[..., bool] = new(ctypes.addressof(method), self._address, None)
+        self.launch: Callable[..., object] = new(ctypes.addressof(method), self._address, None)
 
     def configure(self, threads: int, flush_denormals: bool) -> int:
         """Start the workers that there is room for, and return the number of threads in use."""
@@ -118,7 +118,7 @@ class _Workers:
 class ThreadPool:
     """Starts on first use, and again in a forked child."""
 
-    launch: Callable[..., bool]
+    launch: Callable[..., object]
     _workers: _Workers | None
 
     def __init__(self) -> None:
@@ -163,7 +163,7 @@ class ThreadPool:
         finally:
             self._workers.set_team(0)
 
-    def _start_and_launch(self, *buffers: object) -> bool:
+    def _start_and_launch(self, *buffers: object) -> object:
         self.start()
         return self.launch(*buffers)
 

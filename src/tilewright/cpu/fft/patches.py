@@ -6,6 +6,7 @@ A block's data is [channel, ...], with its halo and its padding. Its targets are
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import reduce
 from math import prod
 
 import numpy as np
@@ -91,7 +92,7 @@ def direct(operation: Convolution, context: Context) -> Routine:
 
 def reading(marked: Array, lines: Sequence[Line], extent: Sequence[int]) -> Array:
     """Which targets have a marked element of the data under their window, in any channel."""
-    marked = marked[0] if len(marked) == 1 else np.logical_or.reduce(marked)
+    marked = reduce(np.logical_or, marked)
     for axis, (line, count) in enumerate(zip(lines, extent, strict=True)):
         marked, taps = marked.swapaxes(0, axis), 1
         while more := min(taps, line.taps - taps):
@@ -110,4 +111,5 @@ def correlate_in_float64(data: Array, filters: Array) -> Array:
         np.conjugate(spectrum, spectrum)
         spectrum *= np.fft.rfftn(x.astype(np.float64), out=np.empty_like(total))
         total += spectrum
-    return np.fft.irfftn(total, shape, axes)
+    results: Array = np.fft.irfftn(total, shape, axes)
+    return results
