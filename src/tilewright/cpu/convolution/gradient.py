@@ -6,6 +6,7 @@ shapes alone and are added in a fixed order, so the bits do not depend on the nu
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from tilewright.cpu.accuracy import LONGEST_SUM
@@ -40,8 +41,8 @@ class Fallback(Method, Protocol):
     def is_worth_trying(self) -> Value:
         """Whether to run that method at all."""
 
-    def list_failures(self, k: Kernel, block: Box) -> Value:
-        """Returns the size of the sums that they need, or 0 if there are none."""
+    def failures(self, k: Kernel, block: Box) -> Iterator[tuple[Box, Int]]:
+        """Yields each part of the block that has any, and the size of the sums that they need."""
 
 
 def target_axes(problem: Problem) -> list[Axis]:
@@ -141,11 +142,8 @@ class _Task(NamedTuple):
     filters: Filters  # of the first split's part
     part_size: Int
 
-    def block(self, number: Value) -> Box:
-        return self.blocks.box(number % self.blocks.boxes)
-
-    def run(self, k: Kernel, number: Value, method: Method, size: Int) -> None:
-        split, block, boxes = number // self.blocks.boxes, self.block(number), self.grid.boxes
+    def run(self, k: Kernel, split: Value, block: Box, method: Method, size: Int) -> None:
+        boxes = self.grid.boxes
         first, stop = split * boxes // self.splits, (split + 1) * boxes // self.splits
         clear(k, self.sums, size)
         if self.totals:
@@ -171,12 +169,12 @@ def _drain(k: Kernel, sums: Pointer, totals: Pointer, size: Int) -> None:
 def _emit_part(
     k: Kernel, number: Value, task: _Task, method: Method, size: Int, fallback: Fallback | None
 ) -> None:
+    split, block = number // task.blocks.boxes, task.blocks.box(number % task.blocks.boxes)
     with k.when(fallback is None or fallback.is_worth_trying()):
-        task.run(k, number, method, size)
+        task.run(k, split, block, method, size)
     if fallback:
-        size = fallback.list_failures(k, task.block(number))
-        with k.when(size > 0):
-            task.run(k, number, fallback, size)
+        for part, part_size in fallback.failures(k, block):
+            task.run(k, split, part, fallback, part_size)
 
 
 def _emit_merge(

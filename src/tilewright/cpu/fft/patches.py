@@ -92,7 +92,7 @@ def direct(operation: Convolution, context: Context) -> Routine:
 
 def reading(marked: Array, lines: Sequence[Line], extent: Sequence[int]) -> Array:
     """Which targets have a marked element of the data under their window, in any channel."""
-    marked = reduce(np.logical_or, marked)
+    marked = np.asarray(reduce(np.logical_or, marked))
     for axis, (line, count) in enumerate(zip(lines, extent, strict=True)):
         marked, taps = marked.swapaxes(0, axis), 1
         while more := min(taps, line.taps - taps):

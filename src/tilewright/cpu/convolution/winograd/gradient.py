@@ -32,6 +32,7 @@ from tilewright.cpu.convolution.winograd.probe import plan_probe
 from tilewright.cpu.convolution.winograd.reader import Reader
 from tilewright.cpu.convolution.winograd.redo import Redo
 from tilewright.cpu.convolution.winograd.schemes import Scheme
+from tilewright.cpu.convolution.winograd.second_look import SecondLook
 from tilewright.cpu.convolution.winograd.tiles import Tiling
 from tilewright.cpu.convolution.winograd.transforms import strided, transform
 from tilewright.cpu.program import Program
@@ -39,13 +40,15 @@ from tilewright.cpu.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import any_lane
+from tilewright.language.maths import sqrt
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BYTE
-from tilewright.language.values import Int, Number, Value, ceil_div, fma, maximum, minimum
+from tilewright.language.values import Int, Number, Value, ceil_div, fma, maximum, minimum, select
 from tilewright.operations.intake import Array
 
 _BOX_TILES = 64
 _DEVIATIONS = 6  # of the estimated error, that must fit in the tolerance
+_NEAR_MISS = 16  # an error of up to so many times the allowance earns a second look
 _REREAD = 20  # transforming a channel takes as long as multiplying it by this many others
 
 
@@ -138,6 +141,8 @@ class GradientSchedule:
             taps=program.local(p.dtype, prod(p.window) * matrix),
             row_gains=program.constants(np.outer(*map(_gains, tiling.schemes[:2])) ** 2, p.dtype),
             rounding=_DEVIATIONS * error_in_tolerances(self.roundings),
+            second_look=SecondLook.of(program, p),
+            crowding=splits**0.5,
             failed=redo.failed,
             redo_width=Fixed(narrow.width),
         )
@@ -170,6 +175,8 @@ class _WinogradGradient(NamedTuple):
     taps: Pointer  # one panel's result
     row_gains: Pointer  # [z, y]: the squared products of `_gains` along those axes
     rounding: Number  # the worst error of a point over its size, in units of the tolerance
+    second_look: SecondLook
+    crowding: Number  # all splits lean on the same sample, and their errors add up by this much
     failed: View  # [narrow panel, input]
     redo_width: int  # of such a panel
 
@@ -201,23 +208,31 @@ class _WinogradGradient(NamedTuple):
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
         (group, first_output, first_input), (_, outputs, inputs) = block
-        width, lanes = self.panels.width, self.panels.lanes
+        width, lanes, dtype = self.panels.width, self.panels.lanes, sums.dtype
         window, points = [s.window for s in self.schemes], [s.points for s in self.schemes]
         matrices = {axis: scheme.matrices.filters.T for axis, scheme in enumerate(self.schemes)}
         taps = View(self.taps, (self.matrix, width, 1))
         with k.loop(0, outputs, width) as output:
             panel = taps._replace(base=sums + output // width * prod(points) * self.matrix)
             channels = minimum(outputs - output, width)
-            with k.loop(inputs) as i, k.loop(0, channels, lanes) as c:
+            with k.apart(), k.loop(inputs) as i, k.loop(0, channels, lanes) as c:
                 sources, result = strided(panel.shifted(0, i, c), points), taps.shifted(0, i, c)
                 transform(k, matrices, sources, points, strided(result, window))
+                excess, largest = self._measure_error(k, sources, result)
+                has_failed = k.variable(any_lane(~(excess <= 1)))
+                with k.when(has_failed.value & ~any_lane(~(excess <= _NEAR_MISS))):
+                    needed = select(excess > 1, excess * largest * k.real(self.crowding, dtype), 0)
+                    channel = group * self.outputs + first_output + output + c
+                    has_failed.value = self.second_look.falls_short(
+                        k, group * self.inputs + first_input + i, channel, channels - c, needed
+                    )
                 failed = self.failed.at((output + c) // self.redo_width, i)
-                has_failed = (c % self.redo_width > 0) & (failed[0] > 0)
-                failed.store((has_failed | self._fails(k, sources, result)).cast(BYTE))
+                so_far = (c % self.redo_width > 0) & (failed[0] > 0)
+                failed.store((so_far | has_failed.value).cast(BYTE))
             filters.write(k, (group, first_input, first_output + output), (inputs, channels), taps)
 
-    def _fails(self, k: Kernel, points: View, taps: View) -> Value:
-        """Whether any lane of the taps may be further from the truth than the tolerance."""
+    def _measure_error(self, k: Kernel, points: View, taps: View) -> tuple[Value, Value]:
+        """The worst error over what the largest tap allows, or infinity, and that tap's size."""
         dtype, (along_z, along_y, along_x) = taps.base.dtype, self.schemes
         lanes, zeros = k.lanes(dtype), k.zeros(dtype)
         largest, total = k.variable(zeros), k.variable(zeros)
@@ -234,10 +249,9 @@ class _WinogradGradient(NamedTuple):
             row = reduce(lambda sum_, share: fma(share, share, sum_), shares, zeros)
             variance.value = fma(row, self.row_gains[i * along_y.points + j], variance.value)
 
-        rounding = k.real(self.rounding, dtype)
-        is_accurate = variance.value * (rounding * rounding) <= 1
         is_normal = (largest.value > least_magnitude(dtype)) | variance.value.equals(0)
-        return any_lane(~(is_accurate & is_normal & (total.value < inf)))
+        excess = sqrt(variance.value) * k.real(self.rounding, dtype)
+        return select(is_normal & (total.value < inf), excess, inf), largest.value
 
 
 def _gains(scheme: Scheme) -> Array:

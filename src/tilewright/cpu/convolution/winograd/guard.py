@@ -58,7 +58,7 @@ class Guard(NamedTuple):
     norms: View  # [norm, source, tile]
     room: View  # [axis, tile]: how many of a tile's targets lie in the box
     verdicts: View  # [target, tile]: 1 for a failure
-    excess: Pointer  # [tile]: its failures, less its passes
+    failures: Pointer  # [tile]: their count
     kept: Pointer  # [tile]: nonzero unless most of it fails, and it is not worth transforming
     failed: View  # [n, z, y, x]: nonzero for the box's targets that must be summed directly
 
@@ -95,7 +95,7 @@ class Guard(NamedTuple):
             norms=scratch((_NORMS, sources, pitch)),
             room=scratch((len(schemes), tiles)),
             verdicts=scratch((targets, pitch)),
-            excess=program.local(p.dtype, tiles),
+            failures=program.local(p.dtype, tiles),
             kept=program.local(BYTE, tiles),
             failed=scratch(failed),
         )
@@ -107,7 +107,7 @@ class Guard(NamedTuple):
             self._take_norms(k, reader, box, cells, profile)
         with k.apart():
             tiles = self._gather(k, reader, box)
-            with k.loop(0, tiles, k.lanes(self.excess.dtype)) as first:
+            with k.loop(0, tiles, k.lanes(self.failures.dtype)) as first:
                 has_failures.value |= self._judge(k, profile, first, tiles - first).cast(I64)
             with k.when(has_failures.value > 0):
                 self._mark(k, box)
@@ -117,7 +117,7 @@ class Guard(NamedTuple):
         self, k: Kernel, reader: Reader, box: Box, cells: View, profile: Profile
     ) -> None:
         """Fill `pixels`, for as many neighbours at a time as give one vector of norms."""
-        dtype = self.excess.dtype
+        dtype = self.failures.dtype
         lanes, zeros = k.lanes(dtype), k.zeros(dtype)
         neighbours = k.vector([lane // _NORMS for lane in range(lanes)], dtype)
         (front, back), (top, bottom), (left, right) = reader.data_ranges(box)
@@ -159,13 +159,13 @@ class Guard(NamedTuple):
                 for (source, column), norm in product(enumerate(columns), range(_NORMS)):
                     norms.at(norm, source).store(row[column + norm])
             for axis, count in enumerate(self._targets_in_box(box, cell)):
-                self.room.at(axis, number).store(k.real(count, self.excess.dtype))
+                self.room.at(axis, number).store(k.real(count, self.failures.dtype))
             self.kept[number], tiles.value = 1, number + 1
         return tiles.value
 
     def _judge(self, k: Kernel, profile: Profile, first: Value, count: Value) -> Value:
         """Give the verdicts on a vector of tiles, and tell whether the first `count` have one."""
-        dtype, schemes = self.excess.dtype, self.schemes
+        dtype, schemes = self.failures.dtype, self.schemes
         lanes, zeros = k.lanes(dtype), k.zeros(dtype)
         spans, targets = [s.span for s in schemes], [s.targets for s in schemes]
         rounding = k.real(self.rounding, dtype)
@@ -195,15 +195,17 @@ class Guard(NamedTuple):
             verdict = select((error <= products) | is_outside, zeros, 1)
             verdicts.at(*target).store(verdict)
             failures.value += verdict
-        (self.excess + first).store(2 * failures.value - reduce(mul, room))
+        (self.failures + first).store(failures.value)
         return any_lane((failures.value > 0) & (k.vector(range(lanes), dtype) < count.cast(dtype)))
 
     def _mark(self, k: Kernel, box: Box) -> None:
         verdicts = strided(self.verdicts, [s.targets for s in self.schemes])
-        with self.walk.tiles(k, box) as (number, cell):
-            is_kept = self.excess[number] <= 0
+        clear(k, self.failed.base, box.extent[N] * self.failed.strides[N])
+        with self.walk.tiles(k, box) as (number, cell), k.when(self.failures[number] > 0):
+            counts = self._targets_in_box(box, cell)
+            is_kept = 2 * self.failures[number] <= k.real(prod(counts), self.failures.dtype)
             self.kept[number] = is_kept.cast(BYTE)
-            with k.loops(*self._targets_in_box(box, cell)) as target:
+            with k.loops(*counts) as target:
                 columns = zip(cell[Z:], self.schemes, target, self.walk.spacings, strict=True)
                 index = (c * scheme.up + i * apart for c, scheme, i, apart in columns)
                 verdict = select(is_kept, verdicts.at(*target)[number], 1)

@@ -61,6 +61,7 @@ def _emit(
         transform(
             k, matrices, strided(piece.moved(i), window), window, strided(target.moved(i), points)
         )
-        with k.loop(packer.taps) as tap:
-            (plain.at(tap) + i).store((piece.at(tap) + i).load(lanes))
+    with k.loop(packer.taps) as tap, k.loop(0, inputs * packer.width, lanes) as i:
+        (plain.at(tap) + i).stream((piece.at(tap) + i).load(lanes))
+    k.end_streams()
     profiler.measure(k, piece, packer.panel(task), first, inputs)

@@ -5,6 +5,7 @@ What is redone is one input's taps for a narrow panel of outputs, over the boxes
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from tilewright.language.memory import Pointer
 from tilewright.language.module import BYTE, I64
 from tilewright.language.values import Int, Value, ceil_div, minimum
 from tilewright.operations.specs import Shape
+from tilewright.runtime.arrays import CACHE_LINE
 
 
 class Redo(NamedTuple):
@@ -43,7 +45,10 @@ class Redo(NamedTuple):
     ) -> Redo:
         schedule, (_, outputs, inputs) = DirectGradientSchedule(problem), blocks.steps
         grid, count = schedule.cut(boxes.steps, panels), outputs // panels.width
-        direct, tap_offsets = schedule.method(program, panels, grid, blocks, lists_rows=True)
+        # x is staged only for the inputs near a failure.
+        line = min(inputs, CACHE_LINE // problem.dtype.itemsize)
+        parts = blocks._replace(steps=(1, outputs, line))
+        direct, tap_offsets = schedule.method(program, panels, grid, parts, lists_rows=True)
         return cls(
             direct=direct,
             steps=grid.steps,
@@ -51,20 +56,28 @@ class Redo(NamedTuple):
             taps=prod(problem.window),
             is_promising=is_promising,
             failed=View(program.local(BYTE, count * inputs), (inputs, 1)),
-            listed=View(program.local(I64, count * inputs), (inputs, 1)),
+            listed=View(program.local(I64, count * line), (line, 1)),
         )
 
     def is_worth_trying(self) -> Value:
         return self.is_promising[0] > 0
 
-    def list_failures(self, k: Kernel, block: Box) -> Value:
-        """Returns the size of the sums that they need, or 0 if there are none."""
-        (_, outputs, inputs), rows = block.extent, self.direct.rows
+    def failures(self, k: Kernel, block: Box) -> Iterator[tuple[Box, Int]]:
+        (group, output, first), (_, outputs, inputs) = block
+        with k.loop(0, inputs, self.direct.block_inputs) as i:
+            count = minimum(inputs - i, self.direct.block_inputs)
+            size = self._list_rows(k, self.failed.shifted(0, i), outputs, count)
+            with k.when(size > 0):
+                yield Box((group, output, first + i), (1, outputs, count)), size
+
+    def _list_rows(self, k: Kernel, failures: View, outputs: Int, inputs: Int) -> Value:
+        """Returns the size of the sums up to the last panel that has rows."""
+        rows = self.direct.rows
         width, size = self.direct.panels.width, k.variable(0)
         assert self.direct.row_counts is not None
         with k.loop(ceil_div(outputs, width)) as panel:
             listed, count = self.listed.at(panel), k.variable(0)
-            failed, has_run = self.failed.at(panel), self.is_worth_trying()
+            failed, has_run = failures.at(panel), self.is_worth_trying()
             with k.loop(inputs) as i, k.when(~has_run | (failed[i] > 0)):
                 listed[count.value] = i
                 count.value += 1
