@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tests.support.checks import any_values, assert_matches_reference, normal, relative_error
+from tests.support.convolutions import small_blocks
 from tests.support.problems import three_directions
 from tests.support.processes import run_script
 from tests.support.threads import same_at_any_thread_count
 from tilewright import post, reference
-from tilewright.cpu.fft import blocks, threads
+from tilewright.cpu.fft import threads
+from tilewright.cpu.fft.patches import Patches
 from tilewright.operations.windows import PADDING_MODES
 
 Spec = tw.TensorSpec
@@ -27,11 +29,6 @@ def check(operation, rng, values=normal):
     assert plan.algorithm == "fft"
     arrays = [values(rng, spec) for spec in operation.inputs.values()]
     assert_matches_reference(plan, *arrays, error=ERRORS[operation.compute_type.name])
-
-
-def small_blocks(stack_bytes=1 << 14):
-    """So that small problems take many blocks, stacks and splits."""
-    return mock.patch.multiple(blocks, _RATIOS=(1.5,), _STACK_BYTES=stack_bytes)
 
 
 @st.composite
@@ -131,6 +128,42 @@ def test_what_is_not_finite_spreads_no_further_than_in_the_definition(direction,
 
     assert np.isfinite(expected).mean() > 0.9
     np.testing.assert_allclose(result, expected, rtol=1e-4)
+
+
+def direct_products(call):
+    """How many products the FFT hands to a direct kernel during a call, and what that returns."""
+    with mock.patch.object(Patches, "_run", autospec=True, side_effect=Patches._run) as runs:
+        result = call()
+    return sum(c.args[0].volume * c.args[0].taps for c in runs.call_args_list), result
+
+
+@pytest.mark.parametrize("kind", ["normal", "whole", "NaN", "star", "silence"])
+def test_these_need_hardly_any_direct_sums(kind, rng):
+    x, w = rng.standard_normal((400, 400), np.float32), rng.random((61, 61), np.float32)
+    if kind == "whole":
+        x, w = np.rint(1000 * x), np.rint(9 * w)
+    elif kind == "star":
+        x = np.full_like(x, 1e-3)
+    x[200:, :] *= kind != "silence"
+    x[100, 100] = {"NaN": np.nan, "star": 1e7}.get(kind, 0)
+
+    products, y = direct_products(lambda: tw.conv(x, w, algorithm="fft", **SPATIAL))
+
+    assert products < 0.1 * x.size * w.size
+    np.testing.assert_allclose(
+        y, tw.conv(x, w, algorithm="direct", **SPATIAL), 1e-4, 2e-4 * (kind != "star")
+    )
+
+
+def test_an_infinity_costs_about_the_windows_that_read_it(rng):
+    x, w = rng.random((600, 600), np.float32), rng.standard_normal((61, 61), np.float32)
+    x[300, 300] = np.inf
+
+    products, y = direct_products(lambda: tw.conv(x, w, algorithm="fft", **SPATIAL))
+
+    assert 0 < products < 4 * w.size**2
+    np.testing.assert_array_equal(y[270:331, 270:331], np.flip(w) * np.inf)
+    assert np.isfinite(y).sum() == y.size - w.size
 
 
 def test_the_bits_do_not_depend_on_the_threads(rng):

@@ -40,7 +40,7 @@ def test_convolutions(x, w, window, neon, rng):
         assert_every_plan_is_right(operation, neon, rng)
 
 
-def test_prepared_weights_and_the_fallback_from_winograd(neon, rng):
+def test_prepared_weights_and_what_winograd_hands_to_the_direct_kernel(neon, rng):
     operation = tw.Conv(last(1, 8, 8, 8), first(8, 8, 3, 3), algorithm="winograd")
     x, w = (normal(rng, spec) for spec in operation.inputs.values())
     x[0, 0, 0, 0] = np.inf

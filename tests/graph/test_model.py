@@ -117,7 +117,7 @@ def test_an_infinity_spreads_no_further_than_the_window(rng):
 
     y = model.run(image)["y"]
 
-    assert "winograd" in str(model), "its fallback is what this tests"
+    assert "winograd" in str(model), "its guard is what this tests"
     assert np.isposinf(y[..., 4:7, 4:7]).all()
     assert np.count_nonzero(~np.isfinite(y)) == 64 * 9
 

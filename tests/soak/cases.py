@@ -9,11 +9,12 @@ from collections import Counter
 import numpy as np
 
 from tests.soak.files import loads_case, onnx_case, saved_model_case
-from tests.soak.kernels import network_case, operation_case
+from tests.soak.kernels import contract_case, network_case, operation_case
 
 # Each kind of case, with its share of the seeds.
 KINDS = {
-    "operation": (operation_case, 0.88),
+    "operation": (operation_case, 0.73),
+    "contract": (contract_case, 0.15),
     "network": (network_case, 0.01),
     "loads": (loads_case, 0.07),
     "saved model": (saved_model_case, 0.025),

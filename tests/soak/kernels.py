@@ -11,8 +11,9 @@ import numpy as np
 
 import tilewright as tw
 from tests.soak.bounds import Bounds
-from tests.soak.operations import random_inputs, random_operation
-from tests.support.checks import run_guarded
+from tests.soak.operations import random_convolution, random_inputs, random_operation
+from tests.support.checks import kernel_plans, run_guarded
+from tests.support.contract import Contract, hard_inputs
 from tests.support.emulation import NEON, emulated_engine
 from tests.support.graphs import assert_same, interpret, random_graph
 from tests.support.guards import guarded
@@ -65,6 +66,22 @@ def check_operation(rng, tally, operation):
         if hasattr(tw, operation.name) and rng.random() < 0.3:
             loosest = max(plans, key=lambda plan: plan.algorithm != "direct").algorithm
             bounds.check(_by_function(rng, operation, arrays, engine), loosest, "the function")
+
+
+def contract_case(rng, tally):
+    """Every plan of a convolution, on data and weights that are hard for the fast paths."""
+    operation = random_convolution(rng)._settled()
+    arrays = hard_inputs(rng, operation)
+    with random_engine(rng, tally) as engine:
+        tally.note(operation)
+        contract = Contract(operation, arrays)
+        for plan in kernel_plans(operation, engine)[::-1]:
+            tally.note(plan.name)
+            contract.check(result := run_guarded(plan, *arrays)[0], plan)
+            tally[f"contracts kept by {plan.algorithm}"] += 1
+        tw.set_threads(pick(rng, *_THREADS))
+        again, *_ = run_guarded(tw.plan(operation, engine), *arrays)
+        assert _bits(result) == _bits(again), f"the bits change with threads\n{plan}"
 
 
 def network_case(rng, tally):

@@ -30,10 +30,21 @@ _SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 14, 15, 16, 17, 23, 28, 31, 33, 49,
 
 def random_operation(rng):
     family = pick(rng, *_FAMILIES)
+    return _small_operation(rng, lambda draw: draw.finish(family(draw)))
+
+
+def random_convolution(rng):
+    """In float32 or float64 throughout, with no post-ops."""
     while True:
-        draw = _Draw(rng)
+        operation = _small_operation(rng, _convolution)
+        if not operation._converted:
+            return operation
+
+
+def _small_operation(rng, describe):
+    while True:
         try:
-            operation = draw.finish(family(draw))
+            operation = describe(_Draw(rng))
         except (tw.ShapeError, tw.UnsupportedError):  # as when the window does not fit
             continue
         if is_small(operation):

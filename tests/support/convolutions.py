@@ -1,11 +1,13 @@
 """Convolution layers, and the check of their plans against the reference."""
 
 from dataclasses import dataclass, field
+from unittest import mock
 
 import tilewright as tw
 from tests.support.checks import assert_matches_reference, normal, small_integers
 from tests.support.problems import three_directions
 from tilewright.cpu.engine import CpuEngine
+from tilewright.cpu.fft import blocks
 from tilewright.cpu.machine import Caches
 
 DIRECTIONS = ("forward", "backward_data", "backward_weights")
@@ -42,6 +44,11 @@ def laid_out(shape, order, dtype="float32"):
 def cramped(engine):
     """With caches so small that a small layer is cut into many boxes, blocks and chunks."""
     return CpuEngine(engine.target, Caches(2 << 10, 16 << 10, 256 << 10))
+
+
+def small_blocks(stack_bytes=1 << 14):
+    """So that the FFT cuts small problems into many blocks, stacks and splits."""
+    return mock.patch.multiple(blocks, _RATIOS=(1.5,), _STACK_BYTES=stack_bytes)
 
 
 def plans_named(operation, engine, *names):

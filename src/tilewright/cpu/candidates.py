@@ -8,6 +8,7 @@ from importlib import import_module
 from tilewright.cpu import bias_gradient, fft, padding_modes
 from tilewright.cpu.context import Answers, Candidate, Context
 from tilewright.cpu.convolution.candidates import propose_convolution
+from tilewright.cpu.separable import with_passes
 from tilewright.cpu.widening import floats_only
 from tilewright.operations.convolution import (
     Conv,
@@ -35,6 +36,7 @@ def _deferred(module: str, name: str = "propose") -> Candidate:
 
 
 _CONVOLUTION = [propose_convolution, fft.propose, padding_modes.propose]
+_FILTERING = [with_passes(_CONVOLUTION)]
 
 CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
     BatchNorm: [_deferred("reduction.normalization", "batch_norm")],
@@ -42,10 +44,10 @@ CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
     Moments: [_deferred("reduction.statistics", "moments")],
     Reduce: [_deferred("reduction.statistics", "reduce")],
     ReduceBackward: [_deferred("reduction.statistics", "reduce_backward")],
-    Conv: _CONVOLUTION,
-    ConvBackwardData: _CONVOLUTION,
+    Conv: _FILTERING,
+    ConvBackwardData: _FILTERING,
     ConvBackwardWeights: [*_CONVOLUTION, bias_gradient.propose],
-    ConvTranspose: _CONVOLUTION,
+    ConvTranspose: _FILTERING,
     Elementwise: [_deferred("elementwise")],
     ElementwiseBackward: [_deferred("elementwise")],
     Pad: [_deferred("pad")],

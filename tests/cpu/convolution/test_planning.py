@@ -9,7 +9,7 @@ import tilewright as tw
 from tests.support.checks import kernel_plans, normal
 from tests.support.convolutions import DIRECTIONS, HOST, cramped, layer
 from tilewright.cpu import engine
-from tilewright.cpu.engine import CpuEngine
+from tilewright.cpu.convolution.winograd import probe
 
 
 def planned_for(threads, operation, planner=HOST):
@@ -27,12 +27,12 @@ def planned_for(threads, operation, planner=HOST):
 def test_the_order_of_plans_and_their_bits_do_not_depend_on_threads(case, direction, rng):
     operation = case.operation(direction)
     arrays = [normal(rng, spec) for spec in operation.inputs.values()]
-    planner = CpuEngine(HOST.target, cramped(HOST)._given_caches, has_spare_adders=True)
+    planner = cramped(HOST)
     alone, shared = (planned_for(threads, operation, planner) for threads in (1, 64))
 
     assert [plan.name for plan in alone] == [plan.name for plan in shared]
     for one, many in zip(alone, shared, strict=True):
-        if one.name.startswith(("direct", "pointwise", "winograd F(4,3)", "winograd pointwise")):
+        if one.name.startswith(("direct", "pointwise", "winograd F(4,3)")):
             results = (plan.compile()(*arrays) for plan in (one, many))
             np.testing.assert_array_equal(*results, err_msg=one.name)
 
@@ -55,7 +55,8 @@ def test_one_image_makes_enough_tasks_for_many_cores(case, direction):
     best = planned_for(128, case.operation(direction))[0]
     # The order of a weight's sum is fixed for every machine, which limits how it can be split.
     least = 8 if direction == "backward_weights" else 64
-    assert best._routine.steps[0].tasks >= least
+    sums = next(step for step in best._routine.steps if step.emit is not probe._emit)
+    assert sums.tasks >= least
 
 
 def test_plans_have_names_of_their_own():

@@ -19,9 +19,9 @@ _RATIOS = (1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _MOST_SPLITS = 16
 _STACK_BYTES = 1 << 19  # small blocks are stacked up to this size, so that NumPy's calls pay
 
-# Seconds for each byte of a block: in one round of a transform, in one product of spectra, and on
-# its way from or to an array. Then for the calls of NumPy that one box and one stack take.
-_ROUND, _PRODUCT, _COPY = 0.037e-9, 0.06e-9, 0.08e-9
+# Seconds for each byte of a block: in one round of a transform, in one product of spectra, on its
+# way from or to an array, and in its check. Then for the calls of NumPy for one box and one stack.
+_ROUND, _PRODUCT, _COPY, _CHECK = 0.037e-9, 0.06e-9, 0.08e-9, 0.12e-9
 _BOX, _STACK = 1e-5, 4e-5
 # Python's threads share work less well than the native pool's, and estimates may not count them.
 _HANDICAP = 1.2
@@ -147,7 +147,7 @@ class Blocks:
         passes = sum(length > 1 for length in self.lengths)
         transform = _ROUND * (log2(prod(self.lengths)) + 1.5 * spilled + 2 * passes - 4)
         transform = max(transform, _COPY) * (2 if self._is_one_row else 1)
-        each = sum(self.channels) * (transform + _COPY) + prod(self.channels) * _PRODUCT
+        each = sum(self.channels) * (transform + _COPY + _CHECK) + prod(self.channels) * _PRODUCT
         filters = self.whole[2] * prod(self.channels) * (self.splits if self.is_gradient else 1)
         calls = self.whole[0] * prod(self.stacks[1:]) * _BOX + prod(self.stacks) * _STACK
         work = (prod(self.whole) * each + filters * transform) * self._block_bytes

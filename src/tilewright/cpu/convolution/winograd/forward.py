@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.convolution import costs
@@ -68,15 +69,21 @@ class ForwardSchedule:
         reading = tiling.transform_cycles([s.span for s in schemes]) + tiling.points
         writing = tiling.transform_cycles([s.targets for s in schemes])
         cycles += p.groups * tiling.tiles * (vectors_in * reading + vectors_out * writing)
+        cycles += Guard.cycles(tiling)
         cycles += 0.7 * costs.array_traffic(p)
         if not p.has_adjacent_channels(p.source):
             cycles += 1.3 * costs.staging(p, p.source_pixels)
         if is_buffered(p):
             cycles += costs.unstaging(p)
         if not p.is_prepared:
-            size = p.groups * product.weight_bytes
+            size = p.groups * product.weight_bytes * (1 + prod(p.window) / tiling.points / 2)
             cycles += packing_cycles(p) + 2 * costs.traffic(p.machine, size, 2 * size)
-            cycles += p.groups * p.inputs * vectors_out * tiling.transform_cycles(p.window)
+            cycles += (
+                p.groups
+                * p.inputs
+                * vectors_out
+                * (tiling.transform_cycles(p.window) + 6 * prod(p.window))
+            )
         return cycles
 
     def build(self) -> Program:

@@ -62,6 +62,12 @@ class Guard(NamedTuple):
     kept: Pointer  # [tile]: nonzero unless most of it fails, and it is not worth transforming
     failed: View  # [n, z, y, x]: nonzero for the box's targets that must be summed directly
 
+    @staticmethod
+    def cycles(tiling: Tiling) -> float:
+        p, sources = tiling.problem, prod(scheme.span for scheme in tiling.schemes)
+        norms = p.source_pixels * (1.5 * ceil_div(p.inputs, p.lanes) + 5)
+        return p.groups * (norms + 4 * tiling.tiles * sources)
+
     @classmethod
     def of(
         cls, program: Program, tiling: Tiling, grid: Grid, profile: Profile, roundings: int
