@@ -142,7 +142,9 @@ class TestTheGuardPassesOrdinaryData:
 
     def test_with_filters_and_images_of_any_size(self, rng):
         x, w = self.draw(rng)
-        self.check(x * decades(rng, (len(x), 1, 1, 1), 10), w * decades(rng, (len(w), 1, 1, 1), 8) / 1e4)
+        self.check(
+            x * decades(rng, (len(x), 1, 1, 1), 10), w * decades(rng, (len(w), 1, 1, 1), 8) / 1e4
+        )
 
     def test_when_it_is_rectified_or_of_one_sign(self, rng):
         x, w = self.draw(rng)

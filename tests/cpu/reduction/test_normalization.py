@@ -14,8 +14,10 @@ from tilewright.cpu.machine import Caches
 ERRORS = {"float32": 1e-6, "float64": 1e-13}
 
 
-def check_both_ways(spec, axis, training, engine, rng, post_ops=(), affine=True, dy_spec=None):
-    x, dy = normal(rng, spec) + 2, normal(rng, spec)
+def check_both_ways(
+    spec, axis, training, engine, rng, post_ops=(), affine=True, dy_spec=None, dy_mean=0
+):
+    x, dy = normal(rng, spec) + 2, normal(rng, spec) + dy_mean
     channels = tw.TensorSpec([spec.shape[axis]], spec.dtype)
     given = {"mean": normal(rng, channels), "variance": abs(normal(rng, channels)) + 0.5}
     options = {"axis": axis, "post_ops": post_ops}
@@ -70,8 +72,9 @@ def test_the_second_sweep_covers_any_number_of_tasks(channels, rng):
 
 
 def test_every_channel_count_up_to_65(cpu, rng):
+    """With few channels a result is a sum or two, whose relative error needs them not to cancel."""
     for channels in range(1, 66):
-        check_both_ways(tw.TensorSpec((37, channels)), 1, True, cpu, rng, ["relu"])
+        check_both_ways(tw.TensorSpec((37, channels)), 1, True, cpu, rng, ["relu"], dy_mean=1)
 
 
 @given(st.data(), st.booleans(), st.sampled_from(["float32", "float64"]))

@@ -83,7 +83,7 @@ class _NumPyPad(Glue):
     value: float
 
     def result(self, x: TensorSpec) -> TensorSpec:
-        return like(x, PadKernel(**vars(self)).infer(x)[0].shape)
+        return like(x, PadKernel(self.widths, self.mode).infer(x)[0].shape)
 
     def compute(self, x: Array, out: Array) -> None:
         widths = np.maximum(self.widths, 0)

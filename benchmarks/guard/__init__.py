@@ -1,0 +1,1 @@
+"""What it costs that the fast paths check their results."""
