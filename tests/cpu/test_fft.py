@@ -132,9 +132,11 @@ def test_what_is_not_finite_spreads_no_further_than_in_the_definition(direction,
 
 def direct_products(call):
     """How many products the FFT hands to a direct kernel during a call, and what that returns."""
-    with mock.patch.object(Patches, "_run", autospec=True, side_effect=Patches._run) as runs:
+    with mock.patch.object(
+        Patches, "correlate", autospec=True, side_effect=Patches.correlate
+    ) as sums:
         result = call()
-    return sum(c.args[0].volume * c.args[0].taps for c in runs.call_args_list), result
+    return sum(own.products(patch) for (own, *_, patch), _ in sums.call_args_list), result
 
 
 @pytest.mark.parametrize("kind", ["normal", "whole", "NaN", "star", "silence"])

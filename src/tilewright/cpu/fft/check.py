@@ -32,7 +32,7 @@ from tilewright.operations.specs import dense_strides
 
 _RANK = 3
 _WEIGHTS_AT_ONCE, _MOST_WEIGHTS = 8, 512
-_LOOKED_AT = 1 / 16  # of a filter's weights, which keeps a look in vain far below a direct sum
+_LOOKED_AT = 1 / 32  # of a filter's weights, which keeps a look in vain far below a direct sum
 
 
 class FilterFacts(NamedTuple):

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.cpu import scratch
+from tilewright.cpu.accuracy import tolerance
 from tilewright.cpu.fft.check import Check, FilterFacts
+from tilewright.cpu.fft.errors import relative_error
 from tilewright.cpu.fft.patches import correlate_in_float64, direct, reading
 from tilewright.cpu.fft.routine import FftRoutine, Stack
 from tilewright.cpu.fft.threads import share
@@ -19,6 +21,7 @@ from tilewright.lazy import lazy
 from tilewright.operations.intake import Array
 from tilewright.runtime.routine import Routine
 
+_SAMPLE_STEP = 61
 _FLOAT64_PRODUCTS = 2000  # a transform in float64 takes as long as so many, for each element
 
 
@@ -88,8 +91,8 @@ class Forward(FftRoutine):
 
         if failed.any():
             has_data = reads(data != 0)
-            products = len(patches.covering(failed & has_data)) * patches.volume * patches.taps
-            if products > _FLOAT64_PRODUCTS * data[0].size and data.dtype != F64:
+            products = sum(map(patches.products, patches.covering(failed & has_data)))
+            if products > _FLOAT64_PRODUCTS * data[0].size and _suits_float64(data):
                 failed = self._retry_in_float64(block)[targets]
             failed &= has_data
             np.copyto(results, 0, where=~has_data)
@@ -163,6 +166,13 @@ def _set_aside_what_is_not_finite(data: Array) -> Array | None:
     given = data.copy()
     np.copyto(data, 0, where=~is_finite)
     return given
+
+
+def _suits_float64(data: Array) -> bool:
+    """Whether it is wider than the data, and by a sample could resolve most of its small values."""
+    sizes = abs(data.reshape(-1)[::_SAMPLE_STEP])
+    least = sizes.max() * (relative_error(F64) / tolerance(data.dtype))
+    return data.dtype != F64 and bool(np.mean((sizes > 0) & (sizes < least)) < 0.1)
 
 
 def _multiply(stack: Stack, filters: Array) -> None:

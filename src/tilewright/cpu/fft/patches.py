@@ -24,27 +24,36 @@ Patch = tuple[slice, ...]
 
 # A patch takes at least so many products, so that a call pays, and has targets for a few tiles.
 _LEAST_PRODUCTS, _LEAST_TARGETS, _ROW = 1 << 22, 768, 64
+_NEARLY_ALL = 0.6
 
 
 class Patches:
     def __init__(self, blocks: Blocks, context: Context) -> None:
         self._lines, self._context = blocks.lines, context
         self._routines: dict[Hashable, Routine] = {}
-        self.taps = prod(line.taps for line in blocks.lines)
-        targets = max(_LEAST_TARGETS, _LEAST_PRODUCTS // (self.taps * prod(blocks.channels)))
+        self._taps = prod(line.taps for line in blocks.lines)
+        targets = max(_LEAST_TARGETS, _LEAST_PRODUCTS // (self._taps * prod(blocks.channels)))
         self._steps = [min(blocks.steps[-1], _ROW), *[1] * (len(blocks.steps) - 1)][::-1]
         for axis in (*reversed(range(len(blocks.steps) - 1)), -1):
             more = ceil_div(targets, prod(self._steps))
             self._steps[axis] = min(blocks.steps[axis], self._steps[axis] * more)
-        self.volume = prod(self._steps)
+
+    def products(self, patch: Patch) -> int:
+        """Those of its direct sums, for one input and one output."""
+        return self._taps * prod(each.stop - each.start for each in patch)
 
     def covering(self, marked: Array) -> list[Patch]:
-        """The patches that hold a marked target, in any channel. No two overlap."""
+        """The patches that hold a marked target, in any channel. No two overlap.
+
+        If nearly all do, the whole is one patch, since a kernel is quicker on a large one.
+        """
         shape = marked.shape[1:]
         for axis, step in enumerate((len(marked), *self._steps)):
             starts = range(0, marked.shape[axis], step)
             parts = (marked[*[slice(None)] * axis, first : first + step] for first in starts)
             marked = np.concatenate([part.any(axis, keepdims=True) for part in parts], axis)
+        if marked.mean() > _NEARLY_ALL:
+            return [tuple(slice(0, size) for size in shape)]
         return [
             tuple(
                 slice(i * step, min(i * step + step, size))

@@ -44,6 +44,7 @@ from tilewright.operations.specs import dense_strides
 _DEVIATIONS = 8  # of the estimated error, that must fit in the tolerance
 _UNLUCKY = 4  # any few terms may fall on weights that are small by chance, so these count as dead
 _NORMS = 2
+_AHEAD = 12  # pixels
 
 
 class Guard(NamedTuple):
@@ -143,6 +144,7 @@ class Guard(NamedTuple):
                 gain, noise_gain = ((gains + c).load(lanes) for gains in profile[:2])
                 for place, (l1, l2) in zip(places, sums, strict=True):
                     data = (place + c).load(lanes, count)
+                    (place + (c + _AHEAD * reader.axes[-1].stride)).prefetch()
                     noise = data * noise_gain
                     l1.value = fma(abs(data), gain, l1.value)
                     l2.value = fma(noise, noise, l2.value)

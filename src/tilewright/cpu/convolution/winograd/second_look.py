@@ -18,9 +18,32 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import any_lane
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, ceil_div, fma
+from tilewright.operations.intake import Array
 
 _RUN, _MOST_RUNS = 16, 64  # of pixels that lie side by side
 _SAMPLED_SHARE = 4  # at most one pixel in so many
+
+
+class MiddleTap:
+    """The pixels of dy for which the middle tap of the window falls on data."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._tap = problem, [a.offsets[len(a.offsets) // 2] for a in problem.axes]
+        self._ranges = [
+            range(max(0, ceil_div(-o, a.down)), min(a.targets, ceil_div(a.sources - o, a.down)))
+            for a, o in zip(problem.axes, self._tap, strict=True)
+        ]
+        self.pixels = prod(map(len, self._ranges))
+
+    def offsets(self, numbers: Array) -> Array:
+        """For some of them by number: where the tap reads in x, and where they lie in dy."""
+        p = self._problem
+        if not self.pixels:
+            return np.zeros((len(numbers), 2), np.int64)
+        index = np.transpose(np.unravel_index(numbers, [len(each) for each in self._ranges]))
+        targets = index + np.array([each.start for each in self._ranges])
+        sources = targets * [axis.down for axis in p.axes] + self._tap
+        return np.stack([sources @ p.strides[p.source][:C], targets @ p.strides[p.target][:C]], 1)
 
 
 class SecondLook(NamedTuple):
@@ -31,18 +54,10 @@ class SecondLook(NamedTuple):
 
     @classmethod
     def of(cls, program: Program, problem: Problem) -> SecondLook:
-        p, offsets = problem, [axis.offsets[len(axis.offsets) // 2] for axis in problem.axes]
-        on_data = [
-            range(max(0, ceil_div(-o, a.down)), min(a.targets, ceil_div(a.sources - o, a.down)))
-            for a, o in zip(p.axes, offsets, strict=True)
-        ]
-        total = prod(map(len, on_data))
-        runs = min(_MOST_RUNS, total // (_RUN * _SAMPLED_SHARE))
-        numbers = np.add.outer(np.arange(runs) * (total // max(runs, 1)), range(_RUN)).ravel()
-        index = np.transpose(np.unravel_index(numbers, [len(each) or 1 for each in on_data]))
-        targets = index + np.array([each.start for each in on_data])
-        sources = targets * [axis.down for axis in p.axes] + offsets
-        pixels = np.c_[sources @ p.strides[p.source][:C], targets @ p.strides[p.target][:C]]
+        p, middle = problem, MiddleTap(problem)
+        runs = min(_MOST_RUNS, middle.pixels // (_RUN * _SAMPLED_SHARE))
+        starts = np.arange(runs) * (middle.pixels // max(runs, 1))
+        pixels = middle.offsets(np.add.outer(starts, range(_RUN)).ravel())
         x, dy = (View(program.array(n), p.strides[n][C:]).fixing(0) for n in (p.source, p.target))
         return cls(x, dy, program.table(pixels), pixels.size)
 
