@@ -49,6 +49,10 @@ class ForwardSchedule:
         return self.product.depth + ceil_div(self.tiling.problem.inputs, self.product.depth)
 
     @cached_property
+    def _direct(self) -> DirectSchedule:
+        return DirectSchedule(self.tiling.problem, words=None)
+
+    @cached_property
     def _box_tiles(self) -> float:
         """Each box streams all the weights, so the further away they are, the larger it is."""
         p, product = self.tiling.problem, self.product
@@ -69,7 +73,7 @@ class ForwardSchedule:
         reading = tiling.transform_cycles([s.span for s in schemes]) + tiling.points
         writing = tiling.transform_cycles([s.targets for s in schemes])
         cycles += p.groups * tiling.tiles * (vectors_in * reading + vectors_out * writing)
-        cycles += Guard.cycles(tiling)
+        cycles += Guard.cycles(tiling) + Guard.failing_share(tiling) * self._direct.cycles
         cycles += 0.7 * costs.array_traffic(p)
         if not p.has_adjacent_channels(p.source):
             cycles += 1.3 * costs.staging(p, p.source_pixels)
@@ -91,14 +95,14 @@ class ForwardSchedule:
         program = Program(p.operation, p.machine.target)
         grid, blocks = self.product.share(self.cycles, tiling.grid, self._box_tiles, tiling.count)
         rows = tiling.count(grid.steps) + SHORT_ROWS - 1
-        packed, direct = pack(program, tiling, width), DirectSchedule(p, words=None)
+        packed = pack(program, tiling, width)
         layout = Reader.layout(p, p.source, p.axes, grid, p.inputs)
         kernel = _Winograd(
             schemes=tiling.schemes,
             walk=tiling.walk,
             guard=Guard.of(program, tiling, grid, packed.profile, self.roundings),
             product=self.product.product(packed.transformed),
-            direct=direct.kernel(program, grid, layout, packed.plain),
+            direct=self._direct.kernel(program, grid, layout, packed.plain),
             reader=Reader.of(program, tiling, layout, p.inputs),
             sink=plan_sink(program, p, grid.steps, width),
             points=tiling.scratch(program, rows, self.product.pitch),

@@ -69,6 +69,13 @@ class Guard(NamedTuple):
         norms = p.source_pixels * (1.5 * ceil_div(p.inputs, p.lanes) + 5)
         return p.groups * (norms + 4 * tiling.tiles * sources)
 
+    @staticmethod
+    def failing_share(tiling: Tiling) -> float:
+        """Of the targets, on rectified normal data. It matters only where sums have few terms."""
+        p = tiling.problem
+        terms = p.inputs * prod(axis.taps for axis in p.axes) / p.phases
+        return min(1.0, (15 + 2.5 * tiling.error_growth) / terms) ** 5  # fitted
+
     @classmethod
     def of(
         cls, program: Program, tiling: Tiling, grid: Grid, profile: Profile, roundings: int
