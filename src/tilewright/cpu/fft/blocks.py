@@ -25,6 +25,8 @@ _ROUND, _PRODUCT, _COPY, _CHECK = 0.037e-9, 0.06e-9, 0.08e-9, 0.12e-9
 _BOX, _STACK = 1e-5, 4e-5
 # Python's threads share work less well than the native pool's, and estimates may not count them.
 _HANDICAP = 1.2
+# Mending takes no time on noise, and as long again as the transforms on a photograph's dark parts.
+_MENDING = 1.3
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,7 @@ class Blocks:
         filters = self.whole[2] * prod(self.channels) * (self.splits if self.is_gradient else 1)
         calls = self.whole[0] * prod(self.stacks[1:]) * _BOX + prod(self.stacks) * _STACK
         work = (prod(self.whole) * each + filters * transform) * self._block_bytes
-        return _HANDICAP * (work + calls)
+        return _HANDICAP * (1 if self.is_gradient else _MENDING) * (work + calls)
 
     @property
     def _is_one_row(self) -> bool:
