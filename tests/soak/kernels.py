@@ -6,6 +6,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from tests.support.targets import runnable_targets
 from tests.support.threads import using_threads
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine import Caches
+from tilewright.cpu.separable import candidate as separable
 from tilewright.graph import Model
 
 # Small caches cut a small problem into as many blocks as a large one has.
@@ -72,7 +74,8 @@ def contract_case(rng, tally):
     """Every plan of a convolution, on data and weights that are hard for the fast paths."""
     operation = random_convolution(rng)._settled()
     arrays = hard_inputs(rng, operation)
-    with random_engine(rng, tally) as engine:
+    always_passes = mock.patch.object(separable, "_OVERHEAD", -np.inf)
+    with random_engine(rng, tally) as engine, always_passes:
         tally.note(operation)
         contract = Contract(operation, arrays)
         for plan in kernel_plans(operation, engine)[::-1]:

@@ -34,11 +34,12 @@ def random_operation(rng):
 
 
 def random_convolution(rng):
-    """In float32 or float64 throughout, with no post-ops."""
+    """In float32 or float64 throughout, with no post-ops. Few are large enough to choose the FFT."""
     while True:
         operation = _small_operation(rng, _convolution)
-        if not operation._converted:
-            return operation
+        specs = (*operation.inputs.values(), *operation.outputs.values())
+        if not operation._converted and all(spec.size for spec in specs):
+            return operation._replace(algorithm=pick(rng, "auto", "auto", "fft"))
 
 
 def _small_operation(rng, describe):

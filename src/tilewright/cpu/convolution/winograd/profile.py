@@ -33,9 +33,9 @@ from tilewright.language.values import Int, Value, ceil_div, fma, maximum, minim
 # Weights are dead below these shares: a tap of its window's mean, and a window of the model's.
 _DEAD_TAP, _DEAD_WINDOW = 0.01, 0.2
 _RMS_OVER_MEAN = 1.25  # of the magnitudes of normal numbers
-# Products of one sign pile up, and each partial sum rounds. The filters' signs raise the share of
-# the squared L1 norm that stands for this, from what data that matches a filter needs.
-_LEAST_COHERENCE, _MOST_COHERENCE = 1 / 16, 1 / 2
+# Products of one sign pile up, and each partial sum rounds. A share of the squared L1 norm stands
+# for this: all of it under a filter of one sign, and at least what data matching a filter needs.
+_LEAST_COHERENCE = 1 / 16
 _SCALARS = 4
 
 
@@ -220,7 +220,7 @@ class Profiler(NamedTuple):
             own = (
                 _RMS_OVER_MEAN * by_input * totals.rms_tap / totals.weakest_tap,
                 fma(dead.value, self.taps, totals.dead_taps),
-                maximum(_MOST_COHERENCE * balance * balance, _LEAST_COHERENCE),
+                maximum(balance * balance * balance, _LEAST_COHERENCE),
             )
             for most, value in zip(worst, own, strict=True):
                 most.value = maximum(most.value, select(inverse > 0, value, 0))
