@@ -20,6 +20,7 @@ from tilewright.operations.quantization import Quantized
 from tilewright.operations.specs import TensorSpec, dense, describe
 from tilewright.runtime.arrays import allocator
 from tilewright.runtime.engine import Engine
+from tilewright.runtime.primitive import mark_all_written
 
 Data: TypeAlias = Array | Quantized
 
@@ -37,6 +38,10 @@ class Work:
 
     def then(self, step: Callable[[], object]) -> None:
         self._steps.append(step)
+
+    def writes(self, *results: object) -> None:
+        """Name the caller's arrays that the next steps write, so that their libraries are told."""
+        self.then(partial(mark_all_written, results))
 
     def add(
         self, operation: Operation, *inputs: Data | None, into: Sequence[Data | None] = ()

@@ -24,7 +24,12 @@ def exporting(value: Any) -> AbstractContextManager[Any]:
 
 
 def mark_written(value: Any) -> None:
-    """Raise a tensor's version, by which autograd sees that one that it saved has changed."""
+    """Raise a tensor's version, by which autograd sees that one that it saved has changed.
+
+    An object that wraps a caller's array keeps that array as its `_lender`.
+    """
+    while hasattr(value, "_lender"):
+        value = value._lender
     if _is_tensor(value):
         sys.modules["torch"].autograd.graph.increment_version(value)
 

@@ -180,7 +180,7 @@ def mark_all_written(outs: Iterable[Any]) -> None:
     """Tell the libraries whose arrays are about to be written."""
     for out in outs:
         if out is not None and type(out) is not np.ndarray:
-            mark_written(out._lender if type(out) is Quantized else out)
+            mark_written(out)
 
 
 def writable(name: str, value: Any) -> Array:

@@ -20,6 +20,7 @@ from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.parameters import is_sequence, show
+from tilewright.operations.pytorch import mark_written
 from tilewright.operations.specs import Shape, TensorSpec, as_shape
 from tilewright.runtime.arrays import CACHE_LINE
 
@@ -164,6 +165,7 @@ class memory(Copyable):
     def set_data_handle(self, handle: Any) -> None:
         """Primitives that have this memory use the new array from their next run."""
         self._bytes = None if handle is None else _bytes_of(handle, self._pd._desc)
+        self._lender = handle
         self._version = self._deferred = None
 
     def _to_read(self, name: str) -> Array:
@@ -176,6 +178,7 @@ class memory(Copyable):
         return contents
 
     def _written(self, deferred: Deferred | None = None) -> None:
+        mark_written(self)
         self._deferred = deferred
         if self._version is None:
             self._settle()

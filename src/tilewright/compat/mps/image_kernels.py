@@ -77,6 +77,7 @@ class ImageKernel(MPSKernel):
                     f"{self._name} writes {count} channels from channel {first}, "
                     f"but the destination has {destination.feature_channels}"
                 )
+            work.writes(destination)
             self._add(work, destination._pixels[..., first : first + count], *sources)
         return destination
 

@@ -58,6 +58,7 @@ class MPSImage:
             spec = instance(MPSImageDescriptor, "MPSImage: descriptor", image_descriptor)._spec()
             source = np.zeros(spec.shape, spec.dtype)
         self._array = array = as_array("MPSImage: the array", source)
+        self._lender = source
         self.label: str | None = None
         if array.dtype.name not in (*_FORMATS, "bfloat16", "float64"):
             raise DTypeError(
@@ -109,9 +110,8 @@ def source_image(name: str, value: Any) -> MPSImage:
 
 
 def destination_image(name: str, value: Any) -> MPSImage:
-    image = value if isinstance(value, MPSImage) else MPSImage(writable(name, value))
-    writable(name, image.array)
-    return image
+    writable(name, value.array if isinstance(value, MPSImage) else value)
+    return value if isinstance(value, MPSImage) else MPSImage(value)
 
 
 def numbers(name: str, value: Any) -> Array:

@@ -66,6 +66,7 @@ class _Numbers:
             spec = instance(self._descriptor, f"{name}: descriptor", descriptor)._spec()
             source = _placed(name, spec, source, integer(f"{name}: offset", offset, least=0))
         self._array = array = as_array(f"{name}: the array", source)
+        self._lender = source
         if array.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
             raise DTypeError(f"{name}: the array must have a float type, got {array.dtype}")
         if array.ndim != self._rank:
@@ -83,11 +84,11 @@ class _Numbers:
     @classmethod
     def _of(cls, name: str, value: Any, is_result: bool = False) -> Self:
         """A kernel's argument, which may be a bare array."""
-        if not isinstance(value, cls):
-            return cls(writable(name, value) if is_result else numbers(name, value))
         if is_result:
-            writable(name, value.array)
-        return value
+            writable(name, value.array if isinstance(value, cls) else value)
+        if isinstance(value, cls):
+            return value
+        return cls(value if is_result else numbers(name, value))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._array, dtype, copy=copy)

@@ -186,6 +186,7 @@ class MPSMatrixBatchNormalization(_Normalization, MPSMatrixUnaryKernel):
                 wide, scale=gamma, shift=beta, mean=mean, variance=variance, **self._formula()
             )
             targets = [y, *statistics] if computes else [y]
+            work.writes(result_matrix, *([mean_vector, variance_vector] if computes else []))
             work.add(operation, wide, gamma, beta, mean, variance, into=targets)
 
     def __call__(
@@ -203,7 +204,7 @@ class MPSMatrixBatchNormalization(_Normalization, MPSMatrixUnaryKernel):
         result = _result(self._name, out, part, self.result_matrix_origin)
         with self._at_once() as command_buffer:
             self.encode(command_buffer, x, mean, variance, gamma, beta, result)
-        return result
+        return result.array
 
     def _sample(self) -> Operation:
         return BatchNorm(TensorSpec((2, 4)))
@@ -245,6 +246,7 @@ class MPSMatrixBatchNormalizationGradient(_Normalization, MPSMatrixBinaryKernel)
             }
             wide = work.as_type(dy, precision(dy, x, dx))
             operation = BatchNormBackward(wide, x, training=True, **vectors, **self._formula())
+            work.writes(result, result_gradient_for_gamma_vector, result_gradient_for_beta_vector)
             work.add(operation, wide, x, *vectors.values(), into=[dx, dgamma, dbeta])
 
     def __call__(
@@ -261,10 +263,10 @@ class MPSMatrixBatchNormalizationGradient(_Normalization, MPSMatrixBinaryKernel)
         """Run at once. `out` is the matrix for dx."""
         part = self._input(x, self.secondary_source_matrix_origin)
         sums = np.zeros((2, part.shape[1]), np.promote_types(precision(part), np.float32))
-        results = Gradients(_result(self._name, out, part, self.result_matrix_origin), *sums)
+        dx = _result(self._name, out, part, self.result_matrix_origin)
         with self._at_once() as command_buffer:
-            self.encode(command_buffer, dy, x, mean, variance, gamma, beta, *results)
-        return results
+            self.encode(command_buffer, dy, x, mean, variance, gamma, beta, dx, *sums)
+        return Gradients(dx.array, *sums)
 
     def _sample(self) -> Operation:
         matrix, vector = TensorSpec((2, 4)), TensorSpec((4,))
@@ -275,9 +277,9 @@ def _block(matrix: Array, origin: MTLOrigin, shape: Shape) -> Array:
     return matrix[origin.x : origin.x + shape[0], origin.y : origin.y + shape[1]]
 
 
-def _result(name: str, given: Any, part: Array, origin: MTLOrigin) -> Array:
-    """The given matrix's array, or zeros that hold a result like `part` from the origin."""
+def _result(name: str, given: Any, part: Array, origin: MTLOrigin) -> MPSMatrix:
+    """The given matrix, or zeros that hold a result like `part` from the origin."""
     if given is not None:
-        return MPSMatrix._of(f"{name}: out", given, is_result=True).array
+        return MPSMatrix._of(f"{name}: out", given, is_result=True)
     spec = TensorSpec((origin.x + part.shape[0], origin.y + part.shape[1]), part.dtype)
-    return np.zeros(spec.shape, spec.dtype)
+    return MPSMatrix(np.zeros(spec.shape, spec.dtype))
