@@ -153,3 +153,29 @@ def test_an_operator_that_has_not_changed_is_read_from_an_older_opset():
     model = one_operator("Relu", REALS, version=6)
 
     np.testing.assert_array_equal(outputs(model, REALS)[0], REALS.clip(0))
+
+
+@pytest.mark.parametrize("when", ["planned", "folded", "planned in each run"])
+@pytest.mark.parametrize(
+    ("a", "b", "c", "options", "expected"),
+    [
+        ([[300, 300]], [[300], [300]], [1], {"alpha": 0.01}, 1801),
+        ([[2048, 1]], [[1], [1]], [-2048], {}, 1),
+        ([[300]], [[300]], [300], {"beta": -300.0}, 0),
+    ],
+)
+def test_a_float16_gemm_rounds_only_its_result(a, b, c, options, expected, when):
+    a = f16(a)
+    model = one_operator("Gemm", a, f16(b), f16(c), **options)
+    graph, make_node = model.graph, onnx.helper.make_node
+    if when == "folded":
+        graph.initializer.append(onnx.numpy_helper.from_array(a, "a"))
+        graph.node[0].input[0] = "a"
+    elif when == "planned in each run":  # the shape of a depends on the values
+        graph.node[0].input[0] = "a"
+        graph.node.insert(0, make_node("NonZero", ["x"], ["places"]))
+        graph.node.insert(1, make_node("Transpose", ["places"], ["rows"]))
+        graph.node.insert(2, make_node("GatherND", ["x", "rows"], ["values"]))
+        graph.node.insert(3, make_node("Flatten", ["values"], ["a"], axis=0))
+
+    np.testing.assert_array_equal(outputs(model, a)[0], f16([[expected]]), strict=True)

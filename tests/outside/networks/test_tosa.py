@@ -14,6 +14,7 @@ from tests.support.networks import imagenet_input, pretrained_onnx
 from tests.support.tosa import run_tosa
 from tilewright.cpu.engine import CpuEngine
 from tilewright.graph import Graph, Model, layers
+from tilewright.graph.layers.convolution import Gemm
 from tilewright.operations.post_ops import KINDS, WITH_OPERAND
 
 
@@ -253,6 +254,13 @@ def test_normalization_and_matrix_products(cases):
         cases.add(layers.MatMul(), x, cases.normal(*shape))
     cases.add(layers.MatMul(), cases.normal(4), x)
     cases.check()
+
+
+def test_a_float16_gemm_rounds_only_its_result(cases):
+    a = cases.input(np.float16([[300, 300], [2048, 1]]))
+    cases.add(Gemm(0.01), a, np.float16([[300], [300]]))
+    cases.add(Gemm(beta=-2.0), a, np.float16([[1], [1]]), np.float16([1024]))
+    cases.check(0)
 
 
 def test_movement_of_data_that_lies_channels_last(cases):

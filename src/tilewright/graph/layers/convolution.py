@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import ShapeError
-from tilewright.graph.layers.arithmetic import Cast
+from tilewright.graph.layers.arithmetic import Activation, Arithmetic, Cast, step
 from tilewright.graph.layers.base import Apply, Bound, Composite, Fusable, Glue, Specs
 from tilewright.graph.layers.views import Expand, Reshape
 from tilewright.operations import convolution
 from tilewright.operations.convolution.geometry import ALGORITHMS
-from tilewright.operations.elements import is_float
+from tilewright.operations.elements import is_float, is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.layouts import Layout, data_layout, weights_layout
 from tilewright.operations.operation import Operation
@@ -168,6 +168,27 @@ class MatMul(Composite):
         x = apply(Reshape((1, groups * depth, columns)), b)
         w = apply(Reshape((groups * rows, depth, 1)), a)
         return apply(_StackedProduct(groups=groups), x, w)
+
+
+@dataclass(frozen=True)
+class Gemm(Composite):
+    """alpha times the product of two matrices, plus beta times a third input if there is one."""
+
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    def expand(self, apply: Apply, a: Any, b: Any, c: Any = None) -> Any:
+        def scaled(x: Any, factor: float) -> Any:
+            return x if factor == 1 else apply(Activation("linear", (factor,)), x)
+
+        if is_half(a.dtype) and a.ndim == b.ndim == 2 and 0 not in (*a.shape, *b.shape):
+            # One kernel, so that only the result is rounded, whether or not layers get fused.
+            steps = [step("linear", self.alpha)] if self.alpha != 1 else []
+            steps += [] if c is None else [step("add", self.beta)]
+            w = apply(Reshape((1, *b.shape)), b)
+            return apply(Dense(post_ops=tuple(steps)), a, w, *([] if c is None else [c]))
+        y = scaled(apply(MatMul(), a, b), self.alpha)
+        return y if c is None else apply(Arithmetic("add"), y, scaled(c, self.beta))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import UnsupportedError
-from tilewright.graph.layers.arithmetic import Activation, Arithmetic, CastLike
-from tilewright.graph.layers.convolution import SAME_LOWER, Conv, ConvTranspose, MatMul
+from tilewright.graph.layers.arithmetic import Activation, CastLike
+from tilewright.graph.layers.convolution import SAME_LOWER, Conv, ConvTranspose, Gemm, MatMul
 from tilewright.graph.layers.indexing import ShapeOf
 from tilewright.graph.layers.normalization import (
     AnyRankBatchNorm,
@@ -69,9 +69,8 @@ def _conv_transpose(call: Call) -> Any:
 def _gemm(call: Call) -> Any:
     a = call.emit(MatrixTranspose, call[0]) if call.flag("transA") else call[0]
     b = call.emit(MatrixTranspose, call[1]) if call.flag("transB") else call[1]
-    y = scaled(call, call.emit(MatMul, a, b), call.attribute("alpha", 1))
-    beta, c = call.attribute("beta", 1), call.optional(2)
-    return call.emit(Arithmetic, y, scaled(call, c, beta), kind="add") if c and beta else y
+    alpha, beta, c = call.attribute("alpha", 1), call.attribute("beta", 1), call.optional(2)
+    return call.emit(Gemm, a, b, *([c] if c and beta else []), alpha=alpha, beta=beta)
 
 
 def _pooling(call: Call) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.graph.layers.base import View
-from tilewright.graph.layers.convolution import Convolution, Dense, MatMul
+from tilewright.graph.layers.convolution import Convolution, Dense, Gemm, MatMul
 from tilewright.graph.layers.quantization import Dequantize, Quantize
 from tilewright.graph.structure import Graph, Node
 from tilewright.operations.elements import FLOAT32, FLOAT64
@@ -39,4 +39,6 @@ def product_inputs(graph: Graph) -> set[str]:
         leads_there = isinstance(node.layer, View) and not found.isdisjoint(node.outputs)
         if leads_there or isinstance(node.layer, Convolution | Dense | MatMul):
             found.update(node.inputs)
+        elif isinstance(node.layer, Gemm):
+            found.update(node.inputs[:2])
     return found

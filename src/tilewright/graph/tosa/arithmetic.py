@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -157,14 +158,16 @@ _ON_REALS: Mapping[str, Callable[..., Tensor]] = {
 }
 
 
-def apply_post_ops(x: Tensor, steps: Sequence[Step], operands: Sequence[Tensor]) -> Tensor:
-    """Like a kernel, it works on float16 in float32 and rounds once."""
-    y = cast(x, np.float32) if steps and x.dtype == np.float16 else x
+def apply_post_ops(
+    x: Tensor, steps: Sequence[Step], operands: Sequence[Tensor], dtype: np.dtype[Any]
+) -> Tensor:
+    """The steps for a result of this type. Like a kernel's, those for float16 work in float32."""
+    y = cast(x, np.float32 if steps and dtype == np.float16 else dtype)
     remaining = iter([cast(operand, y.dtype) for operand in operands])
     for kind, numbers in steps:
         operand = [next(remaining)] if kind in WITH_OPERAND else []
         y = _POST_OPS[kind](y, *operand, *numbers)
-    return cast(y, x.dtype)
+    return y
 
 
 def lower_arithmetic(layer: Arithmetic, *inputs: Tensor) -> Tensor:

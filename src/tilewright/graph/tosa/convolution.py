@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tilewright.errors import UnsupportedError
-from tilewright.graph.layers.convolution import Convolution, MatMul
+from tilewright.graph.layers.convolution import Convolution, Dense, MatMul
 from tilewright.graph.tosa import mlir
 from tilewright.graph.tosa.movement import broadcast, concatenate, pad, take
 from tilewright.graph.tosa.tensors import Tensor, cast
@@ -52,6 +52,10 @@ def lower_convolution(
     else:
         y = _in_groups(_forward, geometry.groups, x, w, bias, slides)
     return from_channels_last(y.reshape((batch, *space, channels)), geometry.layout)
+
+
+def lower_dense(layer: Dense, x: Tensor, w: Tensor) -> Tensor:
+    return lower_matmul(MatMul(), x, w.reshape(w.shape[-2:]))
 
 
 def lower_matmul(layer: MatMul, a: Tensor, b: Tensor) -> Tensor:

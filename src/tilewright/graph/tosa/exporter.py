@@ -13,6 +13,7 @@ from tilewright.graph import layers
 from tilewright.graph.layers import views
 from tilewright.graph.layers.arithmetic import Elementwise, SaturatingCast
 from tilewright.graph.layers.base import Composite, Fusable, Layer, as_results, bundled
+from tilewright.graph.layers.convolution import Dense
 from tilewright.graph.layers.movement import PadKernel, _NumPyPad
 from tilewright.graph.layers.reduction import Moments, ReduceKernel, _NumPyReduce
 from tilewright.graph.layers.resize import _Resample
@@ -30,6 +31,7 @@ _LOWERINGS: Mapping[type[Layer], Callable[..., Tensor | list[Tensor]]] = {
     layers.Conv: convolution.lower_convolution,
     layers.ConvTranspose: convolution.lower_convolution,
     layers.MatMul: convolution.lower_matmul,
+    Dense: convolution.lower_dense,
     layers.Pool: pooling.lower_pool,
     layers.BatchNorm: reduction.lower_batch_norm,
     ReduceKernel: reduction.lower_reduce,
@@ -112,9 +114,10 @@ def _apply(function: mlir.Function, layer: Layer, *values: Any) -> Any:
     steps = layer.post_ops if isinstance(layer, Fusable) else ()
     own = len(inputs) - sum(kind in WITH_OPERAND for kind, _ in steps)
     lowered = lower(layer, *inputs[:own])
-    pairs = zip(lowered if isinstance(lowered, list) else [lowered], specs, strict=True)
-    first, *others = (cast(result, spec.dtype) for result, spec in pairs)
-    return bundled([arithmetic.apply_post_ops(first, steps, inputs[own:]), *others])
+    first, *others = lowered if isinstance(lowered, list) else [lowered]
+    first = arithmetic.apply_post_ops(first, steps, inputs[own:], specs[0].dtype)
+    pairs = zip([first, *others], specs, strict=True)
+    return bundled([cast(result, spec.dtype) for result, spec in pairs])
 
 
 def _as_tensor(function: mlir.Function, value: Any) -> Tensor:
