@@ -5,7 +5,16 @@ import pytest
 
 import tilewright as tw
 import tilewright.compat.armnn as ann
-from tests.support.armnn_networks import Layer, Typed, build, execute, make_info, optimize
+from tests.support.armnn_networks import (
+    Layer,
+    Typed,
+    build,
+    execute,
+    make_info,
+    optimize,
+    run_network,
+)
+from tests.support.fast_layer import check_contract
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 INFO = make_info(ann, X.shape)
@@ -94,3 +103,12 @@ def test_unknown_ids(runtime):
 def test_a_tensor_too_large_for_memory_is_refused():
     with pytest.raises(tw.ShapeError, match="GiB"):
         ann.Tensor(make_info(ann, (2**31,) * 3))
+
+
+def test_a_convolution_keeps_the_accuracy_contract(rng):
+    window = {"StrideX": 1, "StrideY": 1, "PadLeft": 1, "PadRight": 1, "PadTop": 1, "PadBottom": 1}
+
+    def convolve(x, w, dy):
+        return [run_network(ann, x, [Layer("Convolution2d", window, [(w, Typed())])])]
+
+    check_contract(rng, convolve)

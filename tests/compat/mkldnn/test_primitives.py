@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilewright as tw
 import tilewright.compat.mkldnn as dnn
+from tests.support.fast_layer import check_contract
 from tests.support.mkldnn import (
     CPU,
     Convolution,
@@ -274,3 +275,16 @@ def test_eltwise_of_integers_rounds_and_saturates(algorithm, expected):
     (y,) = run(dnn.eltwise_forward, dnn.eltwise_forward.primitive_desc(desc, CPU), [-5, -3, 3, 12])
 
     assert y.tolist() == expected
+
+
+def test_convolution_auto_keeps_the_accuracy_contract(rng):
+    def convolve(x, w, dy):
+        layer = Convolution(x.shape, w.shape, dy.shape, algorithm="convolution_auto")
+        for_data, for_weights = dnn.convolution_backward_data, dnn.convolution_backward_weights
+        return [
+            *run(dnn.convolution_forward, layer.forward(), x, w),
+            *run(for_data, layer.backward(for_data), dy, w),
+            *run(for_weights, layer.backward(for_weights), x, dy),
+        ]
+
+    check_contract(rng, convolve)

@@ -5,6 +5,7 @@ import pytest
 
 import tilewright as tw
 from tests.outside.dask.chunking import chunked, da, dask, each_result
+from tests.support.fast_layer import check_contract
 from tests.support.processes import run_script
 
 W = np.ones((1, 1, 3, 3), np.float32)
@@ -184,3 +185,15 @@ def test_opposite_infinities_give_nan_without_a_warning():
     assert np.isnan(tw.reduce(x, "sum").compute())
     assert np.isnan(tw.moments(x).variance.compute())
     assert np.isnan(tw.pad_backward(x, 1, mode="edge").compute())
+
+
+def test_chunks_keep_the_accuracy_contract_of_convolution(rng):
+    def convolve(x, w, dy):
+        x, dy = (da.from_array(array, (-1, -1, 16, -1)) for array in (x, dy))
+        return dask.compute(
+            tw.conv(x, w, padding=1),
+            tw.conv_backward_data(dy, w, x.shape, padding=1),
+            tw.conv_backward_weights(dy, x, w.shape, padding=1),
+        )
+
+    check_contract(rng, convolve)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.support.fast_layer import check_contract
 from tests.support.networks import onnxruntime_outputs
 from tests.support.onnx_files import one_operator, parsed
 from tests.support.outside import require_module
@@ -179,3 +180,17 @@ def test_a_float16_gemm_rounds_only_its_result(a, b, c, options, expected, when)
         graph.node.insert(3, make_node("Flatten", ["values"], ["a"], axis=0))
 
     np.testing.assert_array_equal(outputs(model, a)[0], f16([[expected]]), strict=True)
+
+
+def test_convolutions_keep_the_accuracy_contract_with_a_batch_norm_folded_in(rng):
+    def run(operator, x, w):
+        model = one_operator(operator, x, w, pads=[1] * 4)
+        ones, graph = np.ones(len(w), f32), model.graph
+        vectors = {"scale": 4 * ones, "shift": 0 * ones, "mean": 0 * ones, "variance": 4 * ones}
+        graph.initializer.extend(onnx.numpy_helper.from_array(v, n) for n, v in vectors.items())
+        graph.node[0].output[0] = "sums"
+        norm = onnx.helper.make_node("BatchNormalization", ["sums", *vectors], ["y0"], epsilon=0.0)
+        graph.node.append(norm)
+        return outputs(model, x)[0] / 2
+
+    check_contract(rng, lambda x, w, dy: [run("Conv", x, w), run("ConvTranspose", dy, w)])

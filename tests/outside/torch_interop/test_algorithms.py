@@ -6,6 +6,7 @@ import pickle
 import pytest
 
 import tilewright as tw
+from tests.support.fast_layer import check_contract
 from tests.support.outside import require_module
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.primitive import Primitive
@@ -125,3 +126,13 @@ def test_an_unknown_algorithm_converts_nothing():
     with pytest.raises(tw.ArgumentError, match="convert: algorithm must be one of"):
         twt.convert(layer, algorithm="fast")
     assert type(layer) is nn.Conv1d
+
+
+def test_a_converted_layer_and_its_gradients_keep_the_accuracy_contract(rng):
+    def convolve(x, w, dy):
+        layer = twt.convert(nn.Conv2d(len(w), len(w), 3, padding=1, bias=False))
+        layer.weight.data, x = torch.tensor(w), torch.tensor(x, requires_grad=True)
+        (y := layer(x)).backward(torch.tensor(dy))
+        return [tensor.numpy() for tensor in (y.detach(), x.grad, layer.weight.grad)]
+
+    check_contract(rng, convolve)
