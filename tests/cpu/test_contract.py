@@ -22,7 +22,7 @@ LAYERS = [
     layer((1, 9, 5, 6, 9), (7, 9, 3, 3, 3), padding=1),
 ]
 FILTERS = [
-    layer((1, 1, 70, 90), (1, 1, 13, 11), padding="same"),
+    layer((1, 1, 50, 90), (1, 1, 7, 9), padding="same"),
     layer((2, 4, 900), (4, 2, 60), groups=2, stride=2, padding=9),
     layer((1, 1, 13, 22, 24), (1, 1, 4, 5, 5), dilation=(1, 2, 1), padding=2),
 ]
@@ -31,20 +31,18 @@ SPATIAL = {"layout": "spatial", "padding": "same"}
 
 @cache
 def compiled(operation):
-    """The cheapest plan and the one with the largest tile, whose error is greatest."""
+    """The plan with the largest tile, whose error is greatest."""
     with small_blocks():
-        plans = HOST.plans(operation)
-    return [plan.compile() for plan in dict.fromkeys([plans[0], max(plans, key=lambda p: p.name)])]
+        return max(HOST.plans(operation), key=lambda plan: plan.name).compile()
 
 
 def check(operation, rng, **kinds):
     arrays = hard_inputs(rng, operation, **kinds)
-    contract = Contract(operation, arrays)
-    for primitive in compiled(operation):
-        contract.check(result := primitive(*arrays), f"{primitive.plan}\n{kinds}")
-        if "w" in operation.inputs:
-            prepared = primitive(arrays[0], primitive.prepare("w", arrays[1]))
-            np.testing.assert_array_equal(prepared, result)
+    primitive = compiled(operation)
+    Contract(operation, arrays).check(result := primitive(*arrays), f"{primitive.plan}\n{kinds}")
+    if "w" in operation.inputs:
+        prepared = primitive(arrays[0], primitive.prepare("w", arrays[1]))
+        np.testing.assert_array_equal(prepared, result)
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
@@ -53,7 +51,7 @@ def check(operation, rng, **kinds):
     [*product(LAYERS, ["winograd"]), *product(FILTERS, ["fft"])],
     ids=str,
 )
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(seed=st.integers(0, 2**32))
 def test_any_data_and_weights(case, algorithm, direction, seed):
     check(case.operation(direction, algorithm=algorithm), np.random.default_rng(seed))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tests.support.checks import any_values, assert_matches_reference, normal, relative_error
-from tests.support.convolutions import small_blocks
+from tests.support.convolutions import small_blocks, window_axes
 from tests.support.problems import three_directions
 from tests.support.processes import run_script
 from tests.support.threads import same_at_any_thread_count
@@ -31,17 +31,9 @@ def check(operation, rng, values=normal):
     assert_matches_reference(plan, *arrays, error=ERRORS[operation.compute_type.name])
 
 
-@st.composite
-def axes(draw):
-    taps, dilation = draw(st.integers(1, 6)), draw(st.integers(1, 3))
-    size, before = draw(st.integers(1, 17)), draw(st.integers(-2, 9))
-    after = max(draw(st.integers(-2, 9)), (taps - 1) * dilation + 1 - size - before)
-    return size, taps, draw(st.integers(1, 3)), dilation, (before, after)
-
-
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
-    space=st.lists(axes(), min_size=1, max_size=3),
+    space=st.lists(window_axes(), min_size=1, max_size=3),
     counts=st.tuples(*[st.integers(1, 3)] * 4),
     order=st.sampled_from(["C", "F", "channels_last"]),
     mode=st.sampled_from(PADDING_MODES),

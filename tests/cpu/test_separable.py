@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tests.support.checks import assert_matches_reference, normal, run_guarded
 from tests.support.contract import DATA, Contract, hard_inputs
-from tests.support.convolutions import HOST, cramped
+from tests.support.convolutions import HOST, cramped, window_axes
 from tests.support.problems import three_directions
 from tests.support.threads import same_at_any_thread_count
 from tilewright.cpu.engine import CpuEngine
@@ -71,17 +71,9 @@ def test_a_window_with_one_other_weight_has_none(change):
     assert factorize(w, (1, 2)) == []
 
 
-@st.composite
-def axes(draw):
-    taps, dilation = draw(st.integers(2, 4)), draw(st.integers(1, 2))
-    size, before = draw(st.integers(1, 14)), draw(st.integers(-1, 9))
-    after = max(draw(st.integers(-1, 9)), (taps - 1) * dilation + 1 - size - before)
-    return size, taps, draw(st.integers(1, 2)), dilation, (before, after)
-
-
 @settings(max_examples=12)
 @given(
-    space=st.lists(axes(), min_size=2, max_size=3),
+    space=st.lists(window_axes(least_taps=2, most_taps=4), min_size=2, max_size=3),
     groups=st.integers(1, 3),
     order=st.sampled_from(["C", "F", "channels_last"]),
     mode=st.sampled_from(PADDING_MODES),

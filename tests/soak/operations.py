@@ -34,7 +34,7 @@ def random_operation(rng):
 
 
 def random_convolution(rng):
-    """In float32 or float64 throughout, with no post-ops. Few are large enough to choose the FFT."""
+    """In one float type, with no post-ops. Some ask for the FFT, which few would choose."""
     while True:
         operation = _small_operation(rng, _convolution)
         specs = (*operation.inputs.values(), *operation.outputs.values())

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from unittest import mock
 
+from hypothesis import strategies as st
+
 import tilewright as tw
 from tests.support.checks import assert_matches_reference, normal, small_integers
 from tests.support.problems import three_directions
@@ -44,6 +46,15 @@ def laid_out(shape, order, dtype="float32"):
 def cramped(engine):
     """With caches so small that a small layer is cut into many boxes, blocks and chunks."""
     return CpuEngine(engine.target, Caches(2 << 10, 16 << 10, 256 << 10))
+
+
+@st.composite
+def window_axes(draw, least_taps=1, most_taps=6):
+    """One axis of a convolution: its size, taps, stride, dilation and padding."""
+    taps, dilation = draw(st.integers(least_taps, most_taps)), draw(st.integers(1, 3))
+    size, before = draw(st.integers(1, 17)), draw(st.integers(-2, 9))
+    after = max(draw(st.integers(-2, 9)), (taps - 1) * dilation + 1 - size - before)
+    return size, taps, draw(st.integers(1, 3)), dilation, (before, after)
 
 
 def small_blocks(stack_bytes=1 << 14):
