@@ -58,6 +58,8 @@ def test_output_scales_and_post_ops(source, onednn_process, rng):
         types = ("f32",) * 4 if is_float else (source, "s8", result, bias_type)
         shapes = problem.src, problem.weights, problem.dst, problem.dst[1:2]
         x, w, old, bias = map(whole_numbers, [rng] * 4, shapes, types, (40, 20, 100, 100))
+        if source == "s8":  # without VNNI, oneDNN halves these weights and loses their last bit
+            w &= ~1
         scales = (rng.integers(1, 20, bias.shape) / 64).astype(np.float32)
         function = pick(rng, "eltwise_relu", "eltwise_bounded_relu", "eltwise_linear")
         entries = [(0.5,), (2.0, function, pick(rng, 0.25, 8), 1.0)]
