@@ -39,7 +39,7 @@ jobs:
         run: python -m pytest -q -n auto --ignore tests/outside --ignore tests/release
       - name: Soak
         run: python -m tests.soak --minutes 2 --seed 0
-      - name: Install each package that a release has
+      - name: Try what a release ships
         run: python -m pytest -q tests/release
 
   outside:

@@ -119,7 +119,8 @@ class Blocks:
     def filter_strips(self) -> int:
         """The tasks that share the spectrum of one filter, which every block must wait for."""
         is_large = self._block_bytes > _STACK_BYTES / 2 and prod(self.lengths[:-1]) > 1
-        return 2 * ceil_div(self._block_bytes, 4 * _STACK_BYTES) if is_large else 1
+        wanted = 2 * ceil_div(self._block_bytes, 4 * _STACK_BYTES) if is_large else 1
+        return min(wanted, self.spectrum[-1])
 
     @property
     def splits(self) -> int:
