@@ -34,7 +34,7 @@ class Trained(Layer):
 
 @dataclass(frozen=True, kw_only=True)
 class Failing(Layer):
-    """Its group is the kind of data. "fill" has a fill value in every tile, which dy masks out."""
+    """Unless its group is "whole", each tile has a fill value that dy masks out."""
 
     def inputs(self) -> dict[str, Array]:
         arrays, step = super().inputs(), 2 * self.window[0]
@@ -61,8 +61,9 @@ def trained_layers() -> list[Layer]:
 def failing_layers() -> list[Layer]:
     shapes = {name: fields for name, fields in _shapes().items() if name.endswith("1.conv2")}
     layers = [Failing(group=g, name=n, **f) for g in ("whole", "fill") for n, f in shapes.items()]
-    image = {"batch": 1, "channels": 1, "filters": 1, "size": (1024, 1024)}
-    layers.append(replace(layers[-1], name="image", window=(63, 63), padding=(31, 31), **image))
+    image = replace(layers[-1], group="image", batch=1, channels=1, filters=1, size=(1024, 1024))
+    for taps in (31, 63, 127):
+        layers.append(replace(image, name="fill", window=(taps,) * 2, padding=(taps // 2,) * 2))
     return in_all_directions(layers)
 
 

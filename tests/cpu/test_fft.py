@@ -149,6 +149,21 @@ def test_these_need_hardly_any_direct_sums(kind, rng):
     )
 
 
+@pytest.mark.parametrize(("fill", "is_retried"), [(-1e30, False), (-1e7, True)])
+def test_no_transform_is_made_that_a_fill_value_would_ruin(fill, is_retried, rng):
+    x, w = rng.standard_normal((500, 500), np.float32), rng.standard_normal((91, 91), np.float32)
+    x[60::240, 60::240], x[300, 0] = fill, np.nan
+
+    with (
+        mock.patch.object(np.fft, "irfftn", wraps=np.fft.irfftn) as wide,
+        mock.patch.object(np.fft, "irfft", wraps=np.fft.irfft) as narrow,
+    ):
+        y = tw.conv(x, w, layout="spatial", algorithm="fft")
+
+    assert narrow.called == wide.called == is_retried
+    np.testing.assert_allclose(y, tw.conv(x, w, layout="spatial", algorithm="direct"), 1e-4, 2e-3)
+
+
 def test_an_infinity_costs_about_the_windows_that_read_it(rng):
     x, w = rng.random((600, 600), np.float32), rng.standard_normal((61, 61), np.float32)
     x[300, 300] = np.inf

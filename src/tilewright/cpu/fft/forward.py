@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tilewright.cpu import scratch
-from tilewright.cpu.accuracy import tolerance
 from tilewright.cpu.fft.check import Check, FilterFacts
-from tilewright.cpu.fft.errors import relative_error
-from tilewright.cpu.fft.patches import correlate_in_float64, direct, reading
+from tilewright.cpu.fft.patches import Patch, correlate_in_float64, direct, reading
+from tilewright.cpu.fft.probe import Block, Probe, stands_out
 from tilewright.cpu.fft.routine import FftRoutine, Stack
 from tilewright.cpu.fft.threads import share
 from tilewright.language.module import F64
@@ -21,19 +20,9 @@ from tilewright.lazy import lazy
 from tilewright.operations.intake import Array
 from tilewright.runtime.routine import Routine
 
-_SAMPLE_STEP = 61
 _FLOAT64_PRODUCTS = 2000  # a transform in float64 takes as long as so many, for each element
-
-
-class _Block(NamedTuple):
-    """One box of one image and group."""
-
-    data: Array
-    results: Array  # its targets alone
-    box: Sequence[range]
-    group: int
-    filters: Array
-    facts: FilterFacts
+# Transforms are left out if such a share of their results would fail: the first, and the retry.
+_HOPELESS, _HOPELESS_IN_FLOAT64 = 0.5, 0.2
 
 
 class Forward(FftRoutine):
@@ -57,11 +46,7 @@ class Forward(FftRoutine):
             with self._workspace() as stack_of:
                 for stack in map(stack_of, numbers):
                     stack.fill(stack.data, source, blocks.lines)
-                    given = _set_aside_what_is_not_finite(stack.data)
-                    self._transform(stack.data, stack.sources)
-                    _multiply(stack, spectra[stack.planes[1]])
-                    self._transform_back(stack.targets, stack.results)
-                    self._answer_for(stack, given, w, facts)
+                    self._correlate(stack, w, spectra, facts)
                     for box, results in zip(stack.boxes, stack.results, strict=True):
                         place = target[*stack.planes, :, *(slice(r.start, r.stop) for r in box)]
                         place[...] = results[..., *blocks.places(box)]
@@ -69,31 +54,46 @@ class Forward(FftRoutine):
         share(prod(blocks.stacks), work)
         scratch.give_back(memory)
 
-    def _answer_for(self, stack: Stack, given: Array | None, w: Array, facts: FilterFacts) -> None:
-        first = stack.planes[1].start
-        has_failed, failed = self._check(stack.data, stack.results, stack.boxes, first, facts)
-        if given is not None:
-            has_failed |= ~np.isfinite(given).reshape(*has_failed.shape, -1).all(-1)
-        for at in map(tuple, np.argwhere(has_failed).tolist()):
+    def _correlate(self, stack: Stack, w: Array, spectra: Array, facts: FilterFacts) -> None:
+        data, first, members = stack.data, stack.planes[1].start, stack.data.shape[:3]
+        peak = max(data.max(), -data.min())
+        given = None if np.isfinite(peak) else _set_aside_what_is_not_finite(data)
+
+        def block(at: tuple[int, ...], data: Array = data) -> Block:
             box, group = stack.boxes[at[0]], first + at[2]
             results = stack.results[at][:, *self._blocks.places(box)]
-            block = _Block(stack.data[at], results, box, group, w[group], facts)
-            self._mend(block, failed[at], None if given is None else given[at])
+            return Block(data[at], results, box, group, w[group], facts)
 
-    def _mend(self, block: _Block, failed: Array, given: Array | None) -> None:
+        if stands_out(peak, data) and all(map(self._is_hopeless, map(block, np.ndindex(members)))):
+            for each in (block(at, data if given is None else given) for at in np.ndindex(members)):
+                self._patches.correlate(each.data, each.filters, each.results, each.targets)
+            return
+        self._transform(data, stack.sources)
+        _multiply(stack, spectra[stack.planes[1]])
+        self._transform_back(stack.targets, stack.results)
+        has_failed, failed = self._check(data, stack.results, stack.boxes, first, facts)
+        if given is not None:
+            has_failed |= ~np.isfinite(given).reshape(*members, -1).all(-1)
+        for at in map(tuple, np.argwhere(has_failed).tolist()):
+            self._mend(block(at), failed[at], None if given is None else given[at])
+
+    def _is_hopeless(self, block: Block) -> bool:
+        """Whether most of it would be summed directly, whatever transforms were tried first."""
+        fails = self._probe.failing_share(block, block.data.dtype) >= _HOPELESS
+        return fails and not self._suits_float64(block, [block.targets])
+
+    def _mend(self, block: Block, failed: Array, given: Array | None) -> None:
         """Windows of zeros or with a NaN need no sums, and a wider transform may spare many."""
         patches, data, results = self._patches, block.data, block.results
-        targets = (slice(None), *map(slice, results.shape[1:]))
-        failed = failed[targets]
+        failed = failed[:, *block.targets]
 
         def reads(marked: Array) -> Array:
             return reading(marked, self._blocks.lines, results.shape[1:])
 
         if failed.any():
             has_data = reads(data != 0)
-            products = sum(map(patches.products, patches.covering(failed & has_data)))
-            if products > _FLOAT64_PRODUCTS * data[0].size and _suits_float64(data):
-                failed = self._retry_in_float64(block)[targets]
+            if self._suits_float64(block, patches.covering(failed & has_data)):
+                failed = self._retry_in_float64(block)[:, *block.targets]
             failed &= has_data
             np.copyto(results, 0, where=~has_data)
         if given is not None:
@@ -103,7 +103,15 @@ class Forward(FftRoutine):
         for patch in patches.covering(failed):
             patches.correlate(data, block.filters, results, patch)
 
-    def _retry_in_float64(self, block: _Block) -> Array:
+    def _suits_float64(self, block: Block, failed: list[Patch]) -> bool:
+        """Whether a wider transform is quicker than summing these, and likely to pass."""
+        return (
+            block.data.dtype != F64
+            and sum(map(self._patches.products, failed)) > _FLOAT64_PRODUCTS * block.data[0].size
+            and self._probe.failing_share(block, F64) < _HOPELESS_IN_FLOAT64
+        )
+
+    def _retry_in_float64(self, block: Block) -> Array:
         """Write all the results again, and return those that still fail."""
         blocks, (inputs, outputs) = self._blocks, self._blocks.channels
         filters = np.zeros((outputs, inputs, *(line.span for line in blocks.lines)))
@@ -113,6 +121,10 @@ class Forward(FftRoutine):
         _, failed = self._wide_check(data, stacked, [block.box], block.group, block.facts)
         block.results[...] = results[:, *blocks.places(block.box)]
         return failed.reshape(failed.shape[3:])
+
+    @lazy
+    def _probe(self) -> Probe:
+        return Probe(self._blocks)
 
     @lazy
     def _check(self) -> Check:
@@ -159,20 +171,11 @@ class Forward(FftRoutine):
         np.fft.irfft(spectra, reals.shape[-1], norm="ortho", out=reals)
 
 
-def _set_aside_what_is_not_finite(data: Array) -> Array | None:
-    """If there is any, put zeros in its place and return a copy of the data as it was."""
-    if (is_finite := np.isfinite(data)).all():
-        return None
+def _set_aside_what_is_not_finite(data: Array) -> Array:
+    """Put zeros in its place, and return a copy of the data as it was."""
     given = data.copy()
-    np.copyto(data, 0, where=~is_finite)
+    np.copyto(data, 0, where=~np.isfinite(data))
     return given
-
-
-def _suits_float64(data: Array) -> bool:
-    """Whether it is wider than the data, and by a sample could resolve most of its small values."""
-    sizes = abs(data.reshape(-1)[::_SAMPLE_STEP])
-    least = sizes.max() * (relative_error(F64) / tolerance(data.dtype))
-    return data.dtype != F64 and bool(np.mean((sizes > 0) & (sizes < least)) < 0.1)
 
 
 def _multiply(stack: Stack, filters: Array) -> None:
