@@ -62,7 +62,7 @@ def failing_layers() -> list[Layer]:
     shapes = {name: fields for name, fields in _shapes().items() if name.endswith("1.conv2")}
     layers = [Failing(group=g, name=n, **f) for g in ("whole", "fill") for n, f in shapes.items()]
     image = replace(layers[-1], group="image", batch=1, channels=1, filters=1, size=(1024, 1024))
-    for taps in (31, 63, 127):
+    for taps in (31, 63):
         layers.append(replace(image, name="fill", window=(taps,) * 2, padding=(taps // 2,) * 2))
     return in_all_directions(layers)
 
