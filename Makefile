@@ -6,7 +6,7 @@ VENV ?= .venv
 WORKERS ?= auto
 BIN := $(VENV)/bin
 
-.PHONY: demo deblur test soak release bench api lint
+.PHONY: demo deblur test test-slow soak release bench api lint
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/train.py $(ARGS)
@@ -14,8 +14,10 @@ demo: $(VENV)/has-demo
 deblur: $(VENV)/has-demo
 	$(BIN)/python examples/deblur.py $(ARGS)
 
-test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n $(WORKERS) --maxprocesses 8 \
+test: MARKS = not slow
+test-slow: MARKS = slow
+test test-slow: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n $(WORKERS) --maxprocesses 8 -m "$(MARKS)" \
 		--ignore tests/outside --ignore tests/release $(ARGS)
 
 soak: $(VENV)/has-test $(VENV)/has-onnx $(VENV)/has-bfloat16

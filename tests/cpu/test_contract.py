@@ -66,6 +66,7 @@ def test_each_kind_of_data_under_each_kind_of_weights(case, algorithm, data, rng
         check(case.operation(algorithm=algorithm), rng, data=[data], weights=[weights])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(
     ("case", "algorithm"), [(LAYERS[1], "winograd"), (FILTERS[0], "fft")], ids=str

@@ -31,6 +31,7 @@ def check(operation, rng, values=normal):
     assert_matches_reference(plan, *arrays, error=ERRORS[operation.compute_type.name])
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     space=st.lists(window_axes(), min_size=1, max_size=3),

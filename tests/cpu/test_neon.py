@@ -25,6 +25,7 @@ def assert_every_plan_is_right(operation, neon, rng):
         assert_matches_reference(plan, *arrays, error=5e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("x", "w", "window"),
     [

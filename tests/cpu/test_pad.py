@@ -29,6 +29,7 @@ def test_signals_with_widths_from_cropping_to_many_periods(mode, cpu, rng):
             check_both_ways(Spec((size,)), [widths], mode, cpu, rng)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", PADDING_MODES)
 @pytest.mark.parametrize("order", ["C", "channels_last"])
 def test_images_of_many_boxes(mode, order, cpu, rng):

@@ -30,6 +30,7 @@ def tf32():
     tw.set_tf32(False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("type_name", ["float32", "float16"])
 @pytest.mark.parametrize("order", ["C", "channels_last"])
 def test_every_plan_is_exact_around_the_edges_of_its_tiles(gpu, rng, type_name, order):

@@ -28,6 +28,7 @@ def growth_in_kb(setup, warm_up, rounds, **environment):
     return int(run_script(setup + measure, **environment).stdout)
 
 
+@pytest.mark.slow
 @linux_only
 def test_new_shapes_push_out_old_ones():
     setup = """
@@ -40,6 +41,7 @@ def test_new_shapes_push_out_old_ones():
     assert growth_in_kb(setup, 400, 700) < 2000  # keeping them takes about 16,000
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize(
     ("distinct", "rounds"), [(1, 3000), (10_000, 400)], ids=["link", "compile"]

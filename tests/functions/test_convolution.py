@@ -106,6 +106,7 @@ def test_absurd_windows_give_the_right_result_in_little_memory(window, channels,
         np.testing.assert_allclose(plan.compile()(*arrays), wanted, atol=1e-3, err_msg=str(plan))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [1, 3])
 def test_every_channel_count(groups, cpu, rng):
     for channels in range(1, 66):
@@ -116,6 +117,7 @@ def test_every_channel_count(groups, cpu, rng):
         assert_matches_reference(plan, small_integers(rng, x), small_integers(rng, w))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["C", "channels_last"])
 def test_offsets_past_two_to_the_31_bytes(order, rng):
     """Only a few rows of x hold data, so its other pages are never really allocated."""

@@ -96,6 +96,7 @@ def working_layers(model, inputs):
     return [layer for layer in model.profile(inputs, 1).layers if layer.runs_on != "view"]
 
 
+@pytest.mark.slow
 def test_fusing_changes_no_integer_of_random_networks():
     fused = set()
     for seed in range(60):

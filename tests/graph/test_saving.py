@@ -200,6 +200,7 @@ def test_endless_nesting_is_refused():
         tw.load_model(header + text)
 
 
+@pytest.mark.slow
 def test_any_change_to_the_description_runs_or_is_refused(rng):
     outcomes = {
         load_and_run(rewritten(lambda d: change_a_value(rng, d)), IMAGE) for _ in range(300)

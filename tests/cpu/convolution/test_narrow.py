@@ -257,6 +257,7 @@ def test_any_window_and_any_strides(data, direction, seed):
     check(operation, HOST, np.random.default_rng(seed))
 
 
+@pytest.mark.slow
 def test_every_channel_count(cpu, rng):
     """The pixels keep their distance, so that a few kernels serve all counts."""
     for channels in range(2, 66):

@@ -65,6 +65,7 @@ def test_groups_with_a_zero_point_for_each_filter_and_requantisation(order, rng)
     check_exactly(tw.Conv(x, w, **options), HOST, rng)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("order", ["channels_first", "channels_last"])
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])

@@ -38,6 +38,7 @@ def test_every_instruction_set(direction, cpu, rng):
     check_plans(SQUARE.operation(direction), cpu, rng, "winograd F(4,3)", error=BOUND)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_every_tile_in_channels_first_memory(direction, rng):
     operation = layer((2, 19, 9, 11), (35, 19, 3, 3), padding=1).operation(
@@ -69,6 +70,7 @@ def test_bias_and_post_ops(order, rng):
     )
 
 
+@pytest.mark.slow
 @given(data=st.data(), direction=st.integers(0, 2), seed=st.integers(0, 99))
 def test_any_size_and_padding(data, direction, seed):
     def pair(low, high):

@@ -50,6 +50,7 @@ def test_maps_of_a_few_pixels(training, rng):
         check_both_ways(tw.TensorSpec((9, 37, pixels)), 1, training, CpuEngine(), rng)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3, 5, 100), (70, 20), (6, 37, 4)])
 def test_results_that_outgrow_the_caches(shape, cpu, rng):
     engine, spec = CpuEngine(cpu.target, Caches(l3=1000)), tw.TensorSpec(shape)
@@ -71,12 +72,14 @@ def test_the_second_sweep_covers_any_number_of_tasks(channels, rng):
             check_both_ways(tw.TensorSpec((rows, channels)), 1, True, CpuEngine(), rng)
 
 
+@pytest.mark.slow
 def test_every_channel_count_up_to_65(cpu, rng):
     """With few channels a result is a sum or two, whose relative error needs them not to cancel."""
     for channels in range(1, 66):
         check_both_ways(tw.TensorSpec((37, channels)), 1, True, cpu, rng, ["relu"], dy_mean=1)
 
 
+@pytest.mark.slow
 @given(st.data(), st.booleans(), st.sampled_from(["float32", "float64"]))
 def test_any_rank_axis_and_order(data, training, dtype):
     shape = data.draw(st.lists(st.sampled_from([1, 2, 5, 20]), min_size=1, max_size=4))

@@ -48,6 +48,7 @@ def test_gradients_are_exact_at_every_edge(kind, cpu, rng):
             check(tw.ReduceBackward(dy, x, kind, axis), cpu, dy, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, 1])
 def test_every_width_up_to_65(axis, cpu, rng):
     for width in range(1, 66):
