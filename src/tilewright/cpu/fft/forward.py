@@ -59,14 +59,17 @@ class Forward(FftRoutine):
         peak = max(data.max(), -data.min())
         given = None if np.isfinite(peak) else _set_aside_what_is_not_finite(data)
 
-        def block(at: tuple[int, ...], data: Array = data) -> Block:
+        def block_at(at: tuple[int, ...]) -> Block:
             box, group = stack.boxes[at[0]], first + at[2]
             results = stack.results[at][:, *self._blocks.places(box)]
-            return Block(data[at], results, box, group, w[group], facts)
+            own = None if given is None else given[at]
+            return Block(data[at], own, results, box, group, w[group], facts)
 
-        if stands_out(peak, data) and all(map(self._is_hopeless, map(block, np.ndindex(members)))):
-            for each in (block(at, data if given is None else given) for at in np.ndindex(members)):
-                self._patches.correlate(each.data, each.filters, each.results, each.targets)
+        if stands_out(peak, data) and all(
+            self._is_hopeless(block_at(at)) for at in np.ndindex(members)
+        ):
+            for block in map(block_at, np.ndindex(members)):
+                self._sum_directly(block, [block.targets])
             return
         self._transform(data, stack.sources)
         _multiply(stack, spectra[stack.planes[1]])
@@ -75,14 +78,14 @@ class Forward(FftRoutine):
         if given is not None:
             has_failed |= ~np.isfinite(given).reshape(*members, -1).all(-1)
         for at in map(tuple, np.argwhere(has_failed).tolist()):
-            self._mend(block(at), failed[at], None if given is None else given[at])
+            self._mend(block_at(at), failed[at])
 
     def _is_hopeless(self, block: Block) -> bool:
         """Whether most of it would be summed directly, whatever transforms were tried first."""
         fails = self._probe.failing_share(block, block.data.dtype) >= _HOPELESS
         return fails and not self._suits_float64(block, [block.targets])
 
-    def _mend(self, block: Block, failed: Array, given: Array | None) -> None:
+    def _mend(self, block: Block, failed: Array) -> None:
         """Windows of zeros or with a NaN need no sums, and a wider transform may spare many."""
         patches, data, results = self._patches, block.data, block.results
         failed = failed[:, *block.targets]
@@ -96,12 +99,16 @@ class Forward(FftRoutine):
                 failed = self._retry_in_float64(block)[:, *block.targets]
             failed &= has_data
             np.copyto(results, 0, where=~has_data)
-        if given is not None:
-            has_nan, data = reads(np.isnan(given)), given
-            failed = (failed | reads(np.isinf(given))) & ~has_nan
+        if block.given is not None:
+            has_nan = reads(np.isnan(block.given))
+            failed = (failed | reads(np.isinf(block.given))) & ~has_nan
             np.copyto(results, np.nan, where=has_nan)
-        for patch in patches.covering(failed):
-            patches.correlate(data, block.filters, results, patch)
+        self._sum_directly(block, patches.covering(failed))
+
+    def _sum_directly(self, block: Block, patches: list[Patch]) -> None:
+        data = block.data if block.given is None else block.given
+        for patch in patches:
+            self._patches.correlate(data, block.filters, block.results, patch)
 
     def _suits_float64(self, block: Block, failed: list[Patch]) -> bool:
         """Whether a wider transform is quicker than summing these, and likely to pass."""

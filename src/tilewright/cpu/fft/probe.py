@@ -18,13 +18,15 @@ from tilewright.cpu.fft.patches import Patch
 from tilewright.language.module import DType
 from tilewright.operations.intake import Array
 
-_TARGETS, _SAMPLE = 8, 61
+_TARGETS = 8
+_SAMPLE_SIZE = 61
 
 
 class Block(NamedTuple):
     """One box of one image and group."""
 
-    data: Array
+    data: Array  # with zeros for what is not finite
+    given: Array | None  # the data as it was, if its stack had any such values
     results: Array  # its targets alone
     box: Sequence[range]
     group: int
@@ -38,7 +40,7 @@ class Block(NamedTuple):
 
 def stands_out(peak: float, data: Array) -> bool:
     """Whether the peak's error could drown most of a sample. If not, no probe is needed."""
-    sample = abs(data.reshape(-1)[:: data.size // _SAMPLE | 1])
+    sample = abs(data.reshape(-1)[:: data.size // _SAMPLE_SIZE | 1])
     resolved = sample >= peak * (relative_error(data.dtype) / tolerance(data.dtype))
     return bool(2 * np.count_nonzero(resolved) < sample.size)
 
