@@ -30,21 +30,23 @@ SPATIAL = {"layout": "spatial", "padding": "same"}
 
 
 @cache
-def compiled(operation):
-    """The plan with the largest tile, whose error is greatest."""
+def compiled(operation, cheapest):
+    """The cheapest plan, or else the one with the largest tile, whose error is greatest."""
     with small_blocks():
-        return max(HOST.plans(operation), key=lambda plan: plan.name).compile()
+        plans = HOST.plans(operation)
+    return (plans[0] if cheapest else max(plans, key=lambda plan: plan.name)).compile()
 
 
-def check(operation, rng, **kinds):
+def check(operation, rng, cheapest=False, **kinds):
     arrays = hard_inputs(rng, operation, **kinds)
-    primitive = compiled(operation)
+    primitive = compiled(operation, cheapest)
     Contract(operation, arrays).check(result := primitive(*arrays), f"{primitive.plan}\n{kinds}")
     if "w" in operation.inputs:
         prepared = primitive(arrays[0], primitive.prepare("w", arrays[1]))
         np.testing.assert_array_equal(prepared, result)
 
 
+@pytest.mark.parametrize("cheapest", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(
     ("case", "algorithm"),
@@ -53,8 +55,8 @@ def check(operation, rng, **kinds):
 )
 @settings(max_examples=20)
 @given(seed=st.integers(0, 2**32))
-def test_any_data_and_weights(case, algorithm, direction, seed):
-    check(case.operation(direction, algorithm=algorithm), np.random.default_rng(seed))
+def test_any_data_and_weights(case, algorithm, direction, cheapest, seed):
+    check(case.operation(direction, algorithm=algorithm), np.random.default_rng(seed), cheapest)
 
 
 @pytest.mark.parametrize("data", DATA)

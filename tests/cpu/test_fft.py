@@ -32,7 +32,7 @@ def check(operation, rng, values=normal):
 
 
 @pytest.mark.slow
-@settings(max_examples=30)
+@settings(max_examples=60)
 @given(
     space=st.lists(window_axes(), min_size=1, max_size=3),
     counts=st.tuples(*[st.integers(1, 3)] * 4),

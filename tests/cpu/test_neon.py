@@ -18,10 +18,8 @@ def first(*shape):
 
 
 def assert_every_plan_is_right(operation, neon, rng):
-    """The cheapest of each family, since Winograd's tiles differ only in their constants."""
     arrays = [normal(rng, spec) for spec in operation.inputs.values()]
-    families = {plan.name.split()[0]: plan for plan in reversed(kernel_plans(operation, neon))}
-    for plan in families.values():
+    for plan in {plan.name: plan for plan in reversed(kernel_plans(operation, neon))}.values():
         assert_matches_reference(plan, *arrays, error=5e-6)
 
 

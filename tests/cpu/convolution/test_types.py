@@ -73,7 +73,7 @@ def test_halves(name, order, direction, rng):
     operation = ODD.operation(direction, order, dtype_named(name))
     assert "copies" not in HOST.plans(operation)[0].name
     check_plans(operation, HOST, rng, *DIRECT)
-    check_plans(operation._replace(algorithm="winograd"), HOST, rng, "winograd F(4,3)", error=2e-5)
+    check_plans(operation._replace(algorithm="winograd"), HOST, rng, "winograd", error=2e-5)
 
 
 @pytest.mark.parametrize("case", [ODD, WHOLE, FIRST], ids=str)
