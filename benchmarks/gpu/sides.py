@@ -11,8 +11,8 @@ from benchmarks.harness import Case, Side, Trial, Unavailable
 from benchmarks.peers import versions
 from benchmarks.peers.traffic import Traffic
 from tilewright.cuda.arrays import upload
-from tilewright.engines.lookup import find_engine
 from tilewright.operations.specs import describe
+from tilewright.planning.lookup import find_engine
 
 BURST = 10
 

@@ -9,7 +9,7 @@ from benchmarks.convolution.layers import Layer
 from benchmarks.convolution.sides import plans, tilewright_plan
 from benchmarks.harness import Side, Trial
 from benchmarks.peers import versions
-from tilewright.cpu.convolution.winograd import gradient, guard, redo
+from tilewright.cpu.ops.convolution.winograd import gradient, guard, redo
 
 
 def _fast(layer: Layer) -> Trial:

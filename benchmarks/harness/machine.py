@@ -12,8 +12,8 @@ import numpy as np
 
 import tilewright as tw
 from benchmarks.harness.worker import best_time
-from tilewright.cpu.machine import chosen_target, host_caches
-from tilewright.cpu.program import Program
+from tilewright.cpu.machine.processor import chosen_target, host_caches
+from tilewright.cpu.threading.program import Program
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Value, fma

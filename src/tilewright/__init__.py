@@ -3,10 +3,6 @@
 from tilewright import post
 from tilewright._networks import load_model
 from tilewright._version import __version__
-from tilewright.engines import limiting as _limiting
-from tilewright.engines.planning import plan, plans
-from tilewright.engines.saving import dumps, loads
-from tilewright.engines.settings import get_threads, set_flush_denormals, set_tf32, set_threads
 from tilewright.errors import (
     ArgumentError,
     DeviceError,
@@ -41,6 +37,10 @@ from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.quantization import Quantized
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
 from tilewright.operations.specs import TensorSpec
+from tilewright.planning import limiting as _limiting
+from tilewright.planning.plans import plan, plans
+from tilewright.planning.saving import dumps, loads
+from tilewright.planning.settings import get_threads, set_flush_denormals, set_tf32, set_threads
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.primitive import Primitive
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tilewright.engines.lookup import EngineLike
+from tilewright.planning.lookup import EngineLike
 
 if TYPE_CHECKING:
     from tilewright.graph.model import Model

@@ -17,7 +17,7 @@ from tests.support.processes import run_python
 from tilewright.cli import progress
 from tilewright.cli.commands import info
 from tilewright.cli.problems import OPERATIONS, is_problem, parse_problem
-from tilewright.cpu.machine import chosen_target
+from tilewright.cpu.machine.processor import chosen_target
 from tilewright.graph import Graph, Model, layers
 from tilewright.graph.layers.views import Squeeze
 

@@ -3,8 +3,8 @@ import os
 import pytest
 
 import tilewright as tw
-from tilewright.cpu import cores
-from tilewright.cpu.machine import chosen_target
+from tilewright.cpu.machine import cores
+from tilewright.cpu.machine.processor import chosen_target
 from tilewright.language.target import host_targets
 
 V1, V2 = "3:cpuset:/\n2:cpu,cpuacct:/pod/app\n", "0::/pod/app\n"

@@ -9,7 +9,7 @@ from tests.support.layouts import specs
 from tests.support.threads import same_at_any_thread_count
 from tilewright import post
 from tilewright.cpu.engine import CpuEngine
-from tilewright.cpu.machine import Caches
+from tilewright.cpu.machine.processor import Caches
 
 Spec = tw.TensorSpec
 

@@ -38,7 +38,9 @@ def test_importing_loads_nothing_heavy():
     packages = {name.partition(".")[0] for name in process.stdout.split()}
 
     assert not packages & {"llvmlite", "torch", "onnx", "scipy", "dask"}
-    assert not {"tilewright.cpu.pooling", "tilewright.cpu.reduction"} & {*process.stdout.split()}
+    assert not {"tilewright.cpu.ops.pooling", "tilewright.cpu.ops.reduction"} & {
+        *process.stdout.split()
+    }
 
 
 def test_verbose_mode_reports_each_plan_once():

@@ -3,9 +3,9 @@ import pytest
 
 import tilewright as tw
 from tests.support.guards import guarded
-from tilewright.cpu.program import Program
-from tilewright.cpu.transfer import transfer
-from tilewright.cpu.views import View
+from tilewright.cpu.blocks.transfer import transfer
+from tilewright.cpu.threading.program import Program
+from tilewright.kernels.views import View
 
 
 def copy_plane(k, task, extents, source, target):

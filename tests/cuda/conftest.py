@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.gpu.machines import AsTheyLie, imitated_gpus, real_gpu
-from tilewright.engines.lookup import find_engine
+from tilewright.planning.lookup import find_engine
 
 
 @pytest.fixture

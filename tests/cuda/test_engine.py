@@ -17,8 +17,8 @@ from tests.support.outside import CHECKOUT
 from tests.support.processes import run_python, run_script
 from tilewright.cuda import device
 from tilewright.cuda.memory import size_class
-from tilewright.engines import lookup
-from tilewright.engines.planning import primitives
+from tilewright.planning import lookup
+from tilewright.planning.plans import primitives
 
 X = np.arange(96, dtype=np.float32).reshape(2, 3, 4, 4) % 7 - 3
 W = np.arange(54, dtype=np.float32).reshape(2, 3, 3, 3) % 5 - 2

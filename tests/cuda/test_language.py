@@ -10,10 +10,10 @@ from tests.support.processes import run_python
 from tilewright.cuda.arrays import upload
 from tilewright.cuda.program import Placed, Program
 from tilewright.cuda.views import Divisor
-from tilewright.engines.lookup import find_engine
 from tilewright.language import compiler
 from tilewright.language.gpu import GpuKernel, ptx_of
 from tilewright.language.module import F32, I32
+from tilewright.planning.lookup import find_engine
 
 
 def launch(emit, x, *arguments, blocks=1, threads=64):

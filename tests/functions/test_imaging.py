@@ -8,7 +8,7 @@ import pytest
 import tilewright as tw
 from tests.support.checks import relative_error
 from tests.support.threads import using_threads
-from tilewright.cpu import scratch
+from tilewright.cpu.threading import scratch
 from tilewright.operations.windows import PADDING_MODES
 
 SAME = {"layout": "spatial", "padding": "same"}

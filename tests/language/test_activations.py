@@ -5,8 +5,8 @@ import pytest
 
 import tilewright as tw
 from tilewright import reference
-from tilewright.cpu.epilogue import plan_epilogue
-from tilewright.cpu.program import Program
+from tilewright.cpu.blocks.epilogue import plan_epilogue
+from tilewright.cpu.threading.program import Program
 from tilewright.language import compiler
 from tilewright.language.activations import CHEAP, apply_post_op, post_op_gradient
 from tilewright.language.kernel import Kernel

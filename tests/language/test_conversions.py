@@ -9,8 +9,8 @@ from tests.support.guards import guarded
 from tests.support.kernels import run_kernel
 from tests.support.types import HALVES, SMALL_INTEGERS, dtype_named
 from tilewright.language.arguments import Fixed
-from tilewright.language.coding import Coding
 from tilewright.language.module import F32
+from tilewright.language.quantizer import Coding
 from tilewright.operations.quantization import ROUNDINGS
 
 

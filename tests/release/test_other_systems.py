@@ -22,10 +22,10 @@ from tests.support.symbols import (
     unresolved_in_coff,
     unresolved_in_mach_o,
 )
-from tilewright.cpu import scheduler
 from tilewright.cpu.candidates import CANDIDATES
 from tilewright.cpu.engine import CpuEngine
-from tilewright.cpu.pool import pool
+from tilewright.cpu.threading import launcher
+from tilewright.cpu.threading.pool import pool
 from tilewright.language import compiler, disk_cache, linker
 from tilewright.language.bounded import BoundedCache
 from tilewright.language.kernel import Kernel
@@ -100,9 +100,9 @@ def test_kernels_need_no_outside_symbol(plans, targets, unresolved):
 
 
 @each_system
-def test_the_scheduler_needs_only_what_it_is_given(targets, unresolved):
+def test_the_launcher_needs_only_what_it_is_given(targets, unresolved):
     for target in targets:
-        assert unresolved(object_for(target, scheduler.trace)) == set(scheduler.IMPORTS)
+        assert unresolved(object_for(target, launcher.trace)) == set(launcher.IMPORTS)
 
 
 @each_system
@@ -117,7 +117,7 @@ def test_a_large_frame_needs_no_other_helper_and_a_call_would_be_noticed(targets
 def test_code_for_windows_reaches_any_distance():
     plans = every_post_op(cycle(map(CpuEngine, WINDOWS)))
     images = [image for plan in plans for image in objects_of(plan)]
-    images.append(object_for(WINDOWS[0], scheduler.trace))
+    images.append(object_for(WINDOWS[0], launcher.trace))
 
     assert {kind for image in images for _, kind in coff_relocations(image)} == {COFF_WHOLE_ADDRESS}
 

@@ -23,8 +23,8 @@ from tests.support.problems import call_function, with_scale
 from tests.support.targets import runnable_targets
 from tests.support.threads import using_threads
 from tilewright.cpu.engine import CpuEngine
-from tilewright.cpu.machine import Caches
-from tilewright.cpu.separable import candidate as separable
+from tilewright.cpu.machine.processor import Caches
+from tilewright.cpu.ops.convolution.separable import candidate as separable
 from tilewright.graph import Model
 
 # Small caches cut a small problem into as many blocks as a large one has.

@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.support.guards import guarded, guarded_bytes
 from tilewright import reference
-from tilewright.cpu import scratch
+from tilewright.cpu.threading import scratch
 from tilewright.operations.elements import is_half
 
 

@@ -9,8 +9,8 @@ import tilewright as tw
 from tests.support.checks import assert_matches_reference, normal, small_integers
 from tests.support.problems import three_directions
 from tilewright.cpu.engine import CpuEngine
-from tilewright.cpu.fft import blocks
-from tilewright.cpu.machine import Caches
+from tilewright.cpu.machine.processor import Caches
+from tilewright.cpu.ops.convolution.fft import blocks
 
 DIRECTIONS = ("forward", "backward_data", "backward_weights")
 HOST = CpuEngine()

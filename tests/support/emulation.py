@@ -15,9 +15,9 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tests.support.outside import require_program
-from tilewright.cpu import program, scheduler
 from tilewright.cpu.engine import CpuEngine
-from tilewright.cpu.scheduler import RECORD_WORDS, Header, Pool, Step
+from tilewright.cpu.threading import launcher, program
+from tilewright.cpu.threading.launcher import RECORD_WORDS, Header, Pool, Step
 from tilewright.language import compiler
 from tilewright.language.kernel import Kernel
 from tilewright.language.target import TARGETS
@@ -74,7 +74,7 @@ class Emulator:
         tools = ("aarch64-linux-gnu-as", "aarch64-linux-gnu-ld", "qemu-aarch64")
         self._assembler, self._linker, self._qemu = map(require_program, tools)
         self._folder, self._numbers = folder, {}
-        self._compile("scheduler", scheduler.trace)
+        self._compile("launcher", launcher.trace)
         symbols = [f"--defsym=IMAGE={_IMAGE}", f"--defsym=PAGE={_PAGE}"]
         self._tool(self._assembler, *symbols, "-o", "start.o", _START)
 
@@ -115,7 +115,7 @@ class Emulator:
         if not executable.exists():
             jumps = ['.section .jumps, "ax"', *(f"b {kernel}" for kernel in kernels), ""]
             self._tool(self._assembler, "-o", "jumps.o", input="\n".join(jumps))
-            objects = [f"{name}.o" for name in ("start", "jumps", "scheduler", *set(kernels))]
+            objects = [f"{name}.o" for name in ("start", "jumps", "launcher", *set(kernels))]
             placement = f"--section-start=.jumps={_JUMPS:#x}"
             self._tool(self._linker, placement, "-o", executable, *objects)
         return executable
@@ -132,14 +132,14 @@ def emulated_engine(folder):
     def load(step, target):
         return (emulator.load if target.triple == NEON.triple else native_load)(step, target)
 
-    def launcher(words, *others):
+    def emulating_launcher(words, *others):
         if any(_functions(words) < 0):
             return lambda *arrays: emulator.launch(words, *arrays)
         return native_launcher(words, *others)
 
     with (
         mock.patch.object(program.Step, "load", load),
-        mock.patch.object(program, "_launcher", launcher),
+        mock.patch.object(program, "_launcher", emulating_launcher),
     ):
         yield CpuEngine(NEON)
 

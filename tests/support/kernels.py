@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from tilewright.cpu.program import Program
+from tilewright.cpu.threading.program import Program
 from tilewright.operations.specs import spec_of
 
 

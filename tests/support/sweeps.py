@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from tilewright.cpu.reduction import nest
+from tilewright.cpu.ops.reduction import nest
 
 # Shapes with the axes to reduce.
 EDGES = [

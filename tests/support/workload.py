@@ -3,8 +3,8 @@
 import numpy as np
 
 from tests.support.kernels import program_for
-from tilewright.engines.lookup import CPU
 from tilewright.language.module import I64
+from tilewright.planning.lookup import CPU
 
 
 def _count_up(k, task, counts, places, own, rounds):

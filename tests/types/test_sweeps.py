@@ -8,9 +8,9 @@ from tests.support.checks import any_values, assert_matches_reference
 from tests.support.guards import guarded
 from tests.support.kernels import program_for
 from tests.support.types import spec_named
-from tilewright.cpu.epilogue import Epilogue
-from tilewright.cpu.transfer import transfer
-from tilewright.cpu.views import View
+from tilewright.cpu.blocks.epilogue import Epilogue
+from tilewright.cpu.blocks.transfer import transfer
+from tilewright.kernels.views import View
 
 
 def check(engine, operation, rng, error=0.0):

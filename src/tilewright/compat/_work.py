@@ -8,8 +8,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tilewright.engines.lookup import EngineLike, find_engine
-from tilewright.engines.planning import plans, primitive_for
 from tilewright.errors import Error
 from tilewright.operations.elements import DType
 from tilewright.operations.elementwise import Elementwise
@@ -18,6 +16,8 @@ from tilewright.operations.operation import Operation
 from tilewright.operations.post_ops import PostOp, operands
 from tilewright.operations.quantization import Quantized
 from tilewright.operations.specs import TensorSpec, dense, describe
+from tilewright.planning.lookup import EngineLike, find_engine
+from tilewright.planning.plans import plans, primitive_for
 from tilewright.runtime.arrays import allocator
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.primitive import mark_all_written

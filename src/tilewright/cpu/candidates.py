@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 
-from tilewright.cpu import bias_gradient, fft, padding_modes
 from tilewright.cpu.context import Answers, Candidate, Context
-from tilewright.cpu.convolution.candidates import propose_convolution
-from tilewright.cpu.separable import with_passes
-from tilewright.cpu.widening import floats_only
+from tilewright.cpu.ops.convolution import bias_gradient, fft, padding_modes
+from tilewright.cpu.ops.convolution.candidates import propose_convolution
+from tilewright.cpu.ops.convolution.separable import with_passes
+from tilewright.cpu.ops.widening import floats_only
 from tilewright.operations.convolution import (
     Conv,
     ConvBackwardData,
@@ -29,7 +29,7 @@ def _deferred(module: str, name: str = "propose") -> Candidate:
     """A candidate whose module is imported when first asked, to keep `import tilewright` quick."""
 
     def propose(operation: Operation, context: Context) -> Answers:
-        candidate: Candidate = getattr(import_module(f"tilewright.cpu.{module}"), name)
+        candidate: Candidate = getattr(import_module(f"tilewright.cpu.ops.{module}"), name)
         return candidate(operation, context)
 
     return propose

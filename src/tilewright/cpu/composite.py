@@ -8,8 +8,8 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from tilewright.cpu import scratch
 from tilewright.cpu.context import Context
+from tilewright.cpu.threading import scratch
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tilewright.cpu.machine import Machine
+from tilewright.cpu.machine.processor import Machine
 from tilewright.operations.operation import Operation
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.plan import Declined, Plan, Proposal

@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any
 
 from tilewright import reference
-from tilewright.cpu import widening
 from tilewright.cpu.candidates import CANDIDATES
 from tilewright.cpu.context import Context
-from tilewright.cpu.machine import Caches, Machine, chosen_target, host_caches
-from tilewright.cpu.pool import pool
+from tilewright.cpu.machine.processor import Caches, Machine, chosen_target, host_caches
+from tilewright.cpu.ops import widening
+from tilewright.cpu.threading.pool import pool
 from tilewright.errors import ArgumentError
 from tilewright.language.target import Target
 from tilewright.lazy import lazy

@@ -19,9 +19,9 @@ from tilewright.cuda.driver import MOST_BLOCKS, MOST_PARAMETER_BYTES
 from tilewright.cuda.views import View
 from tilewright.errors import UnsupportedError
 from tilewright.language.arguments import Address, Hole, Leaf, fill, split
-from tilewright.language.coding import Coding
 from tilewright.language.gpu import GpuKernel
 from tilewright.language.module import F64, I32, I64, DType
+from tilewright.language.quantizer import Coding
 from tilewright.lazy import lazy
 from tilewright.operations.specs import TensorSpec
 

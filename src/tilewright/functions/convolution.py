@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.engines.lookup import EngineLike
 from tilewright.functions.dispatch import call
 from tilewright.functions.shortcut import shortcut
 from tilewright.operations.convolution import (
@@ -17,6 +16,7 @@ from tilewright.operations.convolution import (
 from tilewright.operations.post_ops import PostOps
 from tilewright.operations.quantization import Quantize, Tensor
 from tilewright.operations.windows import Padding, PerAxis
+from tilewright.planning.lookup import EngineLike
 
 
 @shortcut(Conv)

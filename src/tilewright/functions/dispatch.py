@@ -10,8 +10,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.engines.lookup import EngineLike, engine_beside, find_engine
-from tilewright.engines.planning import primitive_for, primitives
 from tilewright.errors import ArgumentError, DTypeError
 from tilewright.operations.device_arrays import DeviceView, borrow_writable, gpu_of
 from tilewright.operations.intake import Array, as_any_array, common_gpu
@@ -19,6 +17,8 @@ from tilewright.operations.operation import Operation
 from tilewright.operations.post_ops import PostOp, as_post_ops, operand_name
 from tilewright.operations.quantization import Quantization, Quantized
 from tilewright.operations.specs import TensorSpec, spec_of
+from tilewright.planning.lookup import EngineLike, engine_beside, find_engine
+from tilewright.planning.plans import primitive_for, primitives
 from tilewright.runtime.arrays import lies_as
 from tilewright.runtime.primitive import Primitive, writable
 

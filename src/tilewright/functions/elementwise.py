@@ -6,12 +6,12 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from tilewright.engines.lookup import EngineLike
 from tilewright.functions.dispatch import call
 from tilewright.functions.shortcut import shortcut
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.post_ops import PostOps
 from tilewright.operations.quantization import Quantize, Tensor
+from tilewright.planning.lookup import EngineLike
 
 
 @shortcut(Elementwise)

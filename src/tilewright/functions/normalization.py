@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tilewright.engines.lookup import EngineLike
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.functions.dispatch import call
 from tilewright.functions.shortcut import shortcut
@@ -17,6 +16,7 @@ from tilewright.operations.parameters import integer, real
 from tilewright.operations.post_ops import PostOps
 from tilewright.operations.quantization import Quantize, Tensor
 from tilewright.operations.specs import TensorSpec, spec_of
+from tilewright.planning.lookup import EngineLike
 
 
 @shortcut(BatchNorm)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilewright.engines.lookup import EngineLike
 from tilewright.functions.dispatch import call
 from tilewright.functions.shortcut import shortcut
 from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.quantization import Tensor
 from tilewright.operations.windows import Widths
+from tilewright.planning.lookup import EngineLike
 
 
 @shortcut(Pad)

@@ -6,13 +6,13 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from tilewright.engines.lookup import EngineLike
 from tilewright.functions.dispatch import call
 from tilewright.functions.shortcut import shortcut
 from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.post_ops import PostOps
 from tilewright.operations.quantization import Quantize, Tensor
 from tilewright.operations.windows import Padding, PerAxis
+from tilewright.planning.lookup import EngineLike
 
 
 @shortcut(Pool)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilewright.engines.lookup import EngineLike
 from tilewright.functions.dispatch import call
 from tilewright.functions.shortcut import shortcut
 from tilewright.operations.quantization import Quantize, Tensor
 from tilewright.operations.reduction import Axes, Moments, Reduce, ReduceBackward
+from tilewright.planning.lookup import EngineLike
 
 
 @shortcut(Reduce)

@@ -13,10 +13,10 @@ from typing import Any, ParamSpec, TypeAlias
 
 from numpy import ndarray
 
-from tilewright.engines.planning import primitives
 from tilewright.functions.dispatch import SCALARS, resolve
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
+from tilewright.planning.plans import primitives
 
 Parameters = ParamSpec("Parameters")
 Runner: TypeAlias = Callable[[list[Array]], Any]

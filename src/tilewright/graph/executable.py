@@ -10,7 +10,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tilewright.engines.lookup import CPU
 from tilewright.errors import ArgumentError, DTypeError
 from tilewright.graph.layers.base import Bound, View
 from tilewright.graph.layers.copying import Copy, Joined
@@ -20,6 +19,7 @@ from tilewright.graph.structure import Graph, Node
 from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import TensorSpec
+from tilewright.planning.lookup import CPU
 from tilewright.runtime.arrays import aligned_bytes, allocator, copy_as, lies_as, view_as
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.routine import Prepared

@@ -8,12 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tilewright.engines.lookup import EngineLike, find_engine
 from tilewright.errors import ArgumentError, FormatError
 from tilewright.graph import saving
 from tilewright.graph.model import Model
 from tilewright.operations.convolution.geometry import ALGORITHMS
 from tilewright.operations.parameters import choice, show
+from tilewright.planning.lookup import EngineLike, find_engine
 
 _LARGEST_ONNX_BYTES = 1 << 31  # the limit of Protocol Buffers
 

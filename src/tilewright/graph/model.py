@@ -14,8 +14,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from tilewright.engines.lookup import EngineLike, find_engine
-from tilewright.engines.settings import get_threads
 from tilewright.errors import ArgumentError, DTypeError, Error, ShapeError
 from tilewright.graph import drawing, report, rewrites, saving
 from tilewright.graph.algorithms import preferring
@@ -28,6 +26,8 @@ from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.parameters import choice, integer, show
 from tilewright.operations.specs import Shape, TensorSpec, as_shape, spec_of
+from tilewright.planning.lookup import EngineLike, find_engine
+from tilewright.planning.settings import get_threads
 
 Shapes = Mapping[str, Sequence[int]]
 

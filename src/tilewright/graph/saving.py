@@ -19,7 +19,6 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from tilewright.engines.saving import decode, encode
 from tilewright.errors import ArgumentError, FormatError
 from tilewright.graph.layers.base import Layer
 from tilewright.graph.limits import MOST_LAYERS, require_memory
@@ -27,6 +26,7 @@ from tilewright.graph.structure import Graph, Node, compact
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import show
 from tilewright.operations.specs import TensorSpec
+from tilewright.planning.saving import decode, encode
 
 MAGIC = b"\x89TWM\r\n\x1a\n"
 VERSION = 2  # adds the algorithms of the model and of its convolutions

@@ -9,11 +9,11 @@ import numpy as np
 from onnx import NodeProto, helper
 from onnx.backend.base import BackendRep, namedtupledict
 
-from tilewright.engines.lookup import find_engine
 from tilewright.errors import ArgumentError, Error, UnsupportedError
 from tilewright.graph.loading import load
 from tilewright.graph.model import Model
 from tilewright.graph.onnx.importer import NEWEST_OPSET
+from tilewright.planning.lookup import find_engine
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

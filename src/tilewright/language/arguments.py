@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.language.coding import Coding
 from tilewright.language.memory import Pointer
 from tilewright.language.module import F64, I64, DType
+from tilewright.language.quantizer import Coding
 from tilewright.language.values import Int
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tilewright.language.coding import Coding
 from tilewright.language.module import BOOL, BYTE, I32, I64, DType, Module, type_name, type_suffix
+from tilewright.language.quantizer import Coding
 from tilewright.language.values import Int, Number, Value, constant, vector
 
 # Up to this stride, a wide masked access and a shuffle beat a gather or a scatter.

@@ -5,7 +5,7 @@ import tilewright as tw
 import tilewright.compat.armnn as ann
 from tests.support.armnn_networks import Layer, Typed, build, dot_of, execute, make_info, optimize
 from tilewright.compat.armnn import backends
-from tilewright.engines.lookup import CPU
+from tilewright.planning.lookup import CPU
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.plan import Declined
 

@@ -19,7 +19,7 @@ from tests.support.guards import guarded
 from tests.support.problems import three_directions
 from tilewright import reference
 from tilewright.cpu.engine import CpuEngine
-from tilewright.cpu.machine import Caches
+from tilewright.cpu.machine.processor import Caches
 from tilewright.operations.windows import PADDING_MODES
 
 Spec = tw.TensorSpec

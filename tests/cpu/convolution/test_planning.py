@@ -9,7 +9,7 @@ import tilewright as tw
 from tests.support.checks import kernel_plans, normal
 from tests.support.convolutions import DIRECTIONS, HOST, cramped, layer
 from tilewright.cpu import engine
-from tilewright.cpu.convolution.winograd import probe
+from tilewright.cpu.ops.convolution.winograd import probe
 
 
 def planned_for(threads, operation, planner=HOST):

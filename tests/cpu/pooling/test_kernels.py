@@ -7,7 +7,7 @@ from tests.support.checks import kernel_plans, normal
 from tests.support.pooling import KINDS, assert_kernels_match, random_inputs, random_operation
 from tests.support.threads import same_at_any_thread_count
 from tilewright.cpu.engine import CpuEngine
-from tilewright.cpu.machine import Caches
+from tilewright.cpu.machine.processor import Caches
 
 ORDERS = ("C", "channels_last")
 SPECIALS = (np.nan, np.inf, -np.inf)

@@ -9,7 +9,7 @@ from tests.support.sweeps import VIEWS, small_tasks
 from tests.support.threads import same_at_any_thread_count
 from tilewright import reference
 from tilewright.cpu.engine import CpuEngine
-from tilewright.cpu.machine import Caches
+from tilewright.cpu.machine.processor import Caches
 
 ERRORS = {"float32": 1e-6, "float64": 1e-13}
 

@@ -11,9 +11,9 @@ from tests.soak.bounds import Bounds
 from tests.soak.operations import random_inputs, random_operation
 from tests.support.pooling import pick, random_keywords
 from tests.support.problems import call_function
-from tilewright.engines.lookup import CPU
-from tilewright.engines.planning import primitives
 from tilewright.operations.windows import PADDING_MODES
+from tilewright.planning.lookup import CPU
+from tilewright.planning.plans import primitives
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import io
 import pytest
 
 from tests.support.outside import require_module, require_program
-from tilewright.engines.lookup import CPU
-from tilewright.engines.planning import primitives
+from tilewright.planning.lookup import CPU
+from tilewright.planning.plans import primitives
 
 torch = require_module("torch")
 twt = require_module("tilewright.interop.torch")

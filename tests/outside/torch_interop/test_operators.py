@@ -161,7 +161,7 @@ def test_kernels_use_the_memory_of_the_tensors(monkeypatch):
     x, w = torch.randn(2, 3, 9, 18)[..., 1::2], torch.randn(4, 3, 3, 3)
     seen = []
     monkeypatch.setattr(
-        "tilewright.cpu.program.Program.run",
+        "tilewright.cpu.threading.program.Program.run",
         lambda _, *arrays: seen.extend(array.ctypes.data for array in arrays),
     )
 

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from tests.support.gpu.machines import imitated_gpus
-from tilewright.engines import lookup
+from tilewright.planning import lookup
 
 
 def pytest_addoption(parser):

@@ -16,11 +16,11 @@ from tests.support.gpu.hosting import HostedKernel
 from tests.support.gpu.ptxas import assert_assembles_without_spills
 from tilewright.cuda import device, driver, memory
 from tilewright.cuda.arrays import DeviceArray
-from tilewright.engines import lookup
-from tilewright.engines.planning import primitives
 from tilewright.language import compiler
 from tilewright.language.target import host_targets
 from tilewright.operations.specs import spec_of
+from tilewright.planning import lookup
+from tilewright.planning.plans import primitives
 from tilewright.runtime.arrays import placement
 
 _texts, _modules = {}, {}

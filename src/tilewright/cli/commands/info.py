@@ -18,11 +18,11 @@ from pathlib import Path
 import tilewright as tw
 from tilewright.cli.answers import Answer, size_text
 from tilewright.cli.commands.cache import contents
-from tilewright.cpu.cores import allowed_cores
-from tilewright.cpu.machine import host_caches
-from tilewright.engines.lookup import CPU
+from tilewright.cpu.machine.cores import allowed_cores
+from tilewright.cpu.machine.processor import host_caches
 from tilewright.graph.report import table
 from tilewright.language.target import host_targets
+from tilewright.planning.lookup import CPU
 
 _PACKAGES = ("numpy", "llvmlite", "onnx", "pillow")
 

@@ -13,10 +13,10 @@ from tilewright.compat.armnn.infos import TensorInfo, copy_of_info
 from tilewright.compat.armnn.steps import LayerType, Step
 from tilewright.compat.armnn.translation import translate
 from tilewright.compat.armnn.validation import validate
-from tilewright.engines.planning import plans
 from tilewright.errors import Error, UnsupportedError
 from tilewright.graph import rewrites
 from tilewright.graph.layers.base import Kernel
+from tilewright.planning.plans import plans
 from tilewright.runtime.engine import Engine
 
 _ENGINES: Mapping[str, str] = {"CpuAcc": "cpu", "CpuRef": "cpu", "GpuAcc": "cuda"}

@@ -28,8 +28,8 @@ from tilewright.compat.armnn.structs import (
     list_of,
     unsigned,
 )
-from tilewright.engines.saving import register
 from tilewright.errors import FormatError
+from tilewright.planning.saving import register
 
 
 @dataclass

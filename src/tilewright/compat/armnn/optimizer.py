@@ -21,10 +21,10 @@ from tilewright.compat.armnn.steps import Step
 from tilewright.compat.armnn.structs import Struct, boolean
 from tilewright.compat.armnn.translation import translate
 from tilewright.compat.armnn.validation import validate
-from tilewright.engines.lookup import EngineLike
 from tilewright.errors import Error, UnsupportedError
 from tilewright.graph import Model
 from tilewright.operations.parameters import show
+from tilewright.planning.lookup import EngineLike
 
 
 @dataclass

@@ -13,10 +13,10 @@ from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.enums import algorithm, family, post_op_kind, round_mode
 from tilewright.compat.mkldnn.errors import OutOfMemory, as_mkldnn_errors, expect
 from tilewright.compat.mkldnn.values import finite, one_of
-from tilewright.engines import saving
 from tilewright.errors import ArgumentError
 from tilewright.operations.parameters import integer, is_sequence, show
 from tilewright.operations.post_ops import PostOp
+from tilewright.planning import saving
 
 MOST_POST_OPS = 4
 

@@ -17,7 +17,6 @@ from tilewright.compat.mkldnn.primitives import primitive
 from tilewright.compat.mkldnn.recipes import Place, Recipe, spec_or_none
 from tilewright.compat.mkldnn.values import one_of
 from tilewright.compat.mkldnn.windows import WindowDesc
-from tilewright.engines.planning import plans
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.operations.convolution import (
     Conv,
@@ -29,6 +28,7 @@ from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape
 from tilewright.operations.windows import window_span
+from tilewright.planning.plans import plans
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.routine import Prepared
 

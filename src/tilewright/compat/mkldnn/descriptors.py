@@ -16,10 +16,10 @@ from tilewright.compat.mkldnn.errors import NotRequired, as_mkldnn_errors, expec
 from tilewright.compat.mkldnn.memories import MemoryDesc, MemoryPrimitiveDesc, as_desc
 from tilewright.compat.mkldnn.recipes import Recipe
 from tilewright.compat.mkldnn.values import Value, register
-from tilewright.engines import saving
-from tilewright.engines.planning import plans
 from tilewright.errors import ArgumentError, ShapeError, UnsupportedError
 from tilewright.operations.parameters import integer, show
+from tilewright.planning import saving
+from tilewright.planning.plans import plans
 from tilewright.runtime.plan import Plan
 
 Tensors: TypeAlias = dict[str, MemoryDesc]

@@ -9,9 +9,9 @@ from tilewright.compat._work import is_present, working_engine
 from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.enums import engine_kind, unscope
 from tilewright.compat.mkldnn.errors import as_mkldnn_errors
-from tilewright.engines.lookup import EngineLike
 from tilewright.errors import ArgumentError, UnsupportedError
 from tilewright.operations.parameters import integer, show
+from tilewright.planning.lookup import EngineLike
 from tilewright.runtime.engine import Engine
 
 _ENGINES = {engine_kind.any: "cpu", engine_kind.cpu: "cpu", engine_kind.gpu: "cuda"}

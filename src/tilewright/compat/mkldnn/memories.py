@@ -15,13 +15,13 @@ from tilewright.compat.mkldnn.engines import engine, engine_for
 from tilewright.compat.mkldnn.errors import as_mkldnn_errors, expect
 from tilewright.compat.mkldnn.formats import Layout, layout_of
 from tilewright.compat.mkldnn.values import Value, register
-from tilewright.engines import saving
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.parameters import is_sequence, show
 from tilewright.operations.pytorch import mark_written
 from tilewright.operations.specs import Shape, TensorSpec, as_shape
+from tilewright.planning import saving
 from tilewright.runtime.arrays import CACHE_LINE
 
 _MOST_DIMS = 6

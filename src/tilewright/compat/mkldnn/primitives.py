@@ -15,10 +15,10 @@ from tilewright.compat.mkldnn.enums import post_op_kind
 from tilewright.compat.mkldnn.errors import as_mkldnn_errors, expect
 from tilewright.compat.mkldnn.memories import MemoryDesc, memory
 from tilewright.compat.mkldnn.recipes import Step
-from tilewright.engines.planning import primitive_for
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer, show
+from tilewright.planning.plans import primitive_for
 from tilewright.runtime.arrays import lies_as
 from tilewright.runtime.primitive import Primitive
 

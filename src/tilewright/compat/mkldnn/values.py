@@ -12,9 +12,9 @@ import numpy as np
 from tilewright.compat._members import member
 from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.enums import Named
-from tilewright.engines import saving
 from tilewright.errors import ArgumentError
 from tilewright.operations.parameters import real, show
+from tilewright.planning import saving
 
 E = TypeVar("E", bound=Named)
 

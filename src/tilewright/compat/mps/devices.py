@@ -9,11 +9,11 @@ import numpy as np
 
 from tilewright.compat._work import Work, is_present, working_engine
 from tilewright.compat.mps.enums import MTLCommandBufferStatus
-from tilewright.engines.lookup import EngineLike
 from tilewright.errors import ArgumentError
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.parameters import integer, show
 from tilewright.operations.specs import TensorSpec
+from tilewright.planning.lookup import EngineLike
 
 T = TypeVar("T")
 

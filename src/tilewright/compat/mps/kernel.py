@@ -11,12 +11,12 @@ from tilewright.compat._members import member
 from tilewright.compat._work import Work
 from tilewright.compat.mps.devices import MTLCommandBuffer, MTLDevice, default_device, instance
 from tilewright.compat.mps.enums import MPSKernelOptions
-from tilewright.engines import saving
-from tilewright.engines.lookup import EngineLike
-from tilewright.engines.planning import plans
 from tilewright.errors import ArgumentError, FormatError, UnsupportedError
 from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import show
+from tilewright.planning import saving
+from tilewright.planning.lookup import EngineLike
+from tilewright.planning.plans import plans
 
 T = TypeVar("T")
 

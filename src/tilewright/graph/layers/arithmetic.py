@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.engines.lookup import CPU
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.graph.layers.base import (
     Apply,
@@ -33,6 +32,7 @@ from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice
 from tilewright.operations.post_ops import KINDS
 from tilewright.operations.specs import TensorSpec
+from tilewright.planning.lookup import CPU
 from tilewright.runtime.engine import Engine
 
 # Below this, NumPy converts as quickly as a kernel, and needs no compiling.

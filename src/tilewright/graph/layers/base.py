@@ -9,13 +9,13 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.engines.planning import primitive_for
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import integer, show
 from tilewright.operations.post_ops import WITH_OPERAND, PostOp
 from tilewright.operations.specs import Shape, TensorSpec, spec_of
+from tilewright.planning.plans import primitive_for
 from tilewright.runtime.arrays import allocator, copy_as, lies_as
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.routine import Routine

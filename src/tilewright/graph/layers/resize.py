@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.engines.lookup import CPU
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.graph.layers.arithmetic import Arithmetic, Cast, SaturatingCast, typed_like
 from tilewright.graph.layers.base import (
@@ -31,6 +30,7 @@ from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice, integer
 from tilewright.operations.resample import Resample
 from tilewright.operations.specs import Shape, TensorSpec
+from tilewright.planning.lookup import CPU
 from tilewright.runtime.engine import Engine
 
 

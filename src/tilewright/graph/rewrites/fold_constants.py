@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from tilewright.engines.lookup import CPU
 from tilewright.graph.algorithms import preferring
 from tilewright.graph.layers.arithmetic import Cast
 from tilewright.graph.layers.base import View, stand_in
@@ -16,6 +15,7 @@ from tilewright.graph.layers.views import Expand, Identity, Reshape
 from tilewright.graph.rewrites.codings import coding_of, product_inputs
 from tilewright.graph.structure import Graph, Node, compact
 from tilewright.operations.intake import Array
+from tilewright.planning.lookup import CPU
 
 # What folding may add to a model's constants. Anything more is computed in each run.
 _MOST_GROWTH_BYTES = 256 << 20

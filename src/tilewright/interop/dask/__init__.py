@@ -14,14 +14,14 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from tilewright.engines.lookup import CPU, EngineLike
-from tilewright.engines.planning import plans
 from tilewright.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from tilewright.interop.dask import convolution, normalization, padding, pooling, reduction
 from tilewright.interop.dask.calls import Tensors, in_one_block, pointwise, with_scale
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec
+from tilewright.planning.lookup import CPU, EngineLike
+from tilewright.planning.plans import plans
 
 __all__: list[str] = []
 

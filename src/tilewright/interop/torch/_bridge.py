@@ -19,10 +19,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tilewright.cpu.pool import OpenMP, pool
-from tilewright.engines.lookup import CPU
+from tilewright.cpu.threading.pool import OpenMP, pool
 from tilewright.errors import DTypeError, UnsupportedError
 from tilewright.operations.intake import as_array
+from tilewright.planning.lookup import CPU
 
 # How to compute the gradient of each argument. Only those that autograd wants are called.
 Gradients: TypeAlias = Mapping[str, Callable[[], Tensor | None]]

@@ -1,0 +1,70 @@
+"""Vectors that hold several rows, for a last axis too short to fill one, such as three colours."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.kernels.views import View
+from tilewright.language.kernel import Kernel
+from tilewright.language.tails import as_mask
+from tilewright.language.values import Int, Value
+
+# Processors may not fetch ahead of masked accesses, so these do, by this many elements.
+_AHEAD = 512
+
+
+class ShortRows(NamedTuple):
+    """The first rows of a view's last two axes, laid end to end in one vector."""
+
+    k: Kernel
+    lanes: int
+    rows: int
+    columns: int
+
+    def load(self, view: View) -> Value:
+        lanes, (down, along) = self.lanes, view.strides[-2:]
+        if self._is_dense(view):
+            (view.base + _AHEAD).prefetch()
+            return view.base.load(lanes, as_mask(self.k, self.rows * self.columns))
+        # A line is a row or a column, whichever takes fewer loads. Each lane is a place in one.
+        cells = [divmod(lane % (self.rows * self.columns), self.columns) for lane in range(lanes)]
+        length, between, within = self.columns, down, along
+        if _effort(self.columns, along, down) < _effort(self.rows, down, along):
+            cells = [(column, row) for row, column in cells]
+            length, between, within = self.rows, along, down
+        if _is_known(between, 0):
+            cells = [(0, place) for _, place in cells]
+
+        result = self.k.constant(0, view.base.dtype, lanes)
+        for line in sorted({line for line, _ in cells}):
+            first = view.base + line * between
+            if not _is_known(down, 0):
+                (first + _AHEAD).prefetch()
+            part = first.load(lanes, as_mask(self.k, length), within)
+            picks = [lanes + place if own == line else i for i, (own, place) in enumerate(cells)]
+            result = result.shuffle(picks, part)
+        return result
+
+    def store(self, view: View, value: Value) -> None:
+        if self._is_dense(view):
+            (view.base + _AHEAD).prefetch()
+            view.base.store(value, as_mask(self.k, self.rows * self.columns))
+            return
+        down, along = view.strides[-2:]
+        for row in range(self.rows):
+            picks = [(row * self.columns + lane) % value.lanes for lane in range(value.lanes)]
+            (view.base + row * down).store(
+                value.shuffle(picks), as_mask(self.k, self.columns), along
+            )
+
+    def _is_dense(self, view: View) -> bool:
+        return _is_known(view.strides[-2], self.columns) and _is_known(view.strides[-1], 1)
+
+
+def _effort(lines: int, between: Int, within: Int) -> int:
+    """Roughly the loads for some lines. A stride that is not compiled in takes a gather."""
+    return (1 if _is_known(between, 0) else lines) * (1 if isinstance(within, int) else 16)
+
+
+def _is_known(stride: Int, value: int) -> bool:
+    return isinstance(stride, int) and stride == value

@@ -1,0 +1,52 @@
+"""Stores past the caches, for results that those would not keep. It saves reading them first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.cpu.machine.processor import Machine
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import STREAMED_BYTES, Pointer
+from tilewright.language.module import BOOL
+from tilewright.language.values import Int, Value
+from tilewright.operations.operation import Operation
+
+
+def outgrows_caches(operation: Operation, machine: Machine) -> bool:
+    """Whether to stream the results.
+
+    The last cache takes stores faster than memory does, as long as everything fits. But other cores
+    fill it too, and past half of it, it is better left to inputs that are about as large.
+    """
+    read, written = (
+        sum(spec.nbytes for spec in specs.values())
+        for specs in (operation.inputs, operation.outputs)
+    )
+    room = machine.caches.l3 // (2 if 3 * read > 2 * written else 1)
+    has_bits = any(spec.dtype == BOOL for spec in operation.outputs.values())  # in registers
+    return machine.target.is_x86 and read + written > room and not has_bits
+
+
+def stream(k: Kernel, place: Pointer, value: Value, count: Int) -> None:
+    """Like `Pointer.store`. It streams whole registers, or else smaller pieces, that are aligned.
+
+    `Kernel.end_streams` must follow.
+    """
+    itemsize, most = place.dtype.itemsize, count if isinstance(count, int) else value.lanes
+
+    def attempt(sizes: Sequence[int]) -> None:
+        if not sizes:
+            place.store(value, count)
+            return
+        piece = sizes[0] // itemsize
+        for is_aligned in k.cases((place.address | count * itemsize) % sizes[0] < 1):
+            if not is_aligned:
+                attempt(sizes[1:])
+                continue
+            for start in range(0, most, piece):
+                with k.when(start < count):
+                    (place + start).stream(value.shuffle(range(start, start + piece)))
+
+    widest = min(k.target.vector_bytes, value.lanes * itemsize)
+    has_wide = isinstance(count, int) and widest > STREAMED_BYTES
+    attempt([widest] * has_wide + [STREAMED_BYTES] * (widest >= STREAMED_BYTES))

@@ -1,5 +1,0 @@
-"""Convolution by `numpy.fft`, a block at a time. Private."""
-
-from tilewright.cpu.fft.candidate import propose
-
-__all__ = ["propose"]

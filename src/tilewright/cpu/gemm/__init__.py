@@ -1,0 +1,3 @@
+"""The matrix product: its register tile, its packed panels and the loops around them. Private."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""What planning knows of the processor: its cores, its caches and its rates. Private."""
+
+__all__: list[str] = []

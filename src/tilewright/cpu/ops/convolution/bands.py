@@ -1,0 +1,70 @@
+"""Walks a box band by band, so that a kernel visits only the taps that fall on data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import NamedTuple
+
+from tilewright.cpu.threading.program import Program
+from tilewright.kernels.windows import Axis
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.values import Int, Value, maximum, minimum
+
+_BAND_WORDS, _TAP_WORDS = 5, 2
+
+
+class Part(NamedTuple):
+    """What lies in a box of one band: cells counted from the box's first, and their taps."""
+
+    first: Value
+    stop: Value
+    phase: Value
+    taps: tuple[Value, Value]
+
+
+class Bands(NamedTuple):
+    """One axis, as tables."""
+
+    number: Int
+    bands: Pointer
+    taps: Pointer
+    up: Int
+
+    @classmethod
+    def of(
+        cls, program: Program, axis: Axis, offset: Callable[[int], int], weight_stride: int
+    ) -> Bands:
+        """`offset` turns a tap's offset into elements of the source."""
+        taps = [
+            (offset(tap), weight * weight_stride)
+            for phase in axis.phases
+            for tap, weight in zip(*phase, strict=True)
+        ]
+        firsts = [0, *accumulate(len(phase.offsets) for phase in axis.phases)]
+        bands = [
+            (
+                cells.start,
+                cells.stop,
+                r,
+                *((firsts[r] + t) * _TAP_WORDS for t in (used.start, used.stop)),
+            )
+            for cells, r, used in axis.bands
+        ]
+        return cls(len(bands), program.table(bands), program.table(taps), axis.up)
+
+    @contextmanager
+    def parts(self, k: Kernel, start: Int, extent: Int) -> Iterator[Part]:
+        with k.loop(self.number) as i:
+            band = self.bands + i * _BAND_WORDS
+            first, stop = maximum(band[0] - start, 0), minimum(band[1] - start, extent)
+            with k.when(first < stop):
+                yield Part(first, stop, band[2], (band[3], band[4]))
+
+    @contextmanager
+    def each_tap(self, k: Kernel, taps: tuple[Value, Value]) -> Iterator[tuple[Value, Value]]:
+        """Yields offsets into the source and into the weights."""
+        with k.loop(*taps, _TAP_WORDS) as tap:
+            yield self.taps[tap], self.taps[tap + 1]

@@ -1,0 +1,165 @@
+"""The arithmetic: a tile of the target stays in registers while the window passes the source."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tilewright.cpu.ops.convolution.depthwise.rows import Pixels, Rows, RowTile
+from tilewright.cpu.ops.convolution.depthwise.weights import Packing
+from tilewright.cpu.ops.convolution.problem import X, Y, Z
+from tilewright.cpu.ops.convolution.sink import Outlet, Sink
+from tilewright.cpu.ops.convolution.source import InPlace, Staged
+from tilewright.cpu.ops.convolution.weights import Filters
+from tilewright.kernels.grids import Box, Grid
+from tilewright.language.kernel import Kernel, Variable
+from tilewright.language.memory import Pointer
+from tilewright.language.module import I32
+from tilewright.language.values import Int, Value, fma
+from tilewright.runtime.arrays import CACHE_LINE
+
+
+class Forward(NamedTuple):
+    """Also the gradient of the data."""
+
+    rows: Rows
+    sink: Sink
+    pitch: int  # of the outlet's pixels
+    ahead: Int | None  # how far in front to prefetch them
+    streams: bool  # past the caches, if the target turns out to start on a cache line
+    weights: Pointer
+    turn_size: Int  # of the weights
+
+    def compute(self, k: Kernel, box: Box, first: Int, count: Int) -> None:
+        """For a box, and `count` groups from the `first` on."""
+        rows, groups, sink = self.rows, self.rows.groups, self.sink
+        cells, channel = rows.open(k, box, first, count), first * groups.outputs
+        outlet = sink.open(box, channel)
+        targets = box.scaled(sink.ups, sink.sizes).extent[X]
+        with k.apart():
+            weights = self.weights + first // groups.per_vector * groups.turns * self.turn_size
+            for tile in rows.tiles(k, box, cells, count):
+                place = outlet.base + (self._start(tile, outlet) + tile.channel)
+                wanted = _later(place, self.ahead, self.pitch, tile.cells * rows.shape.up)
+                self._store(k, tile, outlet, self._multiply(k, tile, weights, wanted), targets)
+        if self.streams:
+            k.end_streams()
+        sink.close(k, box, channel, count * groups.outputs)
+
+    def _multiply(
+        self, k: Kernel, tile: RowTile, weights: Pointer, wanted: Sequence[Pixels]
+    ) -> list[Value]:
+        rows, groups, lanes = self.rows, self.rows.groups, self.rows.groups.lanes
+        sums = [k.variable(k.zeros(groups.dtype)) for _ in range(tile.cells * rows.shape.up)]
+        with k.loop(groups.turns) as turn:
+            window = weights + (tile.vector * groups.turns + turn) * self.turn_size
+            for line, offset in rows.each_line(k, tile, turn, wanted):
+                for taps in rows.shape.parts:
+                    w = {j: (window + offset + j * lanes).load(lanes) for _, j, _ in taps}
+                    for x, uses in rows.columns(k, tile, line, taps):
+                        _add_products(k, x, [(sums[target], w[j]) for target, j in uses])
+            for total in sums:
+                total.value = groups.turn(total.value)
+        folded = [groups.fold(total.value) for total in sums]
+        return folded if rows.zero_point is None else [total.cast(I32) for total in folded]
+
+    def _start(self, tile: RowTile, outlet: Outlet) -> Int:
+        """The offset of a tile's first pixel."""
+        (n, z, y, x), (along_z, along_y), ups = tile.cell, tile.phases, self.sink.ups
+        row = outlet.offset((n, z * ups[Z] + along_z, y * ups[Y] + along_y))
+        return row + x * (self.rows.shape.up * self.pitch)
+
+    def _store(
+        self, k: Kernel, tile: RowTile, outlet: Outlet, sums: Sequence[Value], targets: Int
+    ) -> None:
+        up = self.rows.shape.up
+        certain = len(sums) - up + 1  # a row's last cell may lack its later phases
+        self._write(k, tile, outlet, dict(enumerate(sums[:certain])))
+        for pixel in range(certain, len(sums)):
+            with k.when(tile.cell[X] * up + pixel < targets):
+                self._write(k, tile, outlet, {pixel: sums[pixel]})
+
+    def _write(self, k: Kernel, tile: RowTile, outlet: Outlet, sums: Mapping[int, Value]) -> None:
+        groups, start = self.rows.groups, self._start(tile, outlet)
+        count, first = groups.count(k, tile.groups, groups.outputs), outlet.base + start
+        results = [
+            (i * self.pitch, outlet.finish(start + i * self.pitch, tile.channel, total, count))
+            for i, total in sums.items()
+        ]
+        is_aligned = self.sink.target.base.address % CACHE_LINE < 1
+        for streams in k.cases(is_aligned) if self.streams else [False]:
+            for offset, value in results:
+                place = first + tile.channel + offset
+                if streams:
+                    place.stream(place.encode(value))
+                else:
+                    place.write(value, count)
+
+
+def emit_forward(k: Kernel, task: Value, kernel: Forward, grid: Grid, blocks: Grid) -> None:
+    (first,), (count,) = blocks.box(task % blocks.boxes)
+    kernel.compute(k, grid.box(task // blocks.boxes), first, count)
+
+
+class Gradient(NamedTuple):
+    """Of the weights. Each tile's products are summed from zero, which limits the error."""
+
+    rows: Rows
+    dy: InPlace | Staged
+    pitch: int  # of dy's pixels
+    ahead: Int | None  # how far in front to prefetch them
+    chains: int  # sums for each tap, so that an FMA seldom waits for the one before
+    packing: Packing
+    turn_size: Int  # of the sums
+
+    def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
+        rows, groups, ((first,), (count,)) = self.rows, self.rows.groups, block
+        cells = rows.open(k, box, first, count)
+        dy_cells = self.dy.open(k, box, first * groups.outputs, count * groups.outputs)
+        with k.apart():
+            for tile in rows.tiles(k, box, cells, count):
+                start = dy_cells.at(*tile.cell[:X]) + tile.cell[X] * self.pitch + tile.channel
+                self._add_tile(k, tile, start, sums)
+
+    def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
+        (first,), (count,) = block
+        for match in self.packing.matches(k, first, count):
+            value = (sums + match.packed).load(self.packing.lanes)
+            (filters.view.base + match.given).write(value, match.length)
+
+    def _add_tile(self, k: Kernel, tile: RowTile, start: Pointer, sums: Pointer) -> None:
+        rows, groups = self.rows, self.rows.groups
+        wanted = _later(start, self.ahead, self.pitch, tile.cells)
+        places = (start + i * self.pitch for i in range(tile.cells))
+        dy = [k.variable(groups.read(k, place, tile.groups, groups.outputs)) for place in places]
+        with k.loop(groups.turns) as turn:
+            window = sums + (tile.vector * groups.turns + turn) * self.turn_size
+            for line, offset in rows.each_line(k, tile, turn, wanted):
+                self._add_line(k, tile, line, [cell.value for cell in dy], window + offset)
+            for cell in dy:
+                cell.value = groups.turn(cell.value)
+
+    def _add_line(
+        self, k: Kernel, tile: RowTile, line: Pointer, dy: Sequence[Value], sums: Pointer
+    ) -> None:
+        lanes, zeros = self.rows.groups.lanes, k.zeros(sums.dtype)
+        count = self.chains if tile.cells > 2 * self.chains else 1
+        for taps in self.rows.shape.parts:
+            chains = {j: [k.variable(zeros) for _ in range(count)] for _, j, _ in taps}
+            for x, uses in self.rows.columns(k, tile, line, taps):
+                _add_products(k, x, [(chains[j][i % count], dy[i]) for i, j in uses])
+            for j, parts in chains.items():
+                place = sums + j * lanes
+                place.store(sum((part.value for part in parts), place.load(lanes)))
+
+
+def _later(start: Pointer, ahead: Int | None, pitch: int, pixels: int) -> list[Pixels]:
+    return [] if ahead is None else [Pixels(start + ahead, pitch, pixels)]
+
+
+def _add_products(k: Kernel, x: Value, terms: Sequence[tuple[Variable, Value]]) -> None:
+    """Add x times each factor to the sum beside it."""
+    for total, factor in terms:
+        is_float = x.dtype.kind == "f"
+        total.value = fma(x, factor, total.value) if is_float else total.value + x * factor
+    k.settle([total.value for total, _ in terms])

@@ -1,0 +1,136 @@
+"""Offers the kernels for narrow groups, and builds their programs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from math import prod
+
+from tilewright.cpu.gemm.accuracy import LONGEST_SUM
+from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.ops.convolution.depthwise.kernels import Forward, Gradient, emit_forward
+from tilewright.cpu.ops.convolution.depthwise.rows import Rows, RowShape
+from tilewright.cpu.ops.convolution.depthwise.schedule import Schedule
+from tilewright.cpu.ops.convolution.depthwise.weights import Packing, pack_weights, vector_size
+from tilewright.cpu.ops.convolution.gradient import assemble, choose_splits
+from tilewright.cpu.ops.convolution.problem import Problem, X
+from tilewright.cpu.ops.convolution.sink import operands_in_place, plan_sink
+from tilewright.cpu.ops.convolution.source import Patch
+from tilewright.cpu.threading.program import Program
+from tilewright.kernels.grids import Grid
+from tilewright.kernels.views import dot
+from tilewright.language.arguments import Fixed
+from tilewright.language.values import Int, ceil_div
+from tilewright.runtime.plan import Declined, Proposal
+
+_MOST_TAPS, _MOST_PHASES = 64, 4  # along x, where they are unrolled
+_MOST_WEIGHTS = 1 << 16  # of one group; a table describes each
+_WIDEST_REACH = 256  # of a stride or a window
+_LARGEST_PATCH = 1 << 20  # elements
+_MOST_GRADIENT_TASKS = 64  # their boxes decide the bits, so the threads have no say
+
+
+def propose(problem: Problem) -> Iterator[Proposal | Declined]:
+    name = "depthwise" if min(problem.inputs, problem.outputs) == 1 else "narrow-groups"
+    schedule = Schedule(problem)
+    if reason := _objection(schedule):
+        yield Declined(name, reason)
+        return
+    details = {
+        "tile": f"{schedule.tiles[0]} cells of a row",
+        "source": "staged" if schedule.is_source_staged else "in place",
+        "target": "through scratch" if schedule.is_target_staged else "in place",
+    }
+    if schedule.streams:
+        details["target"] = "past the caches"
+    build = partial(_build_gradient if problem.is_gradient else _build_forward, schedule)
+    yield Proposal(name, costs.seconds(schedule.cycles), build, details)
+
+
+def _objection(schedule: Schedule) -> str | None:
+    p = schedule.problem
+    less, more = sorted((p.inputs, p.outputs))
+    if p.groups == 1 or more > p.lanes:
+        return f"needs several groups, of at most {p.lanes} channels"
+    if more % less:
+        return "a group's inputs must be a multiple of its outputs, or the other way round"
+    if p.axes[X].window > _MOST_TAPS or p.axes[X].up > _MOST_PHASES:
+        return "the window's rows are too long to unroll"
+    if not (p.is_gradient or p.operation.sums) and p.phase_taps * p.inputs > LONGEST_SUM:
+        return f"one running sum would take over {LONGEST_SUM} products"
+    if p.weight_count > _MOST_WEIGHTS * p.groups:
+        return f"a group has over {_MOST_WEIGHTS} weights"
+    if any(max(a.down, -a.offsets[0], a.offsets[-1]) > _WIDEST_REACH for a in p.axes):
+        return f"a stride or the window reaches over {_WIDEST_REACH} elements"
+    source = schedule.layout(p.source, schedule.boxes(1)) if schedule.is_source_staged else None
+    if isinstance(source, Patch) and source.size > _LARGEST_PATCH:
+        return "the window spans too much of the source to stage it"
+    return None
+
+
+def _build_forward(schedule: Schedule) -> Program:
+    p, blocks = schedule.problem, schedule.blocks()
+    program = Program(p.operation, p.machine.target)
+    program.in_place = operands_in_place(p)
+    grid = schedule.boxes(costs.wanted_tasks(p.machine, schedule.cycles))
+    sink = plan_sink(program, p, grid.steps, blocks.volume * p.outputs)
+    pitch = (sink.buffer or sink.target).strides[X]
+    assert isinstance(pitch, int)
+    kernel = Forward(
+        rows=_rows(program, schedule, grid),
+        sink=sink,
+        pitch=Fixed(pitch),
+        ahead=_target_ahead(schedule),
+        streams=schedule.streams,
+        weights=pack_weights(program, p, schedule.groups),
+        turn_size=prod(p.window) * p.lanes,
+    )
+    program.step(emit_forward, grid.boxes * blocks.boxes, kernel, grid, blocks)
+    return program
+
+
+def _build_gradient(schedule: Schedule) -> Program:
+    p, groups, cycles = schedule.problem, schedule.groups, schedule.cycles
+    program = Program(p.operation, p.machine.target)
+    grid = schedule.boxes(max(1, min(_MOST_GRADIENT_TASKS, int(cycles / costs.LEAST_TASK))))
+    splits = choose_splits(p, grid.boxes, cycles, schedule.packing_cycles)
+    blocks = schedule.blocks(ceil_div(costs.wanted_tasks(p.machine, cycles, each=2), splits))
+    dy = schedule.layout(p.target, grid)
+    method = Gradient(
+        rows=_rows(program, schedule, grid),
+        dy=dy.source(program),
+        pitch=Fixed(dy.cell_strides[X]),
+        ahead=_target_ahead(schedule),
+        chains=Fixed(2 if 2 * p.axes[X].taps <= schedule.spare_registers else 1),
+        packing=Packing.of(program, p, groups),
+        turn_size=prod(p.window) * p.lanes,
+    )
+    size = blocks.volume // groups.per_vector * vector_size(p, groups)
+    return assemble(
+        program,
+        p,
+        method,
+        grid=grid,
+        blocks=blocks,
+        splits=splits,
+        sums_size=size,
+        additions=prod(grid.steps[:X]) * ceil_div(grid.steps[X], schedule.tiles[0]),
+    )
+
+
+def _rows(program: Program, schedule: Schedule, grid: Grid) -> Rows:
+    p, axis = schedule.problem, schedule.problem.axes[X]
+    layout = schedule.layout(p.source, grid)
+    pitch = layout.cell_strides[X] // axis.down
+    shape = RowShape.of(axis, schedule.tiles, schedule.spare_registers, pitch)
+    lead = None if schedule.is_source_staged else schedule.lead
+    return Rows.of(program, p, schedule.groups, shape, layout, lead)
+
+
+def _target_ahead(schedule: Schedule) -> Int | None:
+    """How many elements in front to prefetch the target."""
+    p = schedule.problem
+    if schedule.lead is None or schedule.is_target_staged or schedule.streams:
+        return None
+    pixels = [cells * axis.up for cells, axis in zip(schedule.lead, p.axes, strict=True)]
+    return dot(pixels, p.strides[p.target])

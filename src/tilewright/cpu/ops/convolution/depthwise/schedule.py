@@ -1,0 +1,204 @@
+"""The choices behind a plan: tiles, boxes, blocks and how to treat memory, and what they cost."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, prod
+
+from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.ops.convolution.depthwise.groups import Groups
+from tilewright.cpu.ops.convolution.depthwise.weights import lanes_of_packing
+from tilewright.cpu.ops.convolution.gradient import target_axes
+from tilewright.cpu.ops.convolution.problem import C, Problem, X, Y, Z
+from tilewright.cpu.ops.convolution.sink import is_buffered
+from tilewright.cpu.ops.convolution.source import Patch, Whole, halo_depths
+from tilewright.kernels.grids import Grid, cut, even_step, round_up
+from tilewright.language.module import F32
+from tilewright.language.values import ceil_div
+from tilewright.operations.specs import Shape
+from tilewright.runtime.arrays import CACHE_LINE
+
+_EXACT_IN_FLOAT32 = 1 << 24
+_TILES = (7, 8, 14, 16)  # cells; most images are a multiple of one of these wide
+_SMALL_TILE = 8  # just enough sums to hide the latency of an FMA
+_MOST_UNROLLED = 128  # products of a larger tile with one row of the window
+_BLOCK_LINES = 4  # of a pixel; fewer stream badly, and more crowd a row out of L1
+_PAGE = 4096  # addresses this far apart share a set of L1
+_MANY_TURNS = 8
+# Cycles: of a load, of a shuffle or other step that has pipes to spare, and of a short loop.
+_LOAD, _STEP, _LOOP = 0.6, 0.3, 4.0
+_CONVERSION_STEPS, _REQUANTIZATION_STEPS = 2, 12
+
+
+@dataclass(frozen=True)
+class Schedule:
+    problem: Problem
+
+    @cached_property
+    def groups(self) -> Groups:
+        """Integer sums are formed in float32 where that is exact, since FMAs are quicker."""
+        p, sums = self.problem, self.problem.operation.sums
+        dtype = F32 if sums and sums.largest <= _EXACT_IN_FLOAT32 else p.dtype
+        rest = p.groups % (p.lanes // max(p.inputs, p.outputs))
+        return Groups(p.inputs, p.outputs, dtype, p.lanes, rest)
+
+    @cached_property
+    def tiles(self) -> tuple[int, ...]:
+        """The sizes that cover a row most cheaply, each half of the one before."""
+        axis, registers = self.problem.axes[X], self.problem.machine.target.registers
+        large = min(self._widest_box, _MOST_UNROLLED // axis.window)
+        most = min(registers // 2 // axis.up, max(_SMALL_TILE, large))
+        firsts = [cells for cells in _TILES if cells <= most] or [most]
+        halvings = (tuple(cells >> i for i in range(cells.bit_length())) for cells in firsts)
+        return min(halvings, key=self._line_cycles)
+
+    @property
+    def spare_registers(self) -> int:
+        """For the weights or their sums, beside a tile and the loading of the source."""
+        p = self.problem
+        held = self.tiles[0] * p.axes[X].up + 2 + p.is_converted(p.source)
+        return p.machine.target.registers - held
+
+    @cached_property
+    def is_source_staged(self) -> bool:
+        """Every turn reads the source again, so with many it should lie at its best."""
+        p = self.problem
+        if not p.has_adjacent_channels(p.source):
+            return True
+        is_awkward = p.is_converted(p.source) or self._is_crowded
+        return is_awkward and self.groups.turns >= _MANY_TURNS
+
+    @cached_property
+    def is_target_staged(self) -> bool:
+        p = self.problem
+        return not p.has_adjacent_channels(p.target) if p.is_gradient else is_buffered(p)
+
+    @cached_property
+    def lead(self) -> Shape | None:
+        """How many cells ahead to prefetch. Near data is better left to the processor."""
+        p, caches = self.problem, self.problem.machine.caches
+        has_time = self.groups.turns > 1 or p.is_converted(p.source)
+        if p.array_bytes <= (caches.l2 if has_time else caches.l3 / 3):
+            return None
+        return (0, 0, 1, 0) if p.axes[Y].cells > 1 else (0, 0, 0, 2 * self.tiles[0])
+
+    @cached_property
+    def streams(self) -> bool:
+        """Whether the target would not stay in the caches anyway, and is written in whole lines."""
+        p, l3 = self.problem, self.problem.machine.caches.l3
+        if p.is_gradient or self.is_target_staged or not p.machine.target.is_x86:
+            return False
+        size, channels = p.stored(p.target).itemsize, p.groups * p.outputs
+        is_large = p.array_bytes > 0.75 * l3 and p.target_pixels * channels * size > l3 / 4
+        is_full = self.groups.per_vector * p.outputs == p.lanes and size == p.dtype.itemsize
+        runs = (*p.strides[p.target][:C], channels, self.blocks().volume * p.outputs)
+        return is_large and is_full and all(run * size % CACHE_LINE == 0 for run in runs)
+
+    def blocks(self, least: int = 1) -> Grid:
+        """Of groups, in whole cache lines. They number at `least` so many, if they can."""
+        p = self.problem
+        size = min(p.stored(name).itemsize for name in (p.source, p.target))
+        per_line = max(1, CACHE_LINE // (p.lanes * size))
+        lines = _BLOCK_LINES // 2 if self._is_transposed else _BLOCK_LINES
+        if self._is_crowded and not (self._is_transposed or self.is_source_staged):
+            lines *= 2  # each line of a pixel has its own few sets of L1, so width costs nothing
+        most = min(lines * per_line, self._vectors / least)
+        vectors = round_up(even_step(self._vectors, most), per_line)
+        return Grid((p.groups,), (min(vectors, self._vectors) * self.groups.per_vector,))
+
+    def boxes(self, tasks: int) -> Grid:
+        """Strips of the image. With the blocks, they make about so many tasks or more."""
+        p, blocks, tile = self.problem, self.blocks(), self.tiles[0]
+        room = p.machine.caches.l2 / (6 if self.is_source_staged or self.is_target_staged else 2)
+        channels = p.inputs * prod(axis.down for axis in p.axes) + p.outputs * p.phases
+        fitting = room / (blocks.volume * channels * p.dtype.itemsize)
+        volume = min(fitting, prod(p.cells) * blocks.boxes / tasks)
+        width = p.cells[X] if p.cells[X] <= self._widest_box else self._widest_box // tile * tile
+        least = halo_depths(p.axes)[:X] if self.is_source_staged else (1, 1, 1)
+        return Grid(p.cells, cut((*p.cells[:X], width), volume, tile, (*least, 8 * tile)).steps)
+
+    def layout(self, name: str, grid: Grid) -> Whole | Patch:
+        """Of the source, or of dy."""
+        p, is_source = self.problem, name == self.problem.source
+        axes = p.axes if is_source else target_axes(p)
+        if not (self.is_source_staged if is_source else self.is_target_staged):
+            return Whole(p, name, axes)
+        channels = self.blocks().volume * (p.inputs if is_source else p.outputs)
+        raw = self.groups.dtype if p.operation.sums else None
+        return Patch(p, name, axes, grid.steps, channels, dense=True, is_padded=False, raw=raw)
+
+    @cached_property
+    def cycles(self) -> float:
+        p, groups = self.problem, self.groups
+        lines = groups.turns * prod(axis.products for axis in p.axes[:X])
+        each = lines * self._line_cycles(self.tiles) + p.target_pixels * self._target_cycles
+        if p.is_gradient and self._is_crowded and not self.is_target_staged:
+            each *= 1.2  # dy, which is read in place, keeps pushing the rest out of L1
+        cycles = costs.overlapped(self._vectors * each, costs.array_traffic(p))
+        if self.is_source_staged:
+            cycles += p.source_pixels * costs.moving(p, p.source, p.groups * p.inputs)
+        if self.is_target_staged:
+            cycles += p.target_pixels * costs.moving(p, p.target, p.groups * p.outputs)
+        return cycles + (0 if p.is_prepared else self.packing_cycles)
+
+    @property
+    def packing_cycles(self) -> float:
+        """Or those of unpacking a gradient."""
+        p = self.problem
+        return costs.COPY * p.weight_count / lanes_of_packing(p)
+
+    def _line_cycles(self, tiles: Sequence[int]) -> float:
+        """A row of cells, for one vector, one turn and one row of the window."""
+        p, axis = self.problem, self.problem.axes[X]
+        is_converted = p.is_converted(p.source) and not self.is_source_staged
+        steps = _CONVERSION_STEPS * is_converted + (p.inputs < p.outputs)
+        span, left, cycles = axis.offsets[-1] - axis.offsets[0] + 1, axis.cells, 0.0
+        for cells in tiles:
+            count, left = divmod(left, cells)
+            columns = min(cells * axis.taps, (cells - 1) * axis.down + span)
+            arithmetic = cells * axis.taps * costs.FMA + columns * steps * _STEP / 2
+            cycles += count * (max(arithmetic, (columns + axis.taps) * _LOAD) + _LOOP)
+        on_data = axis.products / max(1, axis.cells * axis.taps)
+        return cycles * on_data
+
+    @property
+    def _target_cycles(self) -> float:
+        """What one vector of the target takes beside its products."""
+        p, groups = self.problem, self.groups
+        steps = groups.turns / 2 + _CONVERSION_STEPS * p.is_converted(p.target)
+        if not p.is_gradient:
+            steps += 2 * (groups.width // p.outputs - 1)  # to fold it
+        return _STEP * (steps + _REQUANTIZATION_STEPS * bool(p.operation.sums))
+
+    @property
+    def _vectors(self) -> int:
+        return ceil_div(self.problem.groups, self.groups.per_vector)
+
+    @property
+    def _is_transposed(self) -> bool:
+        p = self.problem
+        return not (p.has_adjacent_channels(p.source) and p.has_adjacent_channels(p.target))
+
+    @cached_property
+    def _cells_in_l1(self) -> int:
+        """How many of a row keep their source in L1 until the next row has used it.
+
+        Pixels whose distance has a large power of two in it compete for a few of its sets.
+        """
+        p, (depth, height, width) = self.problem, self.problem.axes[Z:]
+        pixels = len(depth.offsets) * len(height.offsets) * width.down + width.up
+        pitch = p.strides[p.source][X] * p.stored(p.source).itemsize
+        each = max(_BLOCK_LINES * CACHE_LINE, gcd(pitch, _PAGE))
+        return int(0.6 * p.machine.caches.l1 / (pixels * each))
+
+    @property
+    def _is_crowded(self) -> bool:
+        return self._cells_in_l1 <= _SMALL_TILE
+
+    @cached_property
+    def _widest_box(self) -> int:
+        p = self.problem
+        is_free = self.is_source_staged or self._is_transposed or p.axes[Y].cells == 1
+        return p.cells[X] if is_free else max(_SMALL_TILE, self._cells_in_l1)

@@ -1,0 +1,174 @@
+"""Plans the direct kernel, for the forward pass and for the gradient of the data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from tilewright.cpu.gemm.accuracy import LONGEST_SUM
+from tilewright.cpu.gemm.tile import Panels
+from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.ops.convolution.direct.kernel import Direct, emit
+from tilewright.cpu.ops.convolution.direct.words import Words, pack_words
+from tilewright.cpu.ops.convolution.pixels import most_rows, plan_pixels
+from tilewright.cpu.ops.convolution.problem import Problem
+from tilewright.cpu.ops.convolution.sharing import share
+from tilewright.cpu.ops.convolution.sink import is_buffered, operands_in_place, plan_sink
+from tilewright.cpu.ops.convolution.source import Patch, Whole, halo_depths
+from tilewright.cpu.ops.convolution.weights import pack_panels, packing_cycles
+from tilewright.cpu.threading.program import Program
+from tilewright.kernels.grids import Grid, cut, even_step, round_up
+from tilewright.language.arguments import Fixed
+from tilewright.language.memory import Pointer
+from tilewright.language.module import DType
+from tilewright.language.values import ceil_div
+from tilewright.runtime.arrays import CACHE_LINE
+from tilewright.runtime.plan import Declined, Proposal
+
+_FEW_CHANNELS = 4  # up to here, the loop over them is unrolled
+_MOST_STRIDED_CHANNELS = 16  # beyond this, channels that lie far apart are staged
+
+
+def propose(problem: Problem) -> Iterator[Proposal | Declined]:
+    if not problem.operation.sums and problem.phase_taps > LONGEST_SUM:
+        yield Declined("direct", f"one running sum would take over {LONGEST_SUM} taps")
+        return
+    schedule = DirectSchedule(problem, Words.choose(problem))
+    is_few = problem.inputs <= _FEW_CHANNELS
+    name = "pointwise" if prod(problem.window) == 1 else "few-channel" if is_few else "direct"
+    details = {
+        "tile": schedule.panels,
+        "source": "staged" if schedule.is_staged else "in place",
+        "target": "through scratch" if is_buffered(problem) else "in place",
+    }
+    if schedule.words:
+        dot = schedule.words.dot
+        details["products"] = f"{dot.left} x {dot.right}, {dot.depth} to a lane"
+    yield Proposal(name, costs.seconds(schedule.cycles), schedule.build, details)
+
+
+@dataclass(frozen=True)
+class DirectSchedule:
+    problem: Problem
+    words: Words | None
+
+    @cached_property
+    def panels(self) -> Panels:
+        return Panels.choose(self.problem.machine.target, self.problem.dtype, self.problem.outputs)
+
+    @property
+    def _element(self) -> DType:
+        """In which the tile reads the source."""
+        return self.words.element if self.words else self.problem.dtype
+
+    @property
+    def _word(self) -> int:
+        """The inputs that one step of the tile takes."""
+        return self.words.dot.depth if self.words else 1
+
+    @property
+    def _steps(self) -> int:
+        return ceil_div(self.problem.inputs, self._word)
+
+    @property
+    def _weight_bytes(self) -> int:
+        """Of one group, packed."""
+        p = self.problem
+        return prod(p.window) * self._steps * round_up(p.outputs, p.lanes) * p.dtype.itemsize
+
+    @property
+    def is_staged(self) -> bool:
+        p = self.problem
+        if self.words is None and p.is_converted(p.source):
+            return True
+        if p.stored(p.source) != self._element or p.inputs % self._word:
+            return True
+        may_lie_apart = self.words is None and p.inputs <= _MOST_STRIDED_CHANNELS
+        return not (may_lie_apart or p.has_adjacent_channels(p.source))
+
+    @cached_property
+    def cycles(self) -> float:
+        p = self.problem
+        taps = prod(axis.products for axis in p.axes)
+        # Each tap of a tile starts a loop, and each group lists its pixels and reads its lines.
+        stores = p.target_pixels * (
+            1.5 * ceil_div(p.outputs, p.lanes) + (3 if p.groups == 1 else 15)
+        )
+        stores += 2 * taps * ceil_div(p.outputs, self.panels.width)
+        arithmetic = p.groups * (taps * self._steps * self.panels.cycles(p.outputs) + stores)
+        weights = costs.traffic(p.machine, p.groups * self._weight_bytes)
+        cycles = costs.overlapped(arithmetic, costs.array_traffic(p) + weights)
+        if self.is_staged:
+            cycles += costs.staging(p, min(p.source_pixels, p.target_pixels * prod(p.window)))
+        if is_buffered(p):
+            cycles += costs.unstaging(p)
+        return cycles + (0 if p.is_prepared else packing_cycles(p))
+
+    @cached_property
+    def _chunk(self) -> int:
+        """The steps of one running sum. A panel's weights for them stay in the cache for a box."""
+        p, granule = self.problem, CACHE_LINE // 4
+        line = prod(p.window) * self.panels.width * p.dtype.itemsize
+        longest = max(1, LONGEST_SUM // (p.phase_taps * self._word))
+        most = min(p.machine.caches.l2 * 0.25 / line, longest // granule * granule or longest)
+        return even_step(self._steps, most, granule if longest >= granule else 1)
+
+    def _partition(self) -> tuple[Grid, Grid]:
+        p, width, rows = self.problem, self.panels.width, self.panels.rows
+        l2 = p.machine.caches.l2
+        fits, is_copied = self._weight_bytes <= l2 / 2, self.is_staged or is_buffered(p)
+        # A box's source stays in L2 for all its panels; the larger, the more each weight is used.
+        lanes = self._steps * prod(min(a.down, a.window) for a in p.axes) + p.phases * width
+        fitting = max(l2 * 0.3 / (lanes * p.dtype.itemsize), 8 * rows)
+        worthwhile = 2 * costs.LEAST_TASK * prod(p.cells) * p.groups / self.cycles
+        least = halo_depths(p.axes, times=2 * self.is_staged)
+        return share(
+            p,
+            self.panels,
+            self.cycles,
+            lambda volume: cut(p.cells, volume, p.lanes * 3 if is_copied else rows, least),
+            most_rows=min(fitting, max(192 if fits else 400, worthwhile)),
+            weight_rows=4 if fits else 16,
+            reading=0.2 if self.is_staged else 0.05,
+        )
+
+    def _layout(self, grid: Grid) -> Whole | Patch:
+        p = self.problem
+        if not self.is_staged:
+            return Whole(p, p.source, p.axes)
+        raw = self.words.element if self.words else None
+        return Patch(p, p.source, p.axes, grid.steps, p.inputs, is_padded=False, raw=raw)
+
+    def build(self) -> Program:
+        p, words, width = self.problem, self.words, self.panels.width
+        program = Program(p.operation, p.machine.target)
+        program.in_place = operands_in_place(p)
+        grid, blocks = self._partition()
+        layout = self._layout(grid)
+        packed = pack_words(program, p, words, width) if words else pack_panels(program, p, width)
+        kernel = self.kernel(program, grid, layout, packed)
+        source, sink = layout.source(program), plan_sink(program, p, grid.steps, width)
+        program.step(emit, grid.boxes * blocks.boxes, kernel, source, sink, grid, blocks)
+        return program
+
+    def kernel(
+        self, program: Program, grid: Grid, layout: Whole | Patch, packed: Pointer
+    ) -> Direct:
+        p, words, width, steps = self.problem, self.words, self.panels.width, self._steps
+        matrix = (words.rows(p.inputs) if words else steps) * width
+        rows, is_chunked = most_rows(p, grid), self._chunk < steps
+        return Direct(
+            panels=self.panels,
+            words=words,
+            weights=packed,
+            panel_size=prod(p.window) * matrix,
+            inputs=Fixed(p.inputs) if steps <= _FEW_CHANNELS else p.inputs,
+            outputs=p.outputs,
+            steps=Fixed(steps) if steps <= _FEW_CHANNELS else steps,
+            chunk=self._chunk if is_chunked else None,
+            sums=program.local(p.dtype, rows * width) if is_chunked else None,
+            prefetches=p.groups * self._weight_bytes > p.machine.caches.l2 / 2,
+            pixels=plan_pixels(program, p, grid, layout, matrix),
+        )

@@ -1,0 +1,293 @@
+"""The gradient of the weights: a row of the tile is a tap and an input, and depth is pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.cpu.gemm.tile import Panels, Tile
+from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.ops.convolution.gradient import (
+    assemble,
+    choose_blocks,
+    choose_splits,
+    sharers,
+    target_axes,
+)
+from tilewright.cpu.ops.convolution.problem import Problem, X
+from tilewright.cpu.ops.convolution.source import (
+    InPlace,
+    Patch,
+    Staged,
+    Whole,
+    halo_depths,
+    tap_offsets,
+)
+from tilewright.cpu.ops.convolution.weights import Filters, packing_cycles
+from tilewright.cpu.threading.program import Program
+from tilewright.kernels.grids import Box, Grid, cut, round_up
+from tilewright.kernels.views import View, dot
+from tilewright.language.arguments import Fixed
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.module import I64
+from tilewright.language.values import Int, Value, ceil_div, minimum, select
+from tilewright.operations.intake import Array
+from tilewright.operations.specs import Shape
+from tilewright.runtime.plan import Proposal
+
+_PIXEL_WORDS = 4
+_COMPETING_PITCH, _MANY_READERS = 1024, 128
+_REREAD = 8  # fetching a channel takes as long as multiplying it by this many others
+
+
+def propose(problem: Problem) -> Iterator[Proposal]:
+    is_symmetric = all(axis.is_plain for axis in problem.axes)
+    forms = (problem, _swapped(problem)) if is_symmetric else (problem,)
+    schedule = min(map(DirectGradientSchedule, forms), key=lambda schedule: schedule.cycles)
+    details = {
+        "tile": schedule.panels,
+        "vectors": f"along the channels of {schedule.problem.target}",
+        "splits": schedule.splits,
+    }
+    name = "pointwise" if prod(problem.window) == 1 else "direct"
+    yield Proposal(name, costs.seconds(schedule.cycles), schedule.build, details)
+
+
+def _swapped(p: Problem) -> Problem:
+    """Where x and dy have the same pixels, either can give the vectors."""
+    *window, inputs, outputs, groups = p.weight_strides
+    return replace(
+        p,
+        source=p.target,
+        target=p.source,
+        inputs=p.outputs,
+        outputs=p.inputs,
+        weight_strides=(*window, outputs, inputs, groups),
+    )
+
+
+@dataclass(frozen=True)
+class DirectGradientSchedule:
+    problem: Problem
+
+    @cached_property
+    def panels(self) -> Panels:
+        return Panels.choose(self.problem.machine.target, self.problem.dtype, self.problem.outputs)
+
+    @cached_property
+    def grid(self) -> Grid:
+        return self.cut(self.problem.cells, self.panels)
+
+    def cut(self, cells: Shape, panels: Panels) -> Grid:
+        """One panel of a box's dy stays in L1, unless long runs along x's planes matter more."""
+        p = self.problem
+        room = p.machine.caches.l1 * (0.3 if p.has_adjacent_channels(p.source) else 1.5)
+        volume = room / (panels.width * p.dtype.itemsize)
+        least = halo_depths(p.axes, times=2 * (p.inputs >= p.lanes))  # few channels cost little
+        return cut(cells, min(volume, 512), p.lanes if p.axes[X].is_plain else 1, least)
+
+    def blocks(self, sharers: int) -> Grid:
+        """The sums of one stay in L2."""
+        p, taps = self.problem, prod(self.problem.window)
+        room = p.machine.caches.l2 * 0.5 / (taps * p.dtype.itemsize)
+        pixels = prod(min(a.down, a.window) for a in p.axes)
+        rereads = _REREAD * pixels / taps, _REREAD / taps
+        return choose_blocks(p, self.panels.width, room, rereads, sharers)
+
+    @cached_property
+    def cycles(self) -> float:
+        p, (_, outputs, inputs) = self.problem, self.blocks(1).steps
+        rows = round_up(prod(p.window) * inputs, 2) * p.inputs / inputs
+        arithmetic = rows * (self.panels.cycles(p.outputs) + 0.06) * p.target_pixels
+        arithmetic += rows * self.grid.boxes * 2 * ceil_div(p.outputs, p.lanes)
+        patch = Patch(p, p.source, p.axes, self.grid.steps, inputs)
+        x = self.grid.boxes * patch.pixels * costs.moving(p, p.source, p.inputs)
+        dy = p.target_pixels * costs.moving(p, p.target, p.outputs)
+        staging = x * ceil_div(p.outputs, outputs) + dy * ceil_div(p.inputs, inputs)
+        # Planes of channels are read in short runs, which no prefetching hides.
+        exposed = 0.7 if p.has_adjacent_channels(p.target) else 1.1
+        memory = exposed * costs.array_traffic(p) + packing_cycles(p)
+        return p.groups * (arithmetic + staging) + memory
+
+    @cached_property
+    def splits(self) -> int:
+        return choose_splits(
+            self.problem, self.grid.boxes, self.cycles, packing_cycles(self.problem)
+        )
+
+    def _lies_well(self, name: str, readers: int) -> bool:
+        """Pixels that compete for a few sets of the caches are staged, if they are read often."""
+        p = self.problem
+        step = p.axes[X].down if name == p.source else 1
+        competes = p.strides[name][X] * step * p.dtype.itemsize % _COMPETING_PITCH == 0
+        return p.lies_ready(name) and not (competes and readers >= _MANY_READERS)
+
+    def _x_layout(self, grid: Grid, inputs: int, outputs: int) -> Whole | Patch:
+        p = self.problem
+        is_unpadded = all(axis.products == axis.targets * axis.window for axis in p.axes)
+        has_whole_blocks = p.inputs % inputs == 0 or prod(p.window) == 1
+        if is_unpadded and has_whole_blocks and self._lies_well(p.source, outputs):
+            return Whole(p, p.source, p.axes)
+        return Patch(p, p.source, p.axes, grid.steps, inputs)
+
+    def _dy_layout(self, grid: Grid, inputs: int, width: int) -> Whole | Patch:
+        p, axes = self.problem, target_axes(self.problem)
+        if p.outputs % p.lanes == 0 and self._lies_well(p.target, prod(p.window) * inputs):
+            return Whole(p, p.target, axes)
+        return Patch(p, p.target, axes, grid.steps, width)
+
+    def build(self) -> Program:
+        p = self.problem
+        program = Program(p.operation, p.machine.target)
+        blocks = self.blocks(sharers(p, self.cycles, self.splits))
+        method, _ = self.method(program, self.panels, self.grid, blocks)
+        _, outputs, inputs = blocks.steps
+        size = (prod(p.window) * inputs + 1) * outputs
+        return assemble(
+            program, p, method, grid=self.grid, blocks=blocks, splits=self.splits, sums_size=size
+        )
+
+    def method(
+        self, program: Program, panels: Panels, grid: Grid, blocks: Grid, lists_rows: bool = False
+    ) -> tuple[DirectGradient, Array]:
+        """Also returns the offset of each tap in x, for a caller that lists the rows itself."""
+        p, (_, outputs, inputs) = self.problem, blocks.steps
+        x, dy = self._x_layout(grid, inputs, outputs), self._dy_layout(grid, inputs, panels.width)
+        taps = tap_offsets(x, [axis.phases[0] for axis in p.axes])
+        rows, lists = np.add.outer(taps, range(inputs)).ravel(), outputs // panels.width
+        tiles = ceil_div(len(rows), panels.rows)
+        is_row = grid.volume == grid.steps[X]
+        method = DirectGradient(
+            panels=panels,
+            x=x.source(program),
+            dy=dy.source(program),
+            inputs=p.inputs,
+            outputs=p.outputs,
+            block_inputs=inputs,
+            rows=len(rows),
+            row_offsets=program.local(I64, lists * len(rows))
+            if lists_rows
+            else program.table(rows),
+            row_counts=program.local(I64, lists) if lists_rows else None,
+            pixels=None if is_row else program.local(I64, _PIXEL_WORDS * grid.volume),
+            arrays=(
+                Whole(p, p.source, p.axes).source(program).cells,
+                Whole(p, p.target, target_axes(p)).source(program).cells,
+            ),
+            fetches=Fixed(min(panels.vectors, ceil_div(panels.vectors + 1, tiles))),
+        )
+        return method, taps
+
+
+class DirectGradient(NamedTuple):
+    """The sums are [panel, tap, input, output], with a spare row for a tile that overhangs."""
+
+    panels: Panels
+    x: InPlace | Staged
+    dy: InPlace | Staged
+    inputs: Int
+    outputs: Int
+    block_inputs: Int
+    rows: Int
+    row_offsets: Pointer  # in x
+    row_counts: Pointer | None  # with these, each panel has a list of offsets of its own
+    # For each pixel of a box that is not one row: its offsets in x and dy, then in their arrays.
+    pixels: Pointer | None
+    arrays: tuple[View, View]
+    fetches: int  # cache lines that each step of a tile asks for
+
+    def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
+        (group, first_output, first_input), (_, outputs, inputs) = block
+        input_, width = group * self.inputs + first_input, self.panels.width
+        stop = self._list_pixels(k, box)
+        x = self.x.open(k, box, input_, inputs).base
+        x_array, dy_array = self.arrays
+        next_x, x_fetched = x_array.at(*following.start, input_), k.variable(0)
+        with self._each_panel(k, outputs, inputs) as (output, row_offsets, used):
+            channel = group * self.outputs + first_output + output
+            dy = self.dy.open(k, box, channel, minimum(outputs - output, width)).base
+            next_dy = dy_array.at(*box.start, channel + width).unless(
+                output + width >= outputs, dy_array.at(*following.start, channel - output)
+            )
+            panel, is_last = (
+                sums + output * (self.rows + 1),
+                first_output + output + width >= self.outputs,
+            )
+            for count in self.panels.each_width(k, is_last):
+                with k.apart():
+                    dy_fetched = k.variable(0)
+                    for row, rows in self.panels.each_height(k, 0, k.integer(used)):
+                        # Tiles fetch the next panel of dy, then the next box of x.
+                        wants_dy, step = dy_fetched.value < width, self.fetches * self.panels.lanes
+                        ahead = (next_x + minimum(x_fetched.value, inputs - 1)).unless(
+                            wants_dy, next_dy + dy_fetched.value
+                        )
+                        dy_fetched.value += step
+                        x_fetched.value += select(wants_dy, k.integer(0), step)
+
+                        tile = Tile(k, sums.dtype, rows, ceil_div(count, self.panels.lanes))
+                        sources = [x + row_offsets[minimum(row + r, used - 1)] for r in range(rows)]
+                        for line in range(rows * self.panels.vectors):
+                            (panel + row * width + line * tile.lanes).prefetch()
+                        with self._each_pixel(k, stop, wants_dy) as (in_x, in_dy, in_ahead):
+                            for line in range(self.fetches):
+                                (ahead + in_ahead + line * tile.lanes).prefetch(level=2)
+                            tile.add(sources, in_x, dy + in_dy)
+                        tile.absorb(panel + row * width, width)
+                        tile.keep(panel + row * width, width)
+
+    @contextmanager
+    def _each_panel(
+        self, k: Kernel, outputs: Int, inputs: Int
+    ) -> Iterator[tuple[Value, Pointer, Int]]:
+        """Yields the first output of each panel that has rows, their offsets and their count."""
+        with k.loop(0, outputs, self.panels.width) as output:
+            if self.row_counts is None:
+                yield output, self.row_offsets, self.rows - (self.block_inputs - inputs)
+                return
+            panel = output // self.panels.width
+            with k.when((count := self.row_counts[panel]) > 0):
+                yield output, self.row_offsets + panel * self.rows, count
+
+    def _list_pixels(self, k: Kernel, box: Box) -> Int:
+        """Returns where `_each_pixel` stops."""
+        if self.pixels is None:
+            return box.extent[X]
+        listed = k.variable(0)
+        with k.loops(*box.extent) as cell:
+            for word, view in enumerate((self.x.cells, self.dy.cells, *self.arrays)):
+                self.pixels[listed.value + word] = dot(cell, view.strides)
+            listed.value += _PIXEL_WORDS
+        return listed.value
+
+    @contextmanager
+    def _each_pixel(self, k: Kernel, stop: Int, wants_dy: Value) -> Iterator[Sequence[Value]]:
+        """Yields a pixel's offsets in x, in dy, and in the array that is being fetched."""
+        if self.pixels is None:
+            of_x, of_dy = (k.integer(array.strides[X]) for array in self.arrays)
+            strides = (
+                self.x.cells.strides[X],
+                self.dy.cells.strides[X],
+                select(wants_dy, of_dy, of_x),
+            )
+            with k.loop(stop) as pixel:
+                yield [pixel * stride for stride in strides]
+            return
+        fetched = self.pixels + 2 + wants_dy.cast(I64)
+        with k.loop(0, stop, _PIXEL_WORDS) as pixel:
+            yield self.pixels[pixel], self.pixels[pixel + 1], fetched[pixel]
+
+    def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
+        (group, first_output, first_input), (_, outputs, inputs) = block
+        width = self.panels.width
+        with k.loop(0, outputs, width) as output:
+            panel = View(sums + output * (self.rows + 1), (self.block_inputs * width, width, 1))
+            extent = (inputs, minimum(outputs - output, width))
+            filters.write(k, (group, first_input, first_output + output), extent, panel)

@@ -1,0 +1,176 @@
+"""How a convolution is cut into blocks that are transformed one by one, and what that costs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from math import log2, prod
+
+from tilewright.cpu.ops.convolution.fft.lines import Line
+from tilewright.kernels.grids import even_step
+from tilewright.language.module import DType
+from tilewright.language.values import ceil_div
+from tilewright.operations.convolution import ConvBackwardWeights, Convolution
+from tilewright.operations.specs import Shape
+
+# A block's length along each axis, in windows.
+_RATIOS = (1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+_MOST_SPLITS = 16
+_STACK_BYTES = 1 << 19  # small blocks are stacked up to this size, so that NumPy's calls pay
+
+# Seconds for each byte of a block: in one round of a transform, in one product of spectra, on its
+# way from or to an array, and in its check. Then for the calls of NumPy for one box and one stack.
+_ROUND, _PRODUCT, _COPY, _CHECK = 0.037e-9, 0.06e-9, 0.08e-9, 0.12e-9
+_BOX, _STACK = 1e-5, 4e-5
+# Python's threads share work less well than the native pool's, and estimates may not count them.
+_HANDICAP = 1.2
+# Mending takes no time on noise, and as long again as the transforms on a photograph's dark parts.
+_MENDING = 1.3
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A stack holds a block for each of some boxes, images and groups, and for each channel.
+
+    Everything follows from shapes, so the bits do not depend on the number of threads.
+    """
+
+    operation: Convolution
+    axes: Shape  # the spatial ones, with those that no window lies across first
+    lines: tuple[Line, ...]
+    steps: Shape  # the targets of one box
+
+    @classmethod
+    def options(cls, operation: Convolution) -> Iterator[Blocks]:
+        slides, mode = operation.geometry.slides, operation.geometry.padding_mode
+        make_line = Line.adjoint if operation._is_adjoint else partial(Line.forward, mode=mode)
+        axes = tuple(sorted(range(len(slides)), key=lambda axis: slides[axis].taps > 1))
+        lines = tuple(make_line(slides[axis]) for axis in axes)
+        whole = [tuple(_step(line, ratio) for line in lines) for ratio in _RATIOS]
+        flat = sum(line.taps == 1 for line in lines[:-1])
+        sliced = [(*[1] * flat, *steps[flat:]) for steps in whole]
+        for steps in dict.fromkeys(whole + sliced):
+            yield cls(operation, axes, lines, steps)
+
+    @property
+    def dtype(self) -> DType:
+        return self.operation.compute_type
+
+    @property
+    def is_gradient(self) -> bool:
+        return isinstance(self.operation, ConvBackwardWeights)
+
+    @property
+    def channels(self) -> tuple[int, int]:
+        """Those of one group, in the source and in the target."""
+        geometry = self.operation.geometry
+        pair = geometry.in_channels, geometry.out_channels
+        return pair[::-1] if self.operation._is_adjoint else pair
+
+    @cached_property
+    def lengths(self) -> Shape:
+        return tuple(map(_quick_length, map(Line.reach, self.lines, self.steps)))
+
+    @property
+    def spectrum(self) -> Shape:
+        return (*self.lengths[:-1], self.lengths[-1] // 2 + 1)
+
+    @cached_property
+    def counts(self) -> Shape:
+        """Of boxes along each axis."""
+        return tuple(map(ceil_div, (line.targets for line in self.lines), self.steps))
+
+    def box(self, number: int) -> list[range]:
+        box: list[range] = []
+        for line, step, count in zip(self.lines[::-1], self.steps[::-1], self.counts[::-1]):  # noqa: B905
+            number, place = divmod(number, count)
+            box.insert(0, range(place * step, min(place * step + step, line.targets)))
+        return box
+
+    def places(self, box: Sequence[range]) -> list[slice]:
+        """Where a box's targets lie in its block."""
+        return [slice(0, len(r) * a.down, a.down) for r, a in zip(box, self.lines, strict=True)]
+
+    @cached_property
+    def taps(self) -> list[slice]:
+        """Where a filter's taps lie in a block."""
+        return [slice(0, line.span, line.dilation) for line in self.lines]
+
+    @property
+    def whole(self) -> Shape:
+        """The boxes, images and groups that there are."""
+        return prod(self.counts), self.operation.geometry.batch, self.operation.geometry.groups
+
+    @cached_property
+    def stack(self) -> Shape:
+        """The boxes, images and groups of one stack."""
+        room, stack = _STACK_BYTES / (self._block_bytes * max(self.channels)), list[int]()
+        for size in reversed(self.whole):
+            stack.insert(0, even_step(size, room))
+            room /= stack[0]
+        return tuple(stack)
+
+    @property
+    def stacks(self) -> Shape:
+        return tuple(map(ceil_div, self.whole, self.stack))
+
+    @property
+    def filter_strips(self) -> int:
+        """The tasks that share the spectrum of one filter, which every block must wait for."""
+        is_large = self._block_bytes > _STACK_BYTES / 2 and prod(self.lengths[:-1]) > 1
+        wanted = 2 * ceil_div(self._block_bytes, 4 * _STACK_BYTES) if is_large else 1
+        return min(wanted, self.spectrum[-1])
+
+    @property
+    def splits(self) -> int:
+        """The partial sums of a gradient. Each takes an inverse transform of its own."""
+        summed, apart = prod(self.stacks[:2]), self.stacks[2]
+        return min(summed, ceil_div(_MOST_SPLITS, apart), 2 * ceil_div(summed, 8))
+
+    @property
+    def own_bytes(self) -> int:
+        """What each thread works in. The sums of a gradient are complex128."""
+        inputs, outputs = self.channels
+        stack = prod(self.stack) * (2 * inputs + 3 * outputs)
+        sums = self.is_gradient * self.stack[2] * inputs * outputs * 16 * prod(self.spectrum)
+        return stack * self._block_bytes + 2 * sums
+
+    @property
+    def shared_bytes(self) -> int:
+        """The spectra of the weights, or else the partial sums of their gradient."""
+        filters = self.whole[2] * prod(self.channels)
+        if self.is_gradient:
+            return 8 * self.splits * filters * prod(line.taps for line in self.lines)
+        return filters * self._block_bytes
+
+    def seconds(self, cache_bytes: int) -> float:
+        """On one core. A transform slows down as its block outgrows the cache."""
+        spilled = log2(max(1, 2 * self._block_bytes / cache_bytes))
+        passes = sum(length > 1 for length in self.lengths)
+        transform = _ROUND * (log2(prod(self.lengths)) + 1.5 * spilled + 2 * passes - 4)
+        transform = max(transform, _COPY) * (2 if self._is_one_row else 1)
+        each = sum(self.channels) * (transform + _COPY + _CHECK) + prod(self.channels) * _PRODUCT
+        filters = self.whole[2] * prod(self.channels) * (self.splits if self.is_gradient else 1)
+        calls = self.whole[0] * prod(self.stacks[1:]) * _BOX + prod(self.stacks) * _STACK
+        work = (prod(self.whole) * each + filters * transform) * self._block_bytes
+        return _HANDICAP * (1 if self.is_gradient else _MENDING) * (work + calls)
+
+    @property
+    def _is_one_row(self) -> bool:
+        """NumPy's vectors span several rows."""
+        return prod(self.stack) * min(self.channels) * prod(self.lengths[:-1]) < 4
+
+    @property
+    def _block_bytes(self) -> int:
+        return 2 * self.dtype.itemsize * prod(self.spectrum)
+
+
+def _step(line: Line, ratio: float) -> int:
+    return even_step(line.targets, (ratio - 1) * max(line.span, 8) / line.down)
+
+
+def _quick_length(least: int) -> int:
+    """The first length from `least` on that has only small prime factors."""
+    odd_parts = (1, 3, 5, 9, 15, 25, 27, 45, 75)
+    return min(odd << (ceil_div(least, odd) - 1).bit_length() for odd in odd_parts)

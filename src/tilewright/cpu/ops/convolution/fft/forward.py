@@ -1,0 +1,193 @@
+"""The forward pass and its adjoint, by overlap-save. Each block is checked, and then mended."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tilewright.cpu.ops.convolution.fft.check import Check, FilterFacts
+from tilewright.cpu.ops.convolution.fft.patches import Patch, correlate_in_float64, direct, reading
+from tilewright.cpu.ops.convolution.fft.probe import Block, Probe, stands_out
+from tilewright.cpu.ops.convolution.fft.routine import FftRoutine, Stack
+from tilewright.cpu.ops.convolution.fft.threads import share
+from tilewright.cpu.threading import scratch
+from tilewright.language.module import F64
+from tilewright.language.values import ceil_div
+from tilewright.lazy import lazy
+from tilewright.operations.intake import Array
+from tilewright.runtime.routine import Routine
+
+_FLOAT64_PRODUCTS = 2000  # a transform in float64 takes as long as so many, for each element
+# Transforms are left out if such a share of their results would fail: the first, and the retry.
+_HOPELESS, _HOPELESS_IN_FLOAT64 = 0.5, 0.2
+
+
+class Forward(FftRoutine):
+    def load(self) -> None:
+        self._check.program.load()
+
+    def run(self, *arrays: Any) -> None:
+        source, w, target = arrays
+        blocks, w = self._blocks, self._filters(w)
+        if blocks.operation._is_adjoint:
+            w = np.flip(w.swapaxes(1, 2), tuple(range(3, w.ndim)))
+        w = np.ascontiguousarray(w, blocks.dtype)
+        if not np.isfinite(w).all():  # every block would fail
+            self._all_direct.run(*arrays)
+            return
+        source, target = self._by_groups(source), self._by_groups(target)
+        memory, facts = scratch.borrow(blocks.shared_bytes), FilterFacts.of(w, blocks)
+        spectra = self._spectra_of_filters(w, memory)
+
+        def work(numbers: Iterator[int]) -> None:
+            with self._workspace() as stack_of:
+                for stack in map(stack_of, numbers):
+                    stack.fill(stack.data, source, blocks.lines)
+                    self._correlate(stack, w, spectra, facts)
+                    for box, results in zip(stack.boxes, stack.results, strict=True):
+                        place = target[*stack.planes, :, *(slice(r.start, r.stop) for r in box)]
+                        place[...] = results[..., *blocks.places(box)]
+
+        share(prod(blocks.stacks), work)
+        scratch.give_back(memory)
+
+    def _correlate(self, stack: Stack, w: Array, spectra: Array, facts: FilterFacts) -> None:
+        data, first, members = stack.data, stack.planes[1].start, stack.data.shape[:3]
+        peak = max(data.max(), -data.min())
+        given = None if np.isfinite(peak) else _set_aside_what_is_not_finite(data)
+
+        def block_at(at: tuple[int, ...]) -> Block:
+            box, group = stack.boxes[at[0]], first + at[2]
+            results = stack.results[at][:, *self._blocks.places(box)]
+            own = None if given is None else given[at]
+            return Block(data[at], own, results, box, group, w[group], facts)
+
+        if stands_out(peak, data) and all(
+            self._is_hopeless(block_at(at)) for at in np.ndindex(members)
+        ):
+            for block in map(block_at, np.ndindex(members)):
+                self._sum_directly(block, [block.targets])
+            return
+        self._transform(data, stack.sources)
+        _multiply(stack, spectra[stack.planes[1]])
+        self._transform_back(stack.targets, stack.results)
+        has_failed, failed = self._check(data, stack.results, stack.boxes, first, facts)
+        if given is not None:
+            has_failed |= ~np.isfinite(given).reshape(*members, -1).all(-1)
+        for at in map(tuple, np.argwhere(has_failed).tolist()):
+            self._mend(block_at(at), failed[at])
+
+    def _is_hopeless(self, block: Block) -> bool:
+        """Whether most of it would be summed directly, whatever transforms were tried first."""
+        fails = self._probe.failing_share(block, block.data.dtype) >= _HOPELESS
+        return fails and not self._suits_float64(block, [block.targets])
+
+    def _mend(self, block: Block, failed: Array) -> None:
+        """Windows of zeros or with a NaN need no sums, and a wider transform may spare many."""
+        patches, data, results = self._patches, block.data, block.results
+        failed = failed[:, *block.targets]
+
+        def reads(marked: Array) -> Array:
+            return reading(marked, self._blocks.lines, results.shape[1:])
+
+        if failed.any():
+            has_data = reads(data != 0)
+            if self._suits_float64(block, patches.covering(failed & has_data)):
+                failed = self._retry_in_float64(block)[:, *block.targets]
+            failed &= has_data
+            np.copyto(results, 0, where=~has_data)
+        if block.given is not None:
+            has_nan = reads(np.isnan(block.given))
+            failed = (failed | reads(np.isinf(block.given))) & ~has_nan
+            np.copyto(results, np.nan, where=has_nan)
+        self._sum_directly(block, patches.covering(failed))
+
+    def _sum_directly(self, block: Block, patches: list[Patch]) -> None:
+        data = block.data if block.given is None else block.given
+        for patch in patches:
+            self._patches.correlate(data, block.filters, block.results, patch)
+
+    def _suits_float64(self, block: Block, failed: list[Patch]) -> bool:
+        """Whether a wider transform is quicker than summing these, and likely to pass."""
+        return (
+            block.data.dtype != F64
+            and sum(map(self._patches.products, failed)) > _FLOAT64_PRODUCTS * block.data[0].size
+            and self._probe.failing_share(block, F64) < _HOPELESS_IN_FLOAT64
+        )
+
+    def _retry_in_float64(self, block: Block) -> Array:
+        """Write all the results again, and return those that still fail."""
+        blocks, (inputs, outputs) = self._blocks, self._blocks.channels
+        filters = np.zeros((outputs, inputs, *(line.span for line in blocks.lines)))
+        filters[:, :, *blocks.taps] = block.filters
+        results = np.array([correlate_in_float64(block.data, own) for own in filters])
+        data, stacked = block.data[None, None, None], results[None, None, None]
+        _, failed = self._wide_check(data, stacked, [block.box], block.group, block.facts)
+        block.results[...] = results[:, *blocks.places(block.box)]
+        return failed.reshape(failed.shape[3:])
+
+    @lazy
+    def _probe(self) -> Probe:
+        return Probe(self._blocks)
+
+    @lazy
+    def _check(self) -> Check:
+        return Check(self._blocks, self._blocks.dtype, self._context.machine.target)
+
+    @lazy
+    def _wide_check(self) -> Check:
+        return Check(self._blocks, F64, self._context.machine.target)
+
+    @lazy
+    def _all_direct(self) -> Routine:
+        return direct(self._blocks.operation, self._context)
+
+    def _spectra_of_filters(self, w: Array, memory: Array) -> Array:
+        """[group, output, input, ...], conjugated so that products correlate.
+
+        Each axis transforms only the lines that are not still zero.
+        """
+        blocks = self._blocks
+        spectra: Array = np.ndarray(w.shape[:3] + blocks.spectrum, self._complex, memory)
+        (*across, along), tasks = blocks.taps, (blocks.stacks[2], w.shape[2], blocks.filter_strips)
+        step, width = blocks.stack[2], ceil_div(blocks.spectrum[-1], blocks.filter_strips)
+
+        def work(numbers: Iterator[int]) -> None:
+            for part, i, strip in (np.unravel_index(number, tasks) for number in numbers):
+                chosen = np.s_[part * step : (part + 1) * step, :, i]
+                columns = np.s_[..., strip * width : (strip + 1) * width]
+                rows = np.zeros((*w[chosen].shape[:-1], blocks.lengths[-1]), blocks.dtype)
+                rows[..., along] = w[chosen]
+                rows = np.fft.rfft(rows * self._scale, norm="ortho")
+                spectrum = spectra[chosen][columns]
+                spectrum.fill(0)
+                spectrum[:, :, *across] = rows[columns].conj()
+                for axis in reversed(self._outer_axes):
+                    lines = spectrum[:, :, *blocks.taps[:axis]]
+                    np.fft.ifft(lines, axis=axis, norm="ortho", out=lines)
+
+        share(prod(tasks), work)
+        return spectra
+
+    def _transform_back(self, spectra: Array, reals: Array) -> None:
+        for axis in self._outer_axes:
+            np.fft.ifft(spectra, axis=axis, norm="ortho", out=spectra)
+        np.fft.irfft(spectra, reals.shape[-1], norm="ortho", out=reals)
+
+
+def _set_aside_what_is_not_finite(data: Array) -> Array:
+    """Put zeros in its place, and return a copy of the data as it was."""
+    given = data.copy()
+    np.copyto(data, 0, where=~np.isfinite(data))
+    return given
+
+
+def _multiply(stack: Stack, filters: Array) -> None:
+    """targets[o] = sum over i of sources[i] * filters[o, i], in each group."""
+    np.multiply(stack.sources[:, :, :, :1], filters[:, :, 0], stack.targets)
+    for i in range(1, filters.shape[2]):
+        np.multiply(stack.sources[:, :, :, i : i + 1], filters[:, :, i], stack.products)
+        np.add(stack.targets, stack.products, stack.targets)

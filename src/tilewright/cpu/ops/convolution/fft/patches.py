@@ -1,0 +1,124 @@
+"""Slower ways to get parts of a block right: a direct kernel on patches, or a float64 transform.
+
+A block's data is [channel, ...], with its halo and its padding. Its targets are counted from 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import reduce
+from math import prod
+
+import numpy as np
+
+from tilewright.cpu.context import Context
+from tilewright.cpu.ops.convolution.fft.blocks import Blocks
+from tilewright.cpu.ops.convolution.fft.lines import Line
+from tilewright.errors import UnsupportedError
+from tilewright.language.values import ceil_div
+from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution
+from tilewright.operations.intake import Array
+from tilewright.runtime.routine import Routine
+
+Patch = tuple[slice, ...]
+
+# A patch takes at least so many products, so that a call pays, and has targets for a few tiles.
+_LEAST_PRODUCTS, _LEAST_TARGETS, _ROW = 1 << 22, 768, 64
+_NEARLY_ALL = 0.6
+
+
+class Patches:
+    def __init__(self, blocks: Blocks, context: Context) -> None:
+        self._lines, self._context = blocks.lines, context
+        self._routines: dict[Hashable, Routine] = {}
+        self._taps = prod(line.taps for line in blocks.lines)
+        targets = max(_LEAST_TARGETS, _LEAST_PRODUCTS // (self._taps * prod(blocks.channels)))
+        self._steps = [min(blocks.steps[-1], _ROW), *[1] * (len(blocks.steps) - 1)][::-1]
+        for axis in (*reversed(range(len(blocks.steps) - 1)), -1):
+            more = ceil_div(targets, prod(self._steps))
+            self._steps[axis] = min(blocks.steps[axis], self._steps[axis] * more)
+
+    def products(self, patch: Patch) -> int:
+        """Those of its direct sums, for one input and one output."""
+        return self._taps * prod(each.stop - each.start for each in patch)
+
+    def covering(self, marked: Array) -> list[Patch]:
+        """The patches that hold a marked target, in any channel. No two overlap.
+
+        If nearly all do, the whole is one patch, since a kernel is quicker on a large one.
+        """
+        shape = marked.shape[1:]
+        for axis, step in enumerate((len(marked), *self._steps)):
+            starts = range(0, marked.shape[axis], step)
+            parts = (marked[*[slice(None)] * axis, first : first + step] for first in starts)
+            marked = np.concatenate([part.any(axis, keepdims=True) for part in parts], axis)
+        if marked.mean() > _NEARLY_ALL:
+            return [tuple(slice(0, size) for size in shape)]
+        return [
+            tuple(
+                slice(i * step, min(i * step + step, size))
+                for i, step, size in zip(index, self._steps, shape, strict=True)
+            )
+            for index in np.argwhere(marked[0]).tolist()
+        ]
+
+    def correlate(self, data: Array, filters: Array, targets: Array, patch: Patch) -> None:
+        """Write a patch of the targets."""
+        x, y = data[None, :, *self._sources(patch)], targets[None, :, *patch]
+        self._run(lambda **window: Conv(x, filters, out=y, **window), x, filters, y)
+
+    def find_gradient(self, data: Array, targets: Array, patch: Patch) -> Array:
+        """A patch's share in the gradient of the filters. Here the targets are dy."""
+        x, dy = data[None, :, *self._sources(patch)], targets[None, :, *patch]
+        dw = np.empty((len(targets), len(data), *(line.taps for line in self._lines)), x.dtype)
+        self._run(
+            lambda **window: ConvBackwardWeights(dy, x, dw.shape, out=dw, **window), dy, x, dw
+        )
+        return dw
+
+    def _sources(self, patch: Patch) -> Iterator[slice]:
+        for line, targets in zip(self._lines, patch, strict=True):
+            first = targets.start * line.down
+            yield slice(first, first + line.reach(targets.stop - targets.start))
+
+    def _run(self, describe: Callable[..., Convolution], *arrays: Array) -> None:
+        key = tuple((array.shape, array.strides) for array in arrays)
+        if key not in self._routines:
+            stride, dilation = zip(*((a.down, a.dilation) for a in self._lines), strict=True)
+            self._routines[key] = direct(describe(stride=stride, dilation=dilation), self._context)
+        self._routines[key].run(*arrays)
+
+
+def direct(operation: Convolution, context: Context) -> Routine:
+    """A loaded routine that sums directly: the reference, for a window that no kernel takes."""
+    try:
+        plan = context.engine.plans(operation._replace(algorithm="direct"))[0]
+    except UnsupportedError:
+        plan = context.engine.plans(operation._replace(algorithm="reference"))[0]
+    plan._routine.load()
+    return plan._routine
+
+
+def reading(marked: Array, lines: Sequence[Line], extent: Sequence[int]) -> Array:
+    """Which targets have a marked element of the data under their window, in any channel."""
+    marked = np.asarray(reduce(np.logical_or, marked))
+    for axis, (line, count) in enumerate(zip(lines, extent, strict=True)):
+        marked, taps = marked.swapaxes(0, axis), 1
+        while more := min(taps, line.taps - taps):
+            shift = more * line.dilation
+            marked, taps = marked[:-shift] | marked[shift:], taps + more
+        marked = marked[: count * line.down : line.down].swapaxes(0, axis)
+    return marked
+
+
+def correlate_in_float64(data: Array, filters: Array) -> Array:
+    """The circular correlation of each channel of the data with one of the filters, summed."""
+    shape, axes = data.shape[1:], range(data.ndim - 1)
+    total = np.zeros((*shape[:-1], shape[-1] // 2 + 1), np.complex128)
+    for x, w in zip(data, filters, strict=True):
+        spectrum = np.fft.rfftn(w.astype(np.float64), shape, axes)
+        np.conjugate(spectrum, spectrum)
+        spectrum *= np.fft.rfftn(x.astype(np.float64), out=np.empty_like(total))
+        total += spectrum
+    results: Array = np.fft.irfftn(total, shape, axes)
+    return results

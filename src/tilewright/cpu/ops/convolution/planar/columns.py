@@ -1,0 +1,80 @@
+"""A window as columns: taps that read neighbouring rows of a patch, at one place in the row."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.ops.convolution.planar.patch import RowPatch
+from tilewright.cpu.ops.convolution.problem import Problem, X, Y, Z
+from tilewright.kernels.windows import Phase
+from tilewright.language.values import ceil_div
+from tilewright.operations.intake import Array
+
+_UNALIGNED = 1.3  # cycles for a load along a row, which mostly straddles two cache lines
+
+
+def longest_chain(problem: Problem) -> int:
+    """The most taps that one column could have."""
+    axis = problem.axes[Y]
+    taps = max((phase.offsets for phase in axis.phases), key=len)
+    apart, rest = divmod(axis.down, taps.step)
+    return 1 if rest or not taps else ceil_div(len(taps), apart)
+
+
+def column_cycles(outputs: int, rows: int, taps: int, wide: int, other_loads: int) -> float:
+    """To take `wide` columns side by side down some rows."""
+    arithmetic = max(outputs * rows * wide * costs.FMA, 4) * taps
+    loads = (rows + taps - 1) * wide * _UNALIGNED + other_loads / 2
+    return 0.85 * costs.overlapped(arithmetic, loads) + 1
+
+
+@dataclass(frozen=True)
+class Columns:
+    patch: RowPatch
+    longest: int
+
+    @cached_property
+    def counts(self) -> dict[int, int]:
+        """How many columns have each length, over all phases."""
+        axes = self.patch.axes
+        found = Counter(len(taps.offsets) for phase in axes[Y].phases for taps in self._cut(phase))
+        return {length: found[length] * axes[Z].taps * axes[X].taps for length in sorted(found)}
+
+    @cached_property
+    def weight_step(self) -> int:
+        """In the weights, from one tap of a column to the next."""
+        cuts = (taps for phase in self.patch.axes[Y].phases for taps in self._cut(phase))
+        step = next((taps.weights.step for taps in cuts if len(taps.weights) > 1), 0)
+        return step * self.patch.problem.weight_strides[1]
+
+    def table(self, phase: Sequence[int], length: int) -> Array:
+        """For the columns of one length and phase: their offsets in the patch and the weights."""
+        z, y, x = (axis.phases[r] for axis, r in zip(self.patch.axes[Z:], phase, strict=True))
+        tops = [(c.offsets[0], c.weights[0]) for c in self._cut(y) if len(c.offsets) == length]
+        total = np.zeros((1, 2), np.int64)
+        for axis, taps in (Z, zip(*z, strict=True)), (Y, tops), (X, zip(*x, strict=True)):
+            stride = self.patch.problem.weight_strides[axis - Z]
+            along = [(self.patch.offset(axis, offset), tap * stride) for offset, tap in taps]
+            total = (total[:, None] + np.array(along, np.int64).reshape(-1, 2)).reshape(-1, 2)
+        return total
+
+    def _cut(self, phase: Phase) -> list[Phase]:
+        """The taps along y, as columns of near-equal lengths."""
+        (offsets, weights), strands = phase, self.patch.strands[Y]
+        apart, rest = divmod(strands.step, offsets.step)  # how many taps on lies the next row
+        if rest or len(strands.starts) > apart:
+            apart = len(offsets)
+        columns = []
+        for first in range(min(apart, len(offsets))):
+            chain = Phase(offsets[first::apart], weights[first::apart])
+            size, parts = len(chain.offsets), ceil_div(len(chain.offsets), self.longest)
+            for part in range(parts):
+                taps = slice(part * size // parts, (part + 1) * size // parts)
+                columns.append(Phase(chain.offsets[taps], chain.weights[taps]))
+        return columns

@@ -1,0 +1,210 @@
+"""The kernel of the forward pass and its adjoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from tilewright.cpu.blocks.epilogue import Epilogue
+from tilewright.cpu.blocks.transfer import clear
+from tilewright.cpu.gemm.accuracy import LONGEST_SUM
+from tilewright.cpu.ops.convolution.planar.staging import Stager, next_outputs
+from tilewright.cpu.ops.convolution.problem import X, Y, Z
+from tilewright.cpu.ops.convolution.sink import Sink
+from tilewright.kernels.grids import Box, Grid
+from tilewright.kernels.views import View
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.tails import store_first
+from tilewright.language.values import Int, Value, ceil_div, fma, minimum
+
+LONGEST_RUN = LONGEST_SUM // 4  # of products. The runs then have a running sum of their own.
+
+
+class Tile(NamedTuple):
+    """The sums that stay in registers."""
+
+    outputs: int
+    rows: int
+    vectors: int
+
+
+class Sums(NamedTuple):
+    tile: Tile
+    inputs: Int
+    lengths: tuple[int, ...]  # of the columns
+    bounds: Pointer  # where those of each phase and length start
+    columns: Pointer
+    weight_strides: tuple[Int, Int]  # along a column, and from input to input
+    is_long: bool  # whether the products take several runs
+
+    def find(
+        self, k: Kernel, cells: View, filters: Sequence[Pointer], phase: Int, result: Pointer
+    ) -> None:
+        """One tile, to result[output, row, vector]."""
+        dtype, (outputs, rows, vectors) = result.dtype, self.tile
+        lanes, (tap_stride, input_stride) = k.lanes(dtype), self.weight_strides
+        sums = {index: k.variable(k.zeros(dtype)) for index in product(*map(range, self.tile))}
+
+        def add_column(line: Pointer, offset: Value, taps: int) -> None:
+            weights = [
+                [(own + offset + t * tap_stride).read(dtype, 1).spread(lanes) for t in range(taps)]
+                for own in filters
+            ]
+            for row in range(rows + taps - 1):
+                reached = range(max(0, row - rows + 1), min(taps, row + 1))
+                for v in range(vectors):
+                    data, touched = (line + v * lanes).load(lanes), []
+                    for o, t in product(range(outputs), reached):
+                        total = sums[o, row - t, v]
+                        total.value = fma(data, weights[o][t], total.value)
+                        touched.append(total.value)
+                    k.settle(touched)
+                line += cells.strides[Y]
+
+        def end_run() -> None:
+            for number, total in enumerate(sums.values()):
+                place = result + number * lanes
+                place.store(total.value + place.load(lanes) if self.is_long else total.value)
+                total.value = run.value = 0
+
+        run = k.variable(0)
+        if self.is_long:
+            clear(k, result, len(sums) * lanes)
+        bounds = [self.bounds[phase * len(self.lengths) + n] for n in range(len(self.lengths) + 1)]
+        with k.loop(self.inputs) as i:
+            for taps, first, stop in zip(self.lengths, bounds, bounds[1:], strict=False):
+                with k.loop(first, stop, 2) as word:
+                    line = cells.at(0, 0, 0, 0, i) + self.columns[word]
+                    add_column(line, self.columns[word + 1] + i * input_stride, taps)
+                    if self.is_long:
+                        run.value += taps
+                        with k.when(run.value >= LONGEST_RUN):
+                            end_run()
+        end_run()
+
+
+class Planar(NamedTuple):
+    sums: Sums
+    source: Stager
+    weights: View  # [group, output]
+    outputs: Int
+    sink: Sink  # it has a buffer where the target's channels lie side by side
+    woven: int  # phases along x that are stored together
+    ups: tuple[Int, ...]  # the phases along each axis that are stored apart
+    ahead: Int  # in the target, to the next task's box
+    foresees: Int  # whether to prefetch the source beside the arithmetic
+
+    def compute(self, k: Kernel, box: Box, block: Box, cells: View, phase: Sequence[Int]) -> None:
+        """The targets of one phase."""
+        ((first,), (groups,)), tile, woven = block, self.sums.tile, self.woven
+        width, inputs = tile.vectors * k.lanes(cells.base.dtype), self.sums.inputs
+        sizes = [
+            ceil_div(n - r, up) for n, r, up in zip(self.sink.sizes, phase, self.ups, strict=True)
+        ]
+        start, extent = box.scaled((1, 1, 1, woven), sizes)
+        number = ((phase[Z] * self.ups[Y] + phase[Y]) * self.ups[X] + phase[X]) * woven
+
+        def by_cells(view: View) -> View:
+            strides = (s * up for s, up in zip(view.strides, (*self.ups, 1), strict=True))
+            return View(view.at(*phase), tuple(strides)).shifted(*start, first * self.outputs)
+
+        target, epilogue = self._destination(box, first * self.outputs)
+        target, epilogue = by_cells(target), epilogue.with_operands(by_cells)
+        with (
+            k.loops(*extent[:Y]) as (n, z),
+            k.loop(0, self.outputs, tile.outputs) as output,
+            k.loop(0, extent[Y], tile.rows) as y,
+            k.loop(0, box.extent[X], width) as x,
+        ):
+            counts = (
+                minimum(self.outputs - output, tile.outputs) if tile.outputs > 1 else 1,
+                minimum(extent[Y] - y, tile.rows) if tile.rows > 1 else 1,
+                minimum(extent[X] - x * woven, width * woven),
+            )
+            chosen = [minimum(output + o, self.outputs - 1) for o in range(tile.outputs)]
+            ahead = next_outputs(output, tile.outputs, self.outputs, target, self.ahead)
+            with k.loop(groups) as g:
+                with k.when((output + number).equals(0) & (k.integer(self.foresees) > 0)):
+                    cell = [a + b for a, b in zip(box.start, (n, z, y, x), strict=True)]
+                    self.source.foresee(k, (*cell, (first + g) * inputs), inputs, tile.rows, width)
+                filters = [self.weights.at(first + g, o) for o in chosen]
+                own = cells.shifted(n, z, y, x, g * inputs)
+                sums = self._weave(k, own, filters, number)
+                corner = (n, z, y, x * woven, g * self.outputs + output)
+                self._store(
+                    k, sums, counts, target.shifted(*corner), epilogue.shifted(*corner), ahead
+                )
+
+    def _destination(self, box: Box, channel: Int) -> tuple[View, Epilogue]:
+        """Where tiles are stored, indexed like the whole target."""
+        sink = self.sink
+        if sink.buffer is None:
+            return sink.target, sink.epilogue
+        corner = (*box.scaled(sink.ups, sink.sizes).start, channel)
+        return sink.buffer.shifted(*(-index for index in corner)), Epilogue()
+
+    def _weave(self, k: Kernel, cells: View, filters: Sequence[Pointer], phase: Int) -> View:
+        """A tile for each woven phase, as [output, row, x]."""
+        dtype, tile, woven = cells.base.dtype, self.sums.tile, self.woven
+        lanes = k.lanes(dtype)
+        size, width = prod(tile) * lanes, tile.vectors * lanes * woven
+        result = apart = k.stack(dtype, woven * size)
+        with k.loop(woven) as r:
+            self.sums.find(k, cells, filters, phase + r, apart + r * size)
+        if woven > 1:
+            result = k.stack(dtype, woven * size)
+            with k.loop(0, size, lanes) as at:
+                vectors = [(apart + r * size + at).load(lanes) for r in range(woven)]
+                for j, vector in enumerate(_interleaved(vectors)):
+                    (result + at * woven + j * lanes).store(vector)
+        return View(result, (tile.rows * width, width, 1))
+
+    def _store(
+        self,
+        k: Kernel,
+        sums: View,
+        counts: Sequence[Int],
+        target: View,
+        epilogue: Epilogue,
+        ahead: Int,
+    ) -> None:
+        lanes, pitch = k.lanes(sums.base.dtype), target.strides[X]
+
+        def read(index: Sequence[Int], count: Int, view: View) -> Value:
+            return view.at(*index).load(lanes, count, view.strides[X])
+
+        for x, count in k.strips(counts[-1], lanes):
+            with k.loops(*counts[:-1]) as (o, y):
+                index = (0, 0, y, x, o)
+                place = target.at(*index)
+                value = epilogue.apply(sums.at(o, y, x).load(lanes), partial(read, index, count))
+                if isinstance(pitch, int) and pitch == 1:
+                    store_first(k, place, place.encode(value), count)
+                else:
+                    place.write(value, count, pitch)
+                (place + ahead).prefetch(level=2)
+
+
+def _interleaved(vectors: Sequence[Value]) -> Iterator[Value]:
+    """The first lane of each, then the second of each and so on, as vectors of the same width."""
+    lanes, count = vectors[0].lanes, len(vectors)
+    for first in range(0, lanes * count, lanes):
+        origins = [divmod(first + lane, count) for lane in range(lanes)]
+        result = vectors[0].shuffle([lane for lane, _ in origins])
+        for number, vector in enumerate(vectors[1:], start=1):
+            picks = [lanes + lane if own == number else i for i, (lane, own) in enumerate(origins)]
+            result = result.shuffle(picks, vector)
+        yield result
+
+
+def emit(k: Kernel, task: Value, kernel: Planar, grid: Grid, blocks: Grid) -> None:
+    box, block = grid.box(task // blocks.boxes), blocks.box(task % blocks.boxes)
+    ((first,), (groups,)), inputs = block, kernel.sums.inputs
+    cells = kernel.source.stage(k, box, first * inputs, groups * inputs)
+    with k.loops(*kernel.ups) as phase, k.apart():
+        kernel.compute(k, box, block, cells, phase)
+    kernel.sink.close(k, box, first * kernel.outputs, groups * kernel.outputs)

@@ -1,0 +1,82 @@
+"""What the planar kernels serve, and how they cut it into tasks."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.ops.convolution.planar.patch import lies_across
+from tilewright.cpu.ops.convolution.problem import C, N, Problem, X, Y, Z
+from tilewright.cpu.ops.convolution.source import halo_depths
+from tilewright.kernels.grids import Grid, cut, even_step, round_up
+from tilewright.language.values import ceil_div
+from tilewright.operations.specs import Shape
+
+_MOST_PHASES = 256
+_DEPTH_IN_HALOS = 6
+# Long runs of memory stream best. A box gives up its depth to have the short ones at least.
+_LONG_RUN, _SHORT_RUN = 512, 128
+
+
+def obstacle(problem: Problem) -> str | None:
+    for name, spec in problem.operation._converted.items():
+        if spec.quantization:
+            return f"{name} is quantised"
+    if problem.phases > _MOST_PHASES:
+        return f"the strides make over {_MOST_PHASES} phases"
+    return None
+
+
+class Partition(NamedTuple):
+    """It follows from shapes alone, so the order of each sum does too."""
+
+    grid: Grid
+    blocks: Grid  # of groups
+
+    @classmethod
+    def of(cls, problem: Problem, tile: tuple[int, int], beside: int, most_tasks: int) -> Partition:
+        """Boxes of whole tiles. `beside` more channels of each group share the cache with them."""
+        p, caches, (height, width) = problem, problem.machine.caches, tile
+        is_across = lies_across(p, p.source) or lies_across(p, p.target)
+        groups = min(p.groups, ceil_div(p.lanes, min(p.inputs, p.outputs))) if is_across else 1
+        staged = p.inputs * prod(min(axis.down, axis.window) for axis in p.axes)
+        cell_bytes = groups * (staged + beside) * p.dtype.itemsize
+
+        least, volume = _depths(p, height), caches.l1 / 2 / cell_bytes
+        plane = prod(p.cells[Z:X]) * round_up(p.cells[X], p.lanes)
+        if plane > volume:
+            deep = prod(map(min, least, p.cells)) * _LONG_RUN
+            volume = max(volume, min(deep, plane, caches.l2 * 0.3 / cell_bytes))
+        elif not is_across:  # the planes of one image adjoin
+            groups = even_step(p.groups, volume / plane)
+            volume /= groups
+
+        products = p.groups * p.inputs * p.outputs * prod(a.cells * a.taps for a in p.axes)
+        shares = products / p.lanes * costs.FMA / costs.LEAST_TASK
+        tasks = 1 if shares < 0.25 else min(most_tasks, 1 + shares / 2)
+        volume = min(volume, prod(p.cells) * ceil_div(p.groups, groups) / tasks)
+        run = width if lies_across(p, p.source) else max(width, _SHORT_RUN)
+        while least != (1, 1, height) and prod(map(min, (*least, run), p.cells)) > volume:
+            least = (1, ceil_div(least[Z], 2), round_up(least[Y] // 2 or 1, height))
+        n, z, y, x = cut(p.cells, volume, width, (*least, width)).steps
+        grid = Grid(p.cells, (n, z, min(round_up(y, height), p.cells[Y]), x))
+        return cls(grid, Grid((p.groups,), (groups,)))
+
+    def ahead(self, problem: Problem, name: str, by_blocks: bool = True) -> int:
+        """How far on in the source or the target the next block starts, or else the next box."""
+        p, (sizes, steps), is_source = problem, self.grid, name == problem.source
+        if by_blocks and self.blocks.boxes > 1:
+            return p.strides[name][C] * self.blocks.volume * (p.inputs if is_source else p.outputs)
+        i = next((i for i in (X, Y, Z) if steps[i] < sizes[i]), N)
+        per_cell = min(p.axes[i].down, p.axes[i].sources) if is_source else p.axes[i].up
+        return p.strides[name][i] * steps[i] * per_cell
+
+
+def _depths(p: Problem, height: int) -> Shape:
+    """What a box would like along n, z and y. Its halo matters less as more outputs share it."""
+    times = ceil_div(_DEPTH_IN_HALOS * p.inputs, max(p.inputs, p.outputs))
+    _, depth, rows, _ = halo_depths(p.axes, times)
+    if 0 < abs(p.strides[p.source][Z]) < abs(p.strides[p.source][X]):  # colours share cache lines
+        depth = p.cells[Z]
+    return 1, depth, round_up(rows, height)

@@ -1,0 +1,111 @@
+"""The layout of a box and its halo in scratch, with rows that start on whole vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.ops.convolution.problem import CHANNELS_LAST, N, Problem, X, Z
+from tilewright.cpu.ops.convolution.source import Strands, spread_pitch
+from tilewright.kernels.grids import round_up
+from tilewright.kernels.windows import Axis
+from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
+from tilewright.language.values import ceil_div
+from tilewright.operations.specs import Shape
+
+_ALIASING_BYTES = 512  # rows a multiple of this apart crowd into few sets of the cache
+
+
+@dataclass(frozen=True)
+class RowPatch:
+    """It is indexed [n, channel, z run, z, y run, y, x run, x]."""
+
+    problem: Problem
+    name: str
+    axes: Sequence[Axis]
+    steps: Shape
+    channels: int
+
+    @cached_property
+    def strands(self) -> list[Strands]:
+        pairs = zip(self.axes, self.steps, strict=True)
+        return [Strands.choose(axis, step, dense=False, adjacent=True) for axis, step in pairs]
+
+    @cached_property
+    def _shape(self) -> Shape:
+        """Of one plane."""
+        pairs = zip(self.strands[Z:], self.steps[Z:], strict=True)
+        *outer, width = (n for s, step in pairs for n in (len(s.starts), s.length(step)))
+        width = round_up(width, self.problem.lanes)
+        is_crowded = width * outer[-1] * self.problem.dtype.itemsize % _ALIASING_BYTES == 0
+        return (*outer, width + is_crowded * self.problem.lanes)
+
+    @cached_property
+    def _plane_strides(self) -> Shape:
+        return tuple(prod(self._shape[i + 1 :]) for i in range(len(self._shape)))
+
+    @property
+    def run_strides(self) -> Shape:
+        """From run to run, along each axis."""
+        return (0, *self._plane_strides[::2])
+
+    @cached_property
+    def strides(self) -> Shape:
+        """From cell to cell along each axis, then from channel to channel."""
+        plane = spread_pitch(prod(self._shape), self.problem.dtype)
+        return (plane * self.channels, *self._plane_strides[1::2], plane)
+
+    @property
+    def size(self) -> int:
+        return self.strides[N] * self.steps[N]
+
+    @property
+    def rows(self) -> int:
+        """Of one plane."""
+        return prod(self._shape[:-2])
+
+    @property
+    def array_strides(self) -> Shape:
+        """Rows of one element count as dense."""
+        *outer, along_x, along_channels = self.problem.strides[self.name]
+        return (*outer, along_x if self.axes[X].sources > 1 else 1, along_channels)
+
+    @property
+    def pitch(self) -> int:
+        """In the array, from one element of a run along x to the next."""
+        return self.array_strides[X] * self.strands[X].step
+
+    @property
+    def is_transposed(self) -> bool:
+        return lies_across(self.problem, self.name) and self.channels > LONGEST_SHUFFLED_STRIDE
+
+    def offset(self, axis: int, tap_offset: int) -> int:
+        """From a cell to one of its taps, in elements."""
+        run, position = self.strands[axis].places[tap_offset]
+        return run * self.run_strides[axis] + position * self.strides[axis]
+
+    @property
+    def cycles(self) -> float:
+        """To stage one box."""
+        lanes, channels = self.problem.lanes, self.channels
+        runs = self.steps[N] * self.rows * self._shape[-2]
+        vectors = runs * ceil_div(self.strands[X].length(self.steps[X]), lanes)
+        if self.is_transposed:
+            return 150 + 40 * runs + vectors * round_up(channels, lanes) * costs.TRANSPOSE
+        return 150 + channels * (runs + vectors * strided_cycles(self.pitch, lanes))
+
+
+def strided_cycles(pitch: int, lanes: int) -> float:
+    """To move one vector whose elements lie `pitch` apart."""
+    return costs.COPY * (abs(pitch) if is_shuffled(pitch) else 2 * lanes)
+
+
+def is_shuffled(pitch: int) -> bool:
+    return pitch == -1 or 0 < pitch <= LONGEST_SHUFFLED_STRIDE
+
+
+def lies_across(problem: Problem, name: str) -> bool:
+    return problem.order(name) == CHANNELS_LAST

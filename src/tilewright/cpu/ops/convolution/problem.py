@@ -1,0 +1,181 @@
+"""All four convolutions as one problem on arrays indexed [n, z, y, x, channel]."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import prod
+
+from tilewright.cpu.blocks.epilogue import operand_strides
+from tilewright.cpu.machine.processor import Machine
+from tilewright.kernels.windows import Axis
+from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
+from tilewright.language.module import I32, DType
+from tilewright.operations.convolution import ConvBackwardWeights, Convolution, Geometry
+from tilewright.operations.specs import Shape
+
+N, Z, Y, X, C = range(5)
+CHANNELS_LAST, CHANNELS_FIRST = (N, Z, Y, X, C), (N, C, Z, Y, X)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """target[n, p, g, o] = sum over taps j and inputs i of source[n, p @ j, g, i] * w[j, g, i, o]
+
+    For the gradient of the weights, `target` is dy and is read, and `weights` is written.
+    """
+
+    operation: Convolution
+    machine: Machine
+    source: str
+    target: str
+    weights: str
+    is_prepared: bool
+    groups: int
+    inputs: int  # channels of one group
+    outputs: int
+    axes: tuple[Axis, ...]  # n, z, y, x
+    strides: Mapping[str, Shape]  # of the source, the target, the bias and the post-ops' arrays
+    weight_strides: Shape  # z, y, x, input, output, group
+
+    @property
+    def dtype(self) -> DType:
+        """That of the sums. The arrays may have others."""
+        return I32 if self.operation.sums else self.operation.compute_type
+
+    def stored(self, name: str) -> DType:
+        return (self.operation.inputs.get(name) or self.operation.outputs[name]).dtype
+
+    def is_converted(self, name: str) -> bool:
+        """Whether an array must be accessed by `Pointer.read` and `write`."""
+        return name in self.operation._converted
+
+    def lies_ready(self, name: str) -> bool:
+        """Whether a plain load gives a vector of an array's channels."""
+        return self.has_adjacent_channels(name) and not self.is_converted(name)
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.weights in self.operation.outputs
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.target.lanes(self.dtype)
+
+    @property
+    def cells(self) -> Shape:
+        return tuple(axis.cells for axis in self.axes)
+
+    @property
+    def window(self) -> Shape:
+        return tuple(axis.window for axis in self.axes[Z:])
+
+    @property
+    def phases(self) -> int:
+        return prod(axis.up for axis in self.axes)
+
+    @property
+    def phase_taps(self) -> int:
+        """The most taps that one target has, and at least 1."""
+        return prod(max(1, *(len(phase.offsets) for phase in axis.phases)) for axis in self.axes)
+
+    @property
+    def source_pixels(self) -> int:
+        return prod(axis.sources for axis in self.axes)
+
+    @property
+    def target_pixels(self) -> int:
+        return prod(axis.targets for axis in self.axes)
+
+    @property
+    def array_bytes(self) -> int:
+        """Of the source and the target together."""
+        source = self.source_pixels * self.inputs * self.stored(self.source).itemsize
+        target = self.target_pixels * self.outputs * self.stored(self.target).itemsize
+        return self.groups * (source + target)
+
+    @property
+    def weight_count(self) -> int:
+        return prod(self.window) * self.groups * self.inputs * self.outputs
+
+    def order(self, name: str) -> Shape:
+        """The order in which to sweep an array: whether its channels or its rows lie closer."""
+        along_x, along_channels = map(abs, self.strides[name][X:])
+        by_rows = not along_channels or 0 < along_x < along_channels
+        return CHANNELS_FIRST if by_rows else CHANNELS_LAST
+
+    def has_adjacent_channels(self, name: str) -> bool:
+        channels = self.groups * (self.inputs if name == self.source else self.outputs)
+        return channels == 1 or self.strides[name][C] == 1
+
+
+def as_problem(operation: Convolution, machine: Machine, constant: frozenset[str]) -> Problem:
+    geometry, specs = operation.geometry, {**operation.inputs, **operation.outputs}
+    if isinstance(operation, ConvBackwardWeights):
+        target, source, weights = "dy", "x", "dw"
+    else:
+        source, target, weights = next(iter(operation.inputs)), next(iter(operation.outputs)), "w"
+
+    physical = {name: specs[name].steps for name in (source, target)} | operand_strides(operation)
+    logical = {name: geometry.layout.logical(steps, 0) for name, steps in physical.items()}
+    if "bias" in specs:
+        logical["bias"] = (0, sum(specs["bias"].steps), *[0] * len(geometry.slides))
+
+    # Spatial axes go from the slowest in memory to the fastest, after any that are missing.
+    space = sorted(range(len(geometry.slides)), key=lambda i: _slowness(logical[source][2 + i]))
+    if _ends_in_colours(geometry, space[-1]):
+        space.insert(0, space.pop())
+    missing = 3 - len(space)
+
+    def spatial(strides: Shape) -> Shape:
+        return (*[0] * missing, *(strides[2 + i] for i in space))
+
+    make_axis = Axis.adjoint if operation._is_adjoint else Axis.forward
+    axes = [make_axis(geometry.slides[i]) for i in space]
+    if weights == "w" and geometry.padding_mode == "zeros":
+        axes = [axis.trimmed() for axis in axes]
+    w = geometry.weights_layout.logical(specs[weights].steps, 0)
+    channels = (geometry.in_channels, w[1]), (geometry.out_channels, w[0])
+    if operation._is_adjoint:
+        channels = channels[::-1]
+    (inputs, input_stride), (outputs, output_stride) = channels
+    problem = Problem(
+        operation=operation,
+        machine=machine,
+        source=source,
+        target=target,
+        weights=weights,
+        is_prepared=weights in constant,
+        groups=geometry.groups,
+        inputs=inputs,
+        outputs=outputs,
+        axes=(Axis.plain(geometry.batch), *[Axis()] * missing, *axes),
+        strides={name: (s[0], *spatial(s), s[1]) for name, s in logical.items()},
+        weight_strides=(*spatial(w), input_stride, output_stride, w[0] * geometry.out_channels),
+    )
+    return _with_long_rows(problem)
+
+
+def _slowness(stride: int) -> float:
+    return -abs(stride) if stride else -float("inf")
+
+
+def _ends_in_colours(geometry: Geometry, last: int) -> bool:
+    """Whether the fastest axis is too short for vectors, and is best taken by slices."""
+    slides, channels = geometry.slides, geometry.groups * geometry.in_channels
+    is_short = slides[last].taps == 1 and slides[last].size <= LONGEST_SHUFFLED_STRIDE
+    return channels == 1 and is_short and any(slide.taps > 1 for slide in slides)
+
+
+def _with_long_rows(problem: Problem) -> Problem:
+    """Join outer axes to x where no window lies across them, as in a pointwise convolution."""
+    for outer in (Y, Z, N):
+        row, other = problem.axes[X], problem.axes[outer]
+        adjoin = all(s[outer] == s[X] * row.targets for s in problem.strides.values())
+        if row.is_plain and other.is_plain and (adjoin or row.targets == 1):
+            axes = list(problem.axes)
+            axes[outer], axes[X] = Axis(), Axis.plain(row.targets * other.targets)
+            along = X if row.targets > 1 else outer
+            strides = {name: (*s[:X], s[along], s[C]) for name, s in problem.strides.items()}
+            problem = replace(problem, axes=tuple(axes), strides=strides)
+    return problem

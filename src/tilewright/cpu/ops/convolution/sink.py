@@ -1,0 +1,145 @@
+"""How a task writes the target: straight from registers, or through a block of its own scratch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
+
+from tilewright.cpu.blocks.epilogue import Epilogue, Stage, plan_epilogue, plan_requantization
+from tilewright.cpu.blocks.transfer import transfer
+from tilewright.cpu.gemm.tile import TILES_AHEAD, Tile
+from tilewright.cpu.ops.convolution.problem import CHANNELS_LAST, C, Problem, X
+from tilewright.cpu.ops.convolution.source import prefetch_distance
+from tilewright.cpu.threading.program import Program
+from tilewright.kernels.grids import Box
+from tilewright.kernels.views import View, dot
+from tilewright.language.activations import CHEAP
+from tilewright.language.arguments import Fixed
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.values import Int, Value
+from tilewright.operations.post_ops import operand_name
+from tilewright.operations.specs import Shape, dense_strides
+from tilewright.runtime.arrays import CACHE_LINE
+
+_MOST_UNROLLED_POST_OPS = 3
+_BY_CHANNEL = (0, 0, 0, 0, 1)
+
+
+class Outlet(NamedTuple):
+    """Where a kernel stores vectors of channels, by a pixel's offset and a channel."""
+
+    base: Pointer
+    strides: tuple[Int, ...]  # from a target's index within the box to its offset
+    origin: Int = 0
+    epilogue: Epilogue = Epilogue()  # its arrays are indexed [offset, channel]
+
+    def offset(self, index: Sequence[Int]) -> Int:
+        return dot(index, self.strides) + self.origin
+
+    def store(self, results: Sequence[tuple[Int, Int, Value, Int]]) -> None:
+        """Take (offset, channel, vector, count). An offset may repeat, with the same values."""
+        finished = [self.finish(*result) for result in results]  # an operand may be the target
+        for (offset, channel, _, count), value in zip(results, finished, strict=True):
+            (self.base + offset + channel).write(value, count)
+
+    def store_tile(self, tile: Tile, offsets: Sequence[Value], count: int) -> None:
+        """Take a row for each offset, with `count` channels."""
+        later = self.base + TILES_AHEAD * len(offsets) * self.strides[X]
+        for offset, c in product(offsets, range(0, count, CACHE_LINE // later.dtype.itemsize)):
+            (later + offset + c).prefetch()
+        self.store([(offsets[r], c, v, min(tile.lanes, count - c)) for r, c, v in tile])
+
+    def finish(self, offset: Int, channel: Int, value: Value, count: Int) -> Value:
+        def read(view: View) -> Value:
+            return view.at(offset, channel).load(value.lanes, count, view.strides[1])
+
+        return self.epilogue.apply(value, read)
+
+
+class Sink(NamedTuple):
+    """The target with its bias and post-ops. Without a buffer, they are applied in registers."""
+
+    target: View
+    epilogue: Epilogue
+    buffer: View | None
+    ups: tuple[Int, ...]
+    sizes: tuple[Int, ...]
+    ahead: Int = 0
+
+    def open(self, box: Box, channel: Int) -> Outlet:
+        if self.buffer is not None:
+            return Outlet(self.buffer.base, self.buffer.strides)
+        origin = dot(box.scaled(self.ups, self.sizes).start, self.target.strides)
+        epilogue = self.epilogue.shifted(0, channel)
+        return Outlet(self.target.base + channel, self.target.strides, origin, epilogue)
+
+    def close(self, k: Kernel, box: Box, channel: Int, channels: Int) -> None:
+        if self.buffer is not None:
+            start, extent = box.scaled(self.ups, self.sizes)
+            origin, ahead = (*start, channel), (None, self.ahead)
+            target, epilogue = self.target.shifted(*origin), self.epilogue.shifted(*origin)
+            transfer(k, (*extent, channels), self.buffer, target, epilogue, ahead=ahead)
+
+
+def is_buffered(problem: Problem) -> bool:
+    """Whether vectors of channels cannot go straight to the target."""
+    post_ops, target = problem.operation.post_ops, problem.strides[problem.target]
+    names = [operand_name(i) for i, step in enumerate(post_ops) if step.operand is not None]
+    return not (
+        problem.has_adjacent_channels(problem.target)
+        and len(post_ops) <= _MOST_UNROLLED_POST_OPS
+        and all(step.kind in CHEAP for step in post_ops)
+        and all(problem.strides[name][:C] in (target[:C], (0,) * C) for name in names)
+    )
+
+
+def plan_sink(program: Program, problem: Problem, steps: Shape, channels: int) -> Sink:
+    """For boxes of `steps` cells, and `channels` at a time."""
+    target, epilogue = target_and_epilogue(program, problem)
+    ups, sizes = zip(*((axis.up, axis.targets) for axis in problem.axes), strict=True)
+    if not is_buffered(problem):
+        flat = epilogue.with_operands(_by_offset)
+        return Sink(target._replace(order=()), flat, None, ups, sizes)
+    shape = [
+        *(min(step * up, size) for step, up, size in zip(steps, ups, sizes, strict=True)),
+        channels,
+    ]
+    strides = dense_strides(shape, CHANNELS_LAST)
+    buffer = View.of(program.local(problem.dtype, strides[0] * shape[0]), strides, CHANNELS_LAST)
+    return Sink(
+        target,
+        epilogue.with_operands(lambda v: v.fixing(target.fast)),
+        buffer,
+        ups,
+        sizes,
+        prefetch_distance(problem, problem.target),
+    )
+
+
+def target_and_epilogue(program: Program, problem: Problem) -> tuple[View, Epilogue]:
+    """All that follows the sums: the bias, the post-ops and any requantisation."""
+    operation, name, strides = problem.operation, problem.target, problem.strides
+    base: Pointer = program.array(name)
+    if operation.sums:
+        base, epilogue = plan_requantization(program, operation, strides.__getitem__, _BY_CHANNEL)
+    else:
+        epilogue = plan_epilogue(program, operation, strides.__getitem__)
+        if "bias" in strides:
+            bias = Stage("add", (1.0,), View(program.array("bias"), strides["bias"]))
+            epilogue = Epilogue((bias, *epilogue.stages))
+    return View.of(base, strides[name], problem.order(name)), epilogue
+
+
+def operands_in_place(problem: Problem) -> tuple[str, ...]:
+    """The post-ops' arrays: a kernel that stores each target once reads them just before."""
+    return tuple(
+        name for name in problem.strides if name not in (problem.source, problem.target, "bias")
+    )
+
+
+def _by_offset(operand: View) -> View:
+    """An array that lies like the target, or else is the same at every pixel."""
+    follows_pixels = any(stride != 0 for stride in operand.strides[:C] if isinstance(stride, int))
+    return View(operand.base, (Fixed(follows_pixels), operand.strides[C])).fixing(1)

@@ -1,0 +1,286 @@
+"""How a task reads an array: in place, or from a patch that it stages in its own scratch.
+
+A patch is one box with its halo. Staging pads it with zeros and puts it in the order that the
+kernel wants, so that any strides and either memory order cost one pass through the cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tilewright.cpu.blocks.transfer import clear, transfer
+from tilewright.cpu.ops.convolution.problem import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    C,
+    N,
+    Problem,
+    X,
+    Y,
+    Z,
+)
+from tilewright.cpu.threading.program import Program
+from tilewright.kernels.grids import Box, round_up
+from tilewright.kernels.views import View, dot
+from tilewright.kernels.windows import Axis, Phase
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.module import I32, DType
+from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
+from tilewright.operations.intake import Array
+from tilewright.operations.specs import Shape, dense_strides
+from tilewright.runtime.arrays import CACHE_LINE
+
+
+class Strands(NamedTuple):
+    """One axis of a patch: runs of source elements `step` apart, each from its own start.
+
+    One dense run suits most windows. A run for each remainder by the stride puts neighbouring
+    cells side by side, and a run for each tap leaves out the gaps of a wide dilation.
+    """
+
+    starts: Sequence[int]
+    step: int
+    pitch: int  # positions from one cell to the next
+    halo: int
+    places: dict[int, tuple[int, int]]  # for each tap's offset: its run, and its position there
+
+    @classmethod
+    def choose(cls, axis: Axis, cells: int, *, dense: bool, adjacent: bool) -> Strands:
+        offsets, down = axis.offsets, axis.down
+        low = offsets[0]
+        common = 1 if dense else gcd(down, *(offset - low for offset in offsets))
+        options = [] if adjacent else [cls._of(axis, common, [low] * len(offsets))]
+        if not dense:
+            options.append(cls._of(axis, down, [low + (o - low) % down for o in offsets]))
+            options.append(cls._of(axis, down, offsets))
+        return min(options, key=lambda s: len(s.starts) * (s.length(cells) + s.pitch))
+
+    @classmethod
+    def _of(cls, axis: Axis, step: int, start_of_each: Sequence[int]) -> Strands:
+        runs = {start: run for run, start in enumerate(sorted(set(start_of_each)))}
+        pairs = zip(axis.offsets, start_of_each, strict=True)
+        places = {offset: (runs[start], (offset - start) // step) for offset, start in pairs}
+        return cls(list(runs), step, axis.down // step, max(p for _, p in places.values()), places)
+
+    def length(self, cells: int) -> int:
+        return (cells - 1) * self.pitch + 1 + self.halo
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The layout of a patch for boxes of `steps` cells. A pixel's channels lie side by side."""
+
+    problem: Problem
+    name: str
+    axes: Sequence[Axis]
+    steps: Shape
+    channels: int
+    dense: bool = False  # one run along each axis, of every element
+    is_padded: bool = True  # else the kernel reads no padding, and nothing is put there
+    # A type that holds the elements undecoded, each pixel's in whole 32-bit words.
+    raw: DType | None = None
+
+    @property
+    def _dtype(self) -> DType:
+        return self.problem.dtype if self.raw is None else self.raw
+
+    @property
+    def _spare_channels(self) -> int:
+        return 0 if self.raw is None else -self.channels % (I32.itemsize // self.raw.itemsize)
+
+    @cached_property
+    def strands(self) -> list[Strands]:
+        return [
+            Strands.choose(axis, step, dense=self.dense, adjacent=False)
+            for axis, step in zip(self.axes, self.steps, strict=True)
+        ]
+
+    @cached_property
+    def _strides(self) -> Shape:
+        """Along n, z, y, x and the channels, then from run to run along z, y and x."""
+        lengths = list(map(Strands.length, self.strands, self.steps))
+        runs = [len(strands.starts) for strands in self.strands[Z:]]
+        return dense_strides([*lengths, self._pixel_pitch, *runs], (N, 5, 6, 7, Z, Y, X, C))
+
+    @property
+    def _pixel_pitch(self) -> int:
+        return spread_pitch(self.channels + self._spare_channels, self._dtype)
+
+    @property
+    def size(self) -> int:
+        return self._strides[N] * self.steps[N]
+
+    @property
+    def pixels(self) -> int:
+        return self.size // self._pixel_pitch
+
+    @property
+    def cell_strides(self) -> Shape:
+        pitches = (*(strands.pitch for strands in self.strands), 1)
+        return tuple(stride * pitch for stride, pitch in zip(self._strides, pitches, strict=False))
+
+    def offset(self, axis: int, tap_offset: int) -> int:
+        """From a cell to one of its taps, in elements."""
+        run, position = self.strands[axis].places[tap_offset]
+        return run * self._strides[C + axis] + position * self._strides[axis]
+
+    def source(self, program: Program) -> Staged:
+        problem, strides = self.problem, self.problem.strides[self.name]
+        stepped = [stride * s.step for stride, s in zip(strides, self.strands, strict=False)]
+        size = round_up(self.size, problem.machine.target.lanes(self._dtype))
+        base, array = program.local(self._dtype, size), program.array(self.name)
+        group_channels = problem.inputs if self.name == problem.source else problem.outputs
+        axes = tuple(
+            _StagedAxis(
+                axis.sources,
+                axis.down,
+                s.step,
+                s.pitch,
+                s.halo,
+                len(s.starts),
+                program.table(s.starts),
+            )
+            for axis, s in zip(self.axes, self.strands, strict=True)
+        )
+        return Staged(
+            array=View.of(
+                array if self.raw is None else array.coded(None),
+                (*stepped, strides[C]),
+                problem.order(self.name),
+            ),
+            array_strides=strides,
+            patch=View.of(base, self._strides[: C + 1], CHANNELS_LAST),
+            run_strides=(0, *self._strides[C + 1 :]),
+            size=size,
+            axes=axes,
+            cells=View(base, self.cell_strides).fixing(C),
+            ahead=prefetch_distance(problem, self.name),
+            clears="always" if self._spare_channels else "padding" if self.is_padded else None,
+            joins_rows=strides[C] == 1
+            and stepped[X] == self.channels == self._strides[X] == group_channels,
+        )
+
+
+@dataclass(frozen=True)
+class Whole:
+    """An array as it lies, with the same face as a `Patch`. Nothing pads it."""
+
+    problem: Problem
+    name: str
+    axes: Sequence[Axis]
+
+    @property
+    def cell_strides(self) -> Shape:
+        *strides, along_channels = self.problem.strides[self.name]
+        along_cells = (s * axis.down for s, axis in zip(strides, self.axes, strict=True))
+        return (*along_cells, along_channels or int(self.problem.has_adjacent_channels(self.name)))
+
+    def offset(self, axis: int, tap_offset: int) -> int:
+        return tap_offset * self.problem.strides[self.name][axis]
+
+    def source(self, program: Program) -> InPlace:
+        return InPlace(View(program.array(self.name), self.cell_strides).fixing(C))
+
+
+def prefetch_distance(problem: Problem, name: str) -> int:
+    """For a sweep over a box, whose short runs the processor cannot foresee: a vector's worth of
+    channels where each has a plane, else a row or some pixels."""
+    strides = problem.strides[name]
+    if problem.order(name) == CHANNELS_FIRST:
+        return strides[C] * problem.lanes
+    return max(
+        strides[X] * problem.lanes, strides[Y] if problem.axes[Y].sources > 1 else 0, key=abs
+    )
+
+
+def spread_pitch(elements: int, dtype: DType) -> int:
+    """Room for a row in an odd number of cache lines, so that rows use all sets of the cache."""
+    line = CACHE_LINE // dtype.itemsize
+    return (ceil_div(elements, line) | 1) * line if elements >= line else elements
+
+
+def tap_offsets(layout: Whole | Patch, phases: Sequence[Phase]) -> Array:
+    """From a cell to each tap of a window, given the phase along each axis."""
+    along = ([layout.offset(axis, tap) for tap in phases[axis].offsets] for axis in (Z, Y, X))
+    z, y, x = np.ix_(*(np.array(offsets, np.int64) for offsets in along))
+    return np.ravel(z + y + x)
+
+
+def halo_depths(axes: Sequence[Axis], times: int = 2) -> Shape:
+    """How deep a box should be along each axis for its halo to be a small part of the patch."""
+    return tuple(1 + times * ((len(axis.offsets) - 1) // axis.down) for axis in axes)
+
+
+class InPlace(NamedTuple):
+    cells: View
+
+    def open(self, k: Kernel, box: Box, channel: Int, channels: Int) -> View:
+        """A view by cells, whose origin is the box's first cell and the given channel."""
+        return self.cells.shifted(*box.start, channel)
+
+
+class _StagedAxis(NamedTuple):
+    sources: Int
+    down: Int
+    step: Int
+    pitch: Int
+    halo: Int
+    runs: Int
+    starts: Pointer
+
+    def length(self, cells: Int) -> Int:
+        return (cells - 1) * self.pitch + 1 + self.halo
+
+
+class Staged(NamedTuple):
+    array: View  # its strides take one step of a run
+    array_strides: tuple[Int, ...]
+    patch: View
+    run_strides: tuple[Int, ...]
+    size: Int
+    axes: tuple[_StagedAxis, ...]
+    cells: View
+    ahead: Int
+    clears: Literal["always", "padding"] | None
+    joins_rows: bool  # a row's pixels adjoin in both, so few channels still fill the vectors
+
+    def open(self, k: Kernel, box: Box, channel: Int, channels: Int) -> View:
+        """Stage the box, and give a view like that of `InPlace`."""
+        if self.clears is not None:
+            with k.when(self.clears == "always" or self._has_padding(k, box)):
+                clear(k, self.patch.base, self.size)
+        with k.loops(*(axis.runs for axis in self.axes[Z:])) as runs:
+            spans = [self._span(box, axis, run) for axis, run in enumerate(runs, start=Z)]
+            first, skipped, extent = zip((box.start[N], 0, box.extent[N]), *spans, strict=True)
+            source = self.array.moved(dot([*first, channel], self.array_strides))
+            target = self.patch.moved(dot([0, *runs], self.run_strides)).shifted(*skipped)
+            if self.joins_rows:
+                extent, channels = (*extent[:X], 1), extent[X] * channels
+            extents = (*extent, channels)
+            transfer(k, extents, source, target, order=source.order, ahead=(self.ahead, None))
+        return self.cells
+
+    def _span(self, box: Box, i: int, run: Value) -> tuple[Int, Int, Int]:
+        """Where a run's data starts in the array and in the patch, and how long it is."""
+        axis = self.axes[i]
+        start = axis.starts[run] + box.start[i] * axis.down
+        low, high = (
+            minimum(ceil_div(maximum(edge - start, 0), axis.step), axis.length(box.extent[i]))
+            for edge in (0, axis.sources)
+        )
+        return start + low * axis.step, low, high - low
+
+    def _has_padding(self, k: Kernel, box: Box) -> Value:
+        margin = k.integer(0)
+        for i, axis in enumerate(self.axes[Z:], start=Z):
+            origin, reach = box.start[i] * axis.down, (axis.length(box.extent[i]) - 1) * axis.step
+            highest = origin + axis.starts[axis.runs - 1] + reach
+            margin = minimum(margin, minimum(axis.starts[0] + origin, axis.sources - 1 - highest))
+        return margin < 0

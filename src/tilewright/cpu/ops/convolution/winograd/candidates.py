@@ -1,0 +1,85 @@
+"""Chooses the tiles that are worth offering, and keeps their error within bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.ops.convolution.problem import Problem, Z
+from tilewright.cpu.ops.convolution.winograd.errors import usual_error
+from tilewright.cpu.ops.convolution.winograd.forward import ForwardSchedule
+from tilewright.cpu.ops.convolution.winograd.gradient import GradientSchedule
+from tilewright.cpu.ops.convolution.winograd.product import ProductPlan
+from tilewright.cpu.ops.convolution.winograd.schemes import Scheme, make_scheme
+from tilewright.cpu.ops.convolution.winograd.tiles import Tiling
+from tilewright.kernels.grids import even_step
+from tilewright.kernels.windows import Axis
+from tilewright.runtime.plan import Declined, Proposal
+
+# The cells of a tile along z, y and x, and the most points of one piece of the window.
+_TILES = (((2, 2, 2), 6), ((2, 4, 4), 6), ((2, 4, 4), 8), ((2, 3, 3), 8), ((2, 6, 6), 8))
+_MOST_POINTS = 256
+_LONGEST_WINDOW = 16
+_WIDEST_REACH = 256
+_DEPTHS = (128, 96, 64, 48)  # of a running sum, quickest first
+_MOST_ERROR = 3.8e-6  # expected, which leaves room below the 5e-6 that is promised
+
+
+def propose(problem: Problem) -> Iterator[Proposal | Declined]:
+    if reason := _obstacle(problem):
+        yield Declined("winograd", reason, "winograd")
+        return
+    accurate = [schedule for schedule in _schedules(problem) if _error(schedule) <= _MOST_ERROR]
+    if not accurate:
+        yield Declined("winograd", "no tile is small and accurate enough", "winograd")
+    for schedule in accurate:
+        details = {"tile": schedule.panels, "error": f"about {_error(schedule):.1e}"}
+        seconds = costs.seconds(schedule.cycles)
+        yield Proposal(f"winograd {schedule.tiling}", seconds, schedule.build, details, "winograd")
+
+
+def _schedules(problem: Problem) -> Iterator[ForwardSchedule | GradientSchedule]:
+    choices = (
+        tuple(_scheme(a, n, most_points) for a, n in zip(problem.axes[Z:], cells, strict=True))
+        for cells, most_points in _TILES
+    )
+    for schemes in dict.fromkeys(choices):
+        tiling = Tiling(problem, schemes)
+        if 1 < tiling.points <= _MOST_POINTS:
+            yield GradientSchedule(tiling) if problem.is_gradient else _forward(tiling)
+
+
+def _forward(tiling: Tiling) -> ForwardSchedule:
+    """The schedule with the longest running sums whose error is within bounds."""
+    for most in _DEPTHS:
+        depth = even_step(tiling.problem.inputs, most)
+        schedule = ForwardSchedule(tiling, ProductPlan(tiling.problem, tiling.points, depth))
+        if _error(schedule) <= _MOST_ERROR:
+            break
+    return schedule
+
+
+def _error(schedule: ForwardSchedule | GradientSchedule) -> float:
+    """The relative L2 error to expect of a whole result, in float32."""
+    return schedule.tiling.error_growth * usual_error(schedule.roundings)
+
+
+def _scheme(axis: Axis, cells: int, most_points: int) -> Scheme:
+    shares_sources = any(len(phase.offsets) > axis.down for phase in axis.phases)
+    return make_scheme(axis, cells if shares_sources else 1, most_points)
+
+
+def _obstacle(problem: Problem) -> str | None:
+    if problem.operation.sums:
+        return "integer sums must be exact"
+    axes = problem.axes[Z:]
+    if not any(len(phase.offsets) > a.down for a in axes for phase in a.phases) or not all(
+        a.taps for a in axes
+    ):
+        window = tuple(slide.taps for slide in problem.operation.geometry.slides)
+        return f"needs windows that overlap on the data, got a window of {window}"
+    if any(max(axis.window, axis.up) > _LONGEST_WINDOW for axis in axes):
+        return f"the window or the stride is longer than {_LONGEST_WINDOW}"
+    if any(max(a.down, a.offsets[-1] - a.offsets[0]) > _WIDEST_REACH for a in axes):
+        return f"a stride or the window reaches over {_WIDEST_REACH} elements"
+    return None

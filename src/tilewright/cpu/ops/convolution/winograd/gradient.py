@@ -1,0 +1,260 @@
+"""Winograd for the gradient of the weights.
+
+The products are summed over all tiles, point by point, and go through one inverse transform at the
+end. The size of the points then tells the rounding error. The largest tap is no more than the
+largest sum of magnitudes, so taps pass if the error is small beside it. The others are redone.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from math import inf, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.cpu.gemm.accuracy import least_magnitude
+from tilewright.cpu.gemm.tile import Panels, Tile
+from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.ops.convolution.gradient import (
+    assemble,
+    choose_blocks,
+    choose_splits,
+    sharers,
+    target_axes,
+)
+from tilewright.cpu.ops.convolution.source import spread_pitch
+from tilewright.cpu.ops.convolution.weights import Filters, packing_cycles
+from tilewright.cpu.ops.convolution.winograd.errors import error_in_tolerances
+from tilewright.cpu.ops.convolution.winograd.probe import plan_probe
+from tilewright.cpu.ops.convolution.winograd.reader import Reader
+from tilewright.cpu.ops.convolution.winograd.redo import Redo
+from tilewright.cpu.ops.convolution.winograd.schemes import Scheme
+from tilewright.cpu.ops.convolution.winograd.second_look import SecondLook
+from tilewright.cpu.ops.convolution.winograd.tiles import Tiling
+from tilewright.cpu.ops.convolution.winograd.transforms import strided, transform
+from tilewright.cpu.threading.program import Program
+from tilewright.kernels.grids import Box, Grid, round_up
+from tilewright.kernels.views import View
+from tilewright.language.arguments import Fixed
+from tilewright.language.kernel import Kernel
+from tilewright.language.lanes import any_lane
+from tilewright.language.maths import sqrt
+from tilewright.language.memory import Pointer
+from tilewright.language.module import BYTE
+from tilewright.language.values import Int, Number, Value, ceil_div, fma, maximum, minimum, select
+from tilewright.operations.intake import Array
+
+_BOX_TILES = 64
+_DEVIATIONS = 6  # of the estimated error, that must fit in the tolerance
+_NEAR_MISS = 16  # an error of up to so many times the allowance earns a second look
+_REREAD = 20  # transforming a channel takes as long as multiplying it by this many others
+
+
+@dataclass(frozen=True)
+class GradientSchedule:
+    tiling: Tiling
+
+    @cached_property
+    def panels(self) -> Panels:
+        p = self.tiling.problem
+        return Panels.choose(p.machine.target, p.dtype, p.outputs)
+
+    @cached_property
+    def grid(self) -> Grid:
+        return self.tiling.grid(_BOX_TILES)
+
+    @property
+    def depth(self) -> int:
+        """Of one running sum."""
+        return self.tiling.count(self.grid.steps)
+
+    @property
+    def roundings(self) -> int:
+        """Within a box, from box to box, and from split to split."""
+        return self.depth + ceil_div(self.grid.boxes, self._splits) + self._splits
+
+    @cached_property
+    def _splits(self) -> int:
+        return choose_splits(self.tiling.problem, self.grid.boxes, self.cycles, self._finish_cycles)
+
+    def _blocks(self, sharers: int) -> Grid:
+        """Each transforms its own x and dy, which costs more than keeping its sums in L3."""
+        p, caches = self.tiling.problem, self.tiling.problem.machine.caches
+        room = min(5 * caches.l2, caches.l3 / 4) / (self.tiling.points * p.dtype.itemsize)
+        return choose_blocks(p, self.panels.width, room, (_REREAD, _REREAD), sharers)
+
+    @cached_property
+    def _finish_cycles(self) -> float:
+        tiling, p = self.tiling, self.tiling.problem
+        vectors = p.groups * p.inputs * ceil_div(p.outputs, p.lanes)
+        return vectors * (tiling.transform_cycles(p.window) + 3 * tiling.points) + packing_cycles(p)
+
+    @cached_property
+    def cycles(self) -> float:
+        tiling, p, (_, outputs, inputs) = self.tiling, self.tiling.problem, self._blocks(1).steps
+        vectors_in, vectors_out = ceil_div(p.inputs, p.lanes), ceil_div(p.outputs, p.lanes)
+        rows = tiling.points * p.inputs
+        products = rows * (
+            tiling.tiles * self.panels.cycles(p.outputs) + self.grid.boxes * 2.5 * vectors_out
+        )
+        x = (
+            tiling.tiles
+            * vectors_in
+            * (tiling.transform_cycles([s.span for s in tiling.schemes]) + tiling.points)
+        )
+        dy = (
+            tiling.tiles
+            * vectors_out
+            * (tiling.transform_cycles([s.cells for s in tiling.schemes]) + tiling.points)
+        )
+        if not p.has_adjacent_channels(p.source):
+            x += 1.3 * p.source_pixels * costs.moving(p, p.source, p.inputs)
+        if not p.has_adjacent_channels(p.target):
+            dy += p.target_pixels * costs.moving(p, p.target, p.outputs)
+        transforms = x * ceil_div(p.outputs, outputs) + dy * ceil_div(p.inputs, inputs)
+        return p.groups * (products + transforms) + costs.array_traffic(p) + self._finish_cycles
+
+    def build(self) -> Program:
+        tiling, p, grid, width = self.tiling, self.tiling.problem, self.grid, self.panels.width
+        program = Program(p.operation, p.machine.target)
+        splits = self._splits
+        blocks = self._blocks(sharers(p, self.cycles, splits))
+        _, outputs, inputs = blocks.steps
+        pitch = spread_pitch(round_up(inputs, p.lanes), p.dtype)
+        matrix = spread_pitch((inputs + 1) * width, p.dtype)
+        narrow = self.panels.narrowed(p.machine.target, p.outputs)
+        redo = Redo.of(program, p, narrow, grid, blocks, plan_probe(program, p, splits))
+        x = Reader.layout(p, p.source, p.axes, grid, inputs)
+        dy = Reader.layout(p, p.target, target_axes(p), grid, width)
+        method = _WinogradGradient(
+            schemes=tiling.schemes,
+            panels=self.panels,
+            x=Reader.of(program, tiling, x, inputs),
+            dy=Reader.of(program, tiling, dy, width),
+            inputs=p.inputs,
+            outputs=p.outputs,
+            x_points=tiling.scratch(program, self.depth, pitch),
+            dy_points=tiling.scratch(program, self.depth, width),
+            matrix=matrix,
+            taps=program.local(p.dtype, prod(p.window) * matrix),
+            row_gains=program.constants(np.outer(*map(_gains, tiling.schemes[:2])) ** 2, p.dtype),
+            rounding=_DEVIATIONS * error_in_tolerances(self.roundings),
+            second_look=SecondLook.of(program, p),
+            crowding=splits**0.5,
+            failed=redo.failed,
+            redo_width=Fixed(narrow.width),
+        )
+        size = outputs // width * tiling.points * matrix
+        return assemble(
+            program,
+            p,
+            method,
+            grid=grid,
+            blocks=blocks,
+            splits=splits,
+            sums_size=size,
+            additions=ceil_div(grid.volume, prod(redo.steps)),
+            fallback=redo,
+        )
+
+
+class _WinogradGradient(NamedTuple):
+    """The sums are [panel, point, input, output]."""
+
+    schemes: tuple[Scheme, ...]
+    panels: Panels
+    x: Reader
+    dy: Reader
+    inputs: Int
+    outputs: Int
+    x_points: View  # [point, tile, input]
+    dy_points: View  # [point, tile, output]
+    matrix: Int  # the size of one [input, output]
+    taps: Pointer  # one panel's result
+    row_gains: Pointer  # [z, y]: the squared products of `_gains` along those axes
+    rounding: Number  # the worst error of a point over its size, in units of the tolerance
+    second_look: SecondLook
+    crowding: Number  # all splits lean on the same sample, and their errors add up by this much
+    failed: View  # [narrow panel, input]
+    redo_width: int  # of such a panel
+
+    def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
+        (group, first_output, first_input), (_, outputs, inputs) = block
+        width, points = self.panels.width, prod(scheme.points for scheme in self.schemes)
+        for_x = [scheme.matrices.data for scheme in self.schemes]
+        for_dy = [scheme.matrices.results.T for scheme in self.schemes]
+        x = self.x.source.open(k, box, group * self.inputs + first_input, inputs)
+        tiles = self.x.read(k, for_x, box, x, inputs, self.x_points)
+        with k.loop(0, outputs, width) as output:
+            channel, channels = first_output + output, minimum(outputs - output, width)
+            dy = self.dy.source.open(k, box, group * self.outputs + channel, channels)
+            self.dy.read(k, for_dy, box, dy, channels, self.dy_points)
+            for count in self.panels.each_width(k, channel + width >= self.outputs):
+                with k.apart(), k.loop(points) as point:
+                    matrix = sums + (output // width * points + point) * self.matrix
+                    for row, rows in self.panels.each_height(k, 0, k.integer(inputs)):
+                        tile = Tile(k, sums.dtype, rows, ceil_div(count, self.panels.lanes))
+                        sources = [self.x_points.at(point, 0, row) + r for r in range(rows)]
+                        place = matrix + row * width
+                        with k.loop(tiles) as t:
+                            tile.add(
+                                sources, t * self.x_points.strides[1], self.dy_points.at(point, t)
+                            )
+                            (place + t * tile.lanes).prefetch()
+                        tile.absorb(place, width)
+                        tile.keep(place, width)
+
+    def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
+        (group, first_output, first_input), (_, outputs, inputs) = block
+        width, lanes, dtype = self.panels.width, self.panels.lanes, sums.dtype
+        window, points = [s.window for s in self.schemes], [s.points for s in self.schemes]
+        matrices = {axis: scheme.matrices.filters.T for axis, scheme in enumerate(self.schemes)}
+        taps = View(self.taps, (self.matrix, width, 1))
+        with k.loop(0, outputs, width) as output:
+            panel = taps._replace(base=sums + output // width * prod(points) * self.matrix)
+            channels = minimum(outputs - output, width)
+            with k.apart(), k.loop(inputs) as i, k.loop(0, channels, lanes) as c:
+                sources, result = strided(panel.shifted(0, i, c), points), taps.shifted(0, i, c)
+                transform(k, matrices, sources, points, strided(result, window))
+                excess, largest = self._measure_error(k, sources, result)
+                has_failed = k.variable(any_lane(~(excess <= 1)))
+                with k.when(has_failed.value & ~any_lane(~(excess <= _NEAR_MISS))):
+                    needed = select(excess > 1, excess * largest * k.real(self.crowding, dtype), 0)
+                    channel = group * self.outputs + first_output + output + c
+                    has_failed.value = self.second_look.falls_short(
+                        k, group * self.inputs + first_input + i, channel, channels - c, needed
+                    )
+                failed = self.failed.at((output + c) // self.redo_width, i)
+                so_far = (c % self.redo_width > 0) & (failed[0] > 0)
+                failed.store((so_far | has_failed.value).cast(BYTE))
+            filters.write(k, (group, first_input, first_output + output), (inputs, channels), taps)
+
+    def _measure_error(self, k: Kernel, points: View, taps: View) -> tuple[Value, Value]:
+        """The worst error over what the largest tap allows, or infinity, and that tap's size."""
+        dtype, (along_z, along_y, along_x) = taps.base.dtype, self.schemes
+        lanes, zeros = k.lanes(dtype), k.zeros(dtype)
+        largest, total = k.variable(zeros), k.variable(zeros)
+        with k.loop(prod(scheme.window for scheme in self.schemes)) as tap:
+            size = abs(taps.at(tap).load(lanes))
+            largest.value = maximum(largest.value, size)
+            total.value += size
+
+        # The variance of the error over the largest tap squared, which keeps the squares in range.
+        variance, inverse = k.variable(zeros), 1 / (largest.value + float(np.finfo(dtype).tiny))
+        scales = [inverse * float(gain) for gain in _gains(along_x)]
+        with k.loops(along_z.points, along_y.points) as (i, j):
+            shares = [points.at(i, j, n).load(lanes) * scale for n, scale in enumerate(scales)]
+            row = reduce(lambda sum_, share: fma(share, share, sum_), shares, zeros)
+            variance.value = fma(row, self.row_gains[i * along_y.points + j], variance.value)
+
+        is_normal = (largest.value > least_magnitude(dtype)) | variance.value.equals(0)
+        excess = sqrt(variance.value) * k.real(self.rounding, dtype)
+        return select(is_normal & (total.value < inf), excess, inf), largest.value
+
+
+def _gains(scheme: Scheme) -> Array:
+    """For each point, the largest factor with which it goes into a tap."""
+    gains: Array = abs(scheme.matrices.filters).max(axis=1)
+    return gains

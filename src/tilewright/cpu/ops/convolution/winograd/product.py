@@ -1,0 +1,148 @@
+"""Multiplies rows of a task's scratch by packed matrices of weights, a panel at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from tilewright.cpu.gemm.tile import Panels, Tile
+from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.ops.convolution.problem import Problem
+from tilewright.cpu.ops.convolution.sharing import share
+from tilewright.cpu.ops.convolution.source import spread_pitch
+from tilewright.kernels.grids import Grid, round_up
+from tilewright.kernels.views import View
+from tilewright.language.arguments import Fixed
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
+from tilewright.operations.specs import Shape
+from tilewright.runtime.arrays import CACHE_LINE
+
+LEAST_ROWS = 48  # of a box, if all the weights stream past it from beyond L2
+
+
+@dataclass(frozen=True)
+class ProductPlan:
+    """For `matrices` matrices [input, output] in each group."""
+
+    problem: Problem
+    matrices: int
+    depth: int  # of one running sum: a short one keeps its weights in L1 and its error small
+
+    @cached_property
+    def panels(self) -> Panels:
+        p = self.problem
+        return Panels.choose(p.machine.target, p.dtype, p.outputs)
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of one group."""
+        p = self.problem
+        return self.matrices * p.inputs * round_up(p.outputs, p.lanes) * p.dtype.itemsize
+
+    @property
+    def pitch(self) -> int:
+        """Of a row of data."""
+        return spread_pitch(round_up(self.problem.inputs, self.problem.lanes), self.problem.dtype)
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one row of data for each matrix."""
+        return self.matrices * self.pitch * self.problem.dtype.itemsize
+
+    def cycles(self, rows: int, boxes: int) -> float:
+        """For that many rows of each matrix in each group, in boxes that each read the weights."""
+        p = self.problem
+        each = p.inputs * self.panels.cycles(p.outputs)
+        each += 2 * ceil_div(p.outputs, p.lanes) * p.inputs / self.depth
+        size, box = p.groups * self.weight_bytes, self.row_bytes * rows / boxes
+        # The arrays and other programs share the caches with the weights, and cores share memory.
+        weights = costs.traffic(p.machine, boxes * size, 2 * size)
+        weights *= 1.6 if size > p.machine.caches.l3 * 0.9 else 1
+        reads = p.groups * boxes * (1 + ceil_div(p.outputs, self.panels.width))
+        data = costs.traffic(p.machine, reads * box, box) if box > p.machine.caches.l2 else 0
+        exposed = 0.15 * data + weights * min(0.8, 0.15 + 0.7 * size / p.machine.caches.l3)
+        return costs.overlapped(p.groups * self.matrices * rows * each, weights + data) + exposed
+
+    def share(
+        self,
+        cycles: float,
+        cut_by: Callable[[float], Grid],
+        most_rows: float,
+        rows_in: Callable[[Shape], int],
+    ) -> tuple[Grid, Grid]:
+        """The boxes and blocks of the tasks. Those that share a box each make its rows."""
+        is_near = self.weight_bytes < self.problem.machine.caches.l2
+        return share(
+            self.problem,
+            self.panels,
+            cycles,
+            cut_by,
+            most_rows=most_rows,
+            weight_rows=3 if is_near else 16,
+            reading=0.25,
+            rows_in=rows_in,
+        )
+
+    def product(self, weights: Pointer) -> Product:
+        p = self.problem
+        return Product(
+            panels=self.panels,
+            inputs=Fixed(p.inputs),
+            depth=Fixed(self.depth),
+            outputs=p.outputs,
+            matrices=Fixed(self.matrices),
+            fetches_rows=self.row_bytes * LEAST_ROWS > p.machine.caches.l2,
+            weights=weights,
+        )
+
+
+class Product(NamedTuple):
+    panels: Panels
+    inputs: int
+    depth: int
+    outputs: Int
+    matrices: int
+    fetches_rows: bool
+    weights: Pointer  # [group, panel, matrix, input, output]
+
+    def matrix(self, group: Int, output: Int, number: Int) -> Pointer:
+        """One matrix of the panel that starts at an output."""
+        width = self.panels.width
+        panel = group * ceil_div(self.outputs, width) + output // width
+        return self.weights + (panel * self.matrices + number) * (self.inputs * width)
+
+    def each_tile(
+        self, k: Kernel, rows: View, count: Value, matrix: Pointer, outputs: int, sums: Pointer
+    ) -> Iterator[tuple[Value, Tile]]:
+        """Yields the tiles of rows @ matrix after their first rows. `sums` is scratch for them."""
+        width, lanes = self.panels.width, self.panels.lanes
+        # The tiles share the fetching of the chunk that comes next, at an even pace.
+        tiles = maximum(count // self.panels.rows, 1)
+        pace = minimum(ceil_div(width, tiles), lanes)
+        with k.loop(0, self.inputs, self.depth) as first:
+            is_even = self.inputs % self.depth == 0
+            depth = self.depth if is_even else minimum(self.inputs - first, self.depth)
+            chunk, turn = matrix + first * width, k.variable(0)
+            for row, height in self.panels.each_height(k, 0, count):
+                tile = Tile(k, matrix.dtype, height, ceil_div(outputs, lanes))
+                starts = [rows.at(row) + r * rows.strides[0] + first for r in range(height)]
+                ahead = chunk + depth * (width + turn.value * pace)
+                turn.value += 1
+                if self.fetches_rows:
+                    self._fetch(rows.shifted(row + height, first), height)
+                with k.loop(depth) as i:
+                    tile.add(starts, i, chunk + i * width)
+                    (ahead + i * pace).prefetch(level=2)
+                block = sums + row * width if self.depth < self.inputs else None
+                for _ in tile.after_last_chunk(block, width, first, first + depth >= self.inputs):
+                    yield row, tile
+
+    def _fetch(self, rows: View, height: int) -> None:
+        """One chunk of a tile's rows: runs too short for the processor to foresee."""
+        for r in range(height):
+            for c in range(0, self.depth, CACHE_LINE // rows.base.dtype.itemsize):
+                (rows.base + (r * rows.strides[0] + c)).prefetch()

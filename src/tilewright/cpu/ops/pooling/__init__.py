@@ -1,0 +1,101 @@
+"""Pooling and its gradient on the CPU.
+
+Both directions are gathers: each element of the result is written once, from the sources that
+`axes` names, as `reducers` and `writers` say. `chains` strings such stages together, and `pixels`,
+`sweeps`, `rows` and `runs` are the ways to lay vectors over one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from tilewright.cpu.context import Answers, Context
+from tilewright.cpu.ops.pooling.axes import known
+from tilewright.cpu.ops.pooling.chains import Chains, fix_small
+from tilewright.cpu.ops.pooling.kernel import Walk, pool_box
+from tilewright.cpu.ops.pooling.problem import Problem
+from tilewright.cpu.ops.pooling.sites import Local
+from tilewright.cpu.ops.pooling.stage import Stage
+from tilewright.cpu.ops.pooling.tasks import box_extents, cut_result, is_streamed, prefetch_lead
+from tilewright.cpu.ops.pooling.tiles import Options, Tiler
+from tilewright.cpu.threading.program import Program
+from tilewright.kernels.views import View
+from tilewright.language.module import DType
+from tilewright.operations.pooling import Pooling
+from tilewright.operations.specs import dense_strides
+from tilewright.runtime.plan import Declined, Proposal
+
+_CYCLE_SECONDS = 3e-10
+_BYTE_SECONDS = 3e-11
+_MOST_REPEATED_TAPS = 1 << 20
+
+# Each candidate's tiles for one stage, and why there may be none.
+_WAYS: dict[str, tuple[Callable[[Tiler], Options], str]] = {
+    "pixels": (Tiler.pixels, ""),
+    "rows": (Tiler.rows, "needs small, evenly spaced windows over planes or few channels"),
+    "runs": (
+        lambda tiler: tiler.rows() if tiler.keeps_columns else tiler.runs(),
+        "needs windows of neighbouring taps over planes",
+    ),
+}
+
+
+def propose(operation: Pooling, context: Context) -> Answers:
+    if reason := _obstacle(operation):
+        yield Declined("pooling", reason)
+        return
+    problem, target, caches = Problem.of(operation), context.machine.target, context.machine.caches
+    moved = sum(spec.nbytes for spec in (*operation.inputs.values(), *operation.outputs.values()))
+    draft = Chains(problem, program := Program(operation, target), partial(_no_scratch, program))
+    whole, split = draft.chain(splits=False), draft.chain(splits=True)
+    for way, (tiles, reason) in _WAYS.items():
+        can_split = len(split) > len(whole) and way != "rows"  # rows take the axes apart anyway
+        for stages in (whole, split) if can_split else (whole,):
+            name = way if stages is whole else f"{way}, last axis apart"
+            options = [list(tiles(Tiler(problem, stage, target, caches))) for stage in stages]
+            if not all(options):
+                yield Declined(name, reason)
+                break
+            cycles, walks = zip(*(min(o, key=lambda pair: pair[0]) for o in options), strict=True)
+            cost = sum(cycles) * _CYCLE_SECONDS + moved * _BYTE_SECONDS
+            build = partial(_build, problem, context, stages, walks, splits=stages is split)
+            yield Proposal(name, cost, build, {"stages": ", ".join(map(str, walks))})
+
+
+def _obstacle(operation: Pooling) -> str | None:
+    geometry, dtype = operation.geometry, next(iter(operation.inputs.values())).dtype
+    if dtype.kind in "iu" and dtype.itemsize == 8 and len(operation.outputs) > 1:
+        return f"places are sought among floats, and none holds every {dtype}"
+    taps = math.prod(axis.taps for axis in geometry.axes)
+    plane = math.prod(axis.size for axis in geometry.axes)
+    if geometry.padding_mode == "edge" and taps > plane + _MOST_REPEATED_TAPS:
+        return f"a window of {taps} taps would mostly repeat the edges"
+    return None
+
+
+def _build(
+    problem: Problem, context: Context, draft: Sequence[Stage], walks: Sequence[Walk], splits: bool
+) -> Program:
+    program = Program(problem.operation, context.machine.target)
+
+    cuts = cut_result(problem, draft, walks, context.machine)
+    extents = box_extents(draft, walks, [known(cut.length) for cut in cuts])
+
+    def scratch(stage: int, dtype: DType) -> Local:
+        shape, margin = extents[stage + 1], program.target.lanes(dtype)
+        strides = fix_small(dense_strides(shape, problem.order), problem.order[-1])
+        return Local(View(program.local(dtype, math.prod(shape) + 2 * margin) + margin, strides))
+
+    stages = Chains(problem, program, scratch).chain(splits)
+    tasks = math.prod(known(cut.pieces) for cut in cuts)
+    nest = tuple(cuts[axis] for axis in reversed(problem.order))
+    lead, streams = prefetch_lead(problem, walks), is_streamed(problem, walks, context.machine)
+    program.step(pool_box, tasks, nest, tuple(walks), stages, lead, streams)
+    return program
+
+
+def _no_scratch(program: Program, stage: int, dtype: DType) -> Local:
+    """Stands in until the tiles are chosen, on which the size of the scratch depends."""
+    return Local(View(program.local(dtype, 0), ()))

@@ -1,0 +1,74 @@
+"""Cuts a row into tiles, and lists the sources of each, so that no edge needs a run-time mask."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+from tilewright.cpu.ops.pooling.axes import Gather, known
+from tilewright.language.values import Int, ceil_div
+
+_MOST_EDGE_TILES = 2  # at either end of a row
+_MOST_PATTERNS = 4  # each is a copy of the tile's code
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """For each target of a tile, its sources, counted from the tile's first. None lies outside."""
+
+    sources: tuple[tuple[int | None, ...], ...]
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        """Each target with each source that it has."""
+        rows = enumerate(self.sources)
+        return [(target, source) for target, row in rows for source in row if source is not None]
+
+    @property
+    def source_width(self) -> int:
+        return max((source + 1 for _, source in self.pairs), default=0)
+
+
+class Stretch(NamedTuple):
+    """The tiles with numbers in range(first, stop), which have one pattern."""
+
+    pattern: Pattern
+    origin: Int  # see `first_source`
+    first: Int
+    stop: Int
+
+    def first_source(self, axis: Gather, column: Int) -> Int:
+        """That of the tile whose targets start at a column."""
+        sources, targets = axis.pace
+        return (column * sources + self.origin) // targets
+
+
+def cut_row(axis: Gather, extent: int, width: int) -> tuple[Stretch, ...] | None:
+    """Tiles of `width` targets, of which the last steps back. None if too many would differ."""
+    count, edge = ceil_div(extent, width), _MOST_EDGE_TILES
+
+    def describe(number: int) -> tuple[Pattern, int]:
+        return _describe(axis, min(number * width, extent - width), width)
+
+    numbers = range(count)
+    sampled = sorted({*numbers[: edge + 1], *numbers[-edge - 1 :]})
+    tiles = {number: describe(number) for number in sampled}
+    if len(sampled) < count:  # the tiles in between must be like those on either side of them
+        pattern, _ = inner = tiles[edge]
+        is_periodic = width % axis.pace[1] == 0 and pattern.pairs
+        if not is_periodic or tiles[count - edge - 1] != inner:
+            return None
+    groups = [(key, list(group)) for key, group in groupby(sampled, tiles.__getitem__)]
+    if len(groups) > _MOST_PATTERNS:
+        return None
+    return tuple(Stretch(*key, group[0], group[-1] + 1) for key, group in groups)
+
+
+def _describe(axis: Gather, column: int, width: int) -> tuple[Pattern, int]:
+    """The pattern and the origin of one tile."""
+    rows = [axis.listed(target) for target in range(column, column + width)]
+    first = min((source for row in rows for source in row if source is not None), default=0)
+    pattern = Pattern(tuple(tuple(s if s is None else s - first for s in row) for row in rows))
+    sources, targets = map(known, axis.pace)
+    return pattern, first * targets - column * sources if pattern.pairs else 0

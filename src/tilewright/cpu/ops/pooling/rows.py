@@ -1,0 +1,198 @@
+"""Vectors along the rows, for small windows over planes or over pixels of a few channels.
+
+Whole vectors are loaded just as they lie. Constant shuffles then line up the sources of each
+target, which as a rule happens only once, after the window's rows have been combined.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import zip_longest
+from typing import NamedTuple, TypeAlias
+
+from tilewright.cpu.ops.pooling.patterns import Pattern, Stretch
+from tilewright.cpu.ops.pooling.reducers import Winnings, neutral
+from tilewright.cpu.ops.pooling.sites import CHANNEL, SPACE, Box, Site, shift_along
+from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
+from tilewright.kernels.states import Accumulator, State
+from tilewright.language.kernel import Kernel
+from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
+
+Pick: TypeAlias = tuple[int, int] | None  # a vector and a lane of it, or nothing
+Results: TypeAlias = Iterator[tuple[Site, State]]
+
+
+@dataclass(frozen=True)
+class RowTile:
+    """`width` pixels of `planes` planes. A pixel is `depth` channels, side by side."""
+
+    planes: int
+    width: int
+    depth: int
+    lanes: int
+    pitch: int  # backward, the stride: how many targets lie between two sources
+    by_tap: bool  # whether each target takes its sources one by one, in row-major order
+
+    def starts(self, pixels: int) -> list[int]:
+        """The first element of each vector of a run of pixels. The last steps back to be whole."""
+        elements = pixels * self.depth
+        last = max(0, elements - self.lanes)
+        return [min(start, last) for start in range(0, elements, self.lanes)]
+
+
+class Rows(NamedTuple):
+    tile: RowTile
+    extent: Int  # the targets of a row
+    stretches: tuple[Stretch, ...]
+
+    def __str__(self) -> str:
+        return str(self.tile)
+
+    @property
+    def channels(self) -> int:
+        return self.tile.planes * self.tile.depth
+
+    @property
+    def width(self) -> int:
+        return self.tile.width
+
+    def widened(self, box: Box) -> Box:
+        """A box of whole tiles that holds the given one."""
+        start = minimum(box.starts[-1] // self.width * self.width, self.extent - self.width)
+        stop = minimum(ceil_div(maximum(box.stops[-1], 0), self.width) * self.width, self.extent)
+        return Box((*box.starts[:-1], start), (*box.stops[:-1], stop))
+
+    def emit(self, k: Kernel, stage: Stage, targets: Box, sources: Box) -> None:
+        low, high = (ceil_div(end[-1], self.width) for end in (targets.starts, targets.stops))
+        outer = range(SPACE, len(targets.starts) - 1)
+        with planes(k, targets, self.channels) as plane:
+            for stretch in self.stretches:
+                with (
+                    k.loop(maximum(low, stretch.first), minimum(high, stretch.stop)) as number,
+                    positions(k, targets, outer) as row,
+                ):
+                    column = minimum(number * self.width, self.extent - self.width)
+                    first = stretch.first_source(stage.axes[-1], column)
+                    tile = self._sites(k, targets, [*plane, *row, column], self.width)
+                    pattern = stretch.pattern
+                    strip = self._sites(k, sources, [*plane, *row, first], pattern.source_width)
+                    gather = _Gather(k, stage, self.tile, pattern, [*plane, *row], tile, strip)
+                    for target, state in (
+                        gather.by_tap() if self.tile.by_tap else gather.by_column()
+                    ):
+                        stage.writer.write(target, state)
+
+    def _sites(self, k: Kernel, box: Box, index: Sequence[Int], pixels: int) -> list[list[Site]]:
+        """The vectors of a run of pixels, plane by plane."""
+        tile = self.tile
+        along = len(index) - 1 if tile.depth == 1 else CHANNEL
+        count = min(tile.lanes, pixels * tile.depth)
+
+        def site(plane: int, start: int) -> Site:
+            columns = [(start + lane) // tile.depth for lane in range(tile.lanes)]
+            shift = shift_along(along, start, len(index), plane)
+            return Site(k, box, index, shift, along, tile.lanes, columns, count)
+
+        return [[site(p, start) for start in tile.starts(pixels)] for p in range(tile.planes)]
+
+
+@dataclass(frozen=True)
+class _Gather:
+    """One tile. Its targets and its strip of sources are lists of vectors for each plane."""
+
+    k: Kernel
+    stage: Stage
+    tile: RowTile
+    pattern: Pattern
+    row: list[Value]
+    targets: list[list[Site]]
+    strips: list[list[Site]]
+
+    def by_column(self) -> Results:
+        """Reduce down each column of sources, then across the columns of each target."""
+        reducer, layers = self.stage.reducer, self._layers
+        first_row = self.stage.first_source(self.row)
+        totals = {
+            (p, layer, v): Accumulator(reducer.start(_in_row(site, first_row)))
+            for p, strip in enumerate(self.strips)
+            for layer in layers
+            for v, site in enumerate(strip)
+        }
+        with self.stage.sources(self.k, self.row) as row:
+            for p, strip in enumerate(self.strips):
+                for v, site in enumerate(strip):
+                    item = reducer.read(source := _in_row(site, row))
+                    for layer in layers:
+                        fed = [self.tile.pitch * column + layer for column in site.columns]
+                        target = self.targets[p][0]._replace(columns=fed)
+                        totals[p, layer, v].update(reducer.add, item, source, target)
+
+        def layer_of(target: int, source: int) -> int:
+            return layers.index(target - self.tile.pitch * source) if len(layers) > 1 else 0
+
+        for p, tile in enumerate(self.targets):
+            columns = [total.state for (plane, _, _), total in totals.items() if plane == p]
+            for v, target in enumerate(tile):
+                filler = neutral(reducer, target)
+                terms = [_shuffled(columns, filler, picks) for picks in self._picks(v, layer_of)]
+                yield target, reduce(reducer.merge, terms or [filler])
+
+    def by_tap(self) -> Results:
+        reducer = self.stage.reducer
+        totals = [[Accumulator(reducer.start(t)) for t in tile] for tile in self.targets]
+        with self.stage.sources(self.k, self.row) as row:
+            for p, strip in enumerate(self.strips if self.pattern.pairs else []):
+                items = [reducer.read(_in_row(site, row)) for site in strip]
+                zeros = [self.k.constant(0, value.dtype, value.lanes) for value in items[0]]
+                for v, target in enumerate(self.targets[p]):
+                    for picks in self._picks(v, lambda target, source: 0):
+                        item = _shuffled(items, zeros, picks)
+                        totals[p][v].update(reducer.add, item, strip[0], target)
+        for tile, row_totals in zip(self.targets, totals, strict=True):
+            yield from zip(tile, (total.state for total in row_totals), strict=True)
+
+    @property
+    def _layers(self) -> list[int]:
+        """A column of windows has other winnings for each of its taps, and so a state for each."""
+        if not isinstance(self.stage.reducer, Winnings):
+            return [0]
+        return sorted({target - self.tile.pitch * source for target, source in self.pattern.pairs})
+
+    def _picks(self, vector: int, layer_of: Callable[[int, int], int]) -> list[Sequence[Pick]]:
+        """What each term of one vector of targets takes. Lanes past the tile repeat its last."""
+        tile, starts = self.tile, self.tile.starts(self.pattern.source_width)
+
+        def pick(target: int, source: int | None, channel: int) -> Pick:
+            if source is None:
+                return None
+            element = source * tile.depth + channel
+            home = element // tile.lanes
+            return layer_of(target, source) * len(starts) + home, element - starts[home]
+
+        first, last = tile.starts(tile.width)[vector], tile.width * tile.depth - 1
+        lanes = [divmod(min(first + lane, last), tile.depth) for lane in range(tile.lanes)]
+        by_lane = [[pick(t, s, channel) for s in self.pattern.sources[t]] for t, channel in lanes]
+        return [picks for picks in zip_longest(*by_lane) if any(picks)]
+
+
+def _in_row(site: Site, row: Sequence[Int]) -> Site:
+    return site._replace(position=[*row, site.position[-1]])
+
+
+def _shuffled(items: Sequence[State], filler: State, picks: Sequence[Pick]) -> State:
+    """Elements from a run of items. A lane that picks none gets the filler's."""
+    filled = [pick or (len(items), lane) for lane, pick in enumerate(picks)]
+    return [_select_lanes(vectors, filled) for vectors in zip(*items, filler, strict=True)]
+
+
+def _select_lanes(vectors: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value:
+    """Shuffle in one vector after another. A lane keeps its pick until its own vector has come."""
+    first, *others = sorted({home for home, _ in picks})
+    result, kept = vectors[first], [lane for _, lane in picks]
+    for other in others:
+        taken = [i + len(picks) * (home == other) for i, (home, _) in zip(kept, picks, strict=True)]
+        result = result.shuffle(taken, vectors[other])
+        kept = [i if home <= other else lane for i, (home, lane) in enumerate(picks)]
+    return result if others else result.shuffle(kept)

@@ -1,0 +1,106 @@
+"""Vectors along runs of x that lie in the same windows. This suits wide windows, such as global."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tilewright.cpu.ops.pooling.axes import Covers, Taps
+from tilewright.cpu.ops.pooling.reducers import neutral
+from tilewright.cpu.ops.pooling.sites import SPACE, Box, Site, shift_along
+from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
+from tilewright.kernels.states import Accumulator, narrowed
+from tilewright.language.kernel import Kernel
+from tilewright.language.module import I32
+from tilewright.language.values import Int, Value, maximum, minimum, select
+
+
+@dataclass(frozen=True)
+class Runs:
+    """A tile of `channels` planes shares the loops and the masks."""
+
+    channels: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def emit(self, k: Kernel, stage: Stage, targets: Box, sources: Box) -> None:
+        last, outer = stage.axes[-1], range(SPACE, len(targets.starts) - 1)
+        with planes(k, targets, self.channels) as plane, positions(k, targets, outer) as row:
+            if isinstance(last, Taps):
+                with k.loop(targets.starts[-1], targets.stops[-1]) as window:
+                    self._reduce(k, stage, last, [*plane, *row, window], targets, sources)
+            else:
+                self._spread(k, stage, last, [*plane, *row], targets, sources)
+
+    def _reduce(
+        self, k: Kernel, stage: Stage, taps: Taps, index: list[Value], targets: Box, sources: Box
+    ) -> None:
+        """The lanes share out the taps of one window, and are combined at the end."""
+        reducer, tile = stage.reducer, self._scalars(k, targets, index)
+        first = self._scalars(k, sources, stage.first_source(index))[0]._replace(lanes=self.lanes)
+        totals = [Accumulator(reducer.start(first)) for _ in tile]
+        with stage.sources(k, index[:-1]) as row:
+            for column, wanted in self._covering(k, taps, index[-1]):
+                strip = self._vectors(k, sources, [*row, column])
+                for total, source, target in zip(totals, strip, tile, strict=True):
+                    (value,) = reducer.read(source)
+                    if wanted is not None:
+                        value = select(wanted, value, neutral(reducer, first)[0])
+                    total.update(reducer.add, [value], source, target)
+        for total, target in zip(totals, tile, strict=True):
+            stage.writer.write(target, narrowed(total.state, reducer.merge))
+
+    def _covering(self, k: Kernel, taps: Taps, window: Value) -> Iterator[tuple[Int, Value | None]]:
+        """Whole vectors over a window's row, each with the lanes that count, if not all do.
+
+        The last stays within the data, but may leave the box, which is why scratch has margins.
+        """
+        start, stop = taps.reach(window, window + 1)
+        for offset, count in k.whole_strips(maximum(stop - start, 0), self.lanes):
+            if isinstance(count, int):
+                yield offset + start, None
+            else:
+                column = minimum(offset + start, taps.stop - self.lanes)
+                lanes = k.vector(range(self.lanes), I32) - (offset + start - column).cast(I32)
+                yield column, lanes.within(count.cast(I32))
+
+    def _spread(
+        self, k: Kernel, stage: Stage, covers: Covers, row: list[Value], targets: Box, sources: Box
+    ) -> None:
+        """All the lanes take from the same windows."""
+        reducer, position = stage.reducer, k.variable(targets.starts[-1])
+        with k.repeat_while(lambda: position.value < targets.stops[-1]):
+            start = position.value
+            position.value = stop = minimum(covers.run_stop(start), targets.stops[-1])
+            for column, count in self._filling(k, start, stop):
+                strip = self._vectors(k, targets, [*row, column], count)
+                totals = [Accumulator(reducer.start(target)) for target in strip]
+                with stage.sources(k, [*row, start]) as window:
+                    shares = self._scalars(k, sources, window)
+                    for total, source, target in zip(totals, shares, strip, strict=True):
+                        total.update(reducer.add, reducer.read(source), source, target)
+                for total, target in zip(totals, strip, strict=True):
+                    stage.writer.write(target, total.state)
+
+    def _filling(self, k: Kernel, start: Value, stop: Value) -> Iterator[tuple[Int, Int | None]]:
+        """Vectors within a run. The last steps back, so only a run shorter than one has a count."""
+        for is_short in k.cases(stop - start < self.lanes) if self.lanes > 1 else [False]:
+            if is_short:
+                yield start, stop - start
+            else:
+                with k.loop(start, stop, self.lanes) as column:
+                    yield minimum(column, stop - self.lanes), None
+
+    def _vectors(
+        self, k: Kernel, box: Box, index: Sequence[Int], count: Int | None = None
+    ) -> list[Site]:
+        lanes, scalars = self.lanes, self._scalars(k, box, index)
+        return [site._replace(lanes=lanes, columns=range(lanes), filled=count) for site in scalars]
+
+    def _scalars(self, k: Kernel, box: Box, index: Sequence[Int]) -> list[Site]:
+        last = len(index) - 1
+        shifts = (shift_along(last, 0, len(index), plane) for plane in range(self.channels))
+        return [Site(k, box, index, shift, last, 1) for shift in shifts]

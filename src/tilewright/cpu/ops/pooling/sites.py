@@ -1,0 +1,124 @@
+"""Where a vector's lanes lie. Every load and store of data in the pooling kernels is here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from tilewright.cpu.blocks.streaming import stream
+from tilewright.kernels.views import View, dot
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.module import I32, I64, DType
+from tilewright.language.tails import as_mask
+from tilewright.language.values import Int, Value, select
+from tilewright.runtime.arrays import CACHE_LINE
+
+IMAGE, CHANNEL, SPACE = 0, 1, 2  # a kernel's axes; the spatial ones start at SPACE
+
+
+class Box(NamedTuple):
+    """A range along each axis."""
+
+    starts: tuple[Int, ...]
+    stops: tuple[Int, ...]
+    ahead: tuple[Int, ...] = ()  # from any place to the one that is prefetched beside it
+    streams: bool = False  # whether it is written past the caches
+
+
+class Local(NamedTuple):
+    """A thread's scratch, which holds just one box of an array."""
+
+    view: View
+
+
+Data: TypeAlias = View | Local
+
+
+class Site(NamedTuple):
+    """One vector of a box."""
+
+    k: Kernel
+    box: Box
+    position: Sequence[Int]
+    # From `position` to the first lane. It is kept apart so that a tile shares its address sums.
+    shift: Sequence[int]
+    along: int  # the axis whose stride separates the lanes in memory
+    lanes: int
+    columns: Sequence[int] = (0,)  # each lane's place on the last axis, counted from `position`
+    filled: Int | None = None  # how many lanes exist, if not all do
+    prefetches: bool = True
+
+    def coordinate(self, axis: int) -> Value:
+        """The position along a spatial axis, as a vector if it differs between lanes."""
+        position = self.k.integer(self.position[SPACE + axis])
+        if SPACE + axis < len(self.position) - 1 or not any(self.columns):
+            return position
+        return position + self.k.vector(self.columns, I64)
+
+    def place(self, strides: Sequence[Int], dtype: DType) -> Value:
+        """The flat position in the plane."""
+        first = self.k.integer(dot(self.position[SPACE:], strides)).cast(dtype)
+        if not any(self.columns):
+            return first
+        return first + self.k.vector(self.columns, dtype) * self.k.integer(strides[-1]).cast(dtype)
+
+    def load(self, data: Data, dtype: DType) -> Value:
+        """The numbers that the lanes stand for. Lanes that do not exist hold any."""
+        pointer, stride = self._locate(data)
+        stored = pointer.load(self.lanes, self._count, stride)
+        if (pointer.dtype, dtype) == (I64, I32):
+            return _narrow_index(stored)
+        return pointer.decode(stored, dtype)
+
+    def store(self, data: Data, value: Value) -> None:
+        pointer, stride = self._replace(prefetches=not self.box.streams)._locate(data)
+        if self.box.streams:
+            stream(self.k, pointer, pointer.encode(value.spread(self.lanes)), self.lanes)
+        else:
+            pointer.write(value.spread(self.lanes), self._count, stride)
+
+    @property
+    def _count(self) -> Int:
+        return as_mask(self.k, self.lanes if self.filled is None else self.filled)
+
+    def _locate(self, data: Data) -> tuple[Pointer, Int]:
+        """The first lane and the stride between lanes."""
+        view = data.view if isinstance(data, Local) else data
+        if isinstance(data, Local):
+            view = view.shifted(*(-start for start in self.box.starts))
+        # The innermost loop's term comes last, so that the sum of the others is hoisted.
+        inner = CHANNEL if self.along == CHANNEL else len(self.position) - 2
+        outer = [0 if axis == inner else i for axis, i in enumerate(self.position)]
+        pointer = view.at(*outer) + dot(self.position[inner:], view.strides[inner : inner + 1])
+        pointer += dot(self.shift, view.strides)
+        stride = view.strides[self.along] if self.lanes > 1 else 1
+        if self.prefetches and not isinstance(data, Local):
+            self._prefetch(pointer + dot(self.box.ahead, view.strides), stride)
+        return pointer, stride
+
+    def _prefetch(self, ahead: Pointer, stride: Int) -> None:
+        """As a rule, for the same place in the next task's box.
+
+        Memory then streams evenly in whatever order a walk visits its box, which the hardware
+        alone cannot follow. The vectors of a tile ask for each cache line once between them.
+        """
+        is_packed = self.lanes > 1 and isinstance(stride, int) and stride == 1
+        line = CACHE_LINE // ahead.dtype.itemsize
+        for lane in range(-self.shift[self.along] % line, self.lanes, line) if is_packed else [0]:
+            (ahead + lane).prefetch()
+
+
+def _narrow_index(index: Value) -> Value:
+    """As int32. A wild one must not turn into a real one, and becomes -1."""
+    words = index.bitcast(I32)
+    low, high = (words.shuffle(range(half, words.lanes, 2)) for half in (0, 1))
+    return select(high.equals(0), low, -1)
+
+
+def shift_along(axis: int, amount: int, rank: int, planes: int = 0) -> list[int]:
+    """A shift along one of `rank` axes, and by a number of planes."""
+    shift = [0] * rank
+    shift[CHANNEL] = planes
+    shift[axis] += amount
+    return shift

@@ -1,0 +1,70 @@
+"""A stage: one gather over a box of targets. The walks differ in how they lay vectors over it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from tilewright.cpu.ops.pooling.axes import Gather
+from tilewright.cpu.ops.pooling.reducers import Reducer
+from tilewright.cpu.ops.pooling.sites import CHANNEL, IMAGE, SPACE, Box
+from tilewright.cpu.ops.pooling.writers import Writer
+from tilewright.language.kernel import Kernel
+from tilewright.language.values import Int, Value, minimum
+
+_MOST_NEW_SOURCES = 9
+
+
+class Stage(NamedTuple):
+    axes: tuple[Gather, ...]
+    reducer: Reducer
+    writer: Writer
+
+    @property
+    def advances(self) -> list[int] | None:
+        """The sources that each next target adds along each axis, if they are few and even."""
+        advances = [axis.advance or _MOST_NEW_SOURCES + 1 for axis in self.axes]
+        return advances if math.prod(advances) <= _MOST_NEW_SOURCES else None
+
+    def reach(self, targets: Box) -> Box:
+        """A box that holds the sources of all these targets."""
+        ranges = zip(self.axes, targets.starts[SPACE:], targets.stops[SPACE:], strict=True)
+        starts, stops = zip(*(axis.reach(start, stop) for axis, start, stop in ranges), strict=True)
+        return Box((*targets.starts[:SPACE], *starts), (*targets.stops[:SPACE], *stops))
+
+    def first_source(self, target: Sequence[Int]) -> list[Int]:
+        """That of a target, along as many spatial axes as it names."""
+        pairs = zip(self.axes, target[SPACE:], strict=False)
+        return [*target[:SPACE], *(axis.first(position) for axis, position in pairs)]
+
+    @contextmanager
+    def sources(self, k: Kernel, target: Sequence[Value]) -> Iterator[list[Value]]:
+        """Loop over the sources of a target along as many spatial axes as it names."""
+        pairs = zip(self.axes, target[SPACE:], strict=False)
+        with ExitStack() as nest:
+            inner = [nest.enter_context(axis.sources(k, position)) for axis, position in pairs]
+            yield [*target[:SPACE], *inner]
+
+
+@contextmanager
+def positions(k: Kernel, box: Box, axes: range) -> Iterator[list[Value]]:
+    """Nested loops over some axes of a box."""
+    with ExitStack() as nest:
+        yield [nest.enter_context(k.loop(box.starts[i], box.stops[i])) for i in axes]
+
+
+@contextmanager
+def channel_tiles(k: Kernel, box: Box, width: int) -> Iterator[Value]:
+    """Loop over the first channel of each tile. The last steps back, so that it is whole."""
+    with k.loop(box.starts[CHANNEL], box.stops[CHANNEL], width) as channel:
+        yield channel if width == 1 else minimum(channel, box.stops[CHANNEL] - width)
+
+
+@contextmanager
+def planes(k: Kernel, box: Box, width: int) -> Iterator[list[Value]]:
+    """Loop over images and over tiles of channels."""
+    images = k.loop(box.starts[IMAGE], box.stops[IMAGE])
+    with images as image, channel_tiles(k, box, width) as channel:
+        yield [image, channel]

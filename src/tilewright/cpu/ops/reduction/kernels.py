@@ -1,0 +1,219 @@
+"""The two sweeps, whatever the arithmetic.
+
+A tile keeps each result's parameters and running state in cells of local scratch. So elements can
+be read in memory order, however many results that touches in turn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+from tilewright.cpu.ops.reduction.spots import Spot
+from tilewright.cpu.ops.reduction.walk import Loops, Tile
+from tilewright.kernels.states import Accumulator, narrowed
+from tilewright.kernels.views import View
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.module import DType
+from tilewright.language.tails import store_first
+from tilewright.language.values import Int, Value, maximum
+
+Values: TypeAlias = Sequence[Value]
+MOST_FIELDS = 5  # of a state, or of the parameters
+_STRETCH = 8  # tasks
+
+
+class Formula(Protocol):
+    def parameters(self, results: Spot) -> Values:
+        """What the arithmetic on each element needs to know about its result."""
+
+
+class Statistic(Formula, Protocol):
+    @property
+    def empty(self) -> Sequence[tuple[float, DType]]:
+        """The state before any element."""
+
+    def add(self, state: Values, elements: Spot, parameters: Values) -> Values:
+        """Take in more elements. In each lane, they come in the order of their positions."""
+
+    def merge(self, a: Values, b: Values) -> Values: ...
+
+    def finish(self, state: Values, results: Spot, parameters: Values) -> None: ...
+
+
+class Spread(Formula, Protocol):
+    def apply(self, elements: Spot, parameters: Values) -> None: ...
+
+
+class Cells(NamedTuple):
+    """Scratch with a row of 8-byte cells for each field. Whole vectors fit past a row's end."""
+
+    base: Pointer
+    pitch: Int
+
+    def field(self, number: int, dtype: DType) -> Pointer:
+        return (self.base + number * self.pitch).cast(dtype)
+
+    def load(self, cell: Int, lanes: int, types: Sequence[DType]) -> Values:
+        return [(self.field(i, dtype) + cell).load(lanes) for i, dtype in enumerate(types)]
+
+    def store(self, cell: Int, values: Values) -> None:
+        for i, value in enumerate(values):
+            (self.field(i, value.dtype) + cell).store(value)
+
+
+class Workspace(NamedTuple):
+    parameters: Cells
+    states: Cells
+
+
+class Partials(NamedTuple):
+    """The states of results that several tasks share."""
+
+    fields: tuple[View, ...]  # a step along the last axis leads to the next task's
+    parts: Int
+
+
+def whole_results(
+    k: Kernel,
+    task: Value,
+    loops: Loops,
+    space: Workspace,
+    statistic: Statistic,
+    spread: Spread | None,
+) -> None:
+    """Gather results that no other task has a share in. Spread them while their data is cached."""
+    for tile in Tile.each(k, loops, task, statistic, spread):
+        types = _gather(tile, space, statistic)
+        for cell, results in tile.results():
+            parameters = space.parameters.load(cell, loops.group, types)
+            statistic.finish(_collect(tile, space.states, statistic, cell), results, parameters)
+        if spread is not None:
+            _spread(tile, space.parameters, spread)
+
+
+def partial_results(
+    k: Kernel, task: Value, loops: Loops, space: Workspace, statistic: Statistic, partials: Partials
+) -> None:
+    part = task % partials.parts
+    views = [View(v.base + part * v.strides[-1], (*v.strides[:-1], 0)) for v in partials.fields]
+    for tile in Tile.each(k, loops, task, statistic, *views):
+        _gather(tile, space, statistic)
+        for cell, results in tile.results():
+            state = _collect(tile, space.states, statistic, cell)
+            for view, field in zip(views, state, strict=True):
+                results.write(view, field)
+
+
+def merge_partials(
+    k: Kernel, task: Value, loops: Loops, statistic: Statistic, partials: Partials
+) -> None:
+    for tile in Tile.each(k, loops, task, statistic, partials):
+        for _, results in tile.results():
+            total = _empty(k, statistic, loops.group)
+            with k.loop(partials.parts) as part:
+                state = list(map(results.moved(-1, part).read, partials.fields))
+                total.update(statistic.merge, state)
+            statistic.finish(total.state, results, statistic.parameters(results))
+
+
+def spread_results(
+    k: Kernel, task: Value, loops: Loops, cells: Cells, spread: Spread, tasks: Int, threads: Int
+) -> None:
+    """Each thread takes its run of tasks backwards, to find in its caches what it gathered last.
+
+    It goes forwards within each stretch of a few, so that one's prefetches serve the next.
+    """
+    thread = ((task + 1) * threads - 1) // tasks
+    start, stop = tasks * thread // threads, tasks * (thread + 1) // threads
+    done = task - start
+    stretch = maximum(stop - (done // _STRETCH + 1) * _STRETCH, start)
+    for tile in Tile.each(k, loops, stretch + done % _STRETCH, spread):
+        _spread(tile, cells, spread)
+
+
+def _empty(k: Kernel, statistic: Statistic, lanes: int, dtype: DType | None = None) -> Accumulator:
+    fields = [(start, own if dtype is None else dtype) for start, own in statistic.empty]
+    return Accumulator([k.constant(*field, lanes) for field in fields])
+
+
+def _types(statistic: Statistic) -> list[DType]:
+    return [dtype for _, dtype in statistic.empty]
+
+
+def _stage(tile: Tile, cells: Cells, formula: Formula) -> list[DType]:
+    """Put each result's parameters in its cells, and return their types."""
+    for cell, results in tile.results():
+        parameters = formula.parameters(results)
+        with tile.k.loop(1 if tile.loops.by_rows else tile.replicas) as replica:
+            for i, value in enumerate(parameters):
+                place = cells.field(i, value.dtype) + (replica * tile.width + cell)
+                store_first(tile.k, place, value.spread(results.lanes), results.count)
+    return [value.dtype for value in parameters]
+
+
+def _staged(loops: Loops, cells: Cells, cell: Value, types: Sequence[DType]) -> Values:
+    values = cells.load(cell, 1 if loops.by_rows else loops.lanes, types)
+    return [value.spread(loops.lanes) for value in values]
+
+
+def _spread(tile: Tile, cells: Cells, spread: Spread) -> None:
+    types = _stage(tile, cells, spread)
+    for visit in tile.visits():
+        parameters = _staged(tile.loops, cells, visit.cell, types)
+        for elements in visit.spots:
+            spread.apply(elements, parameters)
+
+
+def _gather(tile: Tile, space: Workspace, statistic: Statistic) -> list[DType]:
+    """Fill the cells of the states, and return the types of the parameters.
+
+    Each visit starts from nothing, which keeps long sums in blocks.
+    """
+    k, loops = tile.k, tile.loops
+    types = _stage(tile, space.parameters, statistic)
+    for visit in tile.visits(loops.band):
+        parameters = _staged(loops, space.parameters, visit.cell, types)
+        running = _empty(k, statistic, loops.lanes, loops.block_type)
+        for elements in visit.spots:
+            running.update(_add_inside, statistic, elements, parameters)
+        state: Values = list(map(Value.cast, running.state, _types(statistic)))
+        cell = visit.cell
+        if loops.by_rows:
+            state, cell = narrowed(state, statistic.merge, loops.group), cell * loops.group
+        for is_first in k.cases(visit.is_first):
+            if is_first:
+                space.states.store(cell, state)
+            else:
+                earlier = space.states.load(cell, state[0].lanes, _types(statistic))
+                space.states.store(cell, statistic.merge(earlier, state))
+    return types
+
+
+def _add_inside(state: Values, statistic: Statistic, elements: Spot, parameters: Values) -> Values:
+    return list(map(elements.inside, statistic.add(state, elements, parameters), state))
+
+
+def _collect(tile: Tile, cells: Cells, statistic: Statistic, first: Value) -> Values:
+    """The states of a group of results, with one result in each lane."""
+    group, types = tile.loops.group, _types(statistic)
+    if not tile.loops.by_rows:
+        total = Accumulator(cells.load(first, group, types))
+        with tile.k.loop(1, tile.replicas) as replica:
+            state = cells.load(replica * tile.width + first, group, types)
+            total.update(statistic.merge, state)
+        return total.state
+
+    def folded(start: int, count: int) -> Values:
+        """Several results side by side in one vector: each round halves the lanes of each."""
+        if count == 1:
+            return cells.load((first + start) * group, group, types)
+        left, right = (folded(start + i, count // 2) for i in (0, count // 2))
+        even, odd = (
+            [a.shuffle(range(i, 2 * group, 2), b) for a, b in zip(left, right, strict=True)]
+            for i in (0, 1)
+        )
+        return statistic.merge(even, odd)
+
+    return folded(0, group)

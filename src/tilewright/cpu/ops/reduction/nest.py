@@ -1,0 +1,213 @@
+"""The loop nest of a reduction: its axes, the direction of its vectors, and its tasks.
+
+The sizes here decide the order of every sum. They depend on neither the caches nor the threads,
+so that the results do not either.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tilewright.kernels.axes import merge_axes
+from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
+from tilewright.language.target import Target
+from tilewright.language.values import ceil_div
+from tilewright.operations.specs import Shape
+
+_TASK_BYTES = 256 << 10  # far longer than handing a task out takes
+_RUN_BYTES = 8 << 10  # of adjacent memory, so that the processor's prefetcher gets going
+_LEAST_DEPTH = 256  # elements behind each partial result, to pay for setting it up and merging it
+_ENOUGH_TASKS = 16  # to keep the memory busy without cutting the reduced axes
+_MOST_COLUMNS, _MOST_ROWS = 4096, 256  # results in one tile, whose state should stay near L1
+_MOST_GROUP = 16
+_LEAST_WIDTH = 256  # elements in a row, to pay for finding its start in each of several arrays
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One or more axes of the operation that every array steps through as one."""
+
+    size: int
+    strides: Mapping[str, int]
+    is_reduced: bool
+    step: int = 1  # how much of it a task takes
+
+    @property
+    def pieces(self) -> int:
+        return ceil_div(self.size, self.step)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Both lists of axes go from slow to fast."""
+
+    kept: tuple[Axis, ...]
+    reduced: tuple[Axis, ...]
+    by_rows: bool  # whether vectors lie along the last reduced axis, or else the last kept one
+    is_crossed: bool  # whether whole short rows are moved end to end, and shuffled into columns
+    lanes: int  # of the vectors that hold elements; several registers hide the latency of a sum
+    group: int  # of the vectors that hold results
+    replicas: int  # how many narrow rows are read as one
+    tile: int  # how many adjacent results are worked on at once
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.kept + self.reduced
+
+    @property
+    def along(self) -> int:
+        """The number of the axis that memory is accessed along."""
+        return len(self.axes if self.by_rows or self.is_crossed else self.kept) - 1
+
+    @property
+    def boxes(self) -> int:
+        """Into how many pieces the results are cut."""
+        return math.prod(axis.pieces for axis in self.kept)
+
+    @property
+    def parts(self) -> int:
+        """How many tasks share each result."""
+        return math.prod(axis.pieces for axis in self.reduced)
+
+    @property
+    def widest_row(self) -> int:
+        return self.tile * self.replicas
+
+    def details(self) -> dict[str, object]:
+        """For a printed plan."""
+        return {
+            "kept axes": tuple(axis.size for axis in self.kept if axis.size > 1),
+            "reduced axes": tuple(axis.size for axis in self.reduced if axis.size > 1),
+            "vectors": f"{self.lanes} lanes along a {'reduced' if self.by_rows else 'kept'} axis",
+            "tasks": f"{self.boxes * self.parts}, of which {self.parts} share each result",
+        }
+
+    def strides(self, name: str) -> Shape:
+        return tuple(axis.strides[name] for axis in self.axes)
+
+
+def plan_nest(
+    shape: Shape,
+    reduced: Collection[int],
+    strides: Mapping[str, Shape],
+    swept: Sequence[str],
+    itemsize: int,
+    state: np.dtype[Any],
+    target: Target,
+) -> Nest:
+    """`swept` names the arrays that have all the elements. The first one's order is followed.
+
+    `itemsize` is its own, and `state` the widest type that is computed with.
+    """
+    leader = swept[0]
+    axes = _merged_axes(shape, reduced, strides, leader)
+    by_rows = _goes_by_rows(axes, leader)
+    for is_reduced in (False, True):  # with two of each, most problems share one kernel
+        missing = 2 - sum(axis.is_reduced == is_reduced for axis in axes)
+        axes[:0] = [Axis(1, dict.fromkeys(strides, 1), is_reduced)] * missing
+    column, row = (_last(axes, is_reduced) for is_reduced in (False, True))
+
+    register = target.lanes(state)
+    most = 64 if target.free_masks else max(register, 16)  # gathers may take code for each lane
+    lanes, replicas = min(4 * register, most), 1
+    is_crossed = (
+        not by_rows
+        and row.size > 1
+        and all((column.strides[name], row.strides[name]) == (row.size, 1) for name in swept)
+    )
+    if is_crossed:
+        lanes = min(2 * register, most)
+    elif by_rows:
+        lanes = min(register * _registers_for_row(ceil_div(row.size, register)), most)
+    elif all(row.strides[name] == column.size * column.strides[name] for name in swept):
+        replicas = _replicas(column.size, row.size, lanes, _LEAST_WIDTH if len(swept) > 1 else 1)
+    if not by_rows and column.size * replicas < lanes:
+        lanes = min(register * (1 if column.size <= register else 2), lanes)
+
+    group = min(register, _MOST_GROUP)
+    units = (group if by_rows else lanes), (lanes if by_rows else replicas)
+    axes, tile = _cut(axes, itemsize, units, _MOST_ROWS if by_rows else _MOST_COLUMNS)
+    return Nest(
+        tuple(axis for axis in axes if not axis.is_reduced),
+        tuple(axis for axis in axes if axis.is_reduced),
+        by_rows,
+        is_crossed,
+        lanes,
+        group,
+        replicas,
+        tile,
+    )
+
+
+def _merged_axes(
+    shape: Shape, reduced: Collection[int], strides: Mapping[str, Shape], leader: str
+) -> list[Axis]:
+    """The axes of more than one element in memory order, broadcast ones first.
+
+    Some array must move along the reduced axes alone, which keeps those from joining the others.
+    """
+    names = [leader, *(name for name in strides if name != leader)]
+    return [
+        Axis(axis.size, dict(zip(names, axis.strides, strict=True)), axis.origin in reduced)
+        for axis in merge_axes(shape, [strides[name] for name in names])
+        if axis.size > 1
+    ]
+
+
+def _last(axes: Sequence[Axis], is_reduced: bool) -> Axis:
+    return next(axis for axis in reversed(axes) if axis.is_reduced == is_reduced)
+
+
+def _goes_by_rows(axes: Sequence[Axis], leader: str) -> bool:
+    """Vectors follow the memory, unless its rows are so short that shuffles can cross them."""
+    if not axes or not axes[-1].is_reduced:
+        return False
+    kept = [axis for axis in axes if not axis.is_reduced]
+    return not (kept and 0 < kept[-1].strides[leader] <= LONGEST_SHUFFLED_STRIDE)
+
+
+def _registers_for_row(registers: int) -> int:
+    """Wider vectors run faster, but cost more to narrow again at the end of each row."""
+    return 4 if registers >= 32 else 2 if registers >= 2 else 1
+
+
+def _replicas(width: int, rows: int, lanes: int, least: int) -> int:
+    """Enough narrow rows to fill whole vectors and `least` elements, if there are plenty."""
+    whole, most = lanes // math.gcd(width, lanes), min(16 * lanes // width, rows // 16)
+    repeats = min(ceil_div(least, whole * width), most // whole)
+    return whole * repeats if repeats else max(1, most)
+
+
+def _cut(
+    axes: Sequence[Axis], itemsize: int, units: tuple[int, int], widest_tile: int
+) -> tuple[list[Axis], int]:
+    """Give each axis its step: first a run of adjacent memory, then depth, then more results.
+
+    The results within that run are a tile, whose width is returned too. Steps along the last kept
+    and the last reduced axis are multiples of `units`, unless they are shorter.
+    """
+    steps, inward = [1] * len(axes), range(len(axes) - 1, -1, -1)
+    kept = [i for i in inward if not axes[i].is_reduced]
+    reduced = [i for i in inward if axes[i].is_reduced]
+    unit_of = {kept[0]: units[0], reduced[0]: units[1]}
+
+    def grow(indices: Sequence[int], elements: int) -> None:
+        for i in indices:
+            wanted = ceil_div(elements * steps[i], math.prod(steps))
+            step = ceil_div(axes[i].size, max(1, axes[i].size // wanted))  # even pieces
+            if step > (unit := unit_of.get(i, 1)):
+                step += -step % unit
+            steps[i] = max(steps[i], min(step, axes[i].size))
+
+    grow(inward, _RUN_BYTES // itemsize)
+    tile = steps[kept[0]] = min(steps[kept[0]], widest_tile)
+    boxes = math.prod(ceil_div(axes[i].size, steps[i]) for i in kept)
+    depth = math.prod(axes[i].size for i in reduced) if boxes >= _ENOUGH_TASKS else _LEAST_DEPTH
+    grow(reduced, max(_TASK_BYTES // itemsize, depth * math.prod(steps[i] for i in kept)))
+    grow(kept, _TASK_BYTES // itemsize)
+    return [replace(axis, step=step) for axis, step in zip(axes, steps, strict=True)], tile

@@ -1,0 +1,129 @@
+"""Where a kernel is in all of its arrays. Every load and store of their data goes through here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from tilewright.cpu.blocks.streaming import stream
+from tilewright.kernels.views import View, dot
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.module import I32, DType
+from tilewright.language.tails import load_first, store_first
+from tilewright.language.values import Int, Value, select
+from tilewright.runtime.arrays import CACHE_LINE
+
+
+class Positions(NamedTuple):
+    """Numbers the elements of each result, as a view numbers memory."""
+
+    strides: tuple[Int, ...]
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Spot:
+    """The first `count` lanes of a vector that lies along `axis`.
+
+    It holds an address in each view, which a loop moves by its own part only. The code generator
+    would not lift the other parts out of the loop, but it drops the addresses that go unused.
+    """
+
+    k: Kernel
+    axis: int
+    lanes: int
+    count: Int
+    places: Mapping[View, Pointer]
+    positions: Mapping[Positions, Int]
+    leads: Mapping[View, Int] = field(default_factory=dict)  # how far ahead to ask for memory
+    skews: Mapping[Positions, Value] = field(default_factory=dict)  # each lane's, from the first
+    streams: bool = False  # whether writes go past the caches
+
+    @classmethod
+    def origin(cls, k: Kernel, axis: int, lanes: int, formulas: object) -> Spot:
+        """The first element of every view in a tree of tuples."""
+        leaves = list(_leaves(formulas))
+        places = {leaf: leaf.base for leaf in leaves if isinstance(leaf, View)}
+        positions = {leaf: 0 for leaf in leaves if isinstance(leaf, Positions)}
+        return cls(k, axis, lanes, lanes, places, positions)
+
+    def moved(self, axis: int, *distances: Int) -> Spot:
+        """The first distance is along `axis`, and the others along those after it."""
+        return replace(
+            self,
+            places={v: at + dot(distances, v.strides[axis:]) for v, at in self.places.items()},
+            positions={p: n + dot(distances, p.strides[axis:]) for p, n in self.positions.items()},
+        )
+
+    def leading(self, move: Sequence[Int]) -> Spot:
+        """With each access also prefetching the element that lies so far on."""
+        return replace(self, leads={view: dot(move, view.strides) for view in self.places})
+
+    def skewed(self, rows: Value) -> Spot:
+        """With each lane so many steps further along the last reduced axis than the first."""
+        skews = {
+            p: rows.cast(p.dtype) * self.k.integer(p.strides[-1]).cast(p.dtype)
+            for p in self.positions
+        }
+        return replace(self, skews=skews)
+
+    def read(self, view: View, dtype: DType | None = None) -> Value:
+        """The numbers that the elements stand for, or without a type the elements themselves."""
+        stored = self._load(view)
+        return stored if dtype is None else view.base.decode(stored, dtype)
+
+    def write(self, view: View, value: Value) -> None:
+        place, stored = self.places[view], view.base.encode(value).spread(self.lanes)
+        if self.streams:
+            stream(self.k, place, stored, self.count)
+            return
+        self._prefetch(view)
+        if self._is_adjacent(view):
+            store_first(self.k, place, stored, self.count)
+        else:
+            place.store(stored, self.count, view.strides[self.axis])
+
+    def first_position(self, positions: Positions) -> Value:
+        return self.k.integer(self.positions[positions]).cast(positions.dtype)
+
+    def position(self, positions: Positions) -> Value:
+        return self.skews[positions] + self.first_position(positions)
+
+    def inside(self, value: Value, otherwise: Value) -> Value:
+        """`value` in the lanes that count."""
+        if isinstance(self.count, int) and self.count == self.lanes:
+            return value
+        lane = self.k.vector(range(self.lanes), I32)
+        return select(lane < self.k.integer(self.count).cast(I32), value, otherwise)
+
+    def _load(self, view: View) -> Value:
+        self._prefetch(view)
+        if self._is_adjacent(view):
+            return load_first(self.k, self.places[view], self.lanes, self.count)
+        return self.places[view].load(self.lanes, self.count, view.strides[self.axis])
+
+    def _is_adjacent(self, view: View) -> bool:
+        stride = view.strides[self.axis]
+        return isinstance(stride, int) and stride == 1
+
+    @property
+    def _most_count(self) -> int:
+        return self.count if isinstance(self.count, int) else self.lanes
+
+    def _prefetch(self, view: View) -> None:
+        stride = view.strides[self.axis]
+        if view in self.leads and isinstance(stride, int):
+            later = self.places[view] + self.leads[view]
+            line = CACHE_LINE // later.dtype.itemsize
+            for offset in range(0, self._most_count * abs(stride), line):
+                (later + offset).prefetch()
+
+
+def _leaves(tree: object) -> Iterator[View | Positions]:
+    if isinstance(tree, View | Positions):
+        yield tree
+    elif isinstance(tree, tuple):
+        for branch in tree:
+            yield from _leaves(branch)

@@ -1,3 +1,0 @@
-"""Engines by name, planning, settings and saving. Private."""
-
-__all__: list[str] = []

@@ -1,0 +1,209 @@
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.support.kernels import run_kernel
+from tests.support.processes import run_python, run_script
+from tests.support.workload import work, work_until_shared
+from tilewright.cpu.threading.pool import OpenMP, pool
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+
+@pytest.fixture(autouse=True)
+def restore_settings():
+    threads = tw.get_threads()
+    yield
+    tw.set_threads(threads)
+    tw.set_flush_denormals(False)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("tasks", [0, 1, 2, 7, 300])
+def test_each_task_runs_once_and_steps_run_in_order(tasks, threads):
+    tw.set_threads(threads)
+    assert work(tasks) <= min(tasks, threads)
+
+
+def test_workers_help_until_they_are_turned_off():
+    tw.set_threads(2)
+    assert work_until_shared()
+    tw.set_threads(1)
+    assert {work() for _ in range(20)} == {1}
+
+
+def test_a_guest_keeps_to_its_team_and_no_other_caller_does():
+    tw.set_threads(3)
+    with pool.as_guest(OpenMP(), team=1), ThreadPoolExecutor(1) as other:
+        assert {work() for _ in range(20)} == {1}
+        assert other.submit(work_until_shared).result()
+    assert work_until_shared()
+
+
+def test_callers_share_the_pool_while_its_size_changes():
+    def call(turn):
+        if turn % 50 == 0:
+            tw.set_threads(1 + turn // 50 % 4)
+        return work(tasks=1 + turn % 23, rounds=300)
+
+    with ThreadPoolExecutor(4) as callers:
+        assert max(callers.map(call, range(1000))) <= 4
+
+
+def halve(k, task, array):
+    array[task] *= 0.5
+
+
+def test_denormals_are_flushed_on_request_and_only_inside_kernels(any_cpu):
+    tw.set_threads(3)
+    tiny = np.float32(1e-40)
+    for flush in (False, True, False):
+        tw.set_flush_denormals(flush)
+        array = np.full(20_000, tiny)
+
+        run_kernel(any_cpu, halve, [array], tasks=array.size)
+
+        assert tiny.view(np.int32) // 2 == (tiny / 2).view(np.int32) > 0
+        assert set(array.view(np.int32)) == {0 if flush else (tiny / 2).view(np.int32)}
+
+
+def test_an_idle_pool_uses_no_processor_time():
+    process = run_script(
+        """
+        import time
+        from tests.support.workload import work_until_shared
+        assert work_until_shared()
+        time.sleep(0.05)
+        start = time.process_time()
+        time.sleep(0.3)
+        print(time.process_time() - start)
+        """,
+        TILEWRIGHT_THREADS=2,
+        OPENBLAS_NUM_THREADS=1,
+    )
+    assert float(process.stdout) < 0.01
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
+@pytest.mark.parametrize(("limit", "field", "megabytes"), [("AS", 0, 700), ("DATA", 5, 200)])
+def test_threads_leave_room_under_a_limit_on_memory(limit, field, megabytes):
+    process = run_script(
+        f"""
+        import mmap, resource
+        import numpy as np
+        import tilewright as tw
+
+        used = int(open("/proc/self/statm").read().split()[{field}]) * mmap.PAGESIZE
+        kind = resource.RLIMIT_{limit}
+        resource.setrlimit(kind, (used + ({megabytes} << 20), resource.getrlimit(kind)[1]))
+        x, w = np.ones((1, 8, 16, 16), np.float32), np.ones((8, 8, 3, 3), np.float32)
+        for _ in range(5):
+            assert (tw.conv(x, w, algorithm="direct") == 72).all()
+            tw.set_threads(64)
+        np.empty({megabytes} << 18, np.uint8)  # a quarter of the room
+        print(tw.get_threads())
+        """,
+        TILEWRIGHT_THREADS=64,
+        TILEWRIGHT_CACHE="off",
+        OPENBLAS_NUM_THREADS=1,
+    )
+    assert 1 <= int(process.stdout) < 64
+
+
+# Keeps a thread in kernels, one in the compiler and one in the planner, until the process ends.
+BUSY = """
+import os, signal, threading, time
+import numpy as np
+import tilewright as tw
+from tests.support.kernels import run_kernel
+from tests.support.workload import CPU, work, work_until_shared
+
+def compile_one():
+    array = np.zeros(1)
+    run_kernel(CPU, lambda k, task, pointer: pointer.store(pointer[0] + 1), [array])
+    assert array[0] == 1
+
+def plan_one():
+    assert tw.plan(tw.Conv(np.ones((1, 8, 9, 9)), np.ones((8, 8, 3, 3)))).scratch_bytes
+
+def repeat(action):
+    while True:
+        action()
+
+for action in (work, compile_one, plan_one):
+    threading.Thread(target=repeat, args=[action], daemon=True).start()
+"""
+
+
+@needs_fork
+def test_a_child_forked_while_candidates_are_being_imported_can_plan():
+    source = """
+        import os, signal, sys, threading, time
+        import numpy as np
+        import tilewright as tw
+
+        def plan():
+            return tw.plan(tw.Pool(np.ones((1, 2, 4, 4)), "max", 2))
+
+        class Stall:
+            def find_spec(self, name, *_):
+                if name.startswith("tilewright.cpu.ops.pooling.") and not importing.is_set():
+                    importing.set()
+                    time.sleep(0.1)
+
+        importing = threading.Event()
+        sys.meta_path.insert(0, Stall())
+        threading.Thread(target=plan).start()
+        assert importing.wait(60)
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(plan().name == "reference")
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_script(source).stdout == "0\n"
+
+
+@needs_fork
+def test_a_child_forked_from_a_busy_process_has_a_pool_of_its_own():
+    forks = """
+for turn in range(10):  # the first comes while the other threads are still starting up
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        compile_one()
+        plan_one()
+        os._exit(0 if work_until_shared() else 1)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+    run_script(BUSY + forks, TILEWRIGHT_THREADS=2)
+
+
+@pytest.mark.parametrize("delay", [0, 0.01, 0.03, 0.1])
+def test_python_exits_cleanly_beside_busy_daemon_threads(delay):
+    process = run_script(f"{BUSY}work()\ntime.sleep({delay})", TILEWRIGHT_THREADS=3, timeout=60)
+    assert process.stderr == ""
+
+
+@pytest.mark.parametrize(
+    "method", ["spawn", *(pytest.param(name, marks=needs_fork) for name in ("fork", "forkserver"))]
+)
+def test_primitives_travel_to_other_processes(method, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(f"""
+import multiprocessing
+import numpy as np
+import tilewright as tw
+
+if __name__ == "__main__":
+    x, w = np.ones((2, 3, 8, 8), np.float32), np.ones((4, 3, 3, 3), np.float32)
+    primitive = tw.plan(tw.Conv(x, w), constant=["w"]).compile()
+    packed = primitive.prepare("w", w)
+    with multiprocessing.get_context({method!r}).Pool(2) as processes:
+        results = processes.starmap(primitive, [(x, packed), (2 * x, packed)])
+    print(*(np.unique(y) for y in [primitive(x, packed), *results]))
+""")
+    process = run_python(script, TILEWRIGHT_THREADS=2)
+    assert process.stdout == "[27.] [27.] [54.]\n", process.stderr
