@@ -10,20 +10,20 @@ from tests.support.kernels import run_kernel
 from tests.support.types import HALVES, SMALL_INTEGERS, dtype_named
 from tilewright.language.arguments import Fixed
 from tilewright.language.module import F32
-from tilewright.language.quantizer import Coding
+from tilewright.language.quantizer import Quantizer
 from tilewright.operations.quantization import ROUNDINGS
 
 
-def convert(k, task, source, target, size, strides=(1, 1), coding=None):
-    lanes, target = k.lanes(F32), target.coded(coding)
+def convert(k, task, source, target, size, strides=(1, 1), quantizer=None):
+    lanes, target = k.lanes(F32), target.quantized(quantizer)
     for start, count in k.strips(size, lanes):
         value = (source + start * strides[0]).read(F32, lanes, count, strides[0])
         (target + start * strides[1]).write(value, count, strides[1])
 
 
-def converted(engine, values, dtype, coding=None):
+def converted(engine, values, dtype, quantizer=None):
     result = np.zeros(values.shape, dtype)
-    run_kernel(engine, convert, (values, result), values.size, (Fixed(1), Fixed(1)), coding)
+    run_kernel(engine, convert, (values, result), values.size, (Fixed(1), Fixed(1)), quantizer)
     return result
 
 
@@ -58,13 +58,13 @@ def test_floats_at_and_beside_every_tie_round_as_in_numpy(name, any_cpu, rng):
 @pytest.mark.parametrize("name", ["float16", "int8"])
 def test_tails_touch_only_their_own_elements(name, stride, any_cpu, rng):
     dtype, lanes = dtype_named(name), any_cpu.target.lanes(F32)
-    coding = Coding(1.0, 0) if dtype.kind == "i" else None
+    quantizer = Quantizer(1.0, 0) if dtype.kind == "i" else None
     for size in (1, lanes + 1, 2 * lanes - 1, Fixed(lanes - 1)):
         spec = tw.TensorSpec((size,), dtype, strides=[stride])
         values = any_values(rng, spec)
         source, target = (guarded(spec, v, at_end=stride > 0) for v in (values, None))
 
-        run_kernel(any_cpu, convert, (source, target), size, (stride, stride), coding)
+        run_kernel(any_cpu, convert, (source, target), size, (stride, stride), quantizer)
 
         np.testing.assert_array_equal(target, values)
 
@@ -92,7 +92,7 @@ def test_quantising_rounds_before_the_zero_point_and_saturates(
     values = np.array([*ties, 3e9, np.inf, -3e9, -np.inf, np.nan], F32) / 4
     low, high = np.iinfo(name).min, np.iinfo(name).max
 
-    actual = converted(any_cpu, values, name, Coding(0.25, zero_point, rounding))
+    actual = converted(any_cpu, values, name, Quantizer(0.25, zero_point, rounding))
 
     assert actual.tolist() == [*(s + zero_point for s in steps), high, high, low, low, low]
 

@@ -21,7 +21,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.language.arguments import Address, Hole, Leaf, fill, split
 from tilewright.language.gpu import GpuKernel
 from tilewright.language.module import F64, I32, I64, DType
-from tilewright.language.quantizer import Coding
+from tilewright.language.quantizer import Quantizer
 from tilewright.lazy import lazy
 from tilewright.operations.specs import TensorSpec
 
@@ -82,7 +82,7 @@ class Program:
         address = Address(list(self._arrays).index(name), spec.dtype)
         if spec.quantization is not None:
             (scale,), (zero_point,) = spec.quantization.scales, spec.quantization.zero_points
-            address = address.coded(Coding(scale, zero_point, self._rounding))
+            address = address.quantized(Quantizer(scale, zero_point, self._rounding))
         return View(address, spec.steps, is_aligned=is_aligned)
 
     def scratch(self, spec: TensorSpec) -> View:

@@ -119,7 +119,7 @@ class View(NamedTuple):
         return self.base.decode(self.load(self.offset(site, *positions), site.lanes), dtype)
 
     def write(self, site: Site, value: Value) -> None:
-        first, stored = self.base + self.offset(site), self.base.encode(value.spread(site.lanes))
+        first, stored = self.base + self.offset(site), self.base.encode(value.broadcast(site.lanes))
         if site.lanes == 1 or isinstance(self.lane, int):
             first.store(stored)
             return

@@ -17,7 +17,7 @@ import numpy as np
 
 from tilewright.language.memory import Pointer
 from tilewright.language.module import F64, I64, DType
-from tilewright.language.quantizer import Coding
+from tilewright.language.quantizer import Quantizer
 from tilewright.language.values import Int
 
 
@@ -31,24 +31,24 @@ class Address(Pointer):
     __slots__ = ("offset", "region")
 
     def __init__(
-        self, region: Any, dtype: DType, offset: int = 0, coding: Coding | None = None
+        self, region: Any, dtype: DType, offset: int = 0, quantizer: Quantizer | None = None
     ) -> None:
         self.region, self.dtype, self.offset = region, dtype, offset  # the offset is in bytes
-        self.coding = coding
+        self.quantizer = quantizer
 
     def __add__(self, offset: Int) -> Address:
         assert isinstance(offset, int)
         moved = self.offset + offset * self.dtype.itemsize
-        return Address(self.region, self.dtype, moved, self.coding)
+        return Address(self.region, self.dtype, moved, self.quantizer)
 
-    def coded(self, coding: Coding | None) -> Address:
-        return Address(self.region, self.dtype, self.offset, coding)
+    def quantized(self, quantizer: Quantizer | None) -> Address:
+        return Address(self.region, self.dtype, self.offset, quantizer)
 
     def cast(self, dtype: DType) -> Address:
         return Address(self.region, dtype, self.offset)
 
     def __repr__(self) -> str:
-        return f"Address({self.region!r}, {self.dtype}, {self.offset}, {self.coding})"
+        return f"Address({self.region!r}, {self.dtype}, {self.offset}, {self.quantizer})"
 
 
 class Hole(NamedTuple):
@@ -69,11 +69,11 @@ class _Branch(NamedTuple):
         return f"{self.kind.__module__}.{self.kind.__qualname__}{self.children}"
 
 
-class _Coded(NamedTuple):
-    """A pointer taken apart, so that the numbers of its coding can be passed at run time."""
+class _QuantizedPointer(NamedTuple):
+    """A pointer taken apart, so that the numbers of its quantizer can be passed at run time."""
 
     pointer: Pointer
-    coding: Coding
+    quantizer: Quantizer
 
 
 Leaf: TypeAlias = int | float | Address
@@ -88,8 +88,8 @@ def split(tree: object, leaves: list[Leaf]) -> Hashable:
     if isinstance(tree, tuple):
         return _Branch(type(tree), tuple([split(child, leaves) for child in tree]))
     if isinstance(tree, Address):
-        if tree.coding is not None:
-            return split(_Coded(tree.coded(None), tree.coding), leaves)
+        if tree.quantizer is not None:
+            return split(_QuantizedPointer(tree.quantized(None), tree.quantizer), leaves)
         leaves.append(tree)
         return Hole(tree.dtype, is_pointer=True)
     return split(tree.item(), leaves) if isinstance(tree, np.number) else tree
@@ -101,7 +101,7 @@ def fill(skeleton: Hashable, supply: Callable[[Hole], object]) -> Any:
         return supply(skeleton)
     if isinstance(skeleton, _Branch):
         children = [fill(child, supply) for child in skeleton.children]
-        if skeleton.kind is _Coded:
-            return children[0].coded(children[1])
+        if skeleton.kind is _QuantizedPointer:
+            return children[0].quantized(children[1])
         return tuple(children) if skeleton.kind is tuple else skeleton.kind(*children)
     return int(skeleton) if isinstance(skeleton, Fixed) else skeleton

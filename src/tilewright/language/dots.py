@@ -68,7 +68,7 @@ class Dot:
         return F32 if is_bfloat16(self.left) else I32
 
     def add(self, total: Value, left: Value, right: Value) -> Value:
-        left, right = left.spread(total.lanes), right.spread(total.lanes)
+        left, right = left.broadcast(total.lanes), right.broadcast(total.lanes)
         if self.instruction is None:
             for i in range(self.depth):
                 a, b = _element(left, self.left, i), _element(right, self.right, i)

@@ -48,15 +48,15 @@ class Kernel:
         self.module.do("ret i64 0")
         self.module.end()
 
-    def apart(self) -> AbstractContextManager[None]:
+    def outlined(self) -> AbstractContextManager[None]:
         """Compile the block as a function of its own, so that it has every register to itself.
 
         LLVM otherwise keeps constants of the code around a hot loop in registers, and spills the
         loop's sums. Values made in the block do not outlive it.
         """
-        return self.module.apart()
+        return self.module.outlined()
 
-    def settle(self, vectors: Sequence[Value]) -> None:
+    def scheduling_barrier(self, vectors: Sequence[Value]) -> None:
         """Compute these before any later load. It emits no instruction.
 
         LLVM's x86 scheduler otherwise gathers a loop's loads at its top, and runs out of registers.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.language.module import BOOL, BYTE, I32, I64, DType, Module, type_name, type_suffix
-from tilewright.language.quantizer import Coding
+from tilewright.language.quantizer import Quantizer
 from tilewright.language.values import Int, Number, Value, constant, vector
 
 # Up to this stride, a wide masked access and a shuffle beat a gather or a scatter.
@@ -15,13 +15,15 @@ class Pointer:
     """The address of elements of one type. `p[i]` reads or writes one element.
 
     `load` and `store` move elements as they are. `read` and `write` deal in the numbers that they
-    stand for, whatever their type, by the `coding` of a quantised array.
+    stand for, whatever their type, by the `quantizer` of a quantised array.
     """
 
-    __slots__ = ("coding", "dtype", "ir", "module")
+    __slots__ = ("dtype", "ir", "module", "quantizer")
 
-    def __init__(self, module: Module, ir: str, dtype: DType, coding: Coding | None = None) -> None:
-        self.module, self.ir, self.dtype, self.coding = module, ir, dtype, coding
+    def __init__(
+        self, module: Module, ir: str, dtype: DType, quantizer: Quantizer | None = None
+    ) -> None:
+        self.module, self.ir, self.dtype, self.quantizer = module, ir, dtype, quantizer
         module.types[ir] = "ptr"
 
     @classmethod
@@ -38,7 +40,7 @@ class Pointer:
                 return self
             offset = constant(self.module, offset, I64)
         step = f"getelementptr {type_name(self.dtype)}, ptr {self.ir}, {offset.typed}"
-        return Pointer(self.module, self.module.let(step), self.dtype, self.coding)
+        return Pointer(self.module, self.module.let(step), self.dtype, self.quantizer)
 
     def __getitem__(self, offset: Int) -> Value:
         return (self + offset).load(1)
@@ -49,13 +51,13 @@ class Pointer:
     def cast(self, dtype: DType) -> Pointer:
         return Pointer(self.module, self.ir, dtype)
 
-    def coded(self, coding: Coding | None) -> Pointer:
-        return Pointer(self.module, self.ir, self.dtype, coding)
+    def quantized(self, quantizer: Quantizer | None) -> Pointer:
+        return Pointer(self.module, self.ir, self.dtype, quantizer)
 
     def unless(self, condition: Value, other: Pointer) -> Pointer:
         """`other` if the condition holds, else this pointer."""
         choice = self.module.let(f"select {condition.typed}, ptr {other.ir}, ptr {self.ir}")
-        return Pointer(self.module, choice, self.dtype, self.coding)
+        return Pointer(self.module, choice, self.dtype, self.quantizer)
 
     def read(self, dtype: DType, lanes: int, count: Int | None = None, stride: Int = 1) -> Value:
         """`load`, then `decode`. With a zero point, the lanes past the count do not hold zero."""
@@ -67,13 +69,15 @@ class Pointer:
 
     def decode(self, stored: Value, dtype: DType) -> Value:
         """The numbers that elements of this array stand for, in the given type."""
-        return stored.cast(dtype) if self.coding is None else self.coding.decode(stored, dtype)
+        return (
+            stored.cast(dtype) if self.quantizer is None else self.quantizer.decode(stored, dtype)
+        )
 
     def encode(self, value: Value) -> Value:
         """The elements of this array that are nearest to some numbers."""
-        if self.coding is None or value.dtype == self.dtype:
+        if self.quantizer is None or value.dtype == self.dtype:
             return value.cast(self.dtype)
-        return self.coding.encode(value, self.dtype)
+        return self.quantizer.encode(value, self.dtype)
 
     def load(self, lanes: int, count: Int | None = None, stride: Int = 1) -> Value:
         """A vector of `count` elements that lie `stride` apart.
@@ -90,7 +94,7 @@ class Pointer:
             part = Value(module, module.let(text), self.dtype, count)
             return part if count == lanes else part.shuffle([min(i, count) for i in range(lanes)])
         if _equals(stride, 0):
-            return self[0].spread(lanes)
+            return self[0].broadcast(lanes)
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
             wide = self.load(lanes * _power_of_two(stride), (count - 1) * stride + 1)
             return wide.shuffle(range(0, lanes * stride, stride))

@@ -88,7 +88,7 @@ class Module:
         self._lines.append("}")
 
     @contextmanager
-    def apart(self) -> Iterator[None]:
+    def outlined(self) -> Iterator[None]:
         """Move the block's instructions to a function that takes whatever values they use."""
         outer, entry, name = self._lines, self._entry, self.name()
         self._lines, self._entry = [], 0

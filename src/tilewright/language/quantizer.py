@@ -10,7 +10,7 @@ from tilewright.language.module import F32, F64, I32, I64, DType
 from tilewright.language.values import Number, Value, constant, intrinsic, minimum, select
 
 
-class Coding(NamedTuple):
+class Quantizer(NamedTuple):
     """Its numbers may be vectors. Without a scale, values count steps and need no division."""
 
     scale: Number | None = None

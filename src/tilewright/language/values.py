@@ -1,7 +1,7 @@
 """Run-time scalars and vectors.
 
-Python numbers mix freely with values and take their type, and a scalar beside a vector is spread
-over its lanes. There is no fast-math: a multiplication fuses with an addition only in `fma`.
+Python numbers mix freely with values and take their type, and a scalar beside a vector is broadcast
+to its lanes. There is no fast-math: a multiplication fuses with an addition only in `fma`.
 """
 
 from __future__ import annotations
@@ -179,7 +179,7 @@ class Value:
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         return self._result(f"bitcast {self.typed} to {type_name(dtype, lanes)}", dtype, lanes)
 
-    def spread(self, lanes: int) -> Value:
+    def broadcast(self, lanes: int) -> Value:
         """A scalar in every lane."""
         if self.lanes == lanes:
             return self
@@ -192,8 +192,8 @@ class Value:
     def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
         """The given lanes of `self` followed by `other`, or else by zeros."""
         if self.lanes == 1:
-            return self.spread(2).shuffle(
-                [2 * p for p in picks], None if other is None else other.spread(2)
+            return self.broadcast(2).shuffle(
+                [2 * p for p in picks], None if other is None else other.broadcast(2)
             )
         if len(picks) == 1:
             return self.shuffle([*picks, *picks], other).lane(0)
@@ -245,7 +245,7 @@ def unify(*operands: Number) -> list[Value]:
         raise TypeError(f"operands differ in type: {[str(value.dtype) for value in values]}")
     lanes = max(value.lanes for value in values)
     return [
-        x.spread(lanes) if isinstance(x, Value) else constant(module, x, dtype, lanes)
+        x.broadcast(lanes) if isinstance(x, Value) else constant(module, x, dtype, lanes)
         for x in operands
     ]
 
@@ -269,7 +269,7 @@ def select(condition: Value, yes: Number, no: Number) -> Value:
     """`yes` where the condition holds, else `no`. One of the two must be a value."""
     first, second = unify(yes, no)
     lanes = max(condition.lanes, first.lanes)
-    first, second = first.spread(lanes), second.spread(lanes)
+    first, second = first.broadcast(lanes), second.broadcast(lanes)
     return first._result(f"select {condition.typed}, {first.typed}, {second.typed}")
 
 

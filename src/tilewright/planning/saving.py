@@ -173,8 +173,8 @@ def _codec_named(name: object) -> Codec:
 
 def _spec_fields(spec: TensorSpec) -> dict[str, Any]:
     memory = {"order": "any"} if spec.strides is None else {"strides": spec.strides}
-    coding = {"quantization": spec.quantization} if spec.quantization else {}
-    return {"shape": spec.shape, "dtype": spec.dtype.name, **memory, **coding}
+    quantization = {"quantization": spec.quantization} if spec.quantization else {}
+    return {"shape": spec.shape, "dtype": spec.dtype.name, **memory, **quantization}
 
 
 def _plan_fields(planned: Plan) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from tilewright.language.activations import apply_post_op, post_op_gradient
 from tilewright.language.maths import clamp
 from tilewright.language.memory import Pointer
 from tilewright.language.module import F32, F64, I32, DType
-from tilewright.language.quantizer import Coding
+from tilewright.language.quantizer import Quantizer
 from tilewright.language.values import Int, Number, Value
 from tilewright.operations.convolution import Convolution
 from tilewright.operations.operation import Operation
@@ -133,7 +133,7 @@ def plan_requantization(
     stages = list(plan_epilogue(program, operation, strides_of).stages)
     bias = None
     if "bias" in operation.inputs:
-        bias = View(program.array("bias").coded(None), tuple(strides_of("bias")))
+        bias = View(program.array("bias").quantized(None), tuple(strides_of("bias")))
         if not sums.takes(operation.inputs["bias"]):
             stages.insert(0, Stage("add", (1.0,), bias))
             bias = None
@@ -141,7 +141,7 @@ def plan_requantization(
     result, scales = program.array(name), np.array(sums.scales)
     if spec.quantization is not None:  # a division would take longer than the sums of a thin layer
         (step,), (zero_point,) = spec.quantization.scales, spec.quantization.zero_points
-        result = result.coded(Coding(None, zero_point, operation.rounding))
+        result = result.quantized(Quantizer(None, zero_point, operation.rounding))
         if all(stage.kind == "relu" for stage in stages):
             scales /= step
         else:

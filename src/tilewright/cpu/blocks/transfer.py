@@ -120,7 +120,7 @@ def transfer(
             counts[axis] = count
             descend(axes[1:], counts, *(view.shifted(*[0] * axis, start) for view in views))
 
-    with k.apart():
+    with k.outlined():
         descend(order or target.order, [1] * len(extents), source, target, epilogue)
 
 
@@ -128,7 +128,7 @@ def _working_type(source: Pointer, target: Pointer, epilogue: Epilogue, is_cross
     """The type that elements have in registers on their way."""
     if epilogue.takes_sums:
         return I32
-    if epilogue.stages or source.coding or target.coding:
+    if epilogue.stages or source.quantizer or target.quantizer:
         return F64 if F64 in (source.dtype, target.dtype) else F32
     if source.dtype == target.dtype and not (is_crossed and source.dtype.itemsize < I32.itemsize):
         return source.dtype

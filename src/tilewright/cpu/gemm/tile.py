@@ -30,7 +30,7 @@ class Product(Protocol):
 
 class _OfFloats:
     def read(self, data: Pointer, lanes: int) -> Value:
-        return data[0].spread(lanes)
+        return data[0].broadcast(lanes)
 
     def add(self, total: Value, data: Value, weights: Value) -> Value:
         return fma(data, weights, total)
@@ -53,7 +53,7 @@ class Tile:
             scalar = self._product.read(row + offset, self.lanes)
             for total, vector in zip(sums, vectors, strict=True):
                 total.value = self._product.add(total.value, scalar, vector)
-            self.k.settle([total.value for total in sums])
+            self.k.scheduling_barrier([total.value for total in sums])
 
     def __iter__(self) -> Iterator[tuple[int, int, Value]]:
         """Each sum, after its row and its first lane."""

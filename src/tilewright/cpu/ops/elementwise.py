@@ -31,7 +31,7 @@ from tilewright.language.arguments import Address, Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE, Pointer
 from tilewright.language.module import DType
-from tilewright.language.quantizer import Coding
+from tilewright.language.quantizer import Quantizer
 from tilewright.language.values import Int, Value, select
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.specs import Shape, TensorSpec
@@ -171,7 +171,7 @@ def _emit_box(
         if scales is None:
             return target.base.encode(result)
         scale, zero_point = (read(view.shifted(*origin)) for view in scales[:2])
-        return Coding(scale, zero_point, scales.rounding).encode(result, target.base.dtype)
+        return Quantizer(scale, zero_point, scales.rounding).encode(result, target.base.dtype)
 
     if short_columns is not None:
         _emit_short_rows(k, dtype, extents, short_columns, target, compute)

@@ -95,7 +95,7 @@ def _build(
         )
     )
     if source.base.dtype == target.base.dtype:  # a scale stays too, so elements move as they are
-        source = source._replace(base=source.base.coded(None))
+        source = source._replace(base=source.base.quantized(None))
     lines = tuple(_line(operation, axis) for axis in boxed)
     boxes = Boxes(tuple(axis.size for axis in boxed), tuple(sides))
     is_forward, value = isinstance(operation, Pad), getattr(operation, "value", 0.0)
@@ -165,7 +165,7 @@ def _emit_box(
         padded = (source if action == "collect" else target).shifted(*(run.place for run in runs))
         if action == "fill":
             assert isinstance(value, Value)
-            filler = target.base.encode(value.cast(F32) if target.base.coding else value)
+            filler = target.base.encode(value.cast(F32) if target.base.quantizer else value)
             _emit_filled_block(k, runs, cell, plain, padded, filler)
         else:
             _emit_block(k, runs, cell, plain, padded, is_adjoint=action == "collect")
@@ -268,7 +268,7 @@ def _move(
             (source.at(*index) + _AHEAD).prefetch(2)
             value = source.at(*index).read(target.base.dtype, lanes, counts[-1], source.strides[-1])
         else:
-            value = source.spread(lanes)
+            value = source.broadcast(lanes)
         if accumulate:
             value += target.at(*index).load(lanes, counts[-1], target.strides[-1])
         target.at(*index).store(value, counts[-1], target.strides[-1])

@@ -27,7 +27,7 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.linker import Code
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BYTE, I64, DType
-from tilewright.language.quantizer import Coding
+from tilewright.language.quantizer import Quantizer
 from tilewright.language.target import Target
 from tilewright.language.values import Value, maximum
 from tilewright.lazy import lazy
@@ -85,14 +85,14 @@ class Program(Routine):
     def array(self, name: str) -> Address:
         """The first element of one of the operation's inputs or outputs.
 
-        It has the coding of a quantised array, unless that varies along an axis.
+        It has the quantizer of a quantised array, unless that varies along an axis.
         """
         spec = self._specs[name]
         address = Address(_FIRST_ARRAY + list(self._specs).index(name), spec.dtype)
         if spec.quantization is None or spec.quantization.axis is not None:
             return address
         (scale,), (zero_point,) = spec.quantization.scales, spec.quantization.zero_points
-        return address.coded(Coding(scale, zero_point, self._operation.rounding))
+        return address.quantized(Quantizer(scale, zero_point, self._operation.rounding))
 
     def argument(self, position: int, dtype: DType) -> Address:
         """An array by its place in the call, for a routine that passes arrays of its own."""

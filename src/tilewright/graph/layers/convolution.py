@@ -215,6 +215,8 @@ class _IntegerProduct(Glue, is_saved=False):
 def _with_batch(spec: TensorSpec) -> TensorSpec:
     if spec.ndim > 2:
         return spec
-    if (coding := spec.quantization) and coding.axis is not None:
-        coding = replace(coding, axis=coding.axis + 1)
-    return spec._changed(shape=(1, *spec.shape), strides=(0, *spec.steps), quantization=coding)
+    if (quantization := spec.quantization) and quantization.axis is not None:
+        quantization = replace(quantization, axis=quantization.axis + 1)
+    return spec._changed(
+        shape=(1, *spec.shape), strides=(0, *spec.steps), quantization=quantization
+    )

@@ -90,7 +90,7 @@ class Spread(Composite):
 
 
 @dataclass(frozen=True)
-class Coded(Kernel, is_saved=False):
+class OnIntegers(Kernel, is_saved=False):
     """A kernel that reads some inputs as quantised, and perhaps quantises its first result."""
 
     kernel: Kernel

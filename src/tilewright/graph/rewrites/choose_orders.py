@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.graph.layers.base import View
 from tilewright.graph.layers.convolution import Convolution, Dense
 from tilewright.graph.layers.copying import Copy
-from tilewright.graph.layers.quantization import Coded
+from tilewright.graph.layers.quantization import OnIntegers
 from tilewright.graph.layers.views import Reshape, Transpose
 from tilewright.graph.structure import Graph, Node
 from tilewright.operations.specs import TensorSpec, spec_of
@@ -46,7 +46,7 @@ def _convolved(graph: Graph) -> set[str]:
     """The tensors that reach a convolution through layers that keep their input's order."""
     found: set[str] = set()
     for node in reversed(graph.nodes):
-        layer = node.layer.kernel if isinstance(node.layer, Coded) else node.layer
+        layer = node.layer.kernel if isinstance(node.layer, OnIntegers) else node.layer
         if isinstance(layer, Convolution):
             found.update(node.inputs[:1] if layer.layout == "channels_first" else ())
         elif not isinstance(layer, Reshape | Transpose | Dense) and found & {*node.outputs}:

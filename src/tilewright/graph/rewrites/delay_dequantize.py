@@ -8,8 +8,8 @@ import numpy as np
 
 from tilewright.graph.layers.base import View
 from tilewright.graph.layers.quantization import Dequantize
-from tilewright.graph.rewrites.codings import product_inputs
 from tilewright.graph.rewrites.fold_constants import Folder
+from tilewright.graph.rewrites.quantizations import product_inputs
 from tilewright.graph.structure import Graph, Node, compact
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.graph.layers.base import Composite, Layer, as_results, bundled
-from tilewright.graph.rewrites.codings import product_inputs
 from tilewright.graph.rewrites.fold_constants import Folder
+from tilewright.graph.rewrites.quantizations import product_inputs
 from tilewright.graph.structure import Graph, Node
 from tilewright.operations.specs import Shape
 

@@ -12,7 +12,7 @@ from tilewright.graph.layers.base import View, stand_in
 from tilewright.graph.layers.movement import Concat, Pad
 from tilewright.graph.layers.quantization import Dequantize
 from tilewright.graph.layers.views import Expand, Identity, Reshape
-from tilewright.graph.rewrites.codings import coding_of, product_inputs
+from tilewright.graph.rewrites.quantizations import product_inputs, quantization_of
 from tilewright.graph.structure import Graph, Node, compact
 from tilewright.operations.intake import Array
 from tilewright.planning.lookup import CPU
@@ -70,7 +70,7 @@ class Folder:
         ):
             return False
         if isinstance(node.layer, Dequantize) and node.outputs[0] in self._kept:
-            return coding_of(graph, node) is None
+            return quantization_of(graph, node) is None
         if node.layer.is_data_dependent:
             return sum(graph.specs[name].nbytes for name in node.inputs) * 64 <= self._room
         size = sum(graph.specs[name].nbytes for name in node.outputs)

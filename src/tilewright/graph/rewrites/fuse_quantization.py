@@ -18,10 +18,10 @@ from tilewright.graph.layers.convolution import Convolution, Dense
 from tilewright.graph.layers.movement import PadKernel
 from tilewright.graph.layers.normalization import BatchNorm
 from tilewright.graph.layers.pooling import Pool
-from tilewright.graph.layers.quantization import Coded, Dequantize, Quantize
+from tilewright.graph.layers.quantization import Dequantize, OnIntegers, Quantize
 from tilewright.graph.layers.reduction import ReduceKernel
-from tilewright.graph.rewrites.codings import coding_of
 from tilewright.graph.rewrites.fold_constants import Folder
+from tilewright.graph.rewrites.quantizations import quantization_of
 from tilewright.graph.structure import Graph, Node
 from tilewright.operations import convolution
 from tilewright.operations.operation import Operation
@@ -37,12 +37,12 @@ class _Integers(NamedTuple):
     """The tensor that stands for a real one."""
 
     name: str
-    coding: Quantization
+    quantization: Quantization
     rounding: str = "half_even"  # of the layer that makes it
 
     @property
     def has_one_scale(self) -> bool:
-        return self.coding.axis is None
+        return self.quantization.axis is None
 
 
 def fuse_quantization(graph: Graph) -> Graph:
@@ -67,11 +67,13 @@ def _conversions(graph: Graph) -> tuple[dict[str, _Integers], dict[str, _Integer
     """By real tensor: the integers that it is made from, and those that are its only use."""
     sources, targets, reads = {}, {}, graph._reads()
     for node in graph.nodes:
-        if coding := coding_of(graph, node):
+        if quantization := quantization_of(graph, node):
             if isinstance(node.layer, Dequantize):
-                sources[node.outputs[0]] = _Integers(node.inputs[0], coding)
+                sources[node.outputs[0]] = _Integers(node.inputs[0], quantization)
             elif isinstance(node.layer, Quantize) and reads[node.inputs[0]] == 1:
-                targets[node.inputs[0]] = _Integers(node.outputs[0], coding, node.layer.rounding)
+                targets[node.inputs[0]] = _Integers(
+                    node.outputs[0], quantization, node.layer.rounding
+                )
     return sources, targets
 
 
@@ -80,7 +82,9 @@ def _undoes(graph: Graph, node: Node, sources: Mapping[str, _Integers]) -> bool:
     if not isinstance(node.layer, Quantize) or not (source := sources.get(node.inputs[0])):
         return False
     spec = graph.specs[source.name]
-    is_alike = coding_of(graph, node) == source.coding and graph.specs[node.outputs[0]] == spec
+    is_alike = (
+        quantization_of(graph, node) == source.quantization and graph.specs[node.outputs[0]] == spec
+    )
     return is_alike and spec.dtype.itemsize <= 2
 
 
@@ -103,15 +107,15 @@ def _options(
     if isinstance(node.layer, _PRODUCTS):
         yield from _product_options(graph, node, found, streamed, target)
     elif isinstance(node.layer, _SWEEPS):
-        yield from [_coded(graph, node, streamed, target)] if target else []
-        yield from [_coded(graph, node, streamed)] if streamed else []
-    elif coding := coding_of(graph, node):
+        yield from [_on_integers(graph, node, streamed, target)] if target else []
+        yield from [_on_integers(graph, node, streamed)] if streamed else []
+    elif quantization := quantization_of(graph, node):
         alone = replace(node, layer=Elementwise(), inputs=node.inputs[:1])
         if isinstance(node.layer, Quantize):
-            target = _Integers(node.outputs[0], coding, node.layer.rounding)
-            yield _coded(graph, alone, streamed, target)
+            target = _Integers(node.outputs[0], quantization, node.layer.rounding)
+            yield _on_integers(graph, alone, streamed, target)
         elif node.inputs[0] not in graph.constants:
-            yield _coded(graph, alone, {_DATA: _Integers(node.inputs[0], coding)})
+            yield _on_integers(graph, alone, {_DATA: _Integers(node.inputs[0], quantization)})
 
 
 def _product_options(
@@ -127,34 +131,34 @@ def _product_options(
     is_transformed = isinstance(node.layer, Convolution) and node.layer.algorithm in TRANSFORMS
     if _DATA in found and not is_transformed:
         factors = {**streamed, _DATA: found[_DATA], **weights}
-        operation = _operation(graph, _coded(graph, node, factors))
+        operation = _operation(graph, _on_integers(graph, node, factors))
         if isinstance(operation, convolution.Convolution) and operation.sums:
             if "bias" in operation.inputs and (bias := found.get(_BIAS)):
-                spec = graph.specs[bias.name]._changed(quantization=bias.coding)
+                spec = graph.specs[bias.name]._changed(quantization=bias.quantization)
                 if operation.sums.takes(operation.sums.as_bias(node.name, spec)):
                     factors[_BIAS] = bias
-            yield _coded(graph, node, factors, target)
+            yield _on_integers(graph, node, factors, target)
             return
     if found[_WEIGHTS].name in graph.constants:  # their float copy then serves every shape
-        yield _coded(graph, node, weights)
+        yield _on_integers(graph, node, weights)
 
 
-def _coded(
+def _on_integers(
     graph: Graph, node: Node, sources: Mapping[int, _Integers], target: _Integers | None = None
 ) -> Node:
     assert isinstance(node.layer, Kernel)
     inputs = tuple(sources[i].name if i in sources else t for i, t in enumerate(node.inputs))
-    reads = tuple(sources[i].coding if i in sources else None for i in range(len(inputs)))
+    reads = tuple(sources[i].quantization if i in sources else None for i in range(len(inputs)))
     if target is None:
-        return replace(node, layer=Coded(node.layer, reads), inputs=inputs)
-    element = Element(graph.specs[target.name].dtype, target.coding)
-    layer = Coded(node.layer, reads, element, target.rounding)
+        return replace(node, layer=OnIntegers(node.layer, reads), inputs=inputs)
+    element = Element(graph.specs[target.name].dtype, target.quantization)
+    layer = OnIntegers(node.layer, reads, element, target.rounding)
     return Node(node.name, layer, inputs, (target.name, *node.outputs[1:]))
 
 
 def _operation(graph: Graph, node: Node) -> Operation | None:
     """None if the kernel refuses these types, or their sums could overflow."""
-    assert isinstance(node.layer, Coded)
+    assert isinstance(node.layer, OnIntegers)
     with suppress(Error):
         return node.layer.operation(*(graph.specs[name] for name in node.inputs))
     return None
@@ -162,7 +166,7 @@ def _operation(graph: Graph, node: Node) -> Operation | None:
 
 def _is_faithful(graph: Graph, node: Node) -> bool:
     """Whether it gives the types that the graph has, and rounds as `Quantize` does."""
-    assert isinstance(node.layer, Coded)
+    assert isinstance(node.layer, OnIntegers)
     if (operation := _operation(graph, node)) is None or operation.rounding != node.layer.rounding:
         return False
     pairs = zip(operation.outputs.values(), node.outputs, strict=True)

@@ -101,7 +101,14 @@ def _post_ops(operation: Operation, tensors: Tensors) -> list[PostOp]:
 def _quantize(operation: Operation, box: Box | None = None) -> dict[str, Any]:
     """The keyword that asks for the operation's result, or for one box of it."""
     spec = next(iter(operation.outputs.values()))
-    coding = spec.quantization if box is None else quantization_in(box, spec.quantization)
-    if coding is None or "rounding" not in operation._arguments:
+    quantization = spec.quantization if box is None else quantization_in(box, spec.quantization)
+    if quantization is None or "rounding" not in operation._arguments:
         return {}
-    return {"quantize": (coding.scales, coding.zero_points, np.dtype(spec.dtype).str, coding.axis)}
+    return {
+        "quantize": (
+            quantization.scales,
+            quantization.zero_points,
+            np.dtype(spec.dtype).str,
+            quantization.axis,
+        )
+    }

@@ -9,9 +9,9 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.ops.convolution.bands import Bands
+from tilewright.cpu.ops.convolution.destination import Writer
 from tilewright.cpu.ops.convolution.problem import N, Problem, X, Y, Z
-from tilewright.cpu.ops.convolution.sink import Outlet
-from tilewright.cpu.ops.convolution.source import Patch, Whole
+from tilewright.cpu.ops.convolution.source import ArrayLayout, PatchLayout
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.views import View
@@ -29,11 +29,11 @@ class Line(NamedTuple):
 
     first: Int = 0
     stop: Int = 0
-    strides: tuple[Int, ...] = ()  # in the source and in the outlet
-    origin: Int = 0  # in the outlet
+    strides: tuple[Int, ...] = ()  # in the source and in the writer
+    origin: Int = 0  # in the writer
 
-    def open(self, k: Kernel, box: Box, cells: View, outlet: Outlet) -> Line:
-        return Line(0, box.extent[X], (cells.strides[X], outlet.strides[X]), outlet.origin)
+    def open(self, k: Kernel, box: Box, cells: View, writer: Writer) -> Line:
+        return Line(0, box.extent[X], (cells.strides[X], writer.strides[X]), writer.origin)
 
     @contextmanager
     def each_run(self, k: Kernel) -> Iterator[Line]:
@@ -46,7 +46,7 @@ class Line(NamedTuple):
     def in_source(self, pixel: Value, rows: int) -> list[Value]:
         return self._offsets(pixel, rows, self.strides[0], 0)
 
-    def in_outlet(self, pixel: Value, rows: int) -> list[Value]:
+    def in_target(self, pixel: Value, rows: int) -> list[Value]:
         return self._offsets(pixel, rows, self.strides[1], self.origin)
 
     def _offsets(self, pixel: Value, rows: int, stride: Int, origin: Int) -> list[Value]:
@@ -72,7 +72,7 @@ class Run(NamedTuple):
         entries = self.pixels + 2 * pixel
         return [entries[2 * r] for r in range(rows)]
 
-    def in_outlet(self, pixel: Value, rows: int) -> list[Value]:
+    def in_target(self, pixel: Value, rows: int) -> list[Value]:
         return self._replace(pixels=self.pixels + 1).in_source(pixel, rows)
 
 
@@ -81,7 +81,7 @@ class Listed(NamedTuple):
 
     bands: tuple[Bands, ...]
     runs: Pointer  # for each band in the box: its first and last pixel, and its taps by axis
-    pixels: Pointer  # for each pixel: its offsets in the source and in the outlet
+    pixels: Pointer  # for each pixel: its offsets in the source and in the writer
     taps: Pointer  # for each tap of one run: its offsets in the source and in the weights
     number: Int = 0  # of runs, once they are listed
 
@@ -90,7 +90,7 @@ class Listed(NamedTuple):
         k: Kernel,
         box: Box,
         cells: View,
-        outlet: Outlet,
+        writer: Writer,
         wanted: View | None = None,
         wants_any: Value | bool = True,
     ) -> Listed:
@@ -104,12 +104,12 @@ class Listed(NamedTuple):
             first = listed.value
             with ExitStack() as loops:
                 target = [loops.enter_context(k.loop(box.extent[N]))]
-                source_offset, offset = target[N] * cells.strides[N], outlet.offset(target)
+                source_offset, offset = target[N] * cells.strides[N], writer.offset(target)
                 for axis, (part, bands) in enumerate(zip(parts, self.bands, strict=True), start=Z):
                     index = loops.enter_context(k.loop(part.first, part.stop))
                     target.append(index * bands.up + part.phase)
                     source_offset += index * cells.strides[axis]
-                    offset += target[axis] * outlet.strides[axis]
+                    offset += target[axis] * writer.strides[axis]
                 with k.when(wanted is None or wanted.at(*target)[0] > 0):
                     entry = self.pixels + 2 * listed.value
                     entry[0], entry[1] = source_offset, offset
@@ -147,7 +147,7 @@ def most_rows(problem: Problem, grid: Grid) -> int:
 
 
 def plan_pixels(
-    program: Program, problem: Problem, grid: Grid, layout: Whole | Patch, matrix: int
+    program: Program, problem: Problem, grid: Grid, layout: ArrayLayout | PatchLayout, matrix: int
 ) -> Line | Listed:
     """`matrix` is the size of one tap's weights in a panel."""
     p = problem

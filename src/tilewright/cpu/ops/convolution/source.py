@@ -38,7 +38,7 @@ from tilewright.operations.specs import Shape, dense_strides
 from tilewright.runtime.arrays import CACHE_LINE
 
 
-class Strands(NamedTuple):
+class PatchAxis(NamedTuple):
     """One axis of a patch: runs of source elements `step` apart, each from its own start.
 
     One dense run suits most windows. A run for each remainder by the stride puts neighbouring
@@ -52,7 +52,7 @@ class Strands(NamedTuple):
     places: dict[int, tuple[int, int]]  # for each tap's offset: its run, and its position there
 
     @classmethod
-    def choose(cls, axis: Axis, cells: int, *, dense: bool, adjacent: bool) -> Strands:
+    def choose(cls, axis: Axis, cells: int, *, dense: bool, adjacent: bool) -> PatchAxis:
         offsets, down = axis.offsets, axis.down
         low = offsets[0]
         common = 1 if dense else gcd(down, *(offset - low for offset in offsets))
@@ -63,7 +63,7 @@ class Strands(NamedTuple):
         return min(options, key=lambda s: len(s.starts) * (s.length(cells) + s.pitch))
 
     @classmethod
-    def _of(cls, axis: Axis, step: int, start_of_each: Sequence[int]) -> Strands:
+    def _of(cls, axis: Axis, step: int, start_of_each: Sequence[int]) -> PatchAxis:
         runs = {start: run for run, start in enumerate(sorted(set(start_of_each)))}
         pairs = zip(axis.offsets, start_of_each, strict=True)
         places = {offset: (runs[start], (offset - start) // step) for offset, start in pairs}
@@ -74,7 +74,7 @@ class Strands(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Patch:
+class PatchLayout:
     """The layout of a patch for boxes of `steps` cells. A pixel's channels lie side by side."""
 
     problem: Problem
@@ -96,22 +96,22 @@ class Patch:
         return 0 if self.raw is None else -self.channels % (I32.itemsize // self.raw.itemsize)
 
     @cached_property
-    def strands(self) -> list[Strands]:
+    def patch_axes(self) -> list[PatchAxis]:
         return [
-            Strands.choose(axis, step, dense=self.dense, adjacent=False)
+            PatchAxis.choose(axis, step, dense=self.dense, adjacent=False)
             for axis, step in zip(self.axes, self.steps, strict=True)
         ]
 
     @cached_property
     def _strides(self) -> Shape:
         """Along n, z, y, x and the channels, then from run to run along z, y and x."""
-        lengths = list(map(Strands.length, self.strands, self.steps))
-        runs = [len(strands.starts) for strands in self.strands[Z:]]
+        lengths = list(map(PatchAxis.length, self.patch_axes, self.steps))
+        runs = [len(along.starts) for along in self.patch_axes[Z:]]
         return dense_strides([*lengths, self._pixel_pitch, *runs], (N, 5, 6, 7, Z, Y, X, C))
 
     @property
     def _pixel_pitch(self) -> int:
-        return spread_pitch(self.channels + self._spare_channels, self._dtype)
+        return padded_pitch(self.channels + self._spare_channels, self._dtype)
 
     @property
     def size(self) -> int:
@@ -123,17 +123,17 @@ class Patch:
 
     @property
     def cell_strides(self) -> Shape:
-        pitches = (*(strands.pitch for strands in self.strands), 1)
+        pitches = (*(along.pitch for along in self.patch_axes), 1)
         return tuple(stride * pitch for stride, pitch in zip(self._strides, pitches, strict=False))
 
     def offset(self, axis: int, tap_offset: int) -> int:
         """From a cell to one of its taps, in elements."""
-        run, position = self.strands[axis].places[tap_offset]
+        run, position = self.patch_axes[axis].places[tap_offset]
         return run * self._strides[C + axis] + position * self._strides[axis]
 
     def source(self, program: Program) -> Staged:
         problem, strides = self.problem, self.problem.strides[self.name]
-        stepped = [stride * s.step for stride, s in zip(strides, self.strands, strict=False)]
+        stepped = [stride * s.step for stride, s in zip(strides, self.patch_axes, strict=False)]
         size = round_up(self.size, problem.machine.target.lanes(self._dtype))
         base, array = program.local(self._dtype, size), program.array(self.name)
         group_channels = problem.inputs if self.name == problem.source else problem.outputs
@@ -147,11 +147,11 @@ class Patch:
                 len(s.starts),
                 program.table(s.starts),
             )
-            for axis, s in zip(self.axes, self.strands, strict=True)
+            for axis, s in zip(self.axes, self.patch_axes, strict=True)
         )
         return Staged(
             array=View.of(
-                array if self.raw is None else array.coded(None),
+                array if self.raw is None else array.quantized(None),
                 (*stepped, strides[C]),
                 problem.order(self.name),
             ),
@@ -169,8 +169,8 @@ class Patch:
 
 
 @dataclass(frozen=True)
-class Whole:
-    """An array as it lies, with the same face as a `Patch`. Nothing pads it."""
+class ArrayLayout:
+    """An array as it lies, with the same face as a `PatchLayout`. Nothing pads it."""
 
     problem: Problem
     name: str
@@ -200,13 +200,13 @@ def prefetch_distance(problem: Problem, name: str) -> int:
     )
 
 
-def spread_pitch(elements: int, dtype: DType) -> int:
+def padded_pitch(elements: int, dtype: DType) -> int:
     """Room for a row in an odd number of cache lines, so that rows use all sets of the cache."""
     line = CACHE_LINE // dtype.itemsize
     return (ceil_div(elements, line) | 1) * line if elements >= line else elements
 
 
-def tap_offsets(layout: Whole | Patch, phases: Sequence[Phase]) -> Array:
+def tap_offsets(layout: ArrayLayout | PatchLayout, phases: Sequence[Phase]) -> Array:
     """From a cell to each tap of a window, given the phase along each axis."""
     along = ([layout.offset(axis, tap) for tap in phases[axis].offsets] for axis in (Z, Y, X))
     z, y, x = np.ix_(*(np.array(offsets, np.int64) for offsets in along))

@@ -114,7 +114,7 @@ class PanelPacker(NamedTuple):
 
     def raw(self) -> PanelPacker:
         """One that reads the integers of quantised weights."""
-        view = self.filters.view._replace(base=self.filters.view.base.coded(None))
+        view = self.filters.view._replace(base=self.filters.view.base.quantized(None))
         return self._replace(filters=self.filters._replace(view=view))
 
     def panel(self, piece: Value) -> Int:

@@ -33,8 +33,8 @@ def in_own_terms(stage: Stage, x: TensorSpec, y: TensorSpec) -> Stage:
         return stage._replace(writer=result)
     # A max keeps the integers as they are, and so fits the most of them in a vector.
     dtype = BYTE if x.dtype == BOOL else x.dtype
-    reducer = reducer._replace(source=_uncoded(reducer.source), dtype=dtype)
-    return Stage(stage.axes, reducer, result._replace(y=_uncoded(result.y), dtype=dtype))
+    reducer = reducer._replace(source=_raw(reducer.source), dtype=dtype)
+    return Stage(stage.axes, reducer, result._replace(y=_raw(result.y), dtype=dtype))
 
 
 def _sum_steps(reducer: Sum, result: Result, scale: float, y: TensorSpec) -> tuple[Sum, Result]:
@@ -69,12 +69,12 @@ def _within(result: Result, dtype: DType) -> Result:
     )
 
 
-def _uncoded(data: Data | None) -> View:
+def _raw(data: Data | None) -> View:
     assert isinstance(data, View)
-    return data._replace(base=data.base.coded(None))
+    return data._replace(base=data.base.quantized(None))
 
 
 def _in_steps(data: Data | None) -> View:
     assert isinstance(data, View)
-    assert data.base.coding is not None
-    return data._replace(base=data.base.coded(data.base.coding._replace(scale=None)))
+    assert data.base.quantizer is not None
+    return data._replace(base=data.base.quantized(data.base.quantizer._replace(scale=None)))

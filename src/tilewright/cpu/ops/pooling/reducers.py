@@ -78,7 +78,7 @@ class ArgMax(NamedTuple):
     places: Places
 
     def start(self, first: Site) -> State:
-        place = first.place(*self.places).spread(first.lanes)
+        place = first.place(*self.places).broadcast(first.lanes)
         return [first.k.constant(-math.inf, self.dtype, first.lanes), place]
 
     def read(self, source: Site) -> State:

@@ -74,9 +74,9 @@ class Site(NamedTuple):
     def store(self, data: Data, value: Value) -> None:
         pointer, stride = self._replace(prefetches=not self.box.streams)._locate(data)
         if self.box.streams:
-            stream(self.k, pointer, pointer.encode(value.spread(self.lanes)), self.lanes)
+            stream(self.k, pointer, pointer.encode(value.broadcast(self.lanes)), self.lanes)
         else:
-            pointer.write(value.spread(self.lanes), self._count, stride)
+            pointer.write(value.broadcast(self.lanes), self._count, stride)
 
     @property
     def _count(self) -> Int:

@@ -28,7 +28,7 @@ class _Column(Spot):
         return self.loaded[view].shuffle(self.picks)
 
     def write(self, view: View, value: Value) -> None:
-        self.written.setdefault(view, []).append(value.spread(self.lanes))
+        self.written.setdefault(view, []).append(value.broadcast(self.lanes))
 
 
 def columns_of_rows(first: Spot, row_axis: int, length: int) -> Iterator[Spot]:

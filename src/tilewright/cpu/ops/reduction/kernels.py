@@ -149,13 +149,13 @@ def _stage(tile: Tile, cells: Cells, formula: Formula) -> list[DType]:
         with tile.k.loop(1 if tile.loops.by_rows else tile.replicas) as replica:
             for i, value in enumerate(parameters):
                 place = cells.field(i, value.dtype) + (replica * tile.width + cell)
-                store_first(tile.k, place, value.spread(results.lanes), results.count)
+                store_first(tile.k, place, value.broadcast(results.lanes), results.count)
     return [value.dtype for value in parameters]
 
 
 def _staged(loops: Loops, cells: Cells, cell: Value, types: Sequence[DType]) -> Values:
     values = cells.load(cell, 1 if loops.by_rows else loops.lanes, types)
-    return [value.spread(loops.lanes) for value in values]
+    return [value.broadcast(loops.lanes) for value in values]
 
 
 def _spread(tile: Tile, cells: Cells, spread: Spread) -> None:

@@ -75,7 +75,7 @@ class Spot:
         return stored if dtype is None else view.base.decode(stored, dtype)
 
     def write(self, view: View, value: Value) -> None:
-        place, stored = self.places[view], view.base.encode(value).spread(self.lanes)
+        place, stored = self.places[view], view.base.encode(value).broadcast(self.lanes)
         if self.streams:
             stream(self.k, place, stored, self.count)
             return

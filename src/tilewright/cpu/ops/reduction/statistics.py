@@ -18,7 +18,7 @@ from tilewright.cpu.ops.reduction.planner import Planner
 from tilewright.cpu.ops.reduction.spots import Positions, Spot
 from tilewright.kernels.views import View
 from tilewright.language.module import BOOL, BYTE, F32, F64, I32, I64, DType
-from tilewright.language.quantizer import Coding
+from tilewright.language.quantizer import Quantizer
 from tilewright.language.values import Number, Value, fma, maximum, minimum, select
 from tilewright.operations.elements import is_float, is_half
 from tilewright.operations.reduction import (
@@ -53,8 +53,8 @@ class Sum(NamedTuple):
         scaling = None
         if quantization := operation.inputs["x"].quantization:
             (scale,), (zero_point,) = quantization.scales, quantization.zero_points
-            if y.base.coding is not None and y.base.coding.scale == scale:
-                scale, y = 1.0, _recoded(y, y.base.coding._replace(scale=None))
+            if y.base.quantizer is not None and y.base.quantizer.scale == scale:
+                scale, y = 1.0, _requantized(y, y.base.quantizer._replace(scale=None))
             scaling = float(-zero_point * operation.count), scale
         return cls(x, y, dtype, scaling, divisor)
 
@@ -100,8 +100,8 @@ class Extreme(NamedTuple):
         return [select(b[0].differs(b[0]), b[0], best)]
 
     def finish(self, state: Values, results: Spot, parameters: Values) -> None:
-        is_coded = self.y.base.coding is not None
-        results.write(self.y, self.x.base.decode(state[0], F64) if is_coded else state[0])
+        is_quantized = self.y.base.quantizer is not None
+        results.write(self.y, self.x.base.decode(state[0], F64) if is_quantized else state[0])
 
 
 class FirstExtreme(NamedTuple):
@@ -227,7 +227,7 @@ def reduce(operation: Reduce, context: Context) -> Answers:
         x, y = planner.elements("x"), planner.results("y")
         source, target = operation.inputs["x"], operation.outputs["y"]
         if (source.dtype, source.quantization) == (target.dtype, target.quantization):
-            y = _recoded(y, None)  # the element is copied as it is
+            y = _requantized(y, None)  # the element is copied as it is
         yield planner.propose(Extreme(x, y, kind == "max"))
     else:
         planner = _position_planner(operation, context, ["x"])
@@ -271,8 +271,8 @@ def _compared(elements: Spot, x: View) -> Value:
     return elements.read(x).cast(_compared_type(x.base.dtype))
 
 
-def _recoded(view: View, coding: Coding | None) -> View:
-    return view._replace(base=view.base.coded(coding))
+def _requantized(view: View, quantizer: Quantizer | None) -> View:
+    return view._replace(base=view.base.quantized(quantizer))
 
 
 def _position_type(count: int) -> DType:

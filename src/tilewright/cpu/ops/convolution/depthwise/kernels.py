@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tilewright.cpu.ops.convolution.depthwise.rows import Pixels, Rows, RowTile
 from tilewright.cpu.ops.convolution.depthwise.weights import Packing
+from tilewright.cpu.ops.convolution.destination import Destination, Writer
 from tilewright.cpu.ops.convolution.problem import X, Y, Z
-from tilewright.cpu.ops.convolution.sink import Outlet, Sink
 from tilewright.cpu.ops.convolution.source import InPlace, Staged
 from tilewright.cpu.ops.convolution.weights import Filters
 from tilewright.kernels.grids import Box, Grid
@@ -23,8 +23,8 @@ class Forward(NamedTuple):
     """Also the gradient of the data."""
 
     rows: Rows
-    sink: Sink
-    pitch: int  # of the outlet's pixels
+    destination: Destination
+    pitch: int  # of the writer's pixels
     ahead: Int | None  # how far in front to prefetch them
     streams: bool  # past the caches, if the target turns out to start on a cache line
     weights: Pointer
@@ -32,19 +32,19 @@ class Forward(NamedTuple):
 
     def compute(self, k: Kernel, box: Box, first: Int, count: Int) -> None:
         """For a box, and `count` groups from the `first` on."""
-        rows, groups, sink = self.rows, self.rows.groups, self.sink
+        rows, groups, destination = self.rows, self.rows.groups, self.destination
         cells, channel = rows.open(k, box, first, count), first * groups.outputs
-        outlet = sink.open(box, channel)
-        targets = box.scaled(sink.ups, sink.sizes).extent[X]
-        with k.apart():
+        writer = destination.open(box, channel)
+        targets = box.scaled(destination.ups, destination.sizes).extent[X]
+        with k.outlined():
             weights = self.weights + first // groups.per_vector * groups.turns * self.turn_size
             for tile in rows.tiles(k, box, cells, count):
-                place = outlet.base + (self._start(tile, outlet) + tile.channel)
+                place = writer.base + (self._start(tile, writer) + tile.channel)
                 wanted = _later(place, self.ahead, self.pitch, tile.cells * rows.shape.up)
-                self._store(k, tile, outlet, self._multiply(k, tile, weights, wanted), targets)
+                self._store(k, tile, writer, self._multiply(k, tile, weights, wanted), targets)
         if self.streams:
             k.end_streams()
-        sink.close(k, box, channel, count * groups.outputs)
+        destination.close(k, box, channel, count * groups.outputs)
 
     def _multiply(
         self, k: Kernel, tile: RowTile, weights: Pointer, wanted: Sequence[Pixels]
@@ -63,30 +63,30 @@ class Forward(NamedTuple):
         folded = [groups.fold(total.value) for total in sums]
         return folded if rows.zero_point is None else [total.cast(I32) for total in folded]
 
-    def _start(self, tile: RowTile, outlet: Outlet) -> Int:
+    def _start(self, tile: RowTile, writer: Writer) -> Int:
         """The offset of a tile's first pixel."""
-        (n, z, y, x), (along_z, along_y), ups = tile.cell, tile.phases, self.sink.ups
-        row = outlet.offset((n, z * ups[Z] + along_z, y * ups[Y] + along_y))
+        (n, z, y, x), (along_z, along_y), ups = tile.cell, tile.phases, self.destination.ups
+        row = writer.offset((n, z * ups[Z] + along_z, y * ups[Y] + along_y))
         return row + x * (self.rows.shape.up * self.pitch)
 
     def _store(
-        self, k: Kernel, tile: RowTile, outlet: Outlet, sums: Sequence[Value], targets: Int
+        self, k: Kernel, tile: RowTile, writer: Writer, sums: Sequence[Value], targets: Int
     ) -> None:
         up = self.rows.shape.up
         certain = len(sums) - up + 1  # a row's last cell may lack its later phases
-        self._write(k, tile, outlet, dict(enumerate(sums[:certain])))
+        self._write(k, tile, writer, dict(enumerate(sums[:certain])))
         for pixel in range(certain, len(sums)):
             with k.when(tile.cell[X] * up + pixel < targets):
-                self._write(k, tile, outlet, {pixel: sums[pixel]})
+                self._write(k, tile, writer, {pixel: sums[pixel]})
 
-    def _write(self, k: Kernel, tile: RowTile, outlet: Outlet, sums: Mapping[int, Value]) -> None:
-        groups, start = self.rows.groups, self._start(tile, outlet)
-        count, first = groups.count(k, tile.groups, groups.outputs), outlet.base + start
+    def _write(self, k: Kernel, tile: RowTile, writer: Writer, sums: Mapping[int, Value]) -> None:
+        groups, start = self.rows.groups, self._start(tile, writer)
+        count, first = groups.count(k, tile.groups, groups.outputs), writer.base + start
         results = [
-            (i * self.pitch, outlet.finish(start + i * self.pitch, tile.channel, total, count))
+            (i * self.pitch, writer.finish(start + i * self.pitch, tile.channel, total, count))
             for i, total in sums.items()
         ]
-        is_aligned = self.sink.target.base.address % CACHE_LINE < 1
+        is_aligned = self.destination.target.base.address % CACHE_LINE < 1
         for streams in k.cases(is_aligned) if self.streams else [False]:
             for offset, value in results:
                 place = first + tile.channel + offset
@@ -116,7 +116,7 @@ class Gradient(NamedTuple):
         rows, groups, ((first,), (count,)) = self.rows, self.rows.groups, block
         cells = rows.open(k, box, first, count)
         dy_cells = self.dy.open(k, box, first * groups.outputs, count * groups.outputs)
-        with k.apart():
+        with k.outlined():
             for tile in rows.tiles(k, box, cells, count):
                 start = dy_cells.at(*tile.cell[:X]) + tile.cell[X] * self.pitch + tile.channel
                 self._add_tile(k, tile, start, sums)
@@ -162,4 +162,4 @@ def _add_products(k: Kernel, x: Value, terms: Sequence[tuple[Variable, Value]]) 
     for total, factor in terms:
         is_float = x.dtype.kind == "f"
         total.value = fma(x, factor, total.value) if is_float else total.value + x * factor
-    k.settle([total.value for total, _ in terms])
+    k.scheduling_barrier([total.value for total, _ in terms])

@@ -12,10 +12,10 @@ from tilewright.cpu.ops.convolution.depthwise.kernels import Forward, Gradient, 
 from tilewright.cpu.ops.convolution.depthwise.rows import Rows, RowShape
 from tilewright.cpu.ops.convolution.depthwise.schedule import Schedule
 from tilewright.cpu.ops.convolution.depthwise.weights import Packing, pack_weights, vector_size
+from tilewright.cpu.ops.convolution.destination import operands_in_place, plan_destination
 from tilewright.cpu.ops.convolution.gradient import assemble, choose_splits
 from tilewright.cpu.ops.convolution.problem import Problem, X
-from tilewright.cpu.ops.convolution.sink import operands_in_place, plan_sink
-from tilewright.cpu.ops.convolution.source import Patch
+from tilewright.cpu.ops.convolution.source import PatchLayout
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Grid
 from tilewright.kernels.views import dot
@@ -63,7 +63,7 @@ def _objection(schedule: Schedule) -> str | None:
     if any(max(a.down, -a.offsets[0], a.offsets[-1]) > _WIDEST_REACH for a in p.axes):
         return f"a stride or the window reaches over {_WIDEST_REACH} elements"
     source = schedule.layout(p.source, schedule.boxes(1)) if schedule.is_source_staged else None
-    if isinstance(source, Patch) and source.size > _LARGEST_PATCH:
+    if isinstance(source, PatchLayout) and source.size > _LARGEST_PATCH:
         return "the window spans too much of the source to stage it"
     return None
 
@@ -73,12 +73,12 @@ def _build_forward(schedule: Schedule) -> Program:
     program = Program(p.operation, p.machine.target)
     program.in_place = operands_in_place(p)
     grid = schedule.boxes(costs.wanted_tasks(p.machine, schedule.cycles))
-    sink = plan_sink(program, p, grid.steps, blocks.volume * p.outputs)
-    pitch = (sink.buffer or sink.target).strides[X]
+    destination = plan_destination(program, p, grid.steps, blocks.volume * p.outputs)
+    pitch = (destination.buffer or destination.target).strides[X]
     assert isinstance(pitch, int)
     kernel = Forward(
         rows=_rows(program, schedule, grid),
-        sink=sink,
+        destination=destination,
         pitch=Fixed(pitch),
         ahead=_target_ahead(schedule),
         streams=schedule.streams,

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tilewright.cpu.ops.convolution.bands import Bands, Part
 from tilewright.cpu.ops.convolution.depthwise.groups import Groups
 from tilewright.cpu.ops.convolution.problem import N, Problem, X, Y, Z
-from tilewright.cpu.ops.convolution.source import InPlace, Patch, Staged, Whole
+from tilewright.cpu.ops.convolution.source import ArrayLayout, InPlace, PatchLayout, Staged
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box
 from tilewright.kernels.views import View, dot
@@ -23,7 +23,7 @@ from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I64
-from tilewright.language.quantizer import Coding
+from tilewright.language.quantizer import Quantizer
 from tilewright.language.values import Int, Value, ceil_div, minimum
 from tilewright.operations.specs import Shape
 from tilewright.runtime.arrays import CACHE_LINE
@@ -114,7 +114,7 @@ class Rows(NamedTuple):
         problem: Problem,
         groups: Groups,
         shape: RowShape,
-        layout: Whole | Patch,
+        layout: ArrayLayout | PatchLayout,
         lead: Shape | None,
     ) -> Rows:
         """`lead` says how many cells ahead to prefetch."""
@@ -144,7 +144,7 @@ class Rows(NamedTuple):
         cells = self.source.open(k, box, first * inputs, groups * inputs).moved(self.origin)
         if self.zero_point is None:
             return cells
-        return cells._replace(base=cells.base.coded(Coding(None, self.zero_point)))
+        return cells._replace(base=cells.base.quantized(Quantizer(None, self.zero_point)))
 
     def tiles(self, k: Kernel, box: Box, cells: View, groups: Int) -> Iterator[RowTile]:
         (along_z, along_y), shape, per_vector = self.bands, self.shape, self.groups.per_vector

@@ -10,10 +10,10 @@ from math import gcd, prod
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.depthwise.groups import Groups
 from tilewright.cpu.ops.convolution.depthwise.weights import lanes_of_packing
+from tilewright.cpu.ops.convolution.destination import is_buffered
 from tilewright.cpu.ops.convolution.gradient import target_axes
 from tilewright.cpu.ops.convolution.problem import C, Problem, X, Y, Z
-from tilewright.cpu.ops.convolution.sink import is_buffered
-from tilewright.cpu.ops.convolution.source import Patch, Whole, halo_depths
+from tilewright.cpu.ops.convolution.source import ArrayLayout, PatchLayout, halo_depths
 from tilewright.kernels.grids import Grid, cut, even_step, round_up
 from tilewright.language.module import F32
 from tilewright.language.values import ceil_div
@@ -119,15 +119,17 @@ class Schedule:
         least = halo_depths(p.axes)[:X] if self.is_source_staged else (1, 1, 1)
         return Grid(p.cells, cut((*p.cells[:X], width), volume, tile, (*least, 8 * tile)).steps)
 
-    def layout(self, name: str, grid: Grid) -> Whole | Patch:
+    def layout(self, name: str, grid: Grid) -> ArrayLayout | PatchLayout:
         """Of the source, or of dy."""
         p, is_source = self.problem, name == self.problem.source
         axes = p.axes if is_source else target_axes(p)
         if not (self.is_source_staged if is_source else self.is_target_staged):
-            return Whole(p, name, axes)
+            return ArrayLayout(p, name, axes)
         channels = self.blocks().volume * (p.inputs if is_source else p.outputs)
         raw = self.groups.dtype if p.operation.sums else None
-        return Patch(p, name, axes, grid.steps, channels, dense=True, is_padded=False, raw=raw)
+        return PatchLayout(
+            p, name, axes, grid.steps, channels, dense=True, is_padded=False, raw=raw
+        )
 
     @cached_property
     def cycles(self) -> float:

@@ -77,7 +77,7 @@ def pack_weights(program: Program, problem: Problem, groups: Groups) -> Pointer:
     """Quantised weights are packed as steps from their zero points."""
     weights, zero_points = program.array(problem.weights), None
     if sums := problem.operation.sums:
-        weights = weights.coded(None)
+        weights = weights.quantized(None)
         zero_points = program.constants(sums.w_zero_points, groups.dtype)
     size, vectors = vector_size(problem, groups), ceil_div(problem.groups, groups.per_vector)
     each, packing = ceil_div(_TASK_WEIGHTS, size), Packing.of(program, problem, groups)

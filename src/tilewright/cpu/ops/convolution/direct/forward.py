@@ -10,13 +10,17 @@ from math import prod
 from tilewright.cpu.gemm.accuracy import LONGEST_SUM
 from tilewright.cpu.gemm.tile import Panels
 from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.ops.convolution.destination import (
+    is_buffered,
+    operands_in_place,
+    plan_destination,
+)
+from tilewright.cpu.ops.convolution.direct.dot_products import DotProduct, pack_for_dot
 from tilewright.cpu.ops.convolution.direct.kernel import Direct, emit
-from tilewright.cpu.ops.convolution.direct.words import Words, pack_words
 from tilewright.cpu.ops.convolution.pixels import most_rows, plan_pixels
 from tilewright.cpu.ops.convolution.problem import Problem
 from tilewright.cpu.ops.convolution.sharing import share
-from tilewright.cpu.ops.convolution.sink import is_buffered, operands_in_place, plan_sink
-from tilewright.cpu.ops.convolution.source import Patch, Whole, halo_depths
+from tilewright.cpu.ops.convolution.source import ArrayLayout, PatchLayout, halo_depths
 from tilewright.cpu.ops.convolution.weights import pack_panels, packing_cycles
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Grid, cut, even_step, round_up
@@ -35,7 +39,7 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     if not problem.operation.sums and problem.phase_taps > LONGEST_SUM:
         yield Declined("direct", f"one running sum would take over {LONGEST_SUM} taps")
         return
-    schedule = DirectSchedule(problem, Words.choose(problem))
+    schedule = DirectSchedule(problem, DotProduct.choose(problem))
     is_few = problem.inputs <= _FEW_CHANNELS
     name = "pointwise" if prod(problem.window) == 1 else "few-channel" if is_few else "direct"
     details = {
@@ -43,8 +47,8 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
         "source": "staged" if schedule.is_staged else "in place",
         "target": "through scratch" if is_buffered(problem) else "in place",
     }
-    if schedule.words:
-        dot = schedule.words.dot
+    if schedule.dot_product:
+        dot = schedule.dot_product.dot
         details["products"] = f"{dot.left} x {dot.right}, {dot.depth} to a lane"
     yield Proposal(name, costs.seconds(schedule.cycles), schedule.build, details)
 
@@ -52,7 +56,7 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
 @dataclass(frozen=True)
 class DirectSchedule:
     problem: Problem
-    words: Words | None
+    dot_product: DotProduct | None
 
     @cached_property
     def panels(self) -> Panels:
@@ -61,12 +65,12 @@ class DirectSchedule:
     @property
     def _element(self) -> DType:
         """In which the tile reads the source."""
-        return self.words.element if self.words else self.problem.dtype
+        return self.dot_product.element if self.dot_product else self.problem.dtype
 
     @property
     def _word(self) -> int:
         """The inputs that one step of the tile takes."""
-        return self.words.dot.depth if self.words else 1
+        return self.dot_product.dot.depth if self.dot_product else 1
 
     @property
     def _steps(self) -> int:
@@ -81,11 +85,11 @@ class DirectSchedule:
     @property
     def is_staged(self) -> bool:
         p = self.problem
-        if self.words is None and p.is_converted(p.source):
+        if self.dot_product is None and p.is_converted(p.source):
             return True
         if p.stored(p.source) != self._element or p.inputs % self._word:
             return True
-        may_lie_apart = self.words is None and p.inputs <= _MOST_STRIDED_CHANNELS
+        may_lie_apart = self.dot_product is None and p.inputs <= _MOST_STRIDED_CHANNELS
         return not (may_lie_apart or p.has_adjacent_channels(p.source))
 
     @cached_property
@@ -134,34 +138,46 @@ class DirectSchedule:
             reading=0.2 if self.is_staged else 0.05,
         )
 
-    def _layout(self, grid: Grid) -> Whole | Patch:
+    def _layout(self, grid: Grid) -> ArrayLayout | PatchLayout:
         p = self.problem
         if not self.is_staged:
-            return Whole(p, p.source, p.axes)
-        raw = self.words.element if self.words else None
-        return Patch(p, p.source, p.axes, grid.steps, p.inputs, is_padded=False, raw=raw)
+            return ArrayLayout(p, p.source, p.axes)
+        raw = self.dot_product.element if self.dot_product else None
+        return PatchLayout(p, p.source, p.axes, grid.steps, p.inputs, is_padded=False, raw=raw)
 
     def build(self) -> Program:
-        p, words, width = self.problem, self.words, self.panels.width
+        p, dot_product, width = self.problem, self.dot_product, self.panels.width
         program = Program(p.operation, p.machine.target)
         program.in_place = operands_in_place(p)
         grid, blocks = self._partition()
         layout = self._layout(grid)
-        packed = pack_words(program, p, words, width) if words else pack_panels(program, p, width)
+        packed = (
+            pack_for_dot(program, p, dot_product, width)
+            if dot_product
+            else pack_panels(program, p, width)
+        )
         kernel = self.kernel(program, grid, layout, packed)
-        source, sink = layout.source(program), plan_sink(program, p, grid.steps, width)
-        program.step(emit, grid.boxes * blocks.boxes, kernel, source, sink, grid, blocks)
+        source, destination = (
+            layout.source(program),
+            plan_destination(program, p, grid.steps, width),
+        )
+        program.step(emit, grid.boxes * blocks.boxes, kernel, source, destination, grid, blocks)
         return program
 
     def kernel(
-        self, program: Program, grid: Grid, layout: Whole | Patch, packed: Pointer
+        self, program: Program, grid: Grid, layout: ArrayLayout | PatchLayout, packed: Pointer
     ) -> Direct:
-        p, words, width, steps = self.problem, self.words, self.panels.width, self._steps
-        matrix = (words.rows(p.inputs) if words else steps) * width
+        p, dot_product, width, steps = (
+            self.problem,
+            self.dot_product,
+            self.panels.width,
+            self._steps,
+        )
+        matrix = (dot_product.rows(p.inputs) if dot_product else steps) * width
         rows, is_chunked = most_rows(p, grid), self._chunk < steps
         return Direct(
             panels=self.panels,
-            words=words,
+            dot_product=dot_product,
             weights=packed,
             panel_size=prod(p.window) * matrix,
             inputs=Fixed(p.inputs) if steps <= _FEW_CHANNELS else p.inputs,

@@ -22,10 +22,10 @@ from tilewright.cpu.ops.convolution.gradient import (
 )
 from tilewright.cpu.ops.convolution.problem import Problem, X
 from tilewright.cpu.ops.convolution.source import (
+    ArrayLayout,
     InPlace,
-    Patch,
+    PatchLayout,
     Staged,
-    Whole,
     halo_depths,
     tap_offsets,
 )
@@ -107,7 +107,7 @@ class DirectGradientSchedule:
         rows = round_up(prod(p.window) * inputs, 2) * p.inputs / inputs
         arithmetic = rows * (self.panels.cycles(p.outputs) + 0.06) * p.target_pixels
         arithmetic += rows * self.grid.boxes * 2 * ceil_div(p.outputs, p.lanes)
-        patch = Patch(p, p.source, p.axes, self.grid.steps, inputs)
+        patch = PatchLayout(p, p.source, p.axes, self.grid.steps, inputs)
         x = self.grid.boxes * patch.pixels * costs.moving(p, p.source, p.inputs)
         dy = p.target_pixels * costs.moving(p, p.target, p.outputs)
         staging = x * ceil_div(p.outputs, outputs) + dy * ceil_div(p.inputs, inputs)
@@ -129,19 +129,19 @@ class DirectGradientSchedule:
         competes = p.strides[name][X] * step * p.dtype.itemsize % _COMPETING_PITCH == 0
         return p.lies_ready(name) and not (competes and readers >= _MANY_READERS)
 
-    def _x_layout(self, grid: Grid, inputs: int, outputs: int) -> Whole | Patch:
+    def _x_layout(self, grid: Grid, inputs: int, outputs: int) -> ArrayLayout | PatchLayout:
         p = self.problem
         is_unpadded = all(axis.products == axis.targets * axis.window for axis in p.axes)
         has_whole_blocks = p.inputs % inputs == 0 or prod(p.window) == 1
         if is_unpadded and has_whole_blocks and self._lies_well(p.source, outputs):
-            return Whole(p, p.source, p.axes)
-        return Patch(p, p.source, p.axes, grid.steps, inputs)
+            return ArrayLayout(p, p.source, p.axes)
+        return PatchLayout(p, p.source, p.axes, grid.steps, inputs)
 
-    def _dy_layout(self, grid: Grid, inputs: int, width: int) -> Whole | Patch:
+    def _dy_layout(self, grid: Grid, inputs: int, width: int) -> ArrayLayout | PatchLayout:
         p, axes = self.problem, target_axes(self.problem)
         if p.outputs % p.lanes == 0 and self._lies_well(p.target, prod(p.window) * inputs):
-            return Whole(p, p.target, axes)
-        return Patch(p, p.target, axes, grid.steps, width)
+            return ArrayLayout(p, p.target, axes)
+        return PatchLayout(p, p.target, axes, grid.steps, width)
 
     def build(self) -> Program:
         p = self.problem
@@ -178,8 +178,8 @@ class DirectGradientSchedule:
             row_counts=program.local(I64, lists) if lists_rows else None,
             pixels=None if is_row else program.local(I64, _PIXEL_WORDS * grid.volume),
             arrays=(
-                Whole(p, p.source, p.axes).source(program).cells,
-                Whole(p, p.target, target_axes(p)).source(program).cells,
+                ArrayLayout(p, p.source, p.axes).source(program).cells,
+                ArrayLayout(p, p.target, target_axes(p)).source(program).cells,
             ),
             fetches=Fixed(min(panels.vectors, ceil_div(panels.vectors + 1, tiles))),
         )
@@ -221,7 +221,7 @@ class DirectGradient(NamedTuple):
                 first_output + output + width >= self.outputs,
             )
             for count in self.panels.each_width(k, is_last):
-                with k.apart():
+                with k.outlined():
                     dy_fetched = k.variable(0)
                     for row, rows in self.panels.each_height(k, 0, k.integer(used)):
                         # Tiles fetch the next panel of dy, then the next box of x.

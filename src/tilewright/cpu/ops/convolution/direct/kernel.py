@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.cpu.gemm.tile import TILES_AHEAD, Panels, Tile
-from tilewright.cpu.ops.convolution.direct.words import Words
+from tilewright.cpu.ops.convolution.destination import Destination, Writer
+from tilewright.cpu.ops.convolution.direct.dot_products import DotProduct
 from tilewright.cpu.ops.convolution.pixels import Line, Listed, Run
 from tilewright.cpu.ops.convolution.problem import C
-from tilewright.cpu.ops.convolution.sink import Outlet, Sink
 from tilewright.cpu.ops.convolution.source import InPlace, Staged
 from tilewright.kernels.grids import Grid
 from tilewright.kernels.views import View
@@ -23,23 +23,23 @@ def emit(
     task: Value,
     kernel: Direct,
     source: InPlace | Staged,
-    sink: Sink,
+    destination: Destination,
     grid: Grid,
     blocks: Grid,
 ) -> None:
     box, width = grid.box(task // blocks.boxes), kernel.panels.width
     (group, first), (_, channels) = blocks.box(task % blocks.boxes)
     cells = source.open(k, box, group * kernel.inputs, kernel.inputs)
-    pixels = kernel.pixels.open(k, box, cells, sink.open(box, 0))
+    pixels = kernel.pixels.open(k, box, cells, destination.open(box, 0))
     with k.loop(first, first + channels, width) as output:
         channel = group * kernel.outputs + output
-        kernel.compute_panel(k, pixels, cells, group, output, sink.open(box, channel))
-        sink.close(k, box, channel, minimum(kernel.outputs - output, width))
+        kernel.compute_panel(k, pixels, cells, group, output, destination.open(box, channel))
+        destination.close(k, box, channel, minimum(kernel.outputs - output, width))
 
 
 class Direct(NamedTuple):
     panels: Panels
-    words: Words | None
+    dot_product: DotProduct | None
     weights: Pointer
     panel_size: Int
     inputs: Int
@@ -57,15 +57,15 @@ class Direct(NamedTuple):
         cells: View,
         group: Int,
         output: Value,
-        outlet: Outlet,
+        writer: Writer,
     ) -> None:
         """Sum and store the panel that starts at an output of a group, for all the pixels."""
         width = self.panels.width
         panel = group * ceil_div(self.outputs, width) + output // width
         weights = self.weights + panel * self.panel_size
         for count in self.panels.each_width(k, output + width >= self.outputs):
-            with k.apart():
-                self._compute(k, pixels, cells, weights, outlet, count)
+            with k.outlined():
+                self._compute(k, pixels, cells, weights, writer, count)
 
     def _compute(
         self,
@@ -73,13 +73,13 @@ class Direct(NamedTuple):
         pixels: Line | Listed,
         cells: View,
         weights: Pointer,
-        outlet: Outlet,
+        writer: Writer,
         count: int,
     ) -> None:
         lanes, width, vectors = self.panels.lanes, self.panels.width, self.panels.vectors
         chunk = self.steps if self.chunk is None else self.chunk
-        stride = cells.strides[C] * (self.words.dot.depth if self.words else 1)
-        dtype = self.words.dot.sums if self.words else weights.dtype
+        stride = cells.strides[C] * (self.dot_product.dot.depth if self.dot_product else 1)
+        dtype = self.dot_product.dot.sums if self.dot_product else weights.dtype
         with k.loop(0, self.steps, chunk) as first:
             depth = self.steps if self.chunk is None else minimum(self.steps - first, chunk)
             is_last, start = first + chunk >= self.steps, cells.base + first * stride
@@ -88,7 +88,7 @@ class Direct(NamedTuple):
             with pixels.each_run(k) as run:
                 offsets = self._zero_point_offsets(k, run, weights)
                 for pixel, rows in self.panels.each_height(k, run.first, k.integer(run.stop)):
-                    tile = Tile(k, dtype, rows, ceil_div(count, lanes), self.words)
+                    tile = Tile(k, dtype, rows, ceil_div(count, lanes), self.dot_product)
                     sources = [start + offset for offset in run.in_source(pixel, rows)]
                     ahead = following + turn.value % vectors * depth * lanes
                     turn.value += 1
@@ -99,11 +99,11 @@ class Direct(NamedTuple):
                     for _ in tile.after_last_chunk(block, width, first, is_last):
                         if offsets is not None:
                             tile.absorb(offsets, 0)
-                        outlet.store_tile(tile, run.in_outlet(pixel, rows), count)
+                        writer.store_tile(tile, run.in_target(pixel, rows), count)
 
     def _zero_point_offsets(self, k: Kernel, run: Line | Run, weights: Pointer) -> Pointer | None:
         """What takes the data's zero point out of the sums of a run's taps."""
-        if not (self.words and self.words.has_zero_point):
+        if not (self.dot_product and self.dot_product.has_zero_point):
             return None
         width = self.panels.width
         total = Tile(k, weights.dtype, 1, self.panels.vectors)

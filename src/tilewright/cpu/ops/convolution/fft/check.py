@@ -2,7 +2,7 @@
 
 All results of one block and filter share one bound on their error. A result passes if the
 magnitudes of its products add up to enough beside that. Its own size is the first lower bound on
-that sum, and the products of the largest weights are the second. Whole results are rounded.
+that sum, and the products of the largest weights are the second. ArrayLayout results are rounded.
 """
 
 from __future__ import annotations

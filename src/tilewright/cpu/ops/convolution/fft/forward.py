@@ -9,7 +9,12 @@ from typing import Any
 import numpy as np
 
 from tilewright.cpu.ops.convolution.fft.check import Check, FilterFacts
-from tilewright.cpu.ops.convolution.fft.patches import Patch, correlate_in_float64, direct, reading
+from tilewright.cpu.ops.convolution.fft.patches import (
+    PatchLayout,
+    correlate_in_float64,
+    direct,
+    reading,
+)
 from tilewright.cpu.ops.convolution.fft.probe import Block, Probe, stands_out
 from tilewright.cpu.ops.convolution.fft.routine import FftRoutine, Stack
 from tilewright.cpu.ops.convolution.fft.threads import share
@@ -105,12 +110,12 @@ class Forward(FftRoutine):
             np.copyto(results, np.nan, where=has_nan)
         self._sum_directly(block, patches.covering(failed))
 
-    def _sum_directly(self, block: Block, patches: list[Patch]) -> None:
+    def _sum_directly(self, block: Block, patches: list[PatchLayout]) -> None:
         data = block.data if block.given is None else block.given
         for patch in patches:
             self._patches.correlate(data, block.filters, block.results, patch)
 
-    def _suits_float64(self, block: Block, failed: list[Patch]) -> bool:
+    def _suits_float64(self, block: Block, failed: list[PatchLayout]) -> bool:
         """Whether a wider transform is quicker than summing these, and likely to pass."""
         return (
             block.data.dtype != F64

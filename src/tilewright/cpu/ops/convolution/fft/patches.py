@@ -20,7 +20,7 @@ from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolu
 from tilewright.operations.intake import Array
 from tilewright.runtime.routine import Routine
 
-Patch = tuple[slice, ...]
+PatchLayout = tuple[slice, ...]
 
 # A patch takes at least so many products, so that a call pays, and has targets for a few tiles.
 _LEAST_PRODUCTS, _LEAST_TARGETS, _ROW = 1 << 22, 768, 64
@@ -38,11 +38,11 @@ class Patches:
             more = ceil_div(targets, prod(self._steps))
             self._steps[axis] = min(blocks.steps[axis], self._steps[axis] * more)
 
-    def products(self, patch: Patch) -> int:
+    def products(self, patch: PatchLayout) -> int:
         """Those of its direct sums, for one input and one output."""
         return self._taps * prod(each.stop - each.start for each in patch)
 
-    def covering(self, marked: Array) -> list[Patch]:
+    def covering(self, marked: Array) -> list[PatchLayout]:
         """The patches that hold a marked target, in any channel. No two overlap.
 
         If nearly all do, the whole is one patch, since a kernel is quicker on a large one.
@@ -62,12 +62,12 @@ class Patches:
             for index in np.argwhere(marked[0]).tolist()
         ]
 
-    def correlate(self, data: Array, filters: Array, targets: Array, patch: Patch) -> None:
+    def correlate(self, data: Array, filters: Array, targets: Array, patch: PatchLayout) -> None:
         """Write a patch of the targets."""
         x, y = data[None, :, *self._sources(patch)], targets[None, :, *patch]
         self._run(lambda **window: Conv(x, filters, out=y, **window), x, filters, y)
 
-    def find_gradient(self, data: Array, targets: Array, patch: Patch) -> Array:
+    def find_gradient(self, data: Array, targets: Array, patch: PatchLayout) -> Array:
         """A patch's share in the gradient of the filters. Here the targets are dy."""
         x, dy = data[None, :, *self._sources(patch)], targets[None, :, *patch]
         dw = np.empty((len(targets), len(data), *(line.taps for line in self._lines)), x.dtype)
@@ -76,7 +76,7 @@ class Patches:
         )
         return dw
 
-    def _sources(self, patch: Patch) -> Iterator[slice]:
+    def _sources(self, patch: PatchLayout) -> Iterator[slice]:
         for line, targets in zip(self._lines, patch, strict=True):
             first = targets.start * line.down
             yield slice(first, first + line.reach(targets.stop - targets.start))

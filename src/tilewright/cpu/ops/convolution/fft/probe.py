@@ -14,7 +14,7 @@ from tilewright.cpu.gemm.accuracy import tolerance
 from tilewright.cpu.ops.convolution.fft.blocks import Blocks
 from tilewright.cpu.ops.convolution.fft.check import FilterFacts
 from tilewright.cpu.ops.convolution.fft.errors import ROUNDS_RIGHT, relative_error
-from tilewright.cpu.ops.convolution.fft.patches import Patch
+from tilewright.cpu.ops.convolution.fft.patches import PatchLayout
 from tilewright.language.module import DType
 from tilewright.operations.intake import Array
 
@@ -34,7 +34,7 @@ class Block(NamedTuple):
     facts: FilterFacts
 
     @property
-    def targets(self) -> Patch:
+    def targets(self) -> PatchLayout:
         return tuple(slice(0, size) for size in self.results.shape[1:])
 
 

@@ -66,9 +66,9 @@ class Columns:
 
     def _cut(self, phase: Phase) -> list[Phase]:
         """The taps along y, as columns of near-equal lengths."""
-        (offsets, weights), strands = phase, self.patch.strands[Y]
-        apart, rest = divmod(strands.step, offsets.step)  # how many taps on lies the next row
-        if rest or len(strands.starts) > apart:
+        (offsets, weights), runs = phase, self.patch.patch_axes[Y]
+        apart, rest = divmod(runs.step, offsets.step)  # how many taps on lies the next row
+        if rest or len(runs.starts) > apart:
             apart = len(offsets)
         columns = []
         for first in range(min(apart, len(offsets))):

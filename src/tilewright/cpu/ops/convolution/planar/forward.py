@@ -12,14 +12,18 @@ from operator import mul
 import numpy as np
 
 from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.ops.convolution.destination import (
+    Destination,
+    operands_in_place,
+    target_and_epilogue,
+)
 from tilewright.cpu.ops.convolution.planar.columns import Columns, column_cycles, longest_chain
 from tilewright.cpu.ops.convolution.planar.kernel import LONGEST_RUN, Planar, Sums, Tile, emit
 from tilewright.cpu.ops.convolution.planar.partition import Partition, obstacle
 from tilewright.cpu.ops.convolution.planar.patch import RowPatch, lies_across, strided_cycles
 from tilewright.cpu.ops.convolution.planar.staging import Stager
 from tilewright.cpu.ops.convolution.problem import CHANNELS_FIRST, C, N, Problem, X, Y, Z
-from tilewright.cpu.ops.convolution.sink import Sink, operands_in_place, target_and_epilogue
-from tilewright.cpu.ops.convolution.source import prefetch_distance, spread_pitch
+from tilewright.cpu.ops.convolution.source import padded_pitch, prefetch_distance
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Grid, even_step, round_up
 from tilewright.kernels.views import View
@@ -151,7 +155,7 @@ class _Schedule:
             source=Stager.of(program, self.patch, self.partition.ahead(p, p.source), overhang),
             weights=View(program.array(p.weights), p.weight_strides[:3:-1]),
             outputs=_fixed_if_one(p.outputs),
-            sink=self._sink(program),
+            destination=self._sink(program),
             woven=Fixed(woven),
             ups=tuple(map(_fixed_if_one, ups)),
             ahead=0 if self.is_buffered else self.partition.ahead(p, p.target),
@@ -167,21 +171,21 @@ class _Schedule:
         is_dense = all(0 < n <= LONGEST_SHUFFLED_STRIDE for n in (self.patch.pitch, p.axes[Y].down))
         return is_dense and p.array_bytes > p.machine.caches.l3 / 4
 
-    def _sink(self, program: Program) -> Sink:
+    def _sink(self, program: Program) -> Destination:
         p, (target, epilogue) = self.problem, target_and_epilogue(program, self.problem)
         ups, sizes = zip(*((axis.up, axis.targets) for axis in p.axes), strict=True)
         along, buffer = C if self.is_buffered else X, None
         if self.is_buffered:
             shape = (*map(mul, self.grid.steps, ups), self.blocks.volume * p.outputs)
             *strides, _ = dense_strides(shape, (C, N, Z, Y, X))
-            plane = spread_pitch(prod(shape[:C]), p.dtype)
+            plane = padded_pitch(prod(shape[:C]), p.dtype)
             buffer = View.of(
                 program.local(p.dtype, plane * shape[C]), (*strides, plane), CHANNELS_FIRST
             )
         else:
             target = View(target.base, p.strides[p.target]).fixing(X)
         epilogue = epilogue.with_operands(lambda view: view.fixing(along))
-        return Sink(target, epilogue, buffer, ups, sizes, prefetch_distance(p, p.target))
+        return Destination(target, epilogue, buffer, ups, sizes, prefetch_distance(p, p.target))
 
 
 def _fixed_if_one(count: int) -> int:

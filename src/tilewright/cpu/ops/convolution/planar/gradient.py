@@ -239,7 +239,7 @@ class _Sweep(NamedTuple):
                             total = totals[j, t, o]
                             total.value = fma(data, gradients[row - t][o], total.value)
                             touched.append(total.value)
-                        k.settle(touched)
+                        k.scheduling_barrier(touched)
                     in_x = k.opaque(in_x + x.strides[Y])
 
             whole = extent[Y] - extent[Y] % tile.rows
@@ -274,7 +274,7 @@ class _PlanarGradient(NamedTuple):
         x = self.x.stage(k, box, first * self.inputs, groups * self.inputs)
         dy = self.dy.stage(k, box, first * self.outputs, groups * self.outputs)
         for sweep in self.sweeps:
-            with k.apart(), k.loops(groups, ceil_div(self.outputs, step)) as (g, part):
+            with k.outlined(), k.loops(groups, ceil_div(self.outputs, step)) as (g, part):
                 outputs = (minimum(part * step + o, self.outputs - 1) for o in range(step))
                 dys = [dy.shifted(0, 0, 0, 0, g * self.outputs + o) for o in outputs]
                 own = View(sums, self.sums_strides).at(g, part)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from tilewright.cpu.blocks.epilogue import Epilogue
 from tilewright.cpu.blocks.transfer import clear
 from tilewright.cpu.gemm.accuracy import LONGEST_SUM
+from tilewright.cpu.ops.convolution.destination import Destination
 from tilewright.cpu.ops.convolution.planar.staging import Stager, next_outputs
 from tilewright.cpu.ops.convolution.problem import X, Y, Z
-from tilewright.cpu.ops.convolution.sink import Sink
 from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
@@ -51,7 +51,10 @@ class Sums(NamedTuple):
 
         def add_column(line: Pointer, offset: Value, taps: int) -> None:
             weights = [
-                [(own + offset + t * tap_stride).read(dtype, 1).spread(lanes) for t in range(taps)]
+                [
+                    (own + offset + t * tap_stride).read(dtype, 1).broadcast(lanes)
+                    for t in range(taps)
+                ]
                 for own in filters
             ]
             for row in range(rows + taps - 1):
@@ -62,7 +65,7 @@ class Sums(NamedTuple):
                         total = sums[o, row - t, v]
                         total.value = fma(data, weights[o][t], total.value)
                         touched.append(total.value)
-                    k.settle(touched)
+                    k.scheduling_barrier(touched)
                 line += cells.strides[Y]
 
         def end_run() -> None:
@@ -92,7 +95,7 @@ class Planar(NamedTuple):
     source: Stager
     weights: View  # [group, output]
     outputs: Int
-    sink: Sink  # it has a buffer where the target's channels lie side by side
+    destination: Destination  # it has a buffer where the target's channels lie side by side
     woven: int  # phases along x that are stored together
     ups: tuple[Int, ...]  # the phases along each axis that are stored apart
     ahead: Int  # in the target, to the next task's box
@@ -103,7 +106,8 @@ class Planar(NamedTuple):
         ((first,), (groups,)), tile, woven = block, self.sums.tile, self.woven
         width, inputs = tile.vectors * k.lanes(cells.base.dtype), self.sums.inputs
         sizes = [
-            ceil_div(n - r, up) for n, r, up in zip(self.sink.sizes, phase, self.ups, strict=True)
+            ceil_div(n - r, up)
+            for n, r, up in zip(self.destination.sizes, phase, self.ups, strict=True)
         ]
         start, extent = box.scaled((1, 1, 1, woven), sizes)
         number = ((phase[Z] * self.ups[Y] + phase[Y]) * self.ups[X] + phase[X]) * woven
@@ -141,11 +145,11 @@ class Planar(NamedTuple):
 
     def _destination(self, box: Box, channel: Int) -> tuple[View, Epilogue]:
         """Where tiles are stored, indexed like the whole target."""
-        sink = self.sink
-        if sink.buffer is None:
-            return sink.target, sink.epilogue
-        corner = (*box.scaled(sink.ups, sink.sizes).start, channel)
-        return sink.buffer.shifted(*(-index for index in corner)), Epilogue()
+        destination = self.destination
+        if destination.buffer is None:
+            return destination.target, destination.epilogue
+        corner = (*box.scaled(destination.ups, destination.sizes).start, channel)
+        return destination.buffer.shifted(*(-index for index in corner)), Epilogue()
 
     def _weave(self, k: Kernel, cells: View, filters: Sequence[Pointer], phase: Int) -> View:
         """A tile for each woven phase, as [output, row, x]."""
@@ -205,6 +209,6 @@ def emit(k: Kernel, task: Value, kernel: Planar, grid: Grid, blocks: Grid) -> No
     box, block = grid.box(task // blocks.boxes), blocks.box(task % blocks.boxes)
     ((first,), (groups,)), inputs = block, kernel.sums.inputs
     cells = kernel.source.stage(k, box, first * inputs, groups * inputs)
-    with k.loops(*kernel.ups) as phase, k.apart():
+    with k.loops(*kernel.ups) as phase, k.outlined():
         kernel.compute(k, box, block, cells, phase)
-    kernel.sink.close(k, box, first * kernel.outputs, groups * kernel.outputs)
+    kernel.destination.close(k, box, first * kernel.outputs, groups * kernel.outputs)

@@ -9,7 +9,7 @@ from math import prod
 
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.problem import CHANNELS_LAST, N, Problem, X, Z
-from tilewright.cpu.ops.convolution.source import Strands, spread_pitch
+from tilewright.cpu.ops.convolution.source import PatchAxis, padded_pitch
 from tilewright.kernels.grids import round_up
 from tilewright.kernels.windows import Axis
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
@@ -30,14 +30,14 @@ class RowPatch:
     channels: int
 
     @cached_property
-    def strands(self) -> list[Strands]:
+    def patch_axes(self) -> list[PatchAxis]:
         pairs = zip(self.axes, self.steps, strict=True)
-        return [Strands.choose(axis, step, dense=False, adjacent=True) for axis, step in pairs]
+        return [PatchAxis.choose(axis, step, dense=False, adjacent=True) for axis, step in pairs]
 
     @cached_property
     def _shape(self) -> Shape:
         """Of one plane."""
-        pairs = zip(self.strands[Z:], self.steps[Z:], strict=True)
+        pairs = zip(self.patch_axes[Z:], self.steps[Z:], strict=True)
         *outer, width = (n for s, step in pairs for n in (len(s.starts), s.length(step)))
         width = round_up(width, self.problem.lanes)
         is_crowded = width * outer[-1] * self.problem.dtype.itemsize % _ALIASING_BYTES == 0
@@ -55,7 +55,7 @@ class RowPatch:
     @cached_property
     def strides(self) -> Shape:
         """From cell to cell along each axis, then from channel to channel."""
-        plane = spread_pitch(prod(self._shape), self.problem.dtype)
+        plane = padded_pitch(prod(self._shape), self.problem.dtype)
         return (plane * self.channels, *self._plane_strides[1::2], plane)
 
     @property
@@ -76,7 +76,7 @@ class RowPatch:
     @property
     def pitch(self) -> int:
         """In the array, from one element of a run along x to the next."""
-        return self.array_strides[X] * self.strands[X].step
+        return self.array_strides[X] * self.patch_axes[X].step
 
     @property
     def is_transposed(self) -> bool:
@@ -84,7 +84,7 @@ class RowPatch:
 
     def offset(self, axis: int, tap_offset: int) -> int:
         """From a cell to one of its taps, in elements."""
-        run, position = self.strands[axis].places[tap_offset]
+        run, position = self.patch_axes[axis].places[tap_offset]
         return run * self.run_strides[axis] + position * self.strides[axis]
 
     @property
@@ -92,7 +92,7 @@ class RowPatch:
         """To stage one box."""
         lanes, channels = self.problem.lanes, self.channels
         runs = self.steps[N] * self.rows * self._shape[-2]
-        vectors = runs * ceil_div(self.strands[X].length(self.steps[X]), lanes)
+        vectors = runs * ceil_div(self.patch_axes[X].length(self.steps[X]), lanes)
         if self.is_transposed:
             return 150 + 40 * runs + vectors * round_up(channels, lanes) * costs.TRANSPOSE
         return 150 + channels * (runs + vectors * strided_cycles(self.pitch, lanes))

@@ -92,13 +92,13 @@ class Stager(NamedTuple):
         mode = p.operation.geometry.padding_mode if patch.name == p.source else "zeros"
 
         def runs(i: int) -> _Runs:
-            axis, strands, how = patch.axes[i], patch.strands[i], None
+            axis, runs, how = patch.axes[i], patch.patch_axes[i], None
             if mode != "zeros":
                 period = repeats.period(axis.sources, mode)
                 lift = round_up(max(0, -axis.offsets[0]), period or 1)
                 how = _Repeats(period, repeats.mirror(axis.sources, mode), lift)
-            starts = len(strands.starts), program.table(strands.starts)
-            shape = axis.sources, axis.down, strands.step, strands.halo
+            starts = len(runs.starts), program.table(runs.starts)
+            shape = axis.sources, axis.down, runs.step, runs.halo
             return _Runs(*shape, *starts, patch.run_strides[i], how)
 
         array = View(program.array(patch.name), patch.array_strides)
@@ -115,7 +115,7 @@ class Stager(NamedTuple):
     def stage(self, k: Kernel, box: Box, channel: Int, channels: Int) -> View:
         """Give a view by cells, whose origin is the box's first cell and the given channel."""
         axis, lanes = self.axes[-1], k.lanes(self.cells.base.dtype)
-        with k.apart():
+        with k.outlined():
             array = self.array.shifted(box.start[N], 0, 0, 0, channel)
             words = self._list_rows(k, box, channels)
             rows = _Rows(array, self.cells, box.extent[N], channels, self.offsets, words)

@@ -14,11 +14,16 @@ from typing import NamedTuple
 
 from tilewright.cpu.gemm.tile import SHORT_ROWS, Panels
 from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.ops.convolution.destination import (
+    Destination,
+    Writer,
+    is_buffered,
+    plan_destination,
+)
 from tilewright.cpu.ops.convolution.direct.forward import DirectSchedule
 from tilewright.cpu.ops.convolution.direct.kernel import Direct
 from tilewright.cpu.ops.convolution.pixels import Listed
 from tilewright.cpu.ops.convolution.problem import N, X, Y, Z
-from tilewright.cpu.ops.convolution.sink import Outlet, Sink, is_buffered, plan_sink
 from tilewright.cpu.ops.convolution.weights import packing_cycles
 from tilewright.cpu.ops.convolution.winograd.guard import Guard
 from tilewright.cpu.ops.convolution.winograd.packing import pack
@@ -50,7 +55,7 @@ class ForwardSchedule:
 
     @cached_property
     def _direct(self) -> DirectSchedule:
-        return DirectSchedule(self.tiling.problem, words=None)
+        return DirectSchedule(self.tiling.problem, dot_product=None)
 
     @cached_property
     def _box_tiles(self) -> float:
@@ -104,7 +109,7 @@ class ForwardSchedule:
             product=self.product.product(packed.transformed),
             direct=self._direct.kernel(program, grid, layout, packed.plain),
             reader=Reader.of(program, tiling, layout, p.inputs),
-            sink=plan_sink(program, p, grid.steps, width),
+            destination=plan_destination(program, p, grid.steps, width),
             points=tiling.scratch(program, rows, self.product.pitch),
             products=tiling.scratch(program, rows, width),
         )
@@ -119,7 +124,7 @@ class _Winograd(NamedTuple):
     product: Product
     direct: Direct
     reader: Reader
-    sink: Sink
+    destination: Destination
     points: View  # [point, tile, input]
     products: View  # [point, tile, output]
 
@@ -131,19 +136,19 @@ class _Winograd(NamedTuple):
     def multiply(self, k: Kernel, tiles: Value, group: Int, output: Int, count: int) -> None:
         """products[point] = points[point] @ weights[point], for one panel."""
         product, width = self.product, self.product.panels.width
-        with k.apart(), k.loop(product.matrices) as point:
+        with k.outlined(), k.loop(product.matrices) as point:
             rows, sums = _at_point(self.points, point), self.products.at(point)
             matrix = product.matrix(group, output, point)
             for row, tile in product.each_tile(k, rows, tiles, matrix, count, sums):
                 tile.keep(sums + row * width, width)
 
-    def write(self, k: Kernel, box: Box, outlet: Outlet, channels: Int) -> None:
+    def write(self, k: Kernel, box: Box, writer: Writer, channels: Int) -> None:
         """From the products to the targets."""
-        sink, dtype = self.sink, self.products.base.dtype
+        destination, dtype = self.destination, self.products.base.dtype
         lanes, zero = k.lanes(dtype), k.zeros(dtype)
         along_z, along_y, along_x = (scheme.matrices.results for scheme in self.schemes)
         shape, (dz, dy, dx) = [scheme.points for scheme in self.schemes], self.walk.spacings
-        extent = box.scaled(sink.ups, sink.sizes).extent
+        extent = box.scaled(destination.ups, destination.sizes).extent
         with self.walk.tiles(k, box, self.guard.kept) as (number, cell):
             z, y, x = (c * scheme.up for c, scheme in zip(cell[Z:], self.schemes, strict=True))
             for c, count in k.strips(channels, lanes):
@@ -157,13 +162,13 @@ class _Winograd(NamedTuple):
                     line = combine(
                         along_x, [rows.at(i, j, n).load(lanes) for n in range(shape[2])], zero
                     )
-                    start = outlet.offset((cell[N], z + i * dz, y + j * dy, x))
+                    start = writer.offset((cell[N], z + i * dz, y + j * dy, x))
                     for n, value in enumerate(line):
                         (
-                            outlet.base + (start + c + (len(line) + n) * dx * outlet.strides[X])
+                            writer.base + (start + c + (len(line) + n) * dx * writer.strides[X])
                         ).prefetch()
                         with k.when(n == 0 or x + n * dx < extent[X]):
-                            outlet.store([(start + n * dx * outlet.strides[X], c, value, count)])
+                            writer.store([(start + n * dx * writer.strides[X], c, value, count)])
 
 
 def _at_point(points: View, point: Value) -> View:
@@ -173,19 +178,21 @@ def _at_point(points: View, point: Value) -> View:
 def _emit(k: Kernel, task: Value, kernel: _Winograd, grid: Grid, blocks: Grid) -> None:
     box, panels, direct = grid.box(task // blocks.boxes), kernel.product.panels, kernel.direct
     (group, first), (_, channels) = blocks.box(task % blocks.boxes)
-    inputs, outputs, sink = kernel.product.inputs, blocks.sizes[1], kernel.sink
+    inputs, outputs, destination = kernel.product.inputs, blocks.sizes[1], kernel.destination
     cells = kernel.reader.source.open(k, box, group * inputs, inputs)
     has_failures = kernel.guard.check(k, kernel.reader, box, cells, group)
     tiles = kernel.read(k, box, cells)
     assert isinstance(direct.pixels, Listed)
-    failed = direct.pixels.open(k, box, cells, sink.open(box, 0), kernel.guard.failed, has_failures)
+    failed = direct.pixels.open(
+        k, box, cells, destination.open(box, 0), kernel.guard.failed, has_failures
+    )
     with k.loop(first, first + channels, panels.width) as output:
         channel, count = group * outputs + output, minimum(outputs - output, panels.width)
-        outlet = sink.open(box, channel)
+        writer = destination.open(box, channel)
         with k.when(tiles > 0):
             for width in panels.each_width(k, output + panels.width >= outputs):
                 kernel.multiply(k, tiles, group, output, width)
-            kernel.write(k, box, outlet, count)
+            kernel.write(k, box, writer, count)
         with k.when(has_failures):
-            direct.compute_panel(k, failed, cells, group, output, outlet)
-        sink.close(k, box, channel, count)
+            direct.compute_panel(k, failed, cells, group, output, writer)
+        destination.close(k, box, channel, count)

@@ -24,7 +24,7 @@ from tilewright.cpu.ops.convolution.gradient import (
     sharers,
     target_axes,
 )
-from tilewright.cpu.ops.convolution.source import spread_pitch
+from tilewright.cpu.ops.convolution.source import padded_pitch
 from tilewright.cpu.ops.convolution.weights import Filters, packing_cycles
 from tilewright.cpu.ops.convolution.winograd.errors import error_in_tolerances
 from tilewright.cpu.ops.convolution.winograd.probe import plan_probe
@@ -122,8 +122,8 @@ class GradientSchedule:
         splits = self._splits
         blocks = self._blocks(sharers(p, self.cycles, splits))
         _, outputs, inputs = blocks.steps
-        pitch = spread_pitch(round_up(inputs, p.lanes), p.dtype)
-        matrix = spread_pitch((inputs + 1) * width, p.dtype)
+        pitch = padded_pitch(round_up(inputs, p.lanes), p.dtype)
+        matrix = padded_pitch((inputs + 1) * width, p.dtype)
         narrow = self.panels.narrowed(p.machine.target, p.outputs)
         redo = Redo.of(program, p, narrow, grid, blocks, plan_probe(program, p, splits))
         x = Reader.layout(p, p.source, p.axes, grid, inputs)
@@ -192,7 +192,7 @@ class _WinogradGradient(NamedTuple):
             dy = self.dy.source.open(k, box, group * self.outputs + channel, channels)
             self.dy.read(k, for_dy, box, dy, channels, self.dy_points)
             for count in self.panels.each_width(k, channel + width >= self.outputs):
-                with k.apart(), k.loop(points) as point:
+                with k.outlined(), k.loop(points) as point:
                     matrix = sums + (output // width * points + point) * self.matrix
                     for row, rows in self.panels.each_height(k, 0, k.integer(inputs)):
                         tile = Tile(k, sums.dtype, rows, ceil_div(count, self.panels.lanes))
@@ -215,7 +215,7 @@ class _WinogradGradient(NamedTuple):
         with k.loop(0, outputs, width) as output:
             panel = taps._replace(base=sums + output // width * prod(points) * self.matrix)
             channels = minimum(outputs - output, width)
-            with k.apart(), k.loop(inputs) as i, k.loop(0, channels, lanes) as c:
+            with k.outlined(), k.loop(inputs) as i, k.loop(0, channels, lanes) as c:
                 sources, result = strided(panel.shifted(0, i, c), points), taps.shifted(0, i, c)
                 transform(k, matrices, sources, points, strided(result, window))
                 excess, largest = self._measure_error(k, sources, result)

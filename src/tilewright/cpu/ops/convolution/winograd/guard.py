@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from tilewright.cpu.blocks.transfer import clear
 from tilewright.cpu.ops.convolution.problem import N, X, Z
-from tilewright.cpu.ops.convolution.source import spread_pitch
+from tilewright.cpu.ops.convolution.source import padded_pitch
 from tilewright.cpu.ops.convolution.winograd.errors import error_in_tolerances
 from tilewright.cpu.ops.convolution.winograd.profile import Profile
 from tilewright.cpu.ops.convolution.winograd.reader import Reader
@@ -82,7 +82,7 @@ class Guard(NamedTuple):
     ) -> Guard:
         p, schemes = tiling.problem, tiling.schemes
         tiles = round_up(tiling.count(grid.steps), p.lanes)
-        pitch = spread_pitch(tiles, p.dtype)
+        pitch = padded_pitch(tiles, p.dtype)
         sources, targets = (prod(s.span for s in schemes), prod(s.targets for s in schemes))
         reaches = [
             (step - 1) * axis.down + axis.offsets[-1] - axis.offsets[0] + 1
@@ -117,9 +117,9 @@ class Guard(NamedTuple):
     def check(self, k: Kernel, reader: Reader, box: Box, cells: View, group: Int) -> Value:
         """Fill `kept`, and tell whether any target fails. Only then is `failed` filled."""
         profile, has_failures = self.profile.of_group(group), k.variable(0)
-        with k.apart():
+        with k.outlined():
             self._take_norms(k, reader, box, cells, profile)
-        with k.apart():
+        with k.outlined():
             tiles = self._gather(k, reader, box)
             with k.loop(0, tiles, k.lanes(self.failures.dtype)) as first:
                 has_failures.value |= self._judge(k, profile, first, tiles - first).cast(I64)

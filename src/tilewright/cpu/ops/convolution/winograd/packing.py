@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from tilewright.cpu.ops.convolution.source import spread_pitch
+from tilewright.cpu.ops.convolution.source import padded_pitch
 from tilewright.cpu.ops.convolution.weights import PanelPacker
 from tilewright.cpu.ops.convolution.winograd.profile import Profile, Profiler, emit_profile
 from tilewright.cpu.ops.convolution.winograd.schemes import Scheme
@@ -29,7 +29,7 @@ def pack(program: Program, tiling: Tiling, width: int) -> Packed:
     p, taps = tiling.problem, prod(tiling.problem.window)
     packer = PanelPacker.of(program, p, width)
     profiler = Profiler.of(program, p, packer)
-    tap_stride = spread_pitch(packer.pieces.steps[2] * width, p.dtype)
+    tap_stride = padded_pitch(packer.pieces.steps[2] * width, p.dtype)
     piece = View(program.local(p.dtype, taps * tap_stride), (tap_stride,))
     matrix = p.groups * round_up(p.outputs, width) * p.inputs
     size = (tiling.points + taps) * matrix

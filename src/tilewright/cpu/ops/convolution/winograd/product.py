@@ -11,7 +11,7 @@ from tilewright.cpu.gemm.tile import Panels, Tile
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.problem import Problem
 from tilewright.cpu.ops.convolution.sharing import share
-from tilewright.cpu.ops.convolution.source import spread_pitch
+from tilewright.cpu.ops.convolution.source import padded_pitch
 from tilewright.kernels.grids import Grid, round_up
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
@@ -46,7 +46,7 @@ class ProductPlan:
     @property
     def pitch(self) -> int:
         """Of a row of data."""
-        return spread_pitch(round_up(self.problem.inputs, self.problem.lanes), self.problem.dtype)
+        return padded_pitch(round_up(self.problem.inputs, self.problem.lanes), self.problem.dtype)
 
     @property
     def row_bytes(self) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.cpu.ops.convolution.problem import N, Problem, X, Z
-from tilewright.cpu.ops.convolution.source import InPlace, Patch, Staged, Whole
+from tilewright.cpu.ops.convolution.source import ArrayLayout, InPlace, PatchLayout, Staged
 from tilewright.cpu.ops.convolution.winograd.tiles import Tiling, Walk
 from tilewright.cpu.ops.convolution.winograd.transforms import (
     acts,
@@ -50,14 +50,16 @@ class Reader(NamedTuple):
     @staticmethod
     def layout(
         problem: Problem, name: str, axes: Sequence[Axis], grid: Grid, channels: int
-    ) -> Whole | Patch:
+    ) -> ArrayLayout | PatchLayout:
         if problem.lies_ready(name):
-            return Whole(problem, name, axes)
-        return Patch(problem, name, axes, grid.steps, channels, dense=True)
+            return ArrayLayout(problem, name, axes)
+        return PatchLayout(problem, name, axes, grid.steps, channels, dense=True)
 
     @classmethod
-    def of(cls, program: Program, tiling: Tiling, layout: Whole | Patch, channels: int) -> Reader:
-        axes, is_whole = layout.axes, isinstance(layout, Whole)
+    def of(
+        cls, program: Program, tiling: Tiling, layout: ArrayLayout | PatchLayout, channels: int
+    ) -> Reader:
+        axes, is_whole = layout.axes, isinstance(layout, ArrayLayout)
         along = tuple(
             _Along(axis.sources, axis.down, axis.offsets[0], axis.offsets[-1], stride // axis.down)
             for axis, stride in zip(axes[Z:], layout.cell_strides[Z:], strict=False)
@@ -104,7 +106,7 @@ class Reader(NamedTuple):
         total = k.variable(0)
         dtype, span = points.base.dtype, [matrix.shape[1] for matrix in matrices]
         lanes, shape = k.lanes(dtype), [*span[:2], len(matrices[2])]
-        with k.apart(), self.walk.tiles(k, box, kept) as (number, cell):
+        with k.outlined(), self.walk.tiles(k, box, kept) as (number, cell):
             total.value = number + 1
             pixels = self._pixels(k, box, cells, cell, span)
             for c, count in k.strips(channels, lanes):

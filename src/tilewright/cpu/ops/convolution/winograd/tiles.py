@@ -10,7 +10,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.ops.convolution.problem import N, Problem, Z
-from tilewright.cpu.ops.convolution.source import spread_pitch
+from tilewright.cpu.ops.convolution.source import padded_pitch
 from tilewright.cpu.ops.convolution.winograd.schemes import Scheme, spacing
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid, cut
@@ -74,7 +74,7 @@ class Tiling:
     def scratch(self, program: Program, tiles: int, pitch: int) -> View:
         """A task's room for [point, tile, channel], and one more element for a tile to overhang."""
         dtype = self.problem.dtype
-        matrix = spread_pitch(tiles * pitch, dtype)
+        matrix = padded_pitch(tiles * pitch, dtype)
         base = program.local(dtype, self.points * matrix + 1)
         return View(base, (matrix, Fixed(pitch), Fixed(1)))
 

@@ -15,7 +15,7 @@ from tilewright.operations.elements import FLOAT32, FLOAT64
 from tilewright.operations.quantization import Quantization
 
 
-def coding_of(graph: Graph, node: Node) -> Quantization | None:
+def quantization_of(graph: Graph, node: Node) -> Quantization | None:
     """That of a conversion, if kernels can take its scale and its zero point."""
     if not isinstance(node.layer, Quantize | Dequantize) or node.outputs[0] not in graph.specs:
         return None
@@ -26,9 +26,11 @@ def coding_of(graph: Graph, node: Node) -> Quantization | None:
     if len(axes) > 1 or scale.dtype not in (FLOAT32, FLOAT64):
         return None
     with suppress(Error):
-        coding = Quantization.of(node.name, scale.ravel(), zero_point.ravel(), *axes)
-        if np.array_equal(coding.scales, scale.ravel()):
-            return coding.fitted(node.name, graph.specs[node.inputs[0]].shape, zero_point.dtype)
+        quantization = Quantization.of(node.name, scale.ravel(), zero_point.ravel(), *axes)
+        if np.array_equal(quantization.scales, scale.ravel()):
+            return quantization.fitted(
+                node.name, graph.specs[node.inputs[0]].shape, zero_point.dtype
+            )
     return None
 
 

@@ -27,7 +27,7 @@ _MOST_UNROLLED_POST_OPS = 3
 _BY_CHANNEL = (0, 0, 0, 0, 1)
 
 
-class Outlet(NamedTuple):
+class Writer(NamedTuple):
     """Where a kernel stores vectors of channels, by a pixel's offset and a channel."""
 
     base: Pointer
@@ -58,7 +58,7 @@ class Outlet(NamedTuple):
         return self.epilogue.apply(value, read)
 
 
-class Sink(NamedTuple):
+class Destination(NamedTuple):
     """The target with its bias and post-ops. Without a buffer, they are applied in registers."""
 
     target: View
@@ -68,12 +68,12 @@ class Sink(NamedTuple):
     sizes: tuple[Int, ...]
     ahead: Int = 0
 
-    def open(self, box: Box, channel: Int) -> Outlet:
+    def open(self, box: Box, channel: Int) -> Writer:
         if self.buffer is not None:
-            return Outlet(self.buffer.base, self.buffer.strides)
+            return Writer(self.buffer.base, self.buffer.strides)
         origin = dot(box.scaled(self.ups, self.sizes).start, self.target.strides)
         epilogue = self.epilogue.shifted(0, channel)
-        return Outlet(self.target.base + channel, self.target.strides, origin, epilogue)
+        return Writer(self.target.base + channel, self.target.strides, origin, epilogue)
 
     def close(self, k: Kernel, box: Box, channel: Int, channels: Int) -> None:
         if self.buffer is not None:
@@ -95,20 +95,22 @@ def is_buffered(problem: Problem) -> bool:
     )
 
 
-def plan_sink(program: Program, problem: Problem, steps: Shape, channels: int) -> Sink:
+def plan_destination(
+    program: Program, problem: Problem, steps: Shape, channels: int
+) -> Destination:
     """For boxes of `steps` cells, and `channels` at a time."""
     target, epilogue = target_and_epilogue(program, problem)
     ups, sizes = zip(*((axis.up, axis.targets) for axis in problem.axes), strict=True)
     if not is_buffered(problem):
         flat = epilogue.with_operands(_by_offset)
-        return Sink(target._replace(order=()), flat, None, ups, sizes)
+        return Destination(target._replace(order=()), flat, None, ups, sizes)
     shape = [
         *(min(step * up, size) for step, up, size in zip(steps, ups, sizes, strict=True)),
         channels,
     ]
     strides = dense_strides(shape, CHANNELS_LAST)
     buffer = View.of(program.local(problem.dtype, strides[0] * shape[0]), strides, CHANNELS_LAST)
-    return Sink(
+    return Destination(
         target,
         epilogue.with_operands(lambda v: v.fixing(target.fast)),
         buffer,

@@ -27,13 +27,13 @@ _SIGN_BITS = int(np.uint32(0x80808080).view(np.int32))
 
 
 @dataclass(frozen=True)
-class Words:
+class DotProduct:
     dot: Dot
     element: DType  # in which the data is read
     has_zero_point: bool = False
 
     @classmethod
-    def choose(cls, problem: Problem) -> Words | None:
+    def choose(cls, problem: Problem) -> DotProduct | None:
         """None if the products are those of plain floats."""
         target, sums = problem.machine.target, problem.operation.sums
         data, weights = problem.stored(problem.source), problem.stored(problem.weights)
@@ -51,7 +51,7 @@ class Words:
 
     def read(self, data: Pointer, lanes: int) -> Value:
         """One word in every lane. Turning its sign bits moves bytes between int8 and uint8."""
-        word = data.cast(I32)[0].spread(lanes)
+        word = data.cast(I32)[0].broadcast(lanes)
         return word if self.element == self.dot.left else word ^ _SIGN_BITS
 
     def add(self, total: Value, data: Value, weights: Value) -> Value:
@@ -69,10 +69,16 @@ def _zero_point(problem: Problem, dot: Dot) -> int:
     return problem.operation.sums.x_zero_point + (moved if dot.left.itemsize == 1 else 0)
 
 
-def pack_words(program: Program, problem: Problem, words: Words, width: int) -> Pointer:
+def pack_for_dot(
+    program: Program, problem: Problem, dot_product: DotProduct, width: int
+) -> Pointer:
     """The weights as [group, panel, tap, row, output]."""
-    p, sums, dot = problem, problem.operation.sums, words.dot
-    packer, taps, rows = PanelPacker.of(program, p, width), prod(p.window), words.rows(p.inputs)
+    p, sums, dot = problem, problem.operation.sums, dot_product.dot
+    packer, taps, rows = (
+        PanelPacker.of(program, p, width),
+        prod(p.window),
+        dot_product.rows(p.inputs),
+    )
     packer = packer._replace(width=Fixed(width))  # it bounds the innermost loops here
     matrices, zero_points = p.groups * ceil_div(p.outputs, width) * taps, None
     if sums is not None:
@@ -80,16 +86,16 @@ def pack_words(program: Program, problem: Problem, words: Words, width: int) -> 
         zero_points = program.constants([*sums.w_zero_points, *[0] * width], I32)
     piece = program.local(p.dtype, taps * packer.pieces.steps[2] * width)
     with program.packing(p.weights, I32, matrices * rows * width) as packed:
-        packing = _Packing(words, packer, zero_points, piece, packed, rows)
+        packing = _Packing(dot_product, packer, zero_points, piece, packed, rows)
         program.step(_emit_words, packer.pieces.boxes, packing)
-        if words.has_zero_point:
+        if dot_product.has_zero_point:
             word = np.full(dot.depth, _zero_point(p, dot), dot.left).view(I32)
             program.step(_emit_last_row, matrices, packing, int(word[0]))
     return packed
 
 
 class _Packing(NamedTuple):
-    words: Words
+    dot_product: DotProduct
     packer: PanelPacker
     zero_points: Pointer | None  # of the weights, for each channel of the result
     piece: Pointer  # [tap, input, output], an element to a lane
@@ -98,7 +104,7 @@ class _Packing(NamedTuple):
 
 
 def _emit_words(k: Kernel, task: Value, packing: _Packing) -> None:
-    packer, depth, lanes = packing.packer, packing.words.dot.depth, k.lanes(I32)
+    packer, depth, lanes = packing.packer, packing.dot_product.dot.depth, k.lanes(I32)
     (group, output, first), (_, _, inputs) = packer.pieces.box(task)
     width, bits = packer.width, 32 // depth
     packer.read(k, task, packing.piece, inputs * width)
@@ -124,5 +130,5 @@ def _emit_last_row(k: Kernel, task: Value, packing: _Packing, zero_word: Int) ->
         total = k.variable(k.zeros(I32))
         with k.loop(last) as row:
             weights = (matrix + row * width + c).load(lanes)
-            total.value = packing.words.dot.add(total.value, data, weights)
+            total.value = packing.dot_product.dot.add(total.value, data, weights)
         (matrix + last * width + c).store(-total.value)
