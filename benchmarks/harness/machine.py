@@ -43,7 +43,7 @@ def fma_peak() -> float:
     one = np.ones((sums.shape[1], 1, 1), np.float32)
     # A program takes its arrays from an operation. This one only lends their shapes.
     program = Program(tw.Conv(sums, one, groups=len(one)), target)
-    program.step(_count_by_fma, tasks, program.array("x"), program.array("w"), _STEPS)
+    program.numbered_step(_count_by_fma, tasks, program.array("x"), program.array("w"), _STEPS)
     program.load()
     seconds = best_time(lambda: program.run(sums, one), budget=0.2)
     if not (sums == _STEPS).all():

@@ -59,8 +59,8 @@ def increment(k, task, array):
 
 def test_a_program_keeps_its_code_when_the_cache_forgets_it():
     array = np.zeros(1)
-    program, [address] = program_for(tw.engines.lookup.CPU, array)
-    program.step(increment, 1, address)
+    program, [address] = program_for(tw.planning.lookup.CPU, array)
+    program.numbered_step(increment, 1, address)
     for _ in range(3):
         program.load()
         compiler._loaded.clear()

@@ -21,7 +21,7 @@ def test_blocks_move_between_any_orders_and_strides(orders, step, dtype, cpu, rn
         x, y = (tw.TensorSpec(shape, dtype, strides=[s * step for s in d.strides]) for d in dense)
         program = Program(tw.Conv(x, np.ones((shape[1], shape[1], 1)), out=y), cpu.target)
         views = [View.of(program.array(n), s.strides, s.order) for n, s in (("x", x), ("y", y))]
-        program.step(copy_plane, shape[0], shape[1:], *views)
+        program.numbered_step(copy_plane, shape[0], shape[1:], *views)
         program.load()
         source, target = guarded(x, rng.standard_normal(shape)), guarded(y)
 

@@ -51,7 +51,7 @@ def run(cpu, x, dy, step):
     program = Program(tw.ElementwiseBackward(dy, x, [step, tw.post.add(y)]), cpu.target)
     epilogue = plan_epilogue(program, tw.Elementwise(x, step), lambda name: (1,))
     places = [program.array(name) for name in ("x", "dy", "post_ops[1]", "dx")]
-    program.step(emit, 1, x.size, *places, epilogue)
+    program.numbered_step(emit, 1, x.size, *places, epilogue)
     program.load()
     program.run(dy, x, *([] if step.operand is None else [step.operand]), y, dx)
     return y, dx

@@ -56,7 +56,7 @@ def test_the_emulator_has_guard_pages(offset, at_end, neon):
     program, [address] = program_for(neon, array)
     if program.target.cpu != "generic":
         pytest.skip("this is an Arm processor, so nothing is emulated")
-    program.step(read_at, 1, address, offset)
+    program.numbered_step(read_at, 1, address, offset)
 
     with pytest.raises(AssertionError, match="Segmentation fault"):
         program.run(array)

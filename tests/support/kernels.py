@@ -17,7 +17,7 @@ def run_kernel(engine, emit, arrays, *arguments, tasks=1):
     """Run `emit(k, task, *pointers, *arguments)`."""
     program, addresses = program_for(engine, *arrays)
     # Code is cached by the function's name, so the closure itself must be part of the key.
-    program.step(_call, tasks, emit, *addresses, *arguments)
+    program.numbered_step(_call, tasks, emit, *addresses, *arguments)
     program.load()
     program.run(*arrays)
 

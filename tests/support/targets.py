@@ -7,7 +7,7 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.target import TARGETS, host_targets
 
 _IMITATION = "like-avx512"
-_settle, _sealed = Kernel.settle, lanes._sealed
+_barrier, _sealed = Kernel.scheduling_barrier, lanes._sealed
 
 
 def runnable_targets():
@@ -22,11 +22,11 @@ def runnable_targets():
 
 def _settle_real_registers(k, vectors):
     if k.target.isa != _IMITATION:
-        _settle(k, vectors)
+        _barrier(k, vectors)
 
 
 def _seal_real_registers(value):
     return value if value.module.target.isa == _IMITATION else _sealed(value)
 
 
-Kernel.settle, lanes._sealed = _settle_real_registers, _seal_real_registers
+Kernel.scheduling_barrier, lanes._sealed = _settle_real_registers, _seal_real_registers

@@ -24,8 +24,8 @@ def work(tasks=64, rounds=2000):
     """Run two dependent steps, check them, and return how many threads took part."""
     counts, places, sums = arrays = np.zeros((3, tasks), np.int64)
     program, (counts_at, places_at, sums_at) = program_for(CPU, *arrays)
-    program.step(_count_up, tasks, counts_at, places_at, program.local(I64, 1), rounds)
-    program.step(_add_mirror_image, tasks, counts_at, sums_at, tasks)
+    program.numbered_step(_count_up, tasks, counts_at, places_at, program.local(I64, 1), rounds)
+    program.numbered_step(_add_mirror_image, tasks, counts_at, sums_at, tasks)
     program.load()
     program.run(counts, places, sums)
     assert (counts == rounds).all()

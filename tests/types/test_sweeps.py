@@ -80,7 +80,7 @@ def test_a_transfer_converts(source, target, order, cpu, rng):
     arrays = guarded(specs[0], any_values(rng, specs[0])), guarded(specs[1])
     program, addresses = program_for(cpu, *arrays)
     views = [View.of(at, s.steps, s.order) for at, s in zip(addresses, specs, strict=True)]
-    program.step(move, 1, (11, 37), *views)
+    program.numbered_step(move, 1, (11, 37), *views)
     program.load()
     program.run(*arrays)
 

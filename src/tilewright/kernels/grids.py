@@ -1,4 +1,4 @@
-"""Cuts the cells [n, z, y, x] into boxes, and channels into blocks."""
+"""Boxes of indices, and the grids that cut a whole problem into them."""
 
 from __future__ import annotations
 
@@ -7,13 +7,22 @@ from math import prod
 from operator import add
 from typing import NamedTuple
 
+from tilewright.language.arguments import Fixed
 from tilewright.language.values import Int, Value, ceil_div, minimum
 from tilewright.operations.specs import Shape
 
 
 class Box(NamedTuple):
+    """The first index and the number of indices along each axis."""
+
     start: tuple[Int, ...]
     extent: tuple[Int, ...]
+
+    def split(self, axes: int) -> tuple[Box, Box]:
+        """The box along the first so many axes, and the box along the others."""
+        return Box(self.start[:axes], self.extent[:axes]), Box(
+            self.start[axes:], self.extent[axes:]
+        )
 
     def scaled(self, factors: Sequence[Int], limits: Sequence[Int]) -> Box:
         """The same box in smaller units, cut off at the limits."""
@@ -24,10 +33,11 @@ class Box(NamedTuple):
     def part(self, steps: Sequence[Int], number: Value) -> Box:
         """One of the boxes of `steps` that cover this one, numbered with the last axis fastest."""
         offsets: list[Int] = []
-        for size, step in zip(self.extent[::-1], steps[::-1], strict=True):
+        for size, step in zip(self.extent[:0:-1], steps[:0:-1], strict=True):
             count = ceil_div(size, step)
             offsets.insert(0, number % count * step)
             number = number // count
+        offsets.insert(0, number * steps[0])
         columns = zip(self.extent, steps, offsets, strict=True)
         extent = tuple(minimum(step, size - offset) for size, step, offset in columns)
         return Box(tuple(map(add, offsets, self.start)), extent)
@@ -38,6 +48,15 @@ class Grid(NamedTuple):
 
     sizes: Shape
     steps: Shape
+
+    @classmethod
+    def each(cls, *sizes: int) -> Grid:
+        """The grid with a box for each index."""
+        return cls(sizes, (Fixed(1),) * len(sizes))
+
+    def times(self, inner: Grid) -> Grid:
+        """The grid that pairs each box with each of another grid's. `Box.split` parts them."""
+        return Grid((*self.sizes, *inner.sizes), (*self.steps, *inner.steps))
 
     @property
     def boxes(self) -> int:

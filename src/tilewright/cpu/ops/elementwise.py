@@ -122,7 +122,7 @@ def _build(
     if x := scales_of("x", operation.inputs["x"]):
         decoding = Stage("add", (-1.0,), x.zero_points), Stage("multiply", (), x.scales)
         epilogue = Epilogue((*decoding, *epilogue.stages))
-    program.step(
+    program.numbered_step(
         _emit_box,
         count_boxes(axes, sides),
         Boxes(tuple(axis.size for axis in axes), tuple(sides)),

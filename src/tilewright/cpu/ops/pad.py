@@ -107,7 +107,7 @@ def _build(
             order, shape = range(len(sides) + 1), (*sides, int(cell))
             scratch = program.local(dtype, math.prod(shape))
             sums = View.of(scratch, dense_strides(shape, order), order)
-    program.step(_emit_box, tasks, boxes, lines, cell, source, target, sums, action, value)
+    program.numbered_step(_emit_box, tasks, boxes, lines, cell, source, target, sums, action, value)
     return program
 
 

@@ -68,7 +68,7 @@ def _build(
         last_index=x.shape[operation.axis] - 1,
         stride=x.steps[operation.axis],
     )
-    program.step(
+    program.numbered_step(
         _emit_box,
         count_boxes(axes, sides),
         Boxes(tuple(axis.size for axis in axes), tuple(sides)),

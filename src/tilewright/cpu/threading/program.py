@@ -1,7 +1,7 @@
 """Programs: the kernels of one primitive, in order, with their arguments and their memory.
 
-A kernel is `emit(k, task, *arguments)`. One step runs it once for each task, on any thread, and
-ends before the next step starts. `language.arguments` says which arguments are compiled in.
+A kernel is `emit(k, box, *arguments)`. One step runs it once for each box of a grid, on any thread,
+and ends before the next step starts. `language.arguments` says which arguments are compiled in.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from tilewright.cpu.threading import scratch
 from tilewright.cpu.threading.launcher import RECORD_BYTES, Header
 from tilewright.cpu.threading.launcher import Step as StepRecord
 from tilewright.cpu.threading.pool import pool
+from tilewright.kernels.grids import Box, Grid
 from tilewright.language import compiler
 from tilewright.language.arguments import Address, Hole, Leaf, fill, split
 from tilewright.language.kernel import Kernel
@@ -61,8 +62,8 @@ class Step:
                 start = Pointer.at(slots[maximum(slot, 0)], BYTE)
                 return (start.unless(slot < 0, Pointer.at(local, BYTE)) + offset).cast(hole.dtype)
 
-            arguments, keywords = fill(self.skeleton, supply)
-            self.emit(k, task, *arguments, **dict(keywords))
+            grid, arguments, keywords = fill(self.skeleton, supply)
+            self.emit(k, grid.box(task) if grid else task, *arguments, **dict(keywords))
 
     def load(self, target: Target) -> Code:
         name = f"{self.emit.__module__}.{self.emit.__qualname__}"
@@ -119,6 +120,19 @@ class Program(Routine):
 
     def step(
         self,
+        emit: Callable[Concatenate[Kernel, Box, Arguments], None],
+        grid: Grid,
+        /,
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> None:
+        """Add a kernel, with one task for each box of the grid."""
+        leaves: list[Leaf] = []
+        skeleton = split((grid, arguments, tuple(keywords.items())), leaves)
+        self.steps.append(Step(emit, grid.boxes, skeleton, leaves))
+
+    def numbered_step(
+        self,
         emit: Callable[Concatenate[Kernel, Value, Arguments], None],
         tasks: int,
         /,
@@ -126,7 +140,7 @@ class Program(Routine):
         **keywords: Arguments.kwargs,
     ) -> None:
         leaves: list[Leaf] = []
-        skeleton = split((arguments, tuple(keywords.items())), leaves)
+        skeleton = split((None, arguments, tuple(keywords.items())), leaves)
         self.steps.append(Step(emit, tasks, skeleton, leaves))
 
     @contextmanager

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 from tilewright.cpu.blocks.transfer import clear
 from tilewright.cpu.gemm.accuracy import LONGEST_SUM
-from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import Problem
 from tilewright.cpu.ops.convolution.weights import Filters, filters_of
 from tilewright.cpu.threading.program import Program
@@ -56,7 +56,7 @@ def choose_splits(problem: Problem, boxes: int, cycles: float, finish_cycles: fl
     if result != dense(result):  # parts lie like the result, and are merged as flat arrays
         return 1
     size = result.size * problem.dtype.itemsize
-    each = finish_cycles + 2 * size / 20 + costs.LEAST_TASK / 50
+    each = finish_cycles + 2 * size / 20 + rates.LEAST_TASK / 50
     most = min(
         _MOST_SPLITS,
         boxes,
@@ -87,7 +87,7 @@ def choose_blocks(
         _, outputs, inputs = grid.steps
         outputs = min(outputs, round_up(p.outputs, p.lanes))
         each = outputs * inputs + rereads[0] * inputs + rereads[1] * outputs
-        return each * costs.rounds(grid.boxes, sharers)
+        return each * rates.rounds(grid.boxes, sharers)
 
     panels = ceil_div(p.outputs, width)
     widths = {width * ceil_div(panels, parts) for parts in (*_PARTS, panels)}
@@ -97,7 +97,7 @@ def choose_blocks(
 
 def sharers(problem: Problem, cycles: float, splits: int) -> int:
     """How many threads there are for each split."""
-    return ceil_div(costs.wanted_tasks(problem.machine, cycles, each=1), splits)
+    return ceil_div(rates.wanted_tasks(problem.machine, cycles, each=1), splits)
 
 
 def assemble(
@@ -126,9 +126,11 @@ def assemble(
         filters=filters_of(problem, parts),
         part_size=count,
     )
-    program.step(_emit_part, splits * blocks.boxes, task, method, sums_size, fallback)
+    program.numbered_step(_emit_part, splits * blocks.boxes, task, method, sums_size, fallback)
     if splits > 1:
-        program.step(_emit_merge, ceil_div(count, _MERGE_STEP), parts, splits, result, count)
+        program.numbered_step(
+            _emit_merge, ceil_div(count, _MERGE_STEP), parts, splits, result, count
+        )
     return program
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from math import prod
 
 from tilewright.cpu.gemm.tile import Panels
-from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import Problem
 from tilewright.kernels.grids import Grid
 from tilewright.language.values import ceil_div
@@ -34,7 +34,7 @@ def share(
     `reading` more panels.
     """
     threads, count = (
-        costs.wanted_tasks(problem.machine, cycles, each=1),
+        rates.wanted_tasks(problem.machine, cycles, each=1),
         ceil_div(problem.outputs, panels.width),
     )
     grids, sizes = [cut_by(most_rows)], [count]
@@ -48,7 +48,7 @@ def share(
     def finish_time(choice: tuple[Grid, int]) -> float:
         grid, size = choice
         rows, tasks = rows_in(grid.steps), grid.boxes * problem.groups * ceil_div(count, size)
-        return costs.rounds(tasks, threads) * (size * (rows + weight_rows) + reading * rows)
+        return rates.rounds(tasks, threads) * (size * (rows + weight_rows) + reading * rows)
 
     grid, size = min(((grid, size) for grid in grids for size in sizes), key=finish_time)
     return grid, Grid((problem.groups, problem.outputs), (1, size * panels.width))

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.blocks.transfer import clear, transfer
-from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import Problem
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Grid, even_step, round_up
@@ -82,9 +82,9 @@ def packing_cycles(problem: Problem) -> float:
     is_by_outputs = abs(problem.weight_strides[_OUTPUT]) <= 1
     taps, lanes = prod(problem.window), problem.lanes
     fill = 1 if taps == 1 or abs(problem.weight_strides[_INPUT]) == 1 else lanes / min(taps, lanes)
-    each = costs.COPY if is_by_outputs else costs.TRANSPOSE * fill
+    each = rates.COPY if is_by_outputs else rates.TRANSPOSE * fill
     size = problem.weight_count * problem.dtype.itemsize
-    return problem.weight_count / lanes * each + costs.traffic(problem.machine, 2 * size)
+    return problem.weight_count / lanes * each + rates.traffic(problem.machine, 2 * size)
 
 
 class PanelPacker(NamedTuple):
@@ -134,7 +134,7 @@ def pack_panels(program: Program, problem: Problem, width: int) -> Pointer:
     size = p.groups * round_up(p.outputs, width) * prod(p.window) * p.inputs
     packer = PanelPacker.of(program, p, width)
     with program.packing(p.weights, p.dtype, size) as packed:
-        program.step(_emit_packing, packer.pieces.boxes, packer, packed)
+        program.numbered_step(_emit_packing, packer.pieces.boxes, packer, packed)
     return packed
 
 

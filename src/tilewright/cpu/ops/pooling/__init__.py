@@ -92,7 +92,7 @@ def _build(
     tasks = math.prod(known(cut.pieces) for cut in cuts)
     nest = tuple(cuts[axis] for axis in reversed(problem.order))
     lead, streams = prefetch_lead(problem, walks), is_streamed(problem, walks, context.machine)
-    program.step(pool_box, tasks, nest, tuple(walks), stages, lead, streams)
+    program.numbered_step(pool_box, tasks, nest, tuple(walks), stages, lead, streams)
     return program
 
 

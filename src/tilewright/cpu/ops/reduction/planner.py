@@ -112,16 +112,18 @@ class Planner:
         space = Workspace(self._cells(width), self._cells(width * cells_each))
         is_whole = statistic is not None and nest.parts == 1
         if statistic is not None and is_whole:
-            program.step(kernels.whole_results, tasks, loops, space, statistic, spread)
+            program.numbered_step(kernels.whole_results, tasks, loops, space, statistic, spread)
         elif statistic is not None:
             partials = self._partials(statistic)
-            program.step(kernels.partial_results, tasks, loops, space, statistic, partials)
+            program.numbered_step(kernels.partial_results, tasks, loops, space, statistic, partials)
             unsplit = replace(nest, reduced=tuple(replace(a, step=a.size) for a in nest.reduced))
             merging = self._loops(unsplit)._replace(streams=False)
-            program.step(kernels.merge_partials, nest.boxes, merging, statistic, partials)
+            program.numbered_step(kernels.merge_partials, nest.boxes, merging, statistic, partials)
         if spread is not None and not is_whole:
             cells, threads = space.parameters, min(self._machine.threads, tasks)
-            program.step(kernels.spread_results, tasks, loops, cells, spread, tasks, threads)
+            program.numbered_step(
+                kernels.spread_results, tasks, loops, cells, spread, tasks, threads
+            )
 
         details = {**nest.details(), "past the caches": loops.streams}
         return Proposal("sweep", self._traffic / BYTES_PER_SECOND, lambda: program, details)

@@ -7,7 +7,7 @@ from functools import partial
 from math import prod
 
 from tilewright.cpu.gemm.accuracy import LONGEST_SUM
-from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.depthwise.kernels import Forward, Gradient, emit_forward
 from tilewright.cpu.ops.convolution.depthwise.rows import Rows, RowShape
 from tilewright.cpu.ops.convolution.depthwise.schedule import Schedule
@@ -44,7 +44,7 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     if schedule.streams:
         details["target"] = "past the caches"
     build = partial(_build_gradient if problem.is_gradient else _build_forward, schedule)
-    yield Proposal(name, costs.seconds(schedule.cycles), build, details)
+    yield Proposal(name, rates.seconds(schedule.cycles), build, details)
 
 
 def _objection(schedule: Schedule) -> str | None:
@@ -72,7 +72,7 @@ def _build_forward(schedule: Schedule) -> Program:
     p, blocks = schedule.problem, schedule.blocks()
     program = Program(p.operation, p.machine.target)
     program.in_place = operands_in_place(p)
-    grid = schedule.boxes(costs.wanted_tasks(p.machine, schedule.cycles))
+    grid = schedule.boxes(rates.wanted_tasks(p.machine, schedule.cycles))
     destination = plan_destination(program, p, grid.steps, blocks.volume * p.outputs)
     pitch = (destination.buffer or destination.target).strides[X]
     assert isinstance(pitch, int)
@@ -85,16 +85,16 @@ def _build_forward(schedule: Schedule) -> Program:
         weights=pack_weights(program, p, schedule.groups),
         turn_size=prod(p.window) * p.lanes,
     )
-    program.step(emit_forward, grid.boxes * blocks.boxes, kernel, grid, blocks)
+    program.numbered_step(emit_forward, grid.boxes * blocks.boxes, kernel, grid, blocks)
     return program
 
 
 def _build_gradient(schedule: Schedule) -> Program:
     p, groups, cycles = schedule.problem, schedule.groups, schedule.cycles
     program = Program(p.operation, p.machine.target)
-    grid = schedule.boxes(max(1, min(_MOST_GRADIENT_TASKS, int(cycles / costs.LEAST_TASK))))
+    grid = schedule.boxes(max(1, min(_MOST_GRADIENT_TASKS, int(cycles / rates.LEAST_TASK))))
     splits = choose_splits(p, grid.boxes, cycles, schedule.packing_cycles)
-    blocks = schedule.blocks(ceil_div(costs.wanted_tasks(p.machine, cycles, each=2), splits))
+    blocks = schedule.blocks(ceil_div(rates.wanted_tasks(p.machine, cycles, each=2), splits))
     dy = schedule.layout(p.target, grid)
     method = Gradient(
         rows=_rows(program, schedule, grid),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
 
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.depthwise.groups import Groups
 from tilewright.cpu.ops.convolution.depthwise.weights import lanes_of_packing
@@ -138,7 +139,7 @@ class Schedule:
         each = lines * self._line_cycles(self.tiles) + p.target_pixels * self._target_cycles
         if p.is_gradient and self._is_crowded and not self.is_target_staged:
             each *= 1.2  # dy, which is read in place, keeps pushing the rest out of L1
-        cycles = costs.overlapped(self._vectors * each, costs.array_traffic(p))
+        cycles = rates.overlapped(self._vectors * each, costs.array_traffic(p))
         if self.is_source_staged:
             cycles += p.source_pixels * costs.moving(p, p.source, p.groups * p.inputs)
         if self.is_target_staged:
@@ -149,7 +150,7 @@ class Schedule:
     def packing_cycles(self) -> float:
         """Or those of unpacking a gradient."""
         p = self.problem
-        return costs.COPY * p.weight_count / lanes_of_packing(p)
+        return rates.COPY * p.weight_count / lanes_of_packing(p)
 
     def _line_cycles(self, tiles: Sequence[int]) -> float:
         """A row of cells, for one vector, one turn and one row of the window."""
@@ -160,7 +161,7 @@ class Schedule:
         for cells in tiles:
             count, left = divmod(left, cells)
             columns = min(cells * axis.taps, (cells - 1) * axis.down + span)
-            arithmetic = cells * axis.taps * costs.FMA + columns * steps * _STEP / 2
+            arithmetic = cells * axis.taps * rates.FMA + columns * steps * _STEP / 2
             cycles += count * (max(arithmetic, (columns + axis.taps) * _LOAD) + _LOOP)
         on_data = axis.products / max(1, axis.cells * axis.taps)
         return cycles * on_data

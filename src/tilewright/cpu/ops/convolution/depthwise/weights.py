@@ -83,7 +83,7 @@ def pack_weights(program: Program, problem: Problem, groups: Groups) -> Pointer:
     each, packing = ceil_div(_TASK_WEIGHTS, size), Packing.of(program, problem, groups)
     with program.packing(problem.weights, groups.dtype, vectors * size) as packed:
         arguments = (packing, weights, zero_points, packed, each, problem.groups)
-        program.step(_emit_packing, ceil_div(vectors, each), *arguments)
+        program.numbered_step(_emit_packing, ceil_div(vectors, each), *arguments)
     return packed
 
 

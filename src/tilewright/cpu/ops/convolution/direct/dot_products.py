@@ -87,10 +87,10 @@ def pack_for_dot(
     piece = program.local(p.dtype, taps * packer.pieces.steps[2] * width)
     with program.packing(p.weights, I32, matrices * rows * width) as packed:
         packing = _Packing(dot_product, packer, zero_points, piece, packed, rows)
-        program.step(_emit_words, packer.pieces.boxes, packing)
+        program.numbered_step(_emit_words, packer.pieces.boxes, packing)
         if dot_product.has_zero_point:
             word = np.full(dot.depth, _zero_point(p, dot), dot.left).view(I32)
-            program.step(_emit_last_row, matrices, packing, int(word[0]))
+            program.numbered_step(_emit_last_row, matrices, packing, int(word[0]))
     return packed
 
 

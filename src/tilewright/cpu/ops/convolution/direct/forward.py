@@ -9,6 +9,7 @@ from math import prod
 
 from tilewright.cpu.gemm.accuracy import LONGEST_SUM
 from tilewright.cpu.gemm.tile import Panels
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.destination import (
     is_buffered,
@@ -50,7 +51,7 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     if schedule.dot_product:
         dot = schedule.dot_product.dot
         details["products"] = f"{dot.left} x {dot.right}, {dot.depth} to a lane"
-    yield Proposal(name, costs.seconds(schedule.cycles), schedule.build, details)
+    yield Proposal(name, rates.seconds(schedule.cycles), schedule.build, details)
 
 
 @dataclass(frozen=True)
@@ -102,8 +103,8 @@ class DirectSchedule:
         )
         stores += 2 * taps * ceil_div(p.outputs, self.panels.width)
         arithmetic = p.groups * (taps * self._steps * self.panels.cycles(p.outputs) + stores)
-        weights = costs.traffic(p.machine, p.groups * self._weight_bytes)
-        cycles = costs.overlapped(arithmetic, costs.array_traffic(p) + weights)
+        weights = rates.traffic(p.machine, p.groups * self._weight_bytes)
+        cycles = rates.overlapped(arithmetic, costs.array_traffic(p) + weights)
         if self.is_staged:
             cycles += costs.staging(p, min(p.source_pixels, p.target_pixels * prod(p.window)))
         if is_buffered(p):
@@ -126,7 +127,7 @@ class DirectSchedule:
         # A box's source stays in L2 for all its panels; the larger, the more each weight is used.
         lanes = self._steps * prod(min(a.down, a.window) for a in p.axes) + p.phases * width
         fitting = max(l2 * 0.3 / (lanes * p.dtype.itemsize), 8 * rows)
-        worthwhile = 2 * costs.LEAST_TASK * prod(p.cells) * p.groups / self.cycles
+        worthwhile = 2 * rates.LEAST_TASK * prod(p.cells) * p.groups / self.cycles
         least = halo_depths(p.axes, times=2 * self.is_staged)
         return share(
             p,
@@ -161,7 +162,9 @@ class DirectSchedule:
             layout.source(program),
             plan_destination(program, p, grid.steps, width),
         )
-        program.step(emit, grid.boxes * blocks.boxes, kernel, source, destination, grid, blocks)
+        program.numbered_step(
+            emit, grid.boxes * blocks.boxes, kernel, source, destination, grid, blocks
+        )
         return program
 
     def kernel(

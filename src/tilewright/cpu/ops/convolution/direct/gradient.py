@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.cpu.gemm.tile import Panels, Tile
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.gradient import (
     assemble,
@@ -57,7 +58,7 @@ def propose(problem: Problem) -> Iterator[Proposal]:
         "splits": schedule.splits,
     }
     name = "pointwise" if prod(problem.window) == 1 else "direct"
-    yield Proposal(name, costs.seconds(schedule.cycles), schedule.build, details)
+    yield Proposal(name, rates.seconds(schedule.cycles), schedule.build, details)
 
 
 def _swapped(p: Problem) -> Problem:

@@ -96,7 +96,7 @@ class Check:
             failed_size=prod(self._shape),
             tries=_weights_to_try(blocks),
         )
-        self.program.step(_emit, 1, kernel, table, has_failed)
+        self.program.numbered_step(_emit, 1, kernel, table, has_failed)
 
     def __call__(
         self,

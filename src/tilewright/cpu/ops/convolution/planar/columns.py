@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.planar.patch import RowPatch
 from tilewright.cpu.ops.convolution.problem import Problem, X, Y, Z
 from tilewright.kernels.windows import Phase
@@ -29,9 +29,9 @@ def longest_chain(problem: Problem) -> int:
 
 def column_cycles(outputs: int, rows: int, taps: int, wide: int, other_loads: int) -> float:
     """To take `wide` columns side by side down some rows."""
-    arithmetic = max(outputs * rows * wide * costs.FMA, 4) * taps
+    arithmetic = max(outputs * rows * wide * rates.FMA, 4) * taps
     loads = (rows + taps - 1) * wide * _UNALIGNED + other_loads / 2
-    return 0.85 * costs.overlapped(arithmetic, loads) + 1
+    return 0.85 * rates.overlapped(arithmetic, loads) + 1
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from operator import mul
 
 import numpy as np
 
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.destination import (
     Destination,
@@ -44,7 +45,7 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     schedule = _Schedule(problem, *_choose_tile(problem))
     tile = "{} channels x {} rows x {} vectors".format(*schedule.tile)
     details = {"tile": tile, "box": schedule.grid.steps}
-    yield Proposal("planar", costs.seconds(schedule.cycles), schedule.build, details)
+    yield Proposal("planar", rates.seconds(schedule.cycles), schedule.build, details)
 
 
 def _choose_tile(p: Problem) -> tuple[Tile, int]:
@@ -124,11 +125,11 @@ class _Schedule:
         vector = strided_cycles(pitch * p.axes[X].up // self.woven, p.lanes) + (self.woven > 1)
         if self.is_buffered:
             channels = self.blocks.volume * p.outputs
-            vector += costs.TRANSPOSE * round_up(channels, p.lanes) / channels
+            vector += rates.TRANSPOSE * round_up(channels, p.lanes) / channels
         each = p.inputs * columns + p.phases * (15 + prod(tile) * vector)
         staging = self.grid.boxes * self.blocks.boxes * self.patch.cycles
         size = p.weight_count * p.dtype.itemsize  # each box reads the weights one by one
-        memory = 0.8 * costs.array_traffic(p) + 2 * costs.traffic(
+        memory = 0.8 * costs.array_traffic(p) + 2 * rates.traffic(
             p.machine, self.grid.boxes * size, size
         )
         return planes * _tiles_in_plane(p, tile) * each + staging + memory
@@ -161,7 +162,9 @@ class _Schedule:
             ahead=0 if self.is_buffered else self.partition.ahead(p, p.target),
             foresees=int(self._gains_by_foresight),
         )
-        program.step(emit, self.grid.boxes * self.blocks.boxes, kernel, self.grid, self.blocks)
+        program.numbered_step(
+            emit, self.grid.boxes * self.blocks.boxes, kernel, self.grid, self.blocks
+        )
         return program
 
     @property

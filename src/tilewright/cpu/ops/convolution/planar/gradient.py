@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.gradient import assemble, choose_splits, target_axes
 from tilewright.cpu.ops.convolution.planar.columns import Columns, column_cycles, longest_chain
@@ -57,7 +58,7 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     schedule = _Schedule(problem)
     tiles = " and ".join("{} channels x {} columns of {} taps".format(*t) for t in schedule.tiles)
     details = {"tile": tiles, "box": schedule.grid.steps, "splits": schedule.splits}
-    yield Proposal("planar", costs.seconds(schedule.cycles), schedule.build, details)
+    yield Proposal("planar", rates.seconds(schedule.cycles), schedule.build, details)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.planar.patch import lies_across
 from tilewright.cpu.ops.convolution.problem import C, N, Problem, X, Y, Z
 from tilewright.cpu.ops.convolution.source import halo_depths
@@ -53,7 +53,7 @@ class Partition(NamedTuple):
             volume /= groups
 
         products = p.groups * p.inputs * p.outputs * prod(a.cells * a.taps for a in p.axes)
-        shares = products / p.lanes * costs.FMA / costs.LEAST_TASK
+        shares = products / p.lanes * rates.FMA / rates.LEAST_TASK
         tasks = 1 if shares < 0.25 else min(most_tasks, 1 + shares / 2)
         volume = min(volume, prod(p.cells) * ceil_div(p.groups, groups) / tasks)
         run = width if lies_across(p, p.source) else max(width, _SHORT_RUN)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import CHANNELS_LAST, N, Problem, X, Z
 from tilewright.cpu.ops.convolution.source import PatchAxis, padded_pitch
 from tilewright.kernels.grids import round_up
@@ -94,13 +94,13 @@ class RowPatch:
         runs = self.steps[N] * self.rows * self._shape[-2]
         vectors = runs * ceil_div(self.patch_axes[X].length(self.steps[X]), lanes)
         if self.is_transposed:
-            return 150 + 40 * runs + vectors * round_up(channels, lanes) * costs.TRANSPOSE
+            return 150 + 40 * runs + vectors * round_up(channels, lanes) * rates.TRANSPOSE
         return 150 + channels * (runs + vectors * strided_cycles(self.pitch, lanes))
 
 
 def strided_cycles(pitch: int, lanes: int) -> float:
     """To move one vector whose elements lie `pitch` apart."""
-    return costs.COPY * (abs(pitch) if is_shuffled(pitch) else 2 * lanes)
+    return rates.COPY * (abs(pitch) if is_shuffled(pitch) else 2 * lanes)
 
 
 def is_shuffled(pitch: int) -> bool:

@@ -8,7 +8,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from tilewright.cpu.context import Context
-from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.machine import rates
 from tilewright.cpu.threading import scratch
 from tilewright.kernels.grids import even_step
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
@@ -63,8 +63,8 @@ class Passes:
             taps = slide.taps / slide.stride if operation._is_adjoint else slide.taps
             cycles += prod(shape) * (_TAP * taps + _PASS)
         cycles /= machine.target.lanes(operation.compute_type)
-        traffic = costs.traffic(machine, self._source.nbytes + self._target.nbytes)
-        return costs.seconds(cycles + traffic)
+        traffic = rates.traffic(machine, self._source.nbytes + self._target.nbytes)
+        return rates.seconds(cycles + traffic)
 
     @property
     def scratch_bytes(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import Problem, Z
 from tilewright.cpu.ops.convolution.winograd.errors import usual_error
 from tilewright.cpu.ops.convolution.winograd.forward import ForwardSchedule
@@ -34,7 +34,7 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
         yield Declined("winograd", "no tile is small and accurate enough", "winograd")
     for schedule in accurate:
         details = {"tile": schedule.panels, "error": f"about {_error(schedule):.1e}"}
-        seconds = costs.seconds(schedule.cycles)
+        seconds = rates.seconds(schedule.cycles)
         yield Proposal(f"winograd {schedule.tiling}", seconds, schedule.build, details, "winograd")
 
 

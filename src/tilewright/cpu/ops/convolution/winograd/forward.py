@@ -13,6 +13,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.gemm.tile import SHORT_ROWS, Panels
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.destination import (
     Destination,
@@ -86,7 +87,7 @@ class ForwardSchedule:
             cycles += costs.unstaging(p)
         if not p.is_prepared:
             size = p.groups * product.weight_bytes * (1 + prod(p.window) / tiling.points / 2)
-            cycles += packing_cycles(p) + 2 * costs.traffic(p.machine, size, 2 * size)
+            cycles += packing_cycles(p) + 2 * rates.traffic(p.machine, size, 2 * size)
             cycles += (
                 p.groups
                 * p.inputs
@@ -113,7 +114,7 @@ class ForwardSchedule:
             points=tiling.scratch(program, rows, self.product.pitch),
             products=tiling.scratch(program, rows, width),
         )
-        program.step(_emit, grid.boxes * blocks.boxes, kernel, grid, blocks)
+        program.numbered_step(_emit, grid.boxes * blocks.boxes, kernel, grid, blocks)
         return program
 
 

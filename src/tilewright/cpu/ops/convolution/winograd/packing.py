@@ -35,8 +35,10 @@ def pack(program: Program, tiling: Tiling, width: int) -> Packed:
     size = (tiling.points + taps) * matrix
     with program.packing(p.weights, p.dtype, size + Profile.size(p)) as base:
         packed = Packed(base, base + tiling.points * matrix, Profile.at(base + size, p))
-        program.step(_emit, packer.pieces.boxes, packer, tiling.schemes, piece, packed, profiler)
-        program.step(emit_profile, p.groups, profiler, packed.profile)
+        program.numbered_step(
+            _emit, packer.pieces.boxes, packer, tiling.schemes, piece, packed, profiler
+        )
+        program.numbered_step(emit_profile, p.groups, profiler, packed.profile)
     return packed
 
 

@@ -37,7 +37,7 @@ def plan_probe(program: Program, problem: Problem, splits: int) -> Pointer:
     offsets = middle.offsets(picks[:, 0]) + picks[:, 1:] * [p.strides[name][C] for name in names]
     arrays, is_promising = tuple(map(program.array, names)), program.shared(I64, 1)
     terms = p.target_pixels / splits
-    program.step(_emit, 1, arrays, program.table(offsets), p.dtype, terms, is_promising)
+    program.numbered_step(_emit, 1, arrays, program.table(offsets), p.dtype, terms, is_promising)
     return is_promising
 
 

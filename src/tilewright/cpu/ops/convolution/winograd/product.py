@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tilewright.cpu.gemm.tile import Panels, Tile
-from tilewright.cpu.ops.convolution import costs
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import Problem
 from tilewright.cpu.ops.convolution.sharing import share
 from tilewright.cpu.ops.convolution.source import padded_pitch
@@ -60,12 +60,12 @@ class ProductPlan:
         each += 2 * ceil_div(p.outputs, p.lanes) * p.inputs / self.depth
         size, box = p.groups * self.weight_bytes, self.row_bytes * rows / boxes
         # The arrays and other programs share the caches with the weights, and cores share memory.
-        weights = costs.traffic(p.machine, boxes * size, 2 * size)
+        weights = rates.traffic(p.machine, boxes * size, 2 * size)
         weights *= 1.6 if size > p.machine.caches.l3 * 0.9 else 1
         reads = p.groups * boxes * (1 + ceil_div(p.outputs, self.panels.width))
-        data = costs.traffic(p.machine, reads * box, box) if box > p.machine.caches.l2 else 0
+        data = rates.traffic(p.machine, reads * box, box) if box > p.machine.caches.l2 else 0
         exposed = 0.15 * data + weights * min(0.8, 0.15 + 0.7 * size / p.machine.caches.l3)
-        return costs.overlapped(p.groups * self.matrices * rows * each, weights + data) + exposed
+        return rates.overlapped(p.groups * self.matrices * rows * each, weights + data) + exposed
 
     def share(
         self,

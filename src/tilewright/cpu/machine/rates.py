@@ -1,0 +1,58 @@
+"""The one table of rates behind every cost estimate. They rank plans, and promise nothing.
+
+Rates are cycles of one core. Those marked "issue rate" are what x86 and Arm cores of the last ten
+years can start in a cycle. The others were fitted with `python -m benchmarks planner`.
+"""
+
+from __future__ import annotations
+
+from tilewright.cpu.machine.processor import Machine
+from tilewright.language.values import ceil_div
+
+CYCLES_PER_SECOND = 3.3e9
+
+# Cycles for one vector.
+FMA = 0.5  # issue rate
+LOAD = 0.55  # issue rate, and a tenth for the loads that wait
+ALU = 0.3  # any other arithmetic; issue rate
+STORE = 4.0  # of a result that leaves the first cache
+COPY = 1.5  # between caches
+TRANSPOSE = 6.0  # its share of a square's shuffles, with its load and its store
+HORIZONTAL = 6.0  # combining its lanes into one
+
+FMA_LATENCY = 4  # cycles until the result of an FMA can be used
+LOOP = 2.0  # cycles to enter a loop, or to go round one
+LEAST_TASK = 20_000  # cycles; less work than this is not worth handing to another thread
+
+# Bytes that one core streams in a cycle.
+L2_BYTES, L3_BYTES, MEMORY_BYTES = 48, 22, 11
+
+_TASKS_PER_THREAD = 4
+
+
+def seconds(cycles: float) -> float:
+    return cycles / CYCLES_PER_SECOND
+
+
+def traffic(machine: Machine, size: float, footprint: float | None = None) -> float:
+    """The cycles to stream `size` bytes from wherever a working set of `footprint` bytes lives."""
+    footprint = size if footprint is None else footprint
+    if footprint <= machine.caches.l2 * 0.75:
+        return size / L2_BYTES
+    return size / (L3_BYTES if footprint <= machine.caches.l3 * 0.5 else MEMORY_BYTES)
+
+
+def overlapped(arithmetic: float, memory: float) -> float:
+    """The cycles for work that the processor does at the same time, though never perfectly."""
+    return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
+
+
+def wanted_tasks(machine: Machine, cycles: float, each: int = _TASKS_PER_THREAD) -> int:
+    """Enough tasks to keep every thread busy to the end, unless the work is too small to share."""
+    enough = 1 if machine.threads == 1 else machine.threads * each
+    return max(1, min(enough, int(cycles / LEAST_TASK)))
+
+
+def rounds(tasks: int, threads: int) -> float:
+    """How many tasks the last thread waits for. Cores differ in pace, which adds part of one."""
+    return ceil_div(tasks, threads) + 0.25 * (threads > 1)
