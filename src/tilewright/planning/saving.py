@@ -24,7 +24,7 @@ from tilewright.operations.specs import TensorSpec
 from tilewright.planning.lookup import EngineLike, find_engine
 from tilewright.planning.plans import plan
 from tilewright.runtime.plan import Plan
-from tilewright.runtime.primitive import Primitive
+from tilewright.runtime.primitive import Planned, Primitive
 
 T = TypeVar("T")
 
@@ -177,7 +177,7 @@ def _spec_fields(spec: TensorSpec) -> dict[str, Any]:
     return {"shape": spec.shape, "dtype": spec.dtype.name, **memory, **quantization}
 
 
-def _plan_fields(planned: Plan) -> dict[str, Any]:
+def _plan_fields(planned: Planned) -> dict[str, Any]:
     return {"operation": planned.operation, "constant": sorted(planned._constant)}
 
 

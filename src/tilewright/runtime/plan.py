@@ -44,7 +44,7 @@ class Plan:
     Attributes:
         operation: What it computes, with every memory order settled.
         engine: The name of the engine that it runs on.
-        name: That of its kernel, for people to read. It may change between releases.
+        name: The name of its kernel, for people to read. It may change between releases.
         algorithm: The value of `algorithm=` that asks for its kind of kernel.
         cost: The estimated seconds on one core, by which plans are ranked.
     """

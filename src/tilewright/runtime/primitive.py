@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 from itertools import combinations, starmap
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,13 +17,22 @@ from tilewright.operations.parameters import choice
 from tilewright.operations.promotion import check_quantization
 from tilewright.operations.pytorch import mark_written
 from tilewright.operations.quantization import Quantized
-from tilewright.operations.specs import spec_of
+from tilewright.operations.specs import TensorSpec, spec_of
 from tilewright.runtime.arrays import allocator, copy_as, fit_test
 from tilewright.runtime.overlap import is_same_view, may_overlap, overlap
 from tilewright.runtime.routine import Prepared, Routine
 
-if TYPE_CHECKING:
-    from tilewright.runtime.plan import Plan
+
+class Planned(Protocol):
+    """What a primitive knows of the `Plan` that it was compiled from."""
+
+    operation: Operation
+    engine: str
+    name: str
+    _constant: frozenset[str]
+
+    @property
+    def specs(self) -> dict[str, TensorSpec]: ...
 
 
 class Primitive:
@@ -32,7 +41,7 @@ class Primitive:
     An array in another memory order than the plan's is copied first.
     """
 
-    def __init__(self, plan: Plan, routine: Routine) -> None:
+    def __init__(self, plan: Planned, routine: Routine) -> None:
         self.plan, self.operation, self._routine = plan, plan.operation, routine
         self._allocators = [allocator(spec) for spec in plan.operation.outputs.values()]
         self._fits = {name: fit_test(spec) for name, spec in plan.specs.items()}
