@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.cuda.epilogue import Sink
+from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import by_stride, merge_axes, strides_of
 from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
 from tilewright.cuda.program import Program
 from tilewright.cuda.sweeps import THREADS, add_sweep
-from tilewright.cuda.views import Divisor, Site, Space, View
+from tilewright.cuda.views import Cursor, Divisor, Space, View
 from tilewright.language.gpu import WARP, GpuKernel
 from tilewright.language.module import DType
 from tilewright.language.values import Int, ceil_div, minimum
@@ -21,32 +21,37 @@ _SHORTEST_TRANSPOSED = 8  # a square tile of shorter rows would be mostly empty
 
 class Map(NamedTuple):
     x: View
-    y: Sink
+    y: Destination
     dtype: DType
 
-    def compute(self, site: Site) -> None:
-        self.y.write(site, self.x.read(site, self.dtype))
+    def compute(self, cursor: Cursor) -> None:
+        self.y.write(cursor, self.x.read(cursor, self.dtype))
 
 
 class MapGradient(NamedTuple):
     dy: View
     x: View
-    dx: Sink
+    dx: Destination
     dtype: DType
 
-    def compute(self, site: Site) -> None:
-        dy, x = self.dy.read(site, self.dtype), self.x.read(site, self.dtype)
-        self.dx.view.write(site, self.dx.gradient(site, dy, x))
+    def compute(self, cursor: Cursor) -> None:
+        dy, x = self.dy.read(cursor, self.dtype), self.x.read(cursor, self.dtype)
+        self.dx.view.write(cursor, self.dx.gradient(cursor, dy, x))
 
 
 def propose(operation: Elementwise | ElementwiseBackward, context: Context) -> list[Offer]:
     def lay_out(program: Program) -> None:
         x, shape = program.view("x"), operation.inputs["x"].shape
-        sink, dtype = Sink.of(program, operation), arithmetic_type(operation)
+        destination, dtype = Destination.of(program, operation), arithmetic_type(operation)
         if isinstance(operation, Elementwise):
-            _add_map(program, Map(x, sink, dtype), shape)
+            _add_map(program, Map(x, destination, dtype), shape)
         else:
-            add_sweep(program, MapGradient(program.view("dy"), x, sink, dtype), shape, sink.view)
+            add_sweep(
+                program,
+                MapGradient(program.view("dy"), x, destination, dtype),
+                shape,
+                destination.view,
+            )
 
     return bound_by_memory("sweep", operation, context, lay_out, tuple(operation.inputs))
 
@@ -54,7 +59,7 @@ def propose(operation: Elementwise | ElementwiseBackward, context: Context) -> l
 def add_copy(program: Program) -> None:
     """From the program's x to its y."""
     y = program.specs["y"]
-    _add_map(program, Map(program.view("x"), Sink(program.view("y")), y.dtype), y.shape)
+    _add_map(program, Map(program.view("x"), Destination(program.view("y")), y.dtype), y.shape)
 
 
 def _add_map(program: Program, body: Map, shape: Shape) -> None:
@@ -87,9 +92,9 @@ def transpose(
     square, lane, warp = k.shared(body.dtype, WARP * pitch), k.thread % WARP, k.thread // WARP
     for first in range(0, WARP, THREADS // WARP):
         at = (minimum(lane + top, rows - 1), minimum(warp + first + left, columns - 1))
-        square[lane * pitch + warp + first] = body.x.read(Site(k, (*index, *at)), body.dtype)
+        square[lane * pitch + warp + first] = body.x.read(Cursor(k, (*index, *at)), body.dtype)
     k.barrier()
     with k.loop(warp, WARP, THREADS // WARP) as row:
         at = (row + top, lane + left)
         with k.when((at[0] < rows) & (at[1] < columns)):
-            body.y.write(Site(k, (*index, *at)), square[row * pitch + lane])
+            body.y.write(Cursor(k, (*index, *at)), square[row * pitch + lane])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from tilewright.cuda import convolution, elementwise, normalization, pad, pooling, reduction
+from tilewright.cuda import convolution, elementwise, normalization, pad, pooling, statistics
 from tilewright.cuda.device import Device
 from tilewright.cuda.offers import Context, Offer
 from tilewright.cuda.primitive import CudaPrimitive
@@ -25,7 +25,7 @@ from tilewright.runtime.plan import Declined, Proposal
 _CANDIDATES: Mapping[Any, Callable[[Any, Context], Iterable[Offer | Declined]]] = {
     Convolution: convolution.propose,
     Elementwise | ElementwiseBackward: elementwise.propose,
-    Moments | Reduce | ReduceBackward: reduction.propose,
+    Moments | Reduce | ReduceBackward: statistics.propose,
     Normalization: normalization.propose,
     Pad | PadBackward: pad.propose,
     Pooling: pooling.propose,

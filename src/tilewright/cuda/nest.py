@@ -1,6 +1,6 @@
 """Fits the axes of a problem to threads: sorted by stride, merged, and read in vectors.
 
-These functions take a kernel's whole tree of arguments, and change every view and ramp in it.
+These functions take a kernel's whole tree of arguments, and change every view and iota in it.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from tilewright.cuda.views import ZERO, Ramp, View
+from tilewright.cuda.views import ZERO, Iota, View
 from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import VECTOR_BYTES
 
@@ -17,7 +17,7 @@ Tree = TypeVar("Tree")
 _STACKED = 4
 
 
-def strides_of(part: View | Ramp) -> list[int]:
+def strides_of(part: View | Iota) -> list[int]:
     return _known(part.strides)
 
 
@@ -90,7 +90,7 @@ def widest_lanes(tree: object, lead: View, axis: int, size: int, most: int = 8) 
 def with_lanes(tree: Tree, axis: int, lanes: int) -> Tree:
     def told(part: Any) -> Any:
         stride = int(part.strides[axis]) if lanes > 1 else 0
-        if isinstance(part, Ramp):
+        if isinstance(part, Iota):
             return part._replace(lane=stride or ZERO)
         lane = Fixed(1) if stride and _loads_as_one(part, axis, lanes) else stride or ZERO
         return part._replace(lane=lane, is_aligned=True)  # which would only split the kernel's key
@@ -101,7 +101,7 @@ def with_lanes(tree: Tree, axis: int, lanes: int) -> Tree:
 
 def _allows_lanes(tree: object, axis: int) -> bool:
     return not any(
-        isinstance(p, Ramp) and p.is_scalar and strides_of(p)[axis] for p in _parts(tree)
+        isinstance(p, Iota) and p.is_scalar and strides_of(p)[axis] for p in _parts(tree)
     )
 
 
@@ -116,8 +116,8 @@ def _known(numbers: Iterable[Any]) -> list[int]:
     return list(map(int, numbers))
 
 
-def _parts(tree: object) -> Iterator[View | Ramp]:
-    if isinstance(tree, View | Ramp):
+def _parts(tree: object) -> Iterator[View | Iota]:
+    if isinstance(tree, View | Iota):
         yield tree
     elif isinstance(tree, tuple):
         for child in tree:
@@ -125,7 +125,7 @@ def _parts(tree: object) -> Iterator[View | Ramp]:
 
 
 def _changed(tree: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(tree, View | Ramp):
+    if isinstance(tree, View | Iota):
         return change(tree)
     if not isinstance(tree, tuple):
         return tree

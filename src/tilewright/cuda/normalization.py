@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import partial
 from typing import NamedTuple
 
-from tilewright.cuda.epilogue import Sink
-from tilewright.cuda.folds import Neutral, Share, State, add_fold, add_states
+from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
 from tilewright.cuda.program import Program
-from tilewright.cuda.reduction import add_moments, along_x
+from tilewright.cuda.reduction import Neutral, Share, State, add_reduction, add_states
+from tilewright.cuda.statistics import add_moments, along_x
 from tilewright.cuda.sweeps import add_sweep
-from tilewright.cuda.views import Site, View
+from tilewright.cuda.views import Cursor, View
 from tilewright.language.maths import sqrt
 from tilewright.language.module import F64, DType
 from tilewright.language.values import Number, Value, fma
@@ -27,10 +27,10 @@ class Invert(NamedTuple):
     inverse: View
     copies: tuple[tuple[View, View], ...]
 
-    def compute(self, site: Site) -> None:
-        self.inverse.write(site, 1 / sqrt(self.variance.read(site, F64) + self.epsilon))
+    def compute(self, cursor: Cursor) -> None:
+        self.inverse.write(cursor, 1 / sqrt(self.variance.read(cursor, F64) + self.epsilon))
         for source, target in self.copies:
-            target.write(site, source.read(site, F64))
+            target.write(cursor, source.read(cursor, F64))
 
 
 class Channel(NamedTuple):
@@ -50,26 +50,26 @@ class Channel(NamedTuple):
 
 class Normalize(NamedTuple):
     x: View
-    y: Sink
+    y: Destination
     vectors: tuple[View | None, ...]  # as in a `Channel`
     dtype: DType
 
-    def channel(self, site: Site) -> Channel:
+    def channel(self, cursor: Cursor) -> Channel:
         return Channel(
             *(
-                site.k.constant(default, self.dtype) if v is None else v.read(site, self.dtype)
+                cursor.k.constant(default, self.dtype) if v is None else v.read(cursor, self.dtype)
                 for v, default in zip(self.vectors, (0, 1, 1, 0), strict=True)
             )
         )
 
-    def compute(self, site: Site) -> None:
-        channel = self.channel(site)
-        self.y.write(site, channel.scaled(channel.standardized(self.x.read(site, self.dtype))))
+    def compute(self, cursor: Cursor) -> None:
+        channel = self.channel(cursor)
+        self.y.write(cursor, channel.scaled(channel.standardized(self.x.read(cursor, self.dtype))))
 
-    def before_post_ops(self, site: Site, channel: Channel, dy: View) -> tuple[Value, Value]:
+    def before_post_ops(self, cursor: Cursor, channel: Channel, dy: View) -> tuple[Value, Value]:
         """The gradient there, and x in standard deviations."""
-        z = channel.standardized(self.x.read(site, self.dtype))
-        return self.y.gradient(site, dy.read(site, self.dtype), channel.scaled(z)), z
+        z = channel.standardized(self.x.read(cursor, self.dtype))
+        return self.y.gradient(cursor, dy.read(cursor, self.dtype), channel.scaled(z)), z
 
 
 class ParameterGradients(NamedTuple):
@@ -87,29 +87,29 @@ class ParameterGradients(NamedTuple):
     def fold(self, share: Share) -> State:
         channel = self.forward.channel(share.home)
 
-        def terms(site: Site) -> State:
-            dy, z = self.forward.before_post_ops(site, channel, self.dy)
+        def terms(cursor: Cursor) -> State:
+            dy, z = self.forward.before_post_ops(cursor, channel, self.dy)
             return [dy * z, dy]
 
         return share.accumulate(self.neutral(), self.merge, terms)
 
-    def finish(self, site: Site, state: State) -> None:
-        self.dscale.write(site, state[0])
-        self.dshift.write(site, state[1])
+    def finish(self, cursor: Cursor, state: State) -> None:
+        self.dscale.write(cursor, state[0])
+        self.dshift.write(cursor, state[1])
 
 
 class DataGradient(NamedTuple):
     sums: ParameterGradients
     share: Number | None  # of each element in the statistics, if they are the batch's
 
-    def compute(self, site: Site) -> None:
+    def compute(self, cursor: Cursor) -> None:
         sums, forward = self.sums, self.sums.forward
-        channel = forward.channel(site)
-        dy, z = forward.before_post_ops(site, channel, sums.dy)
+        channel = forward.channel(cursor)
+        dy, z = forward.before_post_ops(cursor, channel, sums.dy)
         if isinstance(self.share, Value):
-            dscale, dshift = (v.read(site, forward.dtype) for v in (sums.dscale, sums.dshift))
+            dscale, dshift = (v.read(cursor, forward.dtype) for v in (sums.dscale, sums.dshift))
             dy -= fma(z, dscale, dshift) * self.share.cast(forward.dtype)
-        forward.y.view.write(site, dy * (channel.scale * channel.inverse))
+        forward.y.view.write(cursor, dy * (channel.scale * channel.inverse))
 
 
 def propose(operation: Normalization, context: Context) -> list[Offer]:
@@ -126,11 +126,11 @@ def _lay_out(operation: Normalization, program: Program) -> None:
         if name in operation.inputs
     }
     _, *results = map(program.view, operation.outputs)
-    spread = partial(along_x, operation)
+    broadcast = partial(along_x, operation)
 
     copies: tuple[tuple[View, View], ...] = ()
     if isinstance(operation, BatchNorm) and operation.training:
-        add_moments(program, operation, spread(results[0]), spread(results[1]))
+        add_moments(program, operation, broadcast(results[0]), broadcast(results[1]))
         vectors["mean"], vectors["variance"] = results
     elif isinstance(operation, BatchNorm):
         copies = (vectors["mean"], results[0]), (vectors["variance"], results[1])
@@ -139,13 +139,13 @@ def _lay_out(operation: Normalization, program: Program) -> None:
         program, Invert(vectors["variance"], operation.epsilon, inverse, copies), channels, inverse
     )
 
-    x, sink = program.view("x"), Sink.of(program, operation)
-    numbers = tuple(spread(vectors[n]) if n in vectors else None for n in Channel._fields)
-    forward = Normalize(x, sink, numbers, dtype)
+    x, destination = program.view("x"), Destination.of(program, operation)
+    numbers = tuple(broadcast(vectors[n]) if n in vectors else None for n in Channel._fields)
+    forward = Normalize(x, destination, numbers, dtype)
     if isinstance(operation, BatchNorm):
-        add_sweep(program, forward, shape, sink.view)
+        add_sweep(program, forward, shape, destination.view)
         return
-    sums = ParameterGradients(forward, program.view("dy"), *map(spread, results))
-    add_fold(program, sums, shape, operation.axes, x)
+    sums = ParameterGradients(forward, program.view("dy"), *map(broadcast, results))
+    add_reduction(program, sums, shape, operation.axes, x)
     share = 1 / operation.count if operation.training else None
-    add_sweep(program, DataGradient(sums, share), shape, sink.view)
+    add_sweep(program, DataGradient(sums, share), shape, destination.view)

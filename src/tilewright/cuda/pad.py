@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from tilewright.cuda.epilogue import Sink
+from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
 from tilewright.cuda.program import Program
 from tilewright.cuda.sweeps import add_sweep
-from tilewright.cuda.views import Divisor, Ramp, Site, View
+from tilewright.cuda.views import Cursor, Divisor, Iota, View
 from tilewright.language.maths import clamp
 from tilewright.language.module import BOOL, DType
 from tilewright.language.values import Int, Number, Value, maximum, minimum, select
@@ -22,26 +22,26 @@ class Border(NamedTuple):
     """One padded axis."""
 
     mode: str
-    position: Ramp  # of the element that a thread makes
+    position: Iota  # of the element that a thread makes
     size: Int
     padded: Int
     before: Int
     period: Divisor  # after which a mode that repeats the data starts again
     phase: Int  # `before`, modulo the period
 
-    def source(self, site: Site) -> tuple[Value, Value]:
+    def source(self, cursor: Cursor) -> tuple[Value, Value]:
         """The nearest place in x, and whether it is the element's own."""
-        place, period = self.position.value(site), self.period.value
+        place, period = self.position.value(cursor), self.period.value
         is_inside = (place - self.before).within(self.size)
         if self.mode in ("zeros", "edge"):
             return clamp(place - self.before, 0, self.size - 1), is_inside
-        folded = site.k.integer(self.period.divide(place + period - self.phase)[1])
+        folded = cursor.k.integer(self.period.divide(place + period - self.phase)[1])
         return select(folded < self.size, folded, self._mirrored(folded)), is_inside
 
     @contextmanager
-    def copies(self, site: Site) -> Iterator[Value]:
+    def copies(self, cursor: Cursor) -> Iterator[Value]:
         """A loop over the places in y that hold the element."""
-        k, own = site.k, self.position.value(site)
+        k, own = cursor.k, self.position.value(cursor)
         if self.mode in ("zeros", "edge"):
             first, stop = own + self.before, own + self.before + 1
             if self.mode == "edge":
@@ -71,30 +71,30 @@ class Extend(NamedTuple):
     filler: Number | None
     dtype: DType
 
-    def compute(self, site: Site) -> None:
-        places, is_inside = [], site.k.constant(1, BOOL)
+    def compute(self, cursor: Cursor) -> None:
+        places, is_inside = [], cursor.k.constant(1, BOOL)
         for border in self.borders:
-            place, is_own = border.source(site)
+            place, is_own = border.source(cursor)
             places.append(place)
             is_inside &= is_own
-        value = self.x.read(site, self.dtype, *places)
+        value = self.x.read(cursor, self.dtype, *places)
         if isinstance(self.filler, Value):
             value = select(is_inside, value, self.filler.cast(self.dtype))
-        self.y.write(site, value)
+        self.y.write(cursor, value)
 
 
 class Collect(NamedTuple):
     dy: View
-    dx: Sink
+    dx: Destination
     borders: tuple[Border, ...]
     dtype: DType
 
-    def compute(self, site: Site) -> None:
-        total = site.k.variable(site.k.constant(0, self.dtype, site.lanes))
+    def compute(self, cursor: Cursor) -> None:
+        total = cursor.k.variable(cursor.k.constant(0, self.dtype, cursor.lanes))
         with ExitStack() as loops:
-            places = [loops.enter_context(border.copies(site)) for border in self.borders]
-            total.value += self.dy.read(site, self.dtype, *places)
-        self.dx.write(site, total.value)
+            places = [loops.enter_context(border.copies(cursor)) for border in self.borders]
+            total.value += self.dy.read(cursor, self.dtype, *places)
+        self.dx.write(cursor, total.value)
 
 
 def propose(operation: Pad | PadBackward, context: Context) -> list[Offer]:
@@ -106,7 +106,7 @@ def propose(operation: Pad | PadBackward, context: Context) -> list[Offer]:
             add_pad(program, x, y, shape, widths, mode, dtype, operation.value)
         else:
             dy, dx, shape = program.view("dy"), program.view("dx"), program.specs["dx"].shape
-            add_pad_backward(program, dy, Sink(dx), shape, widths, mode, dtype)
+            add_pad_backward(program, dy, Destination(dx), shape, widths, mode, dtype)
 
     return bound_by_memory("gather", operation, context, lay_out)
 
@@ -130,7 +130,7 @@ def add_pad(
 def add_pad_backward(
     program: Program,
     dy: View,
-    dx: Sink,
+    dx: Destination,
     shape: Sequence[int],
     widths: Pads,
     mode: str,
@@ -150,7 +150,7 @@ def _borders(
         size, (before, after) = shape[axis], widths[axis]
         period = {"symmetric": 2 * size, "reflect": max(1, 2 * size - 2)}.get(mode, size)
         program.reaches(2 * period + abs(before) + abs(after))
-        position, padded = Ramp.coordinate(axis, len(shape)), size + before + after
+        position, padded = Iota.coordinate(axis, len(shape)), size + before + after
         borders.append(
             Border(mode, position, size, padded, before, Divisor.of(period), before % period)
         )

@@ -1,244 +1,306 @@
-"""Sums, extremes and moments along any axes, and the gradients of the first two."""
+"""The launches that gather many elements into each result, in an order that never varies.
+
+A team of threads in one block shares a result. Each member folds its part into a state, and the
+team merges those in a tree. Where that would leave the GPU idle or make a sum long, several teams
+split the work, and a second launch merges their states. There are no atomics.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from math import prod
+from typing import NamedTuple, Protocol, TypeAlias
 
-import numpy as np
-
-from tilewright.cuda.epilogue import Sink
-from tilewright.cuda.folds import Neutral, Share, State, add_fold, add_states
-from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
-from tilewright.cuda.program import NARROW_REACH, Program
-from tilewright.cuda.sweeps import add_sweep
-from tilewright.cuda.views import Ramp, Site, View
-from tilewright.language.module import F32, F64, I32, I64, DType
-from tilewright.language.values import Number, Value, fma, maximum, minimum, select
-from tilewright.operations.elements import is_float
-from tilewright.operations.reduction import (
-    POSITIONS,
-    SUMS,
-    Moments,
-    Reduce,
-    ReduceBackward,
-    Reduction,
+from tilewright.cuda.nest import (
+    by_stride,
+    in_vectors,
+    merge_axes,
+    strides_of,
+    widest_lanes,
+    with_lanes,
 )
-from tilewright.operations.specs import TensorSpec, dense_strides
+from tilewright.cuda.program import Program
+from tilewright.cuda.sweeps import THREADS
+from tilewright.cuda.views import Cursor, Divisor, Space, View
+from tilewright.language.arguments import Fixed
+from tilewright.language.gpu import WARP, GpuKernel
+from tilewright.language.kernel import Variable
+from tilewright.language.memory import Pointer
+from tilewright.language.module import DType
+from tilewright.language.values import Int, Value, ceil_div, minimum
+from tilewright.operations.specs import TensorSpec
+
+State: TypeAlias = Sequence[Value]
+Merge: TypeAlias = Callable[[State, State], State]
+Neutral: TypeAlias = Sequence[tuple[float, DType]]
+
+_LONGEST_RUN = 64  # that one thread adds up, since the error of a running sum grows with it
+_UNROLLED = 4  # loads that a thread has under way at once
+_LARGEST_UNROLLED_WINDOW = 32
+_MOST_LANES = 4  # wider states would not fit in shared memory
+_BLOCKS_PER_MULTIPROCESSOR = 8
+_MOST_STORED_STATES = 1 << 22  # past this, sums get longer rather than the scratch larger
 
 
-class Total(NamedTuple):
-    x: View
-    y: Sink
-    dtype: DType
-    divisor: Number | None = None
+class Share(NamedTuple):
+    """One thread's part of the work for a vector of results."""
 
-    def merge(self, a: State, b: State) -> State:
-        return add_states(a, b)
+    home: Cursor  # of the results
+    number: Value  # of the first of them, among all
+    space: Space  # what each result gathers
+    first: Int
+    step: Int
+    lanes: int  # of each load; they lie along `space` if the results have fewer
+
+    def cursor(self, element: Int) -> Cursor:
+        return Cursor(self.home.k, (*self.home.at, *self.space.locate(element)), self.lanes)
+
+    def batches(self) -> Iterator[list[Cursor]]:
+        """The body of a `for` over these is traced more than once, perhaps in run-time loops."""
+        k, size, step = self.home.k, self.space.size, self.step
+        if isinstance(size, int):
+            yield [self.cursor(element) for element in range(size)]
+            return
+        rest = k.variable(self.first)
+        with k.loop(self.first, size - step * (_UNROLLED - 1), step * _UNROLLED) as start:
+            yield [self.cursor(start + step * i) for i in range(_UNROLLED)]
+            rest.value = start + step * _UNROLLED
+        with k.loop(rest.value, size, step) as element:
+            yield [self.cursor(element)]
+
+    def accumulate(
+        self, neutral: Neutral, merge: Merge, state_of: Callable[[Cursor], State]
+    ) -> State:
+        """A thread that has no team takes its elements strictly in order."""
+        running = _Running(merge, [self.home.k.constant(*part, self.lanes) for part in neutral])
+        is_alone = isinstance(self.step, int)
+        for batch in self.batches():
+            states = list(map(state_of, batch))
+            for state in states if is_alone else [reduce(merge, states)]:
+                running.take(state)
+        return running.state
+
+
+class Reducer(Protocol):
+    """A named tuple of views and numbers."""
 
     def neutral(self) -> Neutral:
-        return [(0, self.dtype)]
+        """The state of a thread that has no element."""
 
-    def fold(self, share: Share) -> State:
-        return share.accumulate(
-            self.neutral(), self.merge, lambda site: [self.x.read(site, self.dtype)]
-        )
+    def fold(self, share: Share) -> State: ...
 
-    def finish(self, site: Site, state: State) -> None:
-        self.y.write(site, _divided(state[0], self.divisor))
+    def merge(self, a: State, b: State) -> State: ...
+
+    def finish(self, cursor: Cursor, state: State) -> None: ...
 
 
-class Extreme(NamedTuple):
-    """The first extreme or, with `positions`, where it is. NaN beats every number."""
-
-    x: View
-    y: View
-    is_max: bool
-    dtype: DType
-    positions: Ramp | None
-    position_type: DType
-
-    def neutral(self) -> Neutral:
-        value = (limits(self.dtype)[not self.is_max], self.dtype)
-        return [value] if self.positions is None else [value, nowhere(self.position_type)]
-
-    def fold(self, share: Share) -> State:
-        def element(site: Site) -> State:
-            place = [self.positions.value(site).cast(self.position_type)] if self.positions else []
-            return [self.x.read(site, self.dtype), *place]
-
-        return share.accumulate(self.neutral(), self.merge, element)
-
-    def merge(self, a: State, b: State) -> State:
-        return winner(a, b, self.is_max)
-
-    def finish(self, site: Site, state: State) -> None:
-        self.y.write(site, state[-1])
+def add_states(a: State, b: State) -> State:
+    """The `merge` of a reducer whose state is made of sums."""
+    return [x + y for x, y in zip(a, b, strict=True)]
 
 
-class Spread(NamedTuple):
-    """The mean and the variance, in one pass.
+class _Running:
+    """A state that changes from one round of a loop to the next."""
 
-    A thread sums distances from its own first element, and their squares, which is exact enough
-    in the type of the data. It restates them in float64 as distances from the first of all.
+    def __init__(self, merge: Merge, state: State) -> None:
+        self._merge, self._parts = merge, list(map(Variable, state))
+
+    @property
+    def state(self) -> State:
+        return [part.value for part in self._parts]
+
+    def take(self, other: State) -> None:
+        for part, merged in zip(self._parts, self._merge(self.state, other), strict=True):
+            part.value = merged
+
+
+class Teams(NamedTuple):
+    """A team is the threads whose numbers differ only in the bits from `low` up to `high`."""
+
+    low: Int
+    high: Int
+    splits: Int  # how many teams share a result
+    blocks: Divisor  # that hold one team for every result
+
+
+def add_reduction(
+    program: Program,
+    reducer: Reducer,
+    shape: Sequence[int],
+    reduced: Sequence[int],
+    lead: View,
+    *,
+    paces: Sequence[int] | None = None,
+    is_window: bool = False,
+    is_serial: bool = False,
+) -> None:
+    """Fold the reduced axes of the shape at each index of the others.
+
+    Threads follow the strides of `lead`, or else `paces`. The sizes of a small window are compiled
+    in. A serial fold takes its elements one by one, in the order of `reduced`.
     """
+    paces = strides_of(lead) if paces is None else paces
+    depth = prod(shape[axis] for axis in reduced)
+    is_unrolled = is_window and depth <= _LARGEST_UNROLLED_WINDOW
+    is_alone = is_unrolled or is_serial or depth <= 1
+    kept = by_stride(paces, (axis for axis in range(len(shape)) if axis not in reduced))
+    long_axes = by_stride(paces, (axis for axis, size in enumerate(shape) if size > 1))
+    is_along_rows = not is_alone and long_axes[-1] in reduced
+    groups = [kept, reduced if is_alone else by_stride(paces, reduced)]
+    (reducer, lead), (outer, inner) = merge_axes((reducer, lead), shape, groups)
 
-    x: View
-    mean: View
-    variance: View
-    dtype: DType
-    total: Number  # how many elements there are
-    divisor: Number
+    if is_along_rows:
+        axis = len(outer) + len(inner) - 1
+        width, lanes = 1, widest_lanes(reducer, lead, axis, inner[-1], _MOST_LANES)
+        reducer = with_lanes(reducer, axis, lanes)
+    else:
+        reducer, outer, lanes = in_vectors(reducer, lead, outer, _MOST_LANES)
+        width = lanes
+    results, loads = prod(outer) // width, depth * width // lanes
+    program.reaches(prod(outer), depth * (_UNROLLED + 1))
 
-    def merge(self, a: State, b: State) -> State:
-        return add_states(a, b)
+    def add(reducer: Reducer, space: Space, lanes: int, shape: _Shape, *stores: Pointer) -> None:
+        arguments = (Space.of(outer), space, Fixed(width), Fixed(lanes), shape.teams, stores)
+        program.step(fold, shape.blocks * shape.splits, THREADS, reducer, *arguments)
+
+    wanted = _BLOCKS_PER_MULTIPROCESSOR * program.device.driver.multiprocessors
+    first = _Shape(results) if is_alone else _Shape.of(results, loads, is_along_rows, wanted)
+    space = Space.fixed(inner) if is_unrolled and depth else Space.of(inner)
+    if first.splits == 1:
+        add(reducer, space, lanes, first)
+        return
+    sizes = (first.splits, prod(outer))
+    stores = [program.scratch(TensorSpec(sizes, dtype)).base for _, dtype in reducer.neutral()]
+    add(reducer, space, lanes, first, *stores)
+    second = _Shape.of(results, first.splits, False, wanted, may_split=False)
+    add(_Stored(reducer, tuple(stores), sizes[1]), Space.of(sizes[:1]), width, second)
+
+
+class _Shape(NamedTuple):
+    """Of a launch."""
+
+    results: int
+    members: int = 1
+    splits: int = 1
+    are_adjacent: bool = True
+
+    @classmethod
+    def of(
+        cls, results: int, loads: int, is_along_rows: bool, blocks: int, may_split: bool = True
+    ) -> _Shape:
+        """Neighbouring threads read neighbouring elements, in about so many blocks or more."""
+        needed = max(ceil_div(blocks * THREADS, results), ceil_div(loads, _LONGEST_RUN))
+        if is_along_rows:
+            members = max(needed, WARP)
+        else:  # a warp's worth of results lie side by side, if there are so many
+            members = max(min(needed, THREADS // WARP), THREADS // _power_of_two(results))
+        members = _power_of_two(min(members, THREADS, ceil_div(loads, _UNROLLED)))
+        splits = min(ceil_div(needed, members), ceil_div(loads, 2 * _UNROLLED * members))
+        most = max(1, _MOST_STORED_STATES // results) if may_split else 1
+        return cls(results, members, min(splits, most), is_along_rows)
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.results * self.members, THREADS)
+
+    @property
+    def teams(self) -> Teams | None:
+        if self.members == self.splits == 1:
+            return None
+        bits = self.members.bit_length() - 1
+        low = 0 if self.are_adjacent else THREADS.bit_length() - 1 - bits
+        return Teams(low, low + bits, self.splits, Divisor.of(self.blocks))
+
+
+class _Stored(NamedTuple):
+    """Merges the states that an earlier launch left."""
+
+    reducer: Reducer
+    stores: tuple[Pointer, ...]
+    results: Int
 
     def neutral(self) -> Neutral:
-        return [(0, F64), (0, F64)]
+        return self.reducer.neutral()
 
     def fold(self, share: Share) -> State:
-        k, run = share.home.k, share.lanes // share.home.lanes
-        pivot = self._pivot(share.site(minimum(share.first, share.space.size - run)))
+        def stored(cursor: Cursor) -> State:
+            at = share.number + cursor.at[-1] * self.results
+            return [(store + at).load(cursor.lanes) for store in self.stores]
 
-        def terms(site: Site) -> State:
-            distance = self.x.read(site, self.dtype) - pivot
-            return [distance, distance * distance, k.constant(1, I32)]
+        return share.accumulate(self.neutral(), self.merge, stored)
 
-        sums = share.accumulate([(0, self.dtype), (0, self.dtype), (0, I32)], add_states, terms)
-        plain, squared, count = (part.cast(F64) for part in sums)
-        gap = pivot.cast(F64) - self._pivot(share.home).cast(F64)
-        moved = fma(gap, count, plain)
-        return [moved, fma(gap, plain + moved, squared)]
+    def merge(self, a: State, b: State) -> State:
+        return self.reducer.merge(a, b)
 
-    def finish(self, site: Site, state: State) -> None:
-        plain, squared = state
-        gap = plain / self.total
-        self.mean.write(site, self._pivot(site).cast(F64) + gap)
-        self.variance.write(site, maximum(fma(-gap, plain, squared), 0) / self.divisor)
-
-    def _pivot(self, site: Site) -> Value:
-        element = self.x.read(site, self.dtype)
-        return select(abs(element) < math.inf, element, 0)
+    def finish(self, cursor: Cursor, state: State) -> None:
+        self.reducer.finish(cursor, state)
 
 
-class Distribute(NamedTuple):
-    """dy for every element, or only for those whose position is that of a winner."""
-
-    dy: View
-    dx: View
-    dtype: DType
-    divisor: Number | None = None
-    winners: tuple[View, Ramp] | None = None
-
-    def compute(self, site: Site) -> None:
-        share = _divided(self.dy.read(site, self.dtype), self.divisor)
-        if self.winners is not None:
-            firsts, positions = self.winners
-            own = positions.value(site)
-            share = select(firsts.read(site, own.dtype).equals(own), share, 0)
-        self.dx.write(site, share)
-
-
-def propose(operation: Reduce | ReduceBackward | Moments, context: Context) -> list[Offer]:
-    return bound_by_memory("fold", operation, context, partial(_lay_out, operation))
-
-
-def _lay_out(operation: Reduce | ReduceBackward | Moments, program: Program) -> None:
-    shape, dtype = operation.x_shape, arithmetic_type(operation)
-
-    def reduced(name: str) -> View:
-        return along_x(operation, program.view(name))
-
-    if isinstance(operation, Moments):
-        add_moments(program, operation, reduced("mean"), reduced("variance"), operation.ddof)
-        return
-    divisor = float(operation.count) if operation.kind == "mean" else None
-    if isinstance(operation, ReduceBackward):
-        winners = None
-        if operation.kind not in SUMS:
-            order = program.specs["x"].order
-            spec = TensorSpec(operation._reduced_shape(True), position_type(operation.count), order)
-            winners = program.scratch(spec), _positions(operation)
-            _add_extreme(program, operation, operation.kind, *winners)
-        dx = program.view("dx")
-        add_sweep(program, Distribute(reduced("dy"), dx, dtype, divisor, winners), shape, dx)
-    elif operation.kind in SUMS:
-        x = program.view("x")
-        add_fold(program, Total(x, Sink(reduced("y")), dtype, divisor), shape, operation.axes, x)
+def fold(
+    k: GpuKernel,
+    reducer: Reducer,
+    kept: Space,
+    reduced: Space,
+    width: int,
+    lanes: int,
+    teams: Teams | None,
+    stores: Sequence[Pointer],
+) -> None:
+    """A thread has `width` results, and loads `lanes` elements at a time."""
+    thread, one = k.thread, k.integer(1)
+    split: Int = 0
+    member: Int = 0
+    first: Int = 0
+    step: Int = 1
+    if teams is None:
+        slot = k.block * THREADS + thread
     else:
-        positions = _positions(operation) if operation.kind in POSITIONS else None
-        _add_extreme(program, operation, operation.kind, reduced("y"), positions)
+        split, block = teams.blocks.divide(k.block)
+        bits = teams.high - teams.low
+        member = (thread >> teams.low) & ((one << bits) - 1)
+        slot = (thread >> teams.high << teams.low) | (thread & ((one << teams.low) - 1))
+        slot += k.integer(block) * THREADS >> bits
+        first, step = (k.integer(split) << bits) + member, k.integer(teams.splits) << bits
+
+    # Spare threads repeat the last results, since all must come to the barriers.
+    number, run = minimum(slot * width, kept.size - width), lanes // width
+    home = Cursor(k, kept.locate(number), width)
+    state = reducer.fold(Share(home, number, reduced, first * run, step * run, lanes))
+    while state[0].lanes > width:
+        half = state[0].lanes // 2
+        low, high = ([part.shuffle(range(i, i + half)) for part in state] for i in (0, half))
+        state = reducer.merge(low, high)
+    if teams is not None:
+        state = _merged_in_team(k, reducer, state, teams)
+    with k.when((slot * width < kept.size) & k.integer(member).equals(0)):
+        for store, part in zip(stores, state, strict=False):
+            (store + (split * kept.size + number)).store(part)
+        if not stores:
+            reducer.finish(home, state)
 
 
-def add_moments(
-    program: Program, operation: Reduction, mean: View, variance: View, ddof: int = 0
-) -> None:
-    x, count = program.view("x"), operation.count
-    numbers = float(count), float(max(count - ddof, 0))
-    reducer = Spread(x, mean, variance, arithmetic_type(operation), *numbers)
-    add_fold(program, reducer, operation.x_shape, operation.axes, x)
+def _merged_in_team(k: GpuKernel, reducer: Reducer, state: State, teams: Teams) -> State:
+    """Pairs merge, then pairs of pairs: by shuffles within a warp, and else in shared memory."""
+    width, thread = state[0].lanes, k.thread
+    running, theirs = _Running(reducer.merge, state), list(map(Variable, state))
+    boards = [k.shared(part.dtype, THREADS * width) for part in state]
+    with k.loop(teams.low, teams.high) as bit:
+        distance, mine = k.integer(1) << bit, running.state
+        for is_near in k.cases(distance < WARP):
+            if is_near:
+                for other, part in zip(theirs, mine, strict=True):
+                    other.value = k.swap(part, distance)
+                continue
+            for board, part in zip(boards, mine, strict=True):
+                (board + thread * width).store(part)
+            k.barrier()
+            for other, board in zip(theirs, boards, strict=True):
+                other.value = (board + (thread ^ distance) * width).load(width)
+            k.barrier()
+        running.take([other.value for other in theirs])
+    return running.state
 
 
-def _add_extreme(
-    program: Program, operation: Reduction, kind: str, y: View, positions: Ramp | None
-) -> None:
-    x, dtype = program.view("x"), compared_type(program.specs["x"])
-    reducer = Extreme(x, y, kind.endswith("max"), dtype, positions, position_type(operation.count))
-    add_fold(program, reducer, operation.x_shape, operation.axes, x)
-
-
-def along_x(operation: Reduction, view: View) -> View:
-    """A result, with or without the reduced axes, along all the axes of x."""
-    rank, kept = len(operation.x_shape), operation.kept
-    if len(view.strides) == rank:
-        return view
-    return view.along([kept.index(axis) if axis in kept else None for axis in range(rank)])
-
-
-def _positions(operation: Reduction) -> Ramp:
-    """Numbers the elements of each result in row-major order."""
-    sizes = [n if axis in operation.axes else 1 for axis, n in enumerate(operation.x_shape)]
-    strides = dense_strides(sizes, range(len(sizes)))
-    return Ramp(tuple(s * (n > 1) for s, n in zip(strides, sizes, strict=True)), is_scalar=False)
-
-
-def compared_type(spec: TensorSpec) -> DType:
-    """A type of whole registers that holds each element exactly."""
-    if spec.quantization:
-        return F64
-    if spec.dtype.itemsize >= I32.itemsize:
-        return spec.dtype
-    return F32 if is_float(spec.dtype) else I32
-
-
-def position_type(count: int) -> DType:
-    return I32 if count < NARROW_REACH else I64
-
-
-def nowhere(dtype: DType) -> tuple[float, DType]:
-    """The position that loses every tie."""
-    return limits(dtype)[1], dtype
-
-
-def limits(dtype: DType) -> tuple[float, float]:
-    if is_float(dtype):
-        return -math.inf, math.inf
-    return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
-
-
-def winner(a: State, b: State, is_max: bool) -> Sequence[Value]:
-    """Of two values, each perhaps with a position. The earlier position wins a tie."""
-
-    def beats(x: Value, y: Value) -> Value:
-        return (x > y if is_max else x < y) | (x.differs(x) & y.equals(y))
-
-    wins = beats(b[0], a[0])
-    if len(a) > 1:
-        wins |= ~beats(a[0], b[0]) & (b[1] < a[1])
-    return [select(wins, new, old) for old, new in zip(a, b, strict=True)]
-
-
-def _divided(value: Value, divisor: Number | None) -> Value:
-    return value / divisor.cast(value.dtype) if isinstance(divisor, Value) else value
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from tilewright.cuda.nest import by_stride, in_vectors, merge_axes, strides_of
 from tilewright.cuda.program import Program
-from tilewright.cuda.views import Site, Space, View
+from tilewright.cuda.views import Cursor, Space, View
 from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import GpuKernel
 from tilewright.language.values import ceil_div
@@ -19,7 +19,7 @@ THREADS = 256
 class Body(Protocol):
     """A named tuple of views and numbers."""
 
-    def compute(self, site: Site) -> None: ...
+    def compute(self, cursor: Cursor) -> None: ...
 
 
 def add_sweep(program: Program, body: Body, shape: Sequence[int], lead: View) -> None:
@@ -34,4 +34,4 @@ def add_sweep(program: Program, body: Body, shape: Sequence[int], lead: View) ->
 def sweep(k: GpuKernel, body: Body, space: Space, lanes: int) -> None:
     first = (k.block * THREADS + k.thread) * lanes
     with k.when(first < space.size):
-        body.compute(Site(k, space.locate(first), lanes))
+        body.compute(Cursor(k, space.locate(first), lanes))

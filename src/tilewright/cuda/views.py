@@ -85,7 +85,7 @@ class Space(NamedTuple):
         return number, *index
 
 
-class Site(NamedTuple):
+class Cursor(NamedTuple):
     """An index, which may leave out the last axes, and how many neighbours go with it."""
 
     k: GpuKernel
@@ -105,8 +105,8 @@ class View(NamedTuple):
         """For planners: the view whose axes are these of this one. It repeats along a None."""
         return self._replace(strides=tuple(0 if a is None else self.strides[a] for a in axes))
 
-    def offset(self, site: Site, *positions: Int) -> Int:
-        return self.origin + dot(site.at, self.strides) + dot(positions, self.inner)
+    def offset(self, cursor: Cursor, *positions: Int) -> Int:
+        return self.origin + dot(cursor.at, self.strides) + dot(positions, self.inner)
 
     def load(self, offset: Int, lanes: int) -> Value:
         """The elements as they are stored."""
@@ -115,19 +115,22 @@ class View(NamedTuple):
             return first.load(lanes, stride=self.lane if lanes > 1 else 1)
         return joined([first[dot([i], [self.lane])] for i in range(lanes)])
 
-    def read(self, site: Site, dtype: DType, *positions: Int) -> Value:
-        return self.base.decode(self.load(self.offset(site, *positions), site.lanes), dtype)
+    def read(self, cursor: Cursor, dtype: DType, *positions: Int) -> Value:
+        return self.base.decode(self.load(self.offset(cursor, *positions), cursor.lanes), dtype)
 
-    def write(self, site: Site, value: Value) -> None:
-        first, stored = self.base + self.offset(site), self.base.encode(value.broadcast(site.lanes))
-        if site.lanes == 1 or isinstance(self.lane, int):
+    def write(self, cursor: Cursor, value: Value) -> None:
+        first, stored = (
+            self.base + self.offset(cursor),
+            self.base.encode(value.broadcast(cursor.lanes)),
+        )
+        if cursor.lanes == 1 or isinstance(self.lane, int):
             first.store(stored)
             return
         for i, element in enumerate(lanes_of(stored)):
             first[dot([i], [self.lane])] = element
 
 
-class Ramp(NamedTuple):
+class Iota(NamedTuple):
     """An integer that rises evenly along each axis, such as a coordinate."""
 
     strides: tuple[Int, ...]
@@ -136,15 +139,15 @@ class Ramp(NamedTuple):
     is_scalar: bool = True  # whether it has to be the same in all lanes
 
     @classmethod
-    def coordinate(cls, axis: int, rank: int) -> Ramp:
+    def coordinate(cls, axis: int, rank: int) -> Iota:
         return cls(tuple(int(other == axis) for other in range(rank)))
 
-    def value(self, site: Site) -> Value:
-        k = site.k
-        first = k.integer(self.origin + dot(site.at, self.strides))
+    def value(self, cursor: Cursor) -> Value:
+        k = cursor.k
+        first = k.integer(self.origin + dot(cursor.at, self.strides))
         if self.is_scalar:
             return first
-        return joined([first + dot([i], [self.lane]) for i in range(site.lanes)])
+        return joined([first + dot([i], [self.lane]) for i in range(cursor.lanes)])
 
 
 def dot(index: Sequence[Int], strides: Sequence[Int]) -> Int:

@@ -26,7 +26,7 @@ class Accumulator:
             variable.value = value
 
 
-def narrowed(state: State, merge: Callable[[State, State], State], lanes: int = 1) -> State:
+def merge_lanes(state: State, merge: Callable[[State, State], State], lanes: int = 1) -> State:
     """Merge the lanes, half against half, until so many are left."""
     while (half := state[0].lanes // 2) >= lanes:
         low, high = ([field.shuffle(range(i, i + half)) for field in state] for i in (0, half))

@@ -11,12 +11,12 @@ from tilewright.cuda.convolution.direct import add_direct
 from tilewright.cuda.convolution.multipliers import Tile
 from tilewright.cuda.convolution.products import Correlation, Product, count_phases, phases
 from tilewright.cuda.convolution.tiled import add_tiled, count_splits
-from tilewright.cuda.epilogue import Sink, Stage
-from tilewright.cuda.folds import add_fold
+from tilewright.cuda.epilogue import Destination, Stage
 from tilewright.cuda.offers import LAUNCH_SECONDS, Context, Offer, arithmetic_type
 from tilewright.cuda.pad import add_pad, add_pad_backward
 from tilewright.cuda.program import Program
-from tilewright.cuda.reduction import Total
+from tilewright.cuda.reduction import add_reduction
+from tilewright.cuda.statistics import Total
 from tilewright.cuda.views import View
 from tilewright.language.module import F32, F64
 from tilewright.language.values import ceil_div
@@ -93,7 +93,10 @@ def _lay_out(operation: Convolution, tile: Tile | None, program: Program) -> Non
     given, dtype = operation.geometry, arithmetic_type(operation)
     geometry, is_padded = _unpadded(given), given.padding_mode != "zeros"
     first, second, *_ = map(program.view, operation.inputs)
-    sink, padding = Sink.of(program, operation), (given.x_shape, _widths(given), given.padding_mode)
+    sink, padding = (
+        Destination.of(program, operation),
+        (given.x_shape, _widths(given), given.padding_mode),
+    )
     if "bias" in operation.inputs:
         stage = Stage("add", (1.0,), _per_channel(given, program.view("bias")))
         sink = sink._replace(stages=(stage, *sink.stages))
@@ -110,7 +113,7 @@ def _lay_out(operation: Convolution, tile: Tile | None, program: Program) -> Non
         order = program.specs[next(iter(operation.outputs))].order
         wide = program.scratch(TensorSpec(geometry.x_shape, dtype, order)) if is_padded else None
         for phase in phases(geometry):
-            add(phase.to_pixels(first, second, Sink(wide) if wide else sink))
+            add(phase.to_pixels(first, second, Destination(wide) if wide else sink))
         if wide:
             add_pad_backward(program, wide, sink, *padding, dtype)
         return
@@ -125,9 +128,9 @@ def _lay_out(operation: Convolution, tile: Tile | None, program: Program) -> Non
         return
     add(Correlation.of(geometry).to_weights(x, first, sink.view))
     if "dbias" in operation.outputs:
-        total = Total(first, Sink(_per_channel(given, program.view("dbias"))), dtype)
+        total = Total(first, Destination(_per_channel(given, program.view("dbias"))), dtype)
         others = [axis for axis in range(given.layout.ndim) if axis != given.layout.axes[1]]
-        add_fold(program, total, given.y_shape, others, first)
+        add_reduction(program, total, given.y_shape, others, first)
 
 
 def _unpadded(geometry: Geometry) -> Geometry:

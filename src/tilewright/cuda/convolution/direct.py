@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright.cuda.convolution.products import Matrix, Product
-from tilewright.cuda.epilogue import Sink
-from tilewright.cuda.folds import Neutral, Share, State, add_fold, add_states
+from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import strides_of
 from tilewright.cuda.program import Program
-from tilewright.cuda.views import Site
+from tilewright.cuda.reduction import Neutral, Share, State, add_reduction, add_states
+from tilewright.cuda.views import Cursor
 from tilewright.language.module import BOOL, DType
 from tilewright.language.values import Value, fma, select
 
@@ -17,7 +17,7 @@ from tilewright.language.values import Value, fma, select
 class Dot(NamedTuple):
     a: Matrix
     b: Matrix
-    result: Sink
+    result: Destination
     dtype: DType
 
     def merge(self, a: State, b: State) -> State:
@@ -34,10 +34,10 @@ class Dot(NamedTuple):
                 total.value = fma(self._read(site, self.a), self._read(site, self.b), total.value)
         return [total.value]
 
-    def finish(self, site: Site, state: State) -> None:
+    def finish(self, site: Cursor, state: State) -> None:
         self.result.write(site, state[0])
 
-    def _read(self, site: Site, matrix: Matrix) -> Value:
+    def _read(self, site: Cursor, matrix: Matrix) -> Value:
         view, is_inside = matrix.view, site.k.constant(1, BOOL)
         for position, size in matrix.bounds:
             is_inside &= position.value(site).within(size)
@@ -53,4 +53,6 @@ def add_direct(program: Program, product: Product, dtype: DType, *, is_window: b
     scale = 2 * max(map(abs, strides_of(lead)))
     paces = [s or t * scale for s, t in zip(strides_of(lead), strides_of(other), strict=True)]
     reducer = Dot(product.a, product.b, product.result, dtype)
-    add_fold(program, reducer, product.shape, product.depth, lead, paces=paces, is_window=is_window)
+    add_reduction(
+        program, reducer, product.shape, product.depth, lead, paces=paces, is_window=is_window
+    )

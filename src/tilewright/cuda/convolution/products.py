@@ -17,9 +17,9 @@ from itertools import product
 from math import gcd, prod
 from typing import NamedTuple
 
-from tilewright.cuda.epilogue import Sink
+from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import strides_of
-from tilewright.cuda.views import Ramp, View
+from tilewright.cuda.views import Iota, View
 from tilewright.language.values import Int
 from tilewright.operations.convolution import Geometry
 from tilewright.operations.windows import Slide
@@ -28,7 +28,7 @@ from tilewright.operations.windows import Slide
 class Bound(NamedTuple):
     """Where the position is not below the size, or is negative, the matrix holds zero."""
 
-    position: Ramp
+    position: Iota
     size: Int
 
 
@@ -40,7 +40,7 @@ class Matrix(NamedTuple):
 class Product(NamedTuple):
     a: Matrix
     b: Matrix
-    result: Sink
+    result: Destination
     shape: tuple[int, ...]
     groups: tuple[int, ...]
     rows: tuple[int, ...]
@@ -90,7 +90,7 @@ class Correlation(NamedTuple):
     def of(cls, geometry: Geometry) -> Correlation:
         return cls(geometry, tuple(map(Walk.of, geometry.slides)))
 
-    def to_pixels(self, data: View, weights: View, result: Sink) -> Product:
+    def to_pixels(self, data: View, weights: View, result: Destination) -> Product:
         pixels, taps = self._space
         a, b = self._data(data), Matrix(self._weights(weights))
         axes = (0,), (1, *pixels), (2,), (3, *taps)
@@ -100,7 +100,7 @@ class Correlation(NamedTuple):
         pixels, taps = self._space
         a, b = self._data(data), Matrix(self._pixels(gradient))
         axes = (0,), (3, *taps), (2,), (1, *pixels)
-        return Product(a, b, Sink(self._weights(result)), self._shape, *axes)
+        return Product(a, b, Destination(self._weights(result)), self._shape, *axes)
 
     @property
     def channels(self) -> tuple[int, int]:
@@ -129,7 +129,7 @@ class Correlation(NamedTuple):
             # the first element, and one that walked backwards from there would leave the array.
             if walk.ends[0] < 0 or walk.ends[1] >= walk.size or max(step, walk.dilation) < 0:
                 rises = {pixel: walk.stride, tap: walk.dilation}
-                ramp = Ramp(tuple(rises.get(axis, 0) for axis in range(len(strides))), -walk.before)
+                ramp = Iota(tuple(rises.get(axis, 0) for axis in range(len(strides))), -walk.before)
                 bounds.append(Bound(ramp, walk.size))
         return Matrix(view._replace(strides=tuple(strides), origin=origin), tuple(bounds))
 

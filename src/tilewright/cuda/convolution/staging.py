@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from tilewright.cuda.convolution.products import Matrix
-from tilewright.cuda.views import Site, Space, dot
+from tilewright.cuda.views import Cursor, Space, dot
 from tilewright.language.gpu import GpuKernel, lanes_of
 from tilewright.language.memory import Pointer
 from tilewright.language.module import DType
@@ -79,7 +79,10 @@ class Stager:
         # Lines past the end repeat the last, and their results are dropped.
         last = axes[part].size - (1 if operand.is_along_depth else operand.lanes)
         view, bounds = operand.matrix
-        origins = [view.offset(Site(k, axes.locate(GROUPS, group))), *(b[0].origin for b in bounds)]
+        origins = [
+            view.offset(Cursor(k, axes.locate(GROUPS, group))),
+            *(b[0].origin for b in bounds),
+        ]
         self._starts = [
             [
                 a + b

@@ -20,12 +20,12 @@ from tilewright.cuda.convolution.staging import (
     Panel,
     Stager,
 )
-from tilewright.cuda.epilogue import Sink
-from tilewright.cuda.folds import add_fold
+from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import by_stride, merge_axes, strides_of, widest_lanes, with_lanes
 from tilewright.cuda.program import Program
-from tilewright.cuda.reduction import Total
-from tilewright.cuda.views import Divisor, Site, Space, View
+from tilewright.cuda.reduction import add_reduction
+from tilewright.cuda.statistics import Total
+from tilewright.cuda.views import Cursor, Divisor, Space, View
 from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import GpuKernel
 from tilewright.language.memory import Pointer
@@ -49,7 +49,7 @@ class Grid(NamedTuple):
 
 
 class Target(NamedTuple):
-    sink: Sink
+    sink: Destination
     is_along_rows: bool  # whether neighbouring threads write down a column
     lanes: int
 
@@ -74,7 +74,7 @@ def add_tiled(program: Program, product: Product, tile: Tile) -> None:
         shape = [1 if axis in product.depth else n for axis, n in enumerate(product.shape)]
         order = [0, *(1 + a for a in by_stride(strides_of(sink.view), range(len(shape))))]
         stored = program.scratch(TensorSpec([splits, *shape], tile.sum_type, order))
-        sink = Sink(stored._replace(strides=stored.strides[1:]))
+        sink = Destination(stored._replace(strides=stored.strides[1:]))
 
     (a, b, sink), sizes = merge_axes((product.a, product.b, sink), product.shape, _orders(product))
     axes = Axes(*map(Space.of, sizes))
@@ -85,7 +85,7 @@ def add_tiled(program: Program, product: Product, tile: Tile) -> None:
     )
     if splits > 1:
         final = product.result.changed(lambda view: view.along([None, *range(len(shape))]))
-        add_fold(program, Total(stored, final, tile.sum_type), [splits, *shape], [0], stored)
+        add_reduction(program, Total(stored, final, tile.sum_type), [splits, *shape], [0], stored)
 
 
 def _orders(product: Product) -> list[Sequence[int]]:
@@ -113,7 +113,7 @@ def _operand(matrix: Matrix, sizes: Sequence[Sequence[int]], lines: int) -> Oper
     return Operand(with_lanes(matrix, axis, lanes), part == DEPTH, Fixed(lanes))
 
 
-def _target(sink: Sink, sizes: Sequence[Sequence[int]]) -> Target:
+def _target(sink: Destination, sizes: Sequence[Sequence[int]]) -> Target:
     part, axis, size = _nearest(sink.view, sizes, COLUMNS, ROWS)
     lanes = widest_lanes(sink, sink.view, axis, size, most=4) if part == COLUMNS else 1
     return Target(with_lanes(sink, axis, lanes), part == ROWS, Fixed(lanes))
@@ -185,5 +185,5 @@ def _write(
             y, x = current * height + row + top, column + left
             with k.when((y < axes.rows.size) & (x < axes.columns.size)):
                 at = (*axes.groups.locate(group), *axes.rows.locate(y), *axes.columns.locate(x))
-                target.sink.write(Site(k, at, lanes), band.at(row, column).load(lanes))
+                target.sink.write(Cursor(k, at, lanes), band.at(row, column).load(lanes))
         k.barrier()

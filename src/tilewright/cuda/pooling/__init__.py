@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tilewright.cuda.epilogue import Sink
-from tilewright.cuda.folds import Reducer, add_fold
+from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import strides_of
 from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
 from tilewright.cuda.pooling.kernels import Gather, Greatest, Source, Summed
 from tilewright.cuda.pooling.windows import Windows
 from tilewright.cuda.program import Program
-from tilewright.cuda.reduction import compared_type, limits, position_type
+from tilewright.cuda.reduction import Reducer, add_reduction
+from tilewright.cuda.statistics import compared_type, limits, position_type
 from tilewright.cuda.sweeps import add_sweep
-from tilewright.cuda.views import Ramp, View
+from tilewright.cuda.views import Iota, View
 from tilewright.language.arguments import Fixed
 from tilewright.operations.elements import DType, is_float
 from tilewright.operations.pooling import Pool, Pooling
@@ -36,7 +36,7 @@ class _Planner:
 
     def forward(self) -> None:
         program = self.program
-        y = Sink.of(program, self.operation).changed(self._for_fold)
+        y = Destination.of(program, self.operation).changed(self._for_fold)
         if self.geometry.kind != "max":
             self._fold(lambda x: Summed(x, y, self.geometry.empty), self.dtype)
             return
@@ -55,14 +55,14 @@ class _Planner:
             self._maxima(None, self._for_fold(winners), self.dtype)
         elif geometry.kind == "l2":
             shares, x = self._like_dy(self.dtype), program.view("x").along(self.layout.axes)
-            sink = Sink(self._for_fold(shares))
+            sink = Destination(self._for_fold(shares))
             self._fold(lambda x: Summed(x, sink, 0.0, self._for_fold(dy)), self.dtype)
         windows = Windows.of(program, geometry, 2 + self.rank)
         winners = winners and self._by_plane(winners, self.rank)
         body = Gather(self._by_plane(shares, self.rank), dx, windows, self.dtype, winners, x)
         add_sweep(program, body, self.layout.logical(geometry.x_shape, 1), dx)
 
-    def _maxima(self, y: Sink | None, indices: View | None, dtype: DType) -> None:
+    def _maxima(self, y: Destination | None, indices: View | None, dtype: DType) -> None:
         geometry, numbers = self.geometry, [self.geometry.initial, self.geometry.empty]
         if not is_float(dtype):  # compiled in, since a float cannot hold every limit
             low, high = limits(self.program.specs["x"].dtype)
@@ -73,12 +73,12 @@ class _Planner:
     def _fold(self, reducer: Callable[[Source], Reducer], dtype: DType) -> None:
         program, axes, rank = self.program, self.geometry.axes, 2 + 2 * self.rank
         taps, x = range(2 + self.rank, rank), self._by_plane(program.view("x"), 2 * self.rank)
-        ramps = tuple(Ramp.coordinate(axis, rank) for axis in taps)
+        ramps = tuple(Iota.coordinate(axis, rank) for axis in taps)
         source = Source(x, Windows.of(program, self.geometry, rank), ramps, dtype)
         shape = (*self.layout.logical(self.geometry.y_shape, 1), *(axis.taps for axis in axes))
         batch, channel, *space = strides_of(program.view("x").along(self.layout.axes))
         slid = [step * max(1, a.size // a.outputs) for step, a in zip(space, axes, strict=True)]
-        add_fold(
+        add_reduction(
             program,
             reducer(source),
             shape,

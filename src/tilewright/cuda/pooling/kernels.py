@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from tilewright.cuda.epilogue import Sink
-from tilewright.cuda.folds import Neutral, Share, State, add_states
+from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.pooling.windows import Window, Windows
-from tilewright.cuda.reduction import limits, nowhere, winner
-from tilewright.cuda.views import Ramp, Site, View
+from tilewright.cuda.reduction import Neutral, Share, State, add_states
+from tilewright.cuda.statistics import limits, nowhere, winner
+from tilewright.cuda.views import Cursor, Iota, View
 from tilewright.language.module import DType
 from tilewright.language.values import Number, Value, maximum, select
 
@@ -20,18 +20,18 @@ class Source(NamedTuple):
 
     x: View
     windows: Windows
-    taps: tuple[Ramp, ...]
+    taps: tuple[Iota, ...]
     dtype: DType
 
     def tap(
-        self, site: Site, windows: Sequence[Window], filler: float
+        self, site: Cursor, windows: Sequence[Window], filler: float
     ) -> tuple[Value, Value, Value]:
         """Its value or else the filler, whether it has one, and its flat position."""
         places, reads = self.windows.tap(site, windows, self.taps)
         value = select(reads, self.x.read(site, self.dtype, *places), filler)
         return value, reads, self.windows.number(places)
 
-    def number(self, site: Site, number: Number) -> Value:
+    def number(self, site: Cursor, number: Number) -> Value:
         if isinstance(number, Value):
             return number.cast(self.dtype)
         return site.k.constant(number, self.dtype)
@@ -41,7 +41,7 @@ class Summed(NamedTuple):
     """An average or a norm. With `dy`, it writes what the norm's gradient multiplies x by."""
 
     source: Source
-    y: Sink
+    y: Destination
     empty: Number
     dy: View | None = None
 
@@ -54,13 +54,13 @@ class Summed(NamedTuple):
     def fold(self, share: Share) -> State:
         windows = self.source.windows.at(share.home)
 
-        def term(site: Site) -> State:
+        def term(site: Cursor) -> State:
             value, _, _ = self.source.tap(site, windows, 0)
             return [value * value if self.source.windows.kind == "l2" else value]
 
         return share.accumulate(self.neutral(), self.merge, term)
 
-    def finish(self, site: Site, state: State) -> None:
+    def finish(self, site: Cursor, state: State) -> None:
         source, rules = self.source, self.source.windows
         windows = rules.at(site)
         divisor = rules.divisor_of(site, windows, source.dtype)
@@ -76,7 +76,7 @@ class Greatest(NamedTuple):
     """The first maximum, its position, or both."""
 
     source: Source
-    y: Sink | None
+    y: Destination | None
     indices: View | None
     position_type: DType
     skips_nan: bool
@@ -91,7 +91,7 @@ class Greatest(NamedTuple):
         windows, neutral = self.source.windows.at(share.home), self.neutral()
         least = neutral[0][0]
 
-        def element(site: Site) -> State:
+        def element(site: Cursor) -> State:
             value, reads, number = self.source.tap(site, windows, least)
             if self.skips_nan:
                 value = select(value.differs(value), least, value)
@@ -104,7 +104,7 @@ class Greatest(NamedTuple):
     def merge(self, a: State, b: State) -> State:
         return winner(a, b, is_max=True)
 
-    def finish(self, site: Site, state: State) -> None:
+    def finish(self, site: Cursor, state: State) -> None:
         source, rules, best = self.source, self.source.windows, state[0]
         windows, floor = rules.at(site), source.number(site, self.initial)
         if rules.padding_mode == "zeros":
@@ -133,7 +133,7 @@ class Gather(NamedTuple):
     winners: View | None = None
     x: View | None = None
 
-    def compute(self, site: Site) -> None:
+    def compute(self, site: Cursor) -> None:
         k, rules, dtype = site.k, self.windows, self.dtype
         places = [slider.position.value(site) for slider in rules.sliders]
         total = k.variable(k.constant(0, dtype, site.lanes))

@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cuda.program import Program
-from tilewright.cuda.views import Divisor, Ramp, Site, dot
+from tilewright.cuda.views import Cursor, Divisor, Iota, dot
 from tilewright.language.maths import clamp, sqrt
 from tilewright.language.module import BOOL, DType
 from tilewright.language.values import Int, Value, maximum, minimum, select
@@ -34,7 +34,7 @@ class Window(NamedTuple):
 class Slider(NamedTuple):
     """The windows of one axis. An adaptive one has a stride of size / outputs."""
 
-    position: Ramp  # of a thread's result: its window, or its element of dx
+    position: Iota  # of a thread's result: its window, or its element of dx
     size: Divisor
     outputs: Divisor
     is_adaptive: bool
@@ -91,16 +91,16 @@ class Windows(NamedTuple):
         pitches = dense_strides(sizes, range(len(sizes)))
         program.reaches(prod(axis.taps for axis in geometry.axes), *map(_reach, geometry.axes))
         sliders = tuple(
-            _slider(axis, Ramp.coordinate(2 + i, rank), pitches[i])
+            _slider(axis, Iota.coordinate(2 + i, rank), pitches[i])
             for i, axis in enumerate(geometry.axes)
         )
         return cls(sliders, geometry.kind, geometry.padding_mode, geometry.divisor, geometry.l2)
 
-    def at(self, site: Site) -> list[Window]:
+    def at(self, site: Cursor) -> list[Window]:
         return [slider.window(slider.position.value(site)) for slider in self.sliders]
 
     def tap(
-        self, site: Site, windows: Sequence[Window], taps: Sequence[Ramp]
+        self, site: Cursor, windows: Sequence[Window], taps: Sequence[Iota]
     ) -> tuple[list[Value], Value]:
         """The nearest place in the data, and whether the tap reads it."""
         places, reads = [], site.k.constant(1, BOOL)
@@ -120,20 +120,20 @@ class Windows(NamedTuple):
         assert isinstance(number, Value)
         return number
 
-    def count_taps(self, site: Site, windows: Sequence[Window], divisor: str) -> Value:
+    def count_taps(self, site: Cursor, windows: Sequence[Window], divisor: str) -> Value:
         total = site.k.integer(1)
         for slider, window in zip(self.sliders, windows, strict=True):
             bounds = (0, slider.stop) if divisor == "valid" else slider.counted
             total *= window.taps if divisor == "kernel" else window.count_taps(*bounds)
         return total
 
-    def has_data(self, site: Site, windows: Sequence[Window]) -> Value:
+    def has_data(self, site: Cursor, windows: Sequence[Window]) -> Value:
         return (
             self.count_taps(site, windows, "valid" if self.padding_mode == "ignore" else "kernel")
             > 0
         )
 
-    def divisor_of(self, site: Site, windows: Sequence[Window], dtype: DType) -> Value:
+    def divisor_of(self, site: Cursor, windows: Sequence[Window], dtype: DType) -> Value:
         """What a window's sum, of values or of squares, is divided by."""
         if self.kind == "l2" and self.l2 == "sum":
             return site.k.constant(1, dtype)
@@ -146,7 +146,7 @@ class Windows(NamedTuple):
         return sqrt(total / divisor) if self.kind == "l2" else total / divisor
 
 
-def _slider(axis: Axis, position: Ramp, pitch: int) -> Slider:
+def _slider(axis: Axis, position: Iota, pitch: int) -> Slider:
     return Slider(
         position=position,
         size=Divisor.of(axis.size),

@@ -9,7 +9,7 @@ from tilewright.cpu.ops.pooling.axes import Covers, Taps
 from tilewright.cpu.ops.pooling.reducers import neutral
 from tilewright.cpu.ops.pooling.sites import SPACE, Box, Site, shift_along
 from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
-from tilewright.kernels.states import Accumulator, narrowed
+from tilewright.kernels.states import Accumulator, merge_lanes
 from tilewright.language.kernel import Kernel
 from tilewright.language.module import I32
 from tilewright.language.values import Int, Value, maximum, minimum, select
@@ -51,7 +51,7 @@ class Runs:
                         value = select(wanted, value, neutral(reducer, first)[0])
                     total.update(reducer.add, [value], source, target)
         for total, target in zip(totals, tile, strict=True):
-            stage.writer.write(target, narrowed(total.state, reducer.merge))
+            stage.writer.write(target, merge_lanes(total.state, reducer.merge))
 
     def _covering(self, k: Kernel, taps: Taps, window: Value) -> Iterator[tuple[Int, Value | None]]:
         """Whole vectors over a window's row, each with the lanes that count, if not all do.

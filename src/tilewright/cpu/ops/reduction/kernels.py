@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-from tilewright.cpu.ops.reduction.spots import Spot
-from tilewright.cpu.ops.reduction.walk import Loops, Tile
-from tilewright.kernels.states import Accumulator, narrowed
+from tilewright.cpu.ops.reduction.cursor import Cursor
+from tilewright.cpu.ops.reduction.loops import Loops, ResultTile
+from tilewright.kernels.states import Accumulator, merge_lanes
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
@@ -25,7 +25,7 @@ _STRETCH = 8  # tasks
 
 
 class Formula(Protocol):
-    def parameters(self, results: Spot) -> Values:
+    def parameters(self, results: Cursor) -> Values:
         """What the arithmetic on each element needs to know about its result."""
 
 
@@ -34,19 +34,19 @@ class Statistic(Formula, Protocol):
     def empty(self) -> Sequence[tuple[float, DType]]:
         """The state before any element."""
 
-    def add(self, state: Values, elements: Spot, parameters: Values) -> Values:
+    def add(self, state: Values, elements: Cursor, parameters: Values) -> Values:
         """Take in more elements. In each lane, they come in the order of their positions."""
 
     def merge(self, a: Values, b: Values) -> Values: ...
 
-    def finish(self, state: Values, results: Spot, parameters: Values) -> None: ...
+    def finish(self, state: Values, results: Cursor, parameters: Values) -> None: ...
 
 
-class Spread(Formula, Protocol):
-    def apply(self, elements: Spot, parameters: Values) -> None: ...
+class Broadcast(Formula, Protocol):
+    def apply(self, elements: Cursor, parameters: Values) -> None: ...
 
 
-class Cells(NamedTuple):
+class Buffer(NamedTuple):
     """Scratch with a row of 8-byte cells for each field. Whole vectors fit past a row's end."""
 
     base: Pointer
@@ -64,8 +64,8 @@ class Cells(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    parameters: Cells
-    states: Cells
+    parameters: Buffer
+    states: Buffer
 
 
 class Partials(NamedTuple):
@@ -81,16 +81,16 @@ def whole_results(
     loops: Loops,
     space: Workspace,
     statistic: Statistic,
-    spread: Spread | None,
+    broadcast: Broadcast | None,
 ) -> None:
-    """Gather results that no other task has a share in. Spread them while their data is cached."""
-    for tile in Tile.each(k, loops, task, statistic, spread):
-        types = _gather(tile, space, statistic)
+    """Reduce results that no other task shares, and broadcast them while their data is cached."""
+    for tile in ResultTile.each(k, loops, task, statistic, broadcast):
+        types = _reduce(tile, space, statistic)
         for cell, results in tile.results():
             parameters = space.parameters.load(cell, loops.group, types)
             statistic.finish(_collect(tile, space.states, statistic, cell), results, parameters)
-        if spread is not None:
-            _spread(tile, space.parameters, spread)
+        if broadcast is not None:
+            _broadcast(tile, space.parameters, broadcast)
 
 
 def partial_results(
@@ -98,8 +98,8 @@ def partial_results(
 ) -> None:
     part = task % partials.parts
     views = [View(v.base + part * v.strides[-1], (*v.strides[:-1], 0)) for v in partials.fields]
-    for tile in Tile.each(k, loops, task, statistic, *views):
-        _gather(tile, space, statistic)
+    for tile in ResultTile.each(k, loops, task, statistic, *views):
+        _reduce(tile, space, statistic)
         for cell, results in tile.results():
             state = _collect(tile, space.states, statistic, cell)
             for view, field in zip(views, state, strict=True):
@@ -109,7 +109,7 @@ def partial_results(
 def merge_partials(
     k: Kernel, task: Value, loops: Loops, statistic: Statistic, partials: Partials
 ) -> None:
-    for tile in Tile.each(k, loops, task, statistic, partials):
+    for tile in ResultTile.each(k, loops, task, statistic, partials):
         for _, results in tile.results():
             total = _empty(k, statistic, loops.group)
             with k.loop(partials.parts) as part:
@@ -118,8 +118,14 @@ def merge_partials(
             statistic.finish(total.state, results, statistic.parameters(results))
 
 
-def spread_results(
-    k: Kernel, task: Value, loops: Loops, cells: Cells, spread: Spread, tasks: Int, threads: Int
+def broadcast_results(
+    k: Kernel,
+    task: Value,
+    loops: Loops,
+    buffer: Buffer,
+    broadcast: Broadcast,
+    tasks: Int,
+    threads: Int,
 ) -> None:
     """Each thread takes its run of tasks backwards, to find in its caches what it gathered last.
 
@@ -129,8 +135,8 @@ def spread_results(
     start, stop = tasks * thread // threads, tasks * (thread + 1) // threads
     done = task - start
     stretch = maximum(stop - (done // _STRETCH + 1) * _STRETCH, start)
-    for tile in Tile.each(k, loops, stretch + done % _STRETCH, spread):
-        _spread(tile, cells, spread)
+    for tile in ResultTile.each(k, loops, stretch + done % _STRETCH, broadcast):
+        _broadcast(tile, buffer, broadcast)
 
 
 def _empty(k: Kernel, statistic: Statistic, lanes: int, dtype: DType | None = None) -> Accumulator:
@@ -142,47 +148,47 @@ def _types(statistic: Statistic) -> list[DType]:
     return [dtype for _, dtype in statistic.empty]
 
 
-def _stage(tile: Tile, cells: Cells, formula: Formula) -> list[DType]:
-    """Put each result's parameters in its cells, and return their types."""
+def _stage(tile: ResultTile, buffer: Buffer, formula: Formula) -> list[DType]:
+    """Put each result's parameters in its buffer, and return their types."""
     for cell, results in tile.results():
         parameters = formula.parameters(results)
         with tile.k.loop(1 if tile.loops.by_rows else tile.replicas) as replica:
             for i, value in enumerate(parameters):
-                place = cells.field(i, value.dtype) + (replica * tile.width + cell)
+                place = buffer.field(i, value.dtype) + (replica * tile.width + cell)
                 store_first(tile.k, place, value.broadcast(results.lanes), results.count)
     return [value.dtype for value in parameters]
 
 
-def _staged(loops: Loops, cells: Cells, cell: Value, types: Sequence[DType]) -> Values:
-    values = cells.load(cell, 1 if loops.by_rows else loops.lanes, types)
+def _staged(loops: Loops, buffer: Buffer, cell: Value, types: Sequence[DType]) -> Values:
+    values = buffer.load(cell, 1 if loops.by_rows else loops.lanes, types)
     return [value.broadcast(loops.lanes) for value in values]
 
 
-def _spread(tile: Tile, cells: Cells, spread: Spread) -> None:
-    types = _stage(tile, cells, spread)
-    for visit in tile.visits():
-        parameters = _staged(tile.loops, cells, visit.cell, types)
-        for elements in visit.spots:
-            spread.apply(elements, parameters)
+def _broadcast(tile: ResultTile, buffer: Buffer, broadcast: Broadcast) -> None:
+    types = _stage(tile, buffer, broadcast)
+    for block in tile.blocks():
+        parameters = _staged(tile.loops, buffer, block.cell, types)
+        for elements in block.cursors:
+            broadcast.apply(elements, parameters)
 
 
-def _gather(tile: Tile, space: Workspace, statistic: Statistic) -> list[DType]:
+def _reduce(tile: ResultTile, space: Workspace, statistic: Statistic) -> list[DType]:
     """Fill the cells of the states, and return the types of the parameters.
 
     Each visit starts from nothing, which keeps long sums in blocks.
     """
     k, loops = tile.k, tile.loops
     types = _stage(tile, space.parameters, statistic)
-    for visit in tile.visits(loops.band):
-        parameters = _staged(loops, space.parameters, visit.cell, types)
+    for block in tile.blocks(loops.band):
+        parameters = _staged(loops, space.parameters, block.cell, types)
         running = _empty(k, statistic, loops.lanes, loops.block_type)
-        for elements in visit.spots:
+        for elements in block.cursors:
             running.update(_add_inside, statistic, elements, parameters)
         state: Values = list(map(Value.cast, running.state, _types(statistic)))
-        cell = visit.cell
+        cell = block.cell
         if loops.by_rows:
-            state, cell = narrowed(state, statistic.merge, loops.group), cell * loops.group
-        for is_first in k.cases(visit.is_first):
+            state, cell = merge_lanes(state, statistic.merge, loops.group), cell * loops.group
+        for is_first in k.cases(block.is_first):
             if is_first:
                 space.states.store(cell, state)
             else:
@@ -191,24 +197,26 @@ def _gather(tile: Tile, space: Workspace, statistic: Statistic) -> list[DType]:
     return types
 
 
-def _add_inside(state: Values, statistic: Statistic, elements: Spot, parameters: Values) -> Values:
+def _add_inside(
+    state: Values, statistic: Statistic, elements: Cursor, parameters: Values
+) -> Values:
     return list(map(elements.inside, statistic.add(state, elements, parameters), state))
 
 
-def _collect(tile: Tile, cells: Cells, statistic: Statistic, first: Value) -> Values:
+def _collect(tile: ResultTile, buffer: Buffer, statistic: Statistic, first: Value) -> Values:
     """The states of a group of results, with one result in each lane."""
     group, types = tile.loops.group, _types(statistic)
     if not tile.loops.by_rows:
-        total = Accumulator(cells.load(first, group, types))
+        total = Accumulator(buffer.load(first, group, types))
         with tile.k.loop(1, tile.replicas) as replica:
-            state = cells.load(replica * tile.width + first, group, types)
+            state = buffer.load(replica * tile.width + first, group, types)
             total.update(statistic.merge, state)
         return total.state
 
     def folded(start: int, count: int) -> Values:
         """Several results side by side in one vector: each round halves the lanes of each."""
         if count == 1:
-            return cells.load((first + start) * group, group, types)
+            return buffer.load((first + start) * group, group, types)
         left, right = (folded(start + i, count // 2) for i in (0, count // 2))
         even, odd = (
             [a.shuffle(range(i, 2 * group, 2), b) for a, b in zip(left, right, strict=True)]

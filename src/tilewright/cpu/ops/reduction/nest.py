@@ -49,7 +49,7 @@ class Nest:
     kept: tuple[Axis, ...]
     reduced: tuple[Axis, ...]
     by_rows: bool  # whether vectors lie along the last reduced axis, or else the last kept one
-    is_crossed: bool  # whether whole short rows are moved end to end, and shuffled into columns
+    is_interleaved: bool  # whether whole short rows are moved end to end, and shuffled into columns
     lanes: int  # of the vectors that hold elements; several registers hide the latency of a sum
     group: int  # of the vectors that hold results
     replicas: int  # how many narrow rows are read as one
@@ -62,7 +62,7 @@ class Nest:
     @property
     def along(self) -> int:
         """The number of the axis that memory is accessed along."""
-        return len(self.axes if self.by_rows or self.is_crossed else self.kept) - 1
+        return len(self.axes if self.by_rows or self.is_interleaved else self.kept) - 1
 
     @property
     def boxes(self) -> int:
@@ -115,12 +115,12 @@ def plan_nest(
     register = target.lanes(state)
     most = 64 if target.free_masks else max(register, 16)  # gathers may take code for each lane
     lanes, replicas = min(4 * register, most), 1
-    is_crossed = (
+    is_interleaved = (
         not by_rows
         and row.size > 1
         and all((column.strides[name], row.strides[name]) == (row.size, 1) for name in swept)
     )
-    if is_crossed:
+    if is_interleaved:
         lanes = min(2 * register, most)
     elif by_rows:
         lanes = min(register * _registers_for_row(ceil_div(row.size, register)), most)
@@ -136,7 +136,7 @@ def plan_nest(
         tuple(axis for axis in axes if not axis.is_reduced),
         tuple(axis for axis in axes if axis.is_reduced),
         by_rows,
-        is_crossed,
+        is_interleaved,
         lanes,
         group,
         replicas,

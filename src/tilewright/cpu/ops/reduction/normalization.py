@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from tilewright.cpu.blocks.epilogue import Epilogue, operand_strides
 from tilewright.cpu.context import Answers, Context
+from tilewright.cpu.ops.reduction.cursor import Cursor, Iota
 from tilewright.cpu.ops.reduction.kernels import Values
 from tilewright.cpu.ops.reduction.planner import Planner
-from tilewright.cpu.ops.reduction.spots import Positions, Spot
 from tilewright.cpu.ops.reduction.statistics import MeanAndVariance, add_fields
 from tilewright.kernels.views import View
 from tilewright.language.maths import sqrt
@@ -22,7 +22,7 @@ from tilewright.language.values import Number, Value, fma
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward, Normalization
 
 
-class Line(NamedTuple):
+class Affine(NamedTuple):
     """Each channel's y = (x - centre) * slope + offset, and the post-ops after it.
 
     Subtracting first keeps a large mean from swamping the rest.
@@ -38,17 +38,17 @@ class Line(NamedTuple):
     dtype: DType  # of the arithmetic on elements
 
     @classmethod
-    def plan(cls, planner: Planner, operation: Normalization, mean: View, variance: View) -> Line:
+    def plan(cls, planner: Planner, operation: Normalization, mean: View, variance: View) -> Affine:
         scale, shift = planner.optional("scale"), planner.optional("shift")
         x, epilogue = planner.elements("x"), planner.epilogue()
         return cls(
             x, mean, variance, scale, shift, operation.epsilon, epilogue, operation.compute_type
         )
 
-    def inverse_deviation(self, results: Spot) -> Value:
+    def inverse_deviation(self, results: Cursor) -> Value:
         return 1 / sqrt(results.read(self.variance, F64) + self.epsilon)
 
-    def coefficients(self, results: Spot) -> Values:
+    def coefficients(self, results: Cursor) -> Values:
         """The centre, the slope and the offset."""
         dtype, slope = self.dtype, self.inverse_deviation(results)
         if self.scale is not None:
@@ -60,7 +60,7 @@ class Line(NamedTuple):
             offset -= (mean - centre.cast(F64)) * slope
         return [centre, slope.cast(dtype), offset.cast(dtype)]
 
-    def gradient(self, dy: View, elements: Spot, coefficients: Values) -> tuple[Value, Value]:
+    def gradient(self, dy: View, elements: Cursor, coefficients: Values) -> tuple[Value, Value]:
         """x - centre, and the gradient for y before the post-ops."""
         centre, slope, offset = coefficients
         distance = elements.read(self.x, self.dtype) - centre
@@ -73,29 +73,29 @@ class Copies(NamedTuple):
 
     mean: View
     variance: View
-    positions: Positions
+    positions: Iota
 
 
 class Normalize(NamedTuple):
-    line: Line
+    affine: Affine
     y: View
     copies: Copies | None
 
-    def parameters(self, results: Spot) -> Values:
+    def parameters(self, results: Cursor) -> Values:
         if self.copies is not None:
             with results.k.when(results.first_position(self.copies.positions) < 1):
-                results.write(self.copies.mean, results.read(self.line.mean, F64))
-                results.write(self.copies.variance, results.read(self.line.variance, F64))
-        return self.line.coefficients(results)
+                results.write(self.copies.mean, results.read(self.affine.mean, F64))
+                results.write(self.copies.variance, results.read(self.affine.variance, F64))
+        return self.affine.coefficients(results)
 
-    def apply(self, elements: Spot, parameters: Values) -> None:
+    def apply(self, elements: Cursor, parameters: Values) -> None:
         centre, slope, offset = parameters
-        y = fma(elements.read(self.line.x, self.line.dtype) - centre, slope, offset)
-        elements.write(self.y, self.line.epilogue.apply(y, elements.read))
+        y = fma(elements.read(self.affine.x, self.affine.dtype) - centre, slope, offset)
+        elements.write(self.y, self.affine.epilogue.apply(y, elements.read))
 
 
 class GradientSums(NamedTuple):
-    line: Line
+    affine: Affine
     dy: View
     dscale: View
     dshift: View
@@ -105,11 +105,11 @@ class GradientSums(NamedTuple):
     def empty(self) -> Sequence[tuple[float, DType]]:
         return [(0, F64), (0, F64)]
 
-    def parameters(self, results: Spot) -> Values:
-        return self.line.coefficients(results)
+    def parameters(self, results: Cursor) -> Values:
+        return self.affine.coefficients(results)
 
-    def add(self, state: Values, elements: Spot, parameters: Values) -> Values:
-        distance, dy = self.line.gradient(self.dy, elements, parameters)
+    def add(self, state: Values, elements: Cursor, parameters: Values) -> Values:
+        distance, dy = self.affine.gradient(self.dy, elements, parameters)
         if self.dx is not None:
             elements.write(self.dx, dy * parameters[1])
         dy, distance = dy.cast(state[0].dtype), distance.cast(state[0].dtype)
@@ -118,9 +118,9 @@ class GradientSums(NamedTuple):
     def merge(self, a: Values, b: Values) -> Values:
         return add_fields(a, b)
 
-    def finish(self, state: Values, results: Spot, parameters: Values) -> None:
+    def finish(self, state: Values, results: Cursor, parameters: Values) -> None:
         results.write(self.dshift, state[0])
-        results.write(self.dscale, state[1] * self.line.inverse_deviation(results))
+        results.write(self.dscale, state[1] * self.affine.inverse_deviation(results))
 
 
 class TrainingGradient(NamedTuple):
@@ -130,16 +130,16 @@ class TrainingGradient(NamedTuple):
     dx: View
     elements: Number
 
-    def parameters(self, results: Spot) -> Values:
-        line, dtype = self.sums.line, self.sums.line.dtype
+    def parameters(self, results: Cursor) -> Values:
+        affine, dtype = self.sums.affine, self.sums.affine.dtype
         level = results.read(self.sums.dshift, F64) / self.elements
         trend = results.read(self.sums.dscale, F64) / self.elements
-        trend *= line.inverse_deviation(results)
-        return [*line.coefficients(results), level.cast(dtype), (-trend).cast(dtype)]
+        trend *= affine.inverse_deviation(results)
+        return [*affine.coefficients(results), level.cast(dtype), (-trend).cast(dtype)]
 
-    def apply(self, elements: Spot, parameters: Values) -> None:
+    def apply(self, elements: Cursor, parameters: Values) -> None:
         *coefficients, level, trend = parameters
-        distance, dy = self.sums.line.gradient(self.sums.dy, elements, coefficients)
+        distance, dy = self.sums.affine.gradient(self.sums.dy, elements, coefficients)
         elements.write(self.dx, fma(distance, trend, dy - level) * coefficients[1])
 
 
@@ -151,21 +151,23 @@ def batch_norm(operation: BatchNorm, context: Context) -> Answers:
     used = planner.results("used_mean"), planner.results("used_variance")
     if operation.training:
         exact = planner.scratch(F64), planner.scratch(F64)
-        line = Line.plan(planner, operation, *exact)
+        affine = Affine.plan(planner, operation, *exact)
         statistic = MeanAndVariance.plan(planner, 0, used, exact)
-        yield planner.propose(statistic, Normalize(line, y, None))
+        yield planner.propose(statistic, Normalize(affine, y, None))
     else:
-        line = Line.plan(planner, operation, planner.results("mean"), planner.results("variance"))
-        yield planner.propose(None, Normalize(line, y, Copies(*used, planner.positions(I64))))
+        affine = Affine.plan(
+            planner, operation, planner.results("mean"), planner.results("variance")
+        )
+        yield planner.propose(None, Normalize(affine, y, Copies(*used, planner.positions(I64))))
 
 
 def batch_norm_backward(operation: BatchNormBackward, context: Context) -> Answers:
     planner = Planner(operation, context, ["dy", "x", "dx"], F64)
     planner.program.in_place = ("dy", "x")
     planner.sum_blocks_in(operation.compute_type)
-    line = Line.plan(planner, operation, planner.results("mean"), planner.results("variance"))
+    affine = Affine.plan(planner, operation, planner.results("mean"), planner.results("variance"))
     dy, dx = planner.elements("dy"), planner.elements("dx")
-    sums = GradientSums(line, dy, planner.results("dscale"), planner.results("dshift"), None)
+    sums = GradientSums(affine, dy, planner.results("dscale"), planner.results("dshift"), None)
     if operation.training:
         yield planner.propose(sums, TrainingGradient(sums, dx, float(operation.count)))
     else:

@@ -1,4 +1,4 @@
-"""Turns a statistic and a spread into a program."""
+"""Turns a statistic and a broadcast into a program."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from tilewright.cpu.blocks.epilogue import Epilogue, operand_strides, plan_epilo
 from tilewright.cpu.blocks.streaming import outgrows_caches
 from tilewright.cpu.context import Context
 from tilewright.cpu.ops.reduction import kernels
-from tilewright.cpu.ops.reduction.kernels import Cells, Partials, Spread, Statistic, Workspace
+from tilewright.cpu.ops.reduction.cursor import Iota
+from tilewright.cpu.ops.reduction.kernels import Broadcast, Buffer, Partials, Statistic, Workspace
+from tilewright.cpu.ops.reduction.loops import Band, Loops
 from tilewright.cpu.ops.reduction.nest import Nest, plan_nest
-from tilewright.cpu.ops.reduction.spots import Positions
-from tilewright.cpu.ops.reduction.walk import Band, Loops
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.axes import BYTES_PER_SECOND
 from tilewright.kernels.views import View
@@ -92,9 +92,9 @@ class Planner:
         offset = int(np.dot(index, strides[self._column + 1 :]))
         return self._per_result(self.program.array(name) + offset, strides)
 
-    def positions(self, dtype: DType) -> Positions:
+    def positions(self, dtype: DType) -> Iota:
         """They count in C order if `in_c_order` was asked for, and else in memory order."""
-        return Positions(self.nest.strides(_POSITIONS), dtype)
+        return Iota(self.nest.strides(_POSITIONS), dtype)
 
     def epilogue(self) -> Epilogue:
         epilogue = plan_epilogue(self.program, self.operation, self.nest.strides)
@@ -104,25 +104,25 @@ class Planner:
         """Have each visit sum its few terms in a type that may be narrower than the state's."""
         self._block_type = dtype
 
-    def propose(self, statistic: Statistic | None, spread: Spread | None = None) -> Proposal:
+    def propose(self, statistic: Statistic | None, broadcast: Broadcast | None = None) -> Proposal:
         nest, program = self.nest, self.program
         loops, tasks = self._loops(nest), nest.boxes * nest.parts
         width = nest.widest_row + nest.lanes
         cells_each = nest.group if nest.by_rows else 1
-        space = Workspace(self._cells(width), self._cells(width * cells_each))
+        space = Workspace(self._buffer(width), self._buffer(width * cells_each))
         is_whole = statistic is not None and nest.parts == 1
         if statistic is not None and is_whole:
-            program.numbered_step(kernels.whole_results, tasks, loops, space, statistic, spread)
+            program.numbered_step(kernels.whole_results, tasks, loops, space, statistic, broadcast)
         elif statistic is not None:
             partials = self._partials(statistic)
             program.numbered_step(kernels.partial_results, tasks, loops, space, statistic, partials)
             unsplit = replace(nest, reduced=tuple(replace(a, step=a.size) for a in nest.reduced))
             merging = self._loops(unsplit)._replace(streams=False)
             program.numbered_step(kernels.merge_partials, nest.boxes, merging, statistic, partials)
-        if spread is not None and not is_whole:
+        if broadcast is not None and not is_whole:
             cells, threads = space.parameters, min(self._machine.threads, tasks)
             program.numbered_step(
-                kernels.spread_results, tasks, loops, cells, spread, tasks, threads
+                kernels.broadcast_results, tasks, loops, cells, broadcast, tasks, threads
             )
 
         details = {**nest.details(), "past the caches": loops.streams}
@@ -143,9 +143,9 @@ class Planner:
         sizes = [axis.size for axis in self.nest.kept]
         return self._per_result(base, dense_strides(sizes, range(len(sizes))))
 
-    def _cells(self, count: int) -> Cells:
+    def _buffer(self, count: int) -> Buffer:
         pitch = count + -count % 8
-        return Cells(self.program.local(I64, kernels.MOST_FIELDS * pitch), pitch)
+        return Buffer(self.program.local(I64, kernels.MOST_FIELDS * pitch), pitch)
 
     def _partials(self, statistic: Statistic) -> Partials:
         pitch = self._results + -self._results % 16  # whole cache lines, which tasks do not share
@@ -162,7 +162,7 @@ class Planner:
             column=Fixed(self._column),
             by_rows=nest.by_rows,
             has_short_rows=nest.by_rows and nest.reduced[-1].size <= nest.lanes,
-            crossed_rows=Fixed(nest.reduced[-1].size) if nest.is_crossed else None,
+            interleaved_rows=Fixed(nest.reduced[-1].size) if nest.is_interleaved else None,
             lanes=Fixed(nest.lanes),
             group=Fixed(nest.group),
             tile=nest.tile,
@@ -196,7 +196,7 @@ class Planner:
         piece = STREAMED_BYTES // self._specs[written[0]].dtype.itemsize
         others = list(self.nest.axes)
         along = others.pop(self.nest.along)
-        run = along.size * (others.pop(self._column).size if self.nest.is_crossed else 1)
+        run = along.size * (others.pop(self._column).size if self.nest.is_interleaved else 1)
         counts = [run, *(axis.strides[written[0]] for axis in others if axis.size > 1)]
         is_aligned = all(count % piece == 0 for count in (*counts, self.nest.lanes))
         return is_aligned and along.strides[written[0]] == 1
@@ -211,7 +211,7 @@ class Planner:
         steps = [axis.step for axis in nest.axes]
         # From the inside, as `walk` nests them: each loop's axis, its extent and its step.
         loops = [(row, steps[row], 1), (column, nest.tile, 1)]
-        if not (nest.by_rows or nest.is_crossed):
+        if not (nest.by_rows or nest.is_interleaved):
             loops = [(row, nest.replicas, 1), loops[1], (row, steps[row], nest.replicas)]
         loops += [(axis, steps[axis], 1) for axis in range(row - 1, column, -1)]
         loops += [(column, steps[column], nest.tile)]

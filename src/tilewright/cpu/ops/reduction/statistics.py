@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.cpu.context import Answers, Context
+from tilewright.cpu.ops.reduction.cursor import Cursor, Iota
 from tilewright.cpu.ops.reduction.kernels import Values
 from tilewright.cpu.ops.reduction.planner import Planner
-from tilewright.cpu.ops.reduction.spots import Positions, Spot
 from tilewright.kernels.views import View
 from tilewright.language.module import BOOL, BYTE, F32, F64, I32, I64, DType
 from tilewright.language.quantizer import Quantizer
@@ -62,16 +62,16 @@ class Sum(NamedTuple):
     def empty(self) -> Sequence[tuple[float, DType]]:
         return [(0, self.dtype)]
 
-    def parameters(self, results: Spot) -> Values:
+    def parameters(self, results: Cursor) -> Values:
         return []
 
-    def add(self, state: Values, elements: Spot, parameters: Values) -> Values:
+    def add(self, state: Values, elements: Cursor, parameters: Values) -> Values:
         return [state[0] + elements.read(self.x).cast(self.dtype)]
 
     def merge(self, a: Values, b: Values) -> Values:
         return add_fields(a, b)
 
-    def finish(self, state: Values, results: Spot, parameters: Values) -> None:
+    def finish(self, state: Values, results: Cursor, parameters: Values) -> None:
         total = state[0].cast(F64)
         if self.scaling is not None:
             total = (total + self.scaling[0]) * self.scaling[1]
@@ -89,17 +89,17 @@ class Extreme(NamedTuple):
     def empty(self) -> Sequence[tuple[float, DType]]:
         return [_worst(self.x, self.is_max)]
 
-    def parameters(self, results: Spot) -> Values:
+    def parameters(self, results: Cursor) -> Values:
         return []
 
-    def add(self, state: Values, elements: Spot, parameters: Values) -> Values:
+    def add(self, state: Values, elements: Cursor, parameters: Values) -> Values:
         return self.merge(state, [_compared(elements, self.x)])
 
     def merge(self, a: Values, b: Values) -> Values:
         best = maximum(a[0], b[0]) if self.is_max else minimum(a[0], b[0])
         return [select(b[0].differs(b[0]), b[0], best)]
 
-    def finish(self, state: Values, results: Spot, parameters: Values) -> None:
+    def finish(self, state: Values, results: Cursor, parameters: Values) -> None:
         is_quantized = self.y.base.quantizer is not None
         results.write(self.y, self.x.base.decode(state[0], F64) if is_quantized else state[0])
 
@@ -113,16 +113,16 @@ class FirstExtreme(NamedTuple):
     x: View
     y: View
     is_max: bool
-    positions: Positions
+    positions: Iota
 
     @property
     def empty(self) -> Sequence[tuple[float, DType]]:
         return [_worst(self.x, self.is_max), (0, self.positions.dtype)]
 
-    def parameters(self, results: Spot) -> Values:
+    def parameters(self, results: Cursor) -> Values:
         return []
 
-    def add(self, state: Values, elements: Spot, parameters: Values) -> Values:
+    def add(self, state: Values, elements: Cursor, parameters: Values) -> Values:
         new = [_compared(elements, self.x), elements.position(self.positions)]
         return _chosen(self._beats(new[0], state[0]), new, state)
 
@@ -130,7 +130,7 @@ class FirstExtreme(NamedTuple):
         wins = self._beats(b[0], a[0]) | (~self._beats(a[0], b[0]) & (b[1] < a[1]))
         return _chosen(wins, b, a)
 
-    def finish(self, state: Values, results: Spot, parameters: Values) -> None:
+    def finish(self, state: Values, results: Cursor, parameters: Values) -> None:
         results.write(self.y, state[1])
 
     def _beats(self, new: Value, old: Value) -> Value:
@@ -166,21 +166,21 @@ class MeanAndVariance(NamedTuple):
     def empty(self) -> Sequence[tuple[float, DType]]:
         return [(0, F64), (0, F64)]
 
-    def parameters(self, results: Spot) -> Values:
+    def parameters(self, results: Cursor) -> Values:
         pivot, *others = (results.read(sample, self.dtype) for sample in self.samples)
         if others:
             a, b = others
             pivot = minimum(maximum(pivot, minimum(a, b)), maximum(a, b))
         return [select(abs(pivot) < math.inf, pivot, 0)]
 
-    def add(self, state: Values, elements: Spot, parameters: Values) -> Values:
+    def add(self, state: Values, elements: Cursor, parameters: Values) -> Values:
         distance = elements.read(self.x, self.dtype) - parameters[0]
         return [state[0] + distance, fma(distance, distance, state[1])]
 
     def merge(self, a: Values, b: Values) -> Values:
         return add_fields(a, b)
 
-    def finish(self, state: Values, results: Spot, parameters: Values) -> None:
+    def finish(self, state: Values, results: Cursor, parameters: Values) -> None:
         total, squares = state
         offset = total / self.elements
         variance = maximum(squares - total * offset, 0) / self.divisor
@@ -194,10 +194,10 @@ class SumGradient(NamedTuple):
     dx: View
     divisor: Number
 
-    def parameters(self, results: Spot) -> Values:
+    def parameters(self, results: Cursor) -> Values:
         return [(results.read(self.dy, F64) / self.divisor).cast(self.dx.base.dtype)]
 
-    def apply(self, elements: Spot, parameters: Values) -> None:
+    def apply(self, elements: Cursor, parameters: Values) -> None:
         elements.write(self.dx, parameters[0])
 
 
@@ -205,12 +205,12 @@ class ExtremeGradient(NamedTuple):
     dy: View
     dx: View
     winners: View
-    positions: Positions
+    positions: Iota
 
-    def parameters(self, results: Spot) -> Values:
+    def parameters(self, results: Cursor) -> Values:
         return [results.read(self.dy, self.dx.base.dtype), results.read(self.winners)]
 
-    def apply(self, elements: Spot, parameters: Values) -> None:
+    def apply(self, elements: Cursor, parameters: Values) -> None:
         dy, winner = parameters
         has_won = elements.position(self.positions).equals(winner)
         elements.write(self.dx, select(has_won, dy, 0))
@@ -266,7 +266,7 @@ def _compared_type(dtype: DType) -> DType:
     return F32 if is_half(dtype) else BYTE if dtype == BOOL else dtype
 
 
-def _compared(elements: Spot, x: View) -> Value:
+def _compared(elements: Cursor, x: View) -> Value:
     """Scales are above zero, so quantised elements are in the order of their integers."""
     return elements.read(x).cast(_compared_type(x.base.dtype))
 

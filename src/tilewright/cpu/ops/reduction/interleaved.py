@@ -8,16 +8,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.cpu.ops.reduction.spots import Spot
+from tilewright.cpu.ops.reduction.cursor import Cursor
 from tilewright.kernels.views import View
 from tilewright.language.values import Value
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Column(Spot):
+class _Column(Cursor):
     """One element of each row. The columns of the same rows share `loaded` and `written`."""
 
-    rows: Spot
+    rows: Cursor
     picks: range
     loaded: dict[View, Value]
     written: dict[View, list[Value]]
@@ -31,15 +31,15 @@ class _Column(Spot):
         self.written.setdefault(view, []).append(value.broadcast(self.lanes))
 
 
-def columns_of_rows(first: Spot, row_axis: int, length: int) -> Iterator[Spot]:
+def columns_of_rows(first: Cursor, row_axis: int, length: int) -> Iterator[Cursor]:
     """The columns in turn. What is written to them reaches memory after the last."""
     width = first.lanes * (2 if length == 2 else 4)
     rows = replace(first, axis=row_axis, lanes=width, count=first.count * length)
     loaded: dict[View, Value] = {}
     written: dict[View, list[Value]] = {}
     for column in range(length):
-        spot, picks = first.moved(row_axis, column), range(column, first.lanes * length, length)
-        yield _Column(**vars(spot), rows=rows, picks=picks, loaded=loaded, written=written)
+        cursor, picks = first.moved(row_axis, column), range(column, first.lanes * length, length)
+        yield _Column(**vars(cursor), rows=rows, picks=picks, loaded=loaded, written=written)
     for view, columns in written.items():
         picks_back = [i % length * first.lanes + i // length % first.lanes for i in range(width)]
         rows.write(view, _joined(columns).shuffle(picks_back))

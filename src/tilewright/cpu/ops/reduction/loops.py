@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilewright.cpu.ops.reduction.crossing import columns_of_rows
-from tilewright.cpu.ops.reduction.spots import Spot
+from tilewright.cpu.ops.reduction.cursor import Cursor
+from tilewright.cpu.ops.reduction.interleaved import columns_of_rows
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I64, DType
@@ -32,7 +32,7 @@ class Loops(NamedTuple):
     column: int  # the last kept axis
     by_rows: bool
     has_short_rows: bool  # which fit in one vector
-    crossed_rows: int | None  # the length of rows that are shuffled into columns
+    interleaved_rows: int | None  # the length of rows that are shuffled into columns
     lanes: int
     group: int
     tile: Int
@@ -45,27 +45,27 @@ class Loops(NamedTuple):
     streams: bool  # whether elements are written past the caches
 
 
-class Visit(NamedTuple):
+class Block(NamedTuple):
     """Vectors whose lanes all belong to the same results: part of a row, or a few rows' columns."""
 
     cell: Value  # the first of those results, counted within the tile
     is_first: Value  # whether the task has not met them before
-    spots: Iterable[Spot]
+    cursors: Iterable[Cursor]
 
 
-class Tile:
+class ResultTile:
     """Results that are adjacent along the last kept axis, with a task's share of their elements."""
 
-    def __init__(self, loops: Loops, corner: Spot, counts: Sequence[Int], width: Int) -> None:
+    def __init__(self, loops: Loops, corner: Cursor, counts: Sequence[Int], width: Int) -> None:
         self.k, self.loops, self.width = corner.k, loops, width
         self._corner, self._reduced_counts = corner, counts[loops.column + 1 :]
         self._height, self._row_axis = counts[-1], len(counts) - 1
 
     @classmethod
-    def each(cls, k: Kernel, loops: Loops, task: Int, *formulas: object) -> Iterator[Tile]:
+    def each(cls, k: Kernel, loops: Loops, task: Int, *formulas: object) -> Iterator[ResultTile]:
         """Loops over the tiles of a task. Tasks count through the reduced axes first.
 
-        The tiles' spots can read and write every view in the formulas.
+        The tiles' cursors can read and write every view in the formulas.
         """
         origin: list[Int] = []
         counts: list[Int] = []
@@ -75,7 +75,7 @@ class Tile:
             counts.insert(0, minimum(size - origin[0], step))
             task = task // pieces
         column = loops.column
-        first = Spot.origin(k, column, loops.lanes, formulas).moved(0, *origin)
+        first = Cursor.origin(k, column, loops.lanes, formulas).moved(0, *origin)
         first = replace(first, streams=loops.streams).leading(loops.ahead)
         with k.loops(*counts[:column]) as outer, k.loop(0, counts[column], loops.tile) as start:
             width = minimum(counts[column] - start, loops.tile)
@@ -88,42 +88,42 @@ class Tile:
         """How many cells each result has in a sweep by columns."""
         return minimum(self.loops.replicas, self._height)
 
-    def results(self) -> Iterator[tuple[Value, Spot]]:
+    def results(self) -> Iterator[tuple[Value, Cursor]]:
         """Loops over the results, a group at a time, and gives the number of its first too."""
         group = replace(self._corner, lanes=self.loops.group, leads={}, streams=False)
         for cell, count in self.k.strips(self.width, group.lanes):
             yield cell, replace(group.moved(group.axis, cell), count=count)
 
-    def visits(self, band: Band | None = None) -> Iterator[Visit]:
+    def blocks(self, band: Band | None = None) -> Iterator[Block]:
         """Loops over the elements, nearly in memory order."""
         with self.k.loops(*self._reduced_counts[:-1]) as outer:
             corner = self._corner.moved(self.loops.column + 1, *outer)
             is_first = sum(outer[1:], outer[0]) < 1
             if self.loops.by_rows:
                 yield from self._rows(corner, is_first)
-            elif self.loops.crossed_rows:
-                yield from self._crossed(corner, is_first, self.loops.crossed_rows)
+            elif self.loops.interleaved_rows:
+                yield from self._interleaved(corner, is_first, self.loops.interleaved_rows)
             else:
                 yield from self._columns(corner, is_first, band)
 
-    def _rows(self, corner: Spot, is_first: Value) -> Iterator[Visit]:
+    def _rows(self, corner: Cursor, is_first: Value) -> Iterator[Block]:
         lane_numbers = self.k.vector(range(corner.lanes), I64)
         corner = replace(corner, axis=self._row_axis).skewed(lane_numbers)
         with self.k.loop(self.width) as cell:
             row = corner.moved(self.loops.column, cell)
             if self.loops.has_short_rows:
-                yield Visit(cell, is_first, [replace(row, count=self._height)])
+                yield Block(cell, is_first, [replace(row, count=self._height)])
                 return
             with self.k.loop(0, self._height, self.loops.segment) as start:
                 length = minimum(self._height - start, self.loops.segment)
-                spots = (spot for _, spot in _cover(row.moved(self._row_axis, start), length))
-                yield Visit(cell, is_first & (start < 1), spots)
+                cursors = (cursor for _, cursor in _cover(row.moved(self._row_axis, start), length))
+                yield Block(cell, is_first & (start < 1), cursors)
 
-    def _crossed(self, corner: Spot, is_first: Value, length: int) -> Iterator[Visit]:
-        for cell, spot in _cover(corner.skewed(self.k.integer(0)), self.width):
-            yield Visit(cell, is_first, columns_of_rows(spot, self._row_axis, length))
+    def _interleaved(self, corner: Cursor, is_first: Value, length: int) -> Iterator[Block]:
+        for cell, cursor in _cover(corner.skewed(self.k.integer(0)), self.width):
+            yield Block(cell, is_first, columns_of_rows(cursor, self._row_axis, length))
 
-    def _columns(self, corner: Spot, is_first: Value, band: Band | None) -> Iterator[Visit]:
+    def _columns(self, corner: Cursor, is_first: Value, band: Band | None) -> Iterator[Block]:
         """A band of wide rows at a time, or just one, from left to right.
 
         The narrow rows that are left over come last, as one shorter row.
@@ -137,16 +137,16 @@ class Tile:
             top = select(is_rest, whole, number * pitch)
             rows = select(is_rest, rest, minimum(whole - top, pitch))
             width = minimum(rows, loops.replicas) * self.width
-            for cell, spot in _cover(corner.moved(self._row_axis, top), width):
-                first = spot.skewed((loops.replica_of + cell).load(spot.lanes))
-                spots = self._down(first, cell, rows, band) if band else [first]
-                yield Visit(cell, is_first & (number < 1), spots)
+            for cell, cursor in _cover(corner.moved(self._row_axis, top), width):
+                first = cursor.skewed((loops.replica_of + cell).load(cursor.lanes))
+                cursors = self._down(first, cell, rows, band) if band else [first]
+                yield Block(cell, is_first & (number < 1), cursors)
 
-    def _down(self, first: Spot, cell: Value, rows: Int, band: Band) -> Iterator[Spot]:
+    def _down(self, first: Cursor, cell: Value, rows: Int, band: Band) -> Iterator[Cursor]:
         loops = self.loops
         width = loops.replicas * self.width
 
-        def leading(columns: Int, rows: Int) -> Spot:
+        def leading(columns: Int, rows: Int) -> Cursor:
             between = [0] * (self._row_axis - loops.column - 1)
             return first.leading([*[0] * loops.column, columns, *between, rows])
 
@@ -159,7 +159,7 @@ class Tile:
             lead.value += first.lanes - width
 
 
-def _cover(first: Spot, total: Int) -> Iterator[tuple[Value, Spot]]:
+def _cover(first: Cursor, total: Int) -> Iterator[tuple[Value, Cursor]]:
     """Like `Kernel.strips`, but the tail is always apart: masks over several registers are dear."""
     k, tail = first.k, total % first.lanes
     whole = k.integer(total - tail)

@@ -16,7 +16,7 @@ from tilewright.language.values import Int, Value, select
 from tilewright.runtime.arrays import CACHE_LINE
 
 
-class Positions(NamedTuple):
+class Iota(NamedTuple):
     """Numbers the elements of each result, as a view numbers memory."""
 
     strides: tuple[Int, ...]
@@ -24,7 +24,7 @@ class Positions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Spot:
+class Cursor:
     """The first `count` lanes of a vector that lies along `axis`.
 
     It holds an address in each view, which a loop moves by its own part only. The code generator
@@ -36,20 +36,20 @@ class Spot:
     lanes: int
     count: Int
     places: Mapping[View, Pointer]
-    positions: Mapping[Positions, Int]
+    positions: Mapping[Iota, Int]
     leads: Mapping[View, Int] = field(default_factory=dict)  # how far ahead to ask for memory
-    skews: Mapping[Positions, Value] = field(default_factory=dict)  # each lane's, from the first
+    skews: Mapping[Iota, Value] = field(default_factory=dict)  # each lane's, from the first
     streams: bool = False  # whether writes go past the caches
 
     @classmethod
-    def origin(cls, k: Kernel, axis: int, lanes: int, formulas: object) -> Spot:
+    def origin(cls, k: Kernel, axis: int, lanes: int, formulas: object) -> Cursor:
         """The first element of every view in a tree of tuples."""
         leaves = list(_leaves(formulas))
         places = {leaf: leaf.base for leaf in leaves if isinstance(leaf, View)}
-        positions = {leaf: 0 for leaf in leaves if isinstance(leaf, Positions)}
+        positions = {leaf: 0 for leaf in leaves if isinstance(leaf, Iota)}
         return cls(k, axis, lanes, lanes, places, positions)
 
-    def moved(self, axis: int, *distances: Int) -> Spot:
+    def moved(self, axis: int, *distances: Int) -> Cursor:
         """The first distance is along `axis`, and the others along those after it."""
         return replace(
             self,
@@ -57,11 +57,11 @@ class Spot:
             positions={p: n + dot(distances, p.strides[axis:]) for p, n in self.positions.items()},
         )
 
-    def leading(self, move: Sequence[Int]) -> Spot:
+    def leading(self, move: Sequence[Int]) -> Cursor:
         """With each access also prefetching the element that lies so far on."""
         return replace(self, leads={view: dot(move, view.strides) for view in self.places})
 
-    def skewed(self, rows: Value) -> Spot:
+    def skewed(self, rows: Value) -> Cursor:
         """With each lane so many steps further along the last reduced axis than the first."""
         skews = {
             p: rows.cast(p.dtype) * self.k.integer(p.strides[-1]).cast(p.dtype)
@@ -85,10 +85,10 @@ class Spot:
         else:
             place.store(stored, self.count, view.strides[self.axis])
 
-    def first_position(self, positions: Positions) -> Value:
+    def first_position(self, positions: Iota) -> Value:
         return self.k.integer(self.positions[positions]).cast(positions.dtype)
 
-    def position(self, positions: Positions) -> Value:
+    def position(self, positions: Iota) -> Value:
         return self.skews[positions] + self.first_position(positions)
 
     def inside(self, value: Value, otherwise: Value) -> Value:
@@ -121,8 +121,8 @@ class Spot:
                 (later + offset).prefetch()
 
 
-def _leaves(tree: object) -> Iterator[View | Positions]:
-    if isinstance(tree, View | Positions):
+def _leaves(tree: object) -> Iterator[View | Iota]:
+    if isinstance(tree, View | Iota):
         yield tree
     elif isinstance(tree, tuple):
         for branch in tree:
