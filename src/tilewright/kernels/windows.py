@@ -1,23 +1,141 @@
-"""One spatial axis of a convolution, in a form that covers the forward pass and its adjoint."""
+"""Window geometry along one axis: which taps of which outputs fall on data.
+
+`indices_within` and `Windows` are closed forms. Their numbers may be ints or run-time values, so
+planners and kernels run the same arithmetic. `Axis` lists a convolution's taps for planners.
+"""
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from math import gcd
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
-from tilewright.language.values import ceil_div
+from tilewright.language.arguments import Fixed
+from tilewright.language.values import Int, Value, ceil_div, maximum, minimum, select
 from tilewright.operations.windows import Slide
 
 
+@overload
+def indices_within(start: int, step: int, count: int, low: int, high: int) -> tuple[int, int]: ...
+@overload
+def indices_within(start: Int, step: Int, count: Int, low: Int, high: Int) -> tuple[Int, Int]: ...
+def indices_within(start: Int, step: Int, count: Int, low: Int, high: Int) -> tuple[Int, Int]:
+    """The range of those i in range(count) for which `start + i * step` is in range(low, high)."""
+    first = minimum(_steps_below(low, start, step), count)
+    return first, minimum(_steps_below(high, start, step), count)
+
+
+def _steps_below(limit: Int, start: Int, step: Int) -> Int:
+    return ceil_div(maximum(limit - start, 0), step)
+
+
+class Windows(NamedTuple):
+    """Tap j of output o lies at `o * stride + j * dilation - before`. Data lies in range(size).
+
+    An adaptive window covers floor(o * size / outputs) up to ceil((o + 1) * size / outputs).
+    Every range is a start and a stop.
+    """
+
+    size: Int
+    outputs: Int
+    taps: Int
+    stride: Int
+    dilation: Int
+    before: Int
+    is_adaptive: bool = False
+    repeats_edges: bool = False  # whether a tap outside the data reads the nearest element
+
+    @property
+    def span(self) -> Int:
+        """The number of positions from a window's first tap to its last, both included."""
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether each window is one run of neighbours, each of which it reads once."""
+        return isinstance(self.dilation, int) and self.dilation == 1 and not self.repeats_edges
+
+    def extent(self, outputs: Int) -> Int:
+        """The number of positions, data or padding, under so many neighbouring windows."""
+        return (outputs - 1) * self.stride + self.span
+
+    # Forward: from outputs to the positions that they read.
+
+    def bounds(self, output: Int) -> tuple[Int, Int]:
+        """The range of positions under a window, data or padding."""
+        if self.is_adaptive:
+            low = output * self.size
+            return low // self.outputs, ceil_div(low + self.size, self.outputs)
+        low = output * self.stride - self.before
+        return low, low + self.span
+
+    def nearest(self, position: Int) -> Int:
+        """The element of the data that is nearest to a position."""
+        return minimum(maximum(position, 0), self.size - 1)
+
+    def first_read(self, output: Int) -> Int:
+        """The first element that a window reads, if it reads any."""
+        low, _ = self.bounds(output)
+        if self.repeats_edges:
+            return self.nearest(low)
+        if self.is_dense:
+            return maximum(low, 0)
+        return low + _steps_below(0, low, self.dilation) * self.dilation
+
+    def count_taps(self, output: Int, start: Int, stop: Int) -> Int:
+        """The number of a window's taps that lie in range(start, stop)."""
+        low, high = self.bounds(output)
+        if self.is_dense:
+            return maximum(minimum(high, stop) - maximum(low, start), 0)
+        below_stop = _steps_below(minimum(high, stop), low, self.dilation)
+        return maximum(below_stop - _steps_below(start, low, self.dilation), 0)
+
+    def inputs_of(self, start: Int, stop: Int) -> tuple[Int, Int]:
+        """A range of the data that holds every element that a range of outputs reads."""
+        low, high = maximum(self.bounds(start)[0], 0), minimum(self.bounds(stop - 1)[1], self.size)
+        if self.repeats_edges:
+            return minimum(low, self.size - 1), maximum(high, 1)
+        return low, high
+
+    # The adjoint: from positions to the outputs that read them.
+
+    def covering(self, position: Int) -> tuple[Int, Int]:
+        """The range of windows whose bounds hold a position. It may pass the last output."""
+        if self.is_adaptive:  # such windows cover a position just as it would cover them
+            return self._replace(size=self.outputs, outputs=self.size).bounds(position)
+        shifted = position + (self.before + self.stride)
+        low, high = maximum(shifted - self.span, 0), maximum(shifted, 0)
+        return low // self.stride, high // self.stride
+
+    def outputs_of(self, start: Int, stop: Int) -> tuple[Int, Int]:
+        """A range of outputs that holds every window that reads a range of the data."""
+        low, high = self.covering(start)[0], minimum(self.covering(stop - 1)[1], self.outputs)
+        if self.repeats_edges:  # windows that lie wholly outside read the edges too
+            low *= minimum(start, 1)
+            high = maximum(high, self.outputs * minimum(maximum(stop + 1 - self.size, 0), 1))
+        return low, high
+
+    def count_reads(self, output: Int, element: Value) -> Int:
+        """The number of a window's taps that read an element of the data."""
+        start, stop = element, element + 1
+        if self.repeats_edges:
+            low, high = self.bounds(output)
+            start, stop = select(start > 0, start, low), select(stop < self.size, stop, high)
+        return self.count_taps(output, start, stop)
+
+
 class Phase(NamedTuple):
-    """Taps, by rising offset: where each reads, and which weight it takes."""
+    """The taps that feed one phase of the targets: their rising offsets, and their weights."""
 
     offsets: range
     weights: range
+
+    def within(self, low: int, high: int) -> range:
+        """The numbers of the taps whose offsets lie in range(low, high)."""
+        offsets = self.offsets
+        return range(*indices_within(offsets.start, offsets.step, len(offsets), low, high))
 
 
 class Band(NamedTuple):
@@ -25,12 +143,14 @@ class Band(NamedTuple):
 
     cells: range
     phase: int
-    taps: range  # positions in the phase
+    taps: range  # their numbers within the phase
 
 
 @dataclass(frozen=True)
 class Axis:
-    """target[cell * up + r] = sum over phase r's taps of source[cell * down + offset] * weight
+    """One spatial axis of a convolution, in a form that covers the forward pass and its adjoint.
+
+    target[cell * up + r] = sum over phase r's taps of source[cell * down + offset] * weight
 
     A forward pass has one phase and `down` is its stride. In the adjoint `up` is the stride, and
     each phase takes the taps that reach it, so no zeros are inserted.
@@ -65,11 +185,12 @@ class Axis:
 
     @classmethod
     def plain(cls, size: int) -> Axis:
-        """Each target reads the source at its own position."""
+        """The axis along which each target reads the source at its own position."""
         return cls(size, size)
 
     @property
     def cells(self) -> int:
+        """The number of cells, each of which has one target of every phase."""
         return ceil_div(self.targets, self.up)
 
     @property
@@ -79,34 +200,40 @@ class Axis:
 
     @cached_property
     def offsets(self) -> list[int]:
-        """Those of all phases, in order. An axis with no taps at all has a nominal one."""
+        """The taps' offsets in all phases, in order. An axis with no taps has a nominal one."""
         return sorted({offset for phase in self.phases for offset in phase.offsets}) or [0]
 
     @property
+    def windows(self) -> Windows:
+        """For each cell, the dense window from its first tap in any phase to its last."""
+        low, high = self.offsets[0], self.offsets[-1]
+        return Windows(self.sources, self.cells, high - low + 1, self.down, Fixed(1), -low)
+
+    @property
     def taps(self) -> int:
+        """The number of taps in all phases."""
         return sum(len(phase.offsets) for phase in self.phases)
 
     @cached_property
     def bands(self) -> list[Band]:
         bands = []
-        for r, (offsets, _) in enumerate(self.phases):
+        for r, phase in enumerate(self.phases):
             cells = ceil_div(self.targets - r, self.up)
-            turns = (ceil_div(edge - o, self.down) for o in offsets for edge in (0, self.sources))
-            edges = sorted({0, cells, *(cell for cell in turns if 0 < cell < cells)})
-            for first, stop in pairwise(edges):
-                ends = (bisect_left(offsets, e - first * self.down) for e in (0, self.sources))
-                bands.append(Band(range(first, stop), r, range(*ends)))
+            on_data = (indices_within(o, self.down, cells, 0, self.sources) for o in phase.offsets)
+            for first, stop in pairwise(sorted({0, cells}.union(*on_data))):
+                taps = phase.within(-first * self.down, self.sources - first * self.down)
+                bands.append(Band(range(first, stop), r, taps))
         return bands
 
     @cached_property
     def products(self) -> int:
-        """How many taps fall on data, over all targets."""
+        """The number of taps that fall on data, over all targets."""
         return sum(len(band.cells) * len(band.taps) for band in self.bands)
 
     def trimmed(self) -> Axis:
-        """Without the outer taps that lie on padding for every target."""
+        """The same axis without the outer taps that lie on padding for every target."""
         lowest, phases = (1 - self.cells) * self.down, []
-        for offsets, weights in self.phases:
-            kept = slice(bisect_left(offsets, lowest), bisect_left(offsets, self.sources))
-            phases.append(Phase(offsets[kept], weights[kept]))
+        for phase in self.phases:
+            kept = phase.within(lowest, self.sources)
+            phases.append(Phase(*(taps[kept.start : kept.stop] for taps in phase)))
         return Axis(self.sources, self.targets, self.window, self.down, self.up, tuple(phases))
