@@ -1,4 +1,4 @@
-"""Depthwise layers and narrow groups, exactly, at the edges of vectors, tiles and boxes."""
+"""Depthwise layers and small groups, exactly, at the edges of vectors, tiles and boxes."""
 
 import mmap
 
@@ -28,7 +28,7 @@ from tilewright.cpu.ops.convolution.depthwise.planner import propose
 from tilewright.cpu.ops.convolution.problem import as_problem
 from tilewright.runtime.arrays import view_as
 
-NAMES = ("depthwise", "narrow-groups")
+NAMES = ("depthwise", "small-groups")
 ORDERS = ["channels_first", "channels_last"]
 
 

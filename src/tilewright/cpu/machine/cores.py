@@ -26,7 +26,7 @@ def default_threads() -> int:
 
 @cache
 def allowed_cores(root: Path = Path("/")) -> int:
-    """The least of what the affinity mask and every enclosing cgroup's quota allow."""
+    """The number of cores that the affinity mask and every enclosing cgroup's quota allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([cores or 1, *(math.ceil(quota) for quota in _quotas(root))])
 

@@ -17,7 +17,7 @@ from tilewright.operations.parameters import choice
 
 
 class Caches(NamedTuple):
-    """Sizes in bytes. The defaults are modest enough for a system that does not tell."""
+    """The sizes of the caches in bytes. The defaults are modest, for a system that hides them."""
 
     l1: int = 32 << 10
     l2: int = 512 << 10

@@ -1,8 +1,8 @@
 """How groups of channels lie in a vector, so that a grouped layer is a few depthwise ones.
 
 Each lane pairs one input of its group with one output. Between passes over the window, the target's
-vectors turn by one lane within each group, until every input has met every output. So the source is
-not shuffled for each tap, and no value ever leaves its group.
+vectors rotate by one lane within each group, until every input has met every output. So the source
+is not shuffled for each tap, and no value ever leaves its group.
 """
 
 from __future__ import annotations
@@ -20,9 +20,12 @@ from tilewright.language.values import Int, Value
 
 @dataclass(frozen=True)
 class Groups:
-    """Of the two counts of channels, the lesser divides the greater, and is repeated to match."""
+    """The layout of groups in a vector.
 
-    inputs: int
+    The lesser of a group's two counts of channels divides the greater, and is repeated to match.
+    """
+
+    inputs: int  # channels of one group
     outputs: int
     dtype: DType  # of the arithmetic
     lanes: int
@@ -30,23 +33,25 @@ class Groups:
 
     @property
     def width(self) -> int:
-        """The lanes of one group."""
+        """The number of lanes that one group takes."""
         return max(self.inputs, self.outputs)
 
     @property
-    def turns(self) -> int:
+    def rotations(self) -> int:
+        """The number of passes over the window."""
         return min(self.inputs, self.outputs)
 
     @property
     def per_vector(self) -> int:
+        """The number of groups in a full vector."""
         return self.lanes // self.width
 
-    def pair(self, lane: int, turn: int) -> tuple[int, int]:
+    def pair(self, lane: int, rotation: int) -> tuple[int, int]:
         """The input and the output that meet in one lane of a group."""
-        return lane % self.inputs, self._turned_from(lane, turn) % self.outputs
+        return lane % self.inputs, self._rotated_from(lane, rotation) % self.outputs
 
     def vectors(self, k: Kernel, groups: Int) -> Iterator[tuple[Value, int]]:
-        """Covers a block of groups: yields the number of a vector, and how many it holds."""
+        """Loop over a block's vectors. Yield each one's index, and how many groups it holds."""
         whole = groups // self.per_vector
         with k.loop(whole) as vector:
             yield vector, self.per_vector
@@ -55,12 +60,12 @@ class Groups:
                 yield k.integer(whole), self.rest
 
     def count(self, k: Kernel, groups: int, channels: int) -> Int:
-        """Elements to load or store. Where masks are free, one beats several narrow accesses."""
+        """The number of elements to access. A free mask beats several short accesses."""
         count = groups * channels
         return k.integer(count) if count.bit_count() > 1 and k.target.free_masks else count
 
     def read(self, k: Kernel, place: Pointer, groups: int, channels: int) -> Value:
-        """Groups of so many channels, each repeated to the width."""
+        """Load some groups of `channels` each, and repeat each group to fill its lanes."""
         value = place.read(self.dtype, self.lanes, self.count(k, groups, channels))
         if channels == self.width:
             return value
@@ -69,15 +74,16 @@ class Groups:
             [i // self.width * channels + i % self.width % channels for i in lanes]
         )
 
-    def turn(self, value: Value) -> Value:
-        if self.turns == 1:
+    def rotate(self, value: Value) -> Value:
+        """Rotate a vector by one lane within each group."""
+        if self.rotations == 1:
             return value
         used = self.per_vector * self.width
         return value.shuffle(
-            [self._turned_from(i, 1) if i < used else i for i in range(self.lanes)]
+            [self._rotated_from(i, 1) if i < used else i for i in range(self.lanes)]
         )
 
-    def fold(self, sums: Value) -> Value:
+    def reduce_repeats(self, sums: Value) -> Value:
         """Add up the repeats of each output, and close the gaps between groups."""
         if self.outputs == self.width:
             return sums
@@ -86,5 +92,5 @@ class Groups:
         repeats = range(0, self.width, self.outputs)
         return reduce(add, (sums.shuffle([i + repeat for i in firsts]) for repeat in repeats))
 
-    def _turned_from(self, lane: int, turn: int) -> int:
-        return lane - lane % self.turns + (lane + turn) % self.turns
+    def _rotated_from(self, lane: int, rotation: int) -> int:
+        return lane - lane % self.rotations + (lane + rotation) % self.rotations

@@ -20,27 +20,29 @@ from tilewright.runtime.arrays import CACHE_LINE
 
 
 class Forward(NamedTuple):
-    """Also the gradient of the data."""
+    """The kernel of the forward pass, and of the gradient of the data."""
 
     rows: Rows
     destination: Destination
-    pitch: int  # of the writer's pixels
-    ahead: Int | None  # how far in front to prefetch them
-    streams: bool  # past the caches, if the target turns out to start on a cache line
+    pitch: int  # elements from one pixel of the target, or of its buffer, to the next
+    ahead: Int | None  # the prefetch distance among those pixels, in elements
+    streams: bool  # whether stores are non-temporal, if the target starts on a cache line
     weights: Pointer
-    turn_size: Int  # of the weights
+    window_size: Int  # packed weights for one vector and one rotation
 
     def compute(self, k: Kernel, box: Box, first: Int, count: Int) -> None:
-        """For a box, and `count` groups from the `first` on."""
+        """Write the targets of a box, for `count` groups from the `first` on."""
         rows, groups, destination = self.rows, self.rows.groups, self.destination
         cells, channel = rows.open(k, box, first, count), first * groups.outputs
         writer = destination.open(box, channel)
         targets = box.scaled(destination.ups, destination.sizes).extent[X]
         with k.outlined():
-            weights = self.weights + first // groups.per_vector * groups.turns * self.turn_size
+            weights = (
+                self.weights + first // groups.per_vector * groups.rotations * self.window_size
+            )
             for tile in rows.tiles(k, box, cells, count):
                 place = writer.base + (self._start(tile, writer) + tile.channel)
-                wanted = _later(place, self.ahead, self.pitch, tile.cells * rows.shape.up)
+                wanted = _to_prefetch(place, self.ahead, self.pitch, tile.cells * rows.shape.up)
                 self._store(k, tile, writer, self._multiply(k, tile, weights, wanted), targets)
         if self.streams:
             k.end_streams()
@@ -51,17 +53,17 @@ class Forward(NamedTuple):
     ) -> list[Value]:
         rows, groups, lanes = self.rows, self.rows.groups, self.rows.groups.lanes
         sums = [k.variable(k.zeros(groups.dtype)) for _ in range(tile.cells * rows.shape.up)]
-        with k.loop(groups.turns) as turn:
-            window = weights + (tile.vector * groups.turns + turn) * self.turn_size
-            for line, offset in rows.each_line(k, tile, turn, wanted):
+        with k.loop(groups.rotations) as rotation:
+            window = weights + (tile.vector * groups.rotations + rotation) * self.window_size
+            for row, offset in rows.each_window_row(k, tile, rotation, wanted):
                 for taps in rows.shape.parts:
                     w = {j: (window + offset + j * lanes).load(lanes) for _, j, _ in taps}
-                    for x, uses in rows.columns(k, tile, line, taps):
+                    for x, uses in rows.columns(k, tile, row, taps):
                         _add_products(k, x, [(sums[target], w[j]) for target, j in uses])
             for total in sums:
-                total.value = groups.turn(total.value)
-        folded = [groups.fold(total.value) for total in sums]
-        return folded if rows.zero_point is None else [total.cast(I32) for total in folded]
+                total.value = groups.rotate(total.value)
+        totals = [groups.reduce_repeats(total.value) for total in sums]
+        return totals if rows.zero_point is None else [total.cast(I32) for total in totals]
 
     def _start(self, tile: RowTile, writer: Writer) -> Int:
         """The offset of a tile's first pixel."""
@@ -102,15 +104,15 @@ def emit_forward(k: Kernel, task: Value, kernel: Forward, grid: Grid, blocks: Gr
 
 
 class Gradient(NamedTuple):
-    """Of the weights. Each tile's products are summed from zero, which limits the error."""
+    """The kernel of the weights' gradient. Each tile sums from zero, which limits the error."""
 
     rows: Rows
     dy: InPlace | Staged
-    pitch: int  # of dy's pixels
-    ahead: Int | None  # how far in front to prefetch them
-    chains: int  # sums for each tap, so that an FMA seldom waits for the one before
+    pitch: int  # elements from one pixel of dy to the next
+    ahead: Int | None  # the prefetch distance among those pixels, in elements
+    accumulators: int  # for each tap, so that an FMA seldom waits for the one before
     packing: Packing
-    turn_size: Int  # of the sums
+    window_size: Int  # sums for one vector and one rotation
 
     def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
         rows, groups, ((first,), (count,)) = self.rows, self.rows.groups, block
@@ -123,37 +125,37 @@ class Gradient(NamedTuple):
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
         (first,), (count,) = block
-        for match in self.packing.matches(k, first, count):
-            value = (sums + match.packed).load(self.packing.lanes)
-            (filters.view.base + match.given).write(value, match.length)
+        for run in self.packing.runs(k, first, count):
+            value = (sums + run.packed).load(self.packing.lanes)
+            (filters.view.base + run.given).write(value, run.length)
 
     def _add_tile(self, k: Kernel, tile: RowTile, start: Pointer, sums: Pointer) -> None:
         rows, groups = self.rows, self.rows.groups
-        wanted = _later(start, self.ahead, self.pitch, tile.cells)
+        wanted = _to_prefetch(start, self.ahead, self.pitch, tile.cells)
         places = (start + i * self.pitch for i in range(tile.cells))
         dy = [k.variable(groups.read(k, place, tile.groups, groups.outputs)) for place in places]
-        with k.loop(groups.turns) as turn:
-            window = sums + (tile.vector * groups.turns + turn) * self.turn_size
-            for line, offset in rows.each_line(k, tile, turn, wanted):
-                self._add_line(k, tile, line, [cell.value for cell in dy], window + offset)
+        with k.loop(groups.rotations) as rotation:
+            window = sums + (tile.vector * groups.rotations + rotation) * self.window_size
+            for row, offset in rows.each_window_row(k, tile, rotation, wanted):
+                self._add_window_row(k, tile, row, [cell.value for cell in dy], window + offset)
             for cell in dy:
-                cell.value = groups.turn(cell.value)
+                cell.value = groups.rotate(cell.value)
 
-    def _add_line(
-        self, k: Kernel, tile: RowTile, line: Pointer, dy: Sequence[Value], sums: Pointer
+    def _add_window_row(
+        self, k: Kernel, tile: RowTile, row: Pointer, dy: Sequence[Value], sums: Pointer
     ) -> None:
         lanes, zeros = self.rows.groups.lanes, k.zeros(sums.dtype)
-        count = self.chains if tile.cells > 2 * self.chains else 1
+        count = self.accumulators if tile.cells > 2 * self.accumulators else 1
         for taps in self.rows.shape.parts:
-            chains = {j: [k.variable(zeros) for _ in range(count)] for _, j, _ in taps}
-            for x, uses in self.rows.columns(k, tile, line, taps):
-                _add_products(k, x, [(chains[j][i % count], dy[i]) for i, j in uses])
-            for j, parts in chains.items():
+            accumulators = {j: [k.variable(zeros) for _ in range(count)] for _, j, _ in taps}
+            for x, uses in self.rows.columns(k, tile, row, taps):
+                _add_products(k, x, [(accumulators[j][i % count], dy[i]) for i, j in uses])
+            for j, parts in accumulators.items():
                 place = sums + j * lanes
                 place.store(sum((part.value for part in parts), place.load(lanes)))
 
 
-def _later(start: Pointer, ahead: Int | None, pitch: int, pixels: int) -> list[Pixels]:
+def _to_prefetch(start: Pointer, ahead: Int | None, pitch: int, pixels: int) -> list[Pixels]:
     return [] if ahead is None else [Pixels(start + ahead, pitch, pixels)]
 
 

@@ -1,4 +1,4 @@
-"""Offers the kernels for narrow groups, and builds their programs."""
+"""Offers the kernels for depthwise layers and small groups, and builds their programs."""
 
 from __future__ import annotations
 
@@ -24,16 +24,16 @@ from tilewright.language.values import Int, ceil_div
 from tilewright.runtime.plan import Declined, Proposal
 
 _MOST_TAPS, _MOST_PHASES = 64, 4  # along x, where they are unrolled
-_MOST_WEIGHTS = 1 << 16  # of one group; a table describes each
-_WIDEST_REACH = 256  # of a stride or a window
+_MOST_WEIGHTS = 1 << 16  # in one group; a table describes each
+_WIDEST_REACH = 256  # elements, for a stride or a window
 _LARGEST_PATCH = 1 << 20  # elements
 _MOST_GRADIENT_TASKS = 64  # their boxes decide the bits, so the threads have no say
 
 
 def propose(problem: Problem) -> Iterator[Proposal | Declined]:
-    name = "depthwise" if min(problem.inputs, problem.outputs) == 1 else "narrow-groups"
+    name = "depthwise" if min(problem.inputs, problem.outputs) == 1 else "small-groups"
     schedule = Schedule(problem)
-    if reason := _objection(schedule):
+    if reason := _reason_to_decline(schedule):
         yield Declined(name, reason)
         return
     details = {
@@ -47,7 +47,7 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     yield Proposal(name, rates.seconds(schedule.cycles), build, details)
 
 
-def _objection(schedule: Schedule) -> str | None:
+def _reason_to_decline(schedule: Schedule) -> str | None:
     p = schedule.problem
     less, more = sorted((p.inputs, p.outputs))
     if p.groups == 1 or more > p.lanes:
@@ -80,10 +80,10 @@ def _build_forward(schedule: Schedule) -> Program:
         rows=_rows(program, schedule, grid),
         destination=destination,
         pitch=Fixed(pitch),
-        ahead=_target_ahead(schedule),
+        ahead=_target_prefetch_distance(schedule),
         streams=schedule.streams,
         weights=pack_weights(program, p, schedule.groups),
-        turn_size=prod(p.window) * p.lanes,
+        window_size=prod(p.window) * p.lanes,
     )
     program.numbered_step(emit_forward, grid.boxes * blocks.boxes, kernel, grid, blocks)
     return program
@@ -100,10 +100,10 @@ def _build_gradient(schedule: Schedule) -> Program:
         rows=_rows(program, schedule, grid),
         dy=dy.source(program),
         pitch=Fixed(dy.cell_strides[X]),
-        ahead=_target_ahead(schedule),
-        chains=Fixed(2 if 2 * p.axes[X].taps <= schedule.spare_registers else 1),
+        ahead=_target_prefetch_distance(schedule),
+        accumulators=Fixed(2 if 2 * p.axes[X].taps <= schedule.spare_registers else 1),
         packing=Packing.of(program, p, groups),
-        turn_size=prod(p.window) * p.lanes,
+        window_size=prod(p.window) * p.lanes,
     )
     size = blocks.volume // groups.per_vector * vector_size(p, groups)
     return assemble(
@@ -123,14 +123,14 @@ def _rows(program: Program, schedule: Schedule, grid: Grid) -> Rows:
     layout = schedule.layout(p.source, grid)
     pitch = layout.cell_strides[X] // axis.down
     shape = RowShape.of(axis, schedule.tiles, schedule.spare_registers, pitch)
-    lead = None if schedule.is_source_staged else schedule.lead
-    return Rows.of(program, p, schedule.groups, shape, layout, lead)
+    prefetch_cells = None if schedule.is_source_staged else schedule.prefetch_cells
+    return Rows.of(program, p, schedule.groups, shape, layout, prefetch_cells)
 
 
-def _target_ahead(schedule: Schedule) -> Int | None:
-    """How many elements in front to prefetch the target."""
+def _target_prefetch_distance(schedule: Schedule) -> Int | None:
+    """The prefetch distance in the target, in elements."""
     p = schedule.problem
-    if schedule.lead is None or schedule.is_target_staged or schedule.streams:
+    if schedule.prefetch_cells is None or schedule.is_target_staged or schedule.streams:
         return None
-    pixels = [cells * axis.up for cells, axis in zip(schedule.lead, p.axes, strict=True)]
+    pixels = [cells * axis.up for cells, axis in zip(schedule.prefetch_cells, p.axes, strict=True)]
     return dot(pixels, p.strides[p.target])

@@ -28,7 +28,7 @@ from tilewright.language.values import Int, Value, ceil_div, minimum
 from tilewright.operations.specs import Shape
 from tilewright.runtime.arrays import CACHE_LINE
 
-_LINE_WORDS = 2
+_WINDOW_ROW_WORDS = 2
 _MOST_FETCHED_ROWS = 2
 
 
@@ -40,12 +40,12 @@ class Tap(NamedTuple):
 
 @dataclass(frozen=True)
 class RowShape:
-    """The x axis, as it is compiled in. Columns count from a tile's first cell."""
+    """What is compiled in of the x axis. Columns count from a tile's first cell."""
 
-    tiles: tuple[int, ...]  # their cells; each takes what the one before leaves of a row
+    tiles: tuple[int, ...]  # widths in cells; each takes what the one before leaves of a row
     down: int
     up: int
-    parts: tuple[tuple[Tap, ...], ...]  # of the window, each with as many taps as registers allow
+    parts: tuple[tuple[Tap, ...], ...]  # a row of the window, cut to fit the registers
     pitch: int  # elements from one column to the next
     # Columns before `safe[0]`, or from `safe[1]` on counted from the last cell, may be padding.
     safe: tuple[int, int]
@@ -61,7 +61,7 @@ class RowShape:
         return cls(tiles, axis.down, axis.up, tuple(map(tuple, parts)), pitch, safe)
 
     def uses(self, cells: int, taps: Sequence[Tap]) -> dict[int, list[tuple[int, int]]]:
-        """For each column: the targets that read it, and with which weight."""
+        """Map each column under a tile to the targets that read it, each with its weight."""
         uses: dict[int, list[tuple[int, int]]] = {}
         for cell in range(cells):
             for offset, weight, phase in taps:
@@ -74,7 +74,7 @@ class RowShape:
 
 
 class Pixels(NamedTuple):
-    """One vector of each of some neighbours in a row."""
+    """One vector of channels from each of some neighbouring pixels of a row."""
 
     start: Pointer
     pitch: int
@@ -88,14 +88,16 @@ class RowTile(NamedTuple):
     cells: int
     phases: tuple[Value, Value]  # along z and y
     vector: Value
-    groups: int  # that the vector holds
-    channel: Value  # its first in the target
-    source: Pointer  # column 0, before the offset of a line
+    groups: int  # how many the vector holds
+    channel: Value  # the vector's first channel in the target
+    source: Pointer  # column 0, before the offset of a window row
     left: Value  # where column 0 is in its row
-    lines: Value  # how many are listed
+    window_rows: Value  # how many fall on data
 
 
 class Rows(NamedTuple):
+    """The loops over a box's tiles, and over the source under each tile."""
+
     shape: RowShape
     groups: Groups
     source: InPlace | Staged
@@ -103,8 +105,8 @@ class Rows(NamedTuple):
     origin: Int  # from a cell to its column 0
     width: Int
     bands: tuple[Bands, ...]
-    lines: Pointer  # for each row of the window that falls on data: offsets of source and weights
-    usual_lines: int  # how many those are, away from the edges
+    window_rows: Pointer  # for each that falls on data: its offsets in the source and the weights
+    usual_window_rows: int  # how many those are, away from the edges
     ahead: tuple[Int, ...]  # from a cell to the source rows to prefetch
 
     @classmethod
@@ -115,13 +117,13 @@ class Rows(NamedTuple):
         groups: Groups,
         shape: RowShape,
         layout: ArrayLayout | PatchLayout,
-        lead: Shape | None,
+        prefetch_cells: Shape | None,
     ) -> Rows:
-        """`lead` says how many cells ahead to prefetch."""
+        """Describe the loops. `prefetch_cells` is the prefetch distance along each axis."""
         _, depth, height, width = problem.axes
         row, sums = width.window * groups.lanes, problem.operation.sums
-        later = dot(lead or (), layout.cell_strides)
-        added = height.offsets[-min(height.down, _MOST_FETCHED_ROWS) :] if lead else []
+        later = dot(prefetch_cells or (), layout.cell_strides)
+        added = height.offsets[-min(height.down, _MOST_FETCHED_ROWS) :] if prefetch_cells else []
         return cls(
             shape=shape,
             groups=groups,
@@ -133,13 +135,13 @@ class Rows(NamedTuple):
                 Bands.of(program, depth, partial(layout.offset, Z), row * height.window),
                 Bands.of(program, height, partial(layout.offset, Y), row),
             ),
-            lines=program.local(I64, depth.window * height.window * _LINE_WORDS),
-            usual_lines=Fixed(max(1, depth.taps * height.taps // (depth.up * height.up))),
+            window_rows=program.local(I64, depth.window * height.window * _WINDOW_ROW_WORDS),
+            usual_window_rows=Fixed(max(1, depth.taps * height.taps // (depth.up * height.up))),
             ahead=tuple(later + layout.offset(Y, offset) for offset in added),
         )
 
     def open(self, k: Kernel, box: Box, first: Int, groups: Int) -> View:
-        """The source of a box and a block of groups, by the cells' columns 0."""
+        """A view of the source for a box and some groups. It points at each cell's column 0."""
         inputs = self.groups.inputs
         cells = self.source.open(k, box, first * inputs, groups * inputs).moved(self.origin)
         if self.zero_point is None:
@@ -153,7 +155,7 @@ class Rows(NamedTuple):
             along_z.parts(k, box.start[Z], box.extent[Z]) as slab,
             along_y.parts(k, box.start[Y], box.extent[Y]) as band,
         ):
-            lines, phases = self._list_lines(k, slab, band), (slab.phase, band.phase)
+            window_rows, phases = self._list_window_rows(k, slab, band), (slab.phase, band.phase)
             with k.loop(slab.first, slab.stop) as z, k.loop(band.first, band.stop) as y:
                 row = cells.at(n, z, y)
                 for x, size in self._cover(k, box.extent[X]):
@@ -169,54 +171,57 @@ class Rows(NamedTuple):
                             channel=vector * (per_vector * self.groups.outputs),
                             source=start + vector * (per_vector * self.groups.inputs),
                             left=left,
-                            lines=lines,
+                            window_rows=window_rows,
                         )
 
-    def each_line(
-        self, k: Kernel, tile: RowTile, turn: Value, wanted: Sequence[Pixels]
+    def each_window_row(
+        self, k: Kernel, tile: RowTile, rotation: Value, wanted: Sequence[Pixels]
     ) -> Iterator[tuple[Pointer, Value]]:
-        """Each source row under the tile, with the offset of its weights.
+        """Loop over the source rows under a tile. Yield each, with the offset of its weights.
 
         Meanwhile it prefetches what is `wanted`, and the source of later cells.
         """
         pitch, columns = self.shape.pitch, tile.cells * self.shape.down
-        wanted = [*wanted, *(Pixels(tile.source + row, pitch, columns) for row in self.ahead)]
-        with k.loop(tile.lines) as line:
+        wanted = [*wanted, *(Pixels(tile.source + at, pitch, columns) for at in self.ahead)]
+        with k.loop(tile.window_rows) as row:
             for pixels in wanted:
-                self._prefetch_share(pixels, tile.vector, turn, line)
-            entry = self.lines + line * _LINE_WORDS
+                self._prefetch_share(pixels, tile.vector, rotation, row)
+            entry = self.window_rows + row * _WINDOW_ROW_WORDS
             yield tile.source + entry[0], entry[1]
 
     def columns(
-        self, k: Kernel, tile: RowTile, line: Pointer, taps: Sequence[Tap]
+        self, k: Kernel, tile: RowTile, row: Pointer, taps: Sequence[Tap]
     ) -> Iterator[tuple[Value, list[tuple[int, int]]]]:
-        """Each column of a line that holds data, with its uses."""
+        """Load each column of a source row that holds data, and yield it with its uses."""
         shape, groups = self.shape, self.groups
         for column, uses in shape.uses(tile.cells, taps).items():
             is_safe = shape.is_safe(column, tile.cells)
             with k.when(is_safe or (tile.left + column).within(self.width)):
-                yield groups.read(k, line + column * shape.pitch, tile.groups, groups.inputs), uses
+                yield groups.read(k, row + column * shape.pitch, tile.groups, groups.inputs), uses
 
-    def _prefetch_share(self, pixels: Pixels, vector: Value, turn: Value, line: Value) -> None:
-        """A burst would stall, so each line, turn and vector of a cache line asks for some."""
-        turns, size = self.groups.turns, self.groups.lanes * pixels.start.dtype.itemsize
+    def _prefetch_share(self, pixels: Pixels, vector: Value, rotation: Value, row: Value) -> None:
+        """Prefetch some of the pixels, since a burst of all of them would stall.
+
+        The window rows, the rotations and the vectors of one cache line share them out.
+        """
+        rotations, size = self.groups.rotations, self.groups.lanes * pixels.start.dtype.itemsize
         sharing = max(1, CACHE_LINE // size)
-        share = ceil_div(pixels.number, sharing * turns * self.usual_lines)
-        step = (vector % sharing * turns + turn) * self.usual_lines + line
+        share = ceil_div(pixels.number, sharing * rotations * self.usual_window_rows)
+        step = (vector % sharing * rotations + rotation) * self.usual_window_rows + row
         first = pixels.start + minimum(step * share, pixels.number - share) * pixels.pitch
         for pixel in range(share):
             (first + pixel * pixels.pitch).prefetch()
 
-    def _list_lines(self, k: Kernel, slab: Part, band: Part) -> Value:
+    def _list_window_rows(self, k: Kernel, slab: Part, band: Part) -> Value:
         (along_z, along_y), listed = self.bands, k.variable(0)
         with along_z.each_tap(k, slab.taps) as (dz, wz), along_y.each_tap(k, band.taps) as (dy, wy):
-            entry = self.lines + listed.value * _LINE_WORDS
+            entry = self.window_rows + listed.value * _WINDOW_ROW_WORDS
             entry[0], entry[1] = dz + dy, wz + wy
             listed.value += 1
         return listed.value
 
     def _cover(self, k: Kernel, cells: Int) -> Iterator[tuple[Value, int]]:
-        """Tiles along a row, as their first cell and their size."""
+        """Loop over the tiles of a row. Yield each one's first cell and its width."""
         done = k.variable(0)
         for size in self.shape.tiles:
             with k.loop(done.value, cells - (size - 1), size) as x:

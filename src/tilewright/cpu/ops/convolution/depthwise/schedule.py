@@ -10,7 +10,7 @@ from math import gcd, prod
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.depthwise.groups import Groups
-from tilewright.cpu.ops.convolution.depthwise.weights import lanes_of_packing
+from tilewright.cpu.ops.convolution.depthwise.weights import packing_lanes
 from tilewright.cpu.ops.convolution.destination import is_buffered
 from tilewright.cpu.ops.convolution.gradient import target_axes
 from tilewright.cpu.ops.convolution.problem import C, Problem, X, Y, Z
@@ -25,9 +25,9 @@ _EXACT_IN_FLOAT32 = 1 << 24
 _TILES = (7, 8, 14, 16)  # cells; most images are a multiple of one of these wide
 _SMALL_TILE = 8  # just enough sums to hide the latency of an FMA
 _MOST_UNROLLED = 128  # products of a larger tile with one row of the window
-_BLOCK_LINES = 4  # of a pixel; fewer stream badly, and more crowd a row out of L1
+_BLOCK_LINES = 4  # cache lines of a pixel; fewer stream badly, and more crowd a row out of L1
 _PAGE = 4096  # addresses this far apart share a set of L1
-_MANY_TURNS = 8
+_MANY_ROTATIONS = 8
 # Cycles: of a load, of a shuffle or other step that has pipes to spare, and of a short loop.
 _LOAD, _STEP, _LOOP = 0.6, 0.3, 4.0
 _CONVERSION_STEPS, _REQUANTIZATION_STEPS = 2, 12
@@ -39,7 +39,7 @@ class Schedule:
 
     @cached_property
     def groups(self) -> Groups:
-        """Integer sums are formed in float32 where that is exact, since FMAs are quicker."""
+        """The layout of a vector. Integers are summed by FMAs in float32 where that is exact."""
         p, sums = self.problem, self.problem.operation.sums
         dtype = F32 if sums and sums.largest <= _EXACT_IN_FLOAT32 else p.dtype
         rest = p.groups % (p.lanes // max(p.inputs, p.outputs))
@@ -47,29 +47,29 @@ class Schedule:
 
     @cached_property
     def tiles(self) -> tuple[int, ...]:
-        """The sizes that cover a row most cheaply, each half of the one before."""
+        """The tile widths that cover a row most cheaply, each half of the one before."""
         axis, registers = self.problem.axes[X], self.problem.machine.target.registers
         large = min(self._widest_box, _MOST_UNROLLED // axis.window)
         most = min(registers // 2 // axis.up, max(_SMALL_TILE, large))
         firsts = [cells for cells in _TILES if cells <= most] or [most]
         halvings = (tuple(cells >> i for i in range(cells.bit_length())) for cells in firsts)
-        return min(halvings, key=self._line_cycles)
+        return min(halvings, key=self._row_cycles)
 
     @property
     def spare_registers(self) -> int:
-        """For the weights or their sums, beside a tile and the loading of the source."""
+        """The number of registers that a tile leaves for the weights, or for their sums."""
         p = self.problem
         held = self.tiles[0] * p.axes[X].up + 2 + p.is_converted(p.source)
         return p.machine.target.registers - held
 
     @cached_property
     def is_source_staged(self) -> bool:
-        """Every turn reads the source again, so with many it should lie at its best."""
+        """Whether the source is copied to scratch. That pays if many rotations reread it."""
         p = self.problem
         if not p.has_adjacent_channels(p.source):
             return True
-        is_awkward = p.is_converted(p.source) or self._is_crowded
-        return is_awkward and self.groups.turns >= _MANY_TURNS
+        is_awkward = p.is_converted(p.source) or self._has_set_conflicts
+        return is_awkward and self.groups.rotations >= _MANY_ROTATIONS
 
     @cached_property
     def is_target_staged(self) -> bool:
@@ -77,10 +77,10 @@ class Schedule:
         return not p.has_adjacent_channels(p.target) if p.is_gradient else is_buffered(p)
 
     @cached_property
-    def lead(self) -> Shape | None:
-        """How many cells ahead to prefetch. Near data is better left to the processor."""
+    def prefetch_cells(self) -> Shape | None:
+        """The prefetch distance in cells. Data in a near cache is left to the processor."""
         p, caches = self.problem, self.problem.machine.caches
-        has_time = self.groups.turns > 1 or p.is_converted(p.source)
+        has_time = self.groups.rotations > 1 or p.is_converted(p.source)
         if p.array_bytes <= (caches.l2 if has_time else caches.l3 / 3):
             return None
         return (0, 0, 1, 0) if p.axes[Y].cells > 1 else (0, 0, 0, 2 * self.tiles[0])
@@ -98,19 +98,19 @@ class Schedule:
         return is_large and is_full and all(run * size % CACHE_LINE == 0 for run in runs)
 
     def blocks(self, least: int = 1) -> Grid:
-        """Of groups, in whole cache lines. They number at `least` so many, if they can."""
+        """Cut the groups into blocks of whole cache lines: `least` or more, if possible."""
         p = self.problem
         size = min(p.stored(name).itemsize for name in (p.source, p.target))
         per_line = max(1, CACHE_LINE // (p.lanes * size))
         lines = _BLOCK_LINES // 2 if self._is_transposed else _BLOCK_LINES
-        if self._is_crowded and not (self._is_transposed or self.is_source_staged):
+        if self._has_set_conflicts and not (self._is_transposed or self.is_source_staged):
             lines *= 2  # each line of a pixel has its own few sets of L1, so width costs nothing
         most = min(lines * per_line, self._vectors / least)
         vectors = round_up(even_step(self._vectors, most), per_line)
         return Grid((p.groups,), (min(vectors, self._vectors) * self.groups.per_vector,))
 
     def boxes(self, tasks: int) -> Grid:
-        """Strips of the image. With the blocks, they make about so many tasks or more."""
+        """Cut the image into strips that make about `tasks` tasks or more with the blocks."""
         p, blocks, tile = self.problem, self.blocks(), self.tiles[0]
         room = p.machine.caches.l2 / (6 if self.is_source_staged or self.is_target_staged else 2)
         channels = p.inputs * prod(axis.down for axis in p.axes) + p.outputs * p.phases
@@ -121,7 +121,7 @@ class Schedule:
         return Grid(p.cells, cut((*p.cells[:X], width), volume, tile, (*least, 8 * tile)).steps)
 
     def layout(self, name: str, grid: Grid) -> ArrayLayout | PatchLayout:
-        """Of the source, or of dy."""
+        """The layout in which the kernel reads the source, or dy."""
         p, is_source = self.problem, name == self.problem.source
         axes = p.axes if is_source else target_axes(p)
         if not (self.is_source_staged if is_source else self.is_target_staged):
@@ -135,9 +135,9 @@ class Schedule:
     @cached_property
     def cycles(self) -> float:
         p, groups = self.problem, self.groups
-        lines = groups.turns * prod(axis.products for axis in p.axes[:X])
-        each = lines * self._line_cycles(self.tiles) + p.target_pixels * self._target_cycles
-        if p.is_gradient and self._is_crowded and not self.is_target_staged:
+        rows = groups.rotations * prod(axis.products for axis in p.axes[:X])
+        each = rows * self._row_cycles(self.tiles) + p.target_pixels * self._target_cycles
+        if p.is_gradient and self._has_set_conflicts and not self.is_target_staged:
             each *= 1.2  # dy, which is read in place, keeps pushing the rest out of L1
         cycles = rates.overlapped(self._vectors * each, costs.array_traffic(p))
         if self.is_source_staged:
@@ -148,12 +148,12 @@ class Schedule:
 
     @property
     def packing_cycles(self) -> float:
-        """Or those of unpacking a gradient."""
+        """The cycles to pack the weights, or to unpack their gradient."""
         p = self.problem
-        return rates.COPY * p.weight_count / lanes_of_packing(p)
+        return rates.COPY * p.weight_count / packing_lanes(p)
 
-    def _line_cycles(self, tiles: Sequence[int]) -> float:
-        """A row of cells, for one vector, one turn and one row of the window."""
+    def _row_cycles(self, tiles: Sequence[int]) -> float:
+        """The cycles for a row of cells: one vector, one rotation and one row of the window."""
         p, axis = self.problem, self.problem.axes[X]
         is_converted = p.is_converted(p.source) and not self.is_source_staged
         steps = _CONVERSION_STEPS * is_converted + (p.inputs < p.outputs)
@@ -168,11 +168,11 @@ class Schedule:
 
     @property
     def _target_cycles(self) -> float:
-        """What one vector of the target takes beside its products."""
+        """The cycles that one vector of the target takes beside its products."""
         p, groups = self.problem, self.groups
-        steps = groups.turns / 2 + _CONVERSION_STEPS * p.is_converted(p.target)
+        steps = groups.rotations / 2 + _CONVERSION_STEPS * p.is_converted(p.target)
         if not p.is_gradient:
-            steps += 2 * (groups.width // p.outputs - 1)  # to fold it
+            steps += 2 * (groups.width // p.outputs - 1)  # to add up its repeats
         return _STEP * (steps + _REQUANTIZATION_STEPS * bool(p.operation.sums))
 
     @property
@@ -186,7 +186,7 @@ class Schedule:
 
     @cached_property
     def _cells_in_l1(self) -> int:
-        """How many of a row keep their source in L1 until the next row has used it.
+        """The number of cells of a row whose source stays in L1 until the next row has used it.
 
         Pixels whose distance has a large power of two in it compete for a few of its sets.
         """
@@ -197,7 +197,7 @@ class Schedule:
         return int(0.6 * p.machine.caches.l1 / (pixels * each))
 
     @property
-    def _is_crowded(self) -> bool:
+    def _has_set_conflicts(self) -> bool:
         return self._cells_in_l1 <= _SMALL_TILE
 
     @cached_property

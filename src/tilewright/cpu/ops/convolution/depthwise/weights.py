@@ -1,4 +1,4 @@
-"""The weights, and the sums of their gradient, as [vector, turn, tap, lane]."""
+"""The weights, and the sums of their gradient, as [vector, rotation, tap, lane]."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ _ENTRY_WORDS = 3
 _TASK_WEIGHTS = 8192
 
 
-class Match(NamedTuple):
-    """Weights that lie side by side in both forms. Their outputs do too."""
+class WeightRun(NamedTuple):
+    """Weights that adjoin in both the given and the packed form, and whose outputs adjoin."""
 
     given: Int
     packed: Int
@@ -32,6 +32,8 @@ class Match(NamedTuple):
 
 
 class Packing(NamedTuple):
+    """The map between the given weights and the packed ones."""
+
     groups: Groups
     table: Pointer  # for each weight of a group: its two offsets, and its output
     entries: Int
@@ -43,16 +45,20 @@ class Packing(NamedTuple):
     def of(cls, program: Program, problem: Problem, groups: Groups) -> Packing:
         *window_strides, input_stride, output_stride, group_stride = problem.weight_strides
         taps = np.dot(window_strides, np.indices(problem.window).reshape(3, -1))
-        places = product(range(groups.width), range(groups.turns))
-        lanes, turns, inputs, outputs = np.transpose([(*at, *groups.pair(*at)) for at in places])
+        places = product(range(groups.width), range(groups.rotations))
+        lanes, rotations, inputs, outputs = np.transpose(
+            [(*at, *groups.pair(*at)) for at in places]
+        )
         given = np.add.outer(inputs * input_stride + outputs * output_stride, taps)
-        packed = np.add.outer(turns * len(taps), range(len(taps))) * groups.lanes + lanes[:, None]
+        packed = (
+            np.add.outer(rotations * len(taps), range(len(taps))) * groups.lanes + lanes[:, None]
+        )
         table = np.stack(np.broadcast_arrays(given, packed, outputs[:, None]), axis=-1)
-        size, width = vector_size(problem, groups), lanes_of_packing(problem)
+        size, width = vector_size(problem, groups), packing_lanes(problem)
         return cls(groups, program.table(table), given.size, group_stride, size, Fixed(width))
 
-    def matches(self, k: Kernel, first: Int, groups: Int) -> Iterator[Match]:
-        """For some groups from the start of a vector on, where the packed offsets start too."""
+    def runs(self, k: Kernel, first: Int, groups: Int) -> Iterator[WeightRun]:
+        """Loop over the weights of some groups. The `first` starts a vector, at packed offset 0."""
         per_vector = self.groups.per_vector
         for group, count in k.strips(groups, self.lanes):
             given = (first + group) * self.group_stride
@@ -60,21 +66,22 @@ class Packing(NamedTuple):
             output = (first + group) * self.groups.outputs
             with k.loop(0, self.entries * _ENTRY_WORDS, _ENTRY_WORDS) as at:
                 entry = self.table + at
-                yield Match(given + entry[0], packed + entry[1], output + entry[2], count)
+                yield WeightRun(given + entry[0], packed + entry[1], output + entry[2], count)
 
 
-def lanes_of_packing(problem: Problem) -> int:
-    """Weights move one by one, unless the groups are single channels that lie side by side."""
+def packing_lanes(problem: Problem) -> int:
+    """The number of weights that move at once: 1, unless groups are adjacent single channels."""
     is_adjacent = problem.inputs == problem.outputs == problem.weight_strides[-1] == 1
     return problem.lanes if is_adjacent else 1
 
 
 def vector_size(problem: Problem, groups: Groups) -> int:
-    return groups.turns * prod(problem.window) * groups.lanes
+    """The number of packed weights for one vector of groups."""
+    return groups.rotations * prod(problem.window) * groups.lanes
 
 
 def pack_weights(program: Program, problem: Problem, groups: Groups) -> Pointer:
-    """Quantised weights are packed as steps from their zero points."""
+    """Add the step that packs the weights. Quantised ones lose their zero points."""
     weights, zero_points = program.array(problem.weights), None
     if sums := problem.operation.sums:
         weights = weights.quantized(None)
@@ -101,8 +108,8 @@ def _emit_packing(
     first, packed = task * vectors * per_vector, packed + task * vectors * packing.vector_size
     groups = minimum(all_groups - first, vectors * per_vector)
     clear(k, packed, ceil_div(groups, per_vector) * packing.vector_size)
-    for match in packing.matches(k, first, groups):
-        value = (weights + match.given).read(packed.dtype, lanes, match.length)
+    for run in packing.runs(k, first, groups):
+        value = (weights + run.given).read(packed.dtype, lanes, run.length)
         if zero_points is not None:
-            value -= (zero_points + match.output).load(lanes, match.length)
-        (packed + match.packed).store(value)
+            value -= (zero_points + run.output).load(lanes, run.length)
+        (packed + run.packed).store(value)

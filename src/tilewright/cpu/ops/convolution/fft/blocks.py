@@ -24,15 +24,16 @@ _STACK_BYTES = 1 << 19  # small blocks are stacked up to this size, so that NumP
 _ROUND, _PRODUCT, _COPY, _CHECK = 0.037e-9, 0.06e-9, 0.08e-9, 0.12e-9
 _BOX, _STACK = 1e-5, 4e-5
 # Python's threads share work less well than the native pool's, and estimates may not count them.
-_HANDICAP = 1.2
-# Mending takes no time on noise, and as long again as the transforms on a photograph's dark parts.
-_MENDING = 1.3
+_PYTHON_THREADS = 1.2
+# Recomputing takes no time on noise, and as long as the transforms on a photograph's dark parts.
+_RECOMPUTING = 1.3
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """A stack holds a block for each of some boxes, images and groups, and for each channel.
+    """The schedule of an FFT convolution: its blocks, and the stacks that NumPy takes at once.
 
+    A stack holds a block for each of some boxes, images and groups, and for each channel.
     Everything follows from shapes, so the bits do not depend on the number of threads.
     """
 
@@ -63,14 +64,15 @@ class Blocks:
 
     @property
     def channels(self) -> tuple[int, int]:
-        """Those of one group, in the source and in the target."""
+        """The numbers of channels of one group, in the source and in the target."""
         geometry = self.operation.geometry
         pair = geometry.in_channels, geometry.out_channels
         return pair[::-1] if self.operation._is_adjoint else pair
 
     @cached_property
     def lengths(self) -> Shape:
-        return tuple(map(_quick_length, map(Line.reach, self.lines, self.steps)))
+        """The length of the transform along each axis."""
+        return tuple(map(_fast_length, map(Line.reach, self.lines, self.steps)))
 
     @property
     def spectrum(self) -> Shape:
@@ -78,7 +80,7 @@ class Blocks:
 
     @cached_property
     def counts(self) -> Shape:
-        """Of boxes along each axis."""
+        """The number of boxes along each axis."""
         return tuple(map(ceil_div, (line.targets for line in self.lines), self.steps))
 
     def box(self, number: int) -> list[range]:
@@ -89,22 +91,22 @@ class Blocks:
         return box
 
     def places(self, box: Sequence[range]) -> list[slice]:
-        """Where a box's targets lie in its block."""
+        """The slices of a block that hold its box's targets."""
         return [slice(0, len(r) * a.down, a.down) for r, a in zip(box, self.lines, strict=True)]
 
     @cached_property
     def taps(self) -> list[slice]:
-        """Where a filter's taps lie in a block."""
+        """The slices of a block that hold a filter's taps."""
         return [slice(0, line.span, line.dilation) for line in self.lines]
 
     @property
     def whole(self) -> Shape:
-        """The boxes, images and groups that there are."""
+        """The numbers of boxes, images and groups in the whole problem."""
         return prod(self.counts), self.operation.geometry.batch, self.operation.geometry.groups
 
     @cached_property
     def stack(self) -> Shape:
-        """The boxes, images and groups of one stack."""
+        """The numbers of boxes, images and groups in one stack."""
         room, stack = _STACK_BYTES / (self._block_bytes * max(self.channels)), list[int]()
         for size in reversed(self.whole):
             stack.insert(0, even_step(size, room))
@@ -117,20 +119,20 @@ class Blocks:
 
     @property
     def filter_strips(self) -> int:
-        """The tasks that share the spectrum of one filter, which every block must wait for."""
+        """The number of tasks that share one filter's spectrum, which every block waits for."""
         is_large = self._block_bytes > _STACK_BYTES / 2 and prod(self.lengths[:-1]) > 1
         wanted = 2 * ceil_div(self._block_bytes, 4 * _STACK_BYTES) if is_large else 1
         return min(wanted, self.spectrum[-1])
 
     @property
     def splits(self) -> int:
-        """The partial sums of a gradient. Each takes an inverse transform of its own."""
+        """The number of partial sums of a gradient. Each takes its own inverse transform."""
         summed, apart = prod(self.stacks[:2]), self.stacks[2]
         return min(summed, ceil_div(_MOST_SPLITS, apart), 2 * ceil_div(summed, 8))
 
     @property
-    def own_bytes(self) -> int:
-        """What each thread works in. The sums of a gradient are complex128."""
+    def thread_bytes(self) -> int:
+        """The scratch of each thread. The sums of a gradient are complex128."""
         inputs, outputs = self.channels
         stack = prod(self.stack) * (2 * inputs + 3 * outputs)
         sums = self.is_gradient * self.stack[2] * inputs * outputs * 16 * prod(self.spectrum)
@@ -138,14 +140,14 @@ class Blocks:
 
     @property
     def shared_bytes(self) -> int:
-        """The spectra of the weights, or else the partial sums of their gradient."""
+        """The scratch for the spectra of the weights, or for partial sums of their gradient."""
         filters = self.whole[2] * prod(self.channels)
         if self.is_gradient:
             return 8 * self.splits * filters * prod(line.taps for line in self.lines)
         return filters * self._block_bytes
 
     def seconds(self, cache_bytes: int) -> float:
-        """On one core. A transform slows down as its block outgrows the cache."""
+        """The estimated time on one core. Transforms slow down as blocks outgrow the cache."""
         spilled = log2(max(1, 2 * self._block_bytes / cache_bytes))
         passes = sum(length > 1 for length in self.lengths)
         transform = _ROUND * (log2(prod(self.lengths)) + 1.5 * spilled + 2 * passes - 4)
@@ -154,11 +156,11 @@ class Blocks:
         filters = self.whole[2] * prod(self.channels) * (self.splits if self.is_gradient else 1)
         calls = self.whole[0] * prod(self.stacks[1:]) * _BOX + prod(self.stacks) * _STACK
         work = (prod(self.whole) * each + filters * transform) * self._block_bytes
-        return _HANDICAP * (1 if self.is_gradient else _MENDING) * (work + calls)
+        return _PYTHON_THREADS * (1 if self.is_gradient else _RECOMPUTING) * (work + calls)
 
     @property
     def _is_one_row(self) -> bool:
-        """NumPy's vectors span several rows."""
+        """Whether a stack has too few rows for NumPy, whose vectors span several."""
         return prod(self.stack) * min(self.channels) * prod(self.lengths[:-1]) < 4
 
     @property
@@ -170,7 +172,7 @@ def _step(line: Line, ratio: float) -> int:
     return even_step(line.targets, (ratio - 1) * max(line.span, 8) / line.down)
 
 
-def _quick_length(least: int) -> int:
+def _fast_length(least: int) -> int:
     """The first length from `least` on that has only small prime factors."""
     odd_parts = (1, 3, 5, 9, 15, 25, 27, 45, 75)
     return min(odd << (ceil_div(least, odd) - 1).bit_length() for odd in odd_parts)

@@ -24,7 +24,7 @@ def propose(operation: Convolution, context: Context) -> Answers:
     repeats = operation.geometry.padding_mode != "zeros"
     if "dbias" in operation.outputs or (repeats and operation._is_adjoint):
         return ()  # other candidates build these from the plain forms
-    if reason := _obstacle(operation):
+    if reason := _reason_to_decline(operation):
         return [Declined("fft", reason, "fft")]
     if finishing := finishing_parts(operation):
         main = Part(bare(operation), {})
@@ -33,7 +33,7 @@ def propose(operation: Convolution, context: Context) -> Answers:
 
     weights = {**operation.inputs, **operation.outputs}["dw" if "dw" in operation.outputs else "w"]
     most = max(_MOST_BYTES, _MOST_TIMES_THE_WEIGHTS * weights.nbytes)
-    sizes = [(each.own_bytes + each.shared_bytes, each) for each in Blocks.options(operation)]
+    sizes = [(each.thread_bytes + each.shared_bytes, each) for each in Blocks.options(operation)]
     costs = [
         (each.seconds(context.machine.caches.l2), each) for size, each in sizes if size <= most
     ]
@@ -46,7 +46,7 @@ def propose(operation: Convolution, context: Context) -> Answers:
     return [Proposal("fft", cost, build, details, "fft")]
 
 
-def _obstacle(operation: Convolution) -> str | None:
+def _reason_to_decline(operation: Convolution) -> str | None:
     slides = operation.geometry.slides
     if operation.algorithm != "fft" and prod(s.taps / s.stride for s in slides) < _LEAST_TAPS:
         return f"a window of {tuple(s.taps for s in slides)} is too small to gain"

@@ -2,7 +2,7 @@
 
 All results of one block and filter share one bound on their error. A result passes if the
 magnitudes of its products add up to enough beside that. Its own size is the first lower bound on
-that sum, and the products of the largest weights are the second. ArrayLayout results are rounded.
+that sum, and the products of the largest weights are the second. Whole results are rounded.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 
 from tilewright.cpu.gemm.accuracy import least_magnitude, tolerance
 from tilewright.cpu.ops.convolution.fft.blocks import Blocks
-from tilewright.cpu.ops.convolution.fft.errors import ROUNDS_RIGHT, relative_error
+from tilewright.cpu.ops.convolution.fft.errors import MOST_ROUNDED_ERROR, relative_error
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import round_up
 from tilewright.kernels.views import View, dot
@@ -32,10 +32,10 @@ from tilewright.operations.specs import dense_strides
 
 _RANK = 3
 _WEIGHTS_AT_ONCE, _MOST_WEIGHTS = 8, 512
-_LOOKED_AT = 1 / 32  # of a filter's weights, which keeps a look in vain far below a direct sum
+_SUMMED_SHARE = 1 / 32  # of a filter's weights, so that a failed check costs far less than a sum
 
 
-class FilterFacts(NamedTuple):
+class FilterSummary(NamedTuple):
     """What the check needs of one call's filters, each as [group, output, ...]."""
 
     norms: Array  # L2, for each input
@@ -44,7 +44,7 @@ class FilterFacts(NamedTuple):
     offsets: Array  # where those read in a block's data
 
     @classmethod
-    def of(cls, filters: Array, blocks: Blocks) -> FilterFacts:
+    def of(cls, filters: Array, blocks: Blocks) -> FilterSummary:
         by_input = abs(filters.reshape(*filters.shape[:3], -1))
         sizes, count = by_input.reshape(*filters.shape[:2], -1), _weights_to_try(blocks)
         norms = np.sqrt(np.einsum("...t,...t", by_input, by_input, dtype=F64))
@@ -65,11 +65,11 @@ class FilterFacts(NamedTuple):
 
 def _weights_to_try(blocks: Blocks) -> int:
     terms = blocks.channels[0] * prod(line.taps for line in blocks.lines)
-    return min(round_up(int(terms * _LOOKED_AT) + 1, 2 * _WEIGHTS_AT_ONCE), _MOST_WEIGHTS)
+    return min(round_up(int(terms * _SUMMED_SHARE) + 1, 2 * _WEIGHTS_AT_ONCE), _MOST_WEIGHTS)
 
 
 class Check:
-    """For results of one type, which may be wider than the data's."""
+    """The check of a stack's results, whose type may be wider than the data's."""
 
     def __init__(self, blocks: Blocks, dtype: DType, target: Target) -> None:
         self.program, missing = Program(blocks.operation, target), _RANK - len(blocks.lines)
@@ -104,9 +104,9 @@ class Check:
         results: Array,
         boxes: Sequence[Sequence[range]],
         first_group: int,
-        facts: FilterFacts,
+        summary: FilterSummary,
     ) -> tuple[Array, Array]:
-        """The arrays are dense, as [box, image, group, channel, ...].
+        """Check a stack. The arrays are dense, as [box, image, group, channel, ...].
 
         Returns which blocks have failures, and which targets those are. Their rows are padded.
         """
@@ -114,7 +114,7 @@ class Check:
         table = np.array([*results.shape[:3], first_group, *extents], I64)
         has_failed = np.zeros(results.shape[:3], bool)
         failed = np.zeros(results.shape[:4] + self._shape, bool)
-        self.program.run(table, data, results, failed, has_failed, *facts)
+        self.program.run(table, data, results, failed, has_failed, *summary)
         return has_failed, failed
 
 
@@ -126,14 +126,14 @@ class _Kernel(NamedTuple):
     are_whole: Pointer
     largest: Pointer
     offsets: Pointer
-    peaks: Pointer  # of the inputs of one block
+    peaks: Pointer  # the largest magnitude in each input of one block
     inputs: Int
     outputs: Int
-    size: Int  # of one channel of a block
+    size: Int  # elements in one channel of a block
     failed_size: Int
-    tries: Int  # of the largest weights
+    tries: Int  # how many of the largest weights to try
 
-    def survey(self, k: Kernel, values: Pointer) -> tuple[Value, Value]:
+    def scan(self, k: Kernel, values: Pointer) -> tuple[Value, Value]:
         """One channel's largest magnitude in float64, or NaN, and whether all of it is whole."""
         zeros = k.zeros(values.dtype)
         largest, fractions = k.variable(zeros), k.variable(zeros)
@@ -158,9 +158,9 @@ class _Kernel(NamedTuple):
             peak, norm = self.peaks[i], self.norms[filter_ * self.inputs + i]
             term = unless_tiny(unless_tiny(peak) * unless_tiny(norm))
             noise.value += select(peak.equals(0), 0, term)
-        error = relative_error(dtype) * (noise.value + self.survey(k, results)[0])
+        error = relative_error(dtype) * (noise.value + self.scan(k, results)[0])
         are_whole = data_is_whole & (self.are_whole[filter_] > 0)
-        with k.when(can_round := are_whole & (error < ROUNDS_RIGHT)):
+        with k.when(can_round := are_whole & (error < MOST_ROUNDED_ERROR)):
             shift = 1.5 / float(np.finfo(dtype).eps)  # beside it, only whole numbers exist
             for i, count in k.whole_strips(self.size, k.lanes(dtype)):
                 (results + i).store(
@@ -187,25 +187,29 @@ class _Kernel(NamedTuple):
             for x, count in k.strips(extent[-1], lanes):
                 offset = dot((*row, x), results.strides)
                 own = abs((results.base + offset).load(lanes, count, pitch))
-                doubts = ~(own >= needed) & (k.vector(range(lanes), dtype) < k.real(count, dtype))
-                with k.when(any_lane(doubts)):
-                    failures = self._look(k, data + offset, count, filter_, doubts, needed)
+                undecided = ~(own >= needed) & (
+                    k.vector(range(lanes), dtype) < k.real(count, dtype)
+                )
+                with k.when(any_lane(undecided)):
+                    failures = self._sum_largest(
+                        k, data + offset, count, filter_, undecided, needed
+                    )
                     with k.when(any_lane(failures)):
                         place = self.failed.at(*row, x) + channel * self.failed_size
                         place.store(failures.cast(BYTE))
                         has_failed.value = 1
         return has_failed.value > 0
 
-    def _look(
-        self, k: Kernel, data: Pointer, count: Int, filter_: Value, doubts: Value, needed: Value
+    def _sum_largest(
+        self, k: Kernel, data: Pointer, count: Int, filter_: Value, undecided: Value, needed: Value
     ) -> Value:
-        """Add up the largest weights' products until no doubt is left. Returns those that are."""
-        dtype, lanes, pitch = needed.dtype, doubts.lanes, self.results.strides[-1]
+        """Add up the largest weights' products until all lanes pass. Return those that fail."""
+        dtype, lanes, pitch = needed.dtype, undecided.lanes, self.results.strides[-1]
         sums, weight = k.variable(k.zeros(dtype)), k.variable(filter_ * self.tries)
         stop = select(needed < inf, weight.value + self.tries, 0)
 
         def left() -> Value:
-            return doubts & ~(sums.value >= needed)
+            return undecided & ~(sums.value >= needed)
 
         with k.repeat_while(lambda: (weight.value < stop) & any_lane(left())):
             total = k.zeros(dtype)
@@ -223,7 +227,7 @@ def _emit(k: Kernel, task: Value, kernel: _Kernel, table: Pointer, has_failed: P
         block, are_whole = (box * images + image) * groups + group, k.variable(1)
         data = kernel.data + block * kernel.inputs * kernel.size
         with k.loop(kernel.inputs) as i:
-            kernel.peaks[i], channel_is_whole = kernel.survey(k, data + i * kernel.size)
+            kernel.peaks[i], channel_is_whole = kernel.scan(k, data + i * kernel.size)
             are_whole.value &= channel_is_whole.cast(I64)
         with k.loop(kernel.outputs) as output:
             channel, filter_ = (n * kernel.outputs + output for n in (block, first_group + group))

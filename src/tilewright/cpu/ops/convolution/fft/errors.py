@@ -8,9 +8,9 @@ from tilewright.language.module import DType
 
 # The largest that was measured on spikes, tones and edges. Most blocks reach 2.
 _ROUNDINGS = 12
-ROUNDS_RIGHT = 0.25  # whole results are right after rounding, if their error is below this
+MOST_ROUNDED_ERROR = 0.25  # whole results are right after rounding, if their error is below this
 
 
 def relative_error(dtype: DType) -> float:
-    """For transforms in a type, over a scale that is at least the largest result."""
+    """The error of transforms in a type, relative to a bound on the largest result."""
     return _ROUNDINGS * float(np.finfo(dtype).eps) / 2

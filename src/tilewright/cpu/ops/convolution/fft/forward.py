@@ -1,4 +1,4 @@
-"""The forward pass and its adjoint, by overlap-save. Each block is checked, and then mended."""
+"""The forward pass and its adjoint, by overlap-save. What fails its check is recomputed."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.cpu.ops.convolution.fft.check import Check, FilterFacts
+from tilewright.cpu.ops.convolution.fft.check import Check, FilterSummary
 from tilewright.cpu.ops.convolution.fft.patches import (
-    PatchLayout,
+    Patch,
     correlate_in_float64,
     direct,
-    reading,
+    windows_holding,
 )
-from tilewright.cpu.ops.convolution.fft.probe import Block, Probe, stands_out
+from tilewright.cpu.ops.convolution.fft.probe import Block, Probe, is_outlier
 from tilewright.cpu.ops.convolution.fft.routine import FftRoutine, Stack
 from tilewright.cpu.ops.convolution.fft.threads import share
 from tilewright.cpu.threading import scratch
@@ -27,7 +27,7 @@ from tilewright.runtime.routine import Routine
 
 _FLOAT64_PRODUCTS = 2000  # a transform in float64 takes as long as so many, for each element
 # Transforms are left out if such a share of their results would fail: the first, and the retry.
-_HOPELESS, _HOPELESS_IN_FLOAT64 = 0.5, 0.2
+_MOST_FAILING, _MOST_FAILING_IN_FLOAT64 = 0.5, 0.2
 
 
 class Forward(FftRoutine):
@@ -44,14 +44,14 @@ class Forward(FftRoutine):
             self._all_direct.run(*arrays)
             return
         source, target = self._by_groups(source), self._by_groups(target)
-        memory, facts = scratch.borrow(blocks.shared_bytes), FilterFacts.of(w, blocks)
+        memory, summary = scratch.borrow(blocks.shared_bytes), FilterSummary.of(w, blocks)
         spectra = self._spectra_of_filters(w, memory)
 
         def work(numbers: Iterator[int]) -> None:
             with self._workspace() as stack_of:
                 for stack in map(stack_of, numbers):
                     stack.fill(stack.data, source, blocks.lines)
-                    self._correlate(stack, w, spectra, facts)
+                    self._correlate(stack, w, spectra, summary)
                     for box, results in zip(stack.boxes, stack.results, strict=True):
                         place = target[*stack.planes, :, *(slice(r.start, r.stop) for r in box)]
                         place[...] = results[..., *blocks.places(box)]
@@ -59,7 +59,7 @@ class Forward(FftRoutine):
         share(prod(blocks.stacks), work)
         scratch.give_back(memory)
 
-    def _correlate(self, stack: Stack, w: Array, spectra: Array, facts: FilterFacts) -> None:
+    def _correlate(self, stack: Stack, w: Array, spectra: Array, summary: FilterSummary) -> None:
         data, first, members = stack.data, stack.planes[1].start, stack.data.shape[:3]
         peak = max(data.max(), -data.min())
         given = None if np.isfinite(peak) else _set_aside_what_is_not_finite(data)
@@ -68,10 +68,10 @@ class Forward(FftRoutine):
             box, group = stack.boxes[at[0]], first + at[2]
             results = stack.results[at][:, *self._blocks.places(box)]
             own = None if given is None else given[at]
-            return Block(data[at], own, results, box, group, w[group], facts)
+            return Block(data[at], own, results, box, group, w[group], summary)
 
-        if stands_out(peak, data) and all(
-            self._is_hopeless(block_at(at)) for at in np.ndindex(members)
+        if is_outlier(peak, data) and all(
+            self._is_predicted_to_fail(block_at(at)) for at in np.ndindex(members)
         ):
             for block in map(block_at, np.ndindex(members)):
                 self._sum_directly(block, [block.targets])
@@ -79,24 +79,27 @@ class Forward(FftRoutine):
         self._transform(data, stack.sources)
         _multiply(stack, spectra[stack.planes[1]])
         self._transform_back(stack.targets, stack.results)
-        has_failed, failed = self._check(data, stack.results, stack.boxes, first, facts)
+        has_failed, failed = self._check(data, stack.results, stack.boxes, first, summary)
         if given is not None:
             has_failed |= ~np.isfinite(given).reshape(*members, -1).all(-1)
         for at in map(tuple, np.argwhere(has_failed).tolist()):
-            self._mend(block_at(at), failed[at])
+            self._recompute(block_at(at), failed[at])
 
-    def _is_hopeless(self, block: Block) -> bool:
-        """Whether most of it would be summed directly, whatever transforms were tried first."""
-        fails = self._probe.failing_share(block, block.data.dtype) >= _HOPELESS
+    def _is_predicted_to_fail(self, block: Block) -> bool:
+        """Whether most of a block would be summed directly, whatever transforms were tried."""
+        fails = self._probe.failing_share(block, block.data.dtype) >= _MOST_FAILING
         return fails and not self._suits_float64(block, [block.targets])
 
-    def _mend(self, block: Block, failed: Array) -> None:
-        """Windows of zeros or with a NaN need no sums, and a wider transform may spare many."""
+    def _recompute(self, block: Block, failed: Array) -> None:
+        """Recompute a block's failed results.
+
+        Windows of zeros or with a NaN need no sums, and a wider transform may spare many.
+        """
         patches, data, results = self._patches, block.data, block.results
         failed = failed[:, *block.targets]
 
         def reads(marked: Array) -> Array:
-            return reading(marked, self._blocks.lines, results.shape[1:])
+            return windows_holding(marked, self._blocks.lines, results.shape[1:])
 
         if failed.any():
             has_data = reads(data != 0)
@@ -110,17 +113,17 @@ class Forward(FftRoutine):
             np.copyto(results, np.nan, where=has_nan)
         self._sum_directly(block, patches.covering(failed))
 
-    def _sum_directly(self, block: Block, patches: list[PatchLayout]) -> None:
+    def _sum_directly(self, block: Block, patches: list[Patch]) -> None:
         data = block.data if block.given is None else block.given
         for patch in patches:
             self._patches.correlate(data, block.filters, block.results, patch)
 
-    def _suits_float64(self, block: Block, failed: list[PatchLayout]) -> bool:
-        """Whether a wider transform is quicker than summing these, and likely to pass."""
+    def _suits_float64(self, block: Block, failed: list[Patch]) -> bool:
+        """Whether a wider transform is quicker than summing the patches, and likely to pass."""
         return (
             block.data.dtype != F64
             and sum(map(self._patches.products, failed)) > _FLOAT64_PRODUCTS * block.data[0].size
-            and self._probe.failing_share(block, F64) < _HOPELESS_IN_FLOAT64
+            and self._probe.failing_share(block, F64) < _MOST_FAILING_IN_FLOAT64
         )
 
     def _retry_in_float64(self, block: Block) -> Array:
@@ -130,7 +133,7 @@ class Forward(FftRoutine):
         filters[:, :, *blocks.taps] = block.filters
         results = np.array([correlate_in_float64(block.data, own) for own in filters])
         data, stacked = block.data[None, None, None], results[None, None, None]
-        _, failed = self._wide_check(data, stacked, [block.box], block.group, block.facts)
+        _, failed = self._wide_check(data, stacked, [block.box], block.group, block.summary)
         block.results[...] = results[:, *blocks.places(block.box)]
         return failed.reshape(failed.shape[3:])
 
@@ -151,7 +154,7 @@ class Forward(FftRoutine):
         return direct(self._blocks.operation, self._context)
 
     def _spectra_of_filters(self, w: Array, memory: Array) -> Array:
-        """[group, output, input, ...], conjugated so that products correlate.
+        """The spectra as [group, output, input, ...], conjugated so that products correlate.
 
         Each axis transforms only the lines that are not still zero.
         """
@@ -184,7 +187,7 @@ class Forward(FftRoutine):
 
 
 def _set_aside_what_is_not_finite(data: Array) -> Array:
-    """Put zeros in its place, and return a copy of the data as it was."""
+    """Replace NaN and infinity by zeros, and return a copy of the data as it was."""
     given = data.copy()
     np.copyto(data, 0, where=~np.isfinite(data))
     return given

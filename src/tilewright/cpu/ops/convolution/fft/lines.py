@@ -35,7 +35,7 @@ class Line(NamedTuple):
 
     @classmethod
     def adjoint(cls, s: Slide) -> Line:
-        """It takes the taps in reverse."""
+        """The axis of the gradient of the data, which takes the taps in reverse."""
         return cls(s.outputs, s.size, s.taps, s.dilation, s.span - 1 - s.before, up=s.stride)
 
     @property
@@ -43,7 +43,7 @@ class Line(NamedTuple):
         return window_span(self.taps, self.dilation)
 
     def reach(self, targets: int) -> int:
-        """How many positions this many neighbouring targets read."""
+        """The number of positions that this many neighbouring targets read."""
         return (targets - 1) * self.down + self.span
 
     def pieces(self, targets: range) -> Iterator[tuple[slice, slice | Array]]:

@@ -20,7 +20,7 @@ from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolu
 from tilewright.operations.intake import Array
 from tilewright.runtime.routine import Routine
 
-PatchLayout = tuple[slice, ...]
+Patch = tuple[slice, ...]
 
 # A patch takes at least so many products, so that a call pays, and has targets for a few tiles.
 _LEAST_PRODUCTS, _LEAST_TARGETS, _ROW = 1 << 22, 768, 64
@@ -28,6 +28,8 @@ _NEARLY_ALL = 0.6
 
 
 class Patches:
+    """Runs direct kernels on parts of a block."""
+
     def __init__(self, blocks: Blocks, context: Context) -> None:
         self._lines, self._context = blocks.lines, context
         self._routines: dict[Hashable, Routine] = {}
@@ -38,11 +40,11 @@ class Patches:
             more = ceil_div(targets, prod(self._steps))
             self._steps[axis] = min(blocks.steps[axis], self._steps[axis] * more)
 
-    def products(self, patch: PatchLayout) -> int:
-        """Those of its direct sums, for one input and one output."""
+    def products(self, patch: Patch) -> int:
+        """The number of products in a patch's direct sums, for one input and one output."""
         return self._taps * prod(each.stop - each.start for each in patch)
 
-    def covering(self, marked: Array) -> list[PatchLayout]:
+    def covering(self, marked: Array) -> list[Patch]:
         """The patches that hold a marked target, in any channel. No two overlap.
 
         If nearly all do, the whole is one patch, since a kernel is quicker on a large one.
@@ -62,12 +64,12 @@ class Patches:
             for index in np.argwhere(marked[0]).tolist()
         ]
 
-    def correlate(self, data: Array, filters: Array, targets: Array, patch: PatchLayout) -> None:
+    def correlate(self, data: Array, filters: Array, targets: Array, patch: Patch) -> None:
         """Write a patch of the targets."""
         x, y = data[None, :, *self._sources(patch)], targets[None, :, *patch]
         self._run(lambda **window: Conv(x, filters, out=y, **window), x, filters, y)
 
-    def find_gradient(self, data: Array, targets: Array, patch: PatchLayout) -> Array:
+    def gradient(self, data: Array, targets: Array, patch: Patch) -> Array:
         """A patch's share in the gradient of the filters. Here the targets are dy."""
         x, dy = data[None, :, *self._sources(patch)], targets[None, :, *patch]
         dw = np.empty((len(targets), len(data), *(line.taps for line in self._lines)), x.dtype)
@@ -76,7 +78,7 @@ class Patches:
         )
         return dw
 
-    def _sources(self, patch: PatchLayout) -> Iterator[slice]:
+    def _sources(self, patch: Patch) -> Iterator[slice]:
         for line, targets in zip(self._lines, patch, strict=True):
             first = targets.start * line.down
             yield slice(first, first + line.reach(targets.stop - targets.start))
@@ -99,8 +101,8 @@ def direct(operation: Convolution, context: Context) -> Routine:
     return plan._routine
 
 
-def reading(marked: Array, lines: Sequence[Line], extent: Sequence[int]) -> Array:
-    """Which targets have a marked element of the data under their window, in any channel."""
+def windows_holding(marked: Array, lines: Sequence[Line], extent: Sequence[int]) -> Array:
+    """A mask of the targets whose window holds a marked element of the data, in any channel."""
     marked = np.asarray(reduce(np.logical_or, marked))
     for axis, (line, count) in enumerate(zip(lines, extent, strict=True)):
         marked, taps = marked.swapaxes(0, axis), 1

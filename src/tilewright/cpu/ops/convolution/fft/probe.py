@@ -1,4 +1,4 @@
-"""A trial of the check on a few targets of a block, which foresees a transform in vain.
+"""A trial of the check on a few targets of a block, which predicts whether it will pass.
 
 It decides only how the results are found, so a wrong guess costs time and no accuracy.
 """
@@ -12,9 +12,9 @@ import numpy as np
 
 from tilewright.cpu.gemm.accuracy import tolerance
 from tilewright.cpu.ops.convolution.fft.blocks import Blocks
-from tilewright.cpu.ops.convolution.fft.check import FilterFacts
-from tilewright.cpu.ops.convolution.fft.errors import ROUNDS_RIGHT, relative_error
-from tilewright.cpu.ops.convolution.fft.patches import PatchLayout
+from tilewright.cpu.ops.convolution.fft.check import FilterSummary
+from tilewright.cpu.ops.convolution.fft.errors import MOST_ROUNDED_ERROR, relative_error
+from tilewright.cpu.ops.convolution.fft.patches import Patch
 from tilewright.language.module import DType
 from tilewright.operations.intake import Array
 
@@ -31,14 +31,14 @@ class Block(NamedTuple):
     box: Sequence[range]
     group: int
     filters: Array
-    facts: FilterFacts
+    summary: FilterSummary
 
     @property
-    def targets(self) -> PatchLayout:
+    def targets(self) -> Patch:
         return tuple(slice(0, size) for size in self.results.shape[1:])
 
 
-def stands_out(peak: float, data: Array) -> bool:
+def is_outlier(peak: float, data: Array) -> bool:
     """Whether the peak's error could drown most of a sample. If not, no probe is needed."""
     sample = abs(data.reshape(-1)[:: data.size // _SAMPLE_SIZE | 1])
     resolved = sample >= peak * (relative_error(data.dtype) / tolerance(data.dtype))
@@ -55,17 +55,17 @@ class Probe:
         self._starts = np.ravel_multi_index(tuple(self._corners.T), blocks.lengths)[:, None]
 
     def failing_share(self, block: Block, dtype: DType) -> float:
-        """Of the first filter's results, after transforms in a type. Zeros do not count."""
-        norms, is_whole, largest, offsets = (fact[block.group, 0] for fact in block.facts)
+        """The share of the first filter's results that would fail in a type, zeros aside."""
+        norms, is_whole, largest, offsets = (field[block.group, 0] for field in block.summary)
         channels = block.data.reshape(len(block.data), -1)
         peaks = np.maximum(channels.max(-1), -channels.min(-1))
         error = relative_error(dtype) * (peaks * norms).sum()
         sizes = abs(channels.take(self._starts + offsets))
-        if is_whole and error < ROUNDS_RIGHT and (sizes == np.rint(sizes)).all():
+        if is_whole and error < MOST_ROUNDED_ERROR and (sizes == np.rint(sizes)).all():
             return 0
         sums, needed = (sizes * largest).sum(-1), error / tolerance(block.data.dtype)
-        doubtful = self._corners[(sums > 0) & (sums < needed)]
-        return sum(abs(self._result(block, corner)) < needed for corner in doubtful) / _TARGETS
+        undecided = self._corners[(sums > 0) & (sums < needed)]
+        return sum(abs(self._result(block, corner)) < needed for corner in undecided) / _TARGETS
 
     def _result(self, block: Block, corner: Array) -> float:
         lines = zip(corner, self._lines, strict=True)

@@ -47,7 +47,7 @@ class FftRoutine(Routine):
 
     @property
     def scratch_bytes(self) -> int:
-        return self._blocks.shared_bytes + pool.threads * self._blocks.own_bytes
+        return self._blocks.shared_bytes + pool.threads * self._blocks.thread_bytes
 
     @contextmanager
     def _workspace(self) -> Iterator[Callable[[int], Stack]]:
@@ -82,11 +82,11 @@ class FftRoutine(Routine):
             np.fft.fft(spectra, axis=axis, norm="ortho", out=spectra)
 
     def _by_groups(self, data: Array) -> Array:
-        """A view as [image, group, channel, ...]."""
+        """A view of the data as [image, group, channel, ...]."""
         view = self._geometry.layout.view(data).transpose(self._logical_axes)
         return view.reshape(len(view), self._geometry.groups, -1, *view.shape[2:])
 
     def _filters(self, w: Array) -> Array:
-        """A view as [group, output, input, ...]."""
+        """A view of the weights as [group, output, input, ...]."""
         view = self._geometry.weights_layout.view(w).transpose(self._logical_axes)
         return view.reshape(self._geometry.groups, -1, *view.shape[1:])

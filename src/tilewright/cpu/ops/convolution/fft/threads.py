@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def share(tasks: int, work: Callable[[Iterator[int]], None]) -> None:
     """Call `work` on each thread, with an iterator over the tasks that the thread wins.
 
-    The caller works too, so a helper that is busy or missing costs only speed.
+    The caller works too, so a worker that is busy or missing costs only speed.
     """
     waiting, failures, threads = deque(range(tasks)), list[BaseException](), pool.threads
 
@@ -39,7 +39,7 @@ def share(tasks: int, work: Callable[[Iterator[int]], None]) -> None:
     offers: list[Future[None]] = []
     with suppress(RuntimeError):  # no thread may start while the interpreter exits
         for _ in range(min(threads, tasks) - 1):
-            offers.append(_helpers(threads - 1, os.getpid()).submit(serve))
+            offers.append(_workers(threads - 1, os.getpid()).submit(serve))
     serve()
     for offer in offers:
         if not offer.cancel():
@@ -49,8 +49,8 @@ def share(tasks: int, work: Callable[[Iterator[int]], None]) -> None:
 
 
 @lru_cache(maxsize=1)
-def _helpers(count: int, process: int) -> Executor:
-    """They sleep between calls, since starting a thread takes as long as a small transform.
+def _workers(count: int, process: int) -> Executor:
+    """Threads that sleep between calls, since starting one takes as long as a small transform.
 
     A forked child has none of its parent's threads, so the process is part of the key.
     """

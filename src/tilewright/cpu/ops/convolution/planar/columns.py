@@ -19,7 +19,7 @@ from tilewright.operations.intake import Array
 _UNALIGNED = 1.3  # cycles for a load along a row, which mostly straddles two cache lines
 
 
-def longest_chain(problem: Problem) -> int:
+def longest_column(problem: Problem) -> int:
     """The most taps that one column could have."""
     axis = problem.axes[Y]
     taps = max((phase.offsets for phase in axis.phases), key=len)
@@ -28,7 +28,7 @@ def longest_chain(problem: Problem) -> int:
 
 
 def column_cycles(outputs: int, rows: int, taps: int, wide: int, other_loads: int) -> float:
-    """To take `wide` columns side by side down some rows."""
+    """The cycles to take `wide` columns side by side down some rows."""
     arithmetic = max(outputs * rows * wide * rates.FMA, 4) * taps
     loads = (rows + taps - 1) * wide * _UNALIGNED + other_loads / 2
     return 0.85 * rates.overlapped(arithmetic, loads) + 1
@@ -36,25 +36,27 @@ def column_cycles(outputs: int, rows: int, taps: int, wide: int, other_loads: in
 
 @dataclass(frozen=True)
 class Columns:
+    """A patch's window, cut into columns of at most `longest` taps."""
+
     patch: RowPatch
     longest: int
 
     @cached_property
     def counts(self) -> dict[int, int]:
-        """How many columns have each length, over all phases."""
+        """The number of columns of each length, over all phases."""
         axes = self.patch.axes
         found = Counter(len(taps.offsets) for phase in axes[Y].phases for taps in self._cut(phase))
         return {length: found[length] * axes[Z].taps * axes[X].taps for length in sorted(found)}
 
     @cached_property
     def weight_step(self) -> int:
-        """In the weights, from one tap of a column to the next."""
+        """The stride in the weights from one tap of a column to the next."""
         cuts = (taps for phase in self.patch.axes[Y].phases for taps in self._cut(phase))
         step = next((taps.weights.step for taps in cuts if len(taps.weights) > 1), 0)
         return step * self.patch.problem.weight_strides[1]
 
     def table(self, phase: Sequence[int], length: int) -> Array:
-        """For the columns of one length and phase: their offsets in the patch and the weights."""
+        """The offsets in the patch and in the weights of the columns of one length and phase."""
         z, y, x = (axis.phases[r] for axis, r in zip(self.patch.axes[Z:], phase, strict=True))
         tops = [(c.offsets[0], c.weights[0]) for c in self._cut(y) if len(c.offsets) == length]
         total = np.zeros((1, 2), np.int64)
@@ -65,7 +67,7 @@ class Columns:
         return total
 
     def _cut(self, phase: Phase) -> list[Phase]:
-        """The taps along y, as columns of near-equal lengths."""
+        """Cut the taps along y into columns of near-equal lengths."""
         (offsets, weights), runs = phase, self.patch.patch_axes[Y]
         apart, rest = divmod(runs.step, offsets.step)  # how many taps on lies the next row
         if rest or len(runs.starts) > apart:

@@ -18,10 +18,16 @@ from tilewright.cpu.ops.convolution.destination import (
     operands_in_place,
     target_and_epilogue,
 )
-from tilewright.cpu.ops.convolution.planar.columns import Columns, column_cycles, longest_chain
-from tilewright.cpu.ops.convolution.planar.kernel import LONGEST_RUN, Planar, Sums, Tile, emit
-from tilewright.cpu.ops.convolution.planar.partition import Partition, obstacle
-from tilewright.cpu.ops.convolution.planar.patch import RowPatch, lies_across, strided_cycles
+from tilewright.cpu.ops.convolution.planar.columns import Columns, column_cycles, longest_column
+from tilewright.cpu.ops.convolution.planar.kernel import (
+    LONGEST_RUN,
+    Planar,
+    PlanarTile,
+    TileProduct,
+    emit,
+)
+from tilewright.cpu.ops.convolution.planar.partition import Partition, reason_to_decline
+from tilewright.cpu.ops.convolution.planar.patch import RowPatch, is_channels_last, strided_cycles
 from tilewright.cpu.ops.convolution.planar.staging import Stager
 from tilewright.cpu.ops.convolution.problem import CHANNELS_FIRST, C, N, Problem, X, Y, Z
 from tilewright.cpu.ops.convolution.source import padded_pitch, prefetch_distance
@@ -39,7 +45,7 @@ _MOST_TASKS = 256
 
 
 def propose(problem: Problem) -> Iterator[Proposal | Declined]:
-    if reason := obstacle(problem):
+    if reason := reason_to_decline(problem):
         yield Declined("planar", reason)
         return
     schedule = _Schedule(problem, *_choose_tile(problem))
@@ -48,44 +54,44 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     yield Proposal("planar", rates.seconds(schedule.cycles), schedule.build, details)
 
 
-def _choose_tile(p: Problem) -> tuple[Tile, int]:
-    """And the most taps of a column, whose weights stay in registers beside the sums."""
+def _choose_tile(p: Problem) -> tuple[PlanarTile, int]:
+    """The register tile, and the most taps of a column, whose weights stay in registers too."""
     target = p.machine.target
     registers = target.registers - (2 if target.isa == "sse2" else 1)  # one holds the data
     outputs = even_step(p.outputs, registers // 5)
-    taps = even_step(longest_chain(p), registers / 3.4 / outputs)
+    taps = even_step(longest_column(p), registers / 3.4 / outputs)
     room = registers // outputs - taps
 
-    def cost(tile: Tile) -> float:
+    def cost(tile: PlanarTile) -> float:
         return _tiles_in_plane(p, tile) * (_column_cycles(tile, taps) + 3)
 
     widths = [v for v in ((2, 1, 4, 8) if taps > 1 else (4, 2, 1, 8)) if v <= room]
-    tallest = [Tile(outputs, min(room // v, _MOST_ROWS), v) for v in widths]
+    tallest = [PlanarTile(outputs, min(room // v, _MOST_ROWS), v) for v in widths]
     tiles = tallest + [tile._replace(rows=even_step(p.cells[Y], tile.rows)) for tile in tallest]
     # The first that is nearly the best, so that most sizes of image share their code.
     enough = 1.08 * min(map(cost, tiles))
     return next(tile for tile in tiles if cost(tile) <= enough), taps
 
 
-def _tiles_in_plane(p: Problem, tile: Tile) -> int:
+def _tiles_in_plane(p: Problem, tile: PlanarTile) -> int:
     return ceil_div(p.cells[Y], tile.rows) * ceil_div(p.cells[X], tile.vectors * p.lanes)
 
 
-def _column_cycles(tile: Tile, taps: int) -> float:
+def _column_cycles(tile: PlanarTile, taps: int) -> float:
     return column_cycles(tile.outputs, tile.rows, taps, tile.vectors, tile.outputs * taps)
 
 
 @dataclass(frozen=True)
 class _Schedule:
     problem: Problem
-    tile: Tile
+    tile: PlanarTile
     longest: int
 
     @property
     def is_buffered(self) -> bool:
         """Whether the target's channels are so many and so close that squares are transposed."""
         p = self.problem
-        return lies_across(p, p.target) and p.groups * p.outputs > LONGEST_SHUFFLED_STRIDE
+        return is_channels_last(p, p.target) and p.groups * p.outputs > LONGEST_SHUFFLED_STRIDE
 
     @cached_property
     def partition(self) -> Partition:
@@ -111,8 +117,8 @@ class _Schedule:
         return Columns(self.patch, self.longest)
 
     @property
-    def woven(self) -> int:
-        """How many phases along x are stored together, as whole vectors."""
+    def interleaved(self) -> int:
+        """The number of phases along x that are interleaved in registers and stored together."""
         up = self.problem.axes[X].up
         return up if up <= LONGEST_SHUFFLED_STRIDE else 1
 
@@ -122,7 +128,9 @@ class _Schedule:
         planes = p.groups * ceil_div(p.outputs, tile.outputs) * prod(p.cells[:Y])
         columns = sum(n * _column_cycles(tile, taps) for taps, n in self.columns.counts.items())
         pitch = 1 if self.is_buffered else p.strides[p.target][X] or 1
-        vector = strided_cycles(pitch * p.axes[X].up // self.woven, p.lanes) + (self.woven > 1)
+        vector = strided_cycles(pitch * p.axes[X].up // self.interleaved, p.lanes) + (
+            self.interleaved > 1
+        )
         if self.is_buffered:
             channels = self.blocks.volume * p.outputs
             vector += rates.TRANSPOSE * round_up(channels, p.lanes) / channels
@@ -135,14 +143,19 @@ class _Schedule:
         return planes * _tiles_in_plane(p, tile) * each + staging + memory
 
     def build(self) -> Program:
-        p, tile, woven, lengths = self.problem, self.tile, self.woven, list(self.columns.counts)
+        p, tile, interleaved, lengths = (
+            self.problem,
+            self.tile,
+            self.interleaved,
+            list(self.columns.counts),
+        )
         program = Program(p.operation, p.machine.target)
         program.in_place = operands_in_place(p)
         phases = product(*(range(axis.up) for axis in p.axes[Z:]))
         tables = [self.columns.table(phase, length) for phase in phases for length in lengths]
         overhang = tile.rows * self.patch.strides[Y] + (tile.vectors + 1) * p.lanes
-        sums = Sums(
-            tile=Tile(*map(Fixed, tile)),
+        tile_product = TileProduct(
+            tile=PlanarTile(*map(Fixed, tile)),
             inputs=_fixed_if_one(p.inputs),
             lengths=tuple(map(Fixed, lengths)),
             bounds=program.table(np.cumsum([0, *(table.size for table in tables)])),
@@ -150,17 +163,17 @@ class _Schedule:
             weight_strides=(self.columns.weight_step, p.weight_strides[3]),
             is_long=p.phase_taps * p.inputs > LONGEST_RUN,
         )
-        ups = (*(axis.up for axis in p.axes[:X]), p.axes[X].up // woven)
+        ups = (*(axis.up for axis in p.axes[:X]), p.axes[X].up // interleaved)
         kernel = Planar(
-            sums=sums,
+            product=tile_product,
             source=Stager.of(program, self.patch, self.partition.ahead(p, p.source), overhang),
             weights=View(program.array(p.weights), p.weight_strides[:3:-1]),
             outputs=_fixed_if_one(p.outputs),
-            destination=self._sink(program),
-            woven=Fixed(woven),
+            destination=self._destination(program),
+            interleaved=Fixed(interleaved),
             ups=tuple(map(_fixed_if_one, ups)),
             ahead=0 if self.is_buffered else self.partition.ahead(p, p.target),
-            foresees=int(self._gains_by_foresight),
+            prefetches=int(self._gains_by_prefetching),
         )
         program.numbered_step(
             emit, self.grid.boxes * self.blocks.boxes, kernel, self.grid, self.blocks
@@ -168,13 +181,13 @@ class _Schedule:
         return program
 
     @property
-    def _gains_by_foresight(self) -> bool:
+    def _gains_by_prefetching(self) -> bool:
         """Whether the source is likely to lie outside the caches, and is read without wide gaps."""
         p = self.problem
         is_dense = all(0 < n <= LONGEST_SHUFFLED_STRIDE for n in (self.patch.pitch, p.axes[Y].down))
         return is_dense and p.array_bytes > p.machine.caches.l3 / 4
 
-    def _sink(self, program: Program) -> Destination:
+    def _destination(self, program: Program) -> Destination:
         p, (target, epilogue) = self.problem, target_and_epilogue(program, self.problem)
         ups, sizes = zip(*((axis.up, axis.targets) for axis in p.axes), strict=True)
         along, buffer = C if self.is_buffered else X, None
@@ -192,5 +205,5 @@ class _Schedule:
 
 
 def _fixed_if_one(count: int) -> int:
-    """A loop of one round then leaves no trace in the code."""
+    """Compile in a count of 1, so that its loop leaves no trace in the code."""
     return Fixed(1) if count == 1 else count

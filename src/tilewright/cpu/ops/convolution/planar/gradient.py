@@ -14,8 +14,8 @@ import numpy as np
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.gradient import assemble, choose_splits, target_axes
-from tilewright.cpu.ops.convolution.planar.columns import Columns, column_cycles, longest_chain
-from tilewright.cpu.ops.convolution.planar.partition import Partition, obstacle
+from tilewright.cpu.ops.convolution.planar.columns import Columns, column_cycles, longest_column
+from tilewright.cpu.ops.convolution.planar.partition import Partition, reason_to_decline
 from tilewright.cpu.ops.convolution.planar.patch import RowPatch
 from tilewright.cpu.ops.convolution.planar.staging import InPlace, Stager, next_outputs
 from tilewright.cpu.ops.convolution.problem import C, Problem, X, Y
@@ -36,8 +36,8 @@ _MOST_ROWS = 7
 _MOST_TASKS = 64  # each box ends in sums across lanes, so boxes are larger than for the data
 
 
-class _Tile(NamedTuple):
-    """Sums for some outputs and columns of taps, and the rows of dy that lie beside them."""
+class _GradientTile(NamedTuple):
+    """TileProduct for some outputs and columns of taps, and the rows of dy that lie beside them."""
 
     outputs: int
     columns: int
@@ -52,7 +52,11 @@ class _Tile(NamedTuple):
 def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     size = problem.weight_count // problem.groups * problem.dtype.itemsize
     crowds = problem.outputs >= problem.lanes and size > problem.machine.caches.l2 // 4
-    if reason := "a group's weights would crowd the cache" if crowds else obstacle(problem):
+    if (
+        reason := "a group's weights would crowd the cache"
+        if crowds
+        else reason_to_decline(problem)
+    ):
         yield Declined("planar", reason)
         return
     schedule = _Schedule(problem)
@@ -75,9 +79,9 @@ class _Schedule:
 
     @cached_property
     def longest(self) -> int:
-        """With several outputs, a load of x already serves enough sums."""
+        """The most taps of a column. With several outputs, a load of x serves enough sums."""
         most = self._registers / 4 if self.outputs == 1 else 3 if self.outputs == 2 else 1
-        return even_step(longest_chain(self.problem), most)
+        return even_step(longest_column(self.problem), most)
 
     @cached_property
     def rows(self) -> int:
@@ -85,12 +89,12 @@ class _Schedule:
         return even_step(self.problem.cells[Y], most)
 
     @cached_property
-    def tiles(self) -> list[_Tile]:
-        """One for each length of column."""
+    def tiles(self) -> list[_GradientTile]:
+        """The register tile for each length of column."""
         room, tiles = self._registers // self.outputs - self.rows, []
         for taps, count in self.columns.counts.items():
             columns = even_step(count * self.problem.inputs, min(room // taps, _MOST_COLUMNS))
-            tiles.append(_Tile(self.outputs, columns, taps, self.rows))
+            tiles.append(_GradientTile(self.outputs, columns, taps, self.rows))
         return tiles
 
     @cached_property
@@ -151,12 +155,12 @@ class _Schedule:
 
     def build(self) -> Program:
         p, (x, dy) = self.problem, self.patches
-        program, sweeps, places, size = Program(p.operation, p.machine.target), [], [], 0
+        program, tile_sets, places, size = Program(p.operation, p.machine.target), [], [], 0
         for tile in self.tiles:
             in_patch, in_weights = self._columns_of_all_inputs(tile.taps).T
             count, room = ceil_div(len(in_patch), tile.columns), round_up(tile.sums, p.lanes)
             offsets = program.table(np.resize(in_patch, count * tile.columns))
-            sweeps.append(_Sweep(_Tile(*map(Fixed, tile)), count, offsets, size))
+            tile_sets.append(_TileSet(_GradientTile(*map(Fixed, tile)), count, offsets, size))
             column, tap = np.divmod(np.arange(len(in_patch) * tile.taps), tile.taps)
             number, place = np.divmod(column, tile.columns)
             in_sums = size + number * room + (place * tile.taps + tap) * tile.outputs
@@ -164,11 +168,13 @@ class _Schedule:
             size += count * room
 
         # A task that sums few boxes prefetches for the next task instead.
-        is_brief = p.array_bytes / self.blocks.boxes / self.splits < p.machine.caches.l2 / 2
-        x_ahead, dy_ahead = (self.partition.ahead(p, each.name, is_brief) for each in self.patches)
+        is_short_task = p.array_bytes / self.blocks.boxes / self.splits < p.machine.caches.l2 / 2
+        x_ahead, dy_ahead = (
+            self.partition.ahead(p, each.name, is_short_task) for each in self.patches
+        )
         dy_view = View(program.array(p.target), dy.array_strides).fixing(X)
         method = _PlanarGradient(
-            sweeps=tuple(sweeps),
+            tile_sets=tuple(tile_sets),
             x=Stager.of(program, x, x_ahead),
             dy=InPlace(dy_view, dy_ahead)
             if self.reads_in_place
@@ -197,13 +203,13 @@ class _Schedule:
         return table.reshape(-1, 2)
 
 
-class _Sweep(NamedTuple):
+class _TileSet(NamedTuple):
     """The tiles of one length of column. Each has whole vectors of sums, [column, tap, output]."""
 
-    tile: _Tile
+    tile: _GradientTile
     tiles: Int
-    offsets: Pointer  # of the columns, in the patch
-    start: Int  # in the sums
+    offsets: Pointer  # where each column starts in the patch
+    start: Int  # the offset of the first tile's sums
 
     def add(
         self,
@@ -223,7 +229,7 @@ class _Sweep(NamedTuple):
             ]
 
             def add_rows(index: Sequence[Int], rows: int, count: Int) -> None:
-                """Both factors are masked, since x may be infinite past the count."""
+                """Add some rows' products. Both factors are masked: x may be infinite outside."""
                 in_x, in_dy = (k.opaque(dot(index, view.strides)) for view in (x, dys[0]))
                 gradients = []
                 for _ in range(rows):
@@ -260,21 +266,21 @@ class _Sweep(NamedTuple):
 
 
 class _PlanarGradient(NamedTuple):
-    sweeps: tuple[_Sweep, ...]
+    tile_sets: tuple[_TileSet, ...]
     x: Stager
     dy: Stager | InPlace
     inputs: Int
     outputs: Int
     sums_strides: tuple[Int, Int]  # from group to group, and from one tile's outputs to the next's
-    places: Pointer  # of each input and tap: in the sums, and in the weights
+    places: Pointer  # for each input and tap: its offsets in the sums and in the weights
     words: Int
     weight_strides: tuple[Int, ...]  # from group to group, and from output to output
 
     def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
-        ((first,), (groups,)), step = block, self.sweeps[0].tile.outputs
+        ((first,), (groups,)), step = block, self.tile_sets[0].tile.outputs
         x = self.x.stage(k, box, first * self.inputs, groups * self.inputs)
         dy = self.dy.stage(k, box, first * self.outputs, groups * self.outputs)
-        for sweep in self.sweeps:
+        for tile_set in self.tile_sets:
             with k.outlined(), k.loops(groups, ceil_div(self.outputs, step)) as (g, part):
                 outputs = (minimum(part * step + o, self.outputs - 1) for o in range(step))
                 dys = [dy.shifted(0, 0, 0, 0, g * self.outputs + o) for o in outputs]
@@ -282,10 +288,10 @@ class _PlanarGradient(NamedTuple):
                 ahead = None
                 if isinstance(self.dy, InPlace):
                     ahead = next_outputs(part * step, step, self.outputs, dy, self.dy.ahead)
-                sweep.add(k, box.extent, x.shifted(0, 0, 0, 0, g * self.inputs), dys, own, ahead)
+                tile_set.add(k, box.extent, x.shifted(0, 0, 0, 0, g * self.inputs), dys, own, ahead)
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
-        ((first,), (groups,)), step = block, self.sweeps[0].tile.outputs
+        ((first,), (groups,)), step = block, self.tile_sets[0].tile.outputs
         with k.loops(groups, self.outputs) as (g, o):
             own = View(sums, self.sums_strides).at(g, o // step) + o % step
             weights = View(filters.view.base, self.weight_strides).at(first + g, o)

@@ -21,30 +21,32 @@ from tilewright.language.memory import Pointer
 from tilewright.language.tails import store_first
 from tilewright.language.values import Int, Value, ceil_div, fma, minimum
 
-LONGEST_RUN = LONGEST_SUM // 4  # of products. The runs then have a running sum of their own.
+LONGEST_RUN = LONGEST_SUM // 4  # products in a run. The runs then have a running sum of their own.
 
 
-class Tile(NamedTuple):
-    """The sums that stay in registers."""
+class PlanarTile(NamedTuple):
+    """The shape of the sums that stay in registers."""
 
     outputs: int
     rows: int
     vectors: int
 
 
-class Sums(NamedTuple):
-    tile: Tile
+class TileProduct(NamedTuple):
+    """The sums of one tile, over all inputs and all columns of taps."""
+
+    tile: PlanarTile
     inputs: Int
-    lengths: tuple[int, ...]  # of the columns
-    bounds: Pointer  # where those of each phase and length start
+    lengths: tuple[int, ...]  # the numbers of taps that columns have
+    bounds: Pointer  # where the columns of each phase and length start
     columns: Pointer
     weight_strides: tuple[Int, Int]  # along a column, and from input to input
     is_long: bool  # whether the products take several runs
 
-    def find(
+    def compute(
         self, k: Kernel, cells: View, filters: Sequence[Pointer], phase: Int, result: Pointer
     ) -> None:
-        """One tile, to result[output, row, vector]."""
+        """Write one tile to result[output, row, vector]."""
         dtype, (outputs, rows, vectors) = result.dtype, self.tile
         lanes, (tap_stride, input_stride) = k.lanes(dtype), self.weight_strides
         sums = {index: k.variable(k.zeros(dtype)) for index in product(*map(range, self.tile))}
@@ -91,26 +93,28 @@ class Sums(NamedTuple):
 
 
 class Planar(NamedTuple):
-    sums: Sums
+    """The loops around the tile, and the stores of its results."""
+
+    product: TileProduct
     source: Stager
     weights: View  # [group, output]
     outputs: Int
     destination: Destination  # it has a buffer where the target's channels lie side by side
-    woven: int  # phases along x that are stored together
-    ups: tuple[Int, ...]  # the phases along each axis that are stored apart
-    ahead: Int  # in the target, to the next task's box
-    foresees: Int  # whether to prefetch the source beside the arithmetic
+    interleaved: int  # phases along x that are stored together
+    ups: tuple[Int, ...]  # the phases along each axis that are stored separately
+    ahead: Int  # elements of the target from this task's box to the next task's
+    prefetches: Int  # whether to prefetch the source beside the arithmetic
 
     def compute(self, k: Kernel, box: Box, block: Box, cells: View, phase: Sequence[Int]) -> None:
-        """The targets of one phase."""
-        ((first,), (groups,)), tile, woven = block, self.sums.tile, self.woven
-        width, inputs = tile.vectors * k.lanes(cells.base.dtype), self.sums.inputs
+        """Write the targets of one phase, from the staged source."""
+        ((first,), (groups,)), tile, interleaved = block, self.product.tile, self.interleaved
+        width, inputs = tile.vectors * k.lanes(cells.base.dtype), self.product.inputs
         sizes = [
             ceil_div(n - r, up)
             for n, r, up in zip(self.destination.sizes, phase, self.ups, strict=True)
         ]
-        start, extent = box.scaled((1, 1, 1, woven), sizes)
-        number = ((phase[Z] * self.ups[Y] + phase[Y]) * self.ups[X] + phase[X]) * woven
+        start, extent = box.scaled((1, 1, 1, interleaved), sizes)
+        number = ((phase[Z] * self.ups[Y] + phase[Y]) * self.ups[X] + phase[X]) * interleaved
 
         def by_cells(view: View) -> View:
             strides = (s * up for s, up in zip(view.strides, (*self.ups, 1), strict=True))
@@ -127,44 +131,46 @@ class Planar(NamedTuple):
             counts = (
                 minimum(self.outputs - output, tile.outputs) if tile.outputs > 1 else 1,
                 minimum(extent[Y] - y, tile.rows) if tile.rows > 1 else 1,
-                minimum(extent[X] - x * woven, width * woven),
+                minimum(extent[X] - x * interleaved, width * interleaved),
             )
             chosen = [minimum(output + o, self.outputs - 1) for o in range(tile.outputs)]
             ahead = next_outputs(output, tile.outputs, self.outputs, target, self.ahead)
             with k.loop(groups) as g:
-                with k.when((output + number).equals(0) & (k.integer(self.foresees) > 0)):
+                with k.when((output + number).equals(0) & (k.integer(self.prefetches) > 0)):
                     cell = [a + b for a, b in zip(box.start, (n, z, y, x), strict=True)]
-                    self.source.foresee(k, (*cell, (first + g) * inputs), inputs, tile.rows, width)
+                    self.source.prefetch(k, (*cell, (first + g) * inputs), inputs, tile.rows, width)
                 filters = [self.weights.at(first + g, o) for o in chosen]
                 own = cells.shifted(n, z, y, x, g * inputs)
-                sums = self._weave(k, own, filters, number)
-                corner = (n, z, y, x * woven, g * self.outputs + output)
+                sums = self._compute_interleaved(k, own, filters, number)
+                corner = (n, z, y, x * interleaved, g * self.outputs + output)
                 self._store(
                     k, sums, counts, target.shifted(*corner), epilogue.shifted(*corner), ahead
                 )
 
     def _destination(self, box: Box, channel: Int) -> tuple[View, Epilogue]:
-        """Where tiles are stored, indexed like the whole target."""
+        """The view in which tiles are stored, indexed like the whole target, and its epilogue."""
         destination = self.destination
         if destination.buffer is None:
             return destination.target, destination.epilogue
         corner = (*box.scaled(destination.ups, destination.sizes).start, channel)
         return destination.buffer.shifted(*(-index for index in corner)), Epilogue()
 
-    def _weave(self, k: Kernel, cells: View, filters: Sequence[Pointer], phase: Int) -> View:
-        """A tile for each woven phase, as [output, row, x]."""
-        dtype, tile, woven = cells.base.dtype, self.sums.tile, self.woven
+    def _compute_interleaved(
+        self, k: Kernel, cells: View, filters: Sequence[Pointer], phase: Int
+    ) -> View:
+        """Compute a tile for each interleaved phase, and merge them as [output, row, x]."""
+        dtype, tile, interleaved = cells.base.dtype, self.product.tile, self.interleaved
         lanes = k.lanes(dtype)
-        size, width = prod(tile) * lanes, tile.vectors * lanes * woven
-        result = apart = k.stack(dtype, woven * size)
-        with k.loop(woven) as r:
-            self.sums.find(k, cells, filters, phase + r, apart + r * size)
-        if woven > 1:
-            result = k.stack(dtype, woven * size)
+        size, width = prod(tile) * lanes, tile.vectors * lanes * interleaved
+        result = by_phase = k.stack(dtype, interleaved * size)
+        with k.loop(interleaved) as r:
+            self.product.compute(k, cells, filters, phase + r, by_phase + r * size)
+        if interleaved > 1:
+            result = k.stack(dtype, interleaved * size)
             with k.loop(0, size, lanes) as at:
-                vectors = [(apart + r * size + at).load(lanes) for r in range(woven)]
-                for j, vector in enumerate(_interleaved(vectors)):
-                    (result + at * woven + j * lanes).store(vector)
+                vectors = [(by_phase + r * size + at).load(lanes) for r in range(interleaved)]
+                for j, vector in enumerate(_interleave(vectors)):
+                    (result + at * interleaved + j * lanes).store(vector)
         return View(result, (tile.rows * width, width, 1))
 
     def _store(
@@ -193,8 +199,8 @@ class Planar(NamedTuple):
                 (place + ahead).prefetch(level=2)
 
 
-def _interleaved(vectors: Sequence[Value]) -> Iterator[Value]:
-    """The first lane of each, then the second of each and so on, as vectors of the same width."""
+def _interleave(vectors: Sequence[Value]) -> Iterator[Value]:
+    """Yield vectors that hold the first lane of each vector, then the second, and so on."""
     lanes, count = vectors[0].lanes, len(vectors)
     for first in range(0, lanes * count, lanes):
         origins = [divmod(first + lane, count) for lane in range(lanes)]
@@ -207,7 +213,7 @@ def _interleaved(vectors: Sequence[Value]) -> Iterator[Value]:
 
 def emit(k: Kernel, task: Value, kernel: Planar, grid: Grid, blocks: Grid) -> None:
     box, block = grid.box(task // blocks.boxes), blocks.box(task % blocks.boxes)
-    ((first,), (groups,)), inputs = block, kernel.sums.inputs
+    ((first,), (groups,)), inputs = block, kernel.product.inputs
     cells = kernel.source.stage(k, box, first * inputs, groups * inputs)
     with k.loops(*kernel.ups) as phase, k.outlined():
         kernel.compute(k, box, block, cells, phase)

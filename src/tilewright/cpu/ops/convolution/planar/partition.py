@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.machine import rates
-from tilewright.cpu.ops.convolution.planar.patch import lies_across
+from tilewright.cpu.ops.convolution.planar.patch import is_channels_last
 from tilewright.cpu.ops.convolution.problem import C, N, Problem, X, Y, Z
 from tilewright.cpu.ops.convolution.source import halo_depths
 from tilewright.kernels.grids import Grid, cut, even_step, round_up
@@ -19,7 +19,7 @@ _DEPTH_IN_HALOS = 6
 _LONG_RUN, _SHORT_RUN = 512, 128
 
 
-def obstacle(problem: Problem) -> str | None:
+def reason_to_decline(problem: Problem) -> str | None:
     for name, spec in problem.operation._converted.items():
         if spec.quantization:
             return f"{name} is quantised"
@@ -29,17 +29,19 @@ def obstacle(problem: Problem) -> str | None:
 
 
 class Partition(NamedTuple):
-    """It follows from shapes alone, so the order of each sum does too."""
+    """The boxes and blocks of tasks. They follow from shapes alone, as each sum's order must."""
 
     grid: Grid
     blocks: Grid  # of groups
 
     @classmethod
     def of(cls, problem: Problem, tile: tuple[int, int], beside: int, most_tasks: int) -> Partition:
-        """Boxes of whole tiles. `beside` more channels of each group share the cache with them."""
+        """Cut boxes of whole tiles, which share the cache with `beside` more channels a group."""
         p, caches, (height, width) = problem, problem.machine.caches, tile
-        is_across = lies_across(p, p.source) or lies_across(p, p.target)
-        groups = min(p.groups, ceil_div(p.lanes, min(p.inputs, p.outputs))) if is_across else 1
+        has_channels_last = is_channels_last(p, p.source) or is_channels_last(p, p.target)
+        groups = (
+            min(p.groups, ceil_div(p.lanes, min(p.inputs, p.outputs))) if has_channels_last else 1
+        )
         staged = p.inputs * prod(min(axis.down, axis.window) for axis in p.axes)
         cell_bytes = groups * (staged + beside) * p.dtype.itemsize
 
@@ -48,7 +50,7 @@ class Partition(NamedTuple):
         if plane > volume:
             deep = prod(map(min, least, p.cells)) * _LONG_RUN
             volume = max(volume, min(deep, plane, caches.l2 * 0.3 / cell_bytes))
-        elif not is_across:  # the planes of one image adjoin
+        elif not has_channels_last:  # the planes of one image adjoin
             groups = even_step(p.groups, volume / plane)
             volume /= groups
 
@@ -56,7 +58,7 @@ class Partition(NamedTuple):
         shares = products / p.lanes * rates.FMA / rates.LEAST_TASK
         tasks = 1 if shares < 0.25 else min(most_tasks, 1 + shares / 2)
         volume = min(volume, prod(p.cells) * ceil_div(p.groups, groups) / tasks)
-        run = width if lies_across(p, p.source) else max(width, _SHORT_RUN)
+        run = width if is_channels_last(p, p.source) else max(width, _SHORT_RUN)
         while least != (1, 1, height) and prod(map(min, (*least, run), p.cells)) > volume:
             least = (1, ceil_div(least[Z], 2), round_up(least[Y] // 2 or 1, height))
         n, z, y, x = cut(p.cells, volume, width, (*least, width)).steps
@@ -64,7 +66,7 @@ class Partition(NamedTuple):
         return cls(grid, Grid((p.groups,), (groups,)))
 
     def ahead(self, problem: Problem, name: str, by_blocks: bool = True) -> int:
-        """How far on in the source or the target the next block starts, or else the next box."""
+        """The offset in the source or the target of the next block, or else of the next box."""
         p, (sizes, steps), is_source = problem, self.grid, name == problem.source
         if by_blocks and self.blocks.boxes > 1:
             return p.strides[name][C] * self.blocks.volume * (p.inputs if is_source else p.outputs)
@@ -74,7 +76,7 @@ class Partition(NamedTuple):
 
 
 def _depths(p: Problem, height: int) -> Shape:
-    """What a box would like along n, z and y. Its halo matters less as more outputs share it."""
+    """The depth that a box wants along n, z and y. More outputs make its halo matter less."""
     times = ceil_div(_DEPTH_IN_HALOS * p.inputs, max(p.inputs, p.outputs))
     _, depth, rows, _ = halo_depths(p.axes, times)
     if 0 < abs(p.strides[p.source][Z]) < abs(p.strides[p.source][X]):  # colours share cache lines

@@ -21,7 +21,7 @@ _ALIASING_BYTES = 512  # rows a multiple of this apart crowd into few sets of th
 
 @dataclass(frozen=True)
 class RowPatch:
-    """It is indexed [n, channel, z run, z, y run, y, x run, x]."""
+    """The layout of a patch, which is indexed [n, channel, z run, z, y run, y, x run, x]."""
 
     problem: Problem
     name: str
@@ -36,12 +36,12 @@ class RowPatch:
 
     @cached_property
     def _shape(self) -> Shape:
-        """Of one plane."""
+        """The shape of one channel of one image."""
         pairs = zip(self.patch_axes[Z:], self.steps[Z:], strict=True)
         *outer, width = (n for s, step in pairs for n in (len(s.starts), s.length(step)))
         width = round_up(width, self.problem.lanes)
-        is_crowded = width * outer[-1] * self.problem.dtype.itemsize % _ALIASING_BYTES == 0
-        return (*outer, width + is_crowded * self.problem.lanes)
+        has_set_conflicts = width * outer[-1] * self.problem.dtype.itemsize % _ALIASING_BYTES == 0
+        return (*outer, width + has_set_conflicts * self.problem.lanes)
 
     @cached_property
     def _plane_strides(self) -> Shape:
@@ -49,12 +49,12 @@ class RowPatch:
 
     @property
     def run_strides(self) -> Shape:
-        """From run to run, along each axis."""
+        """The stride from run to run, along each axis."""
         return (0, *self._plane_strides[::2])
 
     @cached_property
     def strides(self) -> Shape:
-        """From cell to cell along each axis, then from channel to channel."""
+        """The stride from cell to cell along each axis, then that from channel to channel."""
         plane = padded_pitch(prod(self._shape), self.problem.dtype)
         return (plane * self.channels, *self._plane_strides[1::2], plane)
 
@@ -64,32 +64,32 @@ class RowPatch:
 
     @property
     def rows(self) -> int:
-        """Of one plane."""
+        """The number of rows in one channel of one image."""
         return prod(self._shape[:-2])
 
     @property
     def array_strides(self) -> Shape:
-        """Rows of one element count as dense."""
+        """The strides of the array that is staged. Rows of one element count as dense."""
         *outer, along_x, along_channels = self.problem.strides[self.name]
         return (*outer, along_x if self.axes[X].sources > 1 else 1, along_channels)
 
     @property
     def pitch(self) -> int:
-        """In the array, from one element of a run along x to the next."""
+        """The stride in the array from one element of a run along x to the next."""
         return self.array_strides[X] * self.patch_axes[X].step
 
     @property
     def is_transposed(self) -> bool:
-        return lies_across(self.problem, self.name) and self.channels > LONGEST_SHUFFLED_STRIDE
+        return is_channels_last(self.problem, self.name) and self.channels > LONGEST_SHUFFLED_STRIDE
 
     def offset(self, axis: int, tap_offset: int) -> int:
-        """From a cell to one of its taps, in elements."""
+        """The offset from a cell to one of its taps, in elements."""
         run, position = self.patch_axes[axis].places[tap_offset]
         return run * self.run_strides[axis] + position * self.strides[axis]
 
     @property
     def cycles(self) -> float:
-        """To stage one box."""
+        """The cycles to stage one box."""
         lanes, channels = self.problem.lanes, self.channels
         runs = self.steps[N] * self.rows * self._shape[-2]
         vectors = runs * ceil_div(self.patch_axes[X].length(self.steps[X]), lanes)
@@ -99,7 +99,7 @@ class RowPatch:
 
 
 def strided_cycles(pitch: int, lanes: int) -> float:
-    """To move one vector whose elements lie `pitch` apart."""
+    """The cycles to move one vector whose elements lie `pitch` apart."""
     return rates.COPY * (abs(pitch) if is_shuffled(pitch) else 2 * lanes)
 
 
@@ -107,5 +107,5 @@ def is_shuffled(pitch: int) -> bool:
     return pitch == -1 or 0 < pitch <= LONGEST_SHUFFLED_STRIDE
 
 
-def lies_across(problem: Problem, name: str) -> bool:
+def is_channels_last(problem: Problem, name: str) -> bool:
     return problem.order(name) == CHANNELS_LAST

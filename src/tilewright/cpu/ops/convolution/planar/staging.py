@@ -20,14 +20,14 @@ from tilewright.language.values import Int, Value, ceil_div, maximum, minimum, s
 from tilewright.runtime.arrays import CACHE_LINE
 
 
-class _Repeats(NamedTuple):
+class _PaddingPeriod(NamedTuple):
     period: Int
     mirror: Int
     lift: Int  # whole periods, enough to leave no position negative
 
 
 class _Runs(NamedTuple):
-    """One axis: place i of a run holds the array's position `start + i * step`."""
+    """One axis of a patch: place i of a run holds the array's position `start + i * step`."""
 
     sources: Int
     down: Int
@@ -36,15 +36,15 @@ class _Runs(NamedTuple):
     runs: Int
     starts: Pointer
     stride: Int  # in the patch, from run to run
-    repeats: _Repeats | None
+    repeats: _PaddingPeriod | None
 
     def each(self, k: Kernel, first_cell: Int) -> Iterator[tuple[Value, Value]]:
-        """A loop over the runs: each one's offset in the patch, and its start."""
+        """Loop over the runs. Yield each one's offset in the patch, and its first position."""
         with k.loop(self.runs) as run:
             yield run * self.stride, self.starts[run] + first_cell * self.down
 
     def element(self, k: Kernel, position: Value) -> Value:
-        """What a position holds. That lies outside the array only for zero padding."""
+        """The index that a position reads. It lies outside the array only for zero padding."""
         if self.repeats is None:
             return position
         period, mirror, lift = self.repeats
@@ -62,13 +62,13 @@ class _Rows(NamedTuple):
     patch: View
     images: Int
     channels: Int
-    offsets: Pointer  # of each row, in the array and in the patch
+    offsets: Pointer  # two words for each row: its offsets in the array and in the patch
     words: Int
 
     def each(
         self, k: Kernel, along_array: Int, along_patch: Int
     ) -> Iterator[tuple[Pointer, Pointer]]:
-        """A loop over one place of each row."""
+        """Loop over the rows. Yield one place of each, in the array and in the patch."""
         with k.loops(self.images, self.channels) as (n, c):
             source = self.array.at(n, 0, 0, along_array, c)
             target = self.patch.at(n, 0, 0, 0, c) + along_patch
@@ -77,17 +77,19 @@ class _Rows(NamedTuple):
 
 
 class Stager(NamedTuple):
+    """Copies a box with its halo from an array to a patch."""
+
     array: View
     cells: View  # the patch
     axes: tuple[_Runs, ...]  # z, y and x
-    pitch: Int  # in the array, along a run
+    pitch: Int  # the stride in the array along a run
     is_transposed: bool
     offsets: Pointer
     ahead: Int
 
     @classmethod
     def of(cls, program: Program, patch: RowPatch, ahead: int, slack: int = 0) -> Stager:
-        """The next box lies `ahead` in the array. A kernel may read `slack` past the patch."""
+        """Reserve the patch and `slack` more elements. The next box lies `ahead` in the array."""
         p, pitch = patch.problem, patch.pitch
         mode = p.operation.geometry.padding_mode if patch.name == p.source else "zeros"
 
@@ -96,7 +98,7 @@ class Stager(NamedTuple):
             if mode != "zeros":
                 period = repeats.period(axis.sources, mode)
                 lift = round_up(max(0, -axis.offsets[0]), period or 1)
-                how = _Repeats(period, repeats.mirror(axis.sources, mode), lift)
+                how = _PaddingPeriod(period, repeats.mirror(axis.sources, mode), lift)
             starts = len(runs.starts), program.table(runs.starts)
             shape = axis.sources, axis.down, runs.step, runs.halo
             return _Runs(*shape, *starts, patch.run_strides[i], how)
@@ -113,7 +115,7 @@ class Stager(NamedTuple):
         )
 
     def stage(self, k: Kernel, box: Box, channel: Int, channels: Int) -> View:
-        """Give a view by cells, whose origin is the box's first cell and the given channel."""
+        """Fill the patch, and return its view by cells from the box's first cell and `channel`."""
         axis, lanes = self.axes[-1], k.lanes(self.cells.base.dtype)
         with k.outlined():
             array = self.array.shifted(box.start[N], 0, 0, 0, channel)
@@ -146,7 +148,7 @@ class Stager(NamedTuple):
                             target.store(source.read(target.dtype, 1))
         return self.cells
 
-    def foresee(
+    def prefetch(
         self, k: Kernel, corner: Sequence[Int], channels: Int, rows: int, cells: Int
     ) -> None:
         """Prefetch what some cells of the next box read, so that its staging need not wait."""
@@ -186,7 +188,7 @@ class Stager(NamedTuple):
 
     @property
     def _shuffled(self) -> int:
-        """How many vectors are loaded to pick one from."""
+        """The number of vectors that are loaded to shuffle one out of."""
         return max(self.pitch, 1) if isinstance(self.pitch, int) else 1
 
     def _copy_whole_vectors(self, k: Kernel, run: _Rows, first: Int, stop: Int) -> None:
@@ -197,7 +199,7 @@ class Stager(NamedTuple):
                     self._copy(k, source + place * self.pitch, target + place, None)
 
     def _copy_edge(self, k: Kernel, run: _Rows, place: Value, low: Int, high: Int) -> None:
-        """One vector of each row, with zeros outside range(low, high)."""
+        """Copy one vector of each row, with zeros outside range(low, high)."""
         lanes, wide = k.lanes(run.patch.base.dtype), self._shuffled
         if self.is_transposed:
             for _, target in run.each(k, 0, place):
@@ -239,7 +241,7 @@ class InPlace(NamedTuple):
 
 
 def next_outputs(output: Value, step: int, outputs: Int, target: View, next_box: Int) -> Value:
-    """How far on in the target a task goes next, when it takes `step` outputs at a time."""
+    """The offset in the target of what a task writes next, at `step` outputs a time."""
     along = target.strides[C]
     return select(output + step < outputs, step * along, next_box - output * along)
 

@@ -34,7 +34,7 @@ def with_passes(candidates: Sequence[Candidate]) -> Candidate:
         best, passes = min(proposals, key=lambda p: p.cost), Passes(bare(operation), context)
         if passes.seconds + _OVERHEAD < best.cost:
             note = {"if the window is an outer product": f"{len(passes.axes)} direct passes"}
-            build = partial(_Either, operation, context, passes, best)
+            build = partial(_PassesIfSeparable, operation, context, passes, best)
             answers[answers.index(best)] = replace(
                 best, build=build, details={**best.details, **note}
             )
@@ -59,7 +59,7 @@ def _may_separate(operation: Convolution) -> bool:
     )
 
 
-class _Either(Routine):
+class _PassesIfSeparable(Routine):
     def __init__(
         self, operation: Convolution, context: Context, passes: Passes, usual: Proposal
     ) -> None:
@@ -90,7 +90,7 @@ class _Either(Routine):
             )
 
     def _factors(self, w: Array | Prepared) -> list[Array]:
-        """In the layout of the weights."""
+        """The factors of the weights, in their layout. There are none if they do not separate."""
         layout, axes = self._operation.geometry.weights_layout, self._passes.axes
         if isinstance(w, Prepared):
             factors: list[Array] = w._form(("factors", layout.name, *axes), self._factors)

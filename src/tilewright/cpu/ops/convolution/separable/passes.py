@@ -34,7 +34,7 @@ class _Cut(NamedTuple):
 
 
 class Passes:
-    """For a convolution with one input and one output in each group, and no bias or post-ops.
+    """The passes of a convolution with one channel in each group, and no bias or post-ops.
 
     The first pass reads the source where it lies. Slabs are cut along its axis, and along those
     that have no window.
@@ -55,7 +55,7 @@ class Passes:
 
     @property
     def seconds(self) -> float:
-        """An estimate, on one core."""
+        """The estimated time on one core."""
         operation, machine = self._operation, self._context.machine
         shape, cycles = list(operation.geometry.layout.logical(self._source.shape, 1)), 0.0
         for axis in self.axes:
@@ -68,7 +68,7 @@ class Passes:
 
     @property
     def scratch_bytes(self) -> int:
-        """For what lies between the passes over one slab."""
+        """The scratch for what lies between the passes over one slab."""
         layout, dtype = self._operation.geometry.layout, self._operation.compute_type
         shape = [*map(max, layout.logical(self._source.shape, 1), self._sizes)]
         for axis, step in self._slab.items():
@@ -95,7 +95,7 @@ class Passes:
 
     @lazy
     def _slab(self) -> dict[int, int]:
-        """Its targets along each axis that may be cut. It takes a part of L3."""
+        """The number of targets of a slab along each axis that may be cut. It fits well in L3."""
         room = self._context.machine.caches.l3 / 8 / self._operation.compute_type.itemsize
         share, steps = room / max(self._source.size, self._target.size), {}
         for axis in self._cut_axes:
@@ -113,7 +113,7 @@ class Passes:
         ]
 
     def _cut(self, axis: int, start: int, stop: int) -> _Cut:
-        """For a range of the targets. Those in the interior come out alike, and share a plan."""
+        """The cut for a range of targets. Inner ranges come out alike, and share a plan."""
         s, is_adjoint = self._slides[axis], self._operation._is_adjoint
         if is_adjoint:
             first = ceil_div(start + s.before - s.span + 1, s.stride)
@@ -162,7 +162,7 @@ class Passes:
     def _describe(
         self, data: TensorSpec, w: TensorSpec, result: TensorSpec, own: dict[int, tuple[int, int]]
     ) -> Convolution:
-        """One pass. `own` has the padding of each axis that it slides along."""
+        """The operation of one pass. `own` has the padding of each axis that it slides along."""
         operation, space = self._operation, [axis for axis in self._slides if axis]
         keywords: dict[str, Any] = {
             "stride": [self._slides[axis].stride if axis in own else 1 for axis in space],
