@@ -12,7 +12,7 @@ from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.operations.device_arrays import DeviceView
 from tilewright.operations.elements import FLOAT32, FLOAT64, compute_type, is_float
 from tilewright.operations.intake import Array, as_array
-from tilewright.operations.operation import check_result, each_out
+from tilewright.operations.operation import Operation, check_result, each_out
 from tilewright.operations.parameters import choice
 from tilewright.operations.promotion import check_quantization
 from tilewright.operations.pytorch import mark_written
