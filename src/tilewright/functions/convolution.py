@@ -58,7 +58,7 @@ def conv(
         weights_layout: "oihw", "hwio" or "ohwi", in place of what `layout` implies.
         algorithm: "auto", "direct", "winograd", "fft" or "reference".
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
-        rounding: How that is rounded: "half_even" (the default), "armnn" or "down".
+        rounding: How a quantised result is rounded: "half_even" (the default), "armnn" or "down".
         out: An array for the result. It may overlap an input.
         engine: "cpu" or "cuda". By default, where the inputs lie.
 
@@ -89,15 +89,15 @@ def conv_backward_data(
     out: Any = None,
     engine: EngineLike = None,
 ) -> Any:
-    """The gradient of `conv` for x, given `dy`, that for its result. This is the exact adjoint.
+    """The gradient of `conv` for x, given the gradient `dy` for its result: the exact adjoint.
 
     The other keywords are those of the forward call.
 
     Args:
-        dy: It has the shape of the forward result, and decides the type and the memory order.
+        dy: The gradient for the forward result. It decides the type and the memory order.
         w: The forward call's filters, as they are: neither flipped nor transposed.
         x_shape: The shape of x, and so of the result. With a stride, several fit one dy.
-        post_ops: Steps to apply to the gradient. Those of the forward call are not undone here:
+        post_ops: Steps to apply to the gradient. The forward call's post-ops are not undone here:
             pass dy through `elementwise_backward` first.
     """
     return call(ConvBackwardData, locals())
@@ -158,7 +158,7 @@ def conv_transpose(
 ) -> Any:
     """The adjoint of the `conv` that has these weights and keywords, plus a bias.
 
-    Each axis of the result has the least size that `conv` would turn into that of x, plus
+    Each axis of the result has the least size that `conv` would turn into the size of x, plus
     `output_padding`. With padding="same" it has size * stride.
 
     Args:

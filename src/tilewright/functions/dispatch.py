@@ -23,18 +23,20 @@ from tilewright.runtime.arrays import lies_as
 from tilewright.runtime.primitive import Primitive, writable
 
 SCALARS = frozenset({type(None), bool, int, float, str})
-_HOSTS_OWN = frozenset({np.ndarray, type(None)})
+_HOST_TYPES = frozenset({np.ndarray, type(None)})
 
 _AnyArray: TypeAlias = Array | DeviceView
 
 
 class _Known(NamedTuple):
+    """The primitive cache's entry for one signature of a call."""
+
     primitive: Primitive
     takes_arrays_as_they_are: bool
 
 
 def call(kind: type[Operation], options: dict[str, Any]) -> Any:
-    """Run a function, given its `locals()`: the operation's parameters and `engine`."""
+    """Run a one-call function on its `locals()`: the operation's parameters and `engine`."""
     out = options["out"]
     (primitive, takes_arrays_as_they_are), arrays = resolve(kind, options)
     if takes_arrays_as_they_are:
@@ -44,7 +46,7 @@ def call(kind: type[Operation], options: dict[str, Any]) -> Any:
 
 
 def resolve(kind: type[Operation], options: dict[str, Any]) -> tuple[_Known, dict[str, _AnyArray]]:
-    """The primitive for a call, and its arrays by name. This uses `options` up."""
+    """The primitive for a call, and its arrays by name. It pops entries from `options`."""
     engine, out = options.pop("engine"), options.pop("out")
     arrays: dict[str, _AnyArray] = {}
     quantized: dict[str, Quantization] = {}
@@ -65,7 +67,7 @@ def resolve(kind: type[Operation], options: dict[str, Any]) -> tuple[_Known, dic
     except ValueError:
         settings = None
     key: tuple[object, ...] = (kind, settings)
-    if not _HOSTS_OWN.issuperset(map(type, given := (*arrays.values(), *targets))):
+    if not _HOST_TYPES.issuperset(map(type, given := (*arrays.values(), *targets))):
         engine = _engine_for(kind, engine, arrays, targets)
         if any(map(_is_dask, arrays.values())):
             return _lazily(kind, options, arrays, quantized, engine), arrays
@@ -89,7 +91,7 @@ def resolve(kind: type[Operation], options: dict[str, Any]) -> tuple[_Known, dic
 def _take(
     kind: type[Operation], name: str, value: Any, quantized: dict[str, Quantization]
 ) -> _AnyArray:
-    """An array, or the integers of a quantised one, whose scale then goes to `quantized`."""
+    """An argument as an array. The quantisation of a `Quantized` is recorded in `quantized`."""
     if type(value) is Quantized:
         quantized[name], value = value._quantization, value.q
     if type(value) is np.ndarray or _is_dask(value):
@@ -103,19 +105,19 @@ def _engine_for(
     arrays: dict[str, _AnyArray],
     targets: tuple[_AnyArray | None, ...],
 ) -> EngineLike:
-    """Arrays on a GPU choose its engine."""
+    """The engine of the GPU that the arrays lie on, or `engine` if they lie on the host."""
     outs = {f"out[{i}]": target for i, target in enumerate(targets) if target is not None}
     ordinal = common_gpu(kind.name, arrays | outs)
     return engine if ordinal is None else engine_beside(kind.name, engine, ordinal)
 
 
 def _is_dask(value: object) -> bool:
-    """There can be no Dask array before Dask has been imported, which is left to the caller."""
+    """Whether a value is a Dask array. None exists until the caller has imported Dask."""
     return isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
 def _plain_quantize(given: Any) -> Any:
-    """With NumPy's numbers and types as Python's numbers and text, so that it can be a key."""
+    """The `quantize` argument as plain Python numbers and text, which can be a cache key."""
     if not isinstance(given, tuple | list) or len(given) not in (3, 4):
         return given  # for the operation to refuse
     plain = [part.tolist() if isinstance(part, np.ndarray | np.generic) else part for part in given]
@@ -165,7 +167,7 @@ def _learn(operation: Operation, arrays: dict[str, _AnyArray], engine: EngineLik
     primitive = primitive_for(operation, engine)
     inputs = primitive.operation.inputs
     given: list[Any] = list(arrays.values())
-    fit = list(inputs) == list(arrays) and _HOSTS_OWN.issuperset(map(type, given))
+    fit = list(inputs) == list(arrays) and _HOST_TYPES.issuperset(map(type, given))
     fit = fit and all(map(lies_as, given, inputs.values()))
     return _Known(primitive, fit)
 
@@ -177,7 +179,7 @@ def _lazily(
     quantized: dict[str, Quantization],
     engine: EngineLike,
 ) -> _Known:
-    """With a Dask array among the inputs, something that builds a task graph is the primitive."""
+    """A stand-in for a primitive that builds a task graph, for a call with Dask arrays."""
     dask = importlib.import_module("tilewright.interop.dask")
 
     def spec_of_either(name: str, array: Array) -> TensorSpec:

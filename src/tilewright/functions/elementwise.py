@@ -32,7 +32,7 @@ def elementwise(
         post_ops: Steps from `tw.post`, or their names, applied in order.
         dtype: A floating-point type for the result, in place of the one that `x` decides.
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
-        rounding: How that is rounded: "half_even" (the default), "armnn" or "down".
+        rounding: How a quantised result is rounded: "half_even" (the default), "armnn" or "down".
         out: An array for the result, which may be `x` itself. With no post-ops and another memory
             order than that of `x`, the call is a fast reorder.
         engine: "cpu" or "cuda". By default, where the inputs lie.
@@ -49,7 +49,7 @@ def elementwise_backward(
     out: Any = None,
     engine: EngineLike = None,
 ) -> Any:
-    """The gradient of `elementwise` for its input `x`, given `dy`, that for its result.
+    """The gradient of `elementwise` for its input `x`, given the gradient `dy` for its result.
 
     `x` and `post_ops` are those of the forward call. A step's own array gets no gradient.
     """

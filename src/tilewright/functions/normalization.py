@@ -48,7 +48,7 @@ def batch_norm(
         axis: The axis of the channels.
         post_ops: Steps from `tw.post`, or their names, applied to y in order.
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
-        rounding: How that is rounded: "half_even" (the default), "armnn" or "down".
+        rounding: How a quantised result is rounded: "half_even" (the default), "armnn" or "down".
         out: A tuple with an array or None for each result. y may be x itself.
         engine: "cpu" or "cuda". By default, where the inputs lie.
     """
@@ -71,17 +71,17 @@ def batch_norm_backward(
     out: Any = None,
     engine: EngineLike = None,
 ) -> Any:
-    """The gradients of `batch_norm`, as the named (dx, dscale, dshift), given `dy`, that for y.
+    """The gradients of `batch_norm`, as the named (dx, dscale, dshift).
 
     The other keywords are those of the forward call: the gradient passes back through its
     `post_ops`, and `shift` matters only to them.
 
     Args:
-        dy: It has the shape of x, and decides the type and the memory order of dx.
+        dy: The gradient for y. It decides the type and the memory order of dx.
         x: The forward call's input.
-        mean: As the forward call returned it.
-        variance: As the forward call returned it.
-        training: Whether that call measured them on x. If not, they count as constants.
+        mean: The mean that the forward call returned.
+        variance: The variance that the forward call returned.
+        training: Whether the forward call measured its statistics on x. If not, they are constants.
         out: A tuple with an array or None for each result.
     """
     return call(BatchNormBackward, locals())
@@ -91,7 +91,7 @@ class RunningStatistics:
     """Moving averages of each channel's `mean` and `variance`, which start at 0 and 1.
 
     Args:
-        channels: How many there are.
+        channels: The number of channels.
         momentum: The weight of each new batch, or None to weigh all batches alike.
         ddof: 1 to keep the unbiased variance, as PyTorch does, or 0 for the biased one.
     """

@@ -45,7 +45,7 @@ def pad_backward(
     out: Any = None,
     engine: EngineLike = None,
 ) -> Any:
-    """The gradient of `pad` for x, given `dy`, that for its result. This is the exact adjoint.
+    """The gradient of `pad` for x, given the gradient `dy` for its result: the exact adjoint.
 
     `widths` and `mode` are those of the forward call. Each element of x collects the gradients of
     all its copies, and one that was cropped gets 0.

@@ -61,8 +61,8 @@ def pool(
             `divisor`, `l2`, `drop_last`, `nan`, `empty` and `initial`.
         divisor: The taps that an average counts: those on data ("valid", the default), on data
             or padding ("padded"), or all ("kernel").
-        l2: The root is that of the "sum" of squares (the default), of their "mean" by the
-            divisor, or of that mean "rescaled" by the window's area.
+        l2: What an L2 pool takes the root of: the "sum" of squares (the default), their "mean" by
+            the divisor, or that mean "rescaled" by the window's area.
         drop_last: When a last window that starts past the data is left out: under "ceil" (the
             default), "always" or "never".
         nan: Whether a max will "propagate" NaN (the default) or "skip" it.
@@ -80,8 +80,8 @@ def pool(
         divisor_padding: The padding that the "padded" divisor counts, if not `padding`.
         initial: The value that a max starts from: a number or "lowest". By default -inf.
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
-        rounding: How that is rounded: "half_even", "armnn" or "down". By default, as the
-            convention does, or else halves to even.
+        rounding: How a quantised result is rounded: "half_even", "armnn" or "down". By default,
+            as the convention does, or else halves to even.
         out: An array for the result, or a pair with `return_indices`. It may overlap an input.
         engine: "cpu" or "cuda". By default, where the inputs lie.
     """
@@ -115,7 +115,7 @@ def pool_backward(
     out: Any = None,
     engine: EngineLike = None,
 ) -> Any:
-    """The gradient of `pool` for x, given `dy`, that for its result.
+    """The gradient of `pool` for x, given the gradient `dy` for its result.
 
     An average needs only the shape of x, and so does a max that is given the forward call's
     `indices`: pass the shape as a tuple. An index outside the plane, such as -1, sends its

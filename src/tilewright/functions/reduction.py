@@ -23,7 +23,7 @@ def reduce(
     out: Any = None,
     engine: EngineLike = None,
 ) -> Any:
-    """Gather the elements along some axes. NaN and empty input behave as in NumPy.
+    """Reduce the elements along some axes. NaN and empty input behave as in NumPy.
 
     Args:
         x: An array of any rank. A view is read in place.
@@ -33,7 +33,7 @@ def reduce(
         axis: One axis, several, or None for all.
         keepdims: Whether the reduced axes stay in the result, with size 1.
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
-        rounding: How that is rounded: "half_even" (the default), "armnn" or "down".
+        rounding: How a quantised result is rounded: "half_even" (the default), "armnn" or "down".
         out: An array for the result.
         engine: "cpu" or "cuda". By default, where the inputs lie.
     """
@@ -50,10 +50,11 @@ def reduce_backward(
     out: Any = None,
     engine: EngineLike = None,
 ) -> Any:
-    """The gradient of `reduce` for x, given `dy`, that for its result, with or without keepdims.
+    """The gradient of `reduce` for x, given the gradient `dy` for its result.
 
-    For "min" and "max", the first extreme takes it all. For "sum" and "mean", x may be just its
-    shape, as a tuple. The result has the memory order of x.
+    `dy` may come with or without keepdims. For "min" and "max", the first extreme takes the whole
+    gradient. For "sum" and "mean", x may be just its shape, as a tuple. The result has the memory
+    order of x.
     """
     return call(ReduceBackward, locals())
 

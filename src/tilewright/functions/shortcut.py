@@ -1,4 +1,4 @@
-"""A quicker way in for repeated calls that pass only NumPy arrays, scalars and tuples of ints.
+"""A fast path for repeated calls that pass only NumPy arrays, scalars and tuples of ints.
 
 Collecting a dozen parameters with `locals()` takes longer than a small kernel. The shortcut looks
 only at the arguments that were really passed.
@@ -21,13 +21,13 @@ from tilewright.planning.plans import primitives
 Parameters = ParamSpec("Parameters")
 Runner: TypeAlias = Callable[[list[Array]], Any]
 
-_OWN_KEYS = SCALARS - {float}
+_HASHED_AS_IS = SCALARS - {float}
 
 
 def shortcut(
     kind: type[Operation],
 ) -> Callable[[Callable[Parameters, Any]], Callable[Parameters, Any]]:
-    """Decorates a function whose whole body is `return call(kind, locals())`."""
+    """Add the fast path to a function whose whole body is `return call(kind, locals())`."""
 
     def decorate(function: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
         @wraps(function)
@@ -44,7 +44,7 @@ def shortcut(
                     for item in value:
                         if type(item) is not int:
                             return function(*arguments, **keywords)
-                elif sort not in _OWN_KEYS:
+                elif sort not in _HASHED_AS_IS:
                     if sort is not float:
                         return function(*arguments, **keywords)
                     value = value or value.hex()  # or -0.0 would equal 0.0
@@ -67,7 +67,7 @@ def _runner(
     arguments: tuple[Any, ...],
     keywords: Mapping[str, Any],
 ) -> Runner | None:
-    """None unless the arrays passed are the inputs, ready for the kernel, and perhaps `out`."""
+    """A function that runs this call's kernel on new arrays, or None if they need converting."""
     bound = inspect.signature(function).bind(*arguments, **keywords)
     bound.apply_defaults()
     passed = [*list(bound.arguments)[: len(arguments)], *keywords]

@@ -18,7 +18,7 @@ INT32: DType = np.dtype(np.int32)
 
 
 def bfloat16() -> DType:
-    """NumPy has no such type of its own."""
+    """The bfloat16 type, from ml_dtypes, since NumPy has none."""
     try:
         dtype: DType = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
     except ImportError:
@@ -31,7 +31,7 @@ def is_bfloat16(dtype: DType) -> bool:
 
 
 def is_half(dtype: DType) -> bool:
-    """Whether it is float16 or bfloat16."""
+    """Whether a type is float16 or bfloat16."""
     return dtype.itemsize == 2 and is_float(dtype)
 
 
@@ -44,7 +44,7 @@ def is_real(dtype: DType) -> bool:
 
 
 def as_dtype(name: str, value: Any) -> DType:
-    """A type of real numbers, in the machine's byte order."""
+    """The real type that a caller's value names, in the machine's byte order."""
     if isinstance(value, str) and value == "bfloat16":
         return bfloat16()
     try:

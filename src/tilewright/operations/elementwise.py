@@ -52,7 +52,7 @@ class Elementwise(Operation):
                 )
             if compute_type(f"{self.name}: the result", element.dtype) == FLOAT64:
                 self.compute_type = FLOAT64
-        if element.dtype == INT32:  # which float32 cannot count through
+        if element.dtype == INT32:  # float32 holds integers exactly only up to 2**24
             self.compute_type = FLOAT64
         post_ops = as_post_ops(self.name, post_ops)
         self.compute_type = type_for_operands(self.name, post_ops, self.compute_type)

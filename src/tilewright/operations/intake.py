@@ -21,7 +21,7 @@ _DEEPEST_NESTING = 64  # NumPy's limit on axes, which also ends a list that hold
 
 
 def as_array(name: str, value: Any) -> Array:
-    """`name` is what an error calls the value, such as "conv: x"."""
+    """A caller's value as a NumPy array. `name` is what an error calls it, such as "conv: x"."""
     if type(value) is np.ndarray:
         return value
     if (ordinal := gpu_of(value)) is not None:
@@ -67,7 +67,7 @@ def _unmasked(value: Any, depth: int = _DEEPEST_NESTING) -> Any:
 
 
 def as_any_array(name: str, value: Any) -> Array | DeviceView:
-    """Like `as_array`, but an array on a GPU stays there."""
+    """A caller's value as a NumPy array or, if it lies on a GPU, as a view of it there."""
     return as_array(name, value) if gpu_of(value) is None else borrow(name, value)
 
 

@@ -54,15 +54,15 @@ class Layout:
         return tuple(missing if axis is None else values[axis] for axis in self.axes)
 
     def physical(self, values: Sequence[T]) -> tuple[T, ...]:
-        """The inverse of `logical`."""
+        """A shape or strides in the order of the array's own axes: the inverse of `logical`."""
         return tuple(values[self.axes.index(axis)] for axis in range(self.ndim))
 
     def order(self, logical_order: Sequence[int]) -> Shape:
-        """A memory order given in logical axes, in the array's own."""
+        """A memory order of logical axes, translated to the array's own axes."""
         return tuple(axis for i in logical_order if (axis := self.axes[i]) is not None)
 
     def view(self, array: Array) -> Array:
-        """The same memory with the logical axes."""
+        """A view of an array with its axes in logical order."""
         if self.axes[0] is None:
             return array[None, None]
         return array.transpose(self.order(range(len(self.axes))))

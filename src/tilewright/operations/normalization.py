@@ -39,7 +39,7 @@ class NormalizationGradients(NamedTuple):
 
 
 class Normalization(Reduction):
-    """What batch normalization and its gradient share. They reduce every axis but `axis`."""
+    """The base of batch normalization and its gradient, which reduce every axis but `axis`."""
 
     axis: int
     epsilon: float
@@ -75,9 +75,9 @@ class Normalization(Reduction):
     def _results(
         self, names: tuple[str, ...], like: TensorSpec, element: Element, outs: tuple[Any, ...]
     ) -> dict[str, TensorSpec]:
-        """One result like x, then two with a number for each channel.
+        """The specs of the results: one with the shape of x, then two per-channel vectors.
 
-        Those are never 16-bit floats, in which a variance soon overflows.
+        The vectors are never 16-bit floats, in which a variance soon overflows.
         """
         results = {names[0]: result_spec(self.name, like.shape, element, like, outs[0])}
         for name, out in zip(names[1:], outs[1:], strict=True):

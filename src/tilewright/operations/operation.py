@@ -31,17 +31,17 @@ class Operation:
     `inputs` and `outputs` are the specs of its arrays by name, in the order of a call.
     """
 
-    name: ClassVar[str]  # that of its function
+    name: ClassVar[str]  # the name of its one-call function
     _arrays: ClassVar[tuple[str, ...]]  # the parameters that take arrays
-    _shapes: ClassVar[tuple[str, ...]] = ()  # those of them for which a tuple is just a shape
+    _shapes: ClassVar[tuple[str, ...]] = ()  # the array parameters that take a tuple as a shape
 
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
     post_ops: tuple[PostOp, ...] = ()
     algorithm: str = "auto"
     compute_type: DType  # float32 or float64
-    rounding: str = "half_even"  # of a quantised result
-    # The arrays that are used in their own types: positions, integers that are only compared or
+    rounding: str = "half_even"  # how a quantised result is rounded
+    # The arrays that are used in their own types: indices, integers that are only compared or
     # copied, and batch norm's vectors of float64.
     _exact: tuple[str, ...] = ()
     # The constructor's arguments in one normal form. They alone make up the operation's identity,
@@ -49,7 +49,7 @@ class Operation:
     _arguments: Mapping[str, Any]
 
     def _define(self, outputs: Mapping[str, TensorSpec], **arguments: Any) -> None:
-        """The last step of each constructor, which passes all its arguments but `out`."""
+        """Record the outputs and all arguments but `out`, and freeze. Each constructor ends so."""
         arrays = {n: arguments[n] for n in self._arrays if isinstance(arguments[n], TensorSpec)}
         results = tuple(outputs.values())
         arguments["out"] = results[0] if len(results) == 1 else results
@@ -64,7 +64,7 @@ class Operation:
 
     @property
     def _converted(self) -> dict[str, TensorSpec]:
-        """The arrays that a kernel must widen as it reads them, or narrow as it writes them."""
+        """The arrays that a kernel must convert to or from the compute type."""
         return {
             name: spec
             for name, spec in (*self.inputs.items(), *self.outputs.items())
@@ -75,11 +75,11 @@ class Operation:
         return type(self)(**{**self._arguments, **changes})
 
     def _bundle(self, results: list[Any]) -> Any:
-        """What a call returns. Operations with several results give a named tuple."""
+        """The return value of a call: its one result, or a named tuple of several."""
         return results[0]
 
     def _may_convert(self, name: str, dtype: DType) -> bool:
-        """Whether an array of another type than planned keeps its meaning as a later input."""
+        """Whether an array of `dtype` may be converted to the planned type of a secondary input."""
         return name != "x" or np.can_cast(dtype, self.inputs[name].dtype)
 
     def _check_range(self, name: str, array: Array) -> None:
@@ -88,7 +88,7 @@ class Operation:
             check_range(f"{self.name}: {name}", array)
 
     def _rounds(self, name: str, dtype: DType) -> bool:
-        """Whether an input of this type has a range that its conversion may not keep."""
+        """Whether an input of this type is rounded to float32, and so could leave its range."""
         is_wide = dtype.kind == "f" and dtype.itemsize > FLOAT32.itemsize
         return is_wide and self.inputs[name].dtype == FLOAT32 and name not in bounds(self.post_ops)
 

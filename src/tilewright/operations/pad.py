@@ -49,7 +49,7 @@ class Pad(Operation):
 
 
 class PadBackward(Operation):
-    """The gradient of `Pad` for x: each element collects that of all its copies."""
+    """The gradient of `Pad` for x: each element collects the gradients of all its copies."""
 
     name = "pad_backward"
     _arrays = ("dy",)
@@ -76,7 +76,7 @@ def resolve_widths(name: str, widths: Any, shape: Shape) -> Pads:
 
 
 def _is_long_integer(dtype: DType, value: float) -> bool:
-    """Whether it is an integer type of 64 bits that holds the value."""
+    """Whether `dtype` is a 64-bit integer type that holds `value`."""
     if dtype.kind not in "iu" or dtype.itemsize < 8:
         return False
     return value.is_integer() and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max

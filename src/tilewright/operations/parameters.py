@@ -18,7 +18,7 @@ LARGEST_INTEGER = 1 << 48
 
 
 def show(value: object) -> str:
-    """A short `repr`, whatever the caller passed."""
+    """A short `repr` of any value, for an error message."""
     try:
         return reprlib.repr(value)
     except ValueError:  # an integer with thousands of digits
@@ -72,7 +72,7 @@ def is_sequence(value: object) -> bool:
 
 
 def each_axis(name: str, value: Any, rank: int) -> list[Any]:
-    """One entry per spatial axis, from that many or from a single one."""
+    """A list with an entry for each spatial axis. A single value is repeated."""
     if not is_sequence(value):
         return [value] * rank
     if len(value) != rank:

@@ -60,7 +60,7 @@ _BOUNDS = ("minimum", "maximum", "clip")
 
 @dataclass(frozen=True)
 class PostOp:
-    """One step. Inside an operation, `operand` is a spec; a caller's may be an array."""
+    """One elementwise step. `operand` is a spec in an operation, and may be an array in a call."""
 
     kind: str
     numbers: tuple[float, ...] = ()
@@ -83,7 +83,7 @@ PostOps: TypeAlias = str | PostOp | Sequence[str | PostOp] | None
 
 
 def as_post_ops(name: str, given: Any) -> tuple[PostOp, ...]:
-    """Post-ops from one or several, each a `PostOp` or the name of a kind."""
+    """A caller's `post_ops` as a tuple. Each may be a `PostOp` or the name of a kind."""
     steps = given if isinstance(given, list | tuple) else () if given is None else (given,)
     if len(steps) > MOST_POST_OPS:
         raise ArgumentError(f"{name}: at most {MOST_POST_OPS} post-ops fit, got {len(steps)}")
@@ -99,7 +99,7 @@ def resolve_post_ops(name: str, given: Any, result: TensorSpec, dtype: DType) ->
 
 
 def type_for_operands(name: str, post_ops: Sequence[PostOp], dtype: DType) -> DType:
-    """The type of arithmetic that rounds no post-op's array. A single number does not count."""
+    """The compute type that rounds no post-op's array. A single number does not count."""
     given = (step for step in post_ops if step.operand is not None)
     specs = (describe(_label(name, step), step.operand) for step in given)
     return widest_type(dtype, (spec for spec in specs if spec.ndim))

@@ -16,33 +16,33 @@ from tilewright.operations.specs import TensorSpec, converted, describe
 
 
 class Element(NamedTuple):
-    """How a result is stored."""
+    """The type in which a result is stored, with its quantisation if it has one."""
 
     dtype: DType
     quantization: Quantization | None = None
 
 
 def first_input(name: str, value: Any) -> tuple[TensorSpec, DType]:
-    """Its spec, which is never converted, and the type of the arithmetic."""
+    """The spec of the first input, which is never converted, and the compute type that it sets."""
     spec = describe(name, value)
     return spec, FLOAT32 if spec.quantization else compute_type(name, spec.dtype)
 
 
 def widest_type(dtype: DType, specs: Iterable[TensorSpec]) -> DType:
-    """The type of arithmetic that rounds none of these arrays, and is no narrower than `dtype`."""
+    """The compute type that rounds none of these arrays, and is no narrower than `dtype`."""
     plain = (spec.dtype for spec in specs if not spec.quantization)
     return FLOAT64 if any(own.itemsize > 2 and own != FLOAT32 for own in plain) else dtype
 
 
 def fits_float32(magnitude: float) -> bool:
-    """Whether rounding to float32 costs it no more than the usual relative error."""
+    """Whether a magnitude can be rounded to float32 without overflow or underflow."""
     limits = np.finfo(FLOAT32)
     is_normal = float(limits.smallest_normal) <= magnitude <= float(limits.max)
     return is_normal or not 0 < magnitude < np.inf
 
 
 def check_range(name: str, array: Array) -> None:
-    """Refuse to round an array to float32 if that would overflow, or leave nothing of it."""
+    """Refuse to round an array to float32 if its largest element would overflow or underflow."""
     largest = np.max(abs(array), initial=0, where=np.isfinite(array))
     if not fits_float32(largest):
         raise ArgumentError(
@@ -52,52 +52,55 @@ def check_range(name: str, array: Array) -> None:
 
 
 def later_input(name: str, value: Any, dtype: DType) -> TensorSpec:
-    """Narrow data stays as it is, to be widened in registers. Other data takes the given type."""
+    """The spec of a secondary input: of `dtype`, unless it is quantised or at most 16 bits wide.
+
+    Kernels widen such data in registers.
+    """
     spec = describe(name, value)
     return spec if spec.quantization or spec.dtype.itemsize <= 2 else converted(spec, dtype)
 
 
 def forward_input(name: str, value: Any, dtype: DType) -> tuple[TensorSpec, DType]:
-    """The spec of a gradient's x, and a type of arithmetic that sees x as the forward call did."""
+    """The spec of a gradient's x, and a compute type that sees x as the forward call did."""
     spec = describe(name, value)
     dtype = widest_type(dtype, [spec])
     return later_input(name, spec, dtype), dtype
 
 
 def parameter(name: str, value: Any, dtype: DType) -> TensorSpec:
-    """Weights, biases and statistics take the given type, unless they are quantised."""
+    """The spec of weights, a bias or statistics: of `dtype`, unless they are quantised."""
     spec = describe(name, value)
     return spec if spec.quantization else converted(spec, dtype)
 
 
 def weights(name: str, value: Any, data: TensorSpec, dtype: DType) -> TensorSpec:
-    """Weights take the type of 16-bit float data only if that holds them exactly."""
+    """The spec of weights: of the data's 16-bit float type if that is exact, else of `dtype`."""
     spec = describe(name, value)
     follows = is_half(data.dtype) and np.can_cast(spec.dtype, data.dtype)
     return parameter(name, spec, data.dtype if follows else dtype)
 
 
 def usual_result(first: TensorSpec, dtype: DType) -> Element:
-    """16-bit floats keep their type. Everything else gives that of the arithmetic."""
+    """The default type of a result: the first input's if a 16-bit float, else the compute type."""
     return Element(first.dtype if is_half(first.dtype) else dtype)
 
 
 def kept_result(first: TensorSpec, dtype: DType) -> Element:
-    """For results that are elements of the input, which keep one scale but not several."""
+    """The type of a result made of the input's elements. A per-axis scale is not kept."""
     if first.quantization and first.quantization.axis is not None:
         return Element(dtype)
     return Element(first.dtype, first.quantization)
 
 
 def safer_result(name: str, safer: DType, usual: Element, out: Any) -> Element:
-    """A type that holds the result better than the usual one, unless `out` has the usual one."""
+    """The wider type `safer` for a result, unless `out` has the default type `usual`."""
     if out is not None and describe(f"{name}: out", out).dtype == usual.dtype:
         return usual
     return Element(safer)
 
 
 def chosen_result(name: str, usual: Element, quantize: Quantize, out: Any) -> Element:
-    """What `quantize=` or a quantised `out` asks for, or else the usual."""
+    """The type of result that `quantize=` or a quantised `out` asks for, or else `usual`."""
     if quantize is not None:
         return Element(*as_quantize(f"{name}: quantize", quantize))
     if out is not None and (spec := describe(f"{name}: out", out)).quantization:
@@ -108,13 +111,13 @@ def chosen_result(name: str, usual: Element, quantize: Quantize, out: Any) -> El
 def as_rounding(
     name: str, given: Any, result: TensorSpec, usual: str = "half_even"
 ) -> dict[str, str]:
-    """The keyword in its normal form: only a quantised result has one."""
+    """The `rounding` keyword in normal form. It is left out unless the result is quantised."""
     rounding = usual if given is None else choice(f"{name}: rounding", given, ROUNDINGS)
     return {"rounding": rounding} if result.quantization else {}
 
 
 def check_quantization(name: str, given: Quantization | None, wanted: Quantization | None) -> None:
-    """Bare integers may stand for a quantised array, but one scale may not stand for another."""
+    """Refuse an array that is quantised otherwise than planned. Plain integers are accepted."""
     if given is not None and given is not wanted and given != wanted:
         other = f"needs {wanted}" if wanted else "cannot be quantised here"
         raise ArgumentError(f"{name} has {given}, but {other}")

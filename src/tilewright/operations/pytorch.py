@@ -8,7 +8,7 @@ from typing import Any
 
 
 def is_negated(value: Any) -> bool:
-    """Whether it is a tensor that holds a negation as a flag, as `z.conj().imag` does."""
+    """Whether a value is a tensor that holds a negation as a flag, as `z.conj().imag` does."""
     return _is_tensor(value) and bool(value.is_neg())
 
 
@@ -18,7 +18,7 @@ def resolved(value: Any) -> Any:
 
 
 def exporting(value: Any) -> AbstractContextManager[Any]:
-    """Makes a tensor's GPU the current one, since PyTorch exports from no other."""
+    """A context in which a tensor's GPU is current, since PyTorch exports from no other."""
     is_on_gpu = _is_tensor(value) and value.is_cuda
     return sys.modules["torch"].cuda.device(value.device) if is_on_gpu else nullcontext()
 
@@ -35,5 +35,5 @@ def mark_written(value: Any) -> None:
 
 
 def _is_tensor(value: Any) -> bool:
-    """There can be no tensor before PyTorch has been imported, which is left to the caller."""
+    """Whether a value is a PyTorch tensor. None exists until the caller has imported PyTorch."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))

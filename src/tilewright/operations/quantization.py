@@ -25,7 +25,7 @@ _FLOAT32 = np.finfo(np.float32)
 
 @dataclass(frozen=True)
 class Quantization:
-    """real = (integer - zero_point) * scale, with a pair for each place along `axis`, or just one.
+    """real = (integer - zero_point) * scale, per tensor or for each index along `axis`.
 
     `of` makes one from what a caller gave. Scales are values of float32.
     """
@@ -48,7 +48,7 @@ class Quantization:
         return cls(scales * (count // len(scales)), zero_points * (count // len(zero_points)), axis)
 
     def fitted(self, name: str, shape: tuple[int, ...], dtype: DType) -> Quantization:
-        """Checked against an array, with the axis counted from the start."""
+        """This quantisation, checked against an array and with a non-negative axis."""
         if dtype not in QUANTIZED_TYPES:
             names = ", ".join(map(str, QUANTIZED_TYPES))
             raise DTypeError(f"{name}: quantised values have one of the types {names}; got {dtype}")
@@ -94,8 +94,8 @@ class Quantized:
     Args:
         q: Integers of 8 or 16 bits, or int32 with a zero point of 0. For an operation, a
             `TensorSpec` of them will do.
-        scale: A positive number, or one for each place along `axis`. It is rounded to float32.
-        zero_point: The integer that stands for 0, or one for each place along `axis`.
+        scale: A positive number, or one for each index along `axis`. It is rounded to float32.
+        zero_point: The integer that stands for 0, or one for each index along `axis`.
         axis: The axis along which the scale or the zero point varies.
     """
 
@@ -106,7 +106,7 @@ class Quantized:
         if isinstance(q, Quantized):
             raise DTypeError("Quantized: q is quantised already; its integers are q.q")
         self._q = q if is_described else as_any_array("Quantized: q", q)
-        self._lender = q  # which is told when q is written
+        self._lender = q  # the caller's array, for `mark_written`
         quantization = Quantization.of("Quantized", scale, zero_point, axis)
         self._quantization = quantization.fitted(
             "Quantized", self.shape, self.dtype.newbyteorder("=")
@@ -114,7 +114,7 @@ class Quantized:
 
     @classmethod
     def _of(cls, q: Any, quantization: Quantization) -> Quantized:
-        """From parts that are known to fit."""
+        """Wrap integers and a quantisation that is known to fit them, without any check."""
         made = cls.__new__(cls)
         made._lender, made._q, made._quantization = q, q, quantization
         return made
@@ -125,13 +125,13 @@ class Quantized:
 
     @property
     def scale(self) -> Any:
-        """A float, or with an `axis` an array of float32."""
+        """The scale: a float, or with an `axis` an array of float32."""
         scales = self._quantization.scales
         return scales[0] if self.axis is None else np.array(scales, np.float32)
 
     @property
     def zero_point(self) -> Any:
-        """An int, or with an `axis` an array of the type of `q`."""
+        """The zero point: an int, or with an `axis` an array of the type of `q`."""
         zero_points = self._quantization.zero_points
         return zero_points[0] if self.axis is None else np.array(zero_points, self.dtype)
 
@@ -145,7 +145,7 @@ class Quantized:
 
     @property
     def dtype(self) -> DType:
-        """That of the integers."""
+        """The type of the integers."""
         return np.dtype(self._q.dtype)
 
     def dequantize(self) -> Array:
@@ -171,7 +171,7 @@ Tensor: TypeAlias = ArrayLike | Quantized
 
 
 def as_quantize(name: str, given: Any) -> tuple[DType, Quantization]:
-    """What `quantize=` asks for. It has yet to be fitted to the result."""
+    """The type and the quantisation that `quantize=` asks for, not yet checked against a shape."""
     if not isinstance(given, tuple | list) or len(given) not in (3, 4):
         raise ArgumentError(
             f"{name} must be (scale, zero_point, dtype), perhaps with an axis, got {show(given)}"
@@ -199,7 +199,7 @@ def _zero_points(name: str, given: Any) -> tuple[int, ...]:
 
 
 def _numbers(name: str, given: Any) -> Array:
-    """One number or a row of them, as a row."""
+    """A number or a sequence of numbers, as a one-dimensional array."""
     is_numeric = is_sequence(given) or hasattr(given, "__float__")
     array = as_array(name, given) if is_numeric else None
     if array is None or not is_real(array.dtype) or array.ndim > 1 or not array.size:

@@ -43,19 +43,19 @@ class Statistics(NamedTuple):
 
 
 class Reduction(Operation):
-    """An operation that gathers the elements along some axes of x."""
+    """The base of the operations that reduce some axes of x."""
 
     x_shape: Shape
-    axes: Shape  # those that are reduced, in rising order
+    axes: Shape  # the reduced axes, in ascending order
 
     @property
     def count(self) -> int:
-        """How many elements go into each result."""
+        """The number of elements that are reduced into each element of the result."""
         return math.prod(self.x_shape[axis] for axis in self.axes)
 
     @property
     def kept(self) -> Shape:
-        """The other axes."""
+        """The axes of x that are not reduced."""
         return tuple(axis for axis in range(len(self.x_shape)) if axis not in self.axes)
 
     def _reduced_shape(self, keepdims: bool) -> Shape:
@@ -192,7 +192,7 @@ def as_axis(name: str, axis: Any, shape: Shape) -> int:
 
 
 def as_axes(name: str, axis: Any, shape: Shape) -> Shape:
-    """Distinct axes in rising order, from one, several, or None for all."""
+    """Distinct axes in ascending order, from one, several, or None for all."""
     if axis is None:
         return tuple(range(len(shape)))
     given = list(islice(axis, len(shape) + 1)) if is_sequence(axis) else [axis]

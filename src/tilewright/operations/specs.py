@@ -101,7 +101,7 @@ class TensorSpec:
 
     @property
     def steps(self) -> Shape:
-        """The strides of a spec whose order is settled."""
+        """The strides in elements. It raises while the order is still "any"."""
         if self.strides is None:
             raise ArgumentError(f"{self} has no strides until it is planned: see plan.specs")
         return self.strides
@@ -112,7 +112,7 @@ class TensorSpec:
         return 1 + sum((n - 1) * abs(s) for n, s in zip(self.shape, self.steps, strict=True))
 
     def _changed(self, **changes: Any) -> TensorSpec:
-        """With other arguments. An `order` takes the place of the strides."""
+        """A copy of the spec with some arguments changed. An `order` replaces the strides."""
         own = {"shape": self.shape, "dtype": self.dtype, "quantization": self.quantization}
         memory = {} if "order" in changes else {"order": "any", "strides": self.strides}
         arguments: dict[str, Any] = own | memory | changes
@@ -157,7 +157,7 @@ def dense(spec: TensorSpec, dtype: DTypeLike | None = None) -> TensorSpec:
 
 
 def converted(spec: TensorSpec, dtype: np.dtype[Any]) -> TensorSpec:
-    """What an array looks like once it has the given type."""
+    """The spec of an array after conversion to `dtype`: a dense copy, if the type changes."""
     return spec if spec.dtype == dtype else dense(spec, dtype)
 
 
@@ -172,7 +172,7 @@ def overlaps_itself(spec: TensorSpec) -> bool:
 
 
 def spec_of(name: str, array: Array | DeviceView) -> TensorSpec:
-    """The array as it lies, or else its copy where kernels cannot read it in place."""
+    """The spec of an array, or of a dense copy if kernels cannot read it in place."""
     if not is_real(array.dtype):
         raise DTypeError(f"{name} must hold real numbers, got type {array.dtype}")
     item = array.dtype.itemsize
@@ -182,7 +182,7 @@ def spec_of(name: str, array: Array | DeviceView) -> TensorSpec:
 
 
 def describe(name: str, value: Any) -> TensorSpec:
-    """A spec as it is, or the spec of an array that stands for others like it."""
+    """The spec of an operation's argument, which is a spec or an example of its arrays."""
     if isinstance(value, TensorSpec):
         return value
     if isinstance(value, Quantized):

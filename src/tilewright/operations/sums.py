@@ -1,4 +1,4 @@
-"""When a convolution of quantised bytes is summed in int32, and what those sums stand for."""
+"""When products of 8-bit quantised arrays accumulate in int32, and the accumulators' scales."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ class IntegerSums:
 
     x_zero_point: int
     w_zero_points: tuple[int, ...]  # one for each channel of the result
-    scales: tuple[float, ...]  # likewise: that of x times that of w, rounded to float32
+    scales: tuple[float, ...]  # the scale of x times that of w for each channel, as float32
     largest: int  # no sum has a greater magnitude, before the bias
 
     @classmethod
     def of(
         cls, name: str, x: TensorSpec, w: TensorSpec, w_axis: int | None, channels: int, terms: int
     ) -> IntegerSums | None:
-        """None if the types or the scales rule such sums out.
+        """The int32 sums of `terms` products, or None if the types or the scales rule them out.
 
         The result's channels run along `w_axis`, once or once in each group.
         """
@@ -45,11 +45,11 @@ class IntegerSums:
         return cls(x_zero_point, w_zero_points * (channels // len(w_zero_points)), scales, largest)
 
     def quantization(self, axis: int | None) -> Quantization:
-        """That of the sums in an array whose channels lie along an axis."""
+        """The quantisation of an array of these sums whose channels lie along `axis`."""
         return in_steps(self.scales, axis)
 
     def as_bias(self, name: str, bias: TensorSpec) -> TensorSpec:
-        """A bias of int32 is on the scale of the sums, unless it has another of its own."""
+        """The spec of a bias. One of int32 takes the sums' scale, unless it has its own."""
         if bias.quantization:
             scales = bias.quantization.scales
             is_alike = scales * (len(self.scales) // len(scales)) == self.scales
@@ -66,7 +66,7 @@ class IntegerSums:
 def step_sizes(
     name: str, x: TensorSpec, w: TensorSpec, w_axis: int | None, channels: int
 ) -> tuple[float, ...] | None:
-    """The scale of x times that of w for each channel of the result, or None if it has no one."""
+    """The scale of x times that of w for each output channel, or None if it varies in a sum."""
     if not (x.quantization and w.quantization):
         return None
     if x.quantization.axis is not None or w.quantization.axis not in (None, w_axis):
@@ -77,14 +77,14 @@ def step_sizes(
 
 
 def in_steps(scales: tuple[float, ...], axis: int | None) -> Quantization:
-    """The quantisation of integers that count steps, with a scale for each place along an axis."""
+    """A quantisation with zero points of 0, and a scale for each index along `axis`."""
     if len(set(scales)) <= 1:
         return Quantization(scales[:1] or (1.0,), (0,))
     return Quantization(scales, (0,) * len(scales), axis)
 
 
 def bias_in_steps(name: str, bias: TensorSpec, scales: tuple[float, ...] | None) -> TensorSpec:
-    """Beside quantised data or weights, a bias of bare int32 counts steps of `step_sizes`."""
+    """The spec of a bias beside quantised data or weights. Plain int32 takes the `scales`."""
     if bias.quantization or is_float(bias.dtype):
         return bias
     if scales is None:
@@ -104,6 +104,6 @@ def bias_in_steps(name: str, bias: TensorSpec, scales: tuple[float, ...] | None)
 
 
 def _reach(spec: TensorSpec, quantization: Quantization) -> int:
-    """How far an element can lie from its zero point."""
+    """The greatest distance of a quantised integer from its zero point."""
     limits, zero_points = np.iinfo(spec.dtype), quantization.zero_points
     return max(limits.max - min(zero_points), max(zero_points) - limits.min)

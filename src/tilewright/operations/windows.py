@@ -17,7 +17,7 @@ PADDING_MODES = ("zeros", "edge", "reflect", "symmetric", "wrap")
 
 
 class Slide(NamedTuple):
-    """Along one axis, tap j of output o reads input o * stride + j * dilation - before."""
+    """A window on one axis: tap j of output o reads input o * stride + j * dilation - before."""
 
     size: int
     taps: int
@@ -33,6 +33,7 @@ class Slide(NamedTuple):
 
 
 def window_span(taps: int, dilation: int) -> int:
+    """The number of input elements from a window's first tap to its last, both included."""
     return (taps - 1) * dilation + 1
 
 
@@ -54,7 +55,7 @@ def resolve_padding(
 def slide(
     name: str, axis: int, size: int, taps: int, stride: int, dilation: int, pads: tuple[int, int]
 ) -> Slide:
-    """The slide that has as many outputs as whole windows fit."""
+    """The `Slide` with an output for each whole window that fits in the padded input."""
     span, padded = window_span(taps, dilation), size + sum(pads)
     if padded < span:
         dilated = f" ({taps} taps, dilation {dilation})" if span != taps else ""

@@ -48,7 +48,7 @@ class WeightGradients(NamedTuple):
 
 
 class Convolution(Operation):
-    """What the four convolutions share."""
+    """The base of convolution, its two gradients and its transpose."""
 
     _is_adjoint: ClassVar[bool] = False  # whether it runs from the geometry's y to its x
     geometry: Geometry
@@ -91,7 +91,7 @@ class Convolution(Operation):
         return parameter(name, spec, self.compute_type)
 
     def _may_convert(self, name: str, dtype: DType) -> bool:
-        """An int32 bias beside a quantised factor counts steps, and so stands for no floats."""
+        """Refuse an int32 bias for a float one beside quantised inputs: it would imply a scale."""
         if name == "bias" and dtype == INT32:
             return not (self.inputs["x"].quantization or self.inputs["w"].quantization)
         return True
@@ -220,7 +220,7 @@ class ConvBackwardWeights(Convolution):
 class ConvTranspose(Convolution):
     """The adjoint of the `Conv` that has these weights, applied to x, plus a bias.
 
-    Its `geometry` is that of the `Conv`, so it runs from the geometry's y to its x.
+    It shares the `geometry` of that `Conv`, so it runs from the geometry's y to its x.
     """
 
     name = "conv_transpose"

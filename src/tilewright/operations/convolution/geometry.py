@@ -30,8 +30,8 @@ class Geometry:
 
     batch: int
     groups: int
-    in_channels: int  # of one group
-    out_channels: int  # of one group
+    in_channels: int  # the number of input channels in one group
+    out_channels: int  # the number of output channels in one group
     slides: tuple[Slide, ...]
     padding_mode: str
     layout: Layout

@@ -41,7 +41,7 @@ class Pooled(NamedTuple):
 
 
 class Pooling(Operation):
-    """What pooling and its gradient share."""
+    """The base of pooling and its gradient."""
 
     geometry: PoolGeometry
 
@@ -165,7 +165,7 @@ class PoolBackward(Pooling):
 
 
 def _may_lie_like(dy: TensorSpec, x: TensorSpec) -> bool:
-    """Whether dy fits the order of x. After global pooling, it fits several."""
+    """Whether dy's strides fit the memory order of x. After global pooling they fit several."""
     if dy.strides is None or x.strides is None:
         return False
     steps = [abs(dy.strides[axis]) for axis in x.order if dy.strides[axis]]

@@ -9,13 +9,13 @@ from tilewright.operations.elements import FLOAT32, lowest
 
 
 class Convention(NamedTuple):
-    """The defaults of the keywords with these names."""
+    """One system's defaults for the keywords of `pool` that have these names."""
 
     divisor: str = "valid"
     l2: str = "sum"
     drop_last: str = "ceil"
     nan: str = "propagate"
-    empty: float | str | None = None  # of a max; the other kinds give 0 everywhere
+    empty: float | str | None = None  # the max of an empty window; the other kinds give 0
     initial: float | str | None = None
     # Whether rounding up may give a first window that is larger than the padded input.
     allows_oversize: bool = True

@@ -71,7 +71,7 @@ class Axis(NamedTuple):
 
     @property
     def stop(self) -> int:
-        """Where the data ends, once negative padding has cropped it."""
+        """The index one past the last input element that negative padding leaves."""
         return max(0, self.size + min(0, self.after))
 
     @property
@@ -144,7 +144,7 @@ def resolve(
 
 
 def _rules(name: str, kind: str, mode: str, options: PoolOptions) -> Convention:
-    """The convention's row, overruled by the keywords that are given."""
+    """The rules of a pooling: its convention's defaults, overruled by the keywords given."""
     rules = Convention()
     if (system := options.get("convention")) is not None:
         rules = CONVENTIONS[choice(f"{name}: convention", system, CONVENTIONS)]
