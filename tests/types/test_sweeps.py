@@ -8,8 +8,8 @@ from tests.support.checks import any_values, assert_matches_reference
 from tests.support.guards import guarded
 from tests.support.kernels import program_for
 from tests.support.types import spec_named
-from tilewright.cpu.blocks.epilogue import Epilogue
 from tilewright.cpu.blocks.transfer import transfer
+from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.views import View
 
 

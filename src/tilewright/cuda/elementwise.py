@@ -36,7 +36,7 @@ class MapGradient(NamedTuple):
 
     def compute(self, cursor: Cursor) -> None:
         dy, x = self.dy.read(cursor, self.dtype), self.x.read(cursor, self.dtype)
-        self.dx.view.write(cursor, self.dx.gradient(cursor, dy, x))
+        self.dx.view.write(cursor, self.dx.epilogue.gradient(dy, x, cursor.read))
 
 
 def propose(operation: Elementwise | ElementwiseBackward, context: Context) -> list[Offer]:

@@ -8,10 +8,13 @@ from typing import NamedTuple
 from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
 from tilewright.cuda.program import Program
-from tilewright.cuda.reduction import Neutral, Share, State, add_reduction, add_states
+from tilewright.cuda.reduction import Share, add_reduction
 from tilewright.cuda.statistics import add_moments, along_x
 from tilewright.cuda.sweeps import add_sweep
 from tilewright.cuda.views import Cursor, View
+from tilewright.kernels import reducers
+from tilewright.kernels.reducers import Reducer
+from tilewright.kernels.states import State
 from tilewright.language.maths import sqrt
 from tilewright.language.module import F64, DType
 from tilewright.language.values import Number, Value, fma
@@ -69,7 +72,9 @@ class Normalize(NamedTuple):
     def before_post_ops(self, cursor: Cursor, channel: Channel, dy: View) -> tuple[Value, Value]:
         """The gradient there, and x in standard deviations."""
         z = channel.standardized(self.x.read(cursor, self.dtype))
-        return self.y.gradient(cursor, dy.read(cursor, self.dtype), channel.scaled(z)), z
+        return self.y.epilogue.gradient(
+            dy.read(cursor, self.dtype), channel.scaled(z), cursor.read
+        ), z
 
 
 class ParameterGradients(NamedTuple):
@@ -78,24 +83,22 @@ class ParameterGradients(NamedTuple):
     dscale: View
     dshift: View
 
-    def merge(self, a: State, b: State) -> State:
-        return add_states(a, b)
+    @property
+    def reducer(self) -> Reducer:
+        return reducers.SumAndDot(self.forward.dtype)
 
-    def neutral(self) -> Neutral:
-        return [(0, self.forward.dtype)] * 2
-
-    def fold(self, share: Share) -> State:
+    def accumulate(self, share: Share) -> State:
         channel = self.forward.channel(share.home)
 
         def terms(cursor: Cursor) -> State:
             dy, z = self.forward.before_post_ops(cursor, channel, self.dy)
-            return [dy * z, dy]
+            return [dy, z]
 
-        return share.accumulate(self.neutral(), self.merge, terms)
+        return share.accumulate(self.reducer, terms)
 
     def finish(self, cursor: Cursor, state: State) -> None:
-        self.dscale.write(cursor, state[0])
-        self.dshift.write(cursor, state[1])
+        self.dscale.write(cursor, state[1])
+        self.dshift.write(cursor, state[0])
 
 
 class DataGradient(NamedTuple):

@@ -1,6 +1,6 @@
-"""The launches that gather many elements into each result, in an order that never varies.
+"""The launches that reduce many elements to each result, in an order that never varies.
 
-A team of threads in one block shares a result. Each member folds its part into a state, and the
+A team of threads in one block shares a result. Each member reduces its share to a state, and the
 team merges those in a tree. Where that would leave the GPU idle or make a sum long, several teams
 split the work, and a second launch merges their states. There are no atomics.
 """
@@ -10,8 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from math import prod
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
+from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import (
     by_stride,
     in_vectors,
@@ -23,6 +24,8 @@ from tilewright.cuda.nest import (
 from tilewright.cuda.program import Program
 from tilewright.cuda.sweeps import THREADS
 from tilewright.cuda.views import Cursor, Divisor, Space, View
+from tilewright.kernels.reducers import Identity, Item, Reducer, Sum, initial_state
+from tilewright.kernels.states import Accumulator, State, merge_lanes
 from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import WARP, GpuKernel
 from tilewright.language.kernel import Variable
@@ -30,10 +33,6 @@ from tilewright.language.memory import Pointer
 from tilewright.language.module import DType
 from tilewright.language.values import Int, Value, ceil_div, minimum
 from tilewright.operations.specs import TensorSpec
-
-State: TypeAlias = Sequence[Value]
-Merge: TypeAlias = Callable[[State, State], State]
-Neutral: TypeAlias = Sequence[tuple[float, DType]]
 
 _LONGEST_RUN = 64  # that one thread adds up, since the error of a running sum grows with it
 _UNROLLED = 4  # loads that a thread has under way at once
@@ -69,50 +68,49 @@ class Share(NamedTuple):
         with k.loop(rest.value, size, step) as element:
             yield [self.cursor(element)]
 
-    def accumulate(
-        self, neutral: Neutral, merge: Merge, state_of: Callable[[Cursor], State]
-    ) -> State:
-        """A thread that has no team takes its elements strictly in order."""
-        running = _Running(merge, [self.home.k.constant(*part, self.lanes) for part in neutral])
-        is_alone = isinstance(self.step, int)
+    def accumulate(self, reducer: Reducer, item_at: Callable[[Cursor], Item]) -> State:
+        """The state of the share's items. A thread that has no team adds them strictly in order."""
+        empty = initial_state(self.home.k, reducer, self.lanes)
+        running, is_alone = Accumulator(empty), isinstance(self.step, int)
         for batch in self.batches():
-            states = list(map(state_of, batch))
-            for state in states if is_alone else [reduce(merge, states)]:
-                running.take(state)
+            items = list(map(item_at, batch))
+            if is_alone or len(items) == 1:
+                for item in items:
+                    running.update(reducer.add, item)
+            else:  # a sum in blocks has less error
+                running.update(reducer.merge, reduce(reducer.add, items, empty))
         return running.state
 
 
-class Reducer(Protocol):
-    """A named tuple of views and numbers."""
-
-    def neutral(self) -> Neutral:
-        """The state of a thread that has no element."""
-
-    def fold(self, share: Share) -> State: ...
-
-    def merge(self, a: State, b: State) -> State: ...
-
-    def finish(self, cursor: Cursor, state: State) -> None: ...
-
-
-def add_states(a: State, b: State) -> State:
-    """The `merge` of a reducer whose state is made of sums."""
-    return [x + y for x, y in zip(a, b, strict=True)]
-
-
-class _Running:
-    """A state that changes from one round of a loop to the next."""
-
-    def __init__(self, merge: Merge, state: State) -> None:
-        self._merge, self._parts = merge, list(map(Variable, state))
+class ReductionBody(Protocol):
+    """What a reduction computes, as a named tuple of views and numbers."""
 
     @property
-    def state(self) -> State:
-        return [part.value for part in self._parts]
+    def reducer(self) -> Reducer: ...
 
-    def take(self, other: State) -> None:
-        for part, merged in zip(self._parts, self._merge(self.state, other), strict=True):
-            part.value = merged
+    def accumulate(self, share: Share) -> State:
+        """The state of one thread's elements."""
+
+    def finish(self, cursor: Cursor, state: State) -> None:
+        """Write the results, given the state of all their elements."""
+
+
+class Total(NamedTuple):
+    """The sum of x, which goes to a destination."""
+
+    x: View
+    y: Destination
+    dtype: DType
+
+    @property
+    def reducer(self) -> Reducer:
+        return Sum(self.dtype)
+
+    def accumulate(self, share: Share) -> State:
+        return share.accumulate(self.reducer, lambda cursor: [cursor.read(self.x, self.dtype)])
+
+    def finish(self, cursor: Cursor, state: State) -> None:
+        self.y.write(cursor, state[0])
 
 
 class Teams(NamedTuple):
@@ -126,7 +124,7 @@ class Teams(NamedTuple):
 
 def add_reduction(
     program: Program,
-    reducer: Reducer,
+    body: ReductionBody,
     shape: Sequence[int],
     reduced: Sequence[int],
     lead: View,
@@ -135,10 +133,10 @@ def add_reduction(
     is_window: bool = False,
     is_serial: bool = False,
 ) -> None:
-    """Fold the reduced axes of the shape at each index of the others.
+    """Add the launches that reduce some axes of the shape, at each index of the others.
 
     Threads follow the strides of `lead`, or else `paces`. The sizes of a small window are compiled
-    in. A serial fold takes its elements one by one, in the order of `reduced`.
+    in. A serial reduction takes its elements one by one, in the order of `reduced`.
     """
     paces = strides_of(lead) if paces is None else paces
     depth = prod(shape[axis] for axis in reduced)
@@ -148,33 +146,33 @@ def add_reduction(
     long_axes = by_stride(paces, (axis for axis, size in enumerate(shape) if size > 1))
     is_along_rows = not is_alone and long_axes[-1] in reduced
     groups = [kept, reduced if is_alone else by_stride(paces, reduced)]
-    (reducer, lead), (outer, inner) = merge_axes((reducer, lead), shape, groups)
+    (body, lead), (outer, inner) = merge_axes((body, lead), shape, groups)
 
     if is_along_rows:
         axis = len(outer) + len(inner) - 1
-        width, lanes = 1, widest_lanes(reducer, lead, axis, inner[-1], _MOST_LANES)
-        reducer = with_lanes(reducer, axis, lanes)
+        width, lanes = 1, widest_lanes(body, lead, axis, inner[-1], _MOST_LANES)
+        body = with_lanes(body, axis, lanes)
     else:
-        reducer, outer, lanes = in_vectors(reducer, lead, outer, _MOST_LANES)
+        body, outer, lanes = in_vectors(body, lead, outer, _MOST_LANES)
         width = lanes
     results, loads = prod(outer) // width, depth * width // lanes
     program.reaches(prod(outer), depth * (_UNROLLED + 1))
 
-    def add(reducer: Reducer, space: Space, lanes: int, shape: _Shape, *stores: Pointer) -> None:
+    def add(body: ReductionBody, space: Space, lanes: int, shape: _Shape, *stores: Pointer) -> None:
         arguments = (Space.of(outer), space, Fixed(width), Fixed(lanes), shape.teams, stores)
-        program.step(fold, shape.blocks * shape.splits, THREADS, reducer, *arguments)
+        program.step(reduce_in_teams, shape.blocks * shape.splits, THREADS, body, *arguments)
 
     wanted = _BLOCKS_PER_MULTIPROCESSOR * program.device.driver.multiprocessors
     first = _Shape(results) if is_alone else _Shape.of(results, loads, is_along_rows, wanted)
     space = Space.fixed(inner) if is_unrolled and depth else Space.of(inner)
     if first.splits == 1:
-        add(reducer, space, lanes, first)
+        add(body, space, lanes, first)
         return
     sizes = (first.splits, prod(outer))
-    stores = [program.scratch(TensorSpec(sizes, dtype)).base for _, dtype in reducer.neutral()]
-    add(reducer, space, lanes, first, *stores)
+    stores = [program.scratch(TensorSpec(sizes, dtype)).base for _, dtype in body.reducer.identity]
+    add(body, space, lanes, first, *stores)
     second = _Shape.of(results, first.splits, False, wanted, may_split=False)
-    add(_Stored(reducer, tuple(stores), sizes[1]), Space.of(sizes[:1]), width, second)
+    add(_Partials(body, tuple(stores), sizes[1]), Space.of(sizes[:1]), width, second)
 
 
 class _Shape(NamedTuple):
@@ -213,33 +211,47 @@ class _Shape(NamedTuple):
         return Teams(low, low + bits, self.splits, Divisor.of(self.blocks))
 
 
-class _Stored(NamedTuple):
-    """Merges the states that an earlier launch left."""
+class _Merger(NamedTuple):
+    """A reducer whose items are states of another."""
 
-    reducer: Reducer
-    stores: tuple[Pointer, ...]
+    inner: Reducer
+
+    @property
+    def identity(self) -> Identity:
+        return self.inner.identity
+
+    def merge(self, a: State, b: State) -> State:
+        return self.inner.merge(a, b)
+
+    def add(self, state: State, item: Item) -> State:
+        return self.inner.merge(state, item)
+
+
+class _Partials(NamedTuple):
+    """The body that merges the partial states that an earlier launch left."""
+
+    body: ReductionBody
+    stores: tuple[Pointer, ...]  # for each field, [split, result]
     results: Int
 
-    def neutral(self) -> Neutral:
-        return self.reducer.neutral()
+    @property
+    def reducer(self) -> Reducer:
+        return _Merger(self.body.reducer)
 
-    def fold(self, share: Share) -> State:
+    def accumulate(self, share: Share) -> State:
         def stored(cursor: Cursor) -> State:
             at = share.number + cursor.at[-1] * self.results
             return [(store + at).load(cursor.lanes) for store in self.stores]
 
-        return share.accumulate(self.neutral(), self.merge, stored)
-
-    def merge(self, a: State, b: State) -> State:
-        return self.reducer.merge(a, b)
+        return share.accumulate(self.reducer, stored)
 
     def finish(self, cursor: Cursor, state: State) -> None:
-        self.reducer.finish(cursor, state)
+        self.body.finish(cursor, state)
 
 
-def fold(
+def reduce_in_teams(
     k: GpuKernel,
-    reducer: Reducer,
+    body: ReductionBody,
     kept: Space,
     reduced: Space,
     width: int,
@@ -266,24 +278,21 @@ def fold(
     # Spare threads repeat the last results, since all must come to the barriers.
     number, run = minimum(slot * width, kept.size - width), lanes // width
     home = Cursor(k, kept.locate(number), width)
-    state = reducer.fold(Share(home, number, reduced, first * run, step * run, lanes))
-    while state[0].lanes > width:
-        half = state[0].lanes // 2
-        low, high = ([part.shuffle(range(i, i + half)) for part in state] for i in (0, half))
-        state = reducer.merge(low, high)
+    state = body.accumulate(Share(home, number, reduced, first * run, step * run, lanes))
+    state = merge_lanes(state, body.reducer.merge, width)
     if teams is not None:
-        state = _merged_in_team(k, reducer, state, teams)
+        state = _merged_in_team(k, body.reducer, state, teams)
     with k.when((slot * width < kept.size) & k.integer(member).equals(0)):
         for store, part in zip(stores, state, strict=False):
             (store + (split * kept.size + number)).store(part)
         if not stores:
-            reducer.finish(home, state)
+            body.finish(home, state)
 
 
 def _merged_in_team(k: GpuKernel, reducer: Reducer, state: State, teams: Teams) -> State:
     """Pairs merge, then pairs of pairs: by shuffles within a warp, and else in shared memory."""
     width, thread = state[0].lanes, k.thread
-    running, theirs = _Running(reducer.merge, state), list(map(Variable, state))
+    running, theirs = Accumulator(state), list(map(Variable, state))
     boards = [k.shared(part.dtype, THREADS * width) for part in state]
     with k.loop(teams.low, teams.high) as bit:
         distance, mine = k.integer(1) << bit, running.state
@@ -298,7 +307,7 @@ def _merged_in_team(k: GpuKernel, reducer: Reducer, state: State, teams: Teams) 
             for other, board in zip(theirs, boards, strict=True):
                 other.value = (board + (thread ^ distance) * width).load(width)
             k.barrier()
-        running.take([other.value for other in theirs])
+        running.update(reducer.merge, [other.value for other in theirs])
     return running.state
 
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
-
-import numpy as np
 
 from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
 from tilewright.cuda.program import NARROW_REACH, Program
-from tilewright.cuda.reduction import Neutral, Share, State, add_reduction, add_states
+from tilewright.cuda.reduction import Share, add_reduction
 from tilewright.cuda.sweeps import add_sweep
 from tilewright.cuda.views import Cursor, Iota, View
+from tilewright.kernels import reducers
+from tilewright.kernels.reducers import ArgExtreme, Reducer, Sum
+from tilewright.kernels.states import State
 from tilewright.language.module import F32, F64, I32, I64, DType
 from tilewright.language.values import Number, Value, fma, maximum, minimum, select
 from tilewright.operations.elements import is_float
@@ -35,16 +35,12 @@ class Total(NamedTuple):
     dtype: DType
     divisor: Number | None = None
 
-    def merge(self, a: State, b: State) -> State:
-        return add_states(a, b)
+    @property
+    def reducer(self) -> Reducer:
+        return Sum(self.dtype)
 
-    def neutral(self) -> Neutral:
-        return [(0, self.dtype)]
-
-    def fold(self, share: Share) -> State:
-        return share.accumulate(
-            self.neutral(), self.merge, lambda cursor: [self.x.read(cursor, self.dtype)]
-        )
+    def accumulate(self, share: Share) -> State:
+        return share.accumulate(self.reducer, lambda cursor: [self.x.read(cursor, self.dtype)])
 
     def finish(self, cursor: Cursor, state: State) -> None:
         self.y.write(cursor, _divided(state[0], self.divisor))
@@ -60,21 +56,20 @@ class Extreme(NamedTuple):
     positions: Iota | None
     position_type: DType
 
-    def neutral(self) -> Neutral:
-        value = (limits(self.dtype)[not self.is_max], self.dtype)
-        return [value] if self.positions is None else [value, nowhere(self.position_type)]
+    @property
+    def reducer(self) -> Reducer:
+        if self.positions is None:
+            return reducers.Extreme(self.dtype, self.is_max)
+        return ArgExtreme(self.dtype, self.position_type, self.is_max, in_order=False)
 
-    def fold(self, share: Share) -> State:
+    def accumulate(self, share: Share) -> State:
         def element(cursor: Cursor) -> State:
             place = (
                 [self.positions.value(cursor).cast(self.position_type)] if self.positions else []
             )
             return [self.x.read(cursor, self.dtype), *place]
 
-        return share.accumulate(self.neutral(), self.merge, element)
-
-    def merge(self, a: State, b: State) -> State:
-        return winner(a, b, self.is_max)
+        return share.accumulate(self.reducer, element)
 
     def finish(self, cursor: Cursor, state: State) -> None:
         self.y.write(cursor, state[-1])
@@ -94,22 +89,21 @@ class MeanAndVariance(NamedTuple):
     total: Number  # how many elements there are
     divisor: Number
 
-    def merge(self, a: State, b: State) -> State:
-        return add_states(a, b)
+    @property
+    def reducer(self) -> Reducer:
+        return reducers.SumAndDot(F64)
 
-    def neutral(self) -> Neutral:
-        return [(0, F64), (0, F64)]
-
-    def fold(self, share: Share) -> State:
+    def accumulate(self, share: Share) -> State:
         k, run = share.home.k, share.lanes // share.home.lanes
         pivot = self._pivot(share.cursor(minimum(share.first, share.space.size - run)))
 
         def terms(cursor: Cursor) -> State:
             distance = self.x.read(cursor, self.dtype) - pivot
-            return [distance, distance * distance, k.constant(1, I32)]
+            return [distance]
 
-        sums = share.accumulate([(0, self.dtype), (0, self.dtype), (0, I32)], add_states, terms)
-        plain, squared, count = (part.cast(F64) for part in sums)
+        sums = share.accumulate(reducers.SumAndDot(self.dtype), terms)
+        plain, squared = (part.cast(F64) for part in sums)
+        count = share.accumulate(Sum(I32), lambda _: [k.constant(1, I32)])[0].cast(F64)
         gap = pivot.cast(F64) - self._pivot(share.home).cast(F64)
         moved = fma(gap, count, plain)
         return [moved, fma(gap, plain + moved, squared)]
@@ -219,29 +213,6 @@ def compared_type(spec: TensorSpec) -> DType:
 
 def position_type(count: int) -> DType:
     return I32 if count < NARROW_REACH else I64
-
-
-def nowhere(dtype: DType) -> tuple[float, DType]:
-    """The position that loses every tie."""
-    return limits(dtype)[1], dtype
-
-
-def limits(dtype: DType) -> tuple[float, float]:
-    if is_float(dtype):
-        return -math.inf, math.inf
-    return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
-
-
-def winner(a: State, b: State, is_max: bool) -> Sequence[Value]:
-    """Of two values, each perhaps with a position. The earlier position wins a tie."""
-
-    def beats(x: Value, y: Value) -> Value:
-        return (x > y if is_max else x < y) | (x.differs(x) & y.equals(y))
-
-    wins = beats(b[0], a[0])
-    if len(a) > 1:
-        wins |= ~beats(a[0], b[0]) & (b[1] < a[1])
-    return [select(wins, new, old) for old, new in zip(a, b, strict=True)]
 
 
 def _divided(value: Value, divisor: Number | None) -> Value:

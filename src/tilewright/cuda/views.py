@@ -92,6 +92,14 @@ class Cursor(NamedTuple):
     at: tuple[Int, ...]
     lanes: int = 1
 
+    def read(self, view: View, dtype: DType | None = None) -> Value:
+        """The numbers that the elements stand for, or without a type the elements themselves."""
+        stored = view.load(view.offset(self), self.lanes)
+        return stored if dtype is None else view.base.decode(stored, dtype)
+
+    def write(self, view: View, value: Value) -> None:
+        view.write(self, value)
+
 
 class View(NamedTuple):
     base: Pointer

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.language.arguments import Fixed
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE, Pointer
 from tilewright.language.values import Int
+
+# A `View`, or the CUDA engine's view. Shared formulas look only at its `base`.
+AnyView: TypeAlias = Any
 
 
 def dot(index: Sequence[Int], strides: Sequence[Int]) -> Int:

@@ -120,7 +120,7 @@ def test_the_families_reach_every_kind_of_kernel():
         for module in pkgutil.walk_packages(tilewright.cuda.__path__, "tilewright.cuda.")
         for name, kind in vars(importlib.import_module(module.name)).items()
         if inspect.isclass(kind) and kind.__module__ == module.name and issubclass(kind, tuple)
-        if hasattr(kind, "compute") or hasattr(kind, "fold")
+        if hasattr(kind, "compute") or hasattr(kind, "accumulate")
     ]
     assert len(kinds) > 15
     assert [kind for kind in kinds if kind not in reached] == []

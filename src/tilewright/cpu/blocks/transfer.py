@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from tilewright.cpu.blocks.epilogue import Epilogue
+from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import transpose

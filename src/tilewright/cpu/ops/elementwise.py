@@ -11,7 +11,6 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple, TypeAlias
 
-from tilewright.cpu.blocks.epilogue import Epilogue, Stage, epilogue_of, operand_strides
 from tilewright.cpu.blocks.short_rows import ShortRows
 from tilewright.cpu.blocks.streaming import outgrows_caches, stream
 from tilewright.cpu.blocks.transfer import sweep, transposed_square
@@ -26,6 +25,7 @@ from tilewright.kernels.axes import (
     count_boxes,
     merge_axes,
 )
+from tilewright.kernels.epilogue import Epilogue, Stage, epilogue_of, operand_strides
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Address, Fixed
 from tilewright.language.kernel import Kernel

@@ -11,13 +11,13 @@ from tilewright.cuda.convolution.direct import add_direct
 from tilewright.cuda.convolution.multipliers import Tile
 from tilewright.cuda.convolution.products import Correlation, Product, count_phases, phases
 from tilewright.cuda.convolution.tiled import add_tiled, count_splits
-from tilewright.cuda.epilogue import Destination, Stage
+from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.offers import LAUNCH_SECONDS, Context, Offer, arithmetic_type
 from tilewright.cuda.pad import add_pad, add_pad_backward
 from tilewright.cuda.program import Program
-from tilewright.cuda.reduction import add_reduction
-from tilewright.cuda.statistics import Total
+from tilewright.cuda.reduction import Total, add_reduction
 from tilewright.cuda.views import View
+from tilewright.kernels.epilogue import Stage
 from tilewright.language.module import F32, F64
 from tilewright.language.values import ceil_div
 from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution, Geometry

@@ -8,10 +8,13 @@ from tilewright.cuda.convolution.products import Matrix, Product
 from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import strides_of
 from tilewright.cuda.program import Program
-from tilewright.cuda.reduction import Neutral, Share, State, add_reduction, add_states
+from tilewright.cuda.reduction import Share, add_reduction
 from tilewright.cuda.views import Cursor
+from tilewright.kernels import reducers
+from tilewright.kernels.reducers import Reducer
+from tilewright.kernels.states import State
 from tilewright.language.module import BOOL, DType
-from tilewright.language.values import Value, fma, select
+from tilewright.language.values import Value, select
 
 
 class Dot(NamedTuple):
@@ -20,19 +23,15 @@ class Dot(NamedTuple):
     result: Destination
     dtype: DType
 
-    def merge(self, a: State, b: State) -> State:
-        return add_states(a, b)
+    @property
+    def reducer(self) -> Reducer:
+        return reducers.Dot(self.dtype)
 
-    def neutral(self) -> Neutral:
-        return [(0, self.dtype)]
+    def accumulate(self, share: Share) -> State:
+        def factors(cursor: Cursor) -> State:
+            return [self._read(cursor, self.a), self._read(cursor, self.b)]
 
-    def fold(self, share: Share) -> State:
-        k = share.home.k
-        total = k.variable(k.constant(0, self.dtype, share.lanes))
-        for batch in share.batches():
-            for site in batch:
-                total.value = fma(self._read(site, self.a), self._read(site, self.b), total.value)
-        return [total.value]
+        return share.accumulate(self.reducer, factors)
 
     def finish(self, site: Cursor, state: State) -> None:
         self.result.write(site, state[0])

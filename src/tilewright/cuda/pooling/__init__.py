@@ -10,10 +10,11 @@ from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_mem
 from tilewright.cuda.pooling.kernels import Gather, Greatest, Source, Summed
 from tilewright.cuda.pooling.windows import Windows
 from tilewright.cuda.program import Program
-from tilewright.cuda.reduction import Reducer, add_reduction
-from tilewright.cuda.statistics import compared_type, limits, position_type
+from tilewright.cuda.reduction import ReductionBody, add_reduction
+from tilewright.cuda.statistics import compared_type
 from tilewright.cuda.sweeps import add_sweep
 from tilewright.cuda.views import Iota, View
+from tilewright.kernels.reducers import index_type, limits
 from tilewright.language.arguments import Fixed
 from tilewright.operations.elements import DType, is_float
 from tilewright.operations.pooling import Pool, Pooling
@@ -70,7 +71,7 @@ class _Planner:
         position, skips_nan = self._position_type, geometry.nan == "skip"
         self._fold(lambda x: Greatest(x, y, indices, position, skips_nan, *numbers), dtype)
 
-    def _fold(self, reducer: Callable[[Source], Reducer], dtype: DType) -> None:
+    def _fold(self, reducer: Callable[[Source], ReductionBody], dtype: DType) -> None:
         program, axes, rank = self.program, self.geometry.axes, 2 + 2 * self.rank
         taps, x = range(2 + self.rank, rank), self._by_plane(program.view("x"), 2 * self.rank)
         ramps = tuple(Iota.coordinate(axis, rank) for axis in taps)
@@ -92,7 +93,7 @@ class _Planner:
     @property
     def _position_type(self) -> DType:
         geometry = self.geometry
-        return position_type(TensorSpec([axis.size for axis in geometry.axes]).size)
+        return index_type(TensorSpec([axis.size for axis in geometry.axes]).size)
 
     def _like_dy(self, dtype: DType) -> View:
         order = self.program.specs["x"].order

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.pooling.windows import Window, Windows
-from tilewright.cuda.reduction import Neutral, Share, State, add_states
-from tilewright.cuda.statistics import limits, nowhere, winner
+from tilewright.cuda.reduction import Share
 from tilewright.cuda.views import Cursor, Iota, View
+from tilewright.kernels import reducers
+from tilewright.kernels.reducers import ArgExtreme, Reducer, Sum, limits
+from tilewright.kernels.states import State
 from tilewright.language.module import DType
 from tilewright.language.values import Number, Value, maximum, select
 
@@ -45,20 +47,18 @@ class Summed(NamedTuple):
     empty: Number
     dy: View | None = None
 
-    def merge(self, a: State, b: State) -> State:
-        return add_states(a, b)
+    @property
+    def reducer(self) -> Reducer:
+        return Sum(self.source.dtype)
 
-    def neutral(self) -> Neutral:
-        return [(0, self.source.dtype)]
-
-    def fold(self, share: Share) -> State:
+    def accumulate(self, share: Share) -> State:
         windows = self.source.windows.at(share.home)
 
         def term(site: Cursor) -> State:
             value, _, _ = self.source.tap(site, windows, 0)
             return [value * value if self.source.windows.kind == "l2" else value]
 
-        return share.accumulate(self.neutral(), self.merge, term)
+        return share.accumulate(self.reducer, term)
 
     def finish(self, site: Cursor, state: State) -> None:
         source, rules = self.source, self.source.windows
@@ -83,12 +83,14 @@ class Greatest(NamedTuple):
     initial: Number
     empty: Number
 
-    def neutral(self) -> Neutral:
-        least = (limits(self.source.dtype)[0], self.source.dtype)
-        return [least] if self.indices is None else [least, nowhere(self.position_type)]
+    @property
+    def reducer(self) -> Reducer:
+        if self.indices is None:
+            return reducers.Extreme(self.source.dtype)
+        return ArgExtreme(self.source.dtype, self.position_type, in_order=False)
 
-    def fold(self, share: Share) -> State:
-        windows, neutral = self.source.windows.at(share.home), self.neutral()
+    def accumulate(self, share: Share) -> State:
+        windows, neutral = self.source.windows.at(share.home), self.reducer.identity
         least = neutral[0][0]
 
         def element(site: Cursor) -> State:
@@ -99,10 +101,7 @@ class Greatest(NamedTuple):
                 return [value]
             return [value, select(reads, number.cast(self.position_type), neutral[1][0])]
 
-        return share.accumulate(neutral, self.merge, element)
-
-    def merge(self, a: State, b: State) -> State:
-        return winner(a, b, is_max=True)
+        return share.accumulate(self.reducer, element)
 
     def finish(self, site: Cursor, state: State) -> None:
         source, rules, best = self.source, self.source.windows, state[0]

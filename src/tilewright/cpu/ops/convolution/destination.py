@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from tilewright.cpu.blocks.epilogue import Epilogue, Stage, plan_epilogue, plan_requantization
+from tilewright.cpu.blocks.epilogue import plan_epilogue, plan_requantization
 from tilewright.cpu.blocks.transfer import transfer
 from tilewright.cpu.gemm.tile import TILES_AHEAD, Tile
 from tilewright.cpu.ops.convolution.problem import CHANNELS_LAST, C, Problem, X
 from tilewright.cpu.ops.convolution.source import prefetch_distance
 from tilewright.cpu.threading.program import Program
+from tilewright.kernels.epilogue import Epilogue, Stage
 from tilewright.kernels.grids import Box
 from tilewright.kernels.views import View, dot
 from tilewright.language.activations import CHEAP

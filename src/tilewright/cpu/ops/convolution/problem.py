@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
-from tilewright.cpu.blocks.epilogue import operand_strides
 from tilewright.cpu.machine.processor import Machine
+from tilewright.kernels.epilogue import operand_strides
 from tilewright.kernels.windows import Axis
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.module import I32, DType

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.cpu.blocks.epilogue import operand_strides
 from tilewright.cpu.ops.pooling.sites import CHANNEL, IMAGE, SPACE
+from tilewright.kernels.epilogue import operand_strides
 from tilewright.operations.pooling import Pool, Pooling
 from tilewright.operations.pooling.geometry import Axis
 from tilewright.operations.specs import Shape, dense_strides

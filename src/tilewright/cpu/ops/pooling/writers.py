@@ -6,9 +6,9 @@ import operator
 from functools import reduce
 from typing import NamedTuple, TypeAlias
 
-from tilewright.cpu.blocks.epilogue import Epilogue
 from tilewright.cpu.ops.pooling.axes import Taps
 from tilewright.cpu.ops.pooling.sites import Data, Site
+from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.states import State
 from tilewright.language.module import I32, DType
 from tilewright.language.values import Int, Number, Value, intrinsic, select

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.cpu.blocks.epilogue import Epilogue, operand_strides
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.ops.reduction.cursor import Cursor, Iota
 from tilewright.cpu.ops.reduction.kernels import Values
 from tilewright.cpu.ops.reduction.planner import Planner
 from tilewright.cpu.ops.reduction.statistics import MeanAndVariance, add_fields
+from tilewright.kernels.epilogue import Epilogue, operand_strides
 from tilewright.kernels.views import View
 from tilewright.language.maths import sqrt
 from tilewright.language.module import F64, I64, DType

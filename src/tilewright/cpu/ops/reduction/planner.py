@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.cpu.blocks.epilogue import Epilogue, operand_strides, plan_epilogue
+from tilewright.cpu.blocks.epilogue import plan_epilogue
 from tilewright.cpu.blocks.streaming import outgrows_caches
 from tilewright.cpu.context import Context
 from tilewright.cpu.ops.reduction import kernels
@@ -18,6 +18,7 @@ from tilewright.cpu.ops.reduction.loops import Band, Loops
 from tilewright.cpu.ops.reduction.nest import Nest, plan_nest
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.axes import BYTES_PER_SECOND
+from tilewright.kernels.epilogue import Epilogue, operand_strides
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Address, Fixed
 from tilewright.language.memory import STREAMED_BYTES

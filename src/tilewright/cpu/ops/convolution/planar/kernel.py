@@ -8,12 +8,12 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from tilewright.cpu.blocks.epilogue import Epilogue
 from tilewright.cpu.blocks.transfer import clear
 from tilewright.cpu.gemm.accuracy import LONGEST_SUM
 from tilewright.cpu.ops.convolution.destination import Destination
 from tilewright.cpu.ops.convolution.planar.staging import Stager, next_outputs
 from tilewright.cpu.ops.convolution.problem import X, Y, Z
+from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
