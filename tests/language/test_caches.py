@@ -1,6 +1,9 @@
 import errno
 import os
+import random
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import CFUNCTYPE, c_int64
 from pathlib import Path
 
@@ -186,9 +189,33 @@ def test_the_size_is_capped_and_other_files_stay(folder, monkeypatch):
     assert (folder / "notes.kernel").exists()
 
 
-def test_a_bounded_cache_forgets_the_oldest():
-    cache = BoundedCache(2)
+@pytest.mark.parametrize(("used", "evicted"), [("", "a"), ("a", "b"), ("ab", "c"), ("cba", "c")])
+def test_a_bounded_cache_evicts_the_least_recently_used(used, evicted):
+    cache = BoundedCache(3)
     for key in "abc":
         cache.put(key, key)
+    for key in used:
+        cache.get(key)
+    cache.put("d", "d")
 
-    assert list(map(cache.get, "abc")) == [None, "b", "c"]
+    assert [key for key in "abcd" if cache.get(key) != key] == [evicted]
+
+
+def test_threads_share_a_bounded_cache():
+    class Key(int):
+        def __hash__(self):  # like an operation's, it is Python code in which threads may switch
+            time.sleep(0)
+            return self % 3
+
+    def use(seed):
+        for number in random.Random(seed).choices(range(20), k=200):
+            assert cache.get(Key(number)) in (None, number)
+            cache.put(Key(number), number)
+            if number == seed:
+                cache.clear()
+
+    cache = BoundedCache(4)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(use, range(4)))
+
+    assert sum(cache.get(Key(number)) is not None for number in range(20)) <= 4
