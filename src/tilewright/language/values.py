@@ -1,4 +1,4 @@
-"""Run-time scalars and vectors.
+"""Run-time scalars and vectors: their arithmetic, and conversions between their types.
 
 Python numbers mix freely with values and take their type, and a scalar beside a vector is broadcast
 to its lanes. There is no fast-math: a multiplication fuses with an addition only in `fma`.
@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NoReturn, TypeAlias, overload
 
+import numpy as np
+
 from tilewright.language.module import (
     BOOL,
     F32,
@@ -20,7 +22,7 @@ from tilewright.language.module import (
     type_name,
     type_suffix,
 )
-from tilewright.operations.elements import is_half
+from tilewright.operations.elements import is_bfloat16, is_half
 
 # The instruction for signed integers, unsigned integers and floats.
 _INSTRUCTIONS = {
@@ -150,12 +152,10 @@ class Value:
     def cast(self, dtype: DType) -> Value:
         """The same number in another type. To become an integer it is cut, and must fit."""
         old, new = self.dtype, dtype
-        if old != new and (is_half(old) or is_half(new)):
-            from tilewright.language import halves  # which is written in terms of values
-
-            if is_half(old):
-                return halves.to_float32(self).cast(new)
-            return halves.from_float32(self.cast(F32), new)
+        if old != new and is_half(old):
+            return _half_to_float32(self).cast(new)
+        if old != new and is_half(new):
+            return _float32_to_half(self.cast(F32), new)
         if old.kind in "bu" and old.itemsize < I32.itemsize and new.kind == "f":
             return self.cast(I32).cast(new)  # x86 converts only signed integers quickly
         if type_name(old) == type_name(new):
@@ -319,3 +319,68 @@ def _binary(operator: str, left: Number, right: Number) -> Value:
     if instruction is None:
         raise TypeError(f"{operator} does not apply to {a.dtype}")
     return a._result(f"{instruction} {a.typed}, {b.ir}", BOOL if "cmp" in instruction else None)
+
+
+# Kernels hold the 16-bit floats as plain integers. Left to itself, LLVM converts them by library
+# functions on most targets, and those do not link. Nothing below meets a denormal float32 on the
+# way, so flushing those changes no float16.
+
+_BITS = np.dtype(np.uint16)
+_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000  # as bits of a float32
+_EXTRA_BITS = 13  # how many more bits of fraction a float32 has than a float16
+_EXTRA_BIAS = (127 - 15) << 23
+_LEAST_NORMAL = (127 - 14) << 23  # the least normal float16, as bits of a float32
+_HALF_INFINITY, _HALF_NAN = 0x7C00, 0x7E00
+
+
+def _half_to_float32(half: Value) -> Value:
+    """A float16 or bfloat16 value as float32, exactly."""
+    if not is_bfloat16(half.dtype) and half.module.target.converts_float16:
+        native = half.module.let(f"bitcast {half.typed} to {_native_type(half)}")
+        wide = type_name(F32, half.lanes)
+        return half._result(f"fpext {_native_type(half)} {native} to {wide}", F32)
+    bits = half.bitcast(_BITS).cast(I32)
+    return (bits << 16).bitcast(F32) if is_bfloat16(half.dtype) else _from_float16_bits(bits)
+
+
+def _float32_to_half(value: Value, dtype: DType) -> Value:
+    """A float32 value as float16 or bfloat16, ties to even. It may overflow, and NaN stays NaN."""
+    if not is_bfloat16(dtype) and value.module.target.converts_float16:
+        native = value.module.let(f"fptrunc {value.typed} to {_native_type(value)}")
+        narrow = type_name(dtype, value.lanes)
+        return value._result(f"bitcast {_native_type(value)} {native} to {narrow}", dtype)
+    bits = _to_bfloat16_bits(value) if is_bfloat16(dtype) else _to_float16_bits(value)
+    return bits.cast(_BITS).bitcast(dtype)
+
+
+def _native_type(like: Value) -> str:
+    return "half" if like.lanes == 1 else f"<{like.lanes} x half>"
+
+
+def _shifted_to_nearest(bits: Value, places: int) -> Value:
+    is_odd = (bits >> places) & 1
+    return (bits + ((1 << (places - 1)) - 1) + is_odd) >> places
+
+
+def _to_bfloat16_bits(value: Value) -> Value:
+    # Rounding could carry a NaN's fraction into its sign.
+    return select(value.differs(value), 0x7FC0, _shifted_to_nearest(value.bitcast(I32), 16))
+
+
+def _from_float16_bits(bits: Value) -> Value:
+    magnitude = bits & 0x7FFF
+    moved = magnitude << _EXTRA_BITS
+    normal = select(magnitude >= _HALF_INFINITY, moved | _INFINITY, moved + _EXTRA_BIAS)
+    denormal = (magnitude.cast(F32) * 2.0**-24).bitcast(I32)
+    sign = (bits ^ magnitude) << 16
+    return (select(magnitude < 1 << 10, denormal, normal) | sign).bitcast(F32)
+
+
+def _to_float16_bits(value: Value) -> Value:
+    bits = value.bitcast(I32)
+    magnitude = bits & _MAGNITUDE
+    normal = minimum(_shifted_to_nearest(magnitude - _EXTRA_BIAS, _EXTRA_BITS), _HALF_INFINITY)
+    # The last place of 0.5 is worth the least denormal float16, so this addition does the rounding.
+    denormal = (magnitude.bitcast(F32) + 0.5).bitcast(I32) & 0x7FF
+    finite = select(magnitude < _LEAST_NORMAL, denormal, normal)
+    return select(magnitude > _INFINITY, _HALF_NAN, finite) | ((bits >> 16) & 0x8000)
