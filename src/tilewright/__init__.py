@@ -1,7 +1,7 @@
 """Neural-network primitives for NumPy arrays, on vector kernels generated at run time."""
 
-from tilewright import post
-from tilewright._networks import load_model
+from tilewright import _deferred, post
+from tilewright._deferred import load_model
 from tilewright._version import __version__
 from tilewright.errors import (
     ArgumentError,
@@ -101,4 +101,5 @@ __all__ = [
     "set_threads",
 ]
 
+_deferred.set_hooks()
 _limiting.offer_to_threadpoolctl()

@@ -2,7 +2,6 @@ import copy
 import json
 import math
 import pickle
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tests.support.checks import small_integers
 from tests.support.fuzzing import places_in
-from tilewright import TensorSpec, reference
+from tilewright import TensorSpec, hooks, reference
 from tilewright.planning import saving
 
 # Written by the first release. It must load for ever, so never write it anew.
@@ -183,12 +182,11 @@ def test_an_interface_is_imported_when_one_of_its_types_is_met(monkeypatch):
         width: int
         engine: object = None
 
-    def import_module(name):
-        assert name == "tilewright.compat.mps"
+    def import_mps():
         saving.register("mps.Test", Descriptor, lambda d: {"width": d.width}, takes_engine=True)
 
     monkeypatch.setattr(saving, "_codecs", dict(saving._codecs))
-    monkeypatch.setattr(sys.modules["importlib"], "import_module", import_module)
+    monkeypatch.setitem(hooks.interface_importers, "mps", import_mps)
     text = document({"type": "mps.Test", "width": 3})
 
     assert tw.loads(text, engine="cpu") == Descriptor(3, "cpu")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import marshal
 import sys
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tilewright import hooks
 from tilewright.errors import ArgumentError, DTypeError
 from tilewright.operations.device_arrays import DeviceView, borrow_writable, gpu_of
 from tilewright.operations.intake import Array, as_any_array, common_gpu
@@ -180,7 +180,7 @@ def _lazily(
     engine: EngineLike,
 ) -> _Known:
     """A stand-in for a primitive that builds a task graph, for a call with Dask arrays."""
-    dask = importlib.import_module("tilewright.interop.dask")
+    dask = hooks.import_dask()
 
     def spec_of_either(name: str, array: Array) -> TensorSpec:
         return dask._spec_of(name, array) if _is_dask(array) else spec_of(name, array)

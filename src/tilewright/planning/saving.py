@@ -6,15 +6,14 @@ with a "type", which names a `Codec`, and that codec's fields.
 
 from __future__ import annotations
 
-import importlib
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from tilewright import hooks
 from tilewright.errors import ArgumentError, Error, FormatError, UnsupportedError
 from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice, show
@@ -31,9 +30,6 @@ T = TypeVar("T")
 VERSION = 1
 MOST_CHARACTERS = 4 << 20
 DEEPEST_NESTING = 16
-
-# A type named "mps.X" is registered by `tilewright.compat.mps`. The data can import nothing else.
-_INTERFACES = ("armnn", "mkldnn", "mps")
 
 
 class Codec(NamedTuple):
@@ -78,7 +74,7 @@ def dumps(value: Any) -> str:
 
 
 def loads(data: str | bytes, engine: EngineLike = None) -> Any:
-    """What `dumps` was given. A plan or a primitive is planned anew, for `engine`.
+    """The value that `dumps` saved. A plan or a primitive is planned anew, for `engine`.
 
     Raises `FormatError` if the data is damaged or comes from a newer version of the format.
     """
@@ -122,7 +118,7 @@ def encode(value: Any, depth: int = DEEPEST_NESTING) -> Any:
 
 
 def decode(data: Any, engine: EngineLike = None, depth: int = DEEPEST_NESTING) -> Any:
-    """The inverse of `encode`."""
+    """The value that `encode` turned into this JSON data."""
     if depth < 0:
         raise FormatError(f"loads: the data nests over {DEEPEST_NESTING} deep")
     if isinstance(data, list):
@@ -162,9 +158,9 @@ def _codec_of(value: object) -> Codec | None:
 
 
 def _codec_named(name: object) -> Codec:
-    if isinstance(name, str) and (interface := name.partition(".")[0]) in _INTERFACES:
-        with suppress(ModuleNotFoundError):
-            importlib.import_module(f"tilewright.compat.{interface}")
+    # Importing `compat.mps` registers the types named "mps.X". Data can import nothing else.
+    if isinstance(name, str) and (load := hooks.interface_importers.get(name.partition(".")[0])):
+        load()
     for codec in _all_codecs().values():
         if codec.name == name:
             return codec
