@@ -8,7 +8,8 @@ import numpy as np
 
 from tilewright.cuda.device import Device
 from tilewright.errors import DTypeError
-from tilewright.operations.device_arrays import LEGACY_STREAM, DeviceType, DeviceView
+from tilewright.operations.device_arrays import LEGACY_STREAM, DeviceView
+from tilewright.operations.dlpack import DeviceType
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import show
 from tilewright.operations.specs import TensorSpec, dense

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.operations.device_arrays import DeviceView, borrow, gpu_of
-from tilewright.operations.dlpack import from_dlpack
+from tilewright.operations.dlpack import Imported
 from tilewright.operations.parameters import show
 
 Array: TypeAlias = NDArray[Any]
@@ -28,7 +28,7 @@ def as_array(name: str, value: Any) -> Array:
         raise ArgumentError(f"{name} lies on cuda:{ordinal}, but is needed in the host's memory")
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray | np.generic):
-            array = from_dlpack(value)
+            array = Imported(value).array
         else:
             array = np.asarray(memoryview(value) if isinstance(value, bytes) else _unmasked(value))
     except _MaskedError:
