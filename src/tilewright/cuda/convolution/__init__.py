@@ -1,4 +1,4 @@
-"""The candidates for all four convolutions: tiles of several sizes, and a direct fold."""
+"""The candidates for all four convolutions: tiles of several sizes, and a direct reduction."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import partial
 from math import prod
 
 from tilewright.cuda.convolution.direct import add_direct
-from tilewright.cuda.convolution.multipliers import Tile
+from tilewright.cuda.convolution.multipliers import BlockTile
 from tilewright.cuda.convolution.products import Correlation, Product, count_phases, phases
 from tilewright.cuda.convolution.tiled import add_tiled, count_splits
 from tilewright.cuda.epilogue import Destination
@@ -67,13 +67,13 @@ def propose(operation: Convolution, context: Context) -> Iterator[Offer | Declin
         yield Offer(name, cost, partial(_lay_out, operation, tile), details=details)
 
 
-def _tiles(operation: Convolution, context: Context) -> list[Tile]:
+def _tiles(operation: Convolution, context: Context) -> list[BlockTile]:
     dtype, (a, b, *_) = arithmetic_type(operation), operation.inputs.values()
     if dtype == F64:
-        return [Tile(*_SHAPES[-1], F64)]
+        return [BlockTile(*_SHAPES[-1], F64)]
     if a.dtype == b.dtype and (is_half(a.dtype) or (a.dtype == F32 and context.allows_tf32)):
-        return [Tile(*shape, a.dtype, on_tensor_cores=True) for shape in _SHAPES]
-    return [Tile(*shape, F32) for shape in _SHAPES]
+        return [BlockTile(*shape, a.dtype, on_tensor_cores=True) for shape in _SHAPES]
+    return [BlockTile(*shape, F32) for shape in _SHAPES]
 
 
 def _sizes(operation: Convolution, launches: int) -> tuple[int, int, int, int]:
@@ -88,18 +88,18 @@ def _sizes(operation: Convolution, launches: int) -> tuple[int, int, int, int]:
     return g.groups, rows, g.in_channels, ceil_div(taps * g.out_channels, launches)
 
 
-def _lay_out(operation: Convolution, tile: Tile | None, program: Program) -> None:
+def _lay_out(operation: Convolution, tile: BlockTile | None, program: Program) -> None:
     """A padding mode other than zeros works on a padded copy of x, or of its gradient."""
     given, dtype = operation.geometry, arithmetic_type(operation)
     geometry, is_padded = _unpadded(given), given.padding_mode != "zeros"
     first, second, *_ = map(program.view, operation.inputs)
-    sink, padding = (
+    destination, padding = (
         Destination.of(program, operation),
         (given.x_shape, _widths(given), given.padding_mode),
     )
     if "bias" in operation.inputs:
         stage = Stage("add", (1.0,), _per_channel(given, program.view("bias")))
-        sink = sink._replace(stages=(stage, *sink.stages))
+        destination = destination._replace(stages=(stage, *destination.stages))
     program.reaches(*(s.size + abs(s.before) + abs(s.after) + s.span for s in given.slides))
 
     def add(product: Product) -> None:
@@ -113,9 +113,9 @@ def _lay_out(operation: Convolution, tile: Tile | None, program: Program) -> Non
         order = program.specs[next(iter(operation.outputs))].order
         wide = program.scratch(TensorSpec(geometry.x_shape, dtype, order)) if is_padded else None
         for phase in phases(geometry):
-            add(phase.to_pixels(first, second, Destination(wide) if wide else sink))
+            add(phase.to_pixels(first, second, Destination(wide) if wide else destination))
         if wide:
-            add_pad_backward(program, wide, sink, *padding, dtype)
+            add_pad_backward(program, wide, destination, *padding, dtype)
         return
 
     x, spec = program.view("x"), program.specs["x"]
@@ -124,9 +124,9 @@ def _lay_out(operation: Convolution, tile: Tile | None, program: Program) -> Non
         x, plain = program.scratch(TensorSpec(geometry.x_shape, stored, spec.order)), x
         add_pad(program, plain, x, *padding, dtype)
     if isinstance(operation, Conv):
-        add(Correlation.of(geometry).to_pixels(x, second, sink))
+        add(Correlation.of(geometry).to_pixels(x, second, destination))
         return
-    add(Correlation.of(geometry).to_weights(x, first, sink.view))
+    add(Correlation.of(geometry).to_weights(x, first, destination.view))
     if "dbias" in operation.outputs:
         total = Total(first, Destination(_per_channel(given, program.view("dbias"))), dtype)
         others = [axis for axis in range(given.layout.ndim) if axis != given.layout.axes[1]]
@@ -150,6 +150,6 @@ def _widths(geometry: Geometry) -> Pads:
 
 
 def _per_channel(geometry: Geometry, vector: View) -> View:
-    """Along the axes of the data. A single number has no axis of its own."""
+    """A vector of channels, viewed along the data's axes. A single number has no axis."""
     axis = 0 if vector.strides else None
     return vector.along(geometry.layout.physical([None, axis, *[None] * geometry.layout.rank]))

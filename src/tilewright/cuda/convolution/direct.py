@@ -1,4 +1,4 @@
-"""A product as a fold, with nothing staged: for depthwise layers and others too thin for a tile."""
+"""A product as a reduction, with nothing staged: for layers too thin for a tile, as depthwise."""
 
 from __future__ import annotations
 
@@ -33,14 +33,16 @@ class Dot(NamedTuple):
 
         return share.accumulate(self.reducer, factors)
 
-    def finish(self, site: Cursor, state: State) -> None:
-        self.result.write(site, state[0])
+    def finish(self, cursor: Cursor, state: State) -> None:
+        self.result.write(cursor, state[0])
 
-    def _read(self, site: Cursor, matrix: Matrix) -> Value:
-        view, is_inside = matrix.view, site.k.constant(1, BOOL)
+    def _read(self, cursor: Cursor, matrix: Matrix) -> Value:
+        view, is_inside = matrix.view, cursor.k.constant(1, BOOL)
         for position, size in matrix.bounds:
-            is_inside &= position.value(site).within(size)
-        stored = view.load(select(is_inside, site.k.integer(view.offset(site)), 0), site.lanes)
+            is_inside &= position.value(cursor).within(size)
+        stored = view.load(
+            select(is_inside, cursor.k.integer(view.offset(cursor)), 0), cursor.lanes
+        )
         return select(is_inside, view.base.decode(stored, self.dtype), 0)
 
 

@@ -19,8 +19,8 @@ _SLICE_BYTES = 64  # of one line
 
 
 @dataclass(frozen=True)
-class Tile:
-    """What one block computes."""
+class BlockTile:
+    """The part of a product that one block of threads computes."""
 
     rows: int
     columns: int
@@ -44,7 +44,7 @@ class Tile:
 class Multiplier(ABC):
     band_rows: int
 
-    def __init__(self, k: GpuKernel, tile: Tile, vectors_per_band: int) -> None:
+    def __init__(self, k: GpuKernel, tile: BlockTile, vectors_per_band: int) -> None:
         self.k, self.tile, zeros = k, tile, k.constant(0, tile.sum_type, 4)
         self.sums: list[list[Variable]] = [
             [k.variable(zeros) for _ in range(vectors_per_band)]
@@ -53,7 +53,7 @@ class Multiplier(ABC):
 
     @abstractmethod
     def strides(self, lines: int, is_along_depth: bool) -> tuple[int, int]:
-        """Of a panel. Their padding spreads a warp's reads over the banks of shared memory."""
+        """The strides of a panel, padded to spread a warp's reads over shared memory's banks."""
 
     @abstractmethod
     def multiply(self, a: Panel, b: Panel) -> None:
@@ -69,7 +69,7 @@ class Plain(Multiplier):
 
     band_rows = 64
 
-    def __init__(self, k: GpuKernel, tile: Tile) -> None:
+    def __init__(self, k: GpuKernel, tile: BlockTile) -> None:
         across = tile.threads * 4 // self.band_rows
         self._row, column = k.thread // across * 4, k.thread % across * 4
         self._columns = [column + first for first in range(0, tile.columns, across * 4)]
@@ -102,7 +102,7 @@ class TensorCores(Multiplier):
 
     band_rows = 32
 
-    def __init__(self, k: GpuKernel, tile: Tile) -> None:
+    def __init__(self, k: GpuKernel, tile: BlockTile) -> None:
         warp, self._lane = k.thread // WARP, k.thread % WARP
         self._width = tile.columns // (tile.threads // WARP // 2)
         self._row, self._column = warp % 2 * 16, warp // 2 * self._width

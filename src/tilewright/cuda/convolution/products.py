@@ -26,7 +26,7 @@ from tilewright.operations.windows import Slide
 
 
 class Bound(NamedTuple):
-    """Where the position is not below the size, or is negative, the matrix holds zero."""
+    """A limit on one position. Where that lies outside range(size), the matrix holds zero."""
 
     position: Iota
     size: Int
@@ -104,7 +104,7 @@ class Correlation(NamedTuple):
 
     @property
     def channels(self) -> tuple[int, int]:
-        """Of one group: those of the pixels, and those of the data."""
+        """The number of channels in one group of the pixels, and in one group of the data."""
         sizes = self.geometry.out_channels, self.geometry.in_channels
         return (sizes[1], sizes[0]) if self.is_adjoint else sizes
 
@@ -129,8 +129,8 @@ class Correlation(NamedTuple):
             # the first element, and one that walked backwards from there would leave the array.
             if walk.ends[0] < 0 or walk.ends[1] >= walk.size or max(step, walk.dilation) < 0:
                 rises = {pixel: walk.stride, tap: walk.dilation}
-                ramp = Iota(tuple(rises.get(axis, 0) for axis in range(len(strides))), -walk.before)
-                bounds.append(Bound(ramp, walk.size))
+                iota = Iota(tuple(rises.get(axis, 0) for axis in range(len(strides))), -walk.before)
+                bounds.append(Bound(iota, walk.size))
         return Matrix(view._replace(strides=tuple(strides), origin=origin), tuple(bounds))
 
     def _weights(self, view: View) -> View:
@@ -152,7 +152,7 @@ def count_phases(geometry: Geometry) -> int:
 
 
 def phases(geometry: Geometry) -> Iterator[Correlation]:
-    """The adjoint. Elements of x that lie a stride apart meet the same taps, so no zero is read."""
+    """The adjoint, as a product for each set of elements of x that meet the same taps."""
     for walks in product(*(list(_phases_along(slide)) for slide in geometry.slides)):
         yield Correlation(geometry, walks, is_adjoint=True)
 

@@ -18,7 +18,7 @@ GROUPS, ROWS, COLUMNS, DEPTH = range(4)
 
 
 class Axes(NamedTuple):
-    """Of a product. Its views run along those of each space in turn."""
+    """The four index spaces of a product. Its views run along the axes of each in turn."""
 
     groups: Space
     rows: Space
@@ -53,7 +53,7 @@ class Panel(NamedTuple):
 
 
 class Stager:
-    """One thread's part. All its elements of a slice have one depth, or else one line."""
+    """Stages one thread's elements of each slice. They all have one depth, or else one line."""
 
     def __init__(
         self,
@@ -109,15 +109,15 @@ class Stager:
     def place(self, fetched: Fetched, panel: Panel, dtype: DType, *, as_tf32: bool) -> None:
         operand = self._operand
         stride = panel.depth_stride if operand.is_along_depth else panel.line_stride
-        spots = [panel.at(line, depth) for depth in self._depths for line in self._lines]
-        for (stored, counts), spot in zip(fetched, spots, strict=True):
+        places = [panel.at(line, depth) for depth in self._depths for line in self._lines]
+        for (stored, counts), place in zip(fetched, places, strict=True):
             value = select(counts, operand.matrix.view.base.decode(stored, dtype), 0)
             value = self._k.as_tf32(value) if as_tf32 else value
             if stride == 1:
-                spot.store(value)
+                place.store(value)
                 continue
             for i, element in enumerate(lanes_of(value)):
-                spot[i * stride] = element
+                place[i * stride] = element
 
     def _rises(self, part: int, number: Int) -> list[Int]:
         """What a point of one space adds to the offset, and to each bounded position."""

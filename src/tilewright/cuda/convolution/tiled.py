@@ -1,6 +1,6 @@
 """A product in tiles. A block multiplies one slice of the depth while the next is on its way.
 
-Where the tiles are too few or the sums too long, blocks split the depth, and a fold adds their
+Where the tiles are too few or the sums too long, blocks split the depth, and a reduction adds their
 results in a fixed order.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.cuda.convolution.multipliers import Multiplier, Plain, TensorCores, Tile
+from tilewright.cuda.convolution.multipliers import BlockTile, Multiplier, Plain, TensorCores
 from tilewright.cuda.convolution.products import Matrix, Product
 from tilewright.cuda.convolution.staging import (
     COLUMNS,
@@ -37,8 +37,8 @@ _FEWEST_SLICES = 8  # of one split, so that its results are few beside its work
 _MOST_SPLITS = 256
 
 
-class Grid(NamedTuple):
-    """The blocks, with the first of these varying fastest, then the splits."""
+class Blocks(NamedTuple):
+    """The blocks of a launch. They vary fastest across, then down, by group and by split."""
 
     across: Divisor
     down: Divisor
@@ -48,17 +48,17 @@ class Grid(NamedTuple):
 
 
 class Target(NamedTuple):
-    sink: Destination
+    destination: Destination
     is_along_rows: bool  # whether neighbouring threads write down a column
     lanes: int
 
 
-def count_splits(tiles: int, depth: int, tile: Tile, multiprocessors: int) -> int:
+def count_splits(tiles: int, depth: int, tile: BlockTile, multiprocessors: int) -> int:
     wanted = max(2 * multiprocessors // tiles, ceil_div(depth, _LONGEST_SUM))
     return max(1, min(wanted, depth // (_FEWEST_SLICES * tile.depth), _MOST_SPLITS))
 
 
-def add_tiled(program: Program, product: Product, tile: Tile) -> None:
+def add_tiled(program: Program, product: Product, tile: BlockTile) -> None:
     spaces = product.groups, product.rows, product.columns, product.depth
     groups, rows, columns, depth = map(product.size, spaces)
     across, down = ceil_div(columns, tile.columns), ceil_div(rows, tile.rows)
@@ -68,19 +68,28 @@ def add_tiled(program: Program, product: Product, tile: Tile) -> None:
     splits = ceil_div(depth, split_depth)
     program.reaches(rows + tile.rows, depth + split_depth)
 
-    sink, results = product.result, groups * rows * columns
+    destination, results = product.result, groups * rows * columns
     if splits > 1:
         shape = [1 if axis in product.depth else n for axis, n in enumerate(product.shape)]
-        order = [0, *(1 + a for a in by_stride(strides_of(sink.view), range(len(shape))))]
+        order = [0, *(1 + a for a in by_stride(strides_of(destination.view), range(len(shape))))]
         stored = program.scratch(TensorSpec([splits, *shape], tile.sum_type, order))
-        sink = Destination(stored._replace(strides=stored.strides[1:]))
+        destination = Destination(stored._replace(strides=stored.strides[1:]))
 
-    (a, b, sink), sizes = merge_axes((product.a, product.b, sink), product.shape, _orders(product))
+    (a, b, destination), sizes = merge_axes(
+        (product.a, product.b, destination), product.shape, _orders(product)
+    )
     axes = Axes(*map(Space.of, sizes))
-    grid = Grid(Divisor.of(across), Divisor.of(down), Divisor.of(groups), split_depth, results)
+    grid = Blocks(Divisor.of(across), Divisor.of(down), Divisor.of(groups), split_depth, results)
     operands = _operand(a, sizes, ROWS), _operand(b, sizes, COLUMNS)
     program.step(
-        multiply, tiles * splits, tile.threads, tile, axes, grid, *operands, _target(sink, sizes)
+        multiply,
+        tiles * splits,
+        tile.threads,
+        tile,
+        axes,
+        grid,
+        *operands,
+        _target(destination, sizes),
     )
     if splits > 1:
         final = product.result.changed(lambda view: view.along([None, *range(len(shape))]))
@@ -100,7 +109,7 @@ def _orders(product: Product) -> list[Sequence[int]]:
 
 
 def _nearest(view: View, sizes: Sequence[Sequence[int]], *parts: int) -> tuple[int, int, int]:
-    """Of some spaces, the one whose last axis has the shortest stride; that axis; its size."""
+    """The space whose last axis has the shortest stride, with that axis and its size."""
     lasts = [(part, sum(map(len, sizes[: part + 1])) - 1, sizes[part][-1]) for part in parts]
     strides = [abs(stride) or float("inf") for stride in strides_of(view)]
     return min(lasts, key=lambda last: (strides[last[1]], -last[2]))
@@ -112,14 +121,16 @@ def _operand(matrix: Matrix, sizes: Sequence[Sequence[int]], lines: int) -> Oper
     return Operand(with_lanes(matrix, axis, lanes), part == DEPTH, Fixed(lanes))
 
 
-def _target(sink: Destination, sizes: Sequence[Sequence[int]]) -> Target:
-    part, axis, size = _nearest(sink.view, sizes, COLUMNS, ROWS)
-    lanes = widest_lanes(sink, sink.view, axis, size, most=4) if part == COLUMNS else 1
-    return Target(with_lanes(sink, axis, lanes), part == ROWS, Fixed(lanes))
+def _target(destination: Destination, sizes: Sequence[Sequence[int]]) -> Target:
+    part, axis, size = _nearest(destination.view, sizes, COLUMNS, ROWS)
+    lanes = (
+        widest_lanes(destination, destination.view, axis, size, most=4) if part == COLUMNS else 1
+    )
+    return Target(with_lanes(destination, axis, lanes), part == ROWS, Fixed(lanes))
 
 
 def multiply(
-    k: GpuKernel, tile: Tile, axes: Axes, grid: Grid, a: Operand, b: Operand, target: Target
+    k: GpuKernel, tile: BlockTile, axes: Axes, grid: Blocks, a: Operand, b: Operand, target: Target
 ) -> None:
     rest, across = grid.across.divide(k.block)
     rest, down = grid.down.divide(rest)
@@ -151,9 +162,9 @@ def multiply(
             stager.place(vectors, panel.moved(filled.value), tile.dtype, as_tf32=tile.is_tf32)
         k.barrier()
 
-    view = target.sink.view
+    view = target.destination.view
     moved = view._replace(origin=view.origin + split * grid.split_stride)
-    target = target._replace(sink=target.sink._replace(view=moved))
+    target = target._replace(destination=target.destination._replace(view=moved))
     _write(k, multiplier, memory.cast(tile.sum_type), target, axes, (group, top, left))
 
 
@@ -165,8 +176,11 @@ def _write(
     axes: Axes,
     corner: tuple[Int, Int, Int],
 ) -> None:
-    """Sums pass through shared memory, so that any layout is written in whole lines, and the
-    post-ops are compiled only once."""
+    """Write a block's sums.
+
+    They pass through shared memory, so that any layout is written in whole lines, and the post-ops
+    are compiled only once.
+    """
     (group, top, left), lanes = corner, target.lanes
     height, width = multiplier.band_rows, multiplier.tile.columns
     band = Panel(memory, width + 4, 1)
@@ -184,5 +198,5 @@ def _write(
             y, x = current * height + row + top, column + left
             with k.when((y < axes.rows.size) & (x < axes.columns.size)):
                 at = (*axes.groups.locate(group), *axes.rows.locate(y), *axes.columns.locate(x))
-                target.sink.write(Cursor(k, at, lanes), band.at(row, column).load(lanes))
+                target.destination.write(Cursor(k, at, lanes), band.at(row, column).load(lanes))
         k.barrier()

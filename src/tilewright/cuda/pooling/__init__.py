@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import strides_of
 from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
-from tilewright.cuda.pooling.kernels import Gather, Greatest, Source, Summed
+from tilewright.cuda.pooling.kernels import Gradient, MaxPool, Source, SumPool
 from tilewright.cuda.pooling.windows import Windows
 from tilewright.cuda.program import Program
 from tilewright.cuda.reduction import ReductionBody, add_reduction
@@ -37,30 +37,30 @@ class _Planner:
 
     def forward(self) -> None:
         program = self.program
-        y = Destination.of(program, self.operation).changed(self._for_fold)
+        y = Destination.of(program, self.operation).changed(self._with_taps)
         if self.geometry.kind != "max":
-            self._fold(lambda x: Summed(x, y, self.geometry.empty), self.dtype)
+            self._reduce(lambda x: SumPool(x, y, self.geometry.empty), self.dtype)
             return
-        indices = self._for_fold(program.view("indices")) if "indices" in program.specs else None
+        indices = self._with_taps(program.view("indices")) if "indices" in program.specs else None
         is_exact = "x" in self.operation._exact
         self._maxima(y, indices, compared_type(program.specs["x"]) if is_exact else self.dtype)
 
     def backward(self) -> None:
         program, geometry = self.program, self.geometry
         dy, dx = program.view("dy"), program.view("dx").along(self.layout.axes)
-        shares, winners, x = dy, None, None
+        shares, argmax, x = dy, None, None
         if "indices" in program.specs:
-            winners = program.view("indices")
+            argmax = program.view("indices")
         elif geometry.kind == "max":
-            winners = self._like_dy(self._position_type)
-            self._maxima(None, self._for_fold(winners), self.dtype)
+            argmax = self._like_dy(self._position_type)
+            self._maxima(None, self._with_taps(argmax), self.dtype)
         elif geometry.kind == "l2":
             shares, x = self._like_dy(self.dtype), program.view("x").along(self.layout.axes)
-            sink = Destination(self._for_fold(shares))
-            self._fold(lambda x: Summed(x, sink, 0.0, self._for_fold(dy)), self.dtype)
+            destination = Destination(self._with_taps(shares))
+            self._reduce(lambda x: SumPool(x, destination, 0.0, self._with_taps(dy)), self.dtype)
         windows = Windows.of(program, geometry, 2 + self.rank)
-        winners = winners and self._by_plane(winners, self.rank)
-        body = Gather(self._by_plane(shares, self.rank), dx, windows, self.dtype, winners, x)
+        argmax = argmax and self._by_plane(argmax, self.rank)
+        body = Gradient(self._by_plane(shares, self.rank), dx, windows, self.dtype, argmax, x)
         add_sweep(program, body, self.layout.logical(geometry.x_shape, 1), dx)
 
     def _maxima(self, y: Destination | None, indices: View | None, dtype: DType) -> None:
@@ -69,13 +69,13 @@ class _Planner:
             low, high = limits(self.program.specs["x"].dtype)
             numbers = [Fixed(round(min(max(number, low), high))) for number in numbers]
         position, skips_nan = self._position_type, geometry.nan == "skip"
-        self._fold(lambda x: Greatest(x, y, indices, position, skips_nan, *numbers), dtype)
+        self._reduce(lambda x: MaxPool(x, y, indices, position, skips_nan, *numbers), dtype)
 
-    def _fold(self, reducer: Callable[[Source], ReductionBody], dtype: DType) -> None:
+    def _reduce(self, reducer: Callable[[Source], ReductionBody], dtype: DType) -> None:
         program, axes, rank = self.program, self.geometry.axes, 2 + 2 * self.rank
         taps, x = range(2 + self.rank, rank), self._by_plane(program.view("x"), 2 * self.rank)
-        ramps = tuple(Iota.coordinate(axis, rank) for axis in taps)
-        source = Source(x, Windows.of(program, self.geometry, rank), ramps, dtype)
+        iotas = tuple(Iota.coordinate(axis, rank) for axis in taps)
+        source = Source(x, Windows.of(program, self.geometry, rank), iotas, dtype)
         shape = (*self.layout.logical(self.geometry.y_shape, 1), *(axis.taps for axis in axes))
         batch, channel, *space = strides_of(program.view("x").along(self.layout.axes))
         slid = [step * max(1, a.size // a.outputs) for step, a in zip(space, axes, strict=True)]
@@ -99,7 +99,7 @@ class _Planner:
         order = self.program.specs["x"].order
         return self.program.scratch(TensorSpec(self.geometry.y_shape, dtype, order))
 
-    def _for_fold(self, result: View) -> View:
+    def _with_taps(self, result: View) -> View:
         return result.along([*self.layout.axes, *[None] * self.rank])
 
     def _by_plane(self, view: View, other_axes: int) -> View:

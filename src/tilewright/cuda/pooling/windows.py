@@ -96,16 +96,16 @@ class Windows(NamedTuple):
         )
         return cls(sliders, geometry.kind, geometry.padding_mode, geometry.divisor, geometry.l2)
 
-    def at(self, site: Cursor) -> list[Window]:
-        return [slider.window(slider.position.value(site)) for slider in self.sliders]
+    def at(self, cursor: Cursor) -> list[Window]:
+        return [slider.window(slider.position.value(cursor)) for slider in self.sliders]
 
     def tap(
-        self, site: Cursor, windows: Sequence[Window], taps: Sequence[Iota]
+        self, cursor: Cursor, windows: Sequence[Window], taps: Sequence[Iota]
     ) -> tuple[list[Value], Value]:
         """The nearest place in the data, and whether the tap reads it."""
-        places, reads = [], site.k.constant(1, BOOL)
-        for slider, window, ramp in zip(self.sliders, windows, taps, strict=True):
-            number = ramp.value(site)
+        places, reads = [], cursor.k.constant(1, BOOL)
+        for slider, window, iota in zip(self.sliders, windows, taps, strict=True):
+            number = iota.value(cursor)
             position = window.start + number * window.dilation.value
             places.append(clamp(position, 0, maximum(slider.stop - 1, 0)))
             if slider.is_adaptive:
@@ -120,26 +120,26 @@ class Windows(NamedTuple):
         assert isinstance(number, Value)
         return number
 
-    def count_taps(self, site: Cursor, windows: Sequence[Window], divisor: str) -> Value:
-        total = site.k.integer(1)
+    def count_taps(self, cursor: Cursor, windows: Sequence[Window], divisor: str) -> Value:
+        total = cursor.k.integer(1)
         for slider, window in zip(self.sliders, windows, strict=True):
             bounds = (0, slider.stop) if divisor == "valid" else slider.counted
             total *= window.taps if divisor == "kernel" else window.count_taps(*bounds)
         return total
 
-    def has_data(self, site: Cursor, windows: Sequence[Window]) -> Value:
+    def has_data(self, cursor: Cursor, windows: Sequence[Window]) -> Value:
         return (
-            self.count_taps(site, windows, "valid" if self.padding_mode == "ignore" else "kernel")
+            self.count_taps(cursor, windows, "valid" if self.padding_mode == "ignore" else "kernel")
             > 0
         )
 
-    def divisor_of(self, site: Cursor, windows: Sequence[Window], dtype: DType) -> Value:
+    def divisor_of(self, cursor: Cursor, windows: Sequence[Window], dtype: DType) -> Value:
         """What a window's sum, of values or of squares, is divided by."""
         if self.kind == "l2" and self.l2 == "sum":
-            return site.k.constant(1, dtype)
-        count = self.count_taps(site, windows, self.divisor).cast(dtype)
+            return cursor.k.constant(1, dtype)
+        count = self.count_taps(cursor, windows, self.divisor).cast(dtype)
         if self.kind == "l2" and self.l2 == "rescaled":
-            return count / self.count_taps(site, windows, "kernel").cast(dtype)
+            return count / self.count_taps(cursor, windows, "kernel").cast(dtype)
         return count
 
     def result(self, total: Value, divisor: Value) -> Value:

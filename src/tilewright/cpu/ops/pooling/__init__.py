@@ -1,8 +1,8 @@
 """Pooling and its gradient on the CPU.
 
 Both directions are gathers: each element of the result is written once, from the sources that
-`axes` names, as `reducers` and `writers` say. `chains` strings such stages together, and `pixels`,
-`sweeps`, `rows` and `runs` are the ways to lay vectors over one.
+`gathers` names, as `reducers` and `finalizers` say. `pipeline` strings such stages together, and
+the microkernels `pixels`, `multipass`, `rows` and `runs` are the ways to lay vectors over one.
 """
 
 from __future__ import annotations
@@ -12,13 +12,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tilewright.cpu.context import Answers, Context
-from tilewright.cpu.ops.pooling.axes import known
-from tilewright.cpu.ops.pooling.chains import Chains, fix_small
-from tilewright.cpu.ops.pooling.kernel import Walk, pool_box
+from tilewright.cpu.ops.pooling.cursors import Scratch
+from tilewright.cpu.ops.pooling.gathers import known
+from tilewright.cpu.ops.pooling.kernel import Microkernel, pool_box
+from tilewright.cpu.ops.pooling.pipeline import Pipeline, fix_small
 from tilewright.cpu.ops.pooling.problem import Problem
-from tilewright.cpu.ops.pooling.sites import Local
+from tilewright.cpu.ops.pooling.schedule import (
+    box_extents,
+    cut_result,
+    is_streamed,
+    prefetch_distance,
+)
 from tilewright.cpu.ops.pooling.stage import Stage
-from tilewright.cpu.ops.pooling.tasks import box_extents, cut_result, is_streamed, prefetch_lead
 from tilewright.cpu.ops.pooling.tiles import Options, Tiler
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.views import View
@@ -32,7 +37,7 @@ _BYTE_SECONDS = 3e-11
 _MOST_REPEATED_TAPS = 1 << 20
 
 # Each candidate's tiles for one stage, and why there may be none.
-_WAYS: dict[str, tuple[Callable[[Tiler], Options], str]] = {
+_CANDIDATES: dict[str, tuple[Callable[[Tiler], Options], str]] = {
     "pixels": (Tiler.pixels, ""),
     "rows": (Tiler.rows, "needs small, evenly spaced windows over planes or few channels"),
     "runs": (
@@ -48,9 +53,9 @@ def propose(operation: Pooling, context: Context) -> Answers:
         return
     problem, target, caches = Problem.of(operation), context.machine.target, context.machine.caches
     moved = sum(spec.nbytes for spec in (*operation.inputs.values(), *operation.outputs.values()))
-    draft = Chains(problem, program := Program(operation, target), partial(_no_scratch, program))
-    whole, split = draft.chain(splits=False), draft.chain(splits=True)
-    for way, (tiles, reason) in _WAYS.items():
+    draft = Pipeline(problem, program := Program(operation, target), partial(_no_scratch, program))
+    whole, split = draft.stages(splits=False), draft.stages(splits=True)
+    for way, (tiles, reason) in _CANDIDATES.items():
         can_split = len(split) > len(whole) and way != "rows"  # rows take the axes apart anyway
         for stages in (whole, split) if can_split else (whole,):
             name = way if stages is whole else f"{way}, last axis apart"
@@ -58,16 +63,18 @@ def propose(operation: Pooling, context: Context) -> Answers:
             if not all(options):
                 yield Declined(name, reason)
                 break
-            cycles, walks = zip(*(min(o, key=lambda pair: pair[0]) for o in options), strict=True)
+            cycles, microkernels = zip(
+                *(min(o, key=lambda pair: pair[0]) for o in options), strict=True
+            )
             cost = sum(cycles) * _CYCLE_SECONDS + moved * _BYTE_SECONDS
-            build = partial(_build, problem, context, stages, walks, splits=stages is split)
-            yield Proposal(name, cost, build, {"stages": ", ".join(map(str, walks))})
+            build = partial(_build, problem, context, stages, microkernels, splits=stages is split)
+            yield Proposal(name, cost, build, {"stages": ", ".join(map(str, microkernels))})
 
 
 def _obstacle(operation: Pooling) -> str | None:
     geometry, dtype = operation.geometry, next(iter(operation.inputs.values())).dtype
     if dtype.kind in "iu" and dtype.itemsize == 8 and len(operation.outputs) > 1:
-        return f"places are sought among floats, and none holds every {dtype}"
+        return f"indices are sought among floats, and none holds every {dtype}"
     taps = math.prod(axis.taps for axis in geometry.axes)
     plane = math.prod(axis.size for axis in geometry.axes)
     if geometry.padding_mode == "edge" and taps > plane + _MOST_REPEATED_TAPS:
@@ -76,26 +83,33 @@ def _obstacle(operation: Pooling) -> str | None:
 
 
 def _build(
-    problem: Problem, context: Context, draft: Sequence[Stage], walks: Sequence[Walk], splits: bool
+    problem: Problem,
+    context: Context,
+    draft: Sequence[Stage],
+    microkernels: Sequence[Microkernel],
+    splits: bool,
 ) -> Program:
     program = Program(problem.operation, context.machine.target)
 
-    cuts = cut_result(problem, draft, walks, context.machine)
-    extents = box_extents(draft, walks, [known(cut.length) for cut in cuts])
+    cuts = cut_result(problem, draft, microkernels, context.machine)
+    extents = box_extents(draft, microkernels, [known(cut.length) for cut in cuts])
 
-    def scratch(stage: int, dtype: DType) -> Local:
+    def scratch(stage: int, dtype: DType) -> Scratch:
         shape, margin = extents[stage + 1], program.target.lanes(dtype)
         strides = fix_small(dense_strides(shape, problem.order), problem.order[-1])
-        return Local(View(program.local(dtype, math.prod(shape) + 2 * margin) + margin, strides))
+        return Scratch(View(program.local(dtype, math.prod(shape) + 2 * margin) + margin, strides))
 
-    stages = Chains(problem, program, scratch).chain(splits)
+    stages = Pipeline(problem, program, scratch).stages(splits)
     tasks = math.prod(known(cut.pieces) for cut in cuts)
     nest = tuple(cuts[axis] for axis in reversed(problem.order))
-    lead, streams = prefetch_lead(problem, walks), is_streamed(problem, walks, context.machine)
-    program.numbered_step(pool_box, tasks, nest, tuple(walks), stages, lead, streams)
+    lead, streams = (
+        prefetch_distance(problem, microkernels),
+        is_streamed(problem, microkernels, context.machine),
+    )
+    program.numbered_step(pool_box, tasks, nest, tuple(microkernels), stages, lead, streams)
     return program
 
 
-def _no_scratch(program: Program, stage: int, dtype: DType) -> Local:
+def _no_scratch(program: Program, stage: int, dtype: DType) -> Scratch:
     """Stands in until the tiles are chosen, on which the size of the scratch depends."""
-    return Local(View(program.local(dtype, 0), ()))
+    return Scratch(View(program.local(dtype, 0), ()))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from tilewright.cpu.ops.pooling.cursors import Data
+from tilewright.cpu.ops.pooling.finalizers import Override, Result
 from tilewright.cpu.ops.pooling.reducers import Max, Sum
-from tilewright.cpu.ops.pooling.sites import Data
 from tilewright.cpu.ops.pooling.stage import Stage
-from tilewright.cpu.ops.pooling.writers import Result, Where
 from tilewright.kernels.views import View
 from tilewright.language.module import BOOL, BYTE, DType
 from tilewright.language.values import Number
@@ -15,9 +15,9 @@ from tilewright.operations.elements import is_float
 from tilewright.operations.specs import TensorSpec
 
 
-def in_own_terms(stage: Stage, x: TensorSpec, y: TensorSpec) -> Stage:
-    """The same result as that of a stage on real numbers, but exact, or faster."""
-    reducer, result = stage.reducer, stage.writer
+def on_integers(stage: Stage, x: TensorSpec, y: TensorSpec) -> Stage:
+    """A stage with the same result as the given one on real numbers, but exact, or faster."""
+    reducer, result = stage.reducer, stage.finalizer
     assert isinstance(result, Result)
     if isinstance(reducer, Sum):
         if x.quantization is None or reducer.is_strict:
@@ -30,7 +30,7 @@ def in_own_terms(stage: Stage, x: TensorSpec, y: TensorSpec) -> Stage:
     elif result.epilogue.stages or result.initial is not None or result.padding or result.empty:
         return stage
     if not isinstance(reducer, Max):
-        return stage._replace(writer=result)
+        return stage._replace(finalizer=result)
     # A max keeps the integers as they are, and so fits the most of them in a vector.
     dtype = BYTE if x.dtype == BOOL else x.dtype
     reducer = reducer._replace(source=_raw(reducer.source), dtype=dtype)
@@ -52,7 +52,7 @@ def _sum_steps(reducer: Sum, result: Result, scale: float, y: TensorSpec) -> tup
 
 
 def _within(result: Result, dtype: DType) -> Result:
-    """With the nearest numbers that the type can hold."""
+    """The same finalizer, with the nearest numbers that an integer type can hold."""
     low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
     def nearest(number: Number) -> int:
@@ -60,7 +60,7 @@ def _within(result: Result, dtype: DType) -> Result:
         whole = np.array(round(min(max(number, low), high)), dtype)
         return int(whole.astype(np.int64))  # which is how integers reach a kernel
 
-    def where(old: Where | None) -> Where | None:
+    def where(old: Override | None) -> Override | None:
         return old and old._replace(number=nearest(old.number))
 
     initial = None if result.initial is None else nearest(result.initial)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from tilewright.cpu.ops.pooling.axes import Gather, known
+from tilewright.cpu.ops.pooling.gathers import Gather, known
 from tilewright.language.values import Int, ceil_div
 
 _MOST_EDGE_TILES = 2  # at either end of a row
@@ -30,7 +30,7 @@ class Pattern:
         return max((source + 1 for _, source in self.pairs), default=0)
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """The tiles with numbers in range(first, stop), which have one pattern."""
 
     pattern: Pattern
@@ -39,12 +39,12 @@ class Stretch(NamedTuple):
     stop: Int
 
     def first_source(self, axis: Gather, column: Int) -> Int:
-        """That of the tile whose targets start at a column."""
-        sources, targets = axis.pace
+        """The first source of the tile whose targets start at a column."""
+        sources, targets = axis.period
         return (column * sources + self.origin) // targets
 
 
-def cut_row(axis: Gather, extent: int, width: int) -> tuple[Stretch, ...] | None:
+def cut_row(axis: Gather, extent: int, width: int) -> tuple[Segment, ...] | None:
     """Tiles of `width` targets, of which the last steps back. None if too many would differ."""
     count, edge = ceil_div(extent, width), _MOST_EDGE_TILES
 
@@ -56,13 +56,13 @@ def cut_row(axis: Gather, extent: int, width: int) -> tuple[Stretch, ...] | None
     tiles = {number: describe(number) for number in sampled}
     if len(sampled) < count:  # the tiles in between must be like those on either side of them
         pattern, _ = inner = tiles[edge]
-        is_periodic = width % axis.pace[1] == 0 and pattern.pairs
+        is_periodic = width % axis.period[1] == 0 and pattern.pairs
         if not is_periodic or tiles[count - edge - 1] != inner:
             return None
     groups = [(key, list(group)) for key, group in groupby(sampled, tiles.__getitem__)]
     if len(groups) > _MOST_PATTERNS:
         return None
-    return tuple(Stretch(*key, group[0], group[-1] + 1) for key, group in groups)
+    return tuple(Segment(*key, group[0], group[-1] + 1) for key, group in groups)
 
 
 def _describe(axis: Gather, column: int, width: int) -> tuple[Pattern, int]:
@@ -70,5 +70,5 @@ def _describe(axis: Gather, column: int, width: int) -> tuple[Pattern, int]:
     rows = [axis.listed(target) for target in range(column, column + width)]
     first = min((source for row in rows for source in row if source is not None), default=0)
     pattern = Pattern(tuple(tuple(s if s is None else s - first for s in row) for row in rows))
-    sources, targets = map(known, axis.pace)
+    sources, targets = map(known, axis.period)
     return pattern, first * targets - column * sources if pattern.pairs else 0

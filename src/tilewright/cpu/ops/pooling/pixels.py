@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from operator import add
 
-from tilewright.cpu.ops.pooling.sites import CHANNEL, IMAGE, SPACE, Box, Site, shift_along
+from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Box, Cursor, shift_along
 from tilewright.cpu.ops.pooling.stage import Stage, channel_tiles, planes, positions
 from tilewright.kernels.states import Accumulator
 from tilewright.language.kernel import Kernel
@@ -49,16 +49,18 @@ class Pixels:
     def _tile(
         self, k: Kernel, stage: Stage, index: Sequence[Value], targets: Box, sources: Box
     ) -> None:
-        reducer, tile = stage.reducer, self.sites(k, targets, index)
-        start = reducer.start(self.sites(k, sources, stage.first_source(index))[0])
+        reducer, tile = stage.reducer, self.cursors(k, targets, index)
+        start = reducer.start(self.cursors(k, sources, stage.first_source(index))[0])
         totals = [Accumulator(start) for _ in tile]
         has_prefetched = self._prefetch(k, stage, index, sources)
         with stage.sources(k, index) as tap:
-            for total, site, target in zip(totals, self.sites(k, sources, tap), tile, strict=True):
-                source = site._replace(prefetches=not has_prefetched)
+            for total, cursor, target in zip(
+                totals, self.cursors(k, sources, tap), tile, strict=True
+            ):
+                source = cursor._replace(prefetches=not has_prefetched)
                 total.update(reducer.add, reducer.read(source), source, target)
         for total, target in zip(totals, tile, strict=True):
-            stage.writer.write(target, total.state)
+            stage.finalizer.finalize(target, total.state)
 
     def _prefetch(self, k: Kernel, stage: Stage, index: Sequence[Value], sources: Box) -> bool:
         """If few of a target's sources are new, ask for just so many, and not once for each tap."""
@@ -69,10 +71,10 @@ class Pixels:
             advances[-2:] = 1, advances[-2] * advances[-1]
             stops[-1] = index[-1] * advances[-1]
         for steps in product(*(range(-advance, 0) for advance in advances)):
-            for site in self.sites(k, sources, [*index[:SPACE], *map(add, stops, steps)]):
-                stage.reducer.read(site)  # LLVM drops the unused loads
+            for cursor in self.cursors(k, sources, [*index[:SPACE], *map(add, stops, steps)]):
+                stage.reducer.read(cursor)  # LLVM drops the unused loads
         return True
 
-    def sites(self, k: Kernel, box: Box, index: Sequence[Int]) -> list[Site]:
+    def cursors(self, k: Kernel, box: Box, index: Sequence[Int]) -> list[Cursor]:
         shifts = (shift_along(CHANNEL, v * self.lanes, len(index)) for v in range(self.vectors))
-        return [Site(k, box, index, shift, CHANNEL, self.lanes) for shift in shifts]
+        return [Cursor(k, box, index, shift, CHANNEL, self.lanes) for shift in shifts]

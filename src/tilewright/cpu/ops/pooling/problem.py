@@ -6,18 +6,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.cpu.ops.pooling.sites import CHANNEL, IMAGE, SPACE
+from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE
 from tilewright.kernels.epilogue import operand_strides
 from tilewright.operations.pooling import Pool, Pooling
 from tilewright.operations.pooling.geometry import Axis
 from tilewright.operations.specs import Shape, dense_strides
 
-PLACES = "places"  # stands among the arrays for the numbering of a plane's positions
+INDEXING = "indexing"  # stands among the arrays for the numbering of a plane's positions
 
 
 @dataclass(frozen=True)
 class Problem:
-    """The images and channels are axes with windows of one tap."""
+    """A pooling's axes and strides. Images and channels are axes with windows of one tap."""
 
     operation: Pooling
     axes: tuple[Axis, ...]
@@ -30,7 +30,7 @@ class Problem:
         steps = {name: spec.steps for name, spec in specs.items()} | operand_strides(operation)
         strides = {name: geometry.layout.logical(steps[name], 0) for name in steps}
         sizes = [axis.size for axis in geometry.axes]
-        strides[PLACES] = (0, 0, *dense_strides(sizes, range(len(sizes))))
+        strides[INDEXING] = (0, 0, *dense_strides(sizes, range(len(sizes))))
         planes = (Axis(count, count, taps=1) for count in (geometry.batch, geometry.channels))
         return cls(operation, (*planes, *geometry.axes), strides)._simplified()
 
@@ -39,8 +39,8 @@ class Problem:
         return isinstance(self.operation, Pool)
 
     @property
-    def finds_winners(self) -> bool:
-        """Whether the places of maxima must be worked out."""
+    def finds_argmax(self) -> bool:
+        """Whether the indices of maxima must be worked out."""
         if self.is_forward:
             return "indices" in self.operation.outputs
         return self.operation.geometry.kind == "max" and "indices" not in self.operation.inputs
@@ -60,7 +60,7 @@ class Problem:
 
     @property
     def itemsize(self) -> int:
-        """That of x or dx, which is the array that most of the time goes to."""
+        """The bytes in an element of x or dx, which is the array that most of the time goes to."""
         specs = self.operation.inputs if self.is_forward else self.operation.outputs
         return next(iter(specs.values())).dtype.itemsize
 
@@ -86,7 +86,7 @@ class Problem:
             return sorted(axes, key=self._pace, reverse=True)
 
         space = [i for i in range(SPACE, len(self.axes)) if not _is_single(self.axes[i])] or [SPACE]
-        if not (self.finds_winners or self.is_strict):  # those go by row-major order
+        if not (self.finds_argmax or self.is_strict):  # those go by row-major order
             space = slowest_first(space)
         problem = self._with_axes([*slowest_first([IMAGE, CHANNEL]), *space])
         for axis in reversed(range(SPACE, len(problem.axes) - 1)):

@@ -1,7 +1,7 @@
 """What is made of the sources that one target gathers.
 
 A reducer reads an item at each source and adds it to a state. Both are tuples of vectors. A state
-starts at the site of the first source, and `merge` combines the states of two sets of sources.
+starts at the cursor of the first source, and `merge` combines the states of two sets of sources.
 """
 
 from __future__ import annotations
@@ -11,13 +11,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.cpu.ops.pooling.sites import Data, Site
+from tilewright.cpu.ops.pooling.cursors import Cursor, Data
 from tilewright.kernels.states import State
 from tilewright.language.module import DType
 from tilewright.language.values import Int, Value, fma, maximum, select
 
 
-class Places(NamedTuple):
+class Indexing(NamedTuple):
     """How the positions of a plane are numbered, and the type that holds those numbers."""
 
     strides: tuple[Int, ...]
@@ -30,13 +30,13 @@ class Sum(NamedTuple):
     squares: bool = False
     is_strict: bool = False  # whether each product and sum must be rounded, in row-major order
 
-    def start(self, first: Site) -> State:
+    def start(self, first: Cursor) -> State:
         return [first.k.constant(0, self.dtype, first.lanes)]
 
-    def read(self, source: Site) -> State:
+    def read(self, source: Cursor) -> State:
         return [source.load(self.source, self.dtype)]
 
-    def add(self, state: State, item: State, source: Site, target: Site) -> State:
+    def add(self, state: State, item: State, source: Cursor, target: Cursor) -> State:
         (total,), (value,) = state, item
         if not self.squares:
             return [total + value]
@@ -49,20 +49,20 @@ class Sum(NamedTuple):
 class Max(NamedTuple):
     source: Data
     dtype: DType
-    spreads_nan: bool
+    propagates_nan: bool
 
-    def start(self, first: Site) -> State:
+    def start(self, first: Cursor) -> State:
         return [first.k.constant(_least(self.dtype), self.dtype, first.lanes)]
 
-    def read(self, source: Site) -> State:
+    def read(self, source: Cursor) -> State:
         return [source.load(self.source, self.dtype)]
 
-    def add(self, state: State, item: State, source: Site, target: Site) -> State:
+    def add(self, state: State, item: State, source: Cursor, target: Cursor) -> State:
         return self.merge(state, item)
 
     def merge(self, a: State, b: State) -> State:
         larger = maximum(a[0], b[0])  # keeps a NaN in a, and passes over one in b
-        if not self.spreads_nan:
+        if not self.propagates_nan:
             return [larger]
         # A word of ones is a NaN, and setting bits costs less than a blend.
         bits = larger.bitcast(np.dtype(f"i{self.dtype.itemsize}"))
@@ -70,23 +70,23 @@ class Max(NamedTuple):
 
 
 class ArgMax(NamedTuple):
-    """The maximum and its place. Taps must be added in row-major order, so that the first wins."""
+    """The maximum and its index. Taps must be added in row-major order, so that the first wins."""
 
     source: Data
     dtype: DType
-    spreads_nan: bool
-    places: Places
+    propagates_nan: bool
+    indexing: Indexing
 
-    def start(self, first: Site) -> State:
-        place = first.place(*self.places).broadcast(first.lanes)
+    def start(self, first: Cursor) -> State:
+        place = first.flat_index(*self.indexing).broadcast(first.lanes)
         return [first.k.constant(-math.inf, self.dtype, first.lanes), place]
 
-    def read(self, source: Site) -> State:
+    def read(self, source: Cursor) -> State:
         return [source.load(self.source, self.dtype)]
 
-    def add(self, state: State, item: State, source: Site, target: Site) -> State:
+    def add(self, state: State, item: State, source: Cursor, target: Cursor) -> State:
         wins = self._beats(item[0], state[0])
-        place = source.place(*self.places)
+        place = source.flat_index(*self.indexing)
         return [select(wins, item[0], state[0]), select(wins, place, state[1])]
 
     def merge(self, a: State, b: State) -> State:
@@ -94,40 +94,40 @@ class ArgMax(NamedTuple):
         return [select(wins, theirs, ours) for ours, theirs in zip(a, b, strict=True)]
 
     def _beats(self, value: Value, best: Value) -> Value:
-        return ~(value <= best) & best.equals(best) if self.spreads_nan else value > best
+        return ~(value <= best) & best.equals(best) if self.propagates_nan else value > best
 
 
-class Winnings(NamedTuple):
-    """The sum of dy over the windows that the target won."""
+class MaxGradient(NamedTuple):
+    """The sum of dy over the windows whose argmax is the target."""
 
     source: Data
-    winners: Data
+    argmax: Data
     dtype: DType
-    places: Places
+    indexing: Indexing
 
-    def start(self, first: Site) -> State:
+    def start(self, first: Cursor) -> State:
         return [first.k.constant(0, self.dtype, first.lanes)]
 
-    def read(self, source: Site) -> State:
-        return [source.load(self.source, self.dtype), source.load(self.winners, self.places.dtype)]
+    def read(self, source: Cursor) -> State:
+        return [source.load(self.source, self.dtype), source.load(self.argmax, self.indexing.dtype)]
 
-    def add(self, state: State, item: State, source: Site, target: Site) -> State:
-        has_won = item[1].equals(target.place(*self.places))
-        return [state[0] + select(has_won, item[0], 0)]
+    def add(self, state: State, item: State, source: Cursor, target: Cursor) -> State:
+        is_argmax = item[1].equals(target.flat_index(*self.indexing))
+        return [state[0] + select(is_argmax, item[0], 0)]
 
     def merge(self, a: State, b: State) -> State:
         return [a[0] + b[0]]
 
 
-Reducer: TypeAlias = Sum | Max | ArgMax | Winnings
+Reducer: TypeAlias = Sum | Max | ArgMax | MaxGradient
 
 
-def neutral(reducer: Reducer, site: Site) -> State:
+def neutral(reducer: Reducer, cursor: Cursor) -> State:
     """A state that `merge` passes over. Its first vector is also an item that `add` passes over."""
     if not isinstance(reducer, ArgMax):
-        return reducer.start(site)
-    dtype = reducer.places.dtype
-    return [reducer.start(site)[0], site.k.constant(np.iinfo(dtype).max, dtype, site.lanes)]
+        return reducer.start(cursor)
+    dtype = reducer.indexing.dtype
+    return [reducer.start(cursor)[0], cursor.k.constant(np.iinfo(dtype).max, dtype, cursor.lanes)]
 
 
 def _least(dtype: DType) -> float:

@@ -12,16 +12,16 @@ from functools import reduce
 from itertools import zip_longest
 from typing import NamedTuple, TypeAlias
 
-from tilewright.cpu.ops.pooling.patterns import Pattern, Stretch
-from tilewright.cpu.ops.pooling.reducers import Winnings, neutral
-from tilewright.cpu.ops.pooling.sites import CHANNEL, SPACE, Box, Site, shift_along
+from tilewright.cpu.ops.pooling.cursors import CHANNEL, SPACE, Box, Cursor, shift_along
+from tilewright.cpu.ops.pooling.patterns import Pattern, Segment
+from tilewright.cpu.ops.pooling.reducers import MaxGradient, neutral
 from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
 from tilewright.kernels.states import Accumulator, State
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
 
 Pick: TypeAlias = tuple[int, int] | None  # a vector and a lane of it, or nothing
-Results: TypeAlias = Iterator[tuple[Site, State]]
+Results: TypeAlias = Iterator[tuple[Cursor, State]]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class RowTile:
 class Rows(NamedTuple):
     tile: RowTile
     extent: Int  # the targets of a row
-    stretches: tuple[Stretch, ...]
+    segments: tuple[Segment, ...]
 
     def __str__(self) -> str:
         return str(self.tile)
@@ -68,34 +68,36 @@ class Rows(NamedTuple):
         low, high = (ceil_div(end[-1], self.width) for end in (targets.starts, targets.stops))
         outer = range(SPACE, len(targets.starts) - 1)
         with planes(k, targets, self.channels) as plane:
-            for stretch in self.stretches:
+            for segment in self.segments:
                 with (
-                    k.loop(maximum(low, stretch.first), minimum(high, stretch.stop)) as number,
+                    k.loop(maximum(low, segment.first), minimum(high, segment.stop)) as number,
                     positions(k, targets, outer) as row,
                 ):
                     column = minimum(number * self.width, self.extent - self.width)
-                    first = stretch.first_source(stage.axes[-1], column)
-                    tile = self._sites(k, targets, [*plane, *row, column], self.width)
-                    pattern = stretch.pattern
-                    strip = self._sites(k, sources, [*plane, *row, first], pattern.source_width)
+                    first = segment.first_source(stage.axes[-1], column)
+                    tile = self._cursors(k, targets, [*plane, *row, column], self.width)
+                    pattern = segment.pattern
+                    strip = self._cursors(k, sources, [*plane, *row, first], pattern.source_width)
                     gather = _Gather(k, stage, self.tile, pattern, [*plane, *row], tile, strip)
                     for target, state in (
                         gather.by_tap() if self.tile.by_tap else gather.by_column()
                     ):
-                        stage.writer.write(target, state)
+                        stage.finalizer.finalize(target, state)
 
-    def _sites(self, k: Kernel, box: Box, index: Sequence[Int], pixels: int) -> list[list[Site]]:
+    def _cursors(
+        self, k: Kernel, box: Box, index: Sequence[Int], pixels: int
+    ) -> list[list[Cursor]]:
         """The vectors of a run of pixels, plane by plane."""
         tile = self.tile
         along = len(index) - 1 if tile.depth == 1 else CHANNEL
         count = min(tile.lanes, pixels * tile.depth)
 
-        def site(plane: int, start: int) -> Site:
+        def cursor(plane: int, start: int) -> Cursor:
             columns = [(start + lane) // tile.depth for lane in range(tile.lanes)]
             shift = shift_along(along, start, len(index), plane)
-            return Site(k, box, index, shift, along, tile.lanes, columns, count)
+            return Cursor(k, box, index, shift, along, tile.lanes, columns, count)
 
-        return [[site(p, start) for start in tile.starts(pixels)] for p in range(tile.planes)]
+        return [[cursor(p, start) for start in tile.starts(pixels)] for p in range(tile.planes)]
 
 
 @dataclass(frozen=True)
@@ -107,25 +109,25 @@ class _Gather:
     tile: RowTile
     pattern: Pattern
     row: list[Value]
-    targets: list[list[Site]]
-    strips: list[list[Site]]
+    targets: list[list[Cursor]]
+    strips: list[list[Cursor]]
 
     def by_column(self) -> Results:
         """Reduce down each column of sources, then across the columns of each target."""
         reducer, layers = self.stage.reducer, self._layers
         first_row = self.stage.first_source(self.row)
         totals = {
-            (p, layer, v): Accumulator(reducer.start(_in_row(site, first_row)))
+            (p, layer, v): Accumulator(reducer.start(_in_row(cursor, first_row)))
             for p, strip in enumerate(self.strips)
             for layer in layers
-            for v, site in enumerate(strip)
+            for v, cursor in enumerate(strip)
         }
         with self.stage.sources(self.k, self.row) as row:
             for p, strip in enumerate(self.strips):
-                for v, site in enumerate(strip):
-                    item = reducer.read(source := _in_row(site, row))
+                for v, cursor in enumerate(strip):
+                    item = reducer.read(source := _in_row(cursor, row))
                     for layer in layers:
-                        fed = [self.tile.pitch * column + layer for column in site.columns]
+                        fed = [self.tile.pitch * column + layer for column in cursor.columns]
                         target = self.targets[p][0]._replace(columns=fed)
                         totals[p, layer, v].update(reducer.add, item, source, target)
 
@@ -144,7 +146,7 @@ class _Gather:
         totals = [[Accumulator(reducer.start(t)) for t in tile] for tile in self.targets]
         with self.stage.sources(self.k, self.row) as row:
             for p, strip in enumerate(self.strips if self.pattern.pairs else []):
-                items = [reducer.read(_in_row(site, row)) for site in strip]
+                items = [reducer.read(_in_row(cursor, row)) for cursor in strip]
                 zeros = [self.k.constant(0, value.dtype, value.lanes) for value in items[0]]
                 for v, target in enumerate(self.targets[p]):
                     for picks in self._picks(v, lambda target, source: 0):
@@ -155,8 +157,8 @@ class _Gather:
 
     @property
     def _layers(self) -> list[int]:
-        """A column of windows has other winnings for each of its taps, and so a state for each."""
-        if not isinstance(self.stage.reducer, Winnings):
+        """A column of windows has a gradient for each of its taps, and so a state for each."""
+        if not isinstance(self.stage.reducer, MaxGradient):
             return [0]
         return sorted({target - self.tile.pitch * source for target, source in self.pattern.pairs})
 
@@ -177,8 +179,8 @@ class _Gather:
         return [picks for picks in zip_longest(*by_lane) if any(picks)]
 
 
-def _in_row(site: Site, row: Sequence[Int]) -> Site:
-    return site._replace(position=[*row, site.position[-1]])
+def _in_row(cursor: Cursor, row: Sequence[Int]) -> Cursor:
+    return cursor._replace(position=[*row, cursor.position[-1]])
 
 
 def _shuffled(items: Sequence[State], filler: State, picks: Sequence[Pick]) -> State:

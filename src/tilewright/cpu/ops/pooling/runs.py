@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilewright.cpu.ops.pooling.axes import Covers, Taps
+from tilewright.cpu.ops.pooling.cursors import SPACE, Box, Cursor, shift_along
+from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward
 from tilewright.cpu.ops.pooling.reducers import neutral
-from tilewright.cpu.ops.pooling.sites import SPACE, Box, Site, shift_along
 from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
 from tilewright.kernels.states import Accumulator, merge_lanes
 from tilewright.language.kernel import Kernel
@@ -29,14 +29,14 @@ class Runs:
     def emit(self, k: Kernel, stage: Stage, targets: Box, sources: Box) -> None:
         last, outer = stage.axes[-1], range(SPACE, len(targets.starts) - 1)
         with planes(k, targets, self.channels) as plane, positions(k, targets, outer) as row:
-            if isinstance(last, Taps):
+            if isinstance(last, Forward):
                 with k.loop(targets.starts[-1], targets.stops[-1]) as window:
                     self._reduce(k, stage, last, [*plane, *row, window], targets, sources)
             else:
-                self._spread(k, stage, last, [*plane, *row], targets, sources)
+                self._broadcast(k, stage, last, [*plane, *row], targets, sources)
 
     def _reduce(
-        self, k: Kernel, stage: Stage, taps: Taps, index: list[Value], targets: Box, sources: Box
+        self, k: Kernel, stage: Stage, taps: Forward, index: list[Value], targets: Box, sources: Box
     ) -> None:
         """The lanes share out the taps of one window, and are combined at the end."""
         reducer, tile = stage.reducer, self._scalars(k, targets, index)
@@ -51,9 +51,11 @@ class Runs:
                         value = select(wanted, value, neutral(reducer, first)[0])
                     total.update(reducer.add, [value], source, target)
         for total, target in zip(totals, tile, strict=True):
-            stage.writer.write(target, merge_lanes(total.state, reducer.merge))
+            stage.finalizer.finalize(target, merge_lanes(total.state, reducer.merge))
 
-    def _covering(self, k: Kernel, taps: Taps, window: Value) -> Iterator[tuple[Int, Value | None]]:
+    def _covering(
+        self, k: Kernel, taps: Forward, window: Value
+    ) -> Iterator[tuple[Int, Value | None]]:
         """Whole vectors over a window's row, each with the lanes that count, if not all do.
 
         The last stays within the data, but may leave the box, which is why scratch has margins.
@@ -67,14 +69,20 @@ class Runs:
                 lanes = k.vector(range(self.lanes), I32) - (offset + start - column).cast(I32)
                 yield column, lanes.within(count.cast(I32))
 
-    def _spread(
-        self, k: Kernel, stage: Stage, covers: Covers, row: list[Value], targets: Box, sources: Box
+    def _broadcast(
+        self,
+        k: Kernel,
+        stage: Stage,
+        adjoint: Adjoint,
+        row: list[Value],
+        targets: Box,
+        sources: Box,
     ) -> None:
         """All the lanes take from the same windows."""
         reducer, position = stage.reducer, k.variable(targets.starts[-1])
         with k.repeat_while(lambda: position.value < targets.stops[-1]):
             start = position.value
-            position.value = stop = minimum(covers.run_stop(start), targets.stops[-1])
+            position.value = stop = minimum(adjoint.run_stop(start), targets.stops[-1])
             for column, count in self._filling(k, start, stop):
                 strip = self._vectors(k, targets, [*row, column], count)
                 totals = [Accumulator(reducer.start(target)) for target in strip]
@@ -83,7 +91,7 @@ class Runs:
                     for total, source, target in zip(totals, shares, strip, strict=True):
                         total.update(reducer.add, reducer.read(source), source, target)
                 for total, target in zip(totals, strip, strict=True):
-                    stage.writer.write(target, total.state)
+                    stage.finalizer.finalize(target, total.state)
 
     def _filling(self, k: Kernel, start: Value, stop: Value) -> Iterator[tuple[Int, Int | None]]:
         """Vectors within a run. The last steps back, so only a run shorter than one has a count."""
@@ -96,11 +104,13 @@ class Runs:
 
     def _vectors(
         self, k: Kernel, box: Box, index: Sequence[Int], count: Int | None = None
-    ) -> list[Site]:
+    ) -> list[Cursor]:
         lanes, scalars = self.lanes, self._scalars(k, box, index)
-        return [site._replace(lanes=lanes, columns=range(lanes), filled=count) for site in scalars]
+        return [
+            cursor._replace(lanes=lanes, columns=range(lanes), filled=count) for cursor in scalars
+        ]
 
-    def _scalars(self, k: Kernel, box: Box, index: Sequence[Int]) -> list[Site]:
+    def _scalars(self, k: Kernel, box: Box, index: Sequence[Int]) -> list[Cursor]:
         last = len(index) - 1
         shifts = (shift_along(last, 0, len(index), plane) for plane in range(self.channels))
-        return [Site(k, box, index, shift, last, 1) for shift in shifts]
+        return [Cursor(k, box, index, shift, last, 1) for shift in shifts]

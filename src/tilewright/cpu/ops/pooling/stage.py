@@ -1,4 +1,4 @@
-"""A stage: one gather over a box of targets. The walks differ in how they lay vectors over it."""
+"""A stage: one gather over a box of targets. Microkernels lay vectors over it."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from tilewright.cpu.ops.pooling.axes import Gather
+from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Box
+from tilewright.cpu.ops.pooling.finalizers import Finalizer
+from tilewright.cpu.ops.pooling.gathers import Gather
 from tilewright.cpu.ops.pooling.reducers import Reducer
-from tilewright.cpu.ops.pooling.sites import CHANNEL, IMAGE, SPACE, Box
-from tilewright.cpu.ops.pooling.writers import Writer
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value, minimum
 
@@ -20,7 +20,7 @@ _MOST_NEW_SOURCES = 9
 class Stage(NamedTuple):
     axes: tuple[Gather, ...]
     reducer: Reducer
-    writer: Writer
+    finalizer: Finalizer
 
     @property
     def advances(self) -> list[int] | None:
@@ -35,7 +35,7 @@ class Stage(NamedTuple):
         return Box((*targets.starts[:SPACE], *starts), (*targets.stops[:SPACE], *stops))
 
     def first_source(self, target: Sequence[Int]) -> list[Int]:
-        """That of a target, along as many spatial axes as it names."""
+        """A target's first source, along as many spatial axes as the target names."""
         pairs = zip(self.axes, target[SPACE:], strict=False)
         return [*target[:SPACE], *(axis.first(position) for axis, position in pairs)]
 

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.cpu.machine.processor import Caches
-from tilewright.cpu.ops.pooling.axes import Covers, Gather, Taps, known
-from tilewright.cpu.ops.pooling.kernel import Walk
+from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE
+from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward, Gather, known
+from tilewright.cpu.ops.pooling.kernel import Microkernel
+from tilewright.cpu.ops.pooling.multipass import Multipass
 from tilewright.cpu.ops.pooling.patterns import cut_row
 from tilewright.cpu.ops.pooling.pixels import Pixels
-from tilewright.cpu.ops.pooling.problem import PLACES, Problem
-from tilewright.cpu.ops.pooling.reducers import ArgMax, Max, Sum, Winnings
+from tilewright.cpu.ops.pooling.problem import INDEXING, Problem
+from tilewright.cpu.ops.pooling.reducers import ArgMax, Max, MaxGradient, Sum
 from tilewright.cpu.ops.pooling.rows import Rows, RowTile
 from tilewright.cpu.ops.pooling.runs import Runs
-from tilewright.cpu.ops.pooling.sites import CHANNEL, IMAGE
 from tilewright.cpu.ops.pooling.stage import Stage
-from tilewright.cpu.ops.pooling.sweeps import Sweeps
 from tilewright.language.activations import CHEAP
 from tilewright.language.target import Target
 from tilewright.language.values import ceil_div
@@ -33,7 +33,7 @@ _LOOP_CYCLES = 2  # to go round a loop, or to enter one
 _STORE_CYCLES = 4  # for a vector that leaves the first cache
 _FOLD_CYCLES = 6  # to combine the lanes of a vector
 
-Options = Iterator[tuple[float, Walk]]  # cycles, and the walk that takes them
+Options = Iterator[tuple[float, Microkernel]]  # cycles, and the microkernel that takes them
 
 
 @dataclass(frozen=True)
@@ -47,22 +47,24 @@ class Tiler:
     def keeps_columns(self) -> bool:
         """Whether each target along the last axis has just the source in its own place."""
         last = self.stage.axes[-1]
-        return isinstance(last, Taps) and last.taps == last.stride == 1 and not last.repeats_edges
+        return (
+            isinstance(last, Forward) and last.taps == last.stride == 1 and not last.repeats_edges
+        )
 
     def pixels(self) -> Options:
         channels, inside = self.problem.channels, self.problem.channels_inside
         lanes = self._lanes_within(channels) if inside else 1
         terms, entries = self._terms(self.stage.axes), _LOOP_CYCLES * 2 * len(self.stage.axes)
-        is_large = inside and terms > _MOST_SMALL_TERMS and isinstance(self.stage.axes[-1], Taps)
+        is_large = inside and terms > _MOST_SMALL_TERMS and isinstance(self.stage.axes[-1], Forward)
         most = 16 if is_large else self._longest_burst(lanes) if inside else 4
         for vectors in self._tile_sizes(min(channels // lanes, most)):
             parts = ceil_div(channels, vectors * lanes)
             each = entries + terms * (_LOOP_CYCLES + vectors * self._tap_cycles(lanes))
             each += vectors * (_STORE_CYCLES if lanes > 1 else 1)
-            walk = Pixels(vectors, lanes, inside, self._joins_rows)
+            microkernel = Pixels(vectors, lanes, inside, self._joins_rows)
             if is_large and parts > 1:
-                each, walk = each + terms * vectors, Sweeps(vectors, lanes, inside)
-            yield self._rows * self._extents[-1] * parts * each, walk
+                each, microkernel = each + terms * vectors, Multipass(vectors, lanes, inside)
+            yield self._rows * self._extents[-1] * parts * each, microkernel
 
     def runs(self) -> Options:
         last = self.stage.axes[-1]
@@ -72,7 +74,7 @@ class Tiler:
         planes = max(size for size in self._tile_sizes(self.problem.channels) if size <= 4)
         lanes = self._lanes_within(known(windows.stop if last is windows else windows.taps))
         tap = _LOOP_CYCLES + planes * self._tap_cycles(lanes)
-        if isinstance(last, Taps):
+        if isinstance(last, Forward):
             taps = self._terms(self.stage.axes[:-1]) * (ceil_div(known(last.taps), lanes) + 1)
             row = self._extents[-1] * (taps * tap + planes * _FOLD_CYCLES)
         else:
@@ -90,22 +92,23 @@ class Tiler:
         if max(known(windows.span), known(windows.stride)) * depth > _MOST_VECTORS * self._lanes:
             return
         tiles = [
-            RowTile(planes, width, depth, self._lanes, known(last.pace[1]), by_tap)
+            RowTile(planes, width, depth, self._lanes, known(last.period[1]), by_tap)
             for width in self._widths(depth)
             for planes in self._tile_sizes(problem.channels // depth if width == extent else 1)
-            if planes % 3 or not isinstance(self.stage.reducer, Winnings)  # to divide the search's
+            if planes % 3
+            or not isinstance(self.stage.reducer, MaxGradient)  # to divide the search's
             for by_tap in self._orders
         ]
         costs = {tile: self._row_cycles(tile) for tile in tiles}
         for tile in sorted(tiles, key=costs.__getitem__):
-            if costs[tile] < math.inf and (stretches := cut_row(last, extent, tile.width)):
-                yield costs[tile], Rows(tile, extent, stretches)
+            if costs[tile] < math.inf and (segments := cut_row(last, extent, tile.width)):
+                yield costs[tile], Rows(tile, extent, segments)
                 return
 
     def _widths(self, depth: int) -> list[int]:
-        """Those that just fill some number of vectors, of targets or of sources."""
+        """The tile widths that just fill some number of vectors, of targets or of sources."""
         last, extent = self.stage.axes[-1], self._extents[-1]
-        sources, targets = map(known, last.pace)
+        sources, targets = map(known, last.period)
         spare = last.most_sources(targets) - sources
         widths = set()
         for pixels in (v * self._lanes // depth for v in range(1, _MOST_VECTORS + 1)):
@@ -115,18 +118,18 @@ class Tiler:
 
     def _row_cycles(self, tile: RowTile) -> float:
         reducer, last = self.stage.reducer, self.stage.axes[-1]
-        windows, (sources, targets) = _windows(last), map(known, last.pace)
+        windows, (sources, targets) = _windows(last), map(known, last.period)
         reads, writes = (
             tile.planes * len(tile.starts(pixels))
             for pixels in (last.most_sources(tile.width), tile.width)
         )
-        layers = known(windows.taps) if isinstance(reducer, Winnings) and not tile.by_tap else 1
+        layers = known(windows.taps) if isinstance(reducer, MaxGradient) and not tile.by_tap else 1
         states = writes if tile.by_tap else reads * layers
         terms = writes * ceil_div(known(windows.taps), targets)
         # A term draws on this many vectors, and takes a shuffle for each but the first.
         shuffles = terms * max(1, max(sources, min(layers, targets)) - 1) * self._state_vectors
         is_too_wide = max(reads, writes) > _MOST_VECTORS or writes > self._most_vectors
-        places = states // tile.planes if isinstance(reducer, Winnings) else 0  # to compare with
+        places = states // tile.planes if isinstance(reducer, MaxGradient) else 0  # to compare with
         held = states * self._state_vectors + places
         if is_too_wide or held > self.target.registers - _SPARE_REGISTERS:
             return math.inf
@@ -135,7 +138,7 @@ class Tiler:
         rows, tap = self._terms(self.stage.axes[:-1]), self._tap_cycles(tile.lanes)
         across = shuffles + terms * self._combine_cycles
         if tile.by_tap:
-            across = rows * (across + shuffles * isinstance(reducer, Winnings))
+            across = rows * (across + shuffles * isinstance(reducer, MaxGradient))
         each = 3 * _LOOP_CYCLES + rows * (_LOOP_CYCLES + reads * layers * tap) + across + writes
         count = ceil_div(self.problem.channels, tile.planes * tile.depth)
         return self._rows * ceil_div(self._extents[-1], tile.width) * count * each
@@ -155,7 +158,7 @@ class Tiler:
         """Whether a tile of a row may go by tap, by column, or either way."""
         if self.problem.is_strict:
             return (True,)
-        return (False, True) if isinstance(self.stage.reducer, Winnings) else (False,)
+        return (False, True) if isinstance(self.stage.reducer, MaxGradient) else (False,)
 
     def _longest_burst(self, lanes: int) -> int:
         """The most vectors of channels whose new sources can all be prefetched at once."""
@@ -171,7 +174,7 @@ class Tiler:
 
     def _is_packed(self, depth: int) -> bool:
         """Whether each row of every array is a run of pixels of this many channels."""
-        arrays = (strides for name, strides in self.problem.strides.items() if name != PLACES)
+        arrays = (strides for name, strides in self.problem.strides.items() if name != INDEXING)
         return depth == 1 or (
             depth < self._lanes and all(s[-1] == depth * s[CHANNEL] for s in arrays)
         )
@@ -202,7 +205,7 @@ class Tiler:
     def _extents(self) -> list[int]:
         """The number of targets along each spatial axis."""
         pairs = zip(self.stage.axes, self.problem.space, strict=True)
-        return [known(g.outputs) if isinstance(g, Taps) else axis.size for g, axis in pairs]
+        return [known(g.outputs) if isinstance(g, Forward) else axis.size for g, axis in pairs]
 
     @property
     def _rows(self) -> int:
@@ -213,5 +216,5 @@ class Tiler:
         return math.prod(axis.usual_sources for axis in axes)
 
 
-def _windows(axis: Gather) -> Taps:
-    return axis.windows if isinstance(axis, Covers) else axis
+def _windows(axis: Gather) -> Forward:
+    return axis.windows if isinstance(axis, Adjoint) else axis

@@ -6,49 +6,49 @@ import operator
 from functools import reduce
 from typing import NamedTuple, TypeAlias
 
-from tilewright.cpu.ops.pooling.axes import Taps
-from tilewright.cpu.ops.pooling.sites import Data, Site
+from tilewright.cpu.ops.pooling.cursors import Cursor, Data
+from tilewright.cpu.ops.pooling.gathers import Forward
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.states import State
 from tilewright.language.module import I32, DType
 from tilewright.language.values import Int, Number, Value, intrinsic, select
 
 
-class Count(NamedTuple):
+class TapCount(NamedTuple):
     """The number of a window's taps that lie in range(start, stop) along one spatial axis."""
 
     axis: int
-    windows: Taps
+    windows: Forward
     start: Int
     stop: Int
 
-    def at(self, site: Site) -> Value:
-        return site.k.integer(
-            self.windows.taps_within(site.coordinate(self.axis), self.start, self.stop)
+    def at(self, cursor: Cursor) -> Value:
+        return cursor.k.integer(
+            self.windows.taps_within(cursor.coordinate(self.axis), self.start, self.stop)
         )
 
 
 class Divisor(NamedTuple):
-    """A constant, times the counts that differ between windows."""
+    """The divisor of a window's sum: a constant, times the counts that differ between windows."""
 
     constant: Number
-    counts: tuple[Count, ...] = ()
+    counts: tuple[TapCount, ...] = ()
 
-    def at(self, site: Site, dtype: DType) -> Value:
-        counts = (count.at(site) for count in reversed(self.counts))
+    def at(self, cursor: Cursor, dtype: DType) -> Value:
+        counts = (count.at(cursor) for count in reversed(self.counts))
         # Counts differ between lanes only in small windows, and few targets convert int64 vectors.
         factors = [(count.cast(I32) if count.lanes > 1 else count).cast(dtype) for count in counts]
         return reduce(operator.mul, factors, _typed(self.constant, dtype))
 
 
-class Where(NamedTuple):
-    """A number for the windows in which any of these counts is below its limit."""
+class Override(NamedTuple):
+    """A number that replaces a window's result if any of these counts is below its limit."""
 
     number: Number
-    limits: tuple[tuple[Count, Int], ...]
+    limits: tuple[tuple[TapCount, Int], ...]
 
-    def applies(self, site: Site) -> Value:
-        return reduce(operator.or_, (count.at(site) < limit for count, limit in self.limits))
+    def applies(self, cursor: Cursor) -> Value:
+        return reduce(operator.or_, (count.at(cursor) < limit for count, limit in self.limits))
 
 
 class Result(NamedTuple):
@@ -61,14 +61,14 @@ class Result(NamedTuple):
     takes_root: bool = False
     factor: Number | None = None  # what a step of a quantised x is worth
     initial: Number | None = None  # beats any lesser maximum
-    padding: Where | None = None  # so does this, in the windows that touch padding
-    empty: Where | None = None
+    padding: Override | None = None  # so does this, in the windows that touch padding
+    empty: Override | None = None
     epilogue: Epilogue = Epilogue()
 
-    def write(self, site: Site, state: State) -> None:
+    def finalize(self, cursor: Cursor, state: State) -> None:
         value, overrules = state[0], []
         if self.divisor is not None:
-            value /= self.divisor.at(site, value.dtype)
+            value /= self.divisor.at(cursor, value.dtype)
         if self.takes_root:
             value = intrinsic("sqrt", value)
         if self.factor is not None:
@@ -83,30 +83,32 @@ class Result(NamedTuple):
             value = overrule(value < _typed(self.initial, self.dtype), self.initial)
         if self.padding is not None:
             loses = value < _typed(self.padding.number, self.dtype)
-            value = overrule(self.padding.applies(site) & loses, self.padding.number)
+            value = overrule(self.padding.applies(cursor) & loses, self.padding.number)
         if self.empty is not None:
-            value = overrule(self.empty.applies(site), self.empty.number)
+            value = overrule(self.empty.applies(cursor), self.empty.number)
         if self.y is not None:
-            site.store(self.y, self.epilogue.apply(value, lambda v: site.load(v, self.dtype)))
+            cursor.store(self.y, self.epilogue.apply(value, lambda v: cursor.load(v, self.dtype)))
         if self.indices is not None:
             place = reduce(lambda kept, lost: select(lost, -1, kept), overrules, state[1])
-            site.store(self.indices, place)
+            cursor.store(self.indices, place)
 
 
-class NormShare(NamedTuple):
-    """dy / (divisor * y): what an L2 window's gradient gives to each tap, per unit of x."""
+class NormGradient(NamedTuple):
+    """dy / (divisor * y): the gradient of an L2 window at each tap, per unit of x."""
 
     dtype: DType
     dy: Data
     shares: Data
     divisor: Divisor | None
 
-    def write(self, site: Site, state: State) -> None:
+    def finalize(self, cursor: Cursor, state: State) -> None:
         squares = state[0]
         if self.divisor is not None:
-            squares *= self.divisor.at(site, squares.dtype)
+            squares *= self.divisor.at(cursor, squares.dtype)
         norm = intrinsic("sqrt", squares).cast(self.dtype)
-        site.store(self.shares, select(norm.equals(0), 0, site.load(self.dy, self.dtype) / norm))
+        cursor.store(
+            self.shares, select(norm.equals(0), 0, cursor.load(self.dy, self.dtype) / norm)
+        )
 
 
 class Gradient(NamedTuple):
@@ -117,16 +119,16 @@ class Gradient(NamedTuple):
     scale: Number | None = None
     x: Data | None = None
 
-    def write(self, site: Site, state: State) -> None:
+    def finalize(self, cursor: Cursor, state: State) -> None:
         value = state[0].cast(self.dtype)
         if self.scale is not None:
             value *= _typed(self.scale, self.dtype)
         if self.x is not None:  # a NaN that no window read has no gradient
-            value = select(value.equals(0), 0, value * site.load(self.x, self.dtype))
-        site.store(self.dx, value)
+            value = select(value.equals(0), 0, value * cursor.load(self.x, self.dtype))
+        cursor.store(self.dx, value)
 
 
-Writer: TypeAlias = Result | NormShare | Gradient
+Finalizer: TypeAlias = Result | NormGradient | Gradient
 
 
 def _typed(number: Number, dtype: DType) -> Value:

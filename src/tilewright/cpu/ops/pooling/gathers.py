@@ -19,7 +19,7 @@ from tilewright.operations.pooling.geometry import Axis
 _LONGEST_FIXED_STRIDE = 4  # a compiled-in stride saves the backward pass its divisions
 
 
-class Taps(NamedTuple):
+class Forward(NamedTuple):
     """The taps of each window. They read data in range(stop)."""
 
     stop: Int
@@ -32,7 +32,7 @@ class Taps(NamedTuple):
     repeats_edges: bool = False
 
     @classmethod
-    def of(cls, axis: Axis, padding_mode: str = "ignore") -> Taps:
+    def of(cls, axis: Axis, padding_mode: str = "ignore") -> Forward:
         stride = axis.stride if axis.outputs > 1 else axis.span
         return cls(
             axis.stop,
@@ -61,7 +61,7 @@ class Taps(NamedTuple):
         return known(self.stride) if is_fixed and not self.is_adaptive else None
 
     @property
-    def pace(self) -> tuple[Int, Int]:
+    def period(self) -> tuple[Int, Int]:
         """The pattern of evenly spaced windows repeats after this many sources and targets."""
         return self.stride, 1
 
@@ -128,15 +128,15 @@ class Taps(NamedTuple):
         return ceil_div(maximum(limit - low, 0), self.dilation)
 
 
-class Covers(NamedTuple):
+class Adjoint(NamedTuple):
     """The windows that read each position."""
 
-    windows: Taps
+    windows: Forward
     counts_repeats: bool  # whether a window that reads an edge twice is a source twice
     is_disjoint: bool  # whether no position has two windows
 
     @classmethod
-    def of(cls, windows: Taps, counts_repeats: bool) -> Covers:
+    def of(cls, windows: Forward, counts_repeats: bool) -> Adjoint:
         is_apart = known(windows.span) <= known(windows.stride) and not windows.is_adaptive
         return cls(windows, counts_repeats, is_apart and windows.is_dense)
 
@@ -145,7 +145,7 @@ class Covers(NamedTuple):
         return 1
 
     @property
-    def pace(self) -> tuple[Int, Int]:
+    def period(self) -> tuple[Int, Int]:
         return 1, self.windows.stride
 
     def listed(self, position: int) -> list[int | None]:
@@ -203,7 +203,7 @@ class Covers(NamedTuple):
         return windows.usual_sources * known(windows.outputs) / max(1, known(windows.stop))
 
     @property
-    def _converse(self) -> Taps:
+    def _converse(self) -> Forward:
         """Adaptive windows cover a position just as it would cover them."""
         return self.windows._replace(stop=self.windows.outputs, outputs=self.windows.stop)
 
@@ -230,7 +230,7 @@ class Covers(NamedTuple):
                 yield window
 
 
-Gather: TypeAlias = Taps | Covers
+Gather: TypeAlias = Forward | Adjoint
 
 
 def known(number: Int) -> int:

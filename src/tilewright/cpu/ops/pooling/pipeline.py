@@ -1,4 +1,4 @@
-"""Each kind and direction of pooling as a chain of stages."""
+"""Each kind and direction of pooling as a pipeline of stages."""
 
 from __future__ import annotations
 
@@ -7,13 +7,20 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tilewright.cpu.blocks.epilogue import plan_epilogue
-from tilewright.cpu.ops.pooling.axes import Covers, Taps, leaves_data, may_miss_data
-from tilewright.cpu.ops.pooling.integers import in_own_terms
-from tilewright.cpu.ops.pooling.problem import PLACES, Problem
-from tilewright.cpu.ops.pooling.reducers import ArgMax, Max, Places, Reducer, Sum, Winnings
-from tilewright.cpu.ops.pooling.sites import SPACE, Data, Local
+from tilewright.cpu.ops.pooling.cursors import SPACE, Data, Scratch
+from tilewright.cpu.ops.pooling.finalizers import (
+    Divisor,
+    Gradient,
+    NormGradient,
+    Override,
+    Result,
+    TapCount,
+)
+from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward, leaves_data, may_miss_data
+from tilewright.cpu.ops.pooling.integers import on_integers
+from tilewright.cpu.ops.pooling.problem import INDEXING, Problem
+from tilewright.cpu.ops.pooling.reducers import ArgMax, Indexing, Max, MaxGradient, Reducer, Sum
 from tilewright.cpu.ops.pooling.stage import Stage
-from tilewright.cpu.ops.pooling.writers import Count, Divisor, Gradient, NormShare, Result, Where
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
@@ -27,21 +34,21 @@ _LONGEST_NARROW_SUM = 256
 _MOST_WIDE_READS = 4
 
 # Gives the scratch, of some type, that the stage with some number writes.
-Scratch: TypeAlias = Callable[[int, DType], Local]
+ScratchMaker: TypeAlias = Callable[[int, DType], Scratch]
 
 
-class Chains:
+class Pipeline:
     """Describes the stages of one problem, on the arrays of one program."""
 
-    def __init__(self, problem: Problem, program: Program, scratch: Scratch) -> None:
+    def __init__(self, problem: Problem, program: Program, scratch: ScratchMaker) -> None:
         self.problem, self.program, self.scratch = problem, program, scratch
         operation = problem.operation
         self.geometry = operation.geometry
         self.dtype = operation.compute_type
-        self.taps = tuple(Taps.of(axis, self.geometry.padding_mode) for axis in problem.space)
+        self.taps = tuple(Forward.of(axis, self.geometry.padding_mode) for axis in problem.space)
 
-    def chain(self, splits: bool) -> tuple[Stage, ...]:
-        """`splits` takes a sum or a maximum along the last axis in a stage of its own."""
+    def stages(self, splits: bool) -> tuple[Stage, ...]:
+        """The stages in order. With `splits`, a sum or a maximum takes the last axis apart."""
         stages = [self._forward()] if self.problem.is_forward else self._backward()
         can_split = isinstance(stages[-1].reducer, Sum | Max) and not self.problem.is_strict
         if splits and can_split and len(self.taps) > 1:
@@ -51,42 +58,42 @@ class Chains:
     def _forward(self) -> Stage:
         problem = self.problem
         epilogue = plan_epilogue(self.program, problem.operation, self._strides)
-        indices = self._view("indices") if problem.finds_winners else None
+        indices = self._view("indices") if problem.finds_argmax else None
         result = self._result(self._view("y"), indices)._replace(epilogue=epilogue)
         stage = Stage(self.taps, self._reducer(), result)
-        return in_own_terms(stage, problem.operation.inputs["x"], problem.operation.outputs["y"])
+        return on_integers(stage, problem.operation.inputs["x"], problem.operation.outputs["y"])
 
     def _backward(self) -> list[Stage]:
         kind, dtype, dy = self.geometry.kind, self.dtype, self._view("dy")
-        covers = tuple(Covers.of(taps, counts_repeats=kind != "max") for taps in self.taps)
+        adjoint = tuple(Adjoint.of(taps, counts_repeats=kind != "max") for taps in self.taps)
         gradient, divisor = Gradient(dtype, self._view("dx")), self._divisor()
-        terms = math.prod(axis.usual_sources for axis in covers)
+        terms = math.prod(axis.usual_sources for axis in adjoint)
         each = tuple(_one_to_one(axis.outputs) for axis in self.problem.space)
         if kind == "max":
-            places, search = self._places, []
+            indexing, search = self._indexing, []
             # A vector of channels is read once for each tap, but one along a row serves several.
             taps = math.prod(axis.usual_sources for axis in self.taps)
-            if self.problem.finds_winners:
-                winners: Data = self.scratch(0, places.dtype)
-                search = [Stage(self.taps, self._reducer(), self._result(None, winners))]
+            if self.problem.finds_argmax:
+                argmax: Data = self.scratch(0, indexing.dtype)
+                search = [Stage(self.taps, self._reducer(), self._result(None, argmax))]
             elif (taps if self.problem.channels_inside else terms) > _MOST_WIDE_READS:
-                winners = self.scratch(0, places.dtype)
-                narrow = Sum(self._view("indices"), places.dtype)
-                search = [Stage(each, narrow, Result(places.dtype, winners))]
+                argmax = self.scratch(0, indexing.dtype)
+                narrow = Sum(self._view("indices"), indexing.dtype)
+                search = [Stage(each, narrow, Result(indexing.dtype, argmax))]
             else:
-                winners = self._view("indices")
-            return [*search, Stage(covers, Winnings(dy, winners, dtype, places), gradient)]
+                argmax = self._view("indices")
+            return [*search, Stage(adjoint, MaxGradient(dy, argmax, dtype, indexing), gradient)]
 
         wide = self._sum_type(terms)
         if kind == "average" and divisor is not None and not divisor.counts:
-            return [Stage(covers, Sum(dy, wide), gradient._replace(scale=1 / divisor.constant))]
+            return [Stage(adjoint, Sum(dy, wide), gradient._replace(scale=1 / divisor.constant))]
         shares = self.scratch(0, dtype)
         if kind == "average":
             share = Stage(each, Sum(dy, dtype), Result(dtype, shares, divisor=divisor))
         else:
-            share = Stage(self.taps, self._reducer(), NormShare(dtype, dy, shares, divisor))
+            share = Stage(self.taps, self._reducer(), NormGradient(dtype, dy, shares, divisor))
             gradient = gradient._replace(x=self._view("x"))
-        return [share, Stage(covers, Sum(shares, wide), gradient)]
+        return [share, Stage(adjoint, Sum(shares, wide), gradient)]
 
     def _split(self, stage: Stage, number: int) -> list[Stage]:
         reducer, (*outer, last) = stage.reducer, self.problem.space
@@ -97,7 +104,7 @@ class Chains:
         rest = Sum(partial, reducer.dtype) if isinstance(reducer, Sum) else reducer
         return [
             Stage((*stage.axes[:-1], kept_last), reducer, Result(reducer.dtype, partial)),
-            Stage((*kept, stage.axes[-1]), rest._replace(source=partial), stage.writer),
+            Stage((*kept, stage.axes[-1]), rest._replace(source=partial), stage.finalizer),
         ]
 
     def _reducer(self) -> Reducer:
@@ -107,10 +114,10 @@ class Chains:
             is_strict = self.problem.is_strict
             dtype = F32 if is_strict else self._sum_type(terms)
             return Sum(x, dtype, squares=geometry.kind == "l2", is_strict=is_strict)
-        spreads_nan = geometry.nan == "propagate" and is_float(x.base.dtype)
-        if self.problem.finds_winners:
-            return ArgMax(x, self.dtype, spreads_nan, self._places)
-        return Max(x, self.dtype, spreads_nan)
+        propagates_nan = geometry.nan == "propagate" and is_float(x.base.dtype)
+        if self.problem.finds_argmax:
+            return ArgMax(x, self.dtype, propagates_nan, self._indexing)
+        return Max(x, self.dtype, propagates_nan)
 
     def _result(self, y: Data | None, indices: Data | None) -> Result:
         geometry, mode = self.geometry, self.geometry.padding_mode
@@ -124,8 +131,8 @@ class Chains:
             self._divisor(),
             takes_root=geometry.kind == "l2",
             initial=None if geometry.initial == -math.inf else geometry.initial,
-            padding=Where(0.0, tuple(padded)) if padded and has_zeros else None,
-            empty=Where(geometry.empty, tuple(missed)) if missed and mode == "ignore" else None,
+            padding=Override(0.0, tuple(padded)) if padded and has_zeros else None,
+            empty=Override(geometry.empty, tuple(missed)) if missed and mode == "ignore" else None,
         )
 
     def _divisor(self) -> Divisor | None:
@@ -141,15 +148,15 @@ class Chains:
             if axis.is_adaptive:
                 counts += [] if is_rescaled else [self._count(i)]
             elif geometry.divisor != "kernel" and min(ends) < axis.taps:
-                counts.append(Count(Fixed(i), self.taps[i], start, stop))
+                counts.append(TapCount(Fixed(i), self.taps[i], start, stop))
                 constant /= axis.taps if is_rescaled else 1
             else:
                 constant *= 1 if is_rescaled else axis.taps
         return Divisor(constant, tuple(counts))
 
-    def _count(self, axis: int) -> Count:
-        """The taps on data."""
-        return Count(Fixed(axis), self.taps[axis], Fixed(0), self.taps[axis].stop)
+    def _count(self, axis: int) -> TapCount:
+        """The number of a window's taps that lie on data, along one axis."""
+        return TapCount(Fixed(axis), self.taps[axis], Fixed(0), self.taps[axis].stop)
 
     def _axes_where(self, test: Callable[[Axis], bool]) -> list[tuple[int, Axis]]:
         return [(i, axis) for i, axis in enumerate(self.problem.space) if test(axis)]
@@ -158,9 +165,9 @@ class Chains:
         return F64 if terms > _LONGEST_NARROW_SUM else self.dtype
 
     @property
-    def _places(self) -> Places:
+    def _indexing(self) -> Indexing:
         plane = math.prod(axis.size for axis in self.problem.space)
-        return Places(self._strides(PLACES)[SPACE:], I32 if plane < 1 << 31 else I64)
+        return Indexing(self._strides(INDEXING)[SPACE:], I32 if plane < 1 << 31 else I64)
 
     def _view(self, name: str) -> View:
         return View(self.program.array(name), self._strides(name))
@@ -174,5 +181,5 @@ def fix_small(strides: Sequence[int], along: int) -> tuple[int, ...]:
     return tuple(Fixed(s) if i == along and s in (0, 1) else s for i, s in enumerate(strides))
 
 
-def _one_to_one(size: int) -> Taps:
-    return Taps(size, size, Fixed(1), Fixed(1), Fixed(1), Fixed(0))
+def _one_to_one(size: int) -> Forward:
+    return Forward(size, size, Fixed(1), Fixed(1), Fixed(1), Fixed(0))

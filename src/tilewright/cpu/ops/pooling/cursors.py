@@ -26,17 +26,17 @@ class Box(NamedTuple):
     streams: bool = False  # whether it is written past the caches
 
 
-class Local(NamedTuple):
+class Scratch(NamedTuple):
     """A thread's scratch, which holds just one box of an array."""
 
     view: View
 
 
-Data: TypeAlias = View | Local
+Data: TypeAlias = View | Scratch
 
 
-class Site(NamedTuple):
-    """One vector of a box."""
+class Cursor(NamedTuple):
+    """The position of one vector in a box, which loads and stores that vector in any array."""
 
     k: Kernel
     box: Box
@@ -56,7 +56,7 @@ class Site(NamedTuple):
             return position
         return position + self.k.vector(self.columns, I64)
 
-    def place(self, strides: Sequence[Int], dtype: DType) -> Value:
+    def flat_index(self, strides: Sequence[Int], dtype: DType) -> Value:
         """The flat position in the plane."""
         first = self.k.integer(dot(self.position[SPACE:], strides)).cast(dtype)
         if not any(self.columns):
@@ -84,8 +84,8 @@ class Site(NamedTuple):
 
     def _locate(self, data: Data) -> tuple[Pointer, Int]:
         """The first lane and the stride between lanes."""
-        view = data.view if isinstance(data, Local) else data
-        if isinstance(data, Local):
+        view = data.view if isinstance(data, Scratch) else data
+        if isinstance(data, Scratch):
             view = view.shifted(*(-start for start in self.box.starts))
         # The innermost loop's term comes last, so that the sum of the others is hoisted.
         inner = CHANNEL if self.along == CHANNEL else len(self.position) - 2
@@ -93,15 +93,15 @@ class Site(NamedTuple):
         pointer = view.at(*outer) + dot(self.position[inner:], view.strides[inner : inner + 1])
         pointer += dot(self.shift, view.strides)
         stride = view.strides[self.along] if self.lanes > 1 else 1
-        if self.prefetches and not isinstance(data, Local):
+        if self.prefetches and not isinstance(data, Scratch):
             self._prefetch(pointer + dot(self.box.ahead, view.strides), stride)
         return pointer, stride
 
     def _prefetch(self, ahead: Pointer, stride: Int) -> None:
-        """As a rule, for the same place in the next task's box.
+        """Prefetch a vector, as a rule from the same place in the next box.
 
-        Memory then streams evenly in whatever order a walk visits its box, which the hardware
-        alone cannot follow. The vectors of a tile ask for each cache line once between them.
+        Memory then streams evenly in whatever order a microkernel visits its box, which the
+        hardware alone cannot follow. Between them, a tile's vectors ask for each cache line once.
         """
         is_packed = self.lanes > 1 and isinstance(stride, int) and stride == 1
         line = CACHE_LINE // ahead.dtype.itemsize
@@ -110,7 +110,7 @@ class Site(NamedTuple):
 
 
 def _narrow_index(index: Value) -> Value:
-    """As int32. A wild one must not turn into a real one, and becomes -1."""
+    """An int64 index as int32. A wild one must not turn into a real one, and becomes -1."""
     words = index.bitcast(I32)
     low, high = (words.shuffle(range(half, words.lanes, 2)) for half in (0, 1))
     return select(high.equals(0), low, -1)

@@ -10,19 +10,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Box
 from tilewright.cpu.ops.pooling.pixels import Pixels
-from tilewright.cpu.ops.pooling.sites import CHANNEL, IMAGE, SPACE, Box
 from tilewright.cpu.ops.pooling.stage import Stage, positions
 from tilewright.kernels.states import State
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Value, minimum
 
-_MOST_CHANNELS = 2048  # of one sweep
+_MOST_CHANNELS = 2048  # whose states are held at one time
 
 
 @dataclass(frozen=True)
-class Sweeps(Pixels):
+class Multipass(Pixels):
+    """The tiles of a pixel take turns at each tap."""
+
     def emit(self, k: Kernel, stage: Stage, targets: Box, sources: Box) -> None:
         length = _MOST_CHANNELS - _MOST_CHANNELS % self.channels
         with (
@@ -30,14 +32,14 @@ class Sweeps(Pixels):
             positions(k, targets, range(SPACE, len(targets.starts))) as pixel,
             k.loop(targets.starts[CHANNEL], targets.stops[CHANNEL], length) as first,
         ):
-            self._sweep(k, stage, [image, first, *pixel], length, targets, sources)
+            self._passes(k, stage, [image, first, *pixel], length, targets, sources)
 
-    def _sweep(
+    def _passes(
         self, k: Kernel, stage: Stage, index: list[Value], length: int, targets: Box, sources: Box
     ) -> None:
         reducer, (image, first, *pixel) = stage.reducer, index
         stop = targets.stops[CHANNEL]
-        start = reducer.start(self.sites(k, sources, stage.first_source(index))[0])
+        start = reducer.start(self.cursors(k, sources, stage.first_source(index))[0])
         store = [k.stack(value.dtype, length) for value in start]
 
         @contextmanager
@@ -52,14 +54,14 @@ class Sweeps(Pixels):
             for slot in slots:
                 slot.put(start)
         with stage.sources(k, index) as (_, _, *tap), tiles() as (channel, slots):
-            strip = self.sites(k, sources, [image, channel, *tap])
-            tile = self.sites(k, targets, [image, channel, *pixel])
+            strip = self.cursors(k, sources, [image, channel, *tap])
+            tile = self.cursors(k, targets, [image, channel, *pixel])
             for slot, source, target in zip(slots, strip, tile, strict=True):
                 slot.put(reducer.add(slot.get(), reducer.read(source), source, target))
         with tiles() as (channel, slots):
-            tile = self.sites(k, targets, [image, channel, *pixel])
+            tile = self.cursors(k, targets, [image, channel, *pixel])
             for slot, target in zip(slots, tile, strict=True):
-                stage.writer.write(target, slot.get())
+                stage.finalizer.finalize(target, slot.get())
 
 
 @dataclass(frozen=True)
