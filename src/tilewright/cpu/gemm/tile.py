@@ -3,160 +3,101 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
-from tilewright.language.module import DType
-from tilewright.language.target import Target
-from tilewright.language.values import Int, Value, ceil_div, fma
-
-# (vectors, rows) by the number of registers, best first. 6 x 4 takes 24 sums, 4 vectors and a
-# broadcast, for 10 loads per 24 FMAs. Rows stop at 8, since each takes a pointer.
-_SHAPES = {32: ((4, 6), (3, 8), (5, 5), (2, 8), (1, 8)), 16: ((2, 6), (3, 4), (1, 8))}
-_SUMS_IN_FLIGHT = 8  # with fewer, each FMA waits for the one before
-TILES_AHEAD = 3  # how far prefetching runs in front
-SHORT_ROWS = 2  # of the tile that finishes a run
+from tilewright.language.module import I32, DType
+from tilewright.language.tails import load_first
+from tilewright.language.values import Int, Value, fma, select
 
 
-class Product(Protocol):
-    """How a tile reads a scalar into every lane, and adds its product with a vector to a sum."""
+class Multiplier(Protocol):
+    """How one step of a tile reads its two factors, and adds their product to a sum."""
 
-    def read(self, data: Pointer, lanes: int) -> Value: ...
+    def left(self, tile: Tile, place: Pointer) -> Value:
+        """The vector for one row of the tile."""
 
-    def add(self, total: Value, data: Value, weights: Value) -> Value: ...
+    def right(self, tile: Tile, line: Pointer) -> list[Value]:
+        """The vector for each column of the tile."""
+
+    def add(self, total: Value, left: Value, right: Value) -> Value: ...
 
 
-class _OfFloats:
-    def read(self, data: Pointer, lanes: int) -> Value:
-        return data[0].broadcast(lanes)
+class OuterProduct(NamedTuple):
+    """A step takes one element of each row of A, and one row of B. Lanes are columns of C."""
 
-    def add(self, total: Value, data: Value, weights: Value) -> Value:
-        return fma(data, weights, total)
+    last_lanes: Int | None = None  # how much of the last vector may be read, if not all
+
+    def left(self, tile: Tile, place: Pointer) -> Value:
+        return place[0].broadcast(tile.lanes)
+
+    def right(self, tile: Tile, line: Pointer) -> list[Value]:
+        counts = [*[None] * (tile.vectors - 1), self.last_lanes]
+        return [tile.read(line + v * tile.lanes, count) for v, count in enumerate(counts)]
+
+    def add(self, total: Value, left: Value, right: Value) -> Value:
+        return fma(left, right, total)
+
+
+class InnerProduct(NamedTuple):
+    """A step takes a vector along each row of A and each column of B. Lanes are parts of a sum."""
+
+    column_stride: Int
+    lanes: Int | None = None  # how much of each vector may be read, if not all
+
+    def left(self, tile: Tile, place: Pointer) -> Value:
+        return tile.read(place, self.lanes)
+
+    def right(self, tile: Tile, line: Pointer) -> list[Value]:
+        columns = [
+            tile.read(line + v * self.column_stride, self.lanes) for v in range(tile.vectors)
+        ]
+        if self.lanes is None or line.quantizer is None:
+            return columns
+        is_read = tile.k.vector(range(tile.lanes), I32) < tile.k.integer(self.lanes).cast(I32)
+        return [select(is_read, column, 0) for column in columns]
+
+    def add(self, total: Value, left: Value, right: Value) -> Value:
+        return fma(left, right, total)
 
 
 class Tile:
-    """sums[r][v] += scalar[r] * vector[v]"""
+    """sums[r][v] += left[r] * right[v]"""
 
-    def __init__(
-        self, k: Kernel, dtype: DType, rows: int, vectors: int, product: Product | None = None
-    ) -> None:
-        self.k, self.lanes, self.vectors = k, k.lanes(dtype), vectors
-        self._product = product or _OfFloats()
+    def __init__(self, k: Kernel, dtype: DType, rows: int, vectors: int) -> None:
+        self.k, self.dtype, self.lanes = k, dtype, k.lanes(dtype)
+        self.rows, self.vectors = rows, vectors
         self.sums = [[k.variable(k.zeros(dtype)) for _ in range(vectors)] for _ in range(rows)]
 
-    def add(self, rows: Sequence[Pointer], offset: Int, line: Pointer) -> None:
-        """One step: the scalars lie at `offset` in their rows, and the vectors along `line`."""
-        vectors = [(line + v * self.lanes).load(self.lanes) for v in range(self.vectors)]
+    def step(
+        self, multiplier: Multiplier, rows: Sequence[Pointer], offset: Int, line: Pointer
+    ) -> None:
+        """Add one product, of what lies at `offset` in the rows and what lies along `line`."""
+        vectors = multiplier.right(self, line)
         for row, sums in zip(rows, self.sums, strict=True):
-            scalar = self._product.read(row + offset, self.lanes)
-            for total, vector in zip(sums, vectors, strict=True):
-                total.value = self._product.add(total.value, scalar, vector)
+            left = multiplier.left(self, row + offset)
+            for total, right in zip(sums, vectors, strict=True):
+                total.value = multiplier.add(total.value, left, right)
             self.k.scheduling_barrier([total.value for total in sums])
 
+    def read(self, place: Pointer, count: Int | None = None) -> Value:
+        """A vector in the type of the sums, of which only `count` elements may be touched."""
+        stored = load_first(self.k, place, self.lanes, self.lanes if count is None else count)
+        return place.decode(stored, self.dtype)
+
     def __iter__(self) -> Iterator[tuple[int, int, Value]]:
-        """Each sum, after its row and its first lane."""
+        """Yields the row, the first lane and the value of each sum."""
         for r, sums in enumerate(self.sums):
             for v, total in enumerate(sums):
                 yield r, v * self.lanes, total.value
 
-    def absorb(self, block: Pointer, pitch: Int) -> None:
-        """Add sums that were kept in memory. Each part starts from zero, which limits the error."""
+    def add(self, block: Pointer, pitch: Int) -> None:
+        """Add sums that lie in memory, in rows that are `pitch` elements apart."""
         for r, sums in enumerate(self.sums):
             for v, total in enumerate(sums):
                 total.value += (block + r * pitch + v * self.lanes).load(self.lanes)
 
-    def keep(self, block: Pointer, pitch: Int) -> None:
+    def store(self, block: Pointer, pitch: Int) -> None:
         for r, lane, value in self:
             (block + r * pitch + lane).store(value)
-
-    def after_last_chunk(
-        self, block: Pointer | None, pitch: Int, first: Value, is_last: Value
-    ) -> Iterator[None]:
-        """Add what earlier chunks kept in the block. The body runs only after the last chunk.
-
-        `first` is where this chunk starts. Without a block, there is just one.
-        """
-        if block is None:
-            yield
-            return
-        with self.k.when(first > 0):
-            self.absorb(block, pitch)
-        for last in self.k.cases(is_last):
-            if last:
-                yield
-            else:
-                self.keep(block, pitch)
-
-
-@dataclass(frozen=True)
-class Panels:
-    """How a group's output channels are cut into panels, each as wide as the tile."""
-
-    rows: int
-    vectors: int
-    lanes: int
-    last: int  # the channels of the last panel
-    is_single: bool
-
-    @classmethod
-    def choose(cls, target: Target, dtype: DType, channels: int) -> Panels:
-        lanes = target.lanes(dtype)
-        needed = ceil_div(channels, lanes)
-
-        def cost(shape: tuple[int, int]) -> float:
-            whole, rest = divmod(needed, shape[0])
-            return whole * step_cycles(*shape) / shape[1] + (
-                rest and 0.1 + step_cycles(rest, shape[1]) / shape[1]
-            )
-
-        shapes = _SHAPES[target.registers]
-        vectors, rows = min((s for s in shapes if s[0] <= needed), key=cost)
-        return cls._of(rows, vectors, lanes, channels)
-
-    @classmethod
-    def _of(cls, rows: int, vectors: int, lanes: int, channels: int) -> Panels:
-        width = vectors * lanes
-        return cls(rows, vectors, lanes, (channels - 1) % width + 1, channels <= width)
-
-    def narrowed(self, target: Target, channels: int) -> Panels:
-        """The narrowest panels that divide these, and whose tile is still bound by arithmetic."""
-        fitting = (s for s in _SHAPES[target.registers] if s[0] > 1 and self.vectors % s[0] == 0)
-        vectors, rows = min(fitting, default=(self.vectors, self.rows))
-        return self._of(rows, vectors, self.lanes, channels)
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
-
-    def each_width(self, k: Kernel, is_last: Value) -> Iterator[int]:
-        """Trace the body for each number of channels that a panel can have."""
-        if self.is_single or self.last == self.width:
-            yield self.last
-            return
-        for last in k.cases(is_last):
-            yield self.last if last else self.width
-
-    def each_height(self, k: Kernel, first: Int, stop: Value) -> Iterator[tuple[Value, int]]:
-        """Cover a run with tiles, as (start, rows). The last may overhang by less than 2 rows."""
-        start = k.variable(first)
-        for rows in (self.rows, SHORT_ROWS):
-            with k.loop(start.value, stop - (rows - SHORT_ROWS), rows) as row:
-                yield row, rows
-                start.value = row + rows
-
-    def cycles(self, channels: int) -> float:
-        """For one row and one step of depth, over all panels."""
-        whole, rest = divmod(ceil_div(channels, self.lanes), self.vectors)
-        last = step_cycles(rest, self.rows) if rest else 0
-        return (whole * step_cycles(self.vectors, self.rows) + last) / self.rows
-
-    def __str__(self) -> str:
-        return f"{self.rows} rows x {self.vectors} vectors"
-
-
-def step_cycles(vectors: int, rows: int) -> float:
-    """Two FMAs or two loads go through in a cycle, and loads slow the FMAs a little."""
-    loads = vectors + rows
-    return max(vectors * rows, 1.1 * loads, _SUMS_IN_FLIGHT) / 2 + 0.03 * loads

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from tilewright.cpu.blocks.epilogue import plan_epilogue, plan_requantization
 from tilewright.cpu.blocks.transfer import transfer
-from tilewright.cpu.gemm.tile import TILES_AHEAD, Tile
+from tilewright.cpu.gemm.panels import TILES_AHEAD
+from tilewright.cpu.gemm.tile import Tile
 from tilewright.cpu.ops.convolution.problem import CHANNELS_LAST, C, Problem, X
 from tilewright.cpu.ops.convolution.source import prefetch_distance
 from tilewright.cpu.threading.program import Program

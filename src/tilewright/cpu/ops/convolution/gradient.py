@@ -11,9 +11,10 @@ from typing import NamedTuple, Protocol
 
 from tilewright.cpu.blocks.transfer import clear
 from tilewright.cpu.gemm.accuracy import LONGEST_SUM
+from tilewright.cpu.gemm.packing import Filters
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import Problem
-from tilewright.cpu.ops.convolution.weights import Filters, filters_of
+from tilewright.cpu.ops.convolution.weights import filters_of
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid, even_step, round_up
 from tilewright.kernels.windows import Axis

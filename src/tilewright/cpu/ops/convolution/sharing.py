@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import prod
 
-from tilewright.cpu.gemm.tile import Panels
+from tilewright.cpu.gemm.panels import Panels
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import Problem
 from tilewright.kernels.grids import Grid

@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tilewright.cpu.blocks.transfer import clear, transfer
+from tilewright.cpu.gemm.panels import padded_pitch
 from tilewright.cpu.ops.convolution.problem import (
     CHANNELS_FIRST,
     CHANNELS_LAST,
@@ -35,7 +36,6 @@ from tilewright.language.module import I32, DType
 from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape, dense_strides
-from tilewright.runtime.arrays import CACHE_LINE
 
 
 class PatchAxis(NamedTuple):
@@ -198,12 +198,6 @@ def prefetch_distance(problem: Problem, name: str) -> int:
     return max(
         strides[X] * problem.lanes, strides[Y] if problem.axes[Y].sources > 1 else 0, key=abs
     )
-
-
-def padded_pitch(elements: int, dtype: DType) -> int:
-    """Room for a row in an odd number of cache lines, so that rows use all sets of the cache."""
-    line = CACHE_LINE // dtype.itemsize
-    return (ceil_div(elements, line) | 1) * line if elements >= line else elements
 
 
 def tap_offsets(layout: ArrayLayout | PatchLayout, phases: Sequence[Phase]) -> Array:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tilewright.cpu.gemm.packing import Filters
 from tilewright.cpu.ops.convolution.depthwise.rows import Pixels, Rows, RowTile
 from tilewright.cpu.ops.convolution.depthwise.weights import Packing
 from tilewright.cpu.ops.convolution.destination import Destination, Writer
 from tilewright.cpu.ops.convolution.problem import X, Y, Z
 from tilewright.cpu.ops.convolution.source import InPlace, Staged
-from tilewright.cpu.ops.convolution.weights import Filters
 from tilewright.kernels.grids import Box, Grid
 from tilewright.language.kernel import Kernel, Variable
 from tilewright.language.memory import Pointer

@@ -8,7 +8,10 @@ from functools import cached_property
 from math import prod
 
 from tilewright.cpu.gemm.accuracy import LONGEST_SUM
-from tilewright.cpu.gemm.tile import Panels
+from tilewright.cpu.gemm.dot_products import DotProduct, pack_words
+from tilewright.cpu.gemm.packing import pack_panels
+from tilewright.cpu.gemm.panels import Panels
+from tilewright.cpu.gemm.product import MOST_UNROLLED
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.destination import (
@@ -16,13 +19,12 @@ from tilewright.cpu.ops.convolution.destination import (
     operands_in_place,
     plan_destination,
 )
-from tilewright.cpu.ops.convolution.direct.dot_products import DotProduct, pack_for_dot
 from tilewright.cpu.ops.convolution.direct.kernel import Direct, emit
 from tilewright.cpu.ops.convolution.pixels import most_rows, plan_pixels
 from tilewright.cpu.ops.convolution.problem import Problem
 from tilewright.cpu.ops.convolution.sharing import share
 from tilewright.cpu.ops.convolution.source import ArrayLayout, PatchLayout, halo_depths
-from tilewright.cpu.ops.convolution.weights import pack_panels, packing_cycles
+from tilewright.cpu.ops.convolution.weights import packer_of, packing_cycles
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Grid, cut, even_step, round_up
 from tilewright.language.arguments import Fixed
@@ -32,7 +34,6 @@ from tilewright.language.values import ceil_div
 from tilewright.runtime.arrays import CACHE_LINE
 from tilewright.runtime.plan import Declined, Proposal
 
-_FEW_CHANNELS = 4  # up to here, the loop over them is unrolled
 _MOST_STRIDED_CHANNELS = 16  # beyond this, channels that lie far apart are staged
 
 
@@ -40,18 +41,22 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     if not problem.operation.sums and problem.phase_taps > LONGEST_SUM:
         yield Declined("direct", f"one running sum would take over {LONGEST_SUM} taps")
         return
-    schedule = DirectSchedule(problem, DotProduct.choose(problem))
-    is_few = problem.inputs <= _FEW_CHANNELS
+    schedule = DirectSchedule(problem, _dot_product(problem))
+    is_few = problem.inputs <= MOST_UNROLLED
     name = "pointwise" if prod(problem.window) == 1 else "few-channel" if is_few else "direct"
-    details = {
+    details: dict[str, object] = {
         "tile": schedule.panels,
         "source": "staged" if schedule.is_staged else "in place",
         "target": "through scratch" if is_buffered(problem) else "in place",
     }
     if schedule.dot_product:
-        dot = schedule.dot_product.dot
-        details["products"] = f"{dot.left} x {dot.right}, {dot.depth} to a lane"
+        details["products"] = schedule.dot_product
     yield Proposal(name, rates.seconds(schedule.cycles), schedule.build, details)
+
+
+def _dot_product(p: Problem) -> DotProduct | None:
+    types = p.stored(p.source), p.stored(p.weights)
+    return DotProduct.choose(p.machine.target, *types, p.inputs, p.operation.sums)
 
 
 @dataclass(frozen=True)
@@ -152,11 +157,11 @@ class DirectSchedule:
         program.in_place = operands_in_place(p)
         grid, blocks = self._partition()
         layout = self._layout(grid)
-        packed = (
-            pack_for_dot(program, p, dot_product, width)
-            if dot_product
-            else pack_panels(program, p, width)
-        )
+        packer = packer_of(program, p, width)
+        if dot_product:
+            packed = pack_words(program, p.weights, packer, dot_product, p.operation.sums)
+        else:
+            packed = pack_panels(program, p.weights, packer, p.dtype)
         kernel = self.kernel(program, grid, layout, packed)
         source, destination = (
             layout.source(program),
@@ -183,9 +188,9 @@ class DirectSchedule:
             dot_product=dot_product,
             weights=packed,
             panel_size=prod(p.window) * matrix,
-            inputs=Fixed(p.inputs) if steps <= _FEW_CHANNELS else p.inputs,
+            inputs=Fixed(p.inputs) if steps <= MOST_UNROLLED else p.inputs,
             outputs=p.outputs,
-            steps=Fixed(steps) if steps <= _FEW_CHANNELS else steps,
+            steps=Fixed(steps) if steps <= MOST_UNROLLED else steps,
             chunk=self._chunk if is_chunked else None,
             sums=program.local(p.dtype, rows * width) if is_chunked else None,
             prefetches=p.groups * self._weight_bytes > p.machine.caches.l2 / 2,

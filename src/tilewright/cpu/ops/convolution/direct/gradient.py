@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.cpu.gemm.tile import Panels, Tile
+from tilewright.cpu.gemm.packing import Filters
+from tilewright.cpu.gemm.panels import Panels
+from tilewright.cpu.gemm.product import Block, PartialSums, Prefetch, batch_reduce
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.gradient import (
@@ -30,12 +32,12 @@ from tilewright.cpu.ops.convolution.source import (
     halo_depths,
     tap_offsets,
 )
-from tilewright.cpu.ops.convolution.weights import Filters, packing_cycles
+from tilewright.cpu.ops.convolution.weights import packing_cycles
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid, cut, round_up
 from tilewright.kernels.views import View, dot
 from tilewright.language.arguments import Fixed
-from tilewright.language.kernel import Kernel
+from tilewright.language.kernel import Kernel, Variable
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I64
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
@@ -187,6 +189,24 @@ class DirectGradientSchedule:
         return method, taps
 
 
+class _Factors(NamedTuple):
+    """One box of x, and of one panel of dy."""
+
+    x: Pointer
+    row_offsets: Pointer
+    rows: Int
+    dy: Pointer
+    stop: Int  # the length of the box's row, or else that of its list of pixels
+
+
+class _Lookahead(NamedTuple):
+    """What is read after one panel of one box."""
+
+    dy: Pointer
+    x: Pointer
+    x_fetched: Variable  # how many of its channels have been prefetched
+
+
 class DirectGradient(NamedTuple):
     """The sums are [panel, tap, input, output], with a spare row for a tile that overhangs."""
 
@@ -217,32 +237,40 @@ class DirectGradient(NamedTuple):
             next_dy = dy_array.at(*box.start, channel + width).unless(
                 output + width >= outputs, dy_array.at(*following.start, channel - output)
             )
-            panel, is_last = (
-                sums + output * (self.rows + 1),
-                first_output + output + width >= self.outputs,
-            )
-            for count in self.panels.each_width(k, is_last):
+            panel, ahead = sums + output * (self.rows + 1), _Lookahead(next_dy, next_x, x_fetched)
+            factors = _Factors(x, row_offsets, used, dy, stop)
+            for count in self.panels.each_width(k, first_output + output + width >= self.outputs):
                 with k.outlined():
-                    dy_fetched = k.variable(0)
-                    for row, rows in self.panels.each_height(k, 0, k.integer(used)):
-                        # Tiles fetch the next panel of dy, then the next box of x.
-                        wants_dy, step = dy_fetched.value < width, self.fetches * self.panels.lanes
-                        ahead = (next_x + minimum(x_fetched.value, inputs - 1)).unless(
-                            wants_dy, next_dy + dy_fetched.value
-                        )
-                        dy_fetched.value += step
-                        x_fetched.value += select(wants_dy, k.integer(0), step)
+                    self._add_panel(k, factors, panel, count, ahead, inputs)
 
-                        tile = Tile(k, sums.dtype, rows, ceil_div(count, self.panels.lanes))
-                        sources = [x + row_offsets[minimum(row + r, used - 1)] for r in range(rows)]
-                        for line in range(rows * self.panels.vectors):
-                            (panel + row * width + line * tile.lanes).prefetch()
-                        with self._each_pixel(k, stop, wants_dy) as (in_x, in_dy, in_ahead):
-                            for line in range(self.fetches):
-                                (ahead + in_ahead + line * tile.lanes).prefetch(level=2)
-                            tile.add(sources, in_x, dy + in_dy)
-                        tile.absorb(panel + row * width, width)
-                        tile.keep(panel + row * width, width)
+    def _add_panel(
+        self,
+        k: Kernel,
+        factors: _Factors,
+        sums: Pointer,
+        count: int,
+        ahead: _Lookahead,
+        inputs: Int,
+    ) -> None:
+        """Add to the sums of one panel of `count` outputs."""
+        width, lanes, dy_fetched = self.panels.width, self.panels.lanes, k.variable(0)
+
+        def blocks(row: Value, rows: int) -> Iterator[Block]:
+            # Tiles prefetch the next panel of dy, then the next box of x.
+            wants_dy, step = dy_fetched.value < width, self.fetches * lanes
+            next_x = ahead.x + minimum(ahead.x_fetched.value, inputs - 1)
+            fetched = next_x.unless(wants_dy, ahead.dy + dy_fetched.value)
+            dy_fetched.value += step
+            ahead.x_fetched.value += select(wants_dy, k.integer(0), step)
+
+            numbers = (minimum(row + r, factors.rows - 1) for r in range(rows))
+            sources = [factors.x + factors.row_offsets[number] for number in numbers]
+            for line in range(rows * self.panels.vectors):
+                (sums + row * width + line * lanes).prefetch()
+            return self._blocks(k, factors.stop, sources, factors.dy, fetched, wants_dy)
+
+        partial = PartialSums(sums, width)
+        batch_reduce(k, self.panels, sums.dtype, (0, factors.rows), count, blocks, partial)
 
     @contextmanager
     def _each_panel(
@@ -258,7 +286,7 @@ class DirectGradient(NamedTuple):
                 yield output, self.row_offsets + panel * self.rows, count
 
     def _list_pixels(self, k: Kernel, box: Box) -> Int:
-        """Returns where `_each_pixel` stops."""
+        """Returns the length of the row, or else that of the list."""
         if self.pixels is None:
             return box.extent[X]
         listed = k.variable(0)
@@ -268,22 +296,23 @@ class DirectGradient(NamedTuple):
             listed.value += _PIXEL_WORDS
         return listed.value
 
-    @contextmanager
-    def _each_pixel(self, k: Kernel, stop: Int, wants_dy: Value) -> Iterator[Sequence[Value]]:
-        """Yields a pixel's offsets in x, in dy, and in the array that is being fetched."""
+    def _blocks(
+        self, k: Kernel, stop: Int, x: list[Pointer], dy: Pointer, ahead: Pointer, wants_dy: Value
+    ) -> Iterator[Block]:
+        """A box of one row is one block. In any other, each pixel is one."""
+        lines = [ahead + line * self.panels.lanes for line in range(self.fetches)]
         if self.pixels is None:
             of_x, of_dy = (k.integer(array.strides[X]) for array in self.arrays)
-            strides = (
-                self.x.cells.strides[X],
-                self.dy.cells.strides[X],
-                select(wants_dy, of_dy, of_x),
-            )
-            with k.loop(stop) as pixel:
-                yield [pixel * stride for stride in strides]
+            streams = [Prefetch(line, select(wants_dy, of_dy, of_x)) for line in lines]
+            strides = self.x.cells.strides[X], self.dy.cells.strides[X]
+            yield Block(x, dy, stop, strides, prefetches=streams)
             return
         fetched = self.pixels + 2 + wants_dy.cast(I64)
         with k.loop(0, stop, _PIXEL_WORDS) as pixel:
-            yield self.pixels[pixel], self.pixels[pixel + 1], fetched[pixel]
+            offset = fetched[pixel]
+            streams = [Prefetch(line + offset) for line in lines]
+            in_x, in_dy = self.pixels[pixel], self.pixels[pixel + 1]
+            yield Block(x, dy + in_dy, offset=in_x, prefetches=streams)
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
         (group, first_output, first_input), (_, outputs, inputs) = block

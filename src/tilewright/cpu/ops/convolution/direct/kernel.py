@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from tilewright.cpu.gemm.tile import TILES_AHEAD, Panels, Tile
+from tilewright.cpu.gemm.dot_products import DotProduct
+from tilewright.cpu.gemm.panels import TILES_AHEAD, Panels
+from tilewright.cpu.gemm.product import Block, PartialSums, Prefetch, batch_reduce
+from tilewright.cpu.gemm.tile import OuterProduct, Tile
 from tilewright.cpu.ops.convolution.destination import Destination, Writer
-from tilewright.cpu.ops.convolution.direct.dot_products import DotProduct
 from tilewright.cpu.ops.convolution.pixels import Line, Listed, Run
 from tilewright.cpu.ops.convolution.problem import C
 from tilewright.cpu.ops.convolution.source import InPlace, Staged
 from tilewright.kernels.grids import Grid
 from tilewright.kernels.views import View
-from tilewright.language.kernel import Kernel
+from tilewright.language.kernel import Kernel, Variable
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
 
@@ -35,6 +38,19 @@ def emit(
         channel = group * kernel.outputs + output
         kernel.compute_panel(k, pixels, cells, group, output, destination.open(box, channel))
         destination.close(k, box, channel, minimum(kernel.outputs - output, width))
+
+
+class _Chunk(NamedTuple):
+    """The input channels of one running sum."""
+
+    data: Pointer
+    stride: Int  # from one step to the next in the data
+    panel: Pointer
+    weights: Pointer  # the panel's, from this chunk on
+    depth: Int
+    partial: PartialSums | None
+    following: Value  # from these weights to those that are needed next
+    tiles: Variable  # counts them, so that they can take turns to prefetch those
 
 
 class Direct(NamedTuple):
@@ -64,74 +80,74 @@ class Direct(NamedTuple):
         panel = group * ceil_div(self.outputs, width) + output // width
         weights = self.weights + panel * self.panel_size
         for count in self.panels.each_width(k, output + width >= self.outputs):
-            with k.outlined():
-                self._compute(k, pixels, cells, weights, writer, count)
+            with (
+                k.outlined(),
+                self._each_chunk(k, cells, weights) as chunk,
+                pixels.each_run(k) as run,
+            ):
+                self._sum_run(k, run, chunk, writer, count)
 
-    def _compute(
-        self,
-        k: Kernel,
-        pixels: Line | Listed,
-        cells: View,
-        weights: Pointer,
-        writer: Writer,
-        count: int,
-    ) -> None:
-        lanes, width, vectors = self.panels.lanes, self.panels.width, self.panels.vectors
-        chunk = self.steps if self.chunk is None else self.chunk
+    @contextmanager
+    def _each_chunk(self, k: Kernel, cells: View, weights: Pointer) -> Iterator[_Chunk]:
+        width, size = self.panels.width, self.steps if self.chunk is None else self.chunk
         stride = cells.strides[C] * (self.dot_product.dot.depth if self.dot_product else 1)
-        dtype = self.dot_product.dot.sums if self.dot_product else weights.dtype
-        with k.loop(0, self.steps, chunk) as first:
-            depth = self.steps if self.chunk is None else minimum(self.steps - first, chunk)
-            is_last, start = first + chunk >= self.steps, cells.base + first * stride
-            following = select(is_last, self.panel_size - first * width, k.integer(chunk * width))
-            matrices, turn = weights + first * width, k.variable(0)
-            with pixels.each_run(k) as run:
-                offsets = self._zero_point_offsets(k, run, weights)
-                for pixel, rows in self.panels.each_height(k, run.first, k.integer(run.stop)):
-                    tile = Tile(k, dtype, rows, ceil_div(count, lanes), self.dot_product)
-                    sources = [start + offset for offset in run.in_source(pixel, rows)]
-                    ahead = following + turn.value % vectors * depth * lanes
-                    turn.value += 1
-                    with run.each_tap(k) as (offset, weight):
-                        at_tap = matrices + weight
-                        self._multiply(tile, sources, offset, stride, at_tap, depth, ahead)
-                    block = self.sums and self.sums + pixel * width
-                    for _ in tile.after_last_chunk(block, width, first, is_last):
-                        if offsets is not None:
-                            tile.absorb(offsets, 0)
-                        writer.store_tile(tile, run.in_target(pixel, rows), count)
+        with k.loop(0, self.steps, size) as first:
+            is_last = first + size >= self.steps
+            yield _Chunk(
+                data=cells.base + first * stride,
+                stride=stride,
+                panel=weights,
+                weights=weights + first * width,
+                depth=self.steps if self.chunk is None else minimum(self.steps - first, size),
+                partial=PartialSums(self.sums, width, first > 0, is_last) if self.sums else None,
+                following=select(is_last, self.panel_size - first * width, k.integer(size * width)),
+                tiles=k.variable(0),
+            )
 
-    def _zero_point_offsets(self, k: Kernel, run: Line | Run, weights: Pointer) -> Pointer | None:
-        """What takes the data's zero point out of the sums of a run's taps."""
+    def _sum_run(
+        self, k: Kernel, run: Line | Run, chunk: _Chunk, writer: Writer, count: int
+    ) -> None:
+        """target[pixel] = sum over taps of source[pixel + tap] @ weights[tap]"""
+        product, panels = self.dot_product, self.panels
+        compensation = self._compensation(k, run, chunk.panel)
+
+        def taps(pixel: Value, rows: int) -> Iterator[Block]:
+            sources = [chunk.data + offset for offset in run.in_source(pixel, rows)]
+            ahead = (
+                chunk.following + chunk.tiles.value % panels.vectors * chunk.depth * panels.lanes
+            )
+            chunk.tiles.value += 1
+            with run.each_tap(k) as (offset, weight):
+                strides = chunk.stride, panels.width
+                block = Block(sources, chunk.weights + weight, chunk.depth, strides, offset)
+                yield self._prefetching(block, ahead)._replace(multiplier=product or OuterProduct())
+
+        def finish(pixel: Value, tile: Tile) -> None:
+            if compensation is not None:
+                tile.add(compensation, 0)
+            writer.store_tile(tile, run.in_target(pixel, tile.rows), count)
+
+        dtype = product.dot.sums if product else chunk.weights.dtype
+        batch_reduce(k, panels, dtype, (run.first, run.stop), count, taps, chunk.partial, finish)
+
+    def _prefetching(self, block: Block, ahead: Int) -> Block:
+        """The same block, with prefetches for a later tile's pixels and for later weights."""
+        if isinstance(block.depth, int):
+            return block
+        # The rows of a tile mostly adjoin, so this sweeps the sources of a later one.
+        pace = len(block.a) * block.strides[0]
+        streams = [Prefetch(block.a[0] + block.offset + TILES_AHEAD * self.steps * pace, pace, 1)]
+        if self.prefetches:
+            streams.append(Prefetch(block.b + ahead, self.panels.lanes))
+        return block._replace(prefetches=streams)
+
+    def _compensation(self, k: Kernel, run: Line | Run, weights: Pointer) -> Pointer | None:
+        """The row that takes the data's zero point out of the sums of a run's taps."""
         if not (self.dot_product and self.dot_product.has_zero_point):
             return None
         width = self.panels.width
         total = Tile(k, weights.dtype, 1, self.panels.vectors)
         with run.each_tap(k) as (_, weight):
-            total.absorb(weights + weight + self.steps * width, 0)
-        total.keep(offsets := k.stack(weights.dtype, width), 0)
-        return offsets
-
-    def _multiply(
-        self,
-        tile: Tile,
-        sources: Sequence[Pointer],
-        offset: Int,
-        stride: Int,
-        weights: Pointer,
-        depth: Int,
-        ahead: Int,
-    ) -> None:
-        """The steps of one tap."""
-        width = self.panels.width
-        if isinstance(depth, int):
-            for step in range(depth):
-                tile.add(sources, offset + step * stride, weights + step * width)
-            return
-        rows = [source + offset for source in sources]
-        with tile.k.loop(depth) as i:
-            tile.add(rows, i * stride, weights + i * width)
-            # The rows of a tile mostly adjoin, so this sweeps the sources of a later one.
-            (rows[0] + (i + TILES_AHEAD * self.steps) * (len(rows) * stride)).prefetch()
-            if self.prefetches:
-                (weights + ahead + i * tile.lanes).prefetch(level=2)
+            total.add(weights + weight + self.steps * width, 0)
+        total.store(row := k.stack(weights.dtype, width), 0)
+        return row

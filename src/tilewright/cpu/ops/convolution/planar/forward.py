@@ -11,6 +11,7 @@ from operator import mul
 
 import numpy as np
 
+from tilewright.cpu.gemm.panels import padded_pitch
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.destination import (
@@ -30,7 +31,7 @@ from tilewright.cpu.ops.convolution.planar.partition import Partition, reason_to
 from tilewright.cpu.ops.convolution.planar.patch import RowPatch, is_channels_last, strided_cycles
 from tilewright.cpu.ops.convolution.planar.staging import Stager
 from tilewright.cpu.ops.convolution.problem import CHANNELS_FIRST, C, N, Problem, X, Y, Z
-from tilewright.cpu.ops.convolution.source import padded_pitch, prefetch_distance
+from tilewright.cpu.ops.convolution.source import prefetch_distance
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Grid, even_step, round_up
 from tilewright.kernels.views import View

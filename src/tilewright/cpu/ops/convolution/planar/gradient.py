@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.cpu.gemm.packing import Filters
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.gradient import assemble, choose_splits, target_axes
@@ -19,7 +20,6 @@ from tilewright.cpu.ops.convolution.planar.partition import Partition, reason_to
 from tilewright.cpu.ops.convolution.planar.patch import RowPatch
 from tilewright.cpu.ops.convolution.planar.staging import InPlace, Stager, next_outputs
 from tilewright.cpu.ops.convolution.problem import C, Problem, X, Y
-from tilewright.cpu.ops.convolution.weights import Filters
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid, even_step, round_up
 from tilewright.kernels.views import View, dot

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+from tilewright.cpu.gemm.panels import padded_pitch
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import CHANNELS_LAST, N, Problem, X, Z
-from tilewright.cpu.ops.convolution.source import PatchAxis, padded_pitch
+from tilewright.cpu.ops.convolution.source import PatchAxis
 from tilewright.kernels.grids import round_up
 from tilewright.kernels.windows import Axis
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE

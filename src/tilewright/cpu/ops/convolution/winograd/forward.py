@@ -12,7 +12,7 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from tilewright.cpu.gemm.tile import SHORT_ROWS, Panels
+from tilewright.cpu.gemm.panels import SHORT_ROWS, Panels
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.destination import (
@@ -136,12 +136,10 @@ class _Winograd(NamedTuple):
 
     def multiply(self, k: Kernel, tiles: Value, group: Int, output: Int, count: int) -> None:
         """products[point] = points[point] @ weights[point], for one panel."""
-        product, width = self.product, self.product.panels.width
+        product = self.product
         with k.outlined(), k.loop(product.matrices) as point:
-            rows, sums = _at_point(self.points, point), self.products.at(point)
-            matrix = product.matrix(group, output, point)
-            for row, tile in product.each_tile(k, rows, tiles, matrix, count, sums):
-                tile.keep(sums + row * width, width)
+            rows, matrix = _at_point(self.points, point), product.matrix(group, output, point)
+            product.multiply(k, rows, tiles, matrix, count, self.products.at(point))
 
     def write(self, k: Kernel, box: Box, writer: Writer, channels: Int) -> None:
         """From the products to the targets."""

@@ -7,6 +7,7 @@ largest sum of magnitudes, so taps pass if the error is small beside it. The oth
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from math import inf, prod
@@ -15,7 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.cpu.gemm.accuracy import least_magnitude
-from tilewright.cpu.gemm.tile import Panels, Tile
+from tilewright.cpu.gemm.packing import Filters
+from tilewright.cpu.gemm.panels import Panels, padded_pitch
+from tilewright.cpu.gemm.product import Block, PartialSums, Prefetch, batch_reduce
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.gradient import (
     assemble,
@@ -24,8 +27,7 @@ from tilewright.cpu.ops.convolution.gradient import (
     sharers,
     target_axes,
 )
-from tilewright.cpu.ops.convolution.source import padded_pitch
-from tilewright.cpu.ops.convolution.weights import Filters, packing_cycles
+from tilewright.cpu.ops.convolution.weights import packing_cycles
 from tilewright.cpu.ops.convolution.winograd.errors import error_in_tolerances
 from tilewright.cpu.ops.convolution.winograd.probe import plan_probe
 from tilewright.cpu.ops.convolution.winograd.reader import Reader
@@ -124,7 +126,7 @@ class GradientSchedule:
         _, outputs, inputs = blocks.steps
         pitch = padded_pitch(round_up(inputs, p.lanes), p.dtype)
         matrix = padded_pitch((inputs + 1) * width, p.dtype)
-        narrow = self.panels.narrowed(p.machine.target, p.outputs)
+        narrow = self.panels.narrowest(p.machine.target, p.outputs)
         redo = Redo.of(program, p, narrow, grid, blocks, plan_probe(program, p, splits))
         x = Reader.layout(p, p.source, p.axes, grid, inputs)
         dy = Reader.layout(p, p.target, target_axes(p), grid, width)
@@ -194,17 +196,22 @@ class _WinogradGradient(NamedTuple):
             for count in self.panels.each_width(k, channel + width >= self.outputs):
                 with k.outlined(), k.loop(points) as point:
                     matrix = sums + (output // width * points + point) * self.matrix
-                    for row, rows in self.panels.each_height(k, 0, k.integer(inputs)):
-                        tile = Tile(k, sums.dtype, rows, ceil_div(count, self.panels.lanes))
-                        sources = [self.x_points.at(point, 0, row) + r for r in range(rows)]
-                        place = matrix + row * width
-                        with k.loop(tiles) as t:
-                            tile.add(
-                                sources, t * self.x_points.strides[1], self.dy_points.at(point, t)
-                            )
-                            (place + t * tile.lanes).prefetch()
-                        tile.absorb(place, width)
-                        tile.keep(place, width)
+                    self._multiply(k, point, tiles, (inputs, count), matrix)
+
+    def _multiply(
+        self, k: Kernel, point: Value, tiles: Value, shape: tuple[Int, int], matrix: Pointer
+    ) -> None:
+        """matrix += x_points[point].T @ dy_points[point], for so many inputs and outputs."""
+        (inputs, outputs), width = shape, self.panels.width
+        strides = self.x_points.strides[1], self.dy_points.strides[1]
+
+        def blocks(row: Value, rows: int) -> Iterator[Block]:
+            starts = [self.x_points.at(point, 0, row) + r for r in range(rows)]
+            sums = Prefetch(matrix + row * width, self.panels.lanes, level=1)
+            yield Block(starts, self.dy_points.at(point), tiles, strides, prefetches=[sums])
+
+        partial = PartialSums(matrix, width)
+        batch_reduce(k, self.panels, matrix.dtype, (0, inputs), outputs, blocks, partial)
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:
         (group, first_output, first_input), (_, outputs, inputs) = block

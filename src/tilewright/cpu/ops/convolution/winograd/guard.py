@@ -21,8 +21,8 @@ from operator import mul, or_
 from typing import NamedTuple
 
 from tilewright.cpu.blocks.transfer import clear
+from tilewright.cpu.gemm.panels import padded_pitch
 from tilewright.cpu.ops.convolution.problem import N, X, Z
-from tilewright.cpu.ops.convolution.source import padded_pitch
 from tilewright.cpu.ops.convolution.winograd.errors import error_in_tolerances
 from tilewright.cpu.ops.convolution.winograd.profile import Profile
 from tilewright.cpu.ops.convolution.winograd.reader import Reader

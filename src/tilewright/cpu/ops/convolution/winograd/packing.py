@@ -5,18 +5,18 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from tilewright.cpu.ops.convolution.source import padded_pitch
-from tilewright.cpu.ops.convolution.weights import PanelPacker
+from tilewright.cpu.gemm.packing import PanelPacker
+from tilewright.cpu.gemm.panels import padded_pitch
+from tilewright.cpu.ops.convolution.weights import packer_of
 from tilewright.cpu.ops.convolution.winograd.profile import Profile, Profiler, emit_profile
 from tilewright.cpu.ops.convolution.winograd.schemes import Scheme
 from tilewright.cpu.ops.convolution.winograd.tiles import Tiling
 from tilewright.cpu.ops.convolution.winograd.transforms import strided, transform
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.grids import round_up
+from tilewright.kernels.grids import Box, round_up
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
-from tilewright.language.values import Value
 
 
 class Packed(NamedTuple):
@@ -27,7 +27,7 @@ class Packed(NamedTuple):
 
 def pack(program: Program, tiling: Tiling, width: int) -> Packed:
     p, taps = tiling.problem, prod(tiling.problem.window)
-    packer = PanelPacker.of(program, p, width)
+    packer = packer_of(program, p, width)
     profiler = Profiler.of(program, p, packer)
     tap_stride = padded_pitch(packer.pieces.steps[2] * width, p.dtype)
     piece = View(program.local(p.dtype, taps * tap_stride), (tap_stride,))
@@ -35,16 +35,14 @@ def pack(program: Program, tiling: Tiling, width: int) -> Packed:
     size = (tiling.points + taps) * matrix
     with program.packing(p.weights, p.dtype, size + Profile.size(p)) as base:
         packed = Packed(base, base + tiling.points * matrix, Profile.at(base + size, p))
-        program.numbered_step(
-            _emit, packer.pieces.boxes, packer, tiling.schemes, piece, packed, profiler
-        )
+        program.step(_emit, packer.pieces, packer, tiling.schemes, piece, packed, profiler)
         program.numbered_step(emit_profile, p.groups, profiler, packed.profile)
     return packed
 
 
 def _emit(
     k: Kernel,
-    task: Value,
+    box: Box,
     packer: PanelPacker,
     schemes: tuple[Scheme, ...],
     piece: View,
@@ -53,12 +51,12 @@ def _emit(
 ) -> None:
     window, points = [s.window for s in schemes], [s.points for s in schemes]
     matrices = {axis: scheme.matrices.filters for axis, scheme in enumerate(schemes)}
-    (_, _, first), (_, _, inputs) = packer.pieces.box(task)
-    strides, lanes = (packer.pieces.sizes[2] * packer.width,), k.lanes(piece.base.dtype)
-    target = View(packer.place(task, packed.transformed, prod(points)), strides)
-    plain = View(packer.place(task, packed.plain, packer.taps), strides)
+    (_, _, first), (_, _, inputs) = box
+    strides, lanes = (packer.inputs * packer.width,), k.lanes(piece.base.dtype)
+    target = View(packer.place(box, packed.transformed, prod(points)), strides)
+    plain = View(packer.place(box, packed.plain, packer.taps), strides)
 
-    packer.read(k, task, piece.base, piece.strides[0])
+    packer.read(k, box, piece.base, piece.strides[0])
     with k.loop(0, inputs * packer.width, lanes) as i:
         transform(
             k, matrices, strided(piece.moved(i), window), window, strided(target.moved(i), points)
@@ -66,4 +64,4 @@ def _emit(
     with k.loop(packer.taps) as tap, k.loop(0, inputs * packer.width, lanes) as i:
         (plain.at(tap) + i).stream((piece.at(tap) + i).load(lanes))
     k.end_streams()
-    profiler.measure(k, piece, packer.panel(task), first, inputs)
+    profiler.measure(k, piece, packer.panel(box), first, inputs)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tilewright.cpu.gemm.tile import Panels, Tile
+from tilewright.cpu.gemm.panels import Panels, padded_pitch
+from tilewright.cpu.gemm.product import Block, PartialSums, Prefetch, batch_reduce
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import Problem
 from tilewright.cpu.ops.convolution.sharing import share
-from tilewright.cpu.ops.convolution.source import padded_pitch
 from tilewright.kernels.grids import Grid, round_up
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
@@ -115,34 +115,31 @@ class Product(NamedTuple):
         panel = group * ceil_div(self.outputs, width) + output // width
         return self.weights + (panel * self.matrices + number) * (self.inputs * width)
 
-    def each_tile(
+    def multiply(
         self, k: Kernel, rows: View, count: Value, matrix: Pointer, outputs: int, sums: Pointer
-    ) -> Iterator[tuple[Value, Tile]]:
-        """Yields the tiles of rows @ matrix after their first rows. `sums` is scratch for them."""
-        width, lanes = self.panels.width, self.panels.lanes
-        # The tiles share the fetching of the chunk that comes next, at an even pace.
-        tiles = maximum(count // self.panels.rows, 1)
-        pace = minimum(ceil_div(width, tiles), lanes)
+    ) -> None:
+        """sums = rows @ matrix, for `count` rows and one panel of so many outputs."""
+        width = self.panels.width
+        # The tiles share the prefetching of the chunk that comes next, at an even pace.
+        pace = minimum(ceil_div(width, maximum(count // self.panels.rows, 1)), self.panels.lanes)
         with k.loop(0, self.inputs, self.depth) as first:
             is_even = self.inputs % self.depth == 0
             depth = self.depth if is_even else minimum(self.inputs - first, self.depth)
-            chunk, turn = matrix + first * width, k.variable(0)
-            for row, height in self.panels.each_height(k, 0, count):
-                tile = Tile(k, matrix.dtype, height, ceil_div(outputs, lanes))
+            chunk, tiles = matrix + first * width, k.variable(0)
+
+            def blocks(row: Value, height: int) -> Iterator[Block]:
                 starts = [rows.at(row) + r * rows.strides[0] + first for r in range(height)]
-                ahead = chunk + depth * (width + turn.value * pace)
-                turn.value += 1
+                ahead = Prefetch(chunk + depth * (width + tiles.value * pace), pace)
+                tiles.value += 1
                 if self.fetches_rows:
                     self._fetch(rows.shifted(row + height, first), height)
-                with k.loop(depth) as i:
-                    tile.add(starts, i, chunk + i * width)
-                    (ahead + i * pace).prefetch(level=2)
-                block = sums + row * width if self.depth < self.inputs else None
-                for _ in tile.after_last_chunk(block, width, first, first + depth >= self.inputs):
-                    yield row, tile
+                yield Block(starts, chunk, depth, (1, width), prefetches=[ahead])
+
+            partial = PartialSums(sums, width, is_started=self.depth < self.inputs and first > 0)
+            batch_reduce(k, self.panels, sums.dtype, (0, count), outputs, blocks, partial)
 
     def _fetch(self, rows: View, height: int) -> None:
-        """One chunk of a tile's rows: runs too short for the processor to foresee."""
+        """Prefetch one chunk of a tile's rows, whose runs are too short for the hardware to."""
         for r in range(height):
             for c in range(0, self.depth, CACHE_LINE // rows.base.dtype.itemsize):
                 (rows.base + (r * rows.strides[0] + c)).prefetch()

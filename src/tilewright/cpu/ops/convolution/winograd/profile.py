@@ -17,8 +17,8 @@ import numpy as np
 
 from tilewright.cpu.blocks.transfer import clear
 from tilewright.cpu.gemm.accuracy import least_magnitude
+from tilewright.cpu.gemm.packing import PanelPacker
 from tilewright.cpu.ops.convolution.problem import Problem
-from tilewright.cpu.ops.convolution.weights import PanelPacker
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import round_up
 from tilewright.kernels.views import View

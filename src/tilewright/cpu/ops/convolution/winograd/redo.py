@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from tilewright.cpu.gemm.tile import Panels
+from tilewright.cpu.gemm.packing import Filters
+from tilewright.cpu.gemm.panels import Panels
 from tilewright.cpu.ops.convolution.direct.gradient import DirectGradient, DirectGradientSchedule
 from tilewright.cpu.ops.convolution.problem import Problem
-from tilewright.cpu.ops.convolution.weights import Filters
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.views import View

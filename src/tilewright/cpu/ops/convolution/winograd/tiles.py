@@ -9,8 +9,8 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
+from tilewright.cpu.gemm.panels import padded_pitch
 from tilewright.cpu.ops.convolution.problem import N, Problem, Z
-from tilewright.cpu.ops.convolution.source import padded_pitch
 from tilewright.cpu.ops.convolution.winograd.schemes import Scheme, spacing
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid, cut

@@ -1,0 +1,97 @@
+"""The shape of the register tile, and the panels of columns that it cuts a matrix into."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.cpu.machine import rates
+from tilewright.language.kernel import Kernel
+from tilewright.language.module import DType
+from tilewright.language.target import Target
+from tilewright.language.values import Int, Value, ceil_div
+from tilewright.runtime.arrays import CACHE_LINE
+
+# (vectors, rows) by the number of registers, best first. 6 x 4 takes 24 sums, 4 vectors and a
+# broadcast, for 10 loads per 24 FMAs. Rows stop at 8, since each takes a pointer.
+_SHAPES = {32: ((4, 6), (3, 8), (5, 5), (2, 8), (1, 8)), 16: ((2, 6), (3, 4), (1, 8))}
+TILES_AHEAD = 3  # how far prefetching runs in front
+SHORT_ROWS = 2  # in the tiles that finish a run of rows
+
+
+@dataclass(frozen=True)
+class Panels:
+    """How the columns of a product are cut into panels, each as wide as the tile."""
+
+    rows: int
+    vectors: int
+    lanes: int
+    last: int  # the columns of the last panel
+    is_single: bool
+
+    @classmethod
+    def choose(cls, target: Target, dtype: DType, columns: int) -> Panels:
+        lanes = target.lanes(dtype)
+        needed = ceil_div(columns, lanes)
+
+        def cost(shape: tuple[int, int]) -> float:
+            vectors, rows = shape
+            whole, rest = divmod(needed, vectors)
+            last = rest and 0.1 + _step_cycles(rest, rows) / rows  # ties go to even panels
+            return whole * _step_cycles(vectors, rows) / rows + last
+
+        vectors, rows = min((s for s in _SHAPES[target.registers] if s[0] <= needed), key=cost)
+        return cls._of(rows, vectors, lanes, columns)
+
+    @classmethod
+    def _of(cls, rows: int, vectors: int, lanes: int, columns: int) -> Panels:
+        width = vectors * lanes
+        return cls(rows, vectors, lanes, (columns - 1) % width + 1, columns <= width)
+
+    def narrowest(self, target: Target, columns: int) -> Panels:
+        """The narrowest panels that divide these, and whose tile is still bound by arithmetic."""
+        fitting = (s for s in _SHAPES[target.registers] if s[0] > 1 and self.vectors % s[0] == 0)
+        vectors, rows = min(fitting, default=(self.vectors, self.rows))
+        return self._of(rows, vectors, self.lanes, columns)
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def each_width(self, k: Kernel, is_last: Value) -> Iterator[int]:
+        """Trace the body for each number of columns that a panel can have."""
+        if self.is_single or self.last == self.width:
+            yield self.last
+            return
+        for last in k.cases(is_last):
+            yield self.last if last else self.width
+
+    def each_height(self, k: Kernel, first: Int, stop: Value) -> Iterator[tuple[Value, int]]:
+        """Cover a run of rows with tiles, as (start, rows). The last may overhang by one row."""
+        start = k.variable(first)
+        for rows in (self.rows, SHORT_ROWS):
+            with k.loop(start.value, stop - (rows - SHORT_ROWS), rows) as row:
+                yield row, rows
+                start.value = row + rows
+
+    def cycles(self, columns: int, rows: int | None = None) -> float:
+        """The cycles for one row and one step of depth over all panels, in tiles of `rows` rows."""
+        whole, rest = divmod(ceil_div(columns, self.lanes), self.vectors)
+        rows = rows or self.rows
+        last = _step_cycles(rest, rows) if rest else 0
+        return (whole * _step_cycles(self.vectors, rows) + last) / rows
+
+    def __str__(self) -> str:
+        return f"{self.rows} rows x {self.vectors} vectors"
+
+
+def padded_pitch(elements: int, dtype: DType) -> int:
+    """Room for a row in an odd number of cache lines, so that rows use all sets of the cache."""
+    line = CACHE_LINE // dtype.itemsize
+    return (ceil_div(elements, line) | 1) * line if elements >= line else elements
+
+
+def _step_cycles(vectors: int, rows: int) -> float:
+    """The cycles for one step of a tile. Its loads slow its FMAs a little."""
+    loads = vectors + rows
+    return max(vectors * rows * rates.FMA, loads * rates.LOAD, rates.FMA_LATENCY) + 0.03 * loads

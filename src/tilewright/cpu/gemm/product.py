@@ -1,0 +1,113 @@
+"""The batch-reduce product, C += sum over i of A[i] @ B[i], for one panel of C's columns.
+
+It is the only loop around the register tile. Its users differ in what a row and a block are:
+
+| User                           | A row of C       | A block      | The depth of a block |
+|--------------------------------|------------------|--------------|----------------------|
+| matmul                         | a row            | a chunk      | part of a's columns  |
+| direct convolution             | a pixel          | a tap        | input channels       |
+| its gradient of the weights    | a tap and input  | a pixel, row | 1, or a row's pixels |
+| Winograd                       | a tile           | a chunk      | input channels       |
+| its gradient of the weights    | an input channel | a box        | tiles                |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from tilewright.cpu.gemm.panels import Panels
+from tilewright.cpu.gemm.tile import Multiplier, OuterProduct, Tile
+from tilewright.language.kernel import Kernel
+from tilewright.language.memory import Pointer
+from tilewright.language.module import DType
+from tilewright.language.values import Int, Value, ceil_div
+
+MOST_UNROLLED = 4  # steps of a depth that is compiled in
+
+
+class Prefetch(NamedTuple):
+    """A stream of addresses, of which each step of a block asks for one."""
+
+    first: Pointer
+    stride: Int = 0
+    level: int = 2
+
+
+class Block(NamedTuple):
+    """One product A[i] @ B[i], as one tile sees it."""
+
+    a: Sequence[Pointer]  # for each row of the tile
+    b: Pointer
+    depth: Int = 1
+    strides: tuple[Int, Int] = (0, 0)  # from one step to the next, in A and in B
+    offset: Int = 0  # from each pointer of `a` to the first element
+    prefetches: Sequence[Prefetch] = ()
+    multiplier: Multiplier = OuterProduct()
+
+
+class PartialSums(NamedTuple):
+    """C in memory, with a spare row for a tile that overhangs.
+
+    A tile starts from zero and adds these at its end, which keeps the rounding error small.
+    """
+
+    base: Pointer
+    pitch: Int
+    is_started: Value | bool = True  # else they hold nothing yet
+    is_final: Value | bool = False  # whether this product completes them
+
+
+def batch_reduce(
+    k: Kernel,
+    panels: Panels,
+    dtype: DType,
+    rows: tuple[Int, Int],
+    columns: int,
+    blocks: Callable[[Value, int], Iterable[Block]],
+    partial: PartialSums | None,
+    finish: Callable[[Value, Tile], None] | None = None,
+) -> None:
+    """Sum a range of rows of C, a tile at a time.
+
+    `blocks(row, height)` yields the blocks of the tile that starts at a row, and may do so from
+    within loops of the kernel. A tile that is complete goes to `finish(row, tile)`. Any other is
+    stored in the partial sums.
+    """
+    first, stop = rows
+    for row, height in panels.each_height(k, first, k.integer(stop)):
+        tile = Tile(k, dtype, height, ceil_div(columns, panels.lanes))
+        for block in blocks(row, height):
+            _multiply(k, tile, block)
+
+        if partial is None:
+            assert finish is not None
+            finish(row, tile)
+            continue
+        place, is_final = partial.base + row * partial.pitch, partial.is_final
+        if partial.is_started is not False:
+            with k.when(partial.is_started):
+                tile.add(place, partial.pitch)
+        for is_complete in [is_final] if isinstance(is_final, bool) else k.cases(is_final):
+            if is_complete:
+                assert finish is not None
+                finish(row, tile)
+            else:
+                tile.store(place, partial.pitch)
+
+
+def _multiply(k: Kernel, tile: Tile, block: Block) -> None:
+    along_a, along_b = block.strides
+
+    def step(rows: Sequence[Pointer], offset: Int, i: Int) -> None:
+        tile.step(block.multiplier, rows, offset + i * along_a, block.b + i * along_b)
+        for stream in block.prefetches:
+            (stream.first + i * stream.stride).prefetch(stream.level)
+
+    if isinstance(block.depth, int) and block.depth <= MOST_UNROLLED:
+        for i in range(block.depth):
+            step(block.a, block.offset, i)
+        return
+    starts = [row + block.offset for row in block.a]
+    with k.loop(block.depth) as number:
+        step(starts, 0, number)
