@@ -7,7 +7,7 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.target import TARGETS, host_targets
 
 _IMITATION = "like-avx512"
-_barrier, _sealed = Kernel.scheduling_barrier, lanes._sealed
+_barrier, _opaque = Kernel.scheduling_barrier, lanes._opaque
 
 
 def runnable_targets():
@@ -26,7 +26,7 @@ def _settle_real_registers(k, vectors):
 
 
 def _seal_real_registers(value):
-    return value if value.module.target.isa == _IMITATION else _sealed(value)
+    return value if value.module.target.isa == _IMITATION else _opaque(value)
 
 
-Kernel.scheduling_barrier, lanes._sealed = _settle_real_registers, _seal_real_registers
+Kernel.scheduling_barrier, lanes._opaque = _settle_real_registers, _seal_real_registers

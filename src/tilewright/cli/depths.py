@@ -94,13 +94,13 @@ def _from_deep_grey(image: Image, tags: Any, white: int | None) -> Image:
 
 
 def _highest_level(tags: Any) -> int:
-    """The white of integer samples. Those of 32 bits are taken to hold 16."""
+    """The level of white in a TIFF of integer samples. Those of 32 bits are taken to hold 16."""
     bits, is_signed = tags.get(_BITS_PER_SAMPLE, (16,))[0], _SIGNED in tags.get(_SAMPLE_FORMAT, ())
     return _WHITE_IN_16_BITS if bits > 16 else int(2 ** (bits - is_signed) - 1)
 
 
 def _check_deep_colour(image: Image, white: int | None) -> None:
-    """Pillow keeps only the high bytes of 16-bit colour, which are too few to scale up."""
+    """Refuse 16-bit colour that needs scaling up, since Pillow keeps only its high bytes."""
     colours = [image.getchannel(band) for band in image.getbands() if band != "A"]
     high = int(max(np.asarray(colour).max() for colour in colours)) << 8
     if white != _WHITE_IN_16_BITS and (white is not None or high <= 2**_SENSOR_BITS):

@@ -86,7 +86,7 @@ def read_image(path: Path, declared: Input, options: Namespace) -> tuple[Array, 
 
 
 def _decoded(path: Path, white: int | None) -> Image:
-    """Upright, with 8 bits for each of red, green, blue and alpha."""
+    """A file's image, upright and with 8 bits for each of red, green, blue and alpha."""
     if find_spec("PIL") is None:
         raise ModuleNotFoundError(
             f"{str(path)!r} is not a NumPy file, and reading an image needs Pillow: "
@@ -127,7 +127,7 @@ def _frame(declared: Input, layout: str | None) -> _Frame:
 
 
 def _pixels(image: Image, frame: _Frame, fit: str) -> Array:
-    """(height, width, channels), from 0 to 1."""
+    """An image fitted to the frame, as an array (height, width, channels) from 0 to 1."""
     from PIL import Image, ImageOps
 
     if frame.channels != 4:  # what is transparent looks white, whatever colour it stores

@@ -14,7 +14,7 @@ _FORMS = 'it must be a list of names, or names by number as in {"0": "cat"}'
 
 
 def read_labels(path: Path) -> list[str]:
-    """In the order of the classes. Blank lines are still among them."""
+    """A file's labels, in the order of the classes. Blank lines are still among them."""
     with path.open("rb") as file:
         data = file.read(_LARGEST_BYTES + 1)
     try:
@@ -32,7 +32,7 @@ def read_labels(path: Path) -> list[str]:
 
 
 def labels_for(classes: int, labels: list[str]) -> list[str] | None:
-    """One for each class, or None. Blank lines are dropped, unless they stand for classes."""
+    """A label for each class, or None. Blank lines are dropped, unless they stand for classes."""
     filled = [label for label in labels if label]
     if len(filled) == classes:
         return filled
@@ -41,7 +41,10 @@ def labels_for(classes: int, labels: list[str]) -> list[str] | None:
 
 
 def _from_json(data: Any) -> list[str]:
-    """A list, or names by number, perhaps under "id2label". A name may follow an identifier."""
+    """The labels in JSON: a list, or names by number, perhaps under "id2label".
+
+    A name may follow an identifier.
+    """
     if isinstance(data, dict):
         data = data.get("id2label", data)
     if isinstance(data, dict):

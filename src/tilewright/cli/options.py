@@ -32,12 +32,12 @@ def add_shapes(parser: ArgumentParser, otherwise: str = "a batch of 1, and 224 e
 
 
 def as_sizes(text: str) -> Shape:
-    """Of text that matches `SHAPE`."""
+    """The sizes in a text that matches `SHAPE`."""
     return tuple(map(int, re.split("[x,]", text)))
 
 
 def path(text: str) -> Path:
-    """A shell leaves `~` alone after an `=`."""
+    """A path with `~` expanded, which a shell leaves alone after an `=`."""
     return Path(text).expanduser() if text.startswith("~/") else Path(text)
 
 

@@ -26,7 +26,7 @@ _WORDS = {"true": True, "false": False, "none": None}
 
 
 def is_problem(words: Sequence[str]) -> bool:
-    """As opposed to the path of a model. The problem may come quoted, as one word."""
+    """Whether the words are a problem, perhaps quoted as one word, and not a model's path."""
     return len(words) > 1 or next(iter(words[0].split()), None) in (None, *OPERATIONS)
 
 
@@ -58,7 +58,7 @@ def parse_problem(words: Sequence[str]) -> Operation:
 
 
 def _tidied(line: str) -> str:
-    """People also write `stride = 2, 1` and multiplication signs."""
+    """A problem in its normal spelling, from `stride = 2, 1` or multiplication signs too."""
     line = re.sub(r"(?<=\d)[X\N{MULTIPLICATION SIGN}](?=\d)", "x", " ".join(line.split()))
     return re.sub(r" ?([=,]) ?", r"\1", line)
 

@@ -15,14 +15,14 @@ _CELLS = 24
 
 
 class Progress:
-    """A thread draws it, so that its clock runs on through one long step. It leaves no trace."""
+    """A progress bar that erases itself. A thread draws it, so its clock runs in a long step."""
 
     def __init__(self) -> None:
         self._label, self._share = "", 0.0
         self._finished, self._painter = threading.Event(), threading.Thread(target=self._paint)
 
     def show(self, label: str, share: float) -> None:
-        """What is being done, and how much of the whole lies behind, from 0 to 1."""
+        """Say what is being done, and the share of the work that is complete, from 0 to 1."""
         self._label, self._share = label, min(share, 1)
 
     def __enter__(self) -> Self:

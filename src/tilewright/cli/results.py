@@ -40,7 +40,7 @@ def describe(outputs: Outputs, top: int, labels: list[str] | None) -> Answer:
 
 
 def save(runs: Sequence[Outputs], path: Path) -> None:
-    """The outputs of several runs are joined along their first axis."""
+    """Write the outputs to a file. Those of several runs are joined along their first axis."""
     arrays = {name: _joined(name, [outputs[name] for outputs in runs]) for name in runs[0]}
     with replacing(path) as file:
         if path.suffix.lower() == ".npy":
@@ -61,7 +61,7 @@ def _joined(name: str, arrays: Sequence[Array]) -> Array:
 
 
 def _classes(y: Array) -> int:
-    """How many there are, if the output is rows of scores, and otherwise 0."""
+    """The number of classes if the output is rows of scores, and otherwise 0."""
     long_axes = [size for size in y.shape[1:] or y.shape if size != 1]
     return long_axes[0] if is_float(y.dtype) and y.size and len(long_axes) == 1 else 0
 
@@ -88,7 +88,10 @@ def _ranked(row: Array, top: int, labels: Sequence[str] | None) -> list[dict[str
 
 
 def _probabilities(row: Array) -> Array | None:
-    """None for scores from 0 to 1 that do not sum to 1: a sigmoid's, or else small logits."""
+    """A row of scores as probabilities, or None if they lie in [0, 1] but do not sum to 1.
+
+    Such scores are a sigmoid's, or else small logits.
+    """
     scores = row.astype(np.float64)
     with np.errstate(all="ignore"):
         if scores.min() >= 0 and scores.max() <= 1:

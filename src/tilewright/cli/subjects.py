@@ -52,7 +52,7 @@ def plan_facts(plan: tw.Plan) -> dict[str, Any]:
 
 
 def plan_title(plan: tw.Plan) -> str:
-    """Its name and its first detail, since several plans may share a name."""
+    """A plan's name and its first detail, since several plans may share a name."""
     details = list(plan._proposal.details.values())
     return f"{plan.name} ({details[0]})" if details else plan.name
 

@@ -14,7 +14,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
 def to_dot(graph: Graph) -> str:
-    """Layers are boxes that list their constants, and the other tensors are the arrows."""
+    """A graph as DOT text. Layers are boxes that list their constants; other tensors are arrows."""
     statements = ["node [shape=box, fontname=Helvetica]", "edge [fontname=Helvetica, fontsize=10]"]
     sources = {}
     for number, (name, declared) in enumerate(graph.inputs.items()):

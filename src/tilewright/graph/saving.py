@@ -58,7 +58,7 @@ def write(contents: Contents, path: Path) -> None:
 
 
 def read(file: BinaryIO, length: int) -> Contents:
-    """`length` is that of the whole file."""
+    """The contents of a model's file, which has `length` bytes in all."""
     if length < _HEADER.size:
         raise FormatError(f"it is truncated: it has only {length} bytes")
     _, version, text_size, data_size, checksum = _HEADER.unpack(file.read(_HEADER.size))
@@ -103,7 +103,7 @@ def _read_array(file: BinaryIO, spec: TensorSpec) -> Array:
 
 
 def _field(data: Any) -> Any:
-    """Of all that `decode` can build, a layer's field needs only NaN and the infinities."""
+    """A layer's saved field. Of the objects that `decode` builds, it may hold only floats."""
     if isinstance(data, list):
         return tuple(map(_field, data))
     if isinstance(data, dict) and data.get("type") != "float":

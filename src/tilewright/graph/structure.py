@@ -20,7 +20,7 @@ from tilewright.operations.specs import TensorSpec, as_shape, spec_of
 
 
 class Input(NamedTuple):
-    """What a graph takes. A size that is a name or None is settled by each run."""
+    """The shape and type of a graph's input. A size that is a name or None is set by each run."""
 
     shape: tuple[int | str | None, ...] | None  # None: any number of axes
     dtype: np.dtype[Any]
@@ -61,7 +61,7 @@ class Node:
         return replace(self, layer=replace(self.layer, **values), late=late)
 
     def renamed(self, names: Mapping[str, str]) -> Node:
-        """The node reading other tensors."""
+        """A copy of the node that reads `names[tensor]` in place of each tensor there."""
         inputs = tuple(names.get(tensor, tensor) for tensor in self.inputs)
         late = {name: names.get(tensor, tensor) for name, tensor in self.late.items()}
         return replace(self, inputs=inputs, late=late)
@@ -120,7 +120,7 @@ class Graph:
     def add_several(
         self, layer: Layer, *inputs: Any, results: int, name: str | None = None
     ) -> tuple[str, ...]:
-        """`add` for a layer with several results."""
+        """Add a layer as `add` does, and return the names of its first `results` results."""
         if not isinstance(layer, Layer):
             raise ArgumentError(f"only a layer, such as layers.Conv(), can be added: {show(layer)}")
         label = name or self._fresh(type(layer).__name__.lower())

@@ -38,7 +38,7 @@ class PreparedModel(BackendRep):
 def prepare(model: Any, device: str = "CPU", **options: Any) -> PreparedModel:
     """Load a `ModelProto`, or whatever else `tw.load_model` takes, for a device.
 
-    The option `algorithm` is that of `tw.load_model`, here and in `run_model` and `run_node`.
+    The option `algorithm` is as in `tw.load_model`, here and in `run_model` and `run_node`.
     """
     return PreparedModel(load(model, _engine_name(device), options.get("algorithm")))
 

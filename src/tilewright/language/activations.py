@@ -21,7 +21,7 @@ from tilewright.language.maths import (
 )
 from tilewright.language.values import Number, Value, fma, maximum, minimum, select, unify
 
-# Out here every smooth gate is exactly 0 or 1. Stopping x at it keeps infinity from meeting zero.
+# Beyond this every smooth gate is exactly 0 or 1. Clamping x to it avoids infinity times zero.
 _FAR = 1000
 # GELU's tanh form is x * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)).
 _GELU_LINEAR = math.sqrt(8 / math.pi)
@@ -29,8 +29,8 @@ _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 class _Formula(NamedTuple):
-    value: Callable[..., Value]  # of x and the parameters
-    gradient: Callable[..., Value]  # of dy, x and the parameters
+    value: Callable[..., Value]  # a function of x and the parameters
+    gradient: Callable[..., Value]  # a function of dy, x and the parameters
 
 
 def _leaky_relu(x: Value, slope: Value) -> Value:
@@ -90,7 +90,7 @@ def _power_gradient(dy: Value, x: Value, exponent: Value, scale: Value, shift: V
     return select(exponent.equals(0), 0, dy * slope)
 
 
-# Those that take a handful of instructions, and so may be repeated for each register of a tile.
+# The post-ops that take a handful of instructions, and so may be repeated for each accumulator.
 _CHEAP: Mapping[str, _Formula] = {
     "add": _Formula(lambda x, other, scale: fma(other, scale, x), lambda dy, x, other, scale: dy),
     "multiply": _Formula(lambda x, other: x * other, lambda dy, x, other: dy * other),
@@ -181,10 +181,10 @@ CHEAP = frozenset(_CHEAP)
 
 
 def apply_post_op(kind: str, x: Value, *parameters: Number) -> Value:
-    """The parameters are the post-op's array, if it has one, then its numbers."""
+    """A post-op applied to `x`. The parameters are its array, if it has one, then its numbers."""
     return _FORMULAS[kind].value(*unify(x, *parameters))
 
 
 def post_op_gradient(kind: str, dy: Value, x: Value, *parameters: Number) -> Value:
-    """The gradient for the post-op's input `x`, given `dy`, that for its result."""
+    """The gradient for the post-op's input `x`, given the gradient `dy` for its result."""
     return _FORMULAS[kind].gradient(*unify(dy, x, *parameters))

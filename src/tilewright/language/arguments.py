@@ -52,7 +52,7 @@ class Address(Pointer):
 
 
 class Hole(NamedTuple):
-    """Where a run-time leaf stood."""
+    """The placeholder that stands in a skeleton for a run-time argument."""
 
     dtype: DType
     is_pointer: bool = False
@@ -96,7 +96,7 @@ def split(tree: object, leaves: list[Leaf]) -> Hashable:
 
 
 def fill(skeleton: Hashable, supply: Callable[[Hole], object]) -> Any:
-    """The tree again, with what `supply` gives for each hole in turn."""
+    """The tree of arguments that a skeleton stands for, with `supply(hole)` for each hole."""
     if isinstance(skeleton, Hole):
         return supply(skeleton)
     if isinstance(skeleton, _Branch):

@@ -22,7 +22,7 @@ _WRITES_PER_TRIM = 64
 
 
 def _source_digest() -> bytes:
-    """Any edit to the package retires its entries. Empty if its source is not in files."""
+    """A digest of the package's source, so an edit retires all entries. Empty without files."""
     digest, tree = hashlib.sha256(), os.walk(Path(__file__).parent.parent)
     sources = [f"{home}/{name}" for home, _, names in tree for name in names if name[-3:] == ".py"]
     try:
@@ -35,7 +35,7 @@ def _source_digest() -> bytes:
 
 
 def _installation() -> int | None:
-    """Changes when the package's files are replaced."""
+    """A timestamp that changes when the package's files are replaced."""
     try:
         return Path(__file__).stat().st_mtime_ns
     except OSError:
@@ -47,7 +47,7 @@ _INSTALLATION, _SOURCE = _installation(), _source_digest()
 
 
 def folder() -> Path | None:
-    """Where entries live, or None if the cache is off."""
+    """The folder of the cache's entries, or None if the cache is off."""
     setting = os.environ.get("TILEWRIGHT_CACHE", "")
     if setting.lower() == "off" or not _SOURCE:
         return None
@@ -103,7 +103,7 @@ def entries() -> dict[Path, os.stat_result]:
 
 
 def trim(capacity: int) -> None:
-    """Remove the oldest entries until the rest fit."""
+    """Remove the oldest entries until the rest fit in `capacity` bytes."""
     total = 0
     for path, status in sorted(entries().items(), key=lambda entry: -entry[1].st_mtime):
         total += status.st_size
@@ -133,7 +133,7 @@ def _open_without_waiting(path: str, flags: int) -> int:
 
 
 def _is_trusted(status: os.stat_result) -> bool:
-    """An entry is run as code, so it must be a plain file that no other user could have made."""
+    """Whether an entry is a plain file that no other user could have made. It is run as code."""
     if not stat.S_ISREG(status.st_mode) or status.st_size > CAPACITY_BYTES:
         return False
     if sys.platform == "win32":

@@ -85,12 +85,12 @@ class Dot:
         return result if self.instruction.accumulates else total + result
 
     def plain(self) -> Dot:
-        """The same arithmetic in a form that any target runs."""
+        """The same dot product in a form that any target runs."""
         return replace(self, instruction=None)
 
 
 def integer_dot(target: Target, left: DType = _U8, right: DType = _I8) -> Dot:
-    """The best exact product for bytes on the left, and int8 or int16 on the right.
+    """The best exact dot product for bytes on the left, and int8 or int16 on the right.
 
     It may ask for bytes of the other sign on the left, or for int16 on both sides.
     """
@@ -101,7 +101,7 @@ def integer_dot(target: Target, left: DType = _U8, right: DType = _I8) -> Dot:
 
 
 def bfloat16_dot(target: Target) -> Dot | None:
-    """None where widening to float32 is the quickest way."""
+    """The target's bfloat16 dot product, or None where widening to float32 is the quickest way."""
     return _find(target, bfloat16(), bfloat16(), _BFLOAT16_INSTRUCTIONS)
 
 
@@ -115,7 +115,7 @@ def _find(target: Target, left: DType, right: DType, options: list[_Instruction]
 
 
 def _element(words: Value, dtype: DType, index: int) -> Value:
-    """One of the elements of each lane, in the type of the sums."""
+    """Element `index` of each 32-bit lane, in the type of the accumulator."""
     bits = 8 * dtype.itemsize
     if dtype.kind == "u":
         return (words >> (index * bits)) & ((1 << bits) - 1)

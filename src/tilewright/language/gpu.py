@@ -24,8 +24,8 @@ WARP = 32
 VECTOR_BYTES = 16
 MOST_SHARED_BYTES = 48 << 10  # for arrays whose sizes are compiled in
 ENTRY = "kernel"
-# So many fit in a block however many registers each uses. Telling NVIDIA's assembler the number
-# would have it spill registers to fit one more block on a multiprocessor.
+# This many threads fit in a block however many registers each uses. Telling NVIDIA's assembler
+# the number would have it spill registers to fit one more block on a multiprocessor.
 _MOST_THREADS = 256
 
 # The driver compiles this PTX for whichever GPU of compute capability 8.0 or later it has.
@@ -34,7 +34,7 @@ PTX = Target("sm_80", "nvptx64-nvidia-cuda", "sm_80", VECTOR_BYTES, 255, "+ptx70
 
 
 class GpuKernel(Kernel):
-    """Writes what one thread does. Its integers have the type `index_type`."""
+    """A kernel that is traced for one GPU thread. Its integers have the type `index_type`."""
 
     def __init__(self, threads: int, index_type: DType) -> None:
         super().__init__(PTX)
@@ -79,13 +79,13 @@ class GpuKernel(Kernel):
         return Pointer(self.module, address, dtype)
 
     def barrier(self) -> None:
-        """Wait for all threads of the block, and see what they have stored. All must come."""
+        """Wait for all threads of the block, and see what they have stored. All must call it."""
         self.module.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", [("i32", "0")])
 
-    # All 32 threads of a warp must come to each of the operations below together.
+    # All 32 threads of a warp must execute each of the operations below together.
 
     def swap(self, value: Value, distance: Int) -> Value:
-        """The value of the thread of this warp whose number is this one's xor `distance`."""
+        """A butterfly shuffle: `value` in the warp's thread numbered this one xor `distance`."""
         words, partner = value.bitcast(I32), self.integer(distance).cast(I32)
         everyone, last = self.constant(-1, I32), self.constant(WARP - 1, I32)
         swapped = [

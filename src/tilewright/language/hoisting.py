@@ -1,4 +1,4 @@
-"""Moves arithmetic out of the loops that it does not depend on, while it is being written.
+"""Loop-invariant code motion, done while a kernel is traced.
 
 LLVM's code generator does this too, but gives up once the registers are full. In a deep nest of
 short loops, reading a spilled value is still far cheaper than working it out again.
@@ -20,24 +20,24 @@ _OPERAND = re.compile(r"%\w+")
 
 class Hoister:
     def __init__(self) -> None:
-        self._preludes: list[dict[str, str]] = []  # for each open loop, results by instruction
+        self._preheaders: list[dict[str, str]] = []  # for each open loop, results by instruction
         self._depths: dict[str, int] = {}  # how many loops enclose each result
 
     @contextmanager
     def loop(self) -> Iterator[dict[str, str]]:
-        """Yields what must be computed before the loop. That is complete once the block ends."""
-        prelude: dict[str, str] = {}
-        self._preludes.append(prelude)
-        yield prelude
-        self._preludes.pop()
+        """Enclose a loop. It yields the loop's preheader, which is complete once the block ends."""
+        preheader: dict[str, str] = {}
+        self._preheaders.append(preheader)
+        yield preheader
+        self._preheaders.pop()
 
     def take(self, result: str, instruction: str) -> str | None:
-        """The name that the result has before some loop, or None if it must stay here."""
-        depth = len(self._preludes)
+        """Hoist an instruction and return its result's name, or None if it must stay in place."""
+        depth = len(self._preheaders)
         if _PURE.match(instruction):
             operands = _OPERAND.findall(instruction)
             depth = min(depth, max((self._depths.get(name, 0) for name in operands), default=0))
         self._depths[result] = depth
-        if depth == len(self._preludes):
+        if depth == len(self._preheaders):
             return None
-        return self._preludes[depth].setdefault(instruction, result)
+        return self._preheaders[depth].setdefault(instruction, result)

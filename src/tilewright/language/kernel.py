@@ -13,7 +13,7 @@ from tilewright.language.values import Int, Number, Value, constant, minimum, un
 
 
 class Variable:
-    """A value that changes from one round of a loop to the next. It lives in a register."""
+    """A value that changes from one iteration of a loop to the next. It lives in a register."""
 
     def __init__(self, first: Value) -> None:
         self._like = first
@@ -32,12 +32,12 @@ class Variable:
 
 
 class Kernel:
-    """Writes the functions of one module for one target."""
+    """The builder with which the functions of one module are traced, for one target."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.module = Module(target)
-        self.is_hot = True  # code that is not compiles several times faster, and runs slower
+        self.is_hot = True  # if False, the code compiles several times faster and runs slower
 
     @contextmanager
     def function(self, name: str, parameters: int) -> Iterator[list[Value]]:
@@ -57,7 +57,7 @@ class Kernel:
         return self.module.outlined()
 
     def scheduling_barrier(self, vectors: Sequence[Value]) -> None:
-        """Compute these before any later load. It emits no instruction.
+        """Have these vectors computed before any later load. It emits no instruction.
 
         LLVM's x86 scheduler otherwise gathers a loop's loads at its top, and runs out of registers.
         """
@@ -74,7 +74,7 @@ class Kernel:
         return Value(self.module, hidden, I64)
 
     def end_streams(self) -> None:
-        """Order the stores of `Pointer.stream` before later ones, as other threads see them."""
+        """A fence that orders the non-temporal stores of `Pointer.stream` before later stores."""
         if self.target.is_x86:
             self.module.call("void", "llvm.x86.sse.sfence", [])
 
@@ -121,12 +121,12 @@ class Kernel:
         return Variable(self.integer(first))
 
     def stack(self, dtype: DType, elements: int) -> Pointer:
-        """A small uninitialised array."""
+        """A small uninitialised array on the stack."""
         return Pointer(self.module, self.module.allocate(type_name(dtype), elements), dtype)
 
     @contextmanager
     def loop(self, first: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Value]:
-        """Like `range`, with a step above zero. It may run zero times."""
+        """A run-time loop like `range`, with a step above zero. It may run zero times."""
         start, stop = (0, first) if stop is None else (first, stop)
         if all(isinstance(n, int) for n in (start, stop, step)) and start < stop <= start + step:
             yield self.integer(start)
@@ -166,7 +166,7 @@ class Kernel:
         yield from self.whole_strips(total, lanes)
 
     def whole_strips(self, total: Int, lanes: int) -> Iterator[tuple[Value, Int]]:
-        """Like `strips`, but only the tail has a mask, even where masks are free.
+        """Cover range(total) with unmasked vectors and a masked tail, even where masks are free.
 
         This is for data that is not in the cache, which masked accesses may stream at half speed.
         """

@@ -10,7 +10,7 @@ _BLOCK_BYTES = 16
 
 
 def fold(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Combine the lanes into one scalar, half against half."""
+    """Reduce a vector's lanes to one scalar, by combining its two halves repeatedly."""
     while value.lanes > 1:
         half = value.lanes // 2
         value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
@@ -47,17 +47,17 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
     bits = [1 << n for n in range(lanes.bit_length() - 1)]
     rounds = [(bit, lower_halves, block // 2) for bit in reversed(bits) if bit < block]
     rounds += [(bit, even_blocks, block) for bit in bits if bit >= block]
-    for bit, low, apart in rounds:
-        high = [pick + apart for pick in low]
+    for bit, low, distance in rounds:
+        high = [pick + distance for pick in low]
         for row in range(lanes):
             if not row & bit:
                 a, b = result[row], result[row + bit]
-                result[row], result[row + bit] = (_sealed(a.shuffle(p, b)) for p in (low, high))
+                result[row], result[row + bit] = (_opaque(a.shuffle(p, b)) for p in (low, high))
     return result
 
 
-def _sealed(value: Value) -> Value:
-    """The same register. LLVM's x86 back end otherwise searches long for shuffles to merge."""
+def _opaque(value: Value) -> Value:
+    """The same vector, hidden from LLVM's x86 back end and its slow merging of shuffles."""
     target = value.module.target
     if not target.is_x86 or value.lanes != target.lanes(value.dtype):
         return value

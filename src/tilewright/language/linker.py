@@ -20,7 +20,7 @@ WINDOWS_STACK_PROBE = "__chkstk"
 def links_in_one_block(target: Target) -> bool:
     """Whether code may count on its constants lying within 2 GB of it.
 
-    JITLink sees to that. On Windows llvmlite has only RuntimeDyld, which maps each kind of section
+    JITLink ensures that. On Windows llvmlite has only RuntimeDyld, which maps each kind of section
     into whichever gap the system finds, and aborts the process if an offset then overflows.
     """
     return not target.is_windows
@@ -36,7 +36,7 @@ class Code:
         return int(self._library[name])
 
     def keep_forever(self) -> None:
-        """Never unload it, not even while the interpreter shuts down."""
+        """Never unload this code, not even while the interpreter shuts down."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
 
@@ -64,7 +64,7 @@ class Linker:
 
 @cache
 def _system_imports() -> dict[str, int]:
-    """What the code generator calls of its own accord."""
+    """The addresses of the system's functions that the code generator calls implicitly."""
     if sys.platform != "win32":
         return {}
     probe = ctypes.WinDLL("ntdll")[WINDOWS_STACK_PROBE]

@@ -19,7 +19,7 @@ if hasattr(os, "register_at_fork"):
 
 @cache
 def binding() -> Any:
-    """Call this with the lock held."""
+    """The module `llvmlite.binding`, initialised for this processor. Hold the lock to call it."""
     import llvmlite.binding as llvm
 
     llvm.initialize_native_target()

@@ -35,8 +35,8 @@ class _Format(NamedTuple):
     word: DType
     fraction_bits: int
     bias: int
-    exp_degree: int  # of Taylor's series
-    log_terms: int  # of the series for atanh, after the first
+    exp_degree: int  # the degree of the Taylor polynomial for exp
+    log_terms: int  # the number of terms of the series for atanh, after the first
     # Chebyshev interpolants, lowest power first.
     erf: Sequence[float]  # of erf(x) / x in x * x, for x up to 1
     erfc: Sequence[float]  # of (x + 3) exp(x * x) erfc(x) in (x - 3) / (x + 3), up to erfc_end
@@ -79,7 +79,7 @@ _FORMATS = {
 
 
 def clamp(x: Value, low: float | Value, high: float | Value) -> Value:
-    """NaN stays NaN."""
+    """x limited to [low, high]. NaN stays NaN."""
     return minimum(maximum(x, low), high)
 
 
@@ -118,8 +118,8 @@ def log1p(x: Value) -> Value:
 def power(x: Value, y: Value) -> Value:
     """x ** y, with the special cases of C's pow."""
     x, y = unify(x, y)
-    high, low = _long_log(abs(x))
-    product, error = _long_product(high, y)
+    high, low = _extended_log(abs(x))
+    product, error = _two_product(high, y)
     is_in_range = abs(product) < _FORMATS[x.dtype].bias
     size = exp(product, select(is_in_range, fma(low, y, error), 0))
     size = select(abs(x).equals(1) | y.equals(0), 1, size)
@@ -142,7 +142,7 @@ def erf(x: Value) -> Value:
 def gaussian(x: Value, rate: float) -> Value:
     """e ** (-rate * x * x), for a rate of 1 or 1/2."""
     size = minimum(abs(x), 2 * _FORMATS[x.dtype].erfc_end)
-    return exp(*_long_product(size, size * -rate))
+    return exp(*_two_product(size, size * -rate))
 
 
 def normal_cdf(x: Value) -> Value:
@@ -207,38 +207,38 @@ def _with_log_limits(x: Value, logarithm: Value) -> Value:
     return select((x > 0) & (x < math.inf), logarithm, outside)
 
 
-def _long_log(x: Value) -> tuple[Value, Value]:
-    """log(x) as a sum of two, with the ten or so further bits that a large power magnifies."""
+def _extended_log(x: Value) -> tuple[Value, Value]:
+    """log(x) as a sum of two floats, with the ten or so more bits that a large power magnifies."""
     exponent, f = _log_parts(x)
-    divisor, divisor_low = _long_sum(*unify(2, f))
+    divisor, divisor_low = _two_sum(*unify(2, f))
     s = f / divisor
-    product, product_low = _long_product(s, divisor)
+    product, product_low = _two_product(s, divisor)
     s_low = (f - product - product_low - s * divisor_low) / divisor
 
-    square, square_low = _long_product(s, s)
-    cube, cube_low = _long_product(square, s)
+    square, square_low = _two_product(s, s)
+    cube, cube_low = _two_product(square, s)
     two_thirds = float(x.dtype.type(2 / 3))
-    term, low = _long_product(*unify(cube, two_thirds))
+    term, low = _two_product(*unify(cube, two_thirds))
     above, below = two_thirds.as_integer_ratio()
     low = fma(cube, (2 * below - 3 * above) / (3 * below), low)
     low = fma(fma(square_low, s, cube_low), two_thirds, low)
     low = fma(s_low, _polynomial(square, (2, 2, 2)), low)
     low = fma(cube * square, _polynomial(square, _atanh_series(x)[1:]), low)
 
-    high, first_loss = _long_sum(s + s, term)
-    high, second_loss = _long_sum(exponent * _LN2_HIGH, high)
-    high, low = _long_sum(high, fma(exponent, _LN2_LOW, low + first_loss + second_loss))
+    high, first_loss = _two_sum(s + s, term)
+    high, second_loss = _two_sum(exponent * _LN2_HIGH, high)
+    high, low = _two_sum(high, fma(exponent, _LN2_LOW, low + first_loss + second_loss))
     return _with_log_limits(x, high), low
 
 
-def _long_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
-    """The sum, and what its rounding lost."""
+def _two_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
+    """The rounded sum of two floats, and its rounding error."""
     total = larger + smaller
     return total, smaller - (total - larger)
 
 
-def _long_product(a: Value, b: Value) -> tuple[Value, Value]:
-    """The product, and what its rounding lost. Halves of the factors multiply exactly."""
+def _two_product(a: Value, b: Value) -> tuple[Value, Value]:
+    """The rounded product of two floats, and its rounding error. The factors' halves are exact."""
     form = _FORMATS[a.dtype]
     upper_half = -1 << (form.fraction_bits // 2 + 1)
     a_high, b_high = ((v.bitcast(form.word) & upper_half).bitcast(a.dtype) for v in (a, b))
@@ -248,7 +248,7 @@ def _long_product(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def is_whole(x: Value) -> Value:
-    """True for infinity too, and false for NaN."""
+    """Whether a float is an integer. That is true of infinity, and false of NaN."""
     size, unit = abs(x), 1 << _FORMATS[x.dtype].fraction_bits
     return (size >= unit) | (size + unit - unit).equals(size)
 

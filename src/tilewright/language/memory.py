@@ -55,16 +55,16 @@ class Pointer:
         return Pointer(self.module, self.ir, self.dtype, quantizer)
 
     def unless(self, condition: Value, other: Pointer) -> Pointer:
-        """`other` if the condition holds, else this pointer."""
+        """The pointer `other` if the condition holds, else this pointer."""
         choice = self.module.let(f"select {condition.typed}, ptr {other.ir}, ptr {self.ir}")
         return Pointer(self.module, choice, self.dtype, self.quantizer)
 
     def read(self, dtype: DType, lanes: int, count: Int | None = None, stride: Int = 1) -> Value:
-        """`load`, then `decode`. With a zero point, the lanes past the count do not hold zero."""
+        """Load elements and convert them to `dtype`. With a zero point, unread lanes are not 0."""
         return self.decode(self.load(lanes, count, stride), dtype)
 
     def write(self, value: Value, count: Int | None = None, stride: Int = 1) -> None:
-        """`encode`, then `store`."""
+        """Convert numbers to the array's type, quantising them if it is quantised, and store."""
         self.store(self.encode(value), count, stride)
 
     def decode(self, stored: Value, dtype: DType) -> Value:
@@ -138,7 +138,7 @@ class Pointer:
         self.module.call("void", name, [(value.type, value.ir), *where, (mask.type, mask.ir)])
 
     def stream(self, value: Value) -> None:
-        """Store a vector past the caches, which saves reading its line first.
+        """Store a vector non-temporally: past the caches, which saves reading its line first.
 
         It has at least `STREAMED_BYTES`, and the address is a multiple of its size.
         `Kernel.end_streams` must follow.
@@ -147,7 +147,7 @@ class Pointer:
         self.module.do(f"store {value.typed}, ptr {self.ir}, {hints}")
 
     def prefetch(self, level: int = 1) -> None:
-        """Ask for this cache line in the given level. Any address will do: this never faults."""
+        """Prefetch this line into a level of cache. Any address will do: this never faults."""
         hints = [("i32", "0"), ("i32", str(4 - level)), ("i32", "1")]
         self.module.call("void", "llvm.prefetch.p0", [("ptr", self.ir), *hints])
 

@@ -71,7 +71,7 @@ class Module:
         self._lines: list[str] = []
         self._finished: list[str] = []
         self._entry = self._slots = 0
-        self.types: dict[str, str] = {}  # of the named values
+        self.types: dict[str, str] = {}  # the LLVM type of each named value
         self._numbers = count()
         self.hoister: Hoister | None = None
 
@@ -118,15 +118,15 @@ class Module:
 
     @contextmanager
     def looping(self) -> Iterator[None]:
-        """Encloses a loop, from the jump into it."""
+        """Enclose a loop from the jump into it, so that invariants can be hoisted above it."""
         if self.hoister is None:
             yield
             return
         start = len(self._lines) - self._slots
-        with self.hoister.loop() as prelude:
+        with self.hoister.loop() as preheader:
             yield
         start += self._slots  # stack space has been inserted above it
-        self._lines[start:start] = [f"{result} = {text}" for text, result in prelude.items()]
+        self._lines[start:start] = [f"{result} = {text}" for text, result in preheader.items()]
 
     def allocate(self, type_: str, elements: int = 1) -> str:
         """Stack space, reserved on entry to the function however deep in loops it is asked for."""

@@ -11,7 +11,7 @@ from tilewright.language.values import Number, Value, constant, intrinsic, minim
 
 
 class Quantizer(NamedTuple):
-    """Its numbers may be vectors. Without a scale, values count steps and need no division."""
+    """A scale and a zero point, scalars or vectors. A scale of None is 1, and costs no division."""
 
     scale: Number | None = None
     zero_point: Number = 0
@@ -22,7 +22,7 @@ class Quantizer(NamedTuple):
         return steps if self.scale is None else steps * _as_type(self.scale, dtype)
 
     def encode(self, real: Value, dtype: DType) -> Value:
-        """Divide, round, add the zero point and saturate. NaN gives the lowest integer."""
+        """Quantise: divide, round, add the zero point, saturate. NaN gives the lowest integer."""
         if dtype.itemsize > 2:
             real = real.cast(F64)  # a float32 holds neither limit
         elif self.rounding == "armnn":
@@ -35,7 +35,7 @@ class Quantizer(NamedTuple):
 
 
 def _round(x: Value, rule: str) -> Value:
-    """An int32. Only some targets have instructions that round, so this uses none of them."""
+    """A float rounded to int32 by a rule, without the instructions that only some targets have."""
     if rule == "armnn":  # halves go away from zero
         almost_half = float(np.nextafter(x.dtype.type(0.5), x.dtype.type(0)))
         return (x + intrinsic("copysign", almost_half, x)).cast(I32)

@@ -13,13 +13,13 @@ from tilewright.language.values import Int, Value
 
 
 def as_mask(k: Kernel, count: Int) -> Int:
-    """Pointers move a known count in pieces too. One mask is quicker, where masks are free."""
+    """A count of lanes, made a run-time value where one masked access beats several pieces."""
     is_ragged = isinstance(count, int) and count.bit_count() > 1
     return k.integer(count) if is_ragged and k.target.free_masks else count
 
 
 def load_first(k: Kernel, place: Pointer, lanes: int, count: Int) -> Value:
-    """Like `Pointer.load`. The last piece comes first, and each other one pushes it along."""
+    """Load the first `count` lanes. The last piece comes first, and each other one shifts it up."""
     has_masks = k.target.has("avx2") and place.dtype.itemsize >= F32.itemsize
     if isinstance(count, int) or k.target.free_masks or has_masks:
         return place.load(lanes, count)
@@ -35,7 +35,7 @@ def load_first(k: Kernel, place: Pointer, lanes: int, count: Int) -> Value:
 
 
 def store_first(k: Kernel, place: Pointer, value: Value, count: Int) -> None:
-    """Like `Pointer.store`. AVX2's masked stores are avoided too: AMD's are slow."""
+    """Store the first `count` lanes. AVX2's masked stores are avoided too: AMD's are slow."""
     if isinstance(count, int) or k.target.free_masks:
         place.store(value, count)
         return

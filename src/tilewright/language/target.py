@@ -38,7 +38,7 @@ class Target:
         return self.triple.startswith("x86_64")
 
     def alignment(self, size: int) -> int:
-        """What is promised of an access to so many bytes. A GPU would otherwise move each apart."""
+        """The alignment promised for an access of `size` bytes. A GPU needs it to use vectors."""
         return min(size, self.vector_bytes) if self.triple.startswith("nvptx") else 1
 
     @property
@@ -47,7 +47,7 @@ class Target:
 
     @property
     def divides_quickly(self) -> bool:
-        """On x86, quick 64-bit division came with the same cores as VAES: Ice Lake and Zen 3."""
+        """Whether 64-bit division is quick. On x86 that came with VAES, in Ice Lake and Zen 3."""
         return self.has("vaes")
 
     @property

@@ -141,16 +141,16 @@ class Value:
         return _binary("==", self, other)
 
     def differs(self, other: Number) -> Value:
-        """Not equal. As in NumPy, NaN differs from everything, itself included."""
+        """Whether two values are unequal. As in NumPy, NaN differs even from itself."""
         return _binary("!=", self, other)
 
     def within(self, stop: Int) -> Value:
-        """0 <= self < stop, as one unsigned comparison."""
+        """Whether 0 <= self < stop, by one unsigned comparison."""
         index, limit = unify(self, stop)
         return index._result(f"icmp ult {index.typed}, {limit.ir}", BOOL)
 
     def cast(self, dtype: DType) -> Value:
-        """The same number in another type. To become an integer it is cut, and must fit."""
+        """The same number in another type. A float is truncated to an integer, and must fit."""
         old, new = self.dtype, dtype
         if old != new and is_half(old):
             return _half_to_float32(self).cast(new)
@@ -180,7 +180,7 @@ class Value:
         return self._result(f"bitcast {self.typed} to {type_name(dtype, lanes)}", dtype, lanes)
 
     def broadcast(self, lanes: int) -> Value:
-        """A scalar in every lane."""
+        """A vector with this scalar in every lane."""
         if self.lanes == lanes:
             return self
         if self.lanes != 1:
@@ -190,7 +190,7 @@ class Value:
         return first.shuffle([0] * lanes)
 
     def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
-        """The given lanes of `self` followed by `other`, or else by zeros."""
+        """The lanes `picks` of the concatenation of `self` and `other`, by default zeros."""
         if self.lanes == 1:
             return self.broadcast(2).shuffle(
                 [2 * p for p in picks], None if other is None else other.broadcast(2)
@@ -278,7 +278,7 @@ def minimum(a: Value, b: Number) -> Value: ...
 @overload
 def minimum(a: Int, b: Int) -> Int: ...
 def minimum(a: Number, b: Number) -> Number:
-    """The lesser. If either is NaN the result is `a`, so `minimum(x, limit)` keeps a NaN in x."""
+    """The lesser of two numbers, or `a` if either is NaN: `minimum(x, limit)` keeps a NaN in x."""
     if isinstance(a, Value) or isinstance(b, Value):
         return select(_binary("<", b, a), b, a)
     return min(a, b)
@@ -289,7 +289,7 @@ def maximum(a: Value, b: Number) -> Value: ...
 @overload
 def maximum(a: Int, b: Int) -> Int: ...
 def maximum(a: Number, b: Number) -> Number:
-    """The greater. If either is NaN the result is `a`."""
+    """The greater of two numbers, or `a` if either is NaN."""
     if isinstance(a, Value) or isinstance(b, Value):
         return select(_binary(">", b, a), b, a)
     return max(a, b)

@@ -44,13 +44,13 @@ def _register(package: Any) -> None:
             return __version__
 
         def set_additional_attributes(self) -> None:
-            """There are none."""
+            """The pool has no further attributes to report."""
 
     package.register(Controller)
 
 
 class _Watcher:
-    """Lets the other finders find the package, and has it register the pool once it is loaded."""
+    """An import hook that registers the pool with `threadpoolctl` once that has been loaded."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name != _PACKAGE:

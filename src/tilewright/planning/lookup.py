@@ -18,7 +18,7 @@ _gpus: dict[int, Engine] = {}
 
 
 def find_engine(engine: EngineLike) -> Engine:
-    """Asking for a GPU is what starts its driver. That raises `UnsupportedError` without one."""
+    """The engine of a name. Naming a GPU starts its driver, or raises `UnsupportedError`."""
     if isinstance(engine, Engine):
         return engine
     if engine is None or (isinstance(engine, str) and engine == "cpu"):
@@ -30,7 +30,7 @@ def find_engine(engine: EngineLike) -> Engine:
 
 
 def engine_beside(name: str, engine: EngineLike, ordinal: int) -> Engine:
-    """The engine for the arrays of a function, which lie on a GPU."""
+    """The engine of the GPU that a call's arrays lie on. `engine` must not contradict it."""
     home = f"cuda:{ordinal}"
     is_open = engine is None or (isinstance(engine, str) and engine == "cuda")
     if (found := find_engine(home if is_open else engine)).name != home:

@@ -15,7 +15,7 @@ from tilewright.runtime.plan import Plan
 from tilewright.runtime.primitive import Primitive
 from tilewright.verbose import report
 
-# By operation, and by the quicker keys that the one-call functions make.
+# The primitive cache: by operation, and by the quicker keys that the one-call functions make.
 primitives: BoundedCache[Hashable, Any] = BoundedCache(2048)
 
 
@@ -38,7 +38,7 @@ def plans(
 
 
 def plan(operation: Operation, engine: EngineLike = None, constant: Collection[str] = ()) -> Plan:
-    """The cheapest of `plans`."""
+    """The cheapest way that the engine can compute the operation: the first of `plans`."""
     best = plans(operation, engine, constant)[0]
     report(best)
     return best

@@ -9,7 +9,7 @@ from tilewright.operations.specs import TensorSpec
 
 
 def decode(stored: Array, spec: TensorSpec) -> Array:
-    """As float64."""
+    """The real numbers that stored elements stand for, as float64."""
     numbers = np.asarray(stored).astype(np.float64, copy=False)
     if spec.quantization is None:
         return numbers
@@ -18,7 +18,10 @@ def decode(stored: Array, spec: TensorSpec) -> Array:
 
 
 def encode(numbers: Array, spec: TensorSpec, rounding: str) -> Array:
-    """The nearest elements. Quantised ones saturate, and NaN gives the lowest."""
+    """The elements of the spec's type nearest to some numbers.
+
+    Quantised ones saturate, and NaN gives the lowest.
+    """
     with np.errstate(all="ignore"):
         if spec.quantization is None:
             return np.asarray(numbers).astype(spec.dtype, copy=False)

@@ -39,13 +39,13 @@ def backward(operation: Pooling, inputs: Mapping[str, Array]) -> list[Array]:
     dy, divisors = arrays["dy"], _divisors(geometry)
     if geometry.kind == "max":
         indices = arrays["indices"] if "indices" in arrays else _maxima(geometry, arrays["x"])[1]
-        dx = _to_winners(geometry, dy, indices)
+        dx = _scatter_to_indices(geometry, dy, indices)
     elif geometry.kind == "average":
-        dx = _spread(geometry, dy / divisors)
+        dx = _scatter_sums(geometry, dy / divisors)
     else:
         x = arrays["x"]
         y = np.sqrt(_sums(geometry, x * x) / divisors)
-        shares = _spread(geometry, np.where(y == 0, 0, dy / (divisors * y)))
+        shares = _scatter_sums(geometry, np.where(y == 0, 0, dy / (divisors * y)))
         dx = np.where(shares == 0, 0, x * shares)  # an unread NaN has no gradient
     return [_physical(geometry, dx)]
 
@@ -118,8 +118,8 @@ def _as_armnn(geometry: PoolGeometry, x: Array) -> Array:
     return np.asarray(means if geometry.kind == "average" else np.sqrt(means), np.float64)
 
 
-def _spread(geometry: PoolGeometry, dy: Array) -> Array:
-    """The adjoint of `_sums`."""
+def _scatter_sums(geometry: PoolGeometry, dy: Array) -> Array:
+    """For each input, the sum of dy over the windows that read it: the adjoint of `_sums`."""
     for axis in reversed(geometry.axes):
         shares = np.zeros((*dy.shape[:-1], axis.size))
         for positions, reads in _taps(axis, geometry.padding_mode):
@@ -152,8 +152,8 @@ def _maxima(geometry: PoolGeometry, x: Array) -> tuple[Array, Array]:
     return np.where(x < floor, floor, x), np.where(x < floor, _NOWHERE, places)
 
 
-def _to_winners(geometry: PoolGeometry, dy: Array, indices: Array) -> Array:
-    """An index that is not in its own window sends nothing."""
+def _scatter_to_indices(geometry: PoolGeometry, dy: Array, indices: Array) -> Array:
+    """The gradient of a max: dy added at its indices. One outside its own window adds nothing."""
     sizes = [axis.size for axis in geometry.axes]
     dx = np.zeros((*dy.shape[:2], math.prod(sizes)))
     in_plane = (indices >= 0) & (indices < dx.shape[2])
@@ -181,7 +181,7 @@ def _nearest(number: float, dtype: np.dtype[np.generic]) -> Array:
 
 
 def _physical(geometry: PoolGeometry, logical: Array) -> Array:
-    """The inverse of `layout.view`."""
+    """An array with logical axes, viewed in the layout's own: the inverse of `layout.view`."""
     if geometry.layout.name == "spatial":
         return logical.reshape(logical.shape[2:])
     return logical.transpose(geometry.layout.physical(range(logical.ndim)))

@@ -20,7 +20,7 @@ _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
 class _Definition(NamedTuple):
-    """Each part is a function of x, the post-op's array if it has one, and its numbers."""
+    """A post-op's formulas, as functions of x, its array if it has one, and its numbers."""
 
     value: Callable[..., Any]
     slope: Callable[..., Any]
@@ -60,7 +60,7 @@ def _gelu_tanh_argument(x: Array) -> Any:
 
 
 def _vanishing_product(large: Array, small: Array) -> Array:
-    """For a second factor that falls to zero faster than the first grows."""
+    """A product that is 0 wherever `small` is, since that falls faster than `large` grows."""
     return np.where(small == 0, 0, large * small)
 
 
@@ -162,7 +162,7 @@ def apply_post_ops(x: Array, post_ops: Sequence[PostOp], inputs: Mapping[str, Ar
 def post_ops_gradient(
     dy: Array, x: Array, post_ops: Sequence[PostOp], inputs: Mapping[str, Array]
 ) -> Array:
-    """The gradient for `x`, the first post-op's input, given `dy`, that for the last's result."""
+    """The gradient for `x`, the first post-op's input, given `dy` for the last one's result."""
     visited = []
     for definition, parameters in _chain(post_ops, inputs):
         visited.append((definition, (x, *parameters)))

@@ -43,6 +43,6 @@ def mean_and_variance(operation: Reduction, x: Array, ddof: int = 0) -> tuple[Ar
 
 
 def _rows(operation: Reduction, x: Array) -> Array:
-    """The kept axes, then all the reduced ones as one."""
+    """x with its kept axes first, then all the reduced ones merged into one."""
     kept = operation._reduced_shape(keepdims=False)
     return x.transpose(operation.kept + operation.axes).reshape(*kept, operation.count)

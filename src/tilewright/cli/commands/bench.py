@@ -109,7 +109,7 @@ def _model(options: Namespace, progress: Progress) -> Answer:
 def _timed(
     call: Callable[[], Any], start: float, seconds: float, progress: Progress, step: int, steps: int
 ) -> _Timing:
-    """Getting ready began at `start`, and ends with one call that is not counted."""
+    """The timings of a call. Its warm-up began at `start`, and ends with one untimed call."""
     call()
     ready, spans = time.perf_counter(), array("d")
     while (before := time.perf_counter()) < ready + seconds or len(spans) < _FEWEST_RUNS:
@@ -135,7 +135,7 @@ def _text(subject: str, options: Namespace, timings: Sequence[tuple[str, _Timing
 
 
 def _random(name: str, spec: tw.TensorSpec) -> Array:
-    """Integers are zeros, since they may be indices."""
+    """A random array for an input. Integers are zeros, since they may be indices."""
     data = allocator(spec)()
     if spec.dtype.kind in "biu":
         data[...] = 0

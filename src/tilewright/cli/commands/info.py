@@ -28,7 +28,7 @@ _PACKAGES = ("numpy", "llvmlite", "onnx", "pillow")
 
 
 def add_options(parser: ArgumentParser) -> None:
-    """It has none of its own."""
+    """This command has no options of its own."""
 
 
 def execute(options: Namespace) -> Answer:

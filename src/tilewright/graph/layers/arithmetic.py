@@ -49,7 +49,7 @@ def step(kind: str, *numbers: float) -> Step:
 
 @dataclass(frozen=True, kw_only=True)
 class Elementwise(Fusable):
-    """`tw.elementwise`."""
+    """A chain of post-ops on its own, as in `tw.elementwise`."""
 
     def operation_with(self, x: Any, **options: Any) -> Operation:
         return elementwise.Elementwise(x, **options)
@@ -133,18 +133,18 @@ def range_of(dtype: np.dtype[Any]) -> tuple[float, float]:
 
 
 class ZeroDivisorError(ArgumentError):
-    """Integers have no infinity to give for a division by zero."""
+    """A division of integers by zero, for which they have no infinity to give."""
 
 
 def _divide(a: Array, b: Array, out: Array | None = None) -> Any:
-    """Integers round toward zero."""
+    """a / b. A quotient of integers rounds toward zero."""
     if is_float(np.result_type(a, b)):
         return np.divide(a, b, out=out)
     return np.floor_divide(a - np.fmod(a, b), b, out=out)
 
 
 def _power(a: Array, b: Array, out: Array | None = None) -> Any:
-    """The result has the type of the base."""
+    """a ** b, in the type of a."""
     out = np.empty(np.broadcast_shapes(a.shape, b.shape), a.dtype) if out is None else out
     if is_float(a.dtype):
         return np.power(a, b, out=out, casting="unsafe")
@@ -265,12 +265,12 @@ class CastLike(Composite):
 
 
 def typed_like(apply: Apply, x: Any, model: Any) -> Any:
-    """Kernels compute integers as real numbers, but a network's tensors keep their types."""
+    """x in the type of `model`. Kernels give floats for integers, but tensors keep their types."""
     return x if x.dtype == model.dtype else apply(Cast(model.dtype.name), x)
 
 
 def widening_halves(expand: Callable[..., Any]) -> Callable[..., Any]:
-    """For a composite whose temporaries could overflow 16 bits. Its first result is narrowed."""
+    """Make a composite compute 16-bit floats in float32, and narrow its first result."""
 
     @wraps(expand)
     def expand_wide(layer: Composite, apply: Apply, x: Any, *others: Any) -> Any:

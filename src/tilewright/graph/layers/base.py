@@ -167,11 +167,11 @@ class Glue(Layer):
 
     @abstractmethod
     def result(self, *args: Any, **kwargs: Any) -> TensorSpec:
-        """Takes the inputs' specs."""
+        """The spec of the result, given the specs of the inputs."""
 
     @abstractmethod
     def compute(self, *args: Any, **kwargs: Any) -> object:
-        """Takes the inputs, and `out`."""
+        """Write the result for the input arrays to the keyword `out`."""
 
     def infer(self, *inputs: TensorSpec) -> Specs:
         return [self.result(*inputs)]
@@ -188,7 +188,7 @@ class Composite(Layer):
 
     @abstractmethod
     def expand(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes `apply`, then the inputs, and gives one result or a tuple of them.
+        """Build the layer from `apply` and the inputs, and return one result or a tuple of them.
 
         Only `shape`, `ndim` and `dtype` may be read from an input or from what `apply` gives.
         """

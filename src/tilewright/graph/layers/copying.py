@@ -15,7 +15,7 @@ from tilewright.runtime.engine import Engine
 
 @dataclass(frozen=True)
 class Copy(Layer, is_saved=False):
-    """Its input, laid out as its result's spec says."""
+    """A reorder: a copy of a tensor in the memory order of the result's spec."""
 
     def infer(self, *inputs: TensorSpec) -> Specs:
         (x,) = inputs

@@ -43,7 +43,7 @@ class Pad(Composite):
     axes: Sequence[int] | None = None
 
     def resolved(self, rank: int) -> PadKernel:
-        """With a pair for every axis, and a value that is a plain number."""
+        """The kernel for this layer, with a pair for every axis and a plain number as value."""
         axes = range(rank) if self.axes is None else as_axes(self.axes, rank)
         if len(axes) != len(self.widths):
             raise ArgumentError(f"{len(self.widths)} widths do not fit {len(axes)} axes")
@@ -63,7 +63,7 @@ class Pad(Composite):
 
 @dataclass(frozen=True)
 class PadKernel(Kernel):
-    """`tw.pad`."""
+    """`tw.pad`, with a (before, after) pair for every axis."""
 
     widths: Pads = ()
     mode: str = "zeros"
@@ -76,7 +76,7 @@ class PadKernel(Kernel):
 
 @dataclass(frozen=True)
 class _NumPyPad(Glue):
-    """Keeps integers exact."""
+    """Padding of integers and booleans, which a kernel would turn into floats."""
 
     widths: Pads
     mode: Any
@@ -100,7 +100,7 @@ class _NumPyPad(Glue):
 
 @dataclass(frozen=True)
 class Concat(Glue):
-    """Its inputs, one after another along an axis."""
+    """The concatenation of its inputs along an axis."""
 
     axis: int = 0
 
@@ -121,7 +121,7 @@ class Concat(Glue):
 
 @dataclass(frozen=True)
 class Tile(Composite):
-    """Repeated along each axis."""
+    """x repeated a number of times along each axis."""
 
     repeats: Sequence[int] = ()
 

@@ -94,12 +94,12 @@ class OnIntegers(Kernel, is_saved=False):
     """A kernel that reads some inputs as quantised, and perhaps quantises its first result."""
 
     kernel: Kernel
-    reads: tuple[Quantization | None, ...]  # for each input
+    reads: tuple[Quantization | None, ...]  # the quantisation of each input
     writes: Element | None = None
-    rounding: str = "half_even"  # of what it writes
+    rounding: str = "half_even"  # how the first result is rounded
 
     def __post_init__(self) -> None:
-        """Its fields are never saved, so they need not be plain."""
+        """Skip the check of the fields: they are never saved, so they need not be plain."""
 
     def operation(self, *inputs: Any, out: Any = None) -> Operation:
         outputs = self._outputs(out or self.infer(*inputs))
@@ -122,18 +122,21 @@ class OnIntegers(Kernel, is_saved=False):
         return self.rounding != "half_even"
 
     def _inputs(self, specs: Specs) -> Specs:
-        return _with_codings(specs, self.reads)
+        return _with_quantizations(specs, self.reads)
 
     def _outputs(self, specs: Specs) -> Specs:
-        return [*_with_codings(specs[:1], [self.writes and self.writes.quantization]), *specs[1:]]
+        return [
+            *_with_quantizations(specs[:1], [self.writes and self.writes.quantization]),
+            *specs[1:],
+        ]
 
     def __str__(self) -> str:
         sides = {"from": any(self.reads), "to": self.writes}
         return f"{self.kernel} {' and '.join(side for side in sides if sides[side])} quantised"
 
 
-def _with_codings(specs: Specs, codings: Sequence[Quantization | None]) -> Specs:
-    return [s._changed(quantization=c) for s, c in zip(specs, codings, strict=True)]
+def _with_quantizations(specs: Specs, quantizations: Sequence[Quantization | None]) -> Specs:
+    return [s._changed(quantization=c) for s, c in zip(specs, quantizations, strict=True)]
 
 
 def _check(x: TensorSpec, integers: DType, scale: TensorSpec, zero_point: TensorSpec) -> None:

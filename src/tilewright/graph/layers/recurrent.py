@@ -1,4 +1,4 @@
-"""Recurrent layers. Their matrix products are kernels, and NumPy works the gates."""
+"""Recurrent layers. Their matrix products are kernels, and NumPy computes the gates."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tilewright.operations.parameters import choice
 from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.engine import Engine
 
-_Action: TypeAlias = Callable[[Array], object]
+_Callback: TypeAlias = Callable[[Array], object]
 
 _GATES = {"rnn": 1, "gru": 3, "lstm": 4}
 _BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
@@ -46,125 +46,131 @@ class Recurrent(Composite):
             results = self.expand(apply, wide, w, r, biases, lengths, h, c)
             return tuple(typed_like(apply, result, x) for result in results)
         backwards = _BACKWARDS[choice("direction", self.direction, _BACKWARDS)]
-        ways, hidden = len(backwards), r.shape[-1]
+        directions, hidden = len(backwards), r.shape[-1]
         width = _GATES[choice("cell", self.cell, _GATES)] * hidden
-        if x.ndim != 3 or w.shape != (ways, width, x.shape[2]) or r.shape != (ways, width, hidden):
+        if (
+            x.ndim != 3
+            or w.shape != (directions, width, x.shape[2])
+            or r.shape != (directions, width, hidden)
+        ):
             raise ShapeError(f"x {x.shape}, w {w.shape} and r {r.shape} do not fit each other")
 
-        def each_way(tensor: Any, *shape: int) -> Any:
-            whole = apply(Expand((ways, *shape)), tensor)
-            if whole.shape != (ways, *shape):
-                raise ShapeError(f"an input has shape {tensor.shape}, not {(ways, *shape)}")
-            return apply(Split(parts=2), whole) if ways == 2 else (whole,)
+        def each_direction(tensor: Any, *shape: int) -> Any:
+            whole = apply(Expand((directions, *shape)), tensor)
+            if whole.shape != (directions, *shape):
+                raise ShapeError(f"an input has shape {tensor.shape}, not {(directions, *shape)}")
+            return apply(Split(parts=2), whole) if directions == 2 else (whole,)
 
         w, r = (apply(Transpose((0, 2, 1)), matrices) for matrices in (w, r))
         columns = (
-            each_way(w, x.shape[2], width),
-            each_way(r, hidden, width),
-            each_way(biases, 2 * width),
-            *(each_way(state, x.shape[1], hidden) for state in (h, c)),
+            each_direction(w, x.shape[2], width),
+            each_direction(r, hidden, width),
+            each_direction(biases, 2 * width),
+            *(each_direction(state, x.shape[1], hidden) for state in (h, c)),
         )
         results = []
         for is_backward, own_w, own_r, own_biases, *states in zip(backwards, *columns, strict=True):
             w_bias, r_bias = apply(Split(axis=1, parts=2), own_biases)
-            inflow = apply(chain("add"), apply(MatMul(), x, own_w), w_bias)
-            sweep = _Sweep(self.cell, is_backward, self.linear_before_reset)
-            results.append(apply(sweep, inflow, own_r, r_bias, lengths, *states))
+            projected_x = apply(chain("add"), apply(MatMul(), x, own_w), w_bias)
+            layer = _Recurrence(self.cell, is_backward, self.linear_before_reset)
+            results.append(apply(layer, projected_x, own_r, r_bias, lengths, *states))
         joined = zip((1, 0, 0), zip(*results, strict=True), strict=True)
         return tuple(apply(Concat(axis), *parts) for axis, parts in joined)
 
 
 @dataclass(frozen=True)
-class _Sweep(Layer, is_saved=False):
-    """One direction, given what flows into the gates from x at every time."""
+class _Recurrence(Layer, is_saved=False):
+    """The time loop of one direction, given the input projection x @ w + bias of every step."""
 
     cell: str
     is_backward: bool
     linear_before_reset: bool
 
     def infer(self, *inputs: TensorSpec) -> Specs:
-        inflow, h = inputs[0], inputs[-1]
-        state = TensorSpec(h.shape, inflow.dtype)
-        return [TensorSpec((inflow.shape[0], *h.shape), inflow.dtype), state, state]
+        projected_x, h = inputs[0], inputs[-1]
+        state = TensorSpec(h.shape, projected_x.dtype)
+        return [TensorSpec((projected_x.shape[0], *h.shape), projected_x.dtype), state, state]
 
     def bind(
         self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
     ) -> Bound:
         (_, r, r_bias, *_), state = inputs, outputs[1]
-        flow = TensorSpec((*state.shape[:2], r.shape[2]), state.dtype)
+        gates = TensorSpec((*state.shape[:2], r.shape[2]), state.dtype)
         weights = [position for position in constant if position in (1, 2)]
         product = Dense(post_ops=chain("add").post_ops).bind(
-            engine, [state, r, r_bias], [flow], weights
+            engine, [state, r, r_bias], [gates], weights
         )
 
-        def run(inflow: Array, r: Any, r_bias: Any, lengths: Array, *states: Array) -> None:
-            sums = np.empty(flow.shape, flow.dtype)
-            self._sweep(lambda h: product.run(h, r, r_bias, sums), sums, inflow, lengths, *states)
+        def run(projected_x: Array, r: Any, r_bias: Any, lengths: Array, *states: Array) -> None:
+            sums = np.empty(gates.shape, gates.dtype)
+            self._run_steps(
+                lambda h: product.run(h, r, r_bias, sums), sums, projected_x, lengths, *states
+            )
 
         wanted = [inputs[0], *product.inputs[1:], *inputs[3:]]
         return Bound(run, f"{product.where} and NumPy", wanted, product.prepared)
 
-    def _sweep(
-        self, recur: _Action, sums: Array, inflow: Array, lengths: Array, *states: Array
+    def _run_steps(
+        self, recur: _Callback, sums: Array, projected_x: Array, lengths: Array, *states: Array
     ) -> None:
-        """`recur` puts in `sums` what flows into the gates from a given h."""
+        """Run the time loop. `recur(h)` writes the recurrent projection h @ r + bias to `sums`."""
         first_h, first_c, sequence, h, c = states
         h[...], c[...] = first_h, first_c
         advance = _CELLS[self.cell](self, recur, sums, h, c)
-        shortest = lengths.min(initial=len(inflow))
-        for time in range(len(inflow))[:: -1 if self.is_backward else 1]:
+        shortest = lengths.min(initial=len(projected_x))
+        for time in range(len(projected_x))[:: -1 if self.is_backward else 1]:
             if time < shortest:
-                advance(inflow[time])
+                advance(projected_x[time])
                 sequence[time] = h
                 continue
             is_live, old_h, old_c = (time < lengths).reshape(-1, 1), h.copy(), c.copy()
-            advance(inflow[time])
+            advance(projected_x[time])
             sequence[time] = np.where(is_live, h, 0)
             h[...], c[...] = np.where(is_live, h, old_h), np.where(is_live, c, old_c)
 
 
-# Each cell gives the function that takes one time's inflow, and updates h and c. A step is so short
-# that making views and temporaries would take most of its time.
+# Each cell gives the function that takes one step's input projection, and updates h and c. A step
+# is so short that making views and temporaries would take most of its time.
 
 
-def _rnn(sweep: _Sweep, recur: _Action, sums: Array, h: Array, c: Array) -> _Action:
-    def advance(inflow: Array) -> None:
+def _rnn(layer: _Recurrence, recur: _Callback, sums: Array, h: Array, c: Array) -> _Callback:
+    def advance(projected_x: Array) -> None:
         recur(h)
-        np.tanh(np.add(sums, inflow, out=sums), out=h)
+        np.tanh(np.add(sums, projected_x, out=sums), out=h)
 
     return advance
 
 
-def _lstm(sweep: _Sweep, recur: _Action, sums: Array, h: Array, c: Array) -> _Action:
-    admit, emit, keep, news = np.split(sums, 4, axis=-1)
-    open_gates = _sigmoid_of(sums[..., : 3 * h.shape[-1]])
+def _lstm(layer: _Recurrence, recur: _Callback, sums: Array, h: Array, c: Array) -> _Callback:
+    input_gate, output_gate, forget_gate, candidate = np.split(sums, 4, axis=-1)
+    activate_gates = _sigmoid_of(sums[..., : 3 * h.shape[-1]])
 
-    def advance(inflow: Array) -> None:
+    def advance(projected_x: Array) -> None:
         recur(h)
-        np.add(sums, inflow, out=sums)
-        open_gates()
-        np.multiply(np.tanh(news, out=news), admit, out=news)
-        np.add(np.multiply(c, keep, out=c), news, out=c)
-        np.multiply(np.tanh(c, out=h), emit, out=h)
+        np.add(sums, projected_x, out=sums)
+        activate_gates()
+        np.multiply(np.tanh(candidate, out=candidate), input_gate, out=candidate)
+        np.add(np.multiply(c, forget_gate, out=c), candidate, out=c)
+        np.multiply(np.tanh(c, out=h), output_gate, out=h)
 
     return advance
 
 
-def _gru(sweep: _Sweep, recur: _Action, sums: Array, h: Array, c: Array) -> _Action:
+def _gru(layer: _Recurrence, recur: _Callback, sums: Array, h: Array, c: Array) -> _Callback:
     total = np.empty_like(sums)
-    keep, reset, news = np.split(total, 3, axis=-1)
-    past, open_gates = sums[..., 2 * h.shape[-1] :], _sigmoid_of(total[..., : 2 * h.shape[-1]])
+    update_gate, reset, candidate = np.split(total, 3, axis=-1)
+    past, activate_gates = sums[..., 2 * h.shape[-1] :], _sigmoid_of(total[..., : 2 * h.shape[-1]])
 
-    def advance(inflow: Array) -> None:
+    def advance(projected_x: Array) -> None:
         recur(h)
-        np.add(sums, inflow, out=total)
-        open_gates()
-        if sweep.linear_before_reset:
+        np.add(sums, projected_x, out=total)
+        activate_gates()
+        if layer.linear_before_reset:
             np.multiply(past, reset, out=past)
         else:
             recur(np.multiply(reset, h, order="C"))
-        np.tanh(np.add(inflow[..., 2 * h.shape[-1] :], past, out=news), out=news)
-        np.add(keep * (h - news), news, out=h)
+        np.tanh(np.add(projected_x[..., 2 * h.shape[-1] :], past, out=candidate), out=candidate)
+        np.add(update_gate * (h - candidate), candidate, out=h)
 
     return advance
 

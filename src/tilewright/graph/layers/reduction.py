@@ -38,7 +38,7 @@ from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice
 from tilewright.operations.specs import Shape, TensorSpec
 
-# What is done to each element before a sum, and to the sum afterwards.
+# The post-op for each element before a sum, and the post-op for the sum afterwards.
 _AROUND_A_SUM: Mapping[str, tuple[str | None, str | None]] = {
     "l1": ("abs", None),
     "l2": ("square", "sqrt"),
@@ -102,7 +102,7 @@ class Reduce(Composite):
 
 @dataclass(frozen=True)
 class ReduceKernel(Kernel):
-    """`tw.reduce`."""
+    """One reduction of a kind that `tw.reduce` has."""
 
     kind: str = "sum"
     axis: Shape = ()
@@ -126,6 +126,8 @@ class Moments(Kernel):
 
 @dataclass(frozen=True)
 class _NumPyReduce(Glue):
+    """The reductions that kernels lack: products, exact integer sums, and extremes of nothing."""
+
     kind: str
     axis: Shape
     keepdims: bool
@@ -144,7 +146,7 @@ class _NumPyReduce(Glue):
             out[...] = function(x, self.axis, _accumulator(x), keepdims=self.keepdims)
 
     def _integer_mean(self, x: Array) -> Any:
-        """Rounds toward zero. Quotients and remainders are summed apart, so neither overflows."""
+        """The mean, toward zero. Quotients and remainders are summed apart, so none overflows."""
         count = math.prod(x.shape[axis] for axis in self.axis)
         parts = np.divmod(x, count, dtype=np.uint64 if x.dtype.kind == "u" else np.int64)
         quotients, remainders = (np.sum(part, self.axis, keepdims=self.keepdims) for part in parts)

@@ -20,7 +20,7 @@ _MOST_PARTS = 1 << 16
 
 @dataclass(frozen=True)
 class Identity(View):
-    """Its input."""
+    """x as it is."""
 
     def view(self, x: Array) -> Sequence[Array]:
         return [x]
@@ -59,7 +59,7 @@ class Flatten(View):
 
 @dataclass(frozen=True)
 class Squeeze(View):
-    """Without some axes of size 1, or all of them, if `condition` holds."""
+    """x without some axes of size 1, or all of them, if `condition` holds."""
 
     axes: Sequence[int] | None = None
     condition: bool = True
@@ -72,7 +72,7 @@ class Squeeze(View):
 
 @dataclass(frozen=True)
 class Unsqueeze(View):
-    """With new axes of size 1 at these places of the result."""
+    """x with new axes of size 1 at these places of the result."""
 
     axes: Sequence[int] = ()
 
@@ -82,7 +82,7 @@ class Unsqueeze(View):
 
 @dataclass(frozen=True)
 class Transpose(View):
-    """With its axes in another order, by default reversed."""
+    """x with its axes in another order, by default reversed."""
 
     axes: Sequence[int] | None = None
 
@@ -92,7 +92,7 @@ class Transpose(View):
 
 @dataclass(frozen=True)
 class MatrixTranspose(View):
-    """With its last two axes swapped. A vector stays as it is."""
+    """x with its last two axes swapped. A vector stays as it is."""
 
     def view(self, x: Array) -> Sequence[Array]:
         return [x.mT if x.ndim > 1 else x]
@@ -100,7 +100,7 @@ class MatrixTranspose(View):
 
 @dataclass(frozen=True)
 class Expand(View):
-    """Broadcast against a shape."""
+    """x broadcast against a shape."""
 
     shape: Sequence[int] = ()
 

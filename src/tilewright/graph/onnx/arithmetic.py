@@ -95,7 +95,7 @@ def _celu(call: Call) -> Any:
     y = _stretched("elu", call, 1 / abs(alpha))
     if alpha > 0:
         return y
-    # Celu for a negative alpha is that for its magnitude, times exp(min(x, 0) / alpha).
+    # Celu for a negative alpha is Celu for its magnitude, times exp(min(x, 0) / alpha).
     steps = (step("clip", -math.inf, 0), step("linear", 1 / alpha), step("exp"), step("multiply"))
     return call.emit(Elementwise, call[0], y, post_ops=steps)
 
@@ -129,7 +129,7 @@ def _combined(kind: str, call: Call) -> Any:
 
 
 def _sum(call: Call) -> Any:
-    """Two terms have no partial sum to keep wide, so they can fuse in any type."""
+    """Convert Sum. Two terms have no partial sum to keep wide, so they can fuse in any type."""
     return _combined("add", call) if len(call.given) <= 2 else call.emit(Sum, *call.given)
 
 

@@ -34,7 +34,7 @@ class Late(NamedTuple):
 
 
 class Call:
-    """`inputs` are tensors of the graph, with None for one that is left out."""
+    """One node of an ONNX model. Its `inputs` are tensors of the graph, or None if left out."""
 
     def __init__(
         self,
@@ -80,13 +80,13 @@ class Call:
         return [_text(item) for item in value] if kind.endswith("S") else _text(value)
 
     def peek(self, name: str, default: Any) -> Any:
-        """An attribute that another converter has yet to read."""
+        """An attribute's value, left unread for another converter."""
         other = copy(self)
         other.unread = dict(self.unread)
         return other.attribute(name, default)
 
     def on(self, inputs: Sequence[str | None]) -> Call:
-        """For another operator's converter: the same attributes, with other inputs."""
+        """A call with the same attributes and other inputs, for another operator's converter."""
         other = copy(self)
         other.inputs = inputs
         return other
@@ -114,7 +114,7 @@ class Call:
         return default if (tensor := self.optional(position)) is None else Late(tensor)
 
     def parameter(self, name: str, position: int, default: Any = None) -> Any:
-        """What was an attribute in early opsets and is an input in later ones."""
+        """A value that was an attribute in early opsets and is an input in later ones."""
         return self.attribute(name, self.late(position, default))
 
     def constant(self, array: Array | np.generic) -> str:

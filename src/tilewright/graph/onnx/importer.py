@@ -45,7 +45,7 @@ def parse(data: bytes) -> proto.ModelProto:
 
 
 def to_graph(model: proto.ModelProto, path: Path | None = None) -> Graph:
-    """`path` is where the model was read from. Its external data lies beside it."""
+    """The graph of an ONNX model. Its external data lies beside `path`, where it was read."""
     versions = [entry.version for entry in model.opset_import if entry.domain in _DOMAINS]
     if not model.opset_import or not model.graph.output:
         raise FormatError("it names no opset or no output: it is truncated, or is no ONNX model")
@@ -134,7 +134,7 @@ class _Importer:
         return results
 
     def _squeeze_if(self, node: proto.NodeProto) -> Sequence[str]:
-        """PyTorch writes `x.squeeze(axis)` as a branch, wherever the axis may have any size."""
+        """Convert the If that PyTorch writes for `x.squeeze(axis)` on an axis of unknown size."""
         branches = {attribute.name: attribute.g for attribute in node.attribute}
         then, otherwise = branches["then_branch"], branches["else_branch"]
         operators = [[inner.op_type for inner in branch.node] for branch in (then, otherwise)]
@@ -160,7 +160,7 @@ def _returns_last(branch: proto.GraphProto) -> bool:
 
 
 def _may_have_changed(operator: str, opset: int) -> bool:
-    """Whether its definition may be none of those in the opsets that the converters follow."""
+    """Whether an operator may be defined otherwise than in the opsets that converters follow."""
     if OLDEST_OPSET <= opset <= NEWEST_OPSET:
         return False
     import onnx
@@ -174,7 +174,7 @@ def _may_have_changed(operator: str, opset: int) -> bool:
 
 
 def _in_order(nodes: Sequence[proto.NodeProto]) -> Sequence[proto.NodeProto]:
-    """Each node after those that it reads from. Tools that edit models forget to keep that."""
+    """The nodes in topological order, which tools that edit models forget to keep."""
     makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
     needs = {i: {makers[t] for t in node.input if t in makers} for i, node in enumerate(nodes)}
     if all(max(earlier, default=-1) < i for i, earlier in needs.items()):

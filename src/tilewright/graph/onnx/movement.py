@@ -38,7 +38,7 @@ _RESIZE_ATTRIBUTES = {
 
 
 def _direct(kind: type[Layer], **fields: str) -> Converter:
-    """For a layer that takes the operator's inputs. Each keyword names a field's attribute."""
+    """A converter to one layer on the same inputs. Each keyword names a field's attribute."""
 
     def convert(call: Call) -> Any:
         given = {f: call.attribute(name) for f, name in fields.items() if name in call.unread}
@@ -67,7 +67,7 @@ def _reshape(call: Call) -> Any:
 
 
 def _squeeze(call: Call) -> Any:
-    """An empty attribute counts as left out, while an empty input names no axis."""
+    """Convert Squeeze. An empty attribute counts as left out, but an empty input names no axis."""
     return call.emit(views.Squeeze, call[0], axes=call.parameter("axes", 1) or None)
 
 

@@ -36,7 +36,7 @@ _USUAL_ACTIVATIONS = {
 
 
 def _pairs(pads: Sequence[int]) -> list[tuple[int, int]]:
-    """ONNX lists all the starts, then all the ends."""
+    """A (before, after) pair for each axis. ONNX lists all the starts, then all the ends."""
     return list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
 
 

@@ -93,13 +93,13 @@ def _operand(call: Call, position: int, axis: int = 1) -> str:
 
 
 def _result(call: Call, y: str, position: int, model: int = 0) -> str:
-    """y by the scale and the zero point from this input on, or as the integers of input `model`."""
+    """y quantised by the scale and zero point at `position`, or to the type of input `model`."""
     zero_point = call.optional(position + 1) or _typed(call, 0, call[model])
     return _quantized(call, y, _single(call, call[position]), zero_point, -1)
 
 
 def _bias(call: Call, position: int, axis: int, factor: float = 1) -> str | None:
-    """It counts steps of the product of the two factors' scales."""
+    """The dequantised bias, whose scale is the product of the two factors' scales."""
     if (bias := call.optional(position)) is None:
         return None
     scale = arithmetic.scaled(
@@ -126,7 +126,7 @@ def _gemm(call: Call) -> Any:
 
 
 def _integer_product(operator: str, call: Call) -> Any:
-    """The real numbers are float64, so that the sums are exact even where they are not fused."""
+    """Convert a product of integers by way of float64, whose sums are exact even if not fused."""
     x, x_zero_point, (x_axis, w_axis) = call[0], call.optional(2), _SCALE_AXES[operator]
     one, zero = call.constant(np.float64(1)), call.constant(np.int32(0))
     w, attributes = _dequantized(call, call[1], one, call.optional(3), w_axis), dict(call.unread)
@@ -157,7 +157,7 @@ def _linear(operator: str, count: int, call: Call) -> Any:
 
 
 def _linear_softmax(call: Call) -> Any:
-    """It follows the Softmax of the opset that it names, but its axis is by default the last."""
+    """Convert QLinearSoftmax: the Softmax of the opset that it names, by default on axis -1."""
     fields = {
         "axis": call.attribute("axis", -1),
         "trailing": call.attribute("opset", call.opset) < 13,

@@ -33,7 +33,7 @@ def element_type(code: int) -> np.dtype[Any]:
 
 
 class TensorReader:
-    """`model_path` is None for a model in memory, which can have no external data."""
+    """Reads one model's tensors. A model in memory has no `model_path`, and no external data."""
 
     def __init__(self, model_path: Path | None) -> None:
         self._model_path = model_path

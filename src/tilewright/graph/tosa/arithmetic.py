@@ -41,7 +41,7 @@ def _divide(x: Tensor, divisor: Tensor) -> Tensor:
 
 
 def _quotient(x: Tensor, divisor: Tensor) -> Tensor:
-    """Exact where it is whole, since a floor or a cast would turn its last bit into a unit."""
+    """x / divisor, exact where that is whole: a floor or a cast would magnify its last bit."""
     rough = _divide(x, divisor)
     if x.dtype.kind != "f":
         return rough
@@ -64,7 +64,7 @@ def _leaky_relu(x: Tensor, slope: Operand) -> Tensor:
 
 
 def _log1p(x: Tensor) -> Tensor:
-    """The second factor undoes the rounding of 1 + x."""
+    """log(1 + x). The second factor undoes the rounding of 1 + x."""
     rounded = x + 1 - 1
     return where(_equal(rounded, 0), x, _log(x + 1) * _divide(x, rounded))
 
@@ -74,7 +74,7 @@ def _softplus(x: Tensor) -> Tensor:
 
 
 def _power(x: Tensor, exponent: Operand) -> Tensor:
-    """TOSA's own takes no negative base, nor 0 with an exponent that is not positive."""
+    """x ** exponent. TOSA's pow takes no negative base, nor 0 unless the exponent is positive."""
     exponent = x.like(exponent)
     known = exponent.array
     if x.dtype.kind != "f":
@@ -161,7 +161,7 @@ _ON_REALS: Mapping[str, Callable[..., Tensor]] = {
 def apply_post_ops(
     x: Tensor, steps: Sequence[Step], operands: Sequence[Tensor], dtype: np.dtype[Any]
 ) -> Tensor:
-    """The steps for a result of this type. Like a kernel's, those for float16 work in float32."""
+    """Apply post-ops for a result of `dtype`. As in a kernel, float16 is computed in float32."""
     y = cast(x, np.float32 if steps and dtype == np.float16 else dtype)
     remaining = iter([cast(operand, y.dtype) for operand in operands])
     for kind, numbers in steps:

@@ -48,7 +48,7 @@ def lower_convolution(
         y = _in_groups(_transposed, geometry.groups, x, w, bias, slides)
     elif geometry.groups > 1 and geometry.in_channels == 1 and len(slides) == 2:
         w = w.reshape((geometry.groups, geometry.out_channels, *w.shape[1:3]))
-        y = _slid("depthwise_conv2d", x, w.transpose((2, 3, 0, 1)), bias, slides)
+        y = _convolve("depthwise_conv2d", x, w.transpose((2, 3, 0, 1)), bias, slides)
     else:
         y = _in_groups(_forward, geometry.groups, x, w, bias, slides)
     return from_channels_last(y.reshape((batch, *space, channels)), geometry.layout)
@@ -91,10 +91,10 @@ def _in_groups(
 
 
 def _forward(x: Tensor, w: Tensor, bias: Tensor, slides: Sequence[Slide]) -> Tensor:
-    return _slid(f"conv{len(slides)}d", x, w, bias, slides)
+    return _convolve(f"conv{len(slides)}d", x, w, bias, slides)
 
 
-def _slid(name: str, x: Tensor, w: Tensor, bias: Tensor, slides: Sequence[Slide]) -> Tensor:
+def _convolve(name: str, x: Tensor, w: Tensor, bias: Tensor, slides: Sequence[Slide]) -> Tensor:
     widths = np.array([(s.before, overhang(s, s.size)) for s in slides])
     own = np.maximum(widths, 0)
     if (np.minimum(widths, 0).sum(1) + x.shape[1:-1] < 1).any():  # it reads padding alone
@@ -112,11 +112,11 @@ def _slid(name: str, x: Tensor, w: Tensor, bias: Tensor, slides: Sequence[Slide]
 
 
 def _transposed(x: Tensor, w: Tensor, bias: Tensor, slides: Sequence[Slide]) -> Tensor:
-    """The slides are those of the convolution of which this is the adjoint."""
+    """A transposed convolution: the adjoint of the convolution that has these `slides`."""
     if len(slides) > 2:
         raise UnsupportedError("TOSA has no transposed convolution of volumes")
     for axis, slide in enumerate(slides, start=1):
-        w = _spread(w, axis, slide.dilation)
+        w = _dilated(w, axis, slide.dilation)
     widths = np.array([(-s.before, -overhang(s, s.size)) for s in slides])
     own = np.maximum(widths, [[1 - s.span] for s in slides])  # TOSA crops less than a window
     sizes = [s.size for s in slides] + (own - widths).sum(1)
@@ -132,8 +132,8 @@ def _transposed(x: Tensor, w: Tensor, bias: Tensor, slides: Sequence[Slide]) -> 
     return pad(y, [_NO_PAD, *(widths - own).tolist(), _NO_PAD])
 
 
-def _spread(w: Tensor, axis: int, dilation: int) -> Tensor:
-    """With zeros between the taps."""
+def _dilated(w: Tensor, axis: int, dilation: int) -> Tensor:
+    """The weights with `dilation - 1` zeros between their taps along an axis."""
     if dilation == 1:
         return w
     taps = w.shape[axis]

@@ -58,7 +58,7 @@ _LOWERINGS: Mapping[type[Layer], Callable[..., Tensor | list[Tensor]]] = {
 
 
 def to_tosa(graph: Graph) -> str:
-    """The inputs' shapes must be fixed. One error lists all that TOSA cannot express."""
+    """The MLIR text of a graph with fixed shapes. One error lists all that TOSA cannot express."""
     function = mlir.Function()
     tensors: dict[str, Tensor] = {}
     refusals: dict[str, list[str]] = defaultdict(list)

@@ -45,7 +45,7 @@ class Function:
         return self._arguments[name]
 
     def output(self, name: str, value: Value) -> None:
-        """Serialising would lose an output that is an input or another output: it is copied."""
+        """Add an output. An input or a repeated output is copied, or serialising would lose it."""
         if value in (*self._arguments.values(), *self._outputs.values()):
             value = self._write(_text("identity", [value], value.type, {}), value.type)
         self._outputs[name] = value
@@ -134,7 +134,7 @@ def _elements(array: Array) -> str:
 
 
 def _string(text: str) -> str:
-    """Every byte that could end the string, or the line, is written in hexadecimal."""
+    """A string literal, with every byte that could end it or the line written in hexadecimal."""
     data = text.encode(errors="backslashreplace")
     escaped = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in data)
     return f'"{"".join(escaped)}"'

@@ -36,7 +36,7 @@ def lower_expand(layer: Expand, x: Tensor) -> Tensor:
 
 
 def lower_slices(layer: View, x: Tensor) -> list[Tensor]:
-    """The layer's own view of each element's coordinates tells which elements it keeps."""
+    """The results of a Slice or a Split. Its view of the coordinates tells what each keeps."""
     pieces = [x] * len(layer.infer(TensorSpec(x.shape, x.dtype)))
     for axis, coordinates in enumerate(np.indices(x.shape, sparse=True)):
         line = tuple(slice(None if other == axis else 1) for other in range(x.ndim))
@@ -68,7 +68,7 @@ def lower_gather(layer: Gather, x: Tensor, indices: Tensor) -> Tensor:
 
 
 def lower_resample(layer: _Resample, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-    """TOSA's own resize knows only some of the ways to place and weigh the taps."""
+    """A weighted sum of gathers, since TOSA's resize places and weighs taps in too few ways."""
     assert indices.array is not None and weights.array is not None
     terms = []
     for places, factors in zip(indices.array, weights.array, strict=True):
@@ -96,7 +96,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
 def pad(
     x: Tensor, widths: Sequence[Sequence[int]], value: float = 0, mode: Any = "zeros"
 ) -> Tensor:
-    """As `tw.pad`: negative widths crop."""
+    """Pad a tensor as `tw.pad` does: negative widths crop."""
     added = np.maximum(widths, 0).reshape(-1, 2)
     if mode != "zeros":
         for axis, pair in enumerate(added):

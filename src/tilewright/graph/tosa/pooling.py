@@ -126,7 +126,7 @@ def _dense(axis: Axis, geometry: PoolGeometry) -> tuple[tuple[int, int], _Window
 def _pooled(
     name: str, x: Tensor, windows: Sequence[_Window], *operands: Tensor, **attributes: str
 ) -> Tensor:
-    """Over the last two spatial axes. A volume's depth then takes a second step."""
+    """Pool over the last two spatial axes. A volume's depth then takes a second step."""
     shape = (x.shape[0], *(window.outputs for window in windows), x.shape[-1])
     if len(windows) == 3:
         planes = x.reshape((x.shape[0] * x.shape[1], *x.shape[2:]))

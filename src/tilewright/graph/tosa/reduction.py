@@ -53,7 +53,7 @@ def _mean(x: Tensor, axes: Shape) -> Tensor:
 
 
 def _integer_mean(x: Tensor, axes: Shape) -> Tensor:
-    """Rounds toward zero. Quotients and remainders are summed apart, to stay within 32 bits."""
+    """The mean, rounded toward zero. Quotients and remainders are summed apart, to fit 32 bits."""
     count = math.prod(x.shape[axis] for axis in axes)
     if count * min(count - 1, max(map(abs, range_of(x.dtype)))) >= 1 << 31:
         raise UnsupportedError(f"a mean of {count:,} {x.dtype} could overflow TOSA's 32 bits")
@@ -70,7 +70,7 @@ def _integer_mean(x: Tensor, axes: Shape) -> Tensor:
 
 
 def _reduce(x: Tensor, kind: str, axes: Shape) -> Tensor:
-    """With the axes kept."""
+    """Reduce a tensor along some axes, which stay with size 1."""
     y, rules = x.transpose(x.order), {"nan_mode": mlir.nan_mode()} if kind in EXTREMES else {}
     for place in map(x.order.index, axes):
         shape = (*y.shape[:place], 1, *y.shape[place + 1 :])
@@ -79,7 +79,7 @@ def _reduce(x: Tensor, kind: str, axes: Shape) -> Tensor:
 
 
 def _position(x: Tensor, kind: str, axes: Shape) -> Tensor:
-    """As a flat list."""
+    """The argmin or argmax along some axes, as a one-dimensional tensor."""
     if x.dtype.kind != "f":  # TOSA's argmax takes no 32-bit integers
         x = cast(elementwise("equal", x, _reduce(x, kind.removeprefix("arg"), axes)), np.int8)
     elif kind == "argmin":

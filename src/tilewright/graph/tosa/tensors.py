@@ -25,7 +25,10 @@ _TESTS = ("equal", "greater", "greater_equal")
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`source` has the axes `order` of the tensor. A constant is written only once it is read."""
+    """A TOSA value or a constant, whose `source` holds the axes in `order`.
+
+    A constant is written only once it is read.
+    """
 
     function: mlir.Function
     source: mlir.Value | Array
@@ -93,7 +96,7 @@ class Tensor:
         return data.apply("reshape", shape, shape)
 
     def with_rank(self, rank: int) -> Tensor:
-        """With leading axes of size 1, which TOSA does not add when it broadcasts."""
+        """The tensor with leading axes of size 1, which TOSA does not add when it broadcasts."""
         return self.reshape((1,) * (rank - self.ndim) + self.shape)
 
     def __add__(self, other: Operand) -> Tensor:
@@ -122,7 +125,7 @@ class Tensor:
 
 
 def narrowed(dtype: DTypeLike) -> np.dtype[Any]:
-    """TOSA's widest integers have 32 bits."""
+    """The type that stands for `dtype` in TOSA, whose widest integers have 32 bits."""
     return np.dtype(np.int32 if np.dtype(dtype) == np.int64 else dtype)
 
 
@@ -164,7 +167,7 @@ def where(condition: Tensor | Array, x: Tensor, other: Operand) -> Tensor:
 
 
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
-    """As NumPy does it. TOSA's own cast rounds to nearest, and has no booleans among its reals."""
+    """Convert as NumPy does. TOSA's cast rounds to nearest, and takes no reals to booleans."""
     dtype = narrowed(dtype)
     if x.dtype == dtype:
         return x
@@ -181,5 +184,5 @@ def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
 
 
 def widened(x: Tensor) -> Tensor:
-    """TOSA's integer arithmetic is on 32 bits."""
+    """The tensor with integers as int32, the only type of TOSA's integer arithmetic."""
     return x if x.dtype.kind == "f" else cast(x, np.int32)

@@ -11,7 +11,7 @@ from tilewright.operations.windows import Slide
 
 
 def to_channels_last(x: Tensor, layout: Layout) -> Tensor:
-    """Data as (N, ..., C), and weights as (O, ..., I)."""
+    """A tensor with its channels last: data as (N, ..., C), and weights as (O, ..., I)."""
     if layout.name == "spatial":
         return x.reshape((1, *x.shape, 1))
     return x.transpose(_channels_last(layout))

@@ -75,7 +75,7 @@ def _block(operation: Operation, name: str, block: Any) -> Array:
 
 @dataclass(frozen=True)
 class _LazyPrimitive:
-    """Is called like a primitive, and builds a task graph."""
+    """A stand-in for a primitive, which builds a task graph when it is called."""
 
     operation: Operation
     engine: EngineLike

@@ -12,12 +12,12 @@ from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape
 
 Box: TypeAlias = tuple[range, ...]
-Cuts: TypeAlias = tuple[range, ...]  # one axis, from end to end
+Cuts: TypeAlias = tuple[range, ...]  # the chunks of one axis, from end to end
 Grid: TypeAlias = Sequence[Cuts]
 
 
 def cut_at(edges: Iterable[int], size: int) -> Cuts:
-    """Edges outside the axis are ignored, and no part is empty unless the axis is."""
+    """An axis cut at the edges that lie inside it. No part is empty unless the axis is."""
     inner = sorted({edge for edge in edges if 0 < edge < size})
     return tuple(range(start, stop) for start, stop in pairwise([0, *inner, size]))
 

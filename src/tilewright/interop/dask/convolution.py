@@ -41,7 +41,7 @@ def forward(operation: Convolution, tensors: Tensors) -> list[Any]:
 
 
 def backward_data(operation: Convolution, tensors: Tensors) -> list[Any]:
-    """Each block of the result gathers from the windows that reach it, so none is a partial sum."""
+    """The gradient for x. A block gathers all windows that reach it, so none is a partial sum."""
     geometry, layout = operation.geometry, operation.geometry.layout
     if geometry.padding_mode != "zeros":
         return [_through_borders(operation, tensors)]

@@ -68,7 +68,7 @@ def _sums(operation: Normalization, arrays: Tensors) -> list[Array]:
 
 
 def _gradient(operation: Normalization, arrays: Tensors) -> list[Array]:
-    """The batch's statistics add a term that is linear in x: itself a batch normalization."""
+    """One block of dx. The batch's statistics add a term linear in x, itself a batch norm."""
     if not operation.training:
         return call(operation, arrays)[:1]
     dy, dtype = arrays["dy"], operation.compute_type

@@ -33,7 +33,7 @@ def backward(operation: PadBackward, tensors: Tensors) -> list[Any]:
 
 
 def padded(x: Any, widths: Pads, mode: str, value: Any = 0) -> Any:
-    """The chunks of x stay as they are, and each border has its own."""
+    """x with padding. Its chunks stay as they are, and each border has its own."""
     for axis, pads in enumerate(widths):
         before, inner, after = _thirds(x.shape[axis], pads)
         parts = [_border(x, axis, before, mode, value)] if before else []
@@ -46,7 +46,7 @@ def padded(x: Any, widths: Pads, mode: str, value: Any = 0) -> Any:
 
 
 def folded(dy: Any, widths: Pads, mode: str) -> Any:
-    """The adjoint of `padded`."""
+    """dy with each border added to the elements that it copies: the adjoint of `padded`."""
     for axis, pads in enumerate(widths):
         if any(pads):
             dy = _folded_along(dy, axis, pads, mode)

@@ -37,34 +37,34 @@ from tilewright.operations.pooling.geometry import Axis
 def forward(operation: Pooling, tensors: Tensors) -> list[Any]:
     if _is_reduction(operation):
         return _as_reduction(operation, tensors)
-    layout, ways = operation.geometry.layout, _ways(operation)
+    layout, axes = operation.geometry.layout, _axis_maps(operation)
 
     def block(y_box: Box) -> Block:
         batch, channels, *outputs = layout.logical(y_box, range(1))
-        inputs = [way.read_by(part) for way, part in zip(ways, outputs, strict=True)]
+        inputs = [along.read_by(part) for along, part in zip(axes, outputs, strict=True)]
         reads = {"x": layout.physical((batch, channels, *inputs))}
         placement = _placement(operation, inputs, outputs)
         return block_for(operation, y_box, reads, plane=tuple(inputs), **placement)
 
     batch, channels, *space = layout.logical(grid_of(bare(tensors["x"]).chunks), ())
-    space = [way.output_cuts(cuts) for way, cuts in zip(ways, space, strict=True)]
+    space = [along.output_cuts(cuts) for along, cuts in zip(axes, space, strict=True)]
     grid = layout.physical((batch, channels, *space))
     return map_calls(operation, tensors, map(block, product(*grid)), grid, _pool)
 
 
 def backward(operation: Pooling, tensors: Tensors) -> list[Any]:
-    """Each block redoes every window that reaches it, and keeps its own part of their gradient."""
-    geometry, layout, ways = operation.geometry, operation.geometry.layout, _ways(operation)
+    """The gradient for x. A block redoes every window that reaches it, and keeps its own part."""
+    geometry, layout, axes = operation.geometry, operation.geometry.layout, _axis_maps(operation)
     if _is_reduction(operation) and (geometry.kind == "average" or "indices" not in tensors):
         x = tensors.get("x", geometry.x_shape)
         return [tw.reduce_backward(tensors["dy"], x, *_reduction(operation))]
 
     def block(dx_box: Box) -> Block:
         batch, channels, *own = layout.logical(dx_box, range(1))
-        outputs = [way.readers_of(part) for way, part in zip(ways, own, strict=True)]
+        outputs = [along.readers_of(part) for along, part in zip(axes, own, strict=True)]
         inputs = [
-            _hull(way.read_by(readers), part)
-            for way, readers, part in zip(ways, outputs, own, strict=True)
+            _hull(along.read_by(readers), part)
+            for along, readers, part in zip(axes, outputs, own, strict=True)
         ]
         x_box, y_box = (layout.physical((batch, channels, *parts)) for parts in (inputs, outputs))
         keywords = {"plane": tuple(inputs), "kept": slices_in(dx_box, x_box)}
@@ -74,7 +74,7 @@ def backward(operation: Pooling, tensors: Tensors) -> list[Any]:
 
     gradients = [tensor for name, tensor in tensors.items() if name != "x"]
     batch, channels, *space = layout.logical(finest_grid(gradients, geometry.y_shape), ())
-    space = [way.input_cuts(cuts) for way, cuts in zip(ways, space, strict=True)]
+    space = [along.input_cuts(cuts) for along, cuts in zip(axes, space, strict=True)]
     grid = layout.physical((batch, channels, *space))
     if "x" in tensors and bare(tensors["x"]).npartitions >= math.prod(map(len, grid)):
         grid = tuple(grid_of(bare(tensors["x"]).chunks))
@@ -117,14 +117,14 @@ class _Sliding:
         return windows.read_by(self._axis, outputs, self._axis.stop)
 
     def readers_of(self, inputs: range) -> range:
-        """Windows that lie wholly outside the data may repeat its first or its last element."""
+        """The outputs that read some inputs. Windows wholly outside the data may read its ends."""
         axis, readers = self._axis, windows.readers_of(self._axis, inputs)
         start = 0 if 0 in inputs else readers.start
         return range(start, axis.outputs if axis.stop - 1 in inputs else readers.stop)
 
 
 class _Adaptive:
-    """Adaptive windows repeat with a period, and can be cut only between periods."""
+    """An axis of adaptive windows. They repeat with a period, and are cut only between periods."""
 
     def __init__(self, axis: Axis) -> None:
         periods = math.gcd(axis.size, axis.outputs)
@@ -157,9 +157,9 @@ def _is_adaptive(operation: Pooling) -> bool:
     return operation._arguments["size"] is None
 
 
-def _ways(operation: Pooling) -> list[_Sliding | _Adaptive]:
-    way = _Adaptive if _is_adaptive(operation) else _Sliding
-    return [way(axis) for axis in operation.geometry.axes]
+def _axis_maps(operation: Pooling) -> list[_Sliding | _Adaptive]:
+    along = _Adaptive if _is_adaptive(operation) else _Sliding
+    return [along(axis) for axis in operation.geometry.axes]
 
 
 def _placement(operation: Pooling, inputs: list[range], outputs: list[range]) -> dict[str, Any]:
@@ -178,7 +178,7 @@ def _placement(operation: Pooling, inputs: list[range], outputs: list[range]) ->
 
 
 def _is_reduction(operation: Pooling) -> bool:
-    """Whether it is global and has a reduction's rules, so that no task needs a whole plane."""
+    """Whether a pooling is a plain global reduction, so that no task needs a whole plane."""
     geometry = operation.geometry
     is_global = _is_adaptive(operation) and all(axis.outputs == 1 for axis in geometry.axes)
     is_plain_max = (geometry.kind, geometry.nan, geometry.initial) == (
@@ -190,7 +190,7 @@ def _is_reduction(operation: Pooling) -> bool:
 
 
 def _reduction(operation: Pooling) -> tuple[str, tuple[int, ...]]:
-    """Its kind and its axes."""
+    """The kind and the axes of the reduction that equals a global pooling."""
     layout = operation.geometry.layout
     axes = layout.order(range(2, 2 + layout.rank))
     return "mean" if operation.geometry.kind == "average" else "max", axes

@@ -63,12 +63,12 @@ def backward(operation: ReduceBackward, tensors: Tensors) -> list[Any]:
         wishes = tuple("auto" if i in axes else c for i, c in enumerate(arrays["dy"].chunks))
         grid = grid_of(normalize_chunks(wishes, operation.x_shape, dtype=dy.dtype))
     if operation.kind in EXTREMES:
-        arrays["winners"] = tw.reduce(tensors["x"], f"arg{operation.kind}", axes, keepdims=True)
+        arrays["indices"] = tw.reduce(tensors["x"], f"arg{operation.kind}", axes, keepdims=True)
     blocks = (
         Block(dict.fromkeys(arrays, broadcast_box(box, shape)), {"box": box})
         for box in product(*grid)
     )
-    return map_calls(operation, arrays, blocks, grid, _spread)
+    return map_calls(operation, arrays, blocks, grid, _block_gradient)
 
 
 def moments(operation: Moments, tensors: Tensors) -> list[Any]:
@@ -119,7 +119,7 @@ def _extreme_and_position(
 
 
 def _first_extremes(x: Any, kind: str, axes: Shape) -> Any:
-    """Of the blocks that hold the extreme, the least position. NaN counts as one, as in NumPy."""
+    """The least position of the extreme over all blocks. NaN is an extreme, as in NumPy."""
     function = partial(_extreme_and_position, kind, x.shape)
     extremes, positions = _by_block(x, axes, function, [x.dtype, _POSITION])
     holds = (extremes == extreme(extremes, kind, axes)) | (extremes != extremes)
@@ -127,19 +127,19 @@ def _first_extremes(x: Any, kind: str, axes: Shape) -> Any:
 
 
 def _reduced_parts(axes: Shape, box: Box, shape: Shape) -> tuple[Box, Box]:
-    """Of the box and of the whole array."""
+    """The ranges along the reduced axes, of the box and of the whole array."""
     return tuple(box[axis] for axis in axes), tuple(range(shape[axis]) for axis in axes)
 
 
-def _spread(operation: ReduceBackward, arrays: Tensors, box: Box) -> list[Array]:
+def _block_gradient(operation: ReduceBackward, arrays: Tensors, box: Box) -> list[Array]:
     dy, axes, shape = arrays["dy"], operation.axes, shape_of(box)
-    if "winners" not in arrays:
+    if "indices" not in arrays:
         return call(operation, {"dy": dy}, x=shape, kind="sum")
     own, whole = _reduced_parts(axes, box, operation.x_shape)
     sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
     places = np.arange(np.prod(sizes, dtype=_POSITION)).reshape(sizes)
     return [
-        np.where(places == moved_positions(arrays["winners"], whole, own), dy, dy.dtype.type(0))
+        np.where(places == moved_positions(arrays["indices"], whole, own), dy, dy.dtype.type(0))
     ]
 
 
@@ -155,9 +155,9 @@ def _moments(arrays: Tensors, axes: Shape) -> list[Array]:
 
 
 def _merge_moments(parts: Array, axes: Shape) -> Array:
-    """Chan's formula."""
+    """The blocks' moments merged along some axes, by Chan's formula."""
     counts, means, squares = np.moveaxis(parts, -1, 0)
     count = counts.sum(axes, keepdims=True)
     mean = (counts / count * means).sum(axes, keepdims=True)
-    spread = (squares + counts * (means - mean) ** 2).sum(axes, keepdims=True)
-    return np.stack([count, mean, spread], -1)
+    merged_squares = (squares + counts * (means - mean) ** 2).sum(axes, keepdims=True)
+    return np.stack([count, mean, merged_squares], -1)

@@ -27,7 +27,7 @@ from tilewright.operations.quantization import Quantization, Quantized
 
 
 class Block(NamedTuple):
-    """One task."""
+    """One task: the boxes that it reads, and the keywords of its call."""
 
     reads: Mapping[str, Box]  # by the name of an array; any other array is read whole
     keywords: Mapping[str, Any]
@@ -136,7 +136,7 @@ def _overlaps(part: range, edges: list[int]) -> list[tuple[int, range, range]]:
 
 
 def _cut_out(where: tuple[slice, ...], chunk: Array) -> Array:
-    """A small piece is copied, or it would keep its whole chunk in memory."""
+    """A piece of a chunk. A small one is copied, or it would keep the whole chunk in memory."""
     piece = chunk[where]
     return piece.copy(order="K") if 2 * piece.size <= chunk.size else piece
 

@@ -22,7 +22,7 @@ def per_block(grid: Grid, axes: Shape) -> list[Cuts]:
 
 
 def merged(parts: Any, axes: Shape, merge: Callable[[Array, Shape], Array]) -> Any:
-    """`merge` keeps the type and the axes, and so does the result."""
+    """The partial results merged along some axes. `merge` must keep the type and the axes."""
     if not axes:
         return parts
     step, meta = partial(_step, merge), parts._meta
@@ -30,7 +30,7 @@ def merged(parts: Any, axes: Shape, merge: Callable[[Array, Shape], Array]) -> A
 
 
 def total(parts: Any, axes: Shape) -> Any:
-    """In float64, with the axes kept."""
+    """The sum of the partial results along some axes, in float64 and with the axes kept."""
     return merged(parts.astype(FLOAT64), axes, _add)
 
 

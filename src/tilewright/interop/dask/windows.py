@@ -12,7 +12,7 @@ Window: TypeAlias = Slide | Axis
 
 
 def output_cuts(window: Window, inputs: Cuts) -> Cuts:
-    """Each output goes with a chunk that it reads. Padding "same" at stride 1 keeps the chunks."""
+    """Output chunks that follow the input's. With padding "same" at stride 1 they are equal."""
     edges = (-((-edge - _shift(window)) // window.stride) for edge in edges_of(inputs))
     return cut_at(edges, window.outputs)
 

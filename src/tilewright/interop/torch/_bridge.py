@@ -102,12 +102,12 @@ def is_forward_mode() -> bool:
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether it has no memory, since PyTorch is only tracing."""
+    """Whether a tensor has no memory, since PyTorch is only tracing."""
     return bool(tensor.untyped_storage().device.type == "meta")
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """As in PyTorch, only images and volumes can be, and what is ambiguous is not."""
+    """Whether an image or a volume is channels last. As in PyTorch, an ambiguous one is not."""
     if tensor.ndim not in (4, 5):
         return False
     batch, channel, *space = tensor.stride()
@@ -115,7 +115,7 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 
 def empty(like: Tensor, shape: Sequence[int], channels_last: bool, dtype: Any = None) -> Tensor:
-    """A result. A negative size is cut to 0, and left for the operation to explain."""
+    """An uninitialised result. A negative size becomes 0, for the operation to refuse."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
     return torch.empty(
         [torch.sym_max(size, 0) for size in shape],
@@ -156,7 +156,7 @@ def fill(out: Out, function: Callable[..., Any], *arguments: Any, **keywords: An
 
 
 def _ask_for_huge_pages(tensor: Tensor) -> None:
-    """As NumPy does. To fault a new result in page by page can take longer than to compute it."""
+    """Ask for huge pages, as NumPy does: page faults can take longer than computing a result."""
     if tensor.nbytes >= _LEAST_HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise()(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
@@ -170,7 +170,7 @@ def _madvise() -> Callable[[int, int, int], int]:
 
 @cache
 def _openmp() -> OpenMP:
-    """The runtime that PyTorch's calls reach. One that is preloaded comes before its own."""
+    """The OpenMP runtime that PyTorch's calls reach. One that is preloaded comes before its own."""
     if torch.backends.openmp.is_available():
         for path in (None, torch._C.__file__):
             with suppress(AttributeError, OSError, TypeError):  # Windows has neither

@@ -1,4 +1,4 @@
-"""Convolution and its transpose. The gradients of each operator here are others of them."""
+"""Convolution and its transpose. Each operator's gradients are other operators of this file."""
 
 from __future__ import annotations
 
@@ -144,7 +144,7 @@ def _fill(
     algorithm: str,
     is_required: bool = False,
 ) -> Tensor:
-    """`fill` by an algorithm. Unless that is required, "auto" takes the calls that it declines."""
+    """Call `fill` with an algorithm. Unless it is required, "auto" serves where it declines."""
     if is_required or algorithm == "auto" or is_traced(out):
         return fill(out, function, *arguments, **keywords, algorithm=algorithm)
     forms = [

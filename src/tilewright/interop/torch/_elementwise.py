@@ -40,7 +40,7 @@ def pad(x: Tensor, widths: Widths, *, mode: str = "zeros", value: float = 0.0) -
 
 
 def encode_post_ops(name: str, post_ops: PostOps) -> tuple[str, list[float]]:
-    """As an operator can take them: the kinds in one text, and all their numbers in one list."""
+    """Post-ops as an operator takes them: the kinds in one text, and their numbers in one list."""
     steps = as_post_ops(name, post_ops)
     for step in steps:
         if step.operand is not None:

@@ -69,7 +69,7 @@ class _Layer(nn.Module):
         return results[0] if isinstance(results, Tensor) else (results[0][0], results[1][0])
 
     def _serves(self, x: Tensor) -> bool:
-        """If not, PyTorch gives the result or the error that its users expect."""
+        """Whether our operator takes x. If not, PyTorch gives its own result or error."""
         return x.ndim - self._rank in (1, 2)
 
     def _run(self, x: Tensor) -> Any:
@@ -80,7 +80,7 @@ class _Layer(nn.Module):
 
 
 def _is_ordinary(x: Any) -> bool:
-    """Whether it is a dense CPU tensor, outside the modes that the operators have no rules for."""
+    """Whether x is a dense CPU tensor, outside the modes that the operators have no rules for."""
     return (
         isinstance(x, Tensor)
         and (torch.compiler.is_dynamo_compiling() or not _is_intercepted(x))
@@ -96,7 +96,7 @@ def _is_ordinary(x: Any) -> bool:
 
 
 def _is_intercepted(x: Tensor) -> bool:
-    """Exporters, and subclasses such as distributed tensors, know only PyTorch's own operators."""
+    """Whether an exporter or a tensor subclass sees the call. Neither knows our operators."""
     return bool(torch.jit.is_tracing() or type(x).__torch_dispatch__ != Tensor.__torch_dispatch__)
 
 
@@ -169,7 +169,7 @@ class _Pool(_Layer):
 
 
 def _for_all_axes(value: Any) -> Any:
-    """PyTorch takes a sequence of one for any number of axes."""
+    """A parameter with a sequence of one unwrapped, since PyTorch applies that to every axis."""
     return value[0] if is_sequence(value) and len(value) == 1 else value
 
 
@@ -208,7 +208,7 @@ class _AdaptiveAvgPool(_Pool):
 
 
 def _subclass(family: str, layer: type[_Layer], rank: int) -> tuple[type, type]:
-    """It keeps the name, by which some initialisation code tells layers apart."""
+    """Our subclass of a layer. It keeps the name, by which some initialisation code finds it."""
     stock = getattr(nn, f"{family}{rank}d")
     ours = type(stock.__name__, (layer, stock), {"_rank": rank, "__module__": __name__})
     globals()[ours.__name__] = ours  # where pickle looks for it

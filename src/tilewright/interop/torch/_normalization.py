@@ -52,7 +52,7 @@ def batch_norm(
 
 
 def _results(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
-    """One like x, and two with a number for each channel."""
+    """Uninitialised results: one with the shape of x, and two per-channel vectors."""
     vector = [x.shape[axis]], False, torch.promote_types(x.dtype, torch.float32)
     return empty_like(x), empty(x, *vector), empty(x, *vector)
 

@@ -95,7 +95,7 @@ def _pool(
     ceil: bool,
     divisor: str,
 ) -> tuple[Tensor, Tensor]:
-    """The second result is empty without `return_indices`."""
+    """The pooling operator. Its second result, the indices, is empty without `return_indices`."""
     sizes = output_size or window_counts(x.shape[2:], size, stride, padding, dilation, ceil)
     y = empty(x, [*x.shape[:2], *sizes], is_channels_last(x))
     indices = empty(x, y.shape if return_indices else [0], is_channels_last(x), torch.int64)
@@ -120,7 +120,7 @@ def _pool_backward(
     ceil: bool,
     divisor: str,
 ) -> Tensor:
-    """A max is found again in x, which costs less than to write and read its indices."""
+    """The gradient operator. It finds a max again in x, which costs less than keeping indices."""
     keywords = _keywords(output_size, size, stride, padding, dilation, ceil, divisor)
     dx = empty(dy, x_shape, channels_last)
     return fill(dx, tw.pool_backward, dy, tuple(x_shape) if x is None else x, kind, **keywords)
@@ -144,6 +144,6 @@ def _(call: Call, ddx: Tensor) -> Gradients:
 
 
 def _gather(planes: Tensor, indices: Tensor) -> Tensor:
-    """An index of -1, for a window that nothing won, gives 0."""
+    """The elements of each plane at its indices. An index of -1, for no maximum, gives 0."""
     found = planes.flatten(2).gather(2, indices.flatten(2).clamp(min=0))
     return found.reshape(indices.shape).where(indices >= 0, 0)
