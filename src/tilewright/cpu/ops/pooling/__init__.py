@@ -1,7 +1,7 @@
 """Pooling and its gradient on the CPU.
 
 Both directions are gathers: each element of the result is written once, from the sources that
-`gathers` names, as `reducers` and `finalizers` say. `pipeline` strings such stages together, and
+`gathers` names, by a reducer and a finalizer. `pipeline` strings such stages together, and
 the microkernels `pixels`, `multipass`, `rows` and `runs` are the ways to lay vectors over one.
 """
 

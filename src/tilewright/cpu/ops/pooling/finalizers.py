@@ -7,9 +7,9 @@ from functools import reduce
 from typing import NamedTuple, TypeAlias
 
 from tilewright.cpu.ops.pooling.cursors import Cursor, Data
-from tilewright.cpu.ops.pooling.gathers import Forward
 from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.states import State
+from tilewright.kernels.windows import Windows
 from tilewright.language.module import I32, DType
 from tilewright.language.values import Int, Number, Value, intrinsic, select
 
@@ -18,13 +18,13 @@ class TapCount(NamedTuple):
     """The number of a window's taps that lie in range(start, stop) along one spatial axis."""
 
     axis: int
-    windows: Forward
+    windows: Windows
     start: Int
     stop: Int
 
     def at(self, cursor: Cursor) -> Value:
         return cursor.k.integer(
-            self.windows.taps_within(cursor.coordinate(self.axis), self.start, self.stop)
+            self.windows.count_taps(cursor.coordinate(self.axis), self.start, self.stop)
         )
 
 

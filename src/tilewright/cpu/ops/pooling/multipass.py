@@ -37,9 +37,9 @@ class Multipass(Pixels):
     def _passes(
         self, k: Kernel, stage: Stage, index: list[Value], length: int, targets: Box, sources: Box
     ) -> None:
-        reducer, (image, first, *pixel) = stage.reducer, index
+        image, first, *pixel = index
         stop = targets.stops[CHANNEL]
-        start = reducer.start(self.cursors(k, sources, stage.first_source(index))[0])
+        start = stage.start(self.cursors(k, sources, stage.first_source(index))[0])
         store = [k.stack(value.dtype, length) for value in start]
 
         @contextmanager
@@ -57,7 +57,7 @@ class Multipass(Pixels):
             strip = self.cursors(k, sources, [image, channel, *tap])
             tile = self.cursors(k, targets, [image, channel, *pixel])
             for slot, source, target in zip(slots, strip, tile, strict=True):
-                slot.put(reducer.add(slot.get(), reducer.read(source), source, target))
+                slot.put(stage.add(slot.get(), stage.read(source), source, target))
         with tiles() as (channel, slots):
             tile = self.cursors(k, targets, [image, channel, *pixel])
             for slot, target in zip(slots, tile, strict=True):

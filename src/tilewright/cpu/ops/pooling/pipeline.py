@@ -10,23 +10,31 @@ from tilewright.cpu.blocks.epilogue import plan_epilogue
 from tilewright.cpu.ops.pooling.cursors import SPACE, Data, Scratch
 from tilewright.cpu.ops.pooling.finalizers import (
     Divisor,
+    Finalizer,
     Gradient,
     NormGradient,
     Override,
     Result,
     TapCount,
 )
-from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward, leaves_data, may_miss_data
+from tilewright.cpu.ops.pooling.gathers import (
+    Adjoint,
+    Forward,
+    Gather,
+    count_terms,
+    leaves_data,
+    may_miss_data,
+    windows_of,
+)
 from tilewright.cpu.ops.pooling.integers import on_integers
 from tilewright.cpu.ops.pooling.problem import INDEXING, Problem
-from tilewright.cpu.ops.pooling.reducers import ArgMax, Indexing, Max, MaxGradient, Reducer, Sum
-from tilewright.cpu.ops.pooling.stage import Stage
+from tilewright.cpu.ops.pooling.stage import Indexing, Stage
 from tilewright.cpu.threading.program import Program
+from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, Sum, index_type
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
-from tilewright.language.module import F32, F64, I32, I64, DType
+from tilewright.language.module import F32, F64, DType
 from tilewright.operations.elements import is_float
-from tilewright.operations.pooling.geometry import Axis
 
 # Sums of more terms than this run in float64, so that their error does not grow with the window.
 _LONGEST_NARROW_SUM = 256
@@ -45,84 +53,86 @@ class Pipeline:
         operation = problem.operation
         self.geometry = operation.geometry
         self.dtype = operation.compute_type
-        self.taps = tuple(Forward.of(axis, self.geometry.padding_mode) for axis in problem.space)
+        self.windows = [windows_of(axis, self.geometry.padding_mode) for axis in problem.space]
+        self.taps = tuple(map(Forward, self.windows))
 
     def stages(self, splits: bool) -> tuple[Stage, ...]:
         """The stages in order. With `splits`, a sum or a maximum takes the last axis apart."""
         stages = [self._forward()] if self.problem.is_forward else self._backward()
-        can_split = isinstance(stages[-1].reducer, Sum | Max) and not self.problem.is_strict
+        can_split = stages[-1].indexing is None and not self.problem.is_strict
         if splits and can_split and len(self.taps) > 1:
             stages[-1:] = self._split(stages[-1], len(stages) - 1)
         return tuple(stages)
 
     def _forward(self) -> Stage:
-        problem = self.problem
-        epilogue = plan_epilogue(self.program, problem.operation, self._strides)
+        problem, operation = self.problem, self.problem.operation
+        epilogue = plan_epilogue(self.program, operation, self._strides)
         indices = self._view("indices") if problem.finds_argmax else None
-        result = self._result(self._view("y"), indices)._replace(epilogue=epilogue)
-        stage = Stage(self.taps, self._reducer(), result)
-        return on_integers(stage, problem.operation.inputs["x"], problem.operation.outputs["y"])
+        stage = self._pooling(self._result(self._view("y"), indices)._replace(epilogue=epilogue))
+        return on_integers(stage, operation.inputs["x"], operation.outputs["y"], problem.is_strict)
 
     def _backward(self) -> list[Stage]:
         kind, dtype, dy = self.geometry.kind, self.dtype, self._view("dy")
-        adjoint = tuple(Adjoint.of(taps, counts_repeats=kind != "max") for taps in self.taps)
+        adjoint = tuple(Adjoint.of(w, counts_repeats=kind != "max") for w in self.windows)
         gradient, divisor = Gradient(dtype, self._view("dx")), self._divisor()
-        terms = math.prod(axis.usual_sources for axis in adjoint)
-        each = tuple(_one_to_one(axis.outputs) for axis in self.problem.space)
+        each = tuple(Forward.one_to_one(axis.outputs) for axis in self.problem.space)
         if kind == "max":
-            indexing, search = self._indexing, []
+            indexing, earlier = self._indexing, []
             # A vector of channels is read once for each tap, but one along a row serves several.
-            taps = math.prod(axis.usual_sources for axis in self.taps)
+            reads = count_terms(self.taps if self.problem.channels_inside else adjoint)
             if self.problem.finds_argmax:
                 argmax: Data = self.scratch(0, indexing.dtype)
-                search = [Stage(self.taps, self._reducer(), self._result(None, argmax))]
-            elif (taps if self.problem.channels_inside else terms) > _MOST_WIDE_READS:
+                earlier = [self._pooling(self._result(None, argmax))]
+            elif reads > _MOST_WIDE_READS:
                 argmax = self.scratch(0, indexing.dtype)
-                narrow = Sum(self._view("indices"), indexing.dtype)
-                search = [Stage(each, narrow, Result(indexing.dtype, argmax))]
+                copy = Result(indexing.dtype, argmax)
+                earlier = [Stage(each, self._view("indices"), Sum(indexing.dtype), copy)]
             else:
                 argmax = self._view("indices")
-            return [*search, Stage(adjoint, MaxGradient(dy, argmax, dtype, indexing), gradient)]
+            return [*earlier, Stage(adjoint, dy, Sum(dtype), gradient, indexing, argmax)]
 
-        wide = self._sum_type(terms)
+        total = Sum(self._sum_type(adjoint))
         if kind == "average" and divisor is not None and not divisor.counts:
-            return [Stage(adjoint, Sum(dy, wide), gradient._replace(scale=1 / divisor.constant))]
+            return [Stage(adjoint, dy, total, gradient._replace(scale=1 / divisor.constant))]
         shares = self.scratch(0, dtype)
         if kind == "average":
-            share = Stage(each, Sum(dy, dtype), Result(dtype, shares, divisor=divisor))
+            share = Stage(each, dy, Sum(dtype), Result(dtype, shares, divisor=divisor))
         else:
-            share = Stage(self.taps, self._reducer(), NormGradient(dtype, dy, shares, divisor))
+            share = self._pooling(NormGradient(dtype, dy, shares, divisor))
             gradient = gradient._replace(x=self._view("x"))
-        return [share, Stage(adjoint, Sum(shares, wide), gradient)]
+        return [share, Stage(adjoint, shares, total, gradient)]
 
     def _split(self, stage: Stage, number: int) -> list[Stage]:
+        """Two stages for one: along all axes but the last, then along the last."""
         reducer, (*outer, last) = stage.reducer, self.problem.space
-        assert isinstance(reducer, Sum | Max)
         is_forward, partial = self.problem.is_forward, self.scratch(number, reducer.dtype)
-        kept = [_one_to_one(axis.outputs if is_forward else axis.size) for axis in outer]
-        kept_last = _one_to_one(last.stop if is_forward else last.outputs)
-        rest = Sum(partial, reducer.dtype) if isinstance(reducer, Sum) else reducer
+        kept = [Forward.one_to_one(axis.outputs if is_forward else axis.size) for axis in outer]
+        kept_last = Forward.one_to_one(last.stop if is_forward else last.outputs)
+        rest = Sum(reducer.dtype) if isinstance(reducer, Dot) else reducer
         return [
-            Stage((*stage.axes[:-1], kept_last), reducer, Result(reducer.dtype, partial)),
-            Stage((*kept, stage.axes[-1]), rest._replace(source=partial), stage.finalizer),
+            Stage(
+                (*stage.axes[:-1], kept_last), stage.source, reducer, Result(rest.dtype, partial)
+            ),
+            Stage((*kept, stage.axes[-1]), partial, rest, stage.finalizer),
         ]
 
-    def _reducer(self) -> Reducer:
-        geometry, x = self.geometry, self._view("x")
-        if geometry.kind != "max":
-            terms = math.prod(axis.usual_sources for axis in self.taps)
-            is_strict = self.problem.is_strict
-            dtype = F32 if is_strict else self._sum_type(terms)
-            return Sum(x, dtype, squares=geometry.kind == "l2", is_strict=is_strict)
-        propagates_nan = geometry.nan == "propagate" and is_float(x.base.dtype)
-        if self.problem.finds_argmax:
-            return ArgMax(x, self.dtype, propagates_nan, self._indexing)
-        return Max(x, self.dtype, propagates_nan)
+    def _pooling(self, finalizer: Finalizer) -> Stage:
+        """The stage that reduces each window of x."""
+        kind, x, is_strict = self.geometry.kind, self._view("x"), self.problem.is_strict
+        if kind != "max":
+            dtype = F32 if is_strict else self._sum_type(self.taps)
+            total = Dot(dtype, fuses=not is_strict) if kind == "l2" else Sum(dtype)
+            return Stage(self.taps, x, total, finalizer)
+        propagates = self.geometry.nan == "propagate" and is_float(x.base.dtype)
+        if not self.problem.finds_argmax:
+            return Stage(self.taps, x, Extreme(self.dtype, propagates_nan=propagates), finalizer)
+        argmax = ArgExtreme(self.dtype, self._indexing.dtype, propagates_nan=propagates)
+        return Stage(self.taps, x, argmax, finalizer, self._indexing)
 
     def _result(self, y: Data | None, indices: Data | None) -> Result:
         geometry, mode = self.geometry, self.geometry.padding_mode
-        padded = [(self._count(i), axis.taps) for i, axis in self._axes_where(leaves_data)]
-        missed = [(self._count(i), 1) for i, _ in self._axes_where(may_miss_data)]
+        padded = [(self._count(i), w.taps) for i, w in enumerate(self.windows) if leaves_data(w)]
+        missed = [(self._count(i), 1) for i, w in enumerate(self.windows) if may_miss_data(w)]
         has_zeros = geometry.kind == "max" and mode == "zeros"
         return Result(
             self.dtype,
@@ -141,14 +151,12 @@ class Pipeline:
             return None
         constant, counts, is_rescaled = 1.0, [], geometry.l2 == "rescaled"
         for i, axis in enumerate(self.problem.space):
-            start, stop = -axis.counted[0], axis.stop + axis.counted[1]
-            ends = (
-                self.taps[i].taps_within(window, start, stop) for window in (0, axis.outputs - 1)
-            )
+            windows, start, stop = self.windows[i], -axis.counted[0], axis.stop + axis.counted[1]
+            ends = (windows.count_taps(output, start, stop) for output in (0, axis.outputs - 1))
             if axis.is_adaptive:
                 counts += [] if is_rescaled else [self._count(i)]
             elif geometry.divisor != "kernel" and min(ends) < axis.taps:
-                counts.append(TapCount(Fixed(i), self.taps[i], start, stop))
+                counts.append(TapCount(Fixed(i), windows, start, stop))
                 constant /= axis.taps if is_rescaled else 1
             else:
                 constant *= 1 if is_rescaled else axis.taps
@@ -156,18 +164,15 @@ class Pipeline:
 
     def _count(self, axis: int) -> TapCount:
         """The number of a window's taps that lie on data, along one axis."""
-        return TapCount(Fixed(axis), self.taps[axis], Fixed(0), self.taps[axis].stop)
+        return TapCount(Fixed(axis), self.windows[axis], Fixed(0), self.windows[axis].size)
 
-    def _axes_where(self, test: Callable[[Axis], bool]) -> list[tuple[int, Axis]]:
-        return [(i, axis) for i, axis in enumerate(self.problem.space) if test(axis)]
-
-    def _sum_type(self, terms: float) -> DType:
-        return F64 if terms > _LONGEST_NARROW_SUM else self.dtype
+    def _sum_type(self, axes: Sequence[Gather]) -> DType:
+        return F64 if count_terms(axes) > _LONGEST_NARROW_SUM else self.dtype
 
     @property
     def _indexing(self) -> Indexing:
         plane = math.prod(axis.size for axis in self.problem.space)
-        return Indexing(self._strides(INDEXING)[SPACE:], I32 if plane < 1 << 31 else I64)
+        return Indexing(self._strides(INDEXING)[SPACE:], index_type(plane))
 
     def _view(self, name: str) -> View:
         return View(self.program.array(name), self._strides(name))
@@ -179,7 +184,3 @@ class Pipeline:
 def fix_small(strides: Sequence[int], along: int) -> tuple[int, ...]:
     """Compile in the stride along the vectors, if a plain load or a broadcast then serves."""
     return tuple(Fixed(s) if i == along and s in (0, 1) else s for i, s in enumerate(strides))
-
-
-def _one_to_one(size: int) -> Forward:
-    return Forward(size, size, Fixed(1), Fixed(1), Fixed(1), Fixed(0))

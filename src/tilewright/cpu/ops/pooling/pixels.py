@@ -49,8 +49,8 @@ class Pixels:
     def _tile(
         self, k: Kernel, stage: Stage, index: Sequence[Value], targets: Box, sources: Box
     ) -> None:
-        reducer, tile = stage.reducer, self.cursors(k, targets, index)
-        start = reducer.start(self.cursors(k, sources, stage.first_source(index))[0])
+        tile = self.cursors(k, targets, index)
+        start = stage.start(self.cursors(k, sources, stage.first_source(index))[0])
         totals = [Accumulator(start) for _ in tile]
         has_prefetched = self._prefetch(k, stage, index, sources)
         with stage.sources(k, index) as tap:
@@ -58,7 +58,7 @@ class Pixels:
                 totals, self.cursors(k, sources, tap), tile, strict=True
             ):
                 source = cursor._replace(prefetches=not has_prefetched)
-                total.update(reducer.add, reducer.read(source), source, target)
+                total.update(stage.add, stage.read(source), source, target)
         for total, target in zip(totals, tile, strict=True):
             stage.finalizer.finalize(target, total.state)
 
@@ -72,7 +72,7 @@ class Pixels:
             stops[-1] = index[-1] * advances[-1]
         for steps in product(*(range(-advance, 0) for advance in advances)):
             for cursor in self.cursors(k, sources, [*index[:SPACE], *map(add, stops, steps)]):
-                stage.reducer.read(cursor)  # LLVM drops the unused loads
+                stage.read(cursor)  # LLVM drops the unused loads
         return True
 
     def cursors(self, k: Kernel, box: Box, index: Sequence[Int]) -> list[Cursor]:

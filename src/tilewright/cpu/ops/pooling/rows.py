@@ -14,8 +14,8 @@ from typing import NamedTuple, TypeAlias
 
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, SPACE, Box, Cursor, shift_along
 from tilewright.cpu.ops.pooling.patterns import Pattern, Segment
-from tilewright.cpu.ops.pooling.reducers import MaxGradient, neutral
 from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
+from tilewright.kernels.reducers import initial_state
 from tilewright.kernels.states import Accumulator, State
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
@@ -114,22 +114,22 @@ class _Gather:
 
     def by_column(self) -> Results:
         """Reduce down each column of sources, then across the columns of each target."""
-        reducer, layers = self.stage.reducer, self._layers
-        first_row = self.stage.first_source(self.row)
+        stage, layers = self.stage, self._layers
+        first_row = stage.first_source(self.row)
         totals = {
-            (p, layer, v): Accumulator(reducer.start(_in_row(cursor, first_row)))
+            (p, layer, v): Accumulator(stage.start(_in_row(cursor, first_row)))
             for p, strip in enumerate(self.strips)
             for layer in layers
             for v, cursor in enumerate(strip)
         }
-        with self.stage.sources(self.k, self.row) as row:
+        with stage.sources(self.k, self.row) as row:
             for p, strip in enumerate(self.strips):
                 for v, cursor in enumerate(strip):
-                    item = reducer.read(source := _in_row(cursor, row))
+                    item = stage.read(source := _in_row(cursor, row))
                     for layer in layers:
                         fed = [self.tile.pitch * column + layer for column in cursor.columns]
                         target = self.targets[p][0]._replace(columns=fed)
-                        totals[p, layer, v].update(reducer.add, item, source, target)
+                        totals[p, layer, v].update(stage.add, item, source, target)
 
         def layer_of(target: int, source: int) -> int:
             return layers.index(target - self.tile.pitch * source) if len(layers) > 1 else 0
@@ -137,28 +137,28 @@ class _Gather:
         for p, tile in enumerate(self.targets):
             columns = [total.state for (plane, _, _), total in totals.items() if plane == p]
             for v, target in enumerate(tile):
-                filler = neutral(reducer, target)
+                filler = initial_state(self.k, stage.reducer, target.lanes)
                 terms = [_shuffled(columns, filler, picks) for picks in self._picks(v, layer_of)]
-                yield target, reduce(reducer.merge, terms or [filler])
+                yield target, reduce(stage.reducer.merge, terms or [filler])
 
     def by_tap(self) -> Results:
-        reducer = self.stage.reducer
-        totals = [[Accumulator(reducer.start(t)) for t in tile] for tile in self.targets]
-        with self.stage.sources(self.k, self.row) as row:
+        stage = self.stage
+        totals = [[Accumulator(stage.start(t)) for t in tile] for tile in self.targets]
+        with stage.sources(self.k, self.row) as row:
             for p, strip in enumerate(self.strips if self.pattern.pairs else []):
-                items = [reducer.read(_in_row(cursor, row)) for cursor in strip]
+                items = [stage.read(_in_row(cursor, row)) for cursor in strip]
                 zeros = [self.k.constant(0, value.dtype, value.lanes) for value in items[0]]
                 for v, target in enumerate(self.targets[p]):
                     for picks in self._picks(v, lambda target, source: 0):
                         item = _shuffled(items, zeros, picks)
-                        totals[p][v].update(reducer.add, item, strip[0], target)
+                        totals[p][v].update(stage.add, item, strip[0], target)
         for tile, row_totals in zip(self.targets, totals, strict=True):
             yield from zip(tile, (total.state for total in row_totals), strict=True)
 
     @property
     def _layers(self) -> list[int]:
         """A column of windows has a gradient for each of its taps, and so a state for each."""
-        if not isinstance(self.stage.reducer, MaxGradient):
+        if self.stage.argmax is None:
             return [0]
         return sorted({target - self.tile.pitch * source for target, source in self.pattern.pairs})
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from tilewright.cpu.ops.pooling.cursors import SPACE, Box, Cursor, shift_along
 from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward
-from tilewright.cpu.ops.pooling.reducers import neutral
 from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
 from tilewright.kernels.states import Accumulator, merge_lanes
 from tilewright.language.kernel import Kernel
@@ -41,15 +40,15 @@ class Runs:
         """The lanes share out the taps of one window, and are combined at the end."""
         reducer, tile = stage.reducer, self._scalars(k, targets, index)
         first = self._scalars(k, sources, stage.first_source(index))[0]._replace(lanes=self.lanes)
-        totals = [Accumulator(reducer.start(first)) for _ in tile]
+        totals = [Accumulator(stage.start(first)) for _ in tile]
         with stage.sources(k, index[:-1]) as row:
             for column, wanted in self._covering(k, taps, index[-1]):
                 strip = self._vectors(k, sources, [*row, column])
                 for total, source, target in zip(totals, strip, tile, strict=True):
-                    (value,) = reducer.read(source)
+                    (value,) = stage.read(source)
                     if wanted is not None:
-                        value = select(wanted, value, neutral(reducer, first)[0])
-                    total.update(reducer.add, [value], source, target)
+                        value = select(wanted, value, reducer.identity[0][0])
+                    total.update(stage.add, [value], source, target)
         for total, target in zip(totals, tile, strict=True):
             stage.finalizer.finalize(target, merge_lanes(total.state, reducer.merge))
 
@@ -65,7 +64,7 @@ class Runs:
             if isinstance(count, int):
                 yield offset + start, None
             else:
-                column = minimum(offset + start, taps.stop - self.lanes)
+                column = minimum(offset + start, taps.windows.size - self.lanes)
                 lanes = k.vector(range(self.lanes), I32) - (offset + start - column).cast(I32)
                 yield column, lanes.within(count.cast(I32))
 
@@ -79,17 +78,17 @@ class Runs:
         sources: Box,
     ) -> None:
         """All the lanes take from the same windows."""
-        reducer, position = stage.reducer, k.variable(targets.starts[-1])
+        position = k.variable(targets.starts[-1])
         with k.repeat_while(lambda: position.value < targets.stops[-1]):
             start = position.value
             position.value = stop = minimum(adjoint.run_stop(start), targets.stops[-1])
             for column, count in self._filling(k, start, stop):
                 strip = self._vectors(k, targets, [*row, column], count)
-                totals = [Accumulator(reducer.start(target)) for target in strip]
+                totals = [Accumulator(stage.start(target)) for target in strip]
                 with stage.sources(k, [*row, start]) as window:
                     shares = self._scalars(k, sources, window)
                     for total, source, target in zip(totals, shares, strip, strict=True):
-                        total.update(reducer.add, reducer.read(source), source, target)
+                        total.update(stage.add, stage.read(source), source, target)
                 for total, target in zip(totals, strip, strict=True):
                     stage.finalizer.finalize(target, total.state)
 

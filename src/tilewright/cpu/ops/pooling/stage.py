@@ -7,20 +7,60 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Box
+from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Box, Cursor, Data
 from tilewright.cpu.ops.pooling.finalizers import Finalizer
 from tilewright.cpu.ops.pooling.gathers import Gather
-from tilewright.cpu.ops.pooling.reducers import Reducer
+from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, Sum, initial_state
+from tilewright.kernels.states import State
 from tilewright.language.kernel import Kernel
-from tilewright.language.values import Int, Value, minimum
+from tilewright.language.module import DType
+from tilewright.language.values import Int, Value, minimum, select
 
 _MOST_NEW_SOURCES = 9
 
 
+class Indexing(NamedTuple):
+    """How the positions of a plane are numbered, and the type that holds those numbers."""
+
+    strides: tuple[Int, ...]
+    dtype: DType
+
+
 class Stage(NamedTuple):
+    """Each target reduces its sources, and hands the state to the finalizer."""
+
     axes: tuple[Gather, ...]
-    reducer: Reducer
+    source: Data
+    reducer: Sum | Dot | Extreme | ArgExtreme
     finalizer: Finalizer
+    indexing: Indexing | None = None  # where an argmax is found or read
+    argmax: Data | None = None  # for the gradient of a max: the one target that a source counts for
+
+    def start(self, first: Cursor) -> State:
+        """The state before a target's first source, which is its argmax until another beats it."""
+        state = initial_state(first.k, self.reducer, first.lanes)
+        if isinstance(self.reducer, ArgExtreme):
+            return [state[0], self._index(first).broadcast(first.lanes)]
+        return state
+
+    def read(self, source: Cursor) -> State:
+        """Load all that a source holds, which may then be added to several targets."""
+        loaded = [source.load(self.source, self.reducer.dtype)]
+        if self.argmax is not None and self.indexing is not None:
+            loaded.append(source.load(self.argmax, self.indexing.dtype))
+        return loaded
+
+    def add(self, state: State, loaded: State, source: Cursor, target: Cursor) -> State:
+        """A target's state after one more source. They must come in row-major order."""
+        if isinstance(self.reducer, ArgExtreme):
+            loaded = [loaded[0], self._index(source)]
+        elif self.argmax is not None:
+            loaded = [select(loaded[1].equals(self._index(target)), loaded[0], 0)]
+        return self.reducer.add(state, loaded)
+
+    def _index(self, cursor: Cursor) -> Value:
+        assert self.indexing is not None
+        return cursor.flat_index(*self.indexing)
 
     @property
     def advances(self) -> list[int] | None:

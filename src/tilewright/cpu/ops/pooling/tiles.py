@@ -8,13 +8,12 @@ from dataclasses import dataclass
 
 from tilewright.cpu.machine.processor import Caches
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE
-from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward, Gather, known
+from tilewright.cpu.ops.pooling.gathers import Forward, count_terms, known
 from tilewright.cpu.ops.pooling.kernel import Microkernel
 from tilewright.cpu.ops.pooling.multipass import Multipass
 from tilewright.cpu.ops.pooling.patterns import cut_row
 from tilewright.cpu.ops.pooling.pixels import Pixels
 from tilewright.cpu.ops.pooling.problem import INDEXING, Problem
-from tilewright.cpu.ops.pooling.reducers import ArgMax, Max, MaxGradient, Sum
 from tilewright.cpu.ops.pooling.rows import Rows, RowTile
 from tilewright.cpu.ops.pooling.runs import Runs
 from tilewright.cpu.ops.pooling.stage import Stage
@@ -48,13 +47,15 @@ class Tiler:
         """Whether each target along the last axis has just the source in its own place."""
         last = self.stage.axes[-1]
         return (
-            isinstance(last, Forward) and last.taps == last.stride == 1 and not last.repeats_edges
+            isinstance(last, Forward)
+            and last.windows.taps == last.windows.stride == 1
+            and not last.windows.repeats_edges
         )
 
     def pixels(self) -> Options:
         channels, inside = self.problem.channels, self.problem.channels_inside
         lanes = self._lanes_within(channels) if inside else 1
-        terms, entries = self._terms(self.stage.axes), _LOOP_CYCLES * 2 * len(self.stage.axes)
+        terms, entries = count_terms(self.stage.axes), _LOOP_CYCLES * 2 * len(self.stage.axes)
         is_large = inside and terms > _MOST_SMALL_TERMS and isinstance(self.stage.axes[-1], Forward)
         most = 16 if is_large else self._longest_burst(lanes) if inside else 4
         for vectors in self._tile_sizes(min(channels // lanes, most)):
@@ -68,25 +69,27 @@ class Tiler:
 
     def runs(self) -> Options:
         last = self.stage.axes[-1]
-        windows = _windows(last)
+        windows = last.windows
         if self.problem.channels_inside or not windows.is_dense or self.problem.is_strict:
             return
         planes = max(size for size in self._tile_sizes(self.problem.channels) if size <= 4)
-        lanes = self._lanes_within(known(windows.stop if last is windows else windows.taps))
+        lanes = self._lanes_within(
+            known(windows.size if isinstance(last, Forward) else windows.taps)
+        )
         tap = _LOOP_CYCLES + planes * self._tap_cycles(lanes)
         if isinstance(last, Forward):
-            taps = self._terms(self.stage.axes[:-1]) * (ceil_div(known(last.taps), lanes) + 1)
+            taps = count_terms(self.stage.axes[:-1]) * (ceil_div(known(windows.taps), lanes) + 1)
             row = self._extents[-1] * (taps * tap + planes * _FOLD_CYCLES)
         else:
             runs = min(2 * known(windows.outputs), self._extents[-1])
             strips = self._extents[-1] / lanes + runs
-            row = strips * (self._terms(self.stage.axes) * tap + planes + _FOLD_CYCLES)
+            row = strips * (count_terms(self.stage.axes) * tap + planes + _FOLD_CYCLES)
         yield self._rows * ceil_div(self.problem.channels, planes) * row, Runs(planes, lanes)
 
     def rows(self) -> Options:
         """Only the cheapest tile that fits the row, since its patterns take a while to list."""
         problem, last, extent = self.problem, self.stage.axes[-1], self._extents[-1]
-        windows, depth = _windows(last), problem.channels if problem.channels_inside else 1
+        windows, depth = last.windows, problem.channels if problem.channels_inside else 1
         if windows.is_adaptive or windows.repeats_edges or not self._is_packed(depth):
             return
         if max(known(windows.span), known(windows.stride)) * depth > _MOST_VECTORS * self._lanes:
@@ -95,8 +98,7 @@ class Tiler:
             RowTile(planes, width, depth, self._lanes, known(last.period[1]), by_tap)
             for width in self._widths(depth)
             for planes in self._tile_sizes(problem.channels // depth if width == extent else 1)
-            if planes % 3
-            or not isinstance(self.stage.reducer, MaxGradient)  # to divide the search's
+            if planes % 3 or self.stage.argmax is None  # to divide the search's
             for by_tap in self._orders
         ]
         costs = {tile: self._row_cycles(tile) for tile in tiles}
@@ -117,28 +119,28 @@ class Tiler:
         return sorted((width for width in widths if width > 0), reverse=True)
 
     def _row_cycles(self, tile: RowTile) -> float:
-        reducer, last = self.stage.reducer, self.stage.axes[-1]
-        windows, (sources, targets) = _windows(last), map(known, last.period)
+        reads_argmax, last = self.stage.argmax is not None, self.stage.axes[-1]
+        windows, (sources, targets) = last.windows, map(known, last.period)
         reads, writes = (
             tile.planes * len(tile.starts(pixels))
             for pixels in (last.most_sources(tile.width), tile.width)
         )
-        layers = known(windows.taps) if isinstance(reducer, MaxGradient) and not tile.by_tap else 1
+        layers = known(windows.taps) if reads_argmax and not tile.by_tap else 1
         states = writes if tile.by_tap else reads * layers
         terms = writes * ceil_div(known(windows.taps), targets)
         # A term draws on this many vectors, and takes a shuffle for each but the first.
         shuffles = terms * max(1, max(sources, min(layers, targets)) - 1) * self._state_vectors
         is_too_wide = max(reads, writes) > _MOST_VECTORS or writes > self._most_vectors
-        places = states // tile.planes if isinstance(reducer, MaxGradient) else 0  # to compare with
+        places = states // tile.planes if reads_argmax else 0  # to compare with
         held = states * self._state_vectors + places
         if is_too_wide or held > self.target.registers - _SPARE_REGISTERS:
             return math.inf
         if shuffles > _MOST_SHUFFLES:
             return math.inf
-        rows, tap = self._terms(self.stage.axes[:-1]), self._tap_cycles(tile.lanes)
+        rows, tap = count_terms(self.stage.axes[:-1]), self._tap_cycles(tile.lanes)
         across = shuffles + terms * self._combine_cycles
         if tile.by_tap:
-            across = rows * (across + shuffles * isinstance(reducer, MaxGradient))
+            across = rows * (across + shuffles * reads_argmax)
         each = 3 * _LOOP_CYCLES + rows * (_LOOP_CYCLES + reads * layers * tap) + across + writes
         count = ceil_div(self.problem.channels, tile.planes * tile.depth)
         return self._rows * ceil_div(self._extents[-1], tile.width) * count * each
@@ -158,7 +160,7 @@ class Tiler:
         """Whether a tile of a row may go by tap, by column, or either way."""
         if self.problem.is_strict:
             return (True,)
-        return (False, True) if isinstance(self.stage.reducer, MaxGradient) else (False,)
+        return (False, True) if self.stage.argmax is not None else (False,)
 
     def _longest_burst(self, lanes: int) -> int:
         """The most vectors of channels whose new sources can all be prefetched at once."""
@@ -170,7 +172,7 @@ class Tiler:
 
     @property
     def _state_vectors(self) -> int:
-        return 2 if isinstance(self.stage.reducer, ArgMax) else 1
+        return len(self.stage.reducer.identity)
 
     def _is_packed(self, depth: int) -> bool:
         """Whether each row of every array is a run of pixels of this many channels."""
@@ -188,7 +190,7 @@ class Tiler:
 
     @property
     def _combine_cycles(self) -> float:
-        return 0.75 if isinstance(self.stage.reducer, Sum | Max) else 1.5
+        return 0.75 if self.stage.indexing is None else 1.5
 
     @property
     def _most_vectors(self) -> int:
@@ -205,16 +207,10 @@ class Tiler:
     def _extents(self) -> list[int]:
         """The number of targets along each spatial axis."""
         pairs = zip(self.stage.axes, self.problem.space, strict=True)
-        return [known(g.outputs) if isinstance(g, Forward) else axis.size for g, axis in pairs]
+        return [
+            known(g.windows.outputs) if isinstance(g, Forward) else axis.size for g, axis in pairs
+        ]
 
     @property
     def _rows(self) -> int:
         return self.problem.axes[IMAGE].size * math.prod(self._extents[:-1])
-
-    @staticmethod
-    def _terms(axes: tuple[Gather, ...]) -> float:
-        return math.prod(axis.usual_sources for axis in axes)
-
-
-def _windows(axis: Gather) -> Forward:
-    return axis.windows if isinstance(axis, Adjoint) else axis
