@@ -50,7 +50,7 @@ class CpuEngine(Engine):
 
     @lazy
     def target(self) -> Target | None:
-        """None where no code can be generated."""
+        """The target to compile for, or None where no code can be generated."""
         try:
             target = self._given_target or chosen_target()
             pool.start()

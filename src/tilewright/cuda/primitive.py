@@ -22,7 +22,7 @@ from tilewright.runtime.routine import Prepared
 
 
 class CudaPrimitive(Primitive):
-    """Its results lie where its arrays do: on its GPU, or in the host's memory."""
+    """A primitive whose results lie where its arrays do: on its GPU, or in the host's memory."""
 
     _routine: DeviceRoutine
 

@@ -67,7 +67,7 @@ class Step:
 
 
 class Program:
-    """Built by a candidate for arrays that lie in one way, then run any number of times."""
+    """The launches that a candidate builds for arrays that lie in one way."""
 
     def __init__(self, device: Device, arrays: Mapping[str, Placed], rounding: str) -> None:
         self.device, self.steps = device, list[Step]()
@@ -145,7 +145,7 @@ class Program:
 
     @lazy
     def _parameters(self) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
-        """A word for each, and the region whose address is to be added to it, or -1.
+        """A word for each parameter, and the region whose address is to be added to it, or -1.
 
         A 32-bit parameter is the low half of its word, which comes first on every CUDA host.
         """

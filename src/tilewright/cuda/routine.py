@@ -24,7 +24,7 @@ _PLACEMENTS_KEPT = 16
 
 
 class DeviceRoutine(Routine):
-    """`run` copies the host's arrays there and back. `start` takes arrays on the GPU."""
+    """A routine on a GPU. `start` takes arrays there; `run` copies the host's there and back."""
 
     def __init__(self, device: Device, operation: Operation) -> None:
         self.device, self.operation = device, operation
@@ -32,7 +32,7 @@ class DeviceRoutine(Routine):
 
     @abstractmethod
     def start(self, arrays: Sequence[DeviceView]) -> None:
-        """The inputs, then the outputs, with the planned shapes and types but any strides."""
+        """Launch on the inputs, then the outputs: planned shapes and types, but any strides."""
 
     def prepare(self, name: str, prepared: Prepared) -> None:
         self.uploaded(name, prepared)
@@ -93,7 +93,7 @@ class Kernels(DeviceRoutine):
 
 
 class WithoutData(DeviceRoutine):
-    """For an operation with an empty array. What results it has, the definition gives."""
+    """The routine of an operation with an empty array. The reference gives its results."""
 
     def start(self, arrays: Sequence[DeviceView]) -> None:
         operation, count = self.operation, len(self.operation.inputs)
@@ -110,7 +110,7 @@ class WithoutData(DeviceRoutine):
 
 
 def copy(device: Device, source: DeviceView, target: DeviceView) -> None:
-    """Between arrays of one shape, whatever their types and strides."""
+    """Copy between arrays of one shape, whatever their types and strides."""
     if 0 not in source.shape:
         arrays = {"x": _placed(source), "y": _placed(target)}
         add_copy(program := Program(device, arrays, Operation.rounding))

@@ -161,7 +161,7 @@ class Model:
         return Executable(rewrites.optimize(self._graph, inputs), engine, self._weights)
 
     def _spec(self, name: str, array: Array) -> TensorSpec:
-        """How the model's own copy of an input lies."""
+        """The spec of the model's own copy of an input."""
         given, dtype = spec_of(f"run: input {name!r}", array), self.inputs[name].dtype
         is_integer = given.dtype.kind in "iu" and dtype.kind in "iu"
         if not (is_integer or is_float(dtype) or np.can_cast(given.dtype, dtype)):

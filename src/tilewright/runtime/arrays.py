@@ -25,7 +25,7 @@ def aligned_bytes(size: int) -> Array:
 
 
 def allocator(spec: TensorSpec) -> Callable[[], Array]:
-    """Makes uninitialised arrays for the spec."""
+    """A function that makes uninitialised arrays for the spec."""
     shape, dtype, size = spec.shape, spec.dtype, spec.span * spec.dtype.itemsize
     is_small, is_plain = (
         size < _SMALLEST_ALIGNED_BYTES,
@@ -44,7 +44,7 @@ def view_as(spec: TensorSpec, memory: Array) -> Array:
 
 
 def placement(spec: TensorSpec) -> tuple[int, tuple[int, ...]]:
-    """In bytes: how far the first element lies from the lowest address, and the strides."""
+    """The offset of the first element from the lowest address, and the strides, in bytes."""
     item, pairs = spec.dtype.itemsize, list(zip(spec.shape, spec.steps, strict=True))
     offset = sum((1 - size) * stride for size, stride in pairs if stride < 0) * item
     return offset, tuple((stride if size > 1 else 1) * item for size, stride in pairs)

@@ -86,7 +86,7 @@ def _place(array: Array, whole: Array) -> _Place | None:
 
 @lru_cache(maxsize=64)
 def _listed_place(address: int, lifetime: Hashable) -> _Place | None:
-    """By Linux's list of mappings. `lifetime` keeps a later mapping from getting this answer."""
+    """An address's place by Linux's list of mappings. `lifetime` tells a later mapping apart."""
     with _MAPPINGS.open("rb") as lines:
         for line in lines:
             span, _, offset, device, inode, *_ = line.split()
@@ -97,7 +97,7 @@ def _listed_place(address: int, lifetime: Hashable) -> _Place | None:
 
 
 def _named_place(array: Array, whole: Array) -> _Place | None:
-    """By the name of the file that an `np.memmap` was opened on."""
+    """An array's place, by the name of the file that an `np.memmap` was opened on."""
     if not (isinstance(whole, np.memmap) and whole.filename and Path(whole.filename).exists()):
         return None
     status, offset = Path(whole.filename).stat(), array.ctypes.data - whole.ctypes.data

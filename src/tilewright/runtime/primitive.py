@@ -36,7 +36,7 @@ class Planned(Protocol):
 
 
 class Primitive:
-    """Call it with the operation's arrays, in order. Any number of threads may do so at once.
+    """A compiled plan. Call it with the operation's arrays, from any number of threads at once.
 
     An array in another memory order than the plan's is copied first.
     """
@@ -101,7 +101,7 @@ class Primitive:
         return self._bundle(results)
 
     def _bundle_quantized(self, results: list[Any]) -> Any:
-        """Only the first result is ever quantised."""
+        """The results as the caller gets them. Only the first is ever quantised."""
         assert self._quantization is not None
         if type(results[0]) is not Quantized:
             results[0] = Quantized._of(results[0], self._quantization)

@@ -108,12 +108,12 @@ class ConvolutionDescriptor(BaseDescriptor):
 
 @dataclass(kw_only=True)
 class Convolution2dDescriptor(ConvolutionDescriptor):
-    """Its weights are [O, I, H, W] for NCHW data, and [O, H, W, I] for NHWC."""
+    """A convolution. Its weights are [O, I, H, W] for NCHW data, and [O, H, W, I] for NHWC."""
 
 
 @dataclass(kw_only=True)
 class DepthwiseConvolution2dDescriptor(ConvolutionDescriptor):
-    """Its weights are [M, I, H, W] in either layout, for M filters on each of I channels."""
+    """A depthwise convolution: M filters on each of I channels, with weights [M, I, H, W]."""
 
 
 @dataclass

@@ -39,7 +39,7 @@ __all__ = [
 
 
 class Enumeration(IntEnum):
-    """Prints as a plain number, which is what PyArmNN has."""
+    """An enumeration whose members print as plain numbers, as in PyArmNN."""
 
     __repr__ = int.__repr__
 

@@ -29,7 +29,7 @@ from tilewright.planning.lookup import EngineLike
 
 @dataclass
 class OptimizerOptions(Struct):
-    """Only `m_ReduceFp32ToFp16` changes what is computed."""
+    """The options of `Optimize`. Only `m_ReduceFp32ToFp16` changes what is computed."""
 
     m_ReduceFp32ToFp16: bool = boolean()
     m_Debug: bool = boolean()
@@ -38,7 +38,7 @@ class OptimizerOptions(Struct):
 
 
 class IOptimizedNetwork:
-    """What `Optimize` gives. It can be loaded any number of times."""
+    """The network that `Optimize` gives. It can be loaded any number of times."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self._steps = steps

@@ -122,7 +122,7 @@ def _real_value(value: float, info: TensorInfo, is_max: bool) -> float:
 
 
 def _graph_would_fold(pad: Step, step: Step) -> bool:
-    """The graph's own rewrite knows when a fold keeps the shape and the values."""
+    """Whether the graph's own rewrite finds that a fold keeps the shape and the values."""
 
     def in_float32(typed: Step, *sources: str) -> Step:
         *inputs, output = (

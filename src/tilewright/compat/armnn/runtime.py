@@ -23,7 +23,7 @@ from tilewright.operations.intake import Array
 
 @dataclass(kw_only=True)
 class CreationOptions(Struct):
-    """Kept for scripts that set them. They change nothing."""
+    """Options of a runtime, kept for scripts that set them. They change nothing."""
 
     m_EnableGpuProfiling: bool = boolean()
     m_DynamicBackendsPath: str = member(partial(expect, kind=str), "")
@@ -110,7 +110,7 @@ def _by_id(steps: Sequence[Step], kind: LayerType) -> dict[int, Step]:
 
 
 def _models(steps: Sequence[Step]) -> Iterator[Model]:
-    """One for each run of layers on the same engine."""
+    """A model for each run of consecutive layers on the same engine."""
     reads = Counter(key for step in steps for key in step.sources)
     computing = (step for step in steps if step.computes)
     for engine, group in itertools.groupby(computing, lambda step: engine_of(step.backend)):

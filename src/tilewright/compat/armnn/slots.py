@@ -43,7 +43,7 @@ class IOutputSlot:
         self._connections: list[IInputSlot] = []
 
     def Connect(self, destination: IInputSlot) -> int:
-        """Returns the index of the new connection."""
+        """Connect this slot to an input slot, and return the index of the connection."""
         reader = expect("the destination", destination, IInputSlot)._owner
         if reader._network is not self._owner._network:
             raise InvalidArgumentException(f"{self._owner} and {reader} are in different networks")

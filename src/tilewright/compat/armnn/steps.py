@@ -46,7 +46,7 @@ class LayerType(Enum):
 
 @dataclass(frozen=True)
 class Step:
-    """`inputs` describes the results of the `sources`, and then the `constants`."""
+    """One layer. `inputs` describes the results of the `sources`, and then the `constants`."""
 
     type: LayerType
     descriptor: BaseDescriptor = field(default_factory=NullDescriptor)

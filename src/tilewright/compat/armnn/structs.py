@@ -54,7 +54,7 @@ def as_member(kind: type[E], name: str, value: Any) -> E:
 
 
 def as_list(name: str, value: Any, check: Callable[[str, Any], T]) -> list[T]:
-    """At most one entry for each dimension of a tensor."""
+    """A checked list, with at most one entry for each dimension of a tensor."""
     if not is_sequence(value):
         raise WrongTypeError(f"{name} must be a tuple or a list, got {show(value)}")
     if len(value) > MOST_DIMENSIONS:

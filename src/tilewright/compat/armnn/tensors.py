@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class BaseTensor:
-    """A copy of a tensor shares its memory."""
+    """A `TensorInfo` with memory. A copy of a tensor shares that memory."""
 
     def __init__(self, source: BaseTensor | TensorInfo | None = None) -> None:
         self._info = TensorInfo()

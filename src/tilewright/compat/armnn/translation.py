@@ -85,7 +85,7 @@ class _Builder:
         return self._add(layers.Dequantize(), x, *self._parameters(x.dtype, x.quantization))
 
     def _stored(self, y: _Value) -> _Value:
-        """In the type of the step's output."""
+        """A tensor converted to the type of the step's output."""
         dtype, quantization = self._element
         if (y.dtype, y.quantization) == self._element:
             return y
@@ -110,7 +110,7 @@ class _Builder:
 
 
 def _quantization_of(info: TensorInfo) -> Quantization | None:
-    """The only plain integers that a valid step has are a bias, which has a scale too."""
+    """A tensor's quantisation. Plain integers are always a bias, which has a scale too."""
     if info._dtype.kind == "f":
         return None
     scale, offset = info.GetQuantizationScale(), info.GetQuantizationOffset()

@@ -29,7 +29,7 @@ _CONVERSIONS = {
 
 
 def inferred_shape(step: Step, shapes: Sequence[Shape]) -> Shape:
-    """That of the step's result, for inputs and constants of these shapes."""
+    """The shape of the step's result, for inputs and constants of these shapes."""
 
     def apply(layer: Layer, *inputs: Any) -> TensorSpec:
         return layer.infer(*inputs)[0]
@@ -44,7 +44,7 @@ def inferred_shape(step: Step, shapes: Sequence[Shape]) -> Shape:
 
 
 def validate(step: Step, *, mixes_floats: bool = False) -> None:
-    """With `mixes_floats`, Float16 may stand for Float32 in the result, as `Optimize` allows."""
+    """Raise unless a step is valid. With `mixes_floats`, its result may be Float16 for Float32."""
     shapes = [info._sizes for info in step.inputs or (step.output,)]
     shape = inferred_shape(step, shapes) if step.computes else shapes[0]
     with as_armnn_errors(str(step)):

@@ -83,12 +83,12 @@ class post_ops(Copyable):
 
     @as_mkldnn_errors("post_ops.get_params_sum")
     def get_params_sum(self, index: int) -> float:
-        """The scale."""
+        """The scale of the sum post-op at an index."""
         return self._entry(index, post_op_kind.sum).scale
 
     @as_mkldnn_errors("post_ops.get_params_eltwise")
     def get_params_eltwise(self, index: int) -> Entry:
-        """(scale, alg, alpha, beta)"""
+        """The (scale, alg, alpha, beta) of the eltwise post-op at an index."""
         return self._entry(index, post_op_kind.eltwise)
 
     def _append(self, entry: Entry) -> None:
@@ -117,7 +117,7 @@ class primitive_attr(Copyable):
     _round_mode: round_mode = round_mode.round_nearest
 
     def get_output_scales(self) -> tuple[int, list[float]]:
-        """(mask, scales)"""
+        """The output scales, as (mask, scales)."""
         return self._mask, list(self._scales)
 
     @as_mkldnn_errors("primitive_attr.set_output_scales")
@@ -133,14 +133,14 @@ class primitive_attr(Copyable):
         self._mask, self._scales = mask, tuple(finite("a scale", scale) for scale in scales)
 
     def get_post_ops(self) -> post_ops:
-        """A copy."""
+        """A copy of the post-ops."""
         ops = post_ops()
         ops._entries = self._entries
         return ops
 
     @as_mkldnn_errors("primitive_attr.set_post_ops")
     def set_post_ops(self, ops: post_ops) -> None:
-        """Takes a copy."""
+        """Set the post-ops to a copy of these."""
         self._entries = expect("ops", ops, post_ops)._entries
 
     def get_int_output_round_mode(self) -> round_mode:
@@ -155,7 +155,7 @@ class primitive_attr(Copyable):
 
     @property
     def _uses(self) -> set[str]:
-        """What it asks for beyond the defaults."""
+        """The features that the attributes ask for beyond the defaults."""
         uses = {f"{entry.kind} post-ops" for entry in self._entries}
         if set(self._scales) != {1}:
             uses.add("output scales")

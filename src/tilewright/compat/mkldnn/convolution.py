@@ -57,7 +57,7 @@ class ConvolutionDesc(WindowDesc):
             self._check_shapes()
 
     def _by_name(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-        """C++ tells its overloads apart by the number of descriptors and of lists."""
+        """The arguments by name. As in C++, the numbers of descriptors and lists pick the form."""
         tensors = list(takewhile(lambda value: value is None or is_desc(value), arguments))
         window = list(arguments[len(tensors) :])
         if window and isinstance(window[-1], enums.padding_kind | str):
@@ -132,7 +132,7 @@ class ConvolutionDesc(WindowDesc):
         return super()._best_format(name, tensor)
 
     def _plans(self, recipe: Recipe, on: engine) -> list[Plan]:
-        """As in MKL-DNN, the reference is the last of the direct implementations."""
+        """The plans to offer. As in MKL-DNN, the reference is the last of the direct ones."""
         operation = recipe.main.operation
         is_constant = self._is_inference and self._weights._is_any
         found = plans(operation, on._engine, ["w"] if is_constant else [])
@@ -151,7 +151,7 @@ class ConvolutionDesc(WindowDesc):
         }
 
     def _factor_type(self, recipe: Recipe, data: str, other: str, result: str) -> DType | None:
-        """Checks the types. Floats are multiplied in that of the result; bytes stay as they are."""
+        """Check the types, and return the one to multiply in: the result's, or None for bytes."""
         tensors, own = recipe.tensors, recipe.tensors[data].data_type
         require_type(data, tensors[data], FLOATS + _BYTES * (other == "weights"), "here")
         is_float, why = own in FLOATS, f"beside {data} of {own}"

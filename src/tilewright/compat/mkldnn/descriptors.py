@@ -32,7 +32,7 @@ class OperationDesc(Value):
     """What to compute. Tensors go by MKL-DNN's names for them, such as "diff_dst"."""
 
     def _inputs(self) -> Tensors:
-        """In the order in which the primitive's constructor takes them, before the outputs."""
+        """The input tensors, in the order in which the primitive's constructor takes them."""
         raise NotImplementedError
 
     def _outputs(self) -> Tensors:
@@ -78,7 +78,7 @@ class State:
 
     @property
     def names(self) -> list[str]:
-        """Of the plans. Variants of one kernel are numbered, as in "winograd:2"."""
+        """The names of the plans. Variants of one kernel are numbered, as in "winograd:2"."""
         names = [plan.name for plan in self.plans]
         counts = (names[: i + 1].count(name) for i, name in enumerate(names))
         return [f"{name}:{n}" if n > 1 else name for name, n in zip(names, counts, strict=True)]
@@ -124,7 +124,7 @@ class primitive_desc(Copyable):
         return self._open().engine
 
     def get_primitive_attr(self) -> primitive_attr:
-        """A copy."""
+        """A copy of the attributes."""
         return self._open().attr._copy()
 
     def impl_info_str(self) -> str:
@@ -140,7 +140,7 @@ class primitive_desc(Copyable):
         return has_next
 
     def query_mpd(self, what: query | str, idx: int = 0) -> MemoryPrimitiveDesc:
-        """Raises with the status `not_required` for a tensor that the primitive does not have."""
+        """A tensor's memory primitive descriptor. An absent one raises, with `not_required`."""
         with as_mkldnn_errors(f"{self._name}.query_mpd"):
             what, idx = member(query, "what", what), integer("idx", idx, least=0)
         names = _answers(what, self._open().desc)
@@ -247,7 +247,7 @@ class primitive_desc(Copyable):
 
 
 def accessor(name: str) -> Callable[[primitive_desc], MemoryPrimitiveDesc]:
-    """A method such as `src_primitive_desc`."""
+    """Make a method such as `src_primitive_desc`, which describes one tensor."""
 
     def method(self: primitive_desc) -> MemoryPrimitiveDesc:
         return self._tensor(name)
@@ -263,7 +263,7 @@ def require_type(name: str, tensor: MemoryDesc, allowed: Collection[data_type], 
 
 
 def _settled(desc: OperationDesc, hint: State | None) -> Tensors:
-    """`any` becomes the hint's format, else that of the other data, else the kernels' best."""
+    """The tensors, with `any` as the hint's format, else the other data's, else the best one."""
     tensors = desc._inputs() | desc._outputs()
     forward: Mapping[str, MemoryDesc] = hint.recipe.tensors if hint else {}
     given = [tensors[name] for name in _DATA if name in tensors and not tensors[name]._is_any]
@@ -298,7 +298,7 @@ def _saved_fields(state: State) -> dict[str, Any]:
 def _unpickle(
     kind: type[primitive_desc], on: engine, fields: dict[str, Any], plan: str
 ) -> primitive_desc:
-    """At the plan that was pickled if this machine has it, or else at the cheapest."""
+    """A primitive descriptor at the pickled plan if this machine has it, else the cheapest."""
     restored = kind._restore(on, **fields)
     state = restored._open()
     state.position = state.names.index(plan) if plan in state.names else 0

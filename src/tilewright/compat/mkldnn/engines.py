@@ -63,7 +63,7 @@ unscope(engine, engine_kind)
 
 
 def engine_for(given: EngineLike) -> engine:
-    """The one that `loads` was given."""
+    """The MKL-DNN engine for the Tilewright engine that `loads` was given."""
     return engine(given or "cpu")
 
 

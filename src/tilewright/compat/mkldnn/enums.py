@@ -9,7 +9,7 @@ from tilewright.operations.elements import DType, as_dtype
 
 
 class Named(Enum):
-    """Its values are its names, which saved descriptors hold."""
+    """An enumeration whose values are its names, which saved descriptors hold."""
 
     @staticmethod
     def _generate_next_value_(name: str, start: int, count: int, last_values: list[Any]) -> str:
@@ -124,7 +124,7 @@ def family(prefix: str) -> list[algorithm]:
 
 
 def unscope(owner: type, *kinds: type[Enum]) -> None:
-    """As in C++, the members are also names of the class that holds their enumeration."""
+    """Make the members of enumerations attributes of the class that holds them, as in C++."""
     for kind in kinds:
         for name, value in kind.__members__.items():
             setattr(owner, name, value)

@@ -45,7 +45,7 @@ class Layout(NamedTuple):
     blocks: tuple[tuple[int, int], ...] = ()  # the (axis, size) of each that lies inside them
 
     def shape(self, dims: Shape) -> Shape:
-        """That of a C array with the same elements in the same places."""
+        """The shape of a C array with the same elements in the same places."""
         return tuple(size for _, size in self._pieces(dims))
 
     def padded(self, dims: Shape) -> Shape:
@@ -81,7 +81,7 @@ def best_for_data(rank: int) -> format:
 
 
 def best_for_weights(spatial_axes: int, is_grouped: bool, is_constant: bool) -> format:
-    """Kernels pack weights from any format, so changing ones are best left as callers have them.
+    """The format for `any` weights. Kernels pack from any, so changing ones keep the usual.
 
     For constant ones, a reorder is welcome: its result can be packed once.
     """

@@ -74,7 +74,7 @@ class MemoryDesc(Value):
 
     @property
     def _contents(self) -> tuple[Shape, enums.data_type, Layout]:
-        """Formats with other names may lie alike, as nchw and oihw do."""
+        """A key that is equal for descriptors whose bytes lie alike, as nchw and oihw do."""
         return self.dims, self.data_type, self._layout
 
     def __repr__(self) -> str:
@@ -104,7 +104,7 @@ class MemoryPrimitiveDesc(Copyable):
         return self._desc
 
     def get_size(self) -> int:
-        """In bytes, with the padding of a blocked format."""
+        """The size of the memory in bytes, with the padding of a blocked format."""
         return math.prod(self._desc._shape) * self._desc._dtype.itemsize
 
     def get_engine(self) -> engine:
@@ -199,7 +199,7 @@ class memory(Copyable):
         return np.ndarray(self._pd._desc._shape, self._pd._desc._dtype, contents)
 
     def _logical(self, contents: Array) -> Array:
-        """For a format without blocks."""
+        """The contents with their axes in logical order, for a format without blocks."""
         return self._typed(contents).transpose(np.argsort(self._pd._desc._layout.order))
 
     def __copy__(self) -> memory:
@@ -217,7 +217,7 @@ def zeros(size: int) -> Array:
 
 
 def is_desc(value: Any) -> bool:
-    """A (dims, data_type, format) tuple stands for C++'s braces."""
+    """Whether a value describes memory. A (dims, data_type, format) tuple stands for braces."""
     is_braces = isinstance(value, tuple | list) and len(value) == 3 and is_sequence(value[0])
     return is_braces or isinstance(value, MemoryDesc | MemoryPrimitiveDesc | memory)
 

@@ -105,7 +105,7 @@ class primitive(Copyable):
 
 
 def memory_at(name: str, given: Any) -> memory:
-    """A primitive stands for its first output."""
+    """The memory that an argument names. A primitive stands for its first output."""
     source, index = given if isinstance(given, At) else (given, 0)
     if not isinstance(source, memory | primitive):
         raise ArgumentError(

@@ -37,7 +37,7 @@ class Place(NamedTuple):
         return view_as(self.spec, buffers[self.buffer][self.offset :])
 
     def row(self, index: int) -> Place:
-        """Of a matrix."""
+        """The place of one row of a matrix."""
         spec = self.spec._changed(shape=self.spec.shape[1:], strides=self.spec.steps[1:])
         return Place(self.buffer, spec, index * self.spec.steps[0] * spec.dtype.itemsize)
 
@@ -160,7 +160,7 @@ def _spec(dims: Shape, dtype: DType, order: str | Shape) -> TensorSpec:
 
 
 def _joined(weights: TensorSpec) -> TensorSpec | None:
-    """With the first two axes as one, if they lie so."""
+    """The weights with their first two axes merged, or None if the strides do not allow it."""
     (groups, filters, *sizes), (outer, inner, *steps) = weights.shape, weights.steps
     if groups > 1 and filters > 1 and outer != inner * filters:
         return None

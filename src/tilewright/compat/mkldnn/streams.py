@@ -1,4 +1,4 @@
-"""Streams."""
+"""Streams, which run lists of primitives."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class stream(Copyable):
 
     @as_mkldnn_errors("stream.submit")
     def submit(self, primitives: Iterable[primitive]) -> Self:
-        """After a `wait`, this starts a new list in place of the one that `rerun` would run."""
+        """Add primitives to the stream. After a `wait`, they replace the list that `rerun` runs."""
         if not isinstance(primitives, Iterable):
             raise ArgumentError(f"it takes a list of primitives, got {show(primitives)}")
         given = [each for each in primitives if not isinstance(each, memory)]
@@ -41,7 +41,7 @@ class stream(Copyable):
         return self if self._is_lazy else self._catch_up()
 
     def wait(self, block: bool = True) -> bool:
-        """Always True: the work is done on return."""
+        """Run the primitives that have not run yet, and return True."""
         self._catch_up()._is_complete = True
         return True
 
@@ -51,7 +51,7 @@ class stream(Copyable):
         return self if self._is_lazy else self._catch_up()
 
     def _catch_up(self) -> Self:
-        """A primitive that fails ends the run: those after it do not start."""
+        """Run the pending primitives. If one fails, those after it do not start."""
         pending, self._started = self._primitives[self._started :], len(self._primitives)
         for each in pending:
             try:

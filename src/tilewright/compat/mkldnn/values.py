@@ -20,7 +20,7 @@ E = TypeVar("E", bound=Named)
 
 
 class Value(Copyable):
-    """A constructor ends with `_define`, and accepts those fields as keywords."""
+    """A frozen descriptor. Its constructor ends with `_define`, and takes those fields by name."""
 
     def _define(self, **fields: Any) -> None:
         vars(self).update(fields)
@@ -62,7 +62,7 @@ def one_of(name: str, value: Any, members: Collection[E]) -> E:
 
 
 def finite(name: str, value: Any) -> float:
-    """As the float32 that MKL-DNN would keep."""
+    """A finite number, rounded to the float32 that MKL-DNN would keep."""
     with np.errstate(over="ignore"):
         number = float(np.float32(real(name, value)))
     if not math.isfinite(number):

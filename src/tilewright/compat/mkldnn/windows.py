@@ -15,7 +15,7 @@ from tilewright.operations.windows import Pads
 
 
 class WindowDesc(OperationDesc):
-    """`_src` and `_dst` are those of the forward pass, or their gradients."""
+    """The base of windowed operations. `_src` and `_dst` are forward tensors or their gradients."""
 
     strides: Shape
     padding_l: Shape

@@ -39,7 +39,7 @@ _edge_mode = partial(member, MPSImageEdgeMode)
 
 
 class ImageKernel(MPSKernel):
-    """Its subclasses see each image as an (N, H, W, C) array of the channels that are chosen."""
+    """The base of the kernels on images, which see each as (N, H, W, C) of the chosen channels."""
 
     clip_rect = Setting(as_region, MPSRectNoClip)
 
@@ -47,11 +47,11 @@ class ImageKernel(MPSKernel):
         return list(pixels)
 
     def _first_channel(self) -> int:
-        """The first that is written in the destination."""
+        """The index of the first channel that is written in the destination."""
         return 0
 
     def _result_shape(self, *sources: Array) -> Shape:
-        """That of a destination that the kernel makes itself."""
+        """The images, rows and columns of a destination that the kernel makes itself."""
         raise NotImplementedError
 
     def _result_channels(self, *sources: Array) -> int:

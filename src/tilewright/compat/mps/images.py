@@ -94,7 +94,7 @@ class MPSImage:
 
     @property
     def feature_channel_format(self) -> MPSImageFeatureChannelFormat | None:
-        """None for bfloat16 and float64, which Metal's images lack."""
+        """The format of the pixels, or None for bfloat16 and float64, which Metal lacks."""
         name = _FORMATS.get(self._array.dtype.name)
         return None if name is None else MPSImageFeatureChannelFormat[name]
 
@@ -141,6 +141,6 @@ def values_in(pixels: Array) -> Data:
 
 
 def read(work: Work, pixels: Array, dtype: DType) -> Data:
-    """As an input that makes an operation compute in the type. Integers need no copy for that."""
+    """The pixels as an input that makes an operation compute in `dtype`. Integers need no copy."""
     is_widened_in_registers = pixels.dtype.kind == "u" and dtype == FLOAT32
     return values_in(pixels) if is_widened_in_registers else work.as_type(values_in(pixels), dtype)

@@ -78,7 +78,7 @@ class _Numbers:
 
     @property
     def data_type(self) -> MPSDataType | None:
-        """None for bfloat16 and float64."""
+        """The type of the elements, or None for bfloat16 and float64, which MPS lacks."""
         return MPSDataType.__members__.get(self._array.dtype.name)
 
     @classmethod

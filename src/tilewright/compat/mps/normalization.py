@@ -165,7 +165,7 @@ class MPSMatrixBatchNormalization(_Normalization, MPSMatrixUnaryKernel):
         beta_vector: Any,
         result_matrix: Any,
     ) -> None:
-        """With `compute_statistics` the mean and the variance are written, and else read."""
+        """Add the work. It writes the statistics with `compute_statistics`, and else reads them."""
         with self._encoding(command_buffer) as work:
             x = self._input(input_matrix, self.source_matrix_origin)
             computes = self.compute_statistics

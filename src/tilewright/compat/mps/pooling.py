@@ -41,7 +41,7 @@ class MPSCNNPooling(Window, MPSCNNKernel):
     """
 
     def result_state(self) -> MPSNNGradientState:
-        """For the gradient of a pass that was encoded with the present settings."""
+        """The state for the gradient of a pass that was encoded with the present settings."""
         state = {
             "primary_offset": self.clip_rect.origin,
             "source_size": self.clip_rect.size,

@@ -255,6 +255,6 @@ class MPSNNReduceFeatureChannelsAndWeightsSum(MPSNNReduceBinary):
 
 
 def _read_wide(work: Work, target: Data, *regions: Array) -> list[Data]:
-    """For a result of several steps, between which float16 would round or overflow."""
+    """The regions as float32 or wider, since float16 would round or overflow between steps."""
     dtype = np.promote_types(images.precision(*regions, target), np.float32)
     return [images.read(work, region, dtype) for region in regions]

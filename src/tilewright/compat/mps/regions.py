@@ -19,7 +19,7 @@ class MTLOrigin(NamedTuple):
 
 
 class MPSOffset(NamedTuple):
-    """Unlike an origin, it may be negative."""
+    """A position in an image. Unlike an origin, it may be negative."""
 
     x: int = 0
     y: int = 0
@@ -33,7 +33,7 @@ class MTLSize(NamedTuple):
 
 
 class MTLRegion(NamedTuple):
-    """Its z and its depth count the images of a batch."""
+    """A box of pixels. Its z and its depth count the images of a batch."""
 
     origin: MTLOrigin
     size: MTLSize

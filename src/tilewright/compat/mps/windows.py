@@ -32,7 +32,7 @@ def _as_padding(name: str, value: Any) -> MPSNNPaddingMethod | None:
 
 
 class Window(MPSKernel):
-    """Window o is centred on offset + o * stride. An even one leans to the top left.
+    """A sliding window. Number o is centred on offset + o * stride; an even size leans top left.
 
     Where the kernel makes its destination, `padding` sets the offset, unless it is None.
     """

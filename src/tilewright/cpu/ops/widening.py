@@ -1,4 +1,4 @@
-"""For types that no kernel converts in registers: float copies around a float kernel."""
+"""Float copies around a float kernel, for types that no kernel converts in registers."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _NAME = "float copies"
 
 
 def floats_only(candidate: Candidate) -> Candidate:
-    """For a candidate whose kernels take every array in the type of the arithmetic."""
+    """The candidate, made to decline any array that is not in the type of the arithmetic."""
 
     def propose(operation: Operation, context: Context) -> Answers:
         for name, spec in operation._converted.items():
@@ -66,7 +66,7 @@ def propose(operation: Operation, context: Context) -> Iterator[Proposal | Decli
         if operation.algorithm not in ("auto", "direct"):
             yield Declined(_NAME, "integer sums must be exact", operation.algorithm)
             return
-        inputs |= _in_steps(operation, operation.sums)
+        inputs |= _exact_factors(operation, operation.sums)
         changes["algorithm"] = "direct"
 
     wide = _wide_type(operation)
@@ -99,14 +99,14 @@ def propose(operation: Operation, context: Context) -> Iterator[Proposal | Decli
 
 
 def _wide_type(operation: Operation) -> DType:
-    """Sums of quantised values are exact in float64, so that halves round by the rule."""
+    """The type of the copies. Quantised sums are exact in float64, so halves round by the rule."""
     if isinstance(operation, Convolution):
         return FLOAT64 if operation.sums else operation.compute_type
     is_quantized = next(iter(operation.inputs.values())).quantization is not None
     return FLOAT64 if is_quantized and operation.rounding != "armnn" else operation.compute_type
 
 
-def _in_steps(operation: Convolution, sums: IntegerSums) -> dict[str, TensorSpec]:
+def _exact_factors(operation: Convolution, sums: IntegerSums) -> dict[str, TensorSpec]:
     """The factors, with the whole scale of the sums on the weights: each product is then exact."""
     (name, data), w = next(iter(operation.inputs.items())), operation.inputs["w"]
     assert w.quantization is not None

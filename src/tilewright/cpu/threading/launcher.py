@@ -2,7 +2,7 @@
 
 It needs only CPython's own buffer and lock functions. All records are arrays of int64 words.
 
-A caller offers its job to each idle worker, through that worker's seat, and starts on the job at
+A caller offers its job to each idle worker, through that worker's mailbox, and starts on the job at
 once. It withdraws the offers that nobody took, so a busy, sleeping or missing worker costs only
 speed, and any number of callers may share the pool.
 
@@ -46,7 +46,7 @@ class Record(IntEnum):
 
 
 class Pool(Record):
-    """The head of the pool's state. Seat t is record t; the caller, thread 0, needs none."""
+    """The head of the pool's state. Mailbox t is record t; the caller, thread 0, needs none."""
 
     THREADS = auto()
     SPINS = auto()
@@ -54,11 +54,11 @@ class Pool(Record):
     NAP_LOCK = auto()  # always held, so that waiting for it with a time limit is a short sleep
     TEAM_KEY = auto()  # of a thread-local number: 0, or the size of a guest's team
     OPENMP_PARALLEL = auto()  # the address of GOMP_parallel, or 0 to lend a guest the workers
-    OPENMP_THREAD = auto()  # that of omp_get_thread_num
-    JOIN = auto()  # that of the function for the team to run
+    OPENMP_THREAD = auto()  # the address of omp_get_thread_num
+    JOIN = auto()  # the address of the function for the team to run
 
 
-class Seat(Record):
+class Mailbox(Record):
     JOB = auto()  # 0, the address of a job on offer, or that address + 1 once taken
     ASLEEP = auto()
     LOCK = auto()
@@ -96,15 +96,15 @@ _NEXT_TASK, _STOP_TASK = 0, 1
 _BUFFER_WORDS, _BUFFER_LENGTH = 10, 2  # Py_buffer, which starts with the address
 _WITH_STRIDES = 0x18  # PyBUF_STRIDES
 _NAP_MICROSECONDS = 30
-_PATIENCE = 20  # times a worker's spin, before a caller naps
+_CALLER_SPIN_FACTOR = 20  # times a worker's spin, before a caller naps
 
 
 def trace(k: Kernel) -> None:
     k.is_hot = False
     with k.function("drain", 2) as (job, thread):
         _drain(k, Pointer.at(job, I64), thread)
-    with k.function("serve", 1) as (seat,):
-        _serve(k, Pointer.at(seat, I64))
+    with k.function("serve", 1) as (mailbox,):
+        _serve(k, Pointer.at(mailbox, I64))
     with k.function("join", 1) as (job,):
         _join(k, Pointer.at(job, I64))
     with k.function("idle", 1) as (spins,), k.loop(spins):
@@ -147,20 +147,20 @@ def _launch(k: Kernel, pool: Pointer, objects: Pointer, count: Value) -> None:
         step = program + len(Header) + i * len(Step)
         job[Job.FUNCTION] = step[Step.FUNCTION]
         job[Job.ARGUMENTS] = (program + step[Step.ARGUMENTS]).address
-        sharers = minimum(threads, step[Step.TASKS])
-        _deal(k, job, step[Step.TASKS], sharers)
-        for is_guest in k.cases((team > 0) & (sharers > 1) & pool[Pool.OPENMP_PARALLEL].differs(0)):
+        active = minimum(threads, step[Step.TASKS])
+        _partition(k, job, step[Step.TASKS], active)
+        for is_guest in k.cases((team > 0) & (active > 1) & pool[Pool.OPENMP_PARALLEL].differs(0)):
             if is_guest:
                 _run_on_team(k, pool, job, team)
             else:
-                _run_on_workers(k, pool, job, sharers)
+                _run_on_workers(k, pool, job, active)
     k.call("PyEval_RestoreThread", python)
     release(count)
     k.leave(k.call("PyBool_FromLong", 0))  # Python needs some object back
 
 
-def _deal(k: Kernel, job: Pointer, tasks: Value, threads: Value) -> None:
-    """Each thread starts on a run of its own, so that neighbours share a cache."""
+def _partition(k: Kernel, job: Pointer, tasks: Value, threads: Value) -> None:
+    """Give each thread a range of tasks to start on, so that neighbours share a cache."""
     job[Job.THREADS] = threads
     with k.loop(threads) as t:
         counter = _local(job, t)
@@ -168,7 +168,7 @@ def _deal(k: Kernel, job: Pointer, tasks: Value, threads: Value) -> None:
 
 
 def _run_on_team(k: Kernel, pool: Pointer, job: Pointer, team: Value) -> None:
-    """The whole team is called, since GNU OpenMP ends the threads that a region leaves out."""
+    """Run a job on the whole OpenMP team: GNU's ends the threads that a region leaves out."""
     job[Job.OPENMP_THREAD] = pool[Pool.OPENMP_THREAD]
     k.call(pool[Pool.OPENMP_PARALLEL], pool[Pool.JOIN], job.address, team, 0)
 
@@ -181,13 +181,13 @@ def _join(k: Kernel, job: Pointer) -> None:
 
 def _run_on_workers(k: Kernel, pool: Pointer, job: Pointer, threads: Value) -> None:
     with k.loop(1, threads) as t:
-        seat = pool + t * RECORD_WORDS
-        with k.when((seat + Seat.JOB).compare_and_swap(0, job.address)):
-            _wake(k, seat)
+        mailbox = pool + t * RECORD_WORDS
+        with k.when((mailbox + Mailbox.JOB).compare_and_swap(0, job.address)):
+            _wake(k, mailbox)
     k.call("drain", job.address, 0)
-    spins = k.variable(_PATIENCE * pool[Pool.SPINS])
+    spins = k.variable(_CALLER_SPIN_FACTOR * pool[Pool.SPINS])
     with k.loop(1, threads) as t:
-        offer = pool + t * RECORD_WORDS + Seat.JOB
+        offer = pool + t * RECORD_WORDS + Mailbox.JOB
         offer.compare_and_swap(job.address, 0)
         with k.repeat_while(lambda: offer.atomic_load().equals(job.address + 1)):
             _pause(k)
@@ -197,7 +197,7 @@ def _run_on_workers(k: Kernel, pool: Pointer, job: Pointer, threads: Value) -> N
 
 
 def _drain(k: Kernel, job: Pointer, thread: Value) -> None:
-    """Finish this thread's run of tasks, then help with the others'."""
+    """Finish this thread's range of tasks, then steal from the others' ranges."""
     threads, scratch = job[Job.THREADS], (_local(job, thread) + RECORD_WORDS).address
     with _floating_point_mode(k, job[Job.FLUSH_DENORMALS].differs(0)), k.loop(threads) as turn:
         counter, task = _local(job, (thread + turn) % threads), k.variable(0)
@@ -210,10 +210,10 @@ def _drain(k: Kernel, job: Pointer, thread: Value) -> None:
             k.call(job[Job.FUNCTION], job[Job.ARGUMENTS], job[Job.SLOTS], task.value, scratch)
 
 
-def _serve(k: Kernel, seat: Pointer) -> None:
+def _serve(k: Kernel, mailbox: Pointer) -> None:
     """A worker: spin briefly for a job, then sleep. It never ends."""
-    offer, thread = seat + Seat.JOB, seat[Seat.THREAD]
-    pool = seat + thread * -RECORD_WORDS
+    offer, thread = mailbox + Mailbox.JOB, mailbox[Mailbox.THREAD]
+    pool = mailbox + thread * -RECORD_WORDS
     idle = k.variable(0)
     with k.repeat_while(lambda: thread > 0):
         job = offer.atomic_load()
@@ -227,23 +227,23 @@ def _serve(k: Kernel, seat: Pointer) -> None:
                 _pause(k)
                 idle.value += 1
                 with k.when(idle.value > pool[Pool.SPINS]):
-                    _sleep(k, seat)
+                    _sleep(k, mailbox)
                     idle.value = 0
 
 
-def _sleep(k: Kernel, seat: Pointer) -> None:
-    asleep, must_wait = seat + Seat.ASLEEP, k.variable(1)
+def _sleep(k: Kernel, mailbox: Pointer) -> None:
+    asleep, must_wait = mailbox + Mailbox.ASLEEP, k.variable(1)
     asleep.atomic("xchg", 1)
-    with k.when((seat + Seat.JOB).atomic_load().differs(0)):
+    with k.when((mailbox + Mailbox.JOB).atomic_load().differs(0)):
         # If a caller cleared the flag first, its release is on the way and must be consumed.
         must_wait.value = 1 - asleep.atomic("xchg", 0)
     with k.when(must_wait.value > 0):
-        k.call("PyThread_acquire_lock", seat[Seat.LOCK], 1)
+        k.call("PyThread_acquire_lock", mailbox[Mailbox.LOCK], 1)
 
 
-def _wake(k: Kernel, seat: Pointer) -> None:
-    with k.when((seat + Seat.ASLEEP).atomic("xchg", 0) > 0):
-        k.call("PyThread_release_lock", seat[Seat.LOCK])
+def _wake(k: Kernel, mailbox: Pointer) -> None:
+    with k.when((mailbox + Mailbox.ASLEEP).atomic("xchg", 0) > 0):
+        k.call("PyThread_release_lock", mailbox[Mailbox.LOCK])
 
 
 def _local(job: Pointer, thread: Int) -> Pointer:

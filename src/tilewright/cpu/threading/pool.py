@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from tilewright.cpu.machine.address_space import affordable_threads
 from tilewright.cpu.machine.cores import MOST_THREADS, allowed_cores, default_threads
 from tilewright.cpu.threading import launcher
-from tilewright.cpu.threading.launcher import RECORD_BYTES, RECORD_WORDS, Pool, Seat
+from tilewright.cpu.threading.launcher import RECORD_BYTES, RECORD_WORDS, Mailbox, Pool
 from tilewright.language import compiler
 from tilewright.language.llvm import lock
 from tilewright.language.target import host_targets
@@ -94,9 +94,12 @@ class _Workers:
             threads = min(threads, affordable_threads(self._started))
         start = _python("PyThread_start_new_thread", c_ulong, c_void_p, c_void_p)
         for thread in range(self._started, threads):
-            seat = thread * RECORD_WORDS
-            self._words[seat + Seat.LOCK], self._words[seat + Seat.THREAD] = _held_lock(), thread
-            start(self._code["serve"], self._address + 8 * seat)  # a failure costs only speed
+            mailbox = thread * RECORD_WORDS
+            self._words[mailbox + Mailbox.LOCK], self._words[mailbox + Mailbox.THREAD] = (
+                _held_lock(),
+                thread,
+            )
+            start(self._code["serve"], self._address + 8 * mailbox)  # a failure costs only speed
         self._started = max(self._started, threads)
         # With more threads than cores, one that spins keeps another from working.
         self._words[Pool.SPINS] = self._spins if threads <= allowed_cores() else 0
@@ -116,7 +119,7 @@ class _Workers:
 
 
 class ThreadPool:
-    """Starts on first use, and again in a forked child."""
+    """The pool of worker threads. It starts on first use, and again in a forked child."""
 
     launch: Callable[..., object]
     _workers: _Workers | None

@@ -11,7 +11,7 @@ _spare: list[Array] = []
 
 
 def borrow(size: int) -> Array:
-    """At least `size` bytes, aligned to a cache line."""
+    """A block of at least `size` bytes, aligned to a cache line."""
     try:
         block = _spare.pop()
     except IndexError:

@@ -65,7 +65,7 @@ def propose(operation: Convolution, context: Context) -> Answers:
 
 
 def _pad(x: TensorSpec, widths: Pads, mode: str) -> tuple[Pad, TensorSpec]:
-    """The operation and its result. Small integers pass for quantised, so that they stay small."""
+    """The pad and its result. Small integers pass for quantised, so that they stay small."""
     if x.quantization or x.dtype.kind not in "biu" or x.dtype.itemsize > 2:
         pad = Pad(x, widths, mode=mode)
         return pad, pad.outputs["y"]
@@ -74,7 +74,7 @@ def _pad(x: TensorSpec, widths: Pads, mode: str) -> tuple[Pad, TensorSpec]:
 
 
 def _adjoint_when_padded(operation: Convolution, shape: list[int], widths: Pads) -> list[Part]:
-    """The whole padded result, which is then folded back."""
+    """The parts that compute the whole padded result, and then fold its padding back."""
     ((name, result),) = operation.outputs.items()
     padded = TensorSpec(shape, result.dtype, result.order)
     changes = {"output_padding": 0} if isinstance(operation, ConvTranspose) else {"x_shape": shape}
@@ -84,7 +84,7 @@ def _adjoint_when_padded(operation: Convolution, shape: list[int], widths: Pads)
 
 
 def _adjoint_by_margins(operation: Convolution, pads: Sequence[tuple[int, int]]) -> list[Part]:
-    """The result for zero padding, to which each margin then adds what fell on it.
+    """The parts that compute the result for zero padding, and then add what fell on each margin.
 
     A margin takes in the corners that it shares with those of later axes.
     """
@@ -102,7 +102,7 @@ def _adjoint_by_margins(operation: Convolution, pads: Sequence[tuple[int, int]])
 def _margin_parts(
     operation: Convolution, widths: list[tuple[int, int]], axis: int, is_before: bool
 ) -> list[Part]:
-    """For the margin that is left when the result is padded and cropped by `widths`."""
+    """The parts for the margin that is left when the result is padded and cropped by `widths`."""
     geometry, (source, dy) = operation.geometry, next(iter(operation.inputs.items()))
     ((name, result),), layout = operation.outputs.items(), geometry.layout
     pairs = list(zip(geometry.slides, widths, strict=True))
