@@ -10,12 +10,27 @@ from tests.support.checks import any_values, assert_matches_reference, normal, s
 from tests.support.pooling import assert_kernels_match, pick, random_inputs, random_spec
 from tests.support.types import dtype_named, spec_named
 from tilewright.cuda import program
+from tilewright.cuda.routine import Kernels
 from tilewright.operations.post_ops import KINDS, WITH_OPERAND, PostOp
 from tilewright.operations.windows import PADDING_MODES
 
 
 def check(gpu, operation, *arrays, error=0.0):
     assert_matches_reference(gpu.plans(operation)[0], *arrays, error=error)
+
+
+def _affine(k, x, y, *, scale=1.0, shift=0.0):
+    y[k.thread] = x[k.thread] * scale + shift
+
+
+def test_a_step_passes_its_keywords_to_the_kernel(gpu):
+    def lay_out(launches):
+        x, y = (launches.view(name)[0] for name in "xy")
+        launches.step(_affine, 1, 32, x, y=y, shift=5.0, scale=2.0)
+
+    x, y = np.arange(32.0), np.full(32, np.nan)
+    Kernels(gpu.engine.device, tw.Elementwise(x), lay_out).run(x, y)
+    np.testing.assert_array_equal(y, 2 * x + 5)
 
 
 @pytest.mark.parametrize("kind", KINDS)

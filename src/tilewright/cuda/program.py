@@ -6,8 +6,7 @@ arguments are compiled in.
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Concatenate, NamedTuple, ParamSpec
@@ -21,9 +20,9 @@ from tilewright.errors import UnsupportedError
 from tilewright.language.arguments import Address, Hole, Leaf, fill, split
 from tilewright.language.gpu import GpuKernel
 from tilewright.language.module import F64, I32, I64, DType
-from tilewright.language.quantizer import Quantizer
 from tilewright.lazy import lazy
 from tilewright.operations.specs import TensorSpec
+from tilewright.runtime.kernel_calls import KernelCall, address_of, as_word
 
 Arguments = ParamSpec("Arguments")
 
@@ -40,12 +39,9 @@ class Placed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
-    emit: Callable[..., None]
+class Step(KernelCall):
     blocks: int
     threads: int
-    skeleton: Hashable
-    leaves: Sequence[Leaf]
 
     def trace(self, index_type: DType) -> GpuKernel:
         k = GpuKernel(self.threads, index_type)
@@ -57,13 +53,13 @@ class Step:
         ]
         with k.entry(holes) as parameters:
             supply = iter(parameters)
-            self.emit(k, *fill(self.skeleton, lambda hole: next(supply)))
+            arguments, keywords = fill(self.skeleton, lambda hole: next(supply))
+            self.emit(k, *arguments, **dict(keywords))
         return k
 
     def load(self, device: Device, index_type: DType) -> Code:
-        name = f"{self.emit.__module__}.{self.emit.__qualname__}"
         settings = (self.skeleton, self.threads, index_type.str)
-        return device.load(name, settings, partial(self.trace, index_type))
+        return device.load(self.name, settings, partial(self.trace, index_type))
 
 
 class Program:
@@ -79,10 +75,7 @@ class Program:
     def view(self, name: str) -> View:
         """One of the arrays, along its own axes."""
         spec, is_aligned = self._arrays[name]
-        address = Address(list(self._arrays).index(name), spec.dtype)
-        if spec.quantization is not None:
-            (scale,), (zero_point,) = spec.quantization.scales, spec.quantization.zero_points
-            address = address.quantized(Quantizer(scale, zero_point, self._rounding))
+        address = address_of(list(self._arrays).index(name), spec, self._rounding)
         return View(address, spec.steps, is_aligned=is_aligned)
 
     def scratch(self, spec: TensorSpec) -> View:
@@ -105,14 +98,14 @@ class Program:
         **keywords: Arguments.kwargs,
     ) -> None:
         leaves: list[Leaf] = []
-        skeleton = split(arguments, leaves)
+        skeleton = split((arguments, tuple(keywords.items())), leaves)
         if blocks > MOST_BLOCKS or len(leaves) * _WORD > MOST_PARAMETER_BYTES:
             raise UnsupportedError(
                 f"a kernel of {blocks:,} blocks and {len(leaves)} parameters is over CUDA's limits "
                 f"of {MOST_BLOCKS:,} and {MOST_PARAMETER_BYTES // _WORD}"
             )
         self.reaches(blocks * threads)
-        self.steps.append(Step(emit, blocks, threads, skeleton, leaves))
+        self.steps.append(Step(emit, skeleton, leaves, blocks, threads))
 
     @property
     def scratch_bytes(self) -> int:
@@ -157,5 +150,4 @@ def _encoded(leaf: Leaf) -> tuple[int, int]:
     if isinstance(leaf, Address):
         return leaf.offset, leaf.region
     # An offset into far padding may wrap around, since no thread reads there.
-    data = struct.pack("Q", leaf % 2**64) if isinstance(leaf, int) else struct.pack("d", leaf)
-    return struct.unpack("q", data)[0], -1
+    return (as_word(leaf) + 2**63) % 2**64 - 2**63, -1

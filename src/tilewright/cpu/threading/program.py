@@ -6,7 +6,6 @@ and ends before the next step starts. `language.arguments` says which arguments 
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,13 +27,13 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.linker import Code
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BYTE, I64, DType
-from tilewright.language.quantizer import Quantizer
 from tilewright.language.target import Target
 from tilewright.language.values import Value, maximum
 from tilewright.lazy import lazy
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.runtime.arrays import CACHE_LINE, aligned_bytes
+from tilewright.runtime.kernel_calls import KernelCall, address_of, as_word
 from tilewright.runtime.routine import Prepared, Routine
 
 Arguments = ParamSpec("Arguments")
@@ -45,11 +44,8 @@ _PACKED = "packed"
 
 
 @dataclass(frozen=True)
-class Step:
-    emit: Callable[..., None]
+class Step(KernelCall):
     tasks: int
-    skeleton: Hashable
-    leaves: Sequence[Leaf]
 
     def trace(self, k: Kernel, symbol: str = "kernel") -> None:
         with k.function(symbol, 4) as (words_at, slots_at, task, local):
@@ -66,8 +62,7 @@ class Step:
             self.emit(k, grid.box(task) if grid else task, *arguments, **dict(keywords))
 
     def load(self, target: Target) -> Code:
-        name = f"{self.emit.__module__}.{self.emit.__qualname__}"
-        return compiler.load(name, self.skeleton, target, self.trace, ["kernel"])
+        return compiler.load(self.name, self.skeleton, target, self.trace, ["kernel"])
 
 
 class Program(Routine):
@@ -84,16 +79,9 @@ class Program(Routine):
         self._packed_bytes = self._packed_position = 0
 
     def array(self, name: str) -> Address:
-        """The first element of one of the operation's inputs or outputs.
-
-        It has the quantizer of a quantised array, unless that varies along an axis.
-        """
-        spec = self._specs[name]
-        address = Address(_FIRST_ARRAY + list(self._specs).index(name), spec.dtype)
-        if spec.quantization is None or spec.quantization.axis is not None:
-            return address
-        (scale,), (zero_point,) = spec.quantization.scales, spec.quantization.zero_points
-        return address.quantized(Quantizer(scale, zero_point, self._operation.rounding))
+        """The first element of one of the operation's inputs or outputs, with its quantizer."""
+        slot = _FIRST_ARRAY + list(self._specs).index(name)
+        return address_of(slot, self._specs[name], self._operation.rounding)
 
     def argument(self, position: int, dtype: DType) -> Address:
         """An array by its place in the call, for a routine that passes arrays of its own."""
@@ -129,7 +117,7 @@ class Program(Routine):
         """Add a kernel, with one task for each box of the grid."""
         leaves: list[Leaf] = []
         skeleton = split((grid, arguments, tuple(keywords.items())), leaves)
-        self.steps.append(Step(emit, grid.boxes, skeleton, leaves))
+        self.steps.append(Step(emit, skeleton, leaves, grid.boxes))
 
     def numbered_step(
         self,
@@ -141,7 +129,7 @@ class Program(Routine):
     ) -> None:
         leaves: list[Leaf] = []
         skeleton = split((None, arguments, tuple(keywords.items())), leaves)
-        self.steps.append(Step(emit, tasks, skeleton, leaves))
+        self.steps.append(Step(emit, skeleton, leaves, tasks))
 
     @contextmanager
     def packing(self, name: str, dtype: DType, elements: int) -> Iterator[Address]:
@@ -247,11 +235,7 @@ class Program(Routine):
                     slot, start = moved.get(leaf.region) or (leaf.region, 0)
                     words += slot, start + leaf.offset
                 else:
-                    words += (
-                        [leaf]
-                        if isinstance(leaf, int)
-                        else struct.unpack("q", struct.pack("d", leaf))
-                    )
+                    words.append(as_word(leaf))
         return np.concatenate([np.array(head, np.int64), *self._tables, np.array(words, np.int64)])
 
     @property

@@ -1,0 +1,35 @@
+"""A kernel with its arguments, as the programs of every engine record it."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from tilewright.language.arguments import Address, Leaf
+from tilewright.language.quantizer import Quantizer
+from tilewright.operations.specs import TensorSpec
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    emit: Callable[..., None]
+    skeleton: Hashable  # the part of the arguments that is compiled in
+    leaves: Sequence[Leaf]  # the part that is passed at run time
+
+    @property
+    def name(self) -> str:
+        return f"{self.emit.__module__}.{self.emit.__qualname__}"
+
+
+def address_of(region: int, spec: TensorSpec, rounding: str) -> Address:
+    """The first element of an array, with its quantizer unless that varies along an axis."""
+    if spec.quantization is None or spec.quantization.axis is not None:
+        return Address(region, spec.dtype)
+    (scale,), (zero_point,) = spec.quantization.scales, spec.quantization.zero_points
+    return Address(region, spec.dtype, quantizer=Quantizer(scale, zero_point, rounding))
+
+
+def as_word(number: float) -> int:
+    """A run-time number as an int64: an integer itself, or the bits of a float64."""
+    return number if isinstance(number, int) else struct.unpack("q", struct.pack("d", number))[0]
