@@ -14,9 +14,10 @@ import tilewright as tw
 from benchmarks.harness.worker import best_time
 from tilewright.cpu.machine.processor import chosen_target, host_caches
 from tilewright.cpu.threading.program import Program
+from tilewright.kernels.grids import Box, Grid
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
-from tilewright.language.values import Value, fma
+from tilewright.language.values import fma
 
 _CHAINS = 12  # enough to hide the latency of two or three FMA units, in 16 registers
 _STEPS = 100_000
@@ -43,7 +44,7 @@ def fma_peak() -> float:
     one = np.ones((sums.shape[1], 1, 1), np.float32)
     # A program takes its arrays from an operation. This one only lends their shapes.
     program = Program(tw.Conv(sums, one, groups=len(one)), target)
-    program.numbered_step(_count_by_fma, tasks, program.array("x"), program.array("w"), _STEPS)
+    program.step(_count_by_fma, Grid.each(tasks), program.array("x"), program.array("w"), _STEPS)
     program.load()
     seconds = best_time(lambda: program.run(sums, one), budget=0.2)
     if not (sums == _STEPS).all():
@@ -51,8 +52,8 @@ def fma_peak() -> float:
     return 2 * _STEPS * sums.size / seconds
 
 
-def _count_by_fma(k: Kernel, task: Value, sums: Pointer, ones: Pointer, steps: Any) -> None:
-    lanes = k.lanes(sums.dtype)
+def _count_by_fma(k: Kernel, box: Box, sums: Pointer, ones: Pointer, steps: Any) -> None:
+    (task,), lanes = box.start, k.lanes(sums.dtype)
     one, places = ones.load(lanes), [sums + (task * _CHAINS + i) * lanes for i in range(_CHAINS)]
     # Zeros that LLVM cannot see through, or it would merge the chains into one.
     chains = [k.variable(place.load(lanes) * 0.0) for place in places]

@@ -6,6 +6,7 @@ import pytest
 import tilewright as tw
 from tests.support.kernels import program_for
 from tests.support.processes import run_script
+from tilewright.kernels.grids import Grid
 from tilewright.language import compiler
 
 
@@ -53,14 +54,14 @@ def test_verbose_mode_reports_each_plan_once():
     assert run_script(source, TILEWRIGHT_VERBOSE=None).stderr == ""
 
 
-def increment(k, task, array):
+def increment(k, box, array):
     array[0] += 1
 
 
 def test_a_program_keeps_its_code_when_the_cache_forgets_it():
     array = np.zeros(1)
     program, [address] = program_for(tw.planning.lookup.CPU, array)
-    program.numbered_step(increment, 1, address)
+    program.step(increment, Grid.each(1), address)
     for _ in range(3):
         program.load()
         compiler._loaded.clear()

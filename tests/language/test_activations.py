@@ -7,6 +7,7 @@ import tilewright as tw
 from tilewright import reference
 from tilewright.cpu.blocks.epilogue import plan_epilogue
 from tilewright.cpu.threading.program import Program
+from tilewright.kernels.grids import Grid
 from tilewright.language import compiler
 from tilewright.language.activations import CHEAP, apply_post_op, post_op_gradient
 from tilewright.language.kernel import Kernel
@@ -33,7 +34,7 @@ NUMBERS = {
 ULPS = 8
 
 
-def emit(k, task, size, x, dy, y, dx, epilogue):
+def emit(k, box, size, x, dy, y, dx, epilogue):
     lanes = k.lanes(x.dtype)
     with k.loop(0, size, lanes) as i:
 
@@ -51,7 +52,7 @@ def run(cpu, x, dy, step):
     program = Program(tw.ElementwiseBackward(dy, x, [step, tw.post.add(y)]), cpu.target)
     epilogue = plan_epilogue(program, tw.Elementwise(x, step), lambda name: (1,))
     places = [program.array(name) for name in ("x", "dy", "post_ops[1]", "dx")]
-    program.numbered_step(emit, 1, x.size, *places, epilogue)
+    program.step(emit, Grid.each(1), x.size, *places, epilogue)
     program.load()
     program.run(dy, x, *([] if step.operand is None else [step.operand]), y, dx)
     return y, dx

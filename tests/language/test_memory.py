@@ -4,6 +4,7 @@ import pytest
 import tilewright as tw
 from tests.support.guards import guarded
 from tests.support.kernels import program_for, run_kernel
+from tilewright.kernels.grids import Grid
 from tilewright.language.arguments import Fixed
 
 
@@ -46,7 +47,7 @@ def test_atomics_count_every_task_once(any_cpu):
     assert words.tolist() == [sum(range(5000)), 1, 1]
 
 
-def read_at(k, task, array, offset):
+def read_at(k, box, array, offset):
     array[0] = array[offset]
 
 
@@ -56,7 +57,7 @@ def test_the_emulator_has_guard_pages(offset, at_end, neon):
     program, [address] = program_for(neon, array)
     if program.target.cpu != "generic":
         pytest.skip("this is an Arm processor, so nothing is emulated")
-    program.numbered_step(read_at, 1, address, offset)
+    program.step(read_at, Grid.each(1), address, offset)
 
     with pytest.raises(AssertionError, match="Segmentation fault"):
         program.run(array)

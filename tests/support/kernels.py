@@ -3,13 +3,16 @@
 from types import SimpleNamespace
 
 from tilewright.cpu.threading.program import Program
+from tilewright.kernels.grids import Grid
 from tilewright.operations.specs import spec_of
 
 
 def program_for(engine, *arrays):
     """An empty program on these arrays, and their addresses in it."""
     specs = {str(i): spec_of("array", array) for i, array in enumerate(arrays)}
-    program = Program(SimpleNamespace(inputs=specs, outputs={}), engine.target)
+    program = Program(
+        SimpleNamespace(inputs=specs, outputs={}, rounding="half_even"), engine.target
+    )
     return program, [program.array(name) for name in specs]
 
 
@@ -17,10 +20,10 @@ def run_kernel(engine, emit, arrays, *arguments, tasks=1):
     """Run `emit(k, task, *pointers, *arguments)`."""
     program, addresses = program_for(engine, *arrays)
     # Code is cached by the function's name, so the closure itself must be part of the key.
-    program.numbered_step(_call, tasks, emit, *addresses, *arguments)
+    program.step(_call, Grid.each(tasks), emit, *addresses, *arguments)
     program.load()
     program.run(*arrays)
 
 
-def _call(k, task, emit, *arguments):
-    emit(k, task, *arguments)
+def _call(k, box, emit, *arguments):
+    emit(k, box.start[0], *arguments)
