@@ -8,8 +8,8 @@ import pytest
 import tilewright as tw
 from tests.support.checks import relative_error
 from tests.support.threads import using_threads
-from tilewright.cpu.threading import scratch
 from tilewright.operations.windows import PADDING_MODES
+from tilewright.runtime import scratch
 
 SAME = {"layout": "spatial", "padding": "same"}
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from tests.support.guards import guarded, guarded_bytes
 from tilewright import reference
-from tilewright.cpu.threading import scratch
 from tilewright.operations.elements import is_half
+from tilewright.runtime import scratch
 
 
 def small_integers(rng, spec):

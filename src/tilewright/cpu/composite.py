@@ -9,10 +9,10 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from tilewright.cpu.context import Context
-from tilewright.cpu.threading import scratch
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec
+from tilewright.runtime import scratch
 from tilewright.runtime.arrays import allocator, view_as
 from tilewright.runtime.plan import Declined, Proposal
 from tilewright.runtime.routine import Prepared, Routine

@@ -16,7 +16,6 @@ from typing import Any, Concatenate, ParamSpec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tilewright.cpu.threading import scratch
 from tilewright.cpu.threading.launcher import RECORD_BYTES, Header
 from tilewright.cpu.threading.launcher import Step as StepRecord
 from tilewright.cpu.threading.pool import pool
@@ -32,6 +31,7 @@ from tilewright.language.values import Value, maximum
 from tilewright.lazy import lazy
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
+from tilewright.runtime import scratch
 from tilewright.runtime.arrays import CACHE_LINE, aligned_bytes
 from tilewright.runtime.kernel_calls import KernelCall, address_of, as_word
 from tilewright.runtime.routine import Prepared, Routine

@@ -18,11 +18,11 @@ from tilewright.cpu.ops.convolution.fft.patches import (
 from tilewright.cpu.ops.convolution.fft.probe import Block, Probe, is_outlier
 from tilewright.cpu.ops.convolution.fft.routine import FftRoutine, Stack
 from tilewright.cpu.ops.convolution.fft.threads import share
-from tilewright.cpu.threading import scratch
 from tilewright.language.module import F64
 from tilewright.language.values import ceil_div
 from tilewright.lazy import lazy
 from tilewright.operations.intake import Array
+from tilewright.runtime import scratch
 from tilewright.runtime.routine import Routine
 
 _FLOAT64_PRODUCTS = 2000  # a transform in float64 takes as long as so many, for each element

@@ -13,9 +13,9 @@ from tilewright.cpu.context import Context
 from tilewright.cpu.ops.convolution.fft.blocks import Blocks
 from tilewright.cpu.ops.convolution.fft.lines import Line, fill
 from tilewright.cpu.ops.convolution.fft.patches import Patches
-from tilewright.cpu.threading import scratch
 from tilewright.cpu.threading.pool import pool
 from tilewright.operations.intake import Array
+from tilewright.runtime import scratch
 from tilewright.runtime.routine import Routine
 
 

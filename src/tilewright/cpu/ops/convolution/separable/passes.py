@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from tilewright.cpu.context import Context
 from tilewright.cpu.machine import rates
-from tilewright.cpu.threading import scratch
 from tilewright.kernels.grids import even_step
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.values import ceil_div
@@ -18,6 +17,7 @@ from tilewright.operations.convolution import Conv, ConvBackwardData, Convolutio
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import TensorSpec, spec_of
 from tilewright.operations.windows import Slide
+from tilewright.runtime import scratch
 from tilewright.runtime.arrays import view_as
 from tilewright.runtime.routine import Routine
 
