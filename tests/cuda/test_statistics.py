@@ -94,3 +94,35 @@ def test_batch_norm_and_its_gradient(gpu, rng, name, shape, order, training):
 def test_batch_norm_of_one_axis_without_scale_or_shift(gpu, rng):
     x = normal(rng, tw.TensorSpec((6,)))
     check(gpu, tw.BatchNorm(x, axis=0), x)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def either(request, gpu):
+    """The name of each engine, for what both must get equally right."""
+    return request.param
+
+
+def test_a_large_mean_costs_batch_norm_no_accuracy(either, rng):
+    x = np.float32(10_000 + rng.standard_normal((500, 8)))
+    exact = (x - x.mean(0, np.float64)) / np.sqrt(x.var(0, np.float64) + 1e-5)
+    np.testing.assert_allclose(tw.batch_norm(x, engine=either).y, exact, atol=2e-6)
+
+
+def test_integers_past_float32_keep_their_mean_and_variance(either, rng):
+    x = np.int32(2**30 + rng.integers(100, size=(3, 600)))
+    np.testing.assert_allclose(tw.moments(x, 1, engine=either).variance, x.var(1), rtol=1e-7)
+    x[:, 300:] *= -1
+    np.testing.assert_allclose(tw.reduce(x, "mean", 1, engine=either), x.mean(1), rtol=1e-7)
+
+
+def test_an_outlier_in_front_is_not_the_pivot_of_a_variance(either, rng):
+    x = rng.standard_normal((2, 200_000))
+    x[:, 0] = 1e6
+    np.testing.assert_allclose(tw.moments(x, 1, engine=either).variance, x.var(1), rtol=1e-13)
+
+
+def test_the_first_of_all_the_worst_numbers_wins(either):
+    x = np.full((3, 300), -np.inf, np.float32)
+    x[1, 200] = 0
+    assert tw.reduce(x, "argmax", 1, engine=either).tolist() == [0, 200, 0]
+    assert tw.reduce(np.full(70, 255, np.uint8), "argmin", engine=either) == 0

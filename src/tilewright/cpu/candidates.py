@@ -39,11 +39,11 @@ _CONVOLUTION = [propose_convolution, fft.propose, padding_modes.propose]
 _FILTERING = [with_passes(_CONVOLUTION)]
 
 CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
-    BatchNorm: [_deferred("reduction.normalization", "batch_norm")],
-    BatchNormBackward: [_deferred("reduction.normalization", "batch_norm_backward")],
-    Moments: [_deferred("reduction.statistics", "moments")],
-    Reduce: [_deferred("reduction.statistics", "reduce")],
-    ReduceBackward: [_deferred("reduction.statistics", "reduce_backward")],
+    BatchNorm: [_deferred("reduction")],
+    BatchNormBackward: [_deferred("reduction")],
+    Moments: [_deferred("reduction")],
+    Reduce: [_deferred("reduction")],
+    ReduceBackward: [_deferred("reduction")],
     Conv: _FILTERING,
     ConvBackwardData: _FILTERING,
     ConvBackwardWeights: [*_CONVOLUTION, bias_gradient.propose],

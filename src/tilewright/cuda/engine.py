@@ -6,18 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from tilewright.cuda import convolution, elementwise, normalization, pad, pooling, statistics
+from tilewright.cuda import convolution, elementwise, pad, pooling, statistics
 from tilewright.cuda.device import Device
 from tilewright.cuda.offers import Context, Offer
 from tilewright.cuda.primitive import CudaPrimitive
 from tilewright.cuda.routine import Kernels, WithoutData
 from tilewright.operations.convolution import Convolution
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
-from tilewright.operations.normalization import Normalization
 from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.pooling import Pooling
-from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
+from tilewright.operations.reduction import Reduction
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.plan import Declined, Proposal
 
@@ -25,8 +24,7 @@ from tilewright.runtime.plan import Declined, Proposal
 _CANDIDATES: Mapping[Any, Callable[[Any, Context], Iterable[Offer | Declined]]] = {
     Convolution: convolution.propose,
     Elementwise | ElementwiseBackward: elementwise.propose,
-    Moments | Reduce | ReduceBackward: statistics.propose,
-    Normalization: normalization.propose,
+    Reduction: statistics.propose,
     Pad | PadBackward: pad.propose,
     Pooling: pooling.propose,
 }

@@ -1,219 +1,169 @@
-"""Sums, extremes and moments along any axes, and the gradients of the first two."""
+"""Reductions, moments and batch normalization: launches for the passes in `kernels`."""
 
 from __future__ import annotations
 
-import math
-from functools import partial
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
-from tilewright.cuda.program import NARROW_REACH, Program
-from tilewright.cuda.reduction import Share, add_reduction
+from tilewright.cuda.program import Program
+from tilewright.cuda.reduction import ReductionBody, Share, add_reduction
 from tilewright.cuda.sweeps import add_sweep
 from tilewright.cuda.views import Cursor, Iota, View
-from tilewright.kernels import reducers
-from tilewright.kernels.reducers import ArgExtreme, Reducer, Sum
+from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.formulas import PASSES
+from tilewright.kernels.norms import in_place_inputs
+from tilewright.kernels.passes import Broadcast, Formula, Parameters, Planner, Statistic
+from tilewright.kernels.reducers import Reducer, SumAndDot
 from tilewright.kernels.states import State
-from tilewright.language.module import F32, F64, I32, I64, DType
-from tilewright.language.values import Number, Value, fma, maximum, minimum, select
+from tilewright.kernels.statistics import MeanAndVariance, as_pivot
+from tilewright.language.module import F32, F64, I32, DType
+from tilewright.language.values import ceil_div, fma, maximum, minimum
 from tilewright.operations.elements import is_float
-from tilewright.operations.reduction import (
-    POSITIONS,
-    SUMS,
-    Moments,
-    Reduce,
-    ReduceBackward,
-    Reduction,
-)
-from tilewright.operations.specs import TensorSpec, dense_strides
+from tilewright.operations.normalization import Normalization
+from tilewright.operations.reduction import Reduction
+from tilewright.operations.specs import TensorSpec
 
 
-class Total(NamedTuple):
-    x: View
-    y: Destination
-    dtype: DType
-    divisor: Number | None = None
+class Precompute(NamedTuple):
+    """Stores a formula's parameters, so that no thread of its pass need work them out."""
 
-    @property
-    def reducer(self) -> Reducer:
-        return Sum(self.dtype)
-
-    def accumulate(self, share: Share) -> State:
-        return share.accumulate(self.reducer, lambda cursor: [self.x.read(cursor, self.dtype)])
-
-    def finish(self, cursor: Cursor, state: State) -> None:
-        self.y.write(cursor, _divided(state[0], self.divisor))
-
-
-class Extreme(NamedTuple):
-    """The first extreme or, with `positions`, where it is. NaN beats every number."""
-
-    x: View
-    y: View
-    is_max: bool
-    dtype: DType
-    positions: Iota | None
-    position_type: DType
-
-    @property
-    def reducer(self) -> Reducer:
-        if self.positions is None:
-            return reducers.Extreme(self.dtype, self.is_max)
-        return ArgExtreme(self.dtype, self.position_type, self.is_max, in_order=False)
-
-    def accumulate(self, share: Share) -> State:
-        def element(cursor: Cursor) -> State:
-            place = (
-                [self.positions.value(cursor).cast(self.position_type)] if self.positions else []
-            )
-            return [self.x.read(cursor, self.dtype), *place]
-
-        return share.accumulate(self.reducer, element)
-
-    def finish(self, cursor: Cursor, state: State) -> None:
-        self.y.write(cursor, state[-1])
-
-
-class MeanAndVariance(NamedTuple):
-    """The mean and the variance, in one pass.
-
-    A thread sums distances from its own first element, and their squares, which is exact enough
-    in the type of the data. It restates them in float64 as distances from the first of all.
-    """
-
-    x: View
-    mean: View
-    variance: View
-    dtype: DType
-    total: Number  # how many elements there are
-    divisor: Number
-
-    @property
-    def reducer(self) -> Reducer:
-        return reducers.SumAndDot(F64)
-
-    def accumulate(self, share: Share) -> State:
-        k, run = share.home.k, share.lanes // share.home.lanes
-        pivot = self._pivot(share.cursor(minimum(share.first, share.space.size - run)))
-
-        def terms(cursor: Cursor) -> State:
-            distance = self.x.read(cursor, self.dtype) - pivot
-            return [distance]
-
-        sums = share.accumulate(reducers.SumAndDot(self.dtype), terms)
-        plain, squared = (part.cast(F64) for part in sums)
-        count = share.accumulate(Sum(I32), lambda _: [k.constant(1, I32)])[0].cast(F64)
-        gap = pivot.cast(F64) - self._pivot(share.home).cast(F64)
-        moved = fma(gap, count, plain)
-        return [moved, fma(gap, plain + moved, squared)]
-
-    def finish(self, cursor: Cursor, state: State) -> None:
-        plain, squared = state
-        gap = plain / self.total
-        self.mean.write(cursor, self._pivot(cursor).cast(F64) + gap)
-        self.variance.write(cursor, maximum(fma(-gap, plain, squared), 0) / self.divisor)
-
-    def _pivot(self, cursor: Cursor) -> Value:
-        element = self.x.read(cursor, self.dtype)
-        return select(abs(element) < math.inf, element, 0)
-
-
-class Distribute(NamedTuple):
-    """dy for every element, or only for those whose position is that of a winner."""
-
-    dy: View
-    dx: View
-    dtype: DType
-    divisor: Number | None = None
-    winners: tuple[View, Iota] | None = None
+    formula: Formula
+    stored: tuple[View, ...]
 
     def compute(self, cursor: Cursor) -> None:
-        share = _divided(self.dy.read(cursor, self.dtype), self.divisor)
-        if self.winners is not None:
-            firsts, positions = self.winners
-            own = positions.value(cursor)
-            share = select(firsts.read(cursor, own.dtype).equals(own), share, 0)
-        self.dx.write(cursor, share)
+        for view, value in zip(self.stored, self.formula.parameters(cursor), strict=True):
+            cursor.write(view, value)
 
 
-def propose(operation: Reduce | ReduceBackward | Moments, context: Context) -> list[Offer]:
-    return bound_by_memory("fold", operation, context, partial(_lay_out, operation))
+class BroadcastBody(NamedTuple):
+    formula: Broadcast
+    stored: tuple[View, ...]  # its parameters, if they are precomputed
+
+    def compute(self, cursor: Cursor) -> None:
+        self.formula.apply(cursor, _parameters(self.formula, self.stored, cursor))
 
 
-def _lay_out(operation: Reduce | ReduceBackward | Moments, program: Program) -> None:
-    shape, dtype = operation.x_shape, arithmetic_type(operation)
+class StatisticBody(NamedTuple):
+    statistic: Statistic
+    stored: tuple[View, ...]  # its parameters, if they are precomputed
+    block: Reducer  # for one thread's elements
 
-    def reduced(name: str) -> View:
-        return along_x(operation, program.view(name))
+    @property
+    def reducer(self) -> Reducer:
+        return self.statistic.reducer
 
-    if isinstance(operation, Moments):
-        add_moments(program, operation, reduced("mean"), reduced("variance"), operation.ddof)
-        return
-    divisor = float(operation.count) if operation.kind == "mean" else None
-    if isinstance(operation, ReduceBackward):
-        winners = None
-        if operation.kind not in SUMS:
-            order = program.specs["x"].order
-            spec = TensorSpec(operation._reduced_shape(True), position_type(operation.count), order)
-            winners = program.scratch(spec), _positions(operation)
-            _add_extreme(program, operation, operation.kind, *winners)
-        dx = program.view("dx")
-        add_sweep(program, Distribute(reduced("dy"), dx, dtype, divisor, winners), shape, dx)
-    elif operation.kind in SUMS:
-        x = program.view("x")
-        add_reduction(
-            program, Total(x, Destination(reduced("y")), dtype, divisor), shape, operation.axes, x
-        )
-    else:
-        positions = _positions(operation) if operation.kind in POSITIONS else None
-        _add_extreme(program, operation, operation.kind, reduced("y"), positions)
+    def accumulate(self, share: Share) -> State:
+        parameters = _parameters(self.statistic, self.stored, share.home)
+        state = share.accumulate(self.block, lambda at: self.statistic.item(at, parameters))
+        return [f.cast(dtype) for f, (_, dtype) in zip(state, self.reducer.identity, strict=True)]
+
+    def finish(self, cursor: Cursor, state: State) -> None:
+        self.statistic.finish(state, cursor, _parameters(self.statistic, self.stored, cursor))
 
 
-def add_moments(
-    program: Program, operation: Reduction, mean: View, variance: View, ddof: int = 0
-) -> None:
-    x, count = program.view("x"), operation.count
-    numbers = float(count), float(max(count - ddof, 0))
-    reducer = MeanAndVariance(x, mean, variance, arithmetic_type(operation), *numbers)
-    add_reduction(program, reducer, operation.x_shape, operation.axes, x)
+class MomentsBody(NamedTuple):
+    """The mean and the variance, without float64 for each element, at which most GPUs are slow.
+
+    A thread sums distances from its own first element, and their squares, which is exact enough
+    in the type of the data. It restates them in float64 as distances from the statistic's pivot.
+    """
+
+    statistic: MeanAndVariance
+
+    @property
+    def reducer(self) -> Reducer:
+        return self.statistic.reducer
+
+    def accumulate(self, share: Share) -> State:
+        statistic, size, dtype = self.statistic, share.space.size, self.statistic.dtype
+        first = share.cursor(minimum(share.first, size - share.lanes // share.home.lanes))
+        own = as_pivot(first.read(statistic.x, dtype))
+        sums = share.accumulate(SumAndDot(dtype), lambda at: statistic.item(at, [own]))
+        total, squares = (field.cast(F64) for field in sums)
+        count = first.k.integer(ceil_div(maximum(size - share.first, 0), share.step))
+        gap = own.cast(F64) - statistic.parameters(share.home)[0].cast(F64)
+        moved = fma(gap, count.cast(F64), total)
+        return [moved, fma(gap, total + moved, squares)]
+
+    def finish(self, cursor: Cursor, state: State) -> None:
+        self.statistic.finish(state, cursor, self.statistic.parameters(cursor))
 
 
-def _add_extreme(
-    program: Program, operation: Reduction, kind: str, y: View, positions: Iota | None
-) -> None:
-    x, dtype = program.view("x"), compared_type(program.specs["x"])
-    reducer = Extreme(x, y, kind.endswith("max"), dtype, positions, position_type(operation.count))
-    add_reduction(program, reducer, operation.x_shape, operation.axes, x)
+def propose(operation: Reduction, context: Context) -> list[Offer]:
+    def lay_out(program: Program) -> None:
+        PASSES[type(operation)](operation, _Planner(operation, program))
+
+    name = "two passes" if isinstance(operation, Normalization) else "fold"
+    return bound_by_memory(name, operation, context, lay_out, in_place_inputs(operation))
 
 
-def along_x(operation: Reduction, view: View) -> View:
-    """A result, with or without the reduced axes, along all the axes of x."""
-    rank, kept = len(operation.x_shape), operation.kept
-    if len(view.strides) == rank:
-        return view
-    return view.along([kept.index(axis) if axis in kept else None for axis in range(rank)])
+class _Planner(Planner):
+    least_itemsize = I32.itemsize  # a warp shuffles whole registers
+    is_sequential = False  # spare threads repeat elements, and all follow the memory
+
+    def __init__(self, operation: Reduction, program: Program) -> None:
+        super().__init__(operation, program.specs)
+        self.program, self.float_type = program, arithmetic_type(operation)
+        self._results_shape = operation._reduced_shape(keepdims=True)
+
+    def elements(self, name: str) -> View:
+        return self.program.view(name)
+
+    def results(self, name: str) -> View:
+        return self.program.view(name)._replace(strides=self.along_x(self.specs[name]))
+
+    def scratch(self, dtype: DType) -> View:
+        order = self.specs[self.swept[0]].order
+        return self.program.scratch(TensorSpec(self._results_shape, dtype, order))
+
+    def sample(self, name: str, position: int) -> View:
+        view, shape, axes = self.program.view(name), self.operation.x_shape, self.operation.axes
+        index = np.unravel_index(position, [shape[axis] for axis in axes])
+        origin = int(np.dot(index, [self.specs[name].steps[axis] for axis in axes]))
+        kept = view.along([None if axis in axes else axis for axis in range(len(shape))])
+        return kept._replace(origin=origin)
+
+    def positions(self, dtype: DType) -> Iota:
+        return Iota(self.position_strides, is_scalar=False)
+
+    def epilogue(self) -> Epilogue:
+        return Destination.of(self.program, self.operation).epilogue
+
+    def reduce(
+        self, statistic: Statistic, block: Reducer | None = None, costly: Sequence[DType] = ()
+    ) -> None:
+        body: ReductionBody
+        if isinstance(statistic, MeanAndVariance):
+            body = MomentsBody(statistic)
+        else:
+            stored = self._precompute(statistic, costly)
+            body = StatisticBody(statistic, stored, block or statistic.reducer)
+        shape, axes = self.operation.x_shape, self.operation.axes
+        add_reduction(self.program, body, shape, axes, self.elements("x"))
+
+    def broadcast(self, formula: Broadcast, costly: Sequence[DType] = ()) -> None:
+        body = BroadcastBody(formula, self._precompute(formula, costly))
+        add_sweep(self.program, body, self.operation.x_shape, self.elements(self.swept[-1]))
+
+    def _precompute(self, formula: Formula, types: Sequence[DType]) -> tuple[View, ...]:
+        stored = tuple(map(self.scratch, types))
+        if stored:
+            add_sweep(self.program, Precompute(formula, stored), self._results_shape, stored[0])
+        return stored
 
 
-def _positions(operation: Reduction) -> Iota:
-    """Numbers the elements of each result in row-major order."""
-    sizes = [n if axis in operation.axes else 1 for axis, n in enumerate(operation.x_shape)]
-    strides = dense_strides(sizes, range(len(sizes)))
-    return Iota(tuple(s * (n > 1) for s, n in zip(strides, sizes, strict=True)), is_scalar=False)
+def _parameters(formula: Formula, stored: Sequence[View], cursor: Cursor) -> Parameters:
+    return list(map(cursor.read, stored)) if stored else formula.parameters(cursor)
 
 
 def compared_type(spec: TensorSpec) -> DType:
-    """A type of whole registers that holds each element exactly."""
+    """A type of whole registers that holds each element's number exactly."""
     if spec.quantization:
         return F64
     if spec.dtype.itemsize >= I32.itemsize:
         return spec.dtype
     return F32 if is_float(spec.dtype) else I32
-
-
-def position_type(count: int) -> DType:
-    return I32 if count < NARROW_REACH else I64
-
-
-def _divided(value: Value, divisor: Number | None) -> Value:
-    return value / divisor.cast(value.dtype) if isinstance(divisor, Value) else value

@@ -100,6 +100,12 @@ class Cursor(NamedTuple):
     def write(self, view: View, value: Value) -> None:
         view.write(self, value)
 
+    def position(self, iota: Iota) -> Value:
+        return iota.value(self)
+
+    def first_position(self, iota: Iota) -> Value:
+        return self.position(iota).lane(0)
+
 
 class View(NamedTuple):
     base: Pointer

@@ -132,9 +132,7 @@ def test_extremes_of_integers_are_exact(dtype, cpu, rng):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_positions_past_int32_have_kernels_too(axis, rng):
     x = normal(rng, tw.TensorSpec((40, 70)))
-    with mock.patch(
-        "tilewright.cpu.ops.reduction.statistics._position_type", lambda _: np.dtype("i8")
-    ):
+    with mock.patch("tilewright.kernels.statistics.index_type", lambda _: np.dtype("i8")):
         check_reduce(x, "argmax", axis, CpuEngine())
 
 

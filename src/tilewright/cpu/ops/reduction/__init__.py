@@ -1,8 +1,9 @@
-"""Reductions and batch normalization, which are all made of two kinds of sweep.
+"""Reductions and batch normalization: the loops around the passes in `tilewright.kernels`.
 
-One gathers a statistic for each result; the other spreads something of each result back over its
-elements. `nest` cuts an array into tasks, `walk` loops over one with `cursors` and `crossing`,
-and `kernels` holds the two sweeps. `statistics` and `normalization` give `planner` the arithmetic.
+`nest` chooses the vectors and the boxes, `planner` the rest of the schedule. `kernels` runs the
+passes over a box, through `loops`, with all loads and stores in `cursor` and `interleaved`.
 """
 
-__all__: list[str] = []
+from tilewright.cpu.ops.reduction.planner import propose
+
+__all__ = ["propose"]

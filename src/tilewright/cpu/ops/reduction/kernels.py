@@ -7,11 +7,13 @@ be read in memory order, however many results that touches in turn.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple
 
 from tilewright.cpu.ops.reduction.cursor import Cursor
 from tilewright.cpu.ops.reduction.loops import Loops, ResultTile
-from tilewright.kernels.states import Accumulator, merge_lanes
+from tilewright.kernels.passes import Broadcast, Formula, Parameters, Statistic
+from tilewright.kernels.reducers import initial_state
+from tilewright.kernels.states import Accumulator, State, merge_lanes
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
@@ -19,31 +21,8 @@ from tilewright.language.module import DType
 from tilewright.language.tails import store_first
 from tilewright.language.values import Int, Value, maximum
 
-Values: TypeAlias = Sequence[Value]
 MOST_FIELDS = 5  # of a state, or of the parameters
 _STRETCH = 8  # tasks
-
-
-class Formula(Protocol):
-    def parameters(self, results: Cursor) -> Values:
-        """What the arithmetic on each element needs to know about its result."""
-
-
-class Statistic(Formula, Protocol):
-    @property
-    def empty(self) -> Sequence[tuple[float, DType]]:
-        """The state before any element."""
-
-    def add(self, state: Values, elements: Cursor, parameters: Values) -> Values:
-        """Take in more elements. In each lane, they come in the order of their positions."""
-
-    def merge(self, a: Values, b: Values) -> Values: ...
-
-    def finish(self, state: Values, results: Cursor, parameters: Values) -> None: ...
-
-
-class Broadcast(Formula, Protocol):
-    def apply(self, elements: Cursor, parameters: Values) -> None: ...
 
 
 class Buffer(NamedTuple):
@@ -55,10 +34,10 @@ class Buffer(NamedTuple):
     def field(self, number: int, dtype: DType) -> Pointer:
         return (self.base + number * self.pitch).cast(dtype)
 
-    def load(self, cell: Int, lanes: int, types: Sequence[DType]) -> Values:
+    def load(self, cell: Int, lanes: int, types: Sequence[DType]) -> State:
         return [(self.field(i, dtype) + cell).load(lanes) for i, dtype in enumerate(types)]
 
-    def store(self, cell: Int, values: Values) -> None:
+    def store(self, cell: Int, values: State) -> None:
         for i, value in enumerate(values):
             (self.field(i, value.dtype) + cell).store(value)
 
@@ -111,10 +90,10 @@ def merge_partials(
 ) -> None:
     for tile in ResultTile.each(k, loops, task, statistic, partials):
         for _, results in tile.results():
-            total = _empty(k, statistic, loops.group)
+            total = Accumulator(initial_state(k, statistic.reducer, loops.group))
             with k.loop(partials.parts) as part:
                 state = list(map(results.moved(-1, part).read, partials.fields))
-                total.update(statistic.merge, state)
+                total.update(statistic.reducer.merge, state)
             statistic.finish(total.state, results, statistic.parameters(results))
 
 
@@ -139,13 +118,8 @@ def broadcast_results(
         _broadcast(tile, buffer, broadcast)
 
 
-def _empty(k: Kernel, statistic: Statistic, lanes: int, dtype: DType | None = None) -> Accumulator:
-    fields = [(start, own if dtype is None else dtype) for start, own in statistic.empty]
-    return Accumulator([k.constant(*field, lanes) for field in fields])
-
-
 def _types(statistic: Statistic) -> list[DType]:
-    return [dtype for _, dtype in statistic.empty]
+    return [dtype for _, dtype in statistic.reducer.identity]
 
 
 def _stage(tile: ResultTile, buffer: Buffer, formula: Formula) -> list[DType]:
@@ -159,7 +133,7 @@ def _stage(tile: ResultTile, buffer: Buffer, formula: Formula) -> list[DType]:
     return [value.dtype for value in parameters]
 
 
-def _staged(loops: Loops, buffer: Buffer, cell: Value, types: Sequence[DType]) -> Values:
+def _staged(loops: Loops, buffer: Buffer, cell: Value, types: Sequence[DType]) -> State:
     values = buffer.load(cell, 1 if loops.by_rows else loops.lanes, types)
     return [value.broadcast(loops.lanes) for value in values]
 
@@ -181,39 +155,43 @@ def _reduce(tile: ResultTile, space: Workspace, statistic: Statistic) -> list[DT
     types = _stage(tile, space.parameters, statistic)
     for block in tile.blocks(loops.band):
         parameters = _staged(loops, space.parameters, block.cell, types)
-        running = _empty(k, statistic, loops.lanes, loops.block_type)
+        running = Accumulator(initial_state(k, loops.block or statistic.reducer, loops.lanes))
         for elements in block.cursors:
             running.update(_add_inside, statistic, elements, parameters)
-        state: Values = list(map(Value.cast, running.state, _types(statistic)))
+        state: State = list(map(Value.cast, running.state, _types(statistic)))
         cell = block.cell
         if loops.by_rows:
-            state, cell = merge_lanes(state, statistic.merge, loops.group), cell * loops.group
+            state, cell = (
+                merge_lanes(state, statistic.reducer.merge, loops.group),
+                cell * loops.group,
+            )
         for is_first in k.cases(block.is_first):
             if is_first:
                 space.states.store(cell, state)
             else:
                 earlier = space.states.load(cell, state[0].lanes, _types(statistic))
-                space.states.store(cell, statistic.merge(earlier, state))
+                space.states.store(cell, statistic.reducer.merge(earlier, state))
     return types
 
 
 def _add_inside(
-    state: Values, statistic: Statistic, elements: Cursor, parameters: Values
-) -> Values:
-    return list(map(elements.inside, statistic.add(state, elements, parameters), state))
+    state: State, statistic: Statistic, elements: Cursor, parameters: Parameters
+) -> State:
+    added = statistic.reducer.add(state, statistic.item(elements, parameters))
+    return list(map(elements.inside, added, state))
 
 
-def _collect(tile: ResultTile, buffer: Buffer, statistic: Statistic, first: Value) -> Values:
+def _collect(tile: ResultTile, buffer: Buffer, statistic: Statistic, first: Value) -> State:
     """The states of a group of results, with one result in each lane."""
     group, types = tile.loops.group, _types(statistic)
     if not tile.loops.by_rows:
         total = Accumulator(buffer.load(first, group, types))
         with tile.k.loop(1, tile.replicas) as replica:
             state = buffer.load(replica * tile.width + first, group, types)
-            total.update(statistic.merge, state)
+            total.update(statistic.reducer.merge, state)
         return total.state
 
-    def folded(start: int, count: int) -> Values:
+    def folded(start: int, count: int) -> State:
         """Several results side by side in one vector: each round halves the lanes of each."""
         if count == 1:
             return buffer.load((first + start) * group, group, types)
@@ -222,6 +200,6 @@ def _collect(tile: ResultTile, buffer: Buffer, statistic: Statistic, first: Valu
             [a.shuffle(range(i, 2 * group, 2), b) for a, b in zip(left, right, strict=True)]
             for i in (0, 1)
         )
-        return statistic.merge(even, odd)
+        return statistic.reducer.merge(even, odd)
 
     return folded(0, group)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from tilewright.cpu.ops.reduction.cursor import Cursor
 from tilewright.cpu.ops.reduction.interleaved import columns_of_rows
+from tilewright.kernels.reducers import Reducer
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
-from tilewright.language.module import I64, DType
+from tilewright.language.module import I64
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
 
 
@@ -41,7 +42,7 @@ class Loops(NamedTuple):
     band: Band
     segment: Int  # how much of a long row is one visit
     ahead: tuple[Int, ...]  # from an element to the one that is asked for in advance
-    block_type: DType | None  # of the sums within one visit, if it is narrower than their own
+    block: Reducer | None  # for the terms of one block, in a type that may be narrower
     streams: bool  # whether elements are written past the caches
 
 

@@ -10,22 +10,27 @@ import numpy as np
 
 from tilewright.cpu.blocks.epilogue import plan_epilogue
 from tilewright.cpu.blocks.streaming import outgrows_caches
-from tilewright.cpu.context import Context
+from tilewright.cpu.context import Answers, Context
+from tilewright.cpu.machine.processor import Machine
 from tilewright.cpu.ops.reduction import kernels
 from tilewright.cpu.ops.reduction.cursor import Iota
-from tilewright.cpu.ops.reduction.kernels import Broadcast, Buffer, Partials, Statistic, Workspace
+from tilewright.cpu.ops.reduction.kernels import Buffer, Partials, Workspace
 from tilewright.cpu.ops.reduction.loops import Band, Loops
 from tilewright.cpu.ops.reduction.nest import Nest, plan_nest
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.axes import BYTES_PER_SECOND
 from tilewright.kernels.epilogue import Epilogue, operand_strides
+from tilewright.kernels.formulas import PASSES
+from tilewright.kernels.norms import in_place_inputs
+from tilewright.kernels.passes import Broadcast, Planner, Statistic
+from tilewright.kernels.reducers import Reducer, SumAndDot
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Address, Fixed
 from tilewright.language.memory import STREAMED_BYTES
 from tilewright.language.module import F32, I64, DType
 from tilewright.language.values import ceil_div
 from tilewright.operations.reduction import Reduction
-from tilewright.operations.specs import Shape, TensorSpec, dense_strides
+from tilewright.operations.specs import Shape, dense_strides
 from tilewright.runtime.plan import Proposal
 
 _SHORT_BLOCK = 48  # terms, whose sum in float32 is within 2e-6 even at worst
@@ -37,76 +42,70 @@ _AHEAD_BYTES = (
 _POSITIONS = "positions"
 
 
-class Planner:
-    """Gives the views that formulas are made of, then the program that runs them.
+def propose(operation: Reduction, context: Context) -> Answers:
+    planner = _Planner(operation, context.machine)
+    PASSES[type(operation)](operation, planner)
+    yield planner.proposal()
 
-    `swept` names the arrays that have all the elements; the first one's memory order is followed.
-    `state` is the widest type that the formulas compute with, and `in_c_order` is for `positions`.
-    """
 
-    def __init__(
-        self,
-        operation: Reduction,
-        context: Context,
-        swept: Sequence[str],
-        state: DType,
-        in_c_order: bool = False,
-    ) -> None:
-        self.operation, target = operation, context.machine.target
-        self.program, self._machine = Program(operation, target), context.machine
-        self._specs = {**operation.inputs, **operation.outputs}
-        operands = operand_strides(operation)
-        self._swept = [*swept, *operands]
-        self._itemsize = self._specs[swept[0]].dtype.itemsize
-        self._traffic = sum(self._specs[name].nbytes for name in self._swept)
+class _Planner(Planner):
+    def __init__(self, operation: Reduction, machine: Machine) -> None:
+        super().__init__(operation, {**operation.inputs, **operation.outputs})
+        self.program, self._machine = Program(operation, machine.target), machine
+        self.program.in_place = in_place_inputs(operation)
+        self._statistic: Statistic | None = None
+        self._block: Reducer | None = None
+        self._broadcast: Broadcast | None = None
 
-        strides = {name: self._along_x(spec) for name, spec in self._specs.items()} | operands
-        counted = operation.axes if in_c_order else self._specs[swept[0]].order
-        strides[_POSITIONS] = dense_strides(
-            operation.x_shape, [axis for axis in counted if axis in operation.axes]
-        )
+    def follow(self, swept: Sequence[str], state: DType, in_c_order: bool = False) -> None:
+        operands, shape = operand_strides(self.operation), self.operation.x_shape
+        super().follow([*swept, *operands], state, in_c_order)
+        strides = {name: self.along_x(spec) for name, spec in self.specs.items()} | operands
+        strides[_POSITIONS] = self.position_strides
+        self._itemsize, target = self.specs[swept[0]].dtype.itemsize, self._machine.target
         self.nest = plan_nest(
-            operation.x_shape, operation.axes, strides, self._swept, self._itemsize, state, target
+            shape, self.operation.axes, strides, self.swept, self._itemsize, state, target
         )
         self._column = len(self.nest.kept) - 1
-        self._block_type: DType | None = None
         self._results = math.prod(axis.size for axis in self.nest.kept)
 
     def elements(self, name: str) -> View:
         return View(self.program.array(name), self.nest.strides(name)).fixing(self.nest.along)
 
     def results(self, name: str) -> View:
-        """An array with one number for each result."""
         return self._per_result(self.program.array(name), self.nest.strides(name))
 
-    def optional(self, name: str) -> View | None:
-        return self.results(name) if name in self._specs else None
-
     def scratch(self, dtype: DType) -> View:
-        """Room for one number for each result."""
         return self._packed(self.program.shared(dtype, self._results))
 
     def sample(self, name: str, position: int) -> View:
-        """For each result, its element at the given place in memory order."""
         index = np.unravel_index(position, [axis.size for axis in self.nest.reduced])
         strides = self.nest.strides(name)
         offset = int(np.dot(index, strides[self._column + 1 :]))
         return self._per_result(self.program.array(name) + offset, strides)
 
     def positions(self, dtype: DType) -> Iota:
-        """They count in C order if `in_c_order` was asked for, and else in memory order."""
         return Iota(self.nest.strides(_POSITIONS), dtype)
 
     def epilogue(self) -> Epilogue:
         epilogue = plan_epilogue(self.program, self.operation, self.nest.strides)
         return epilogue.with_operands(lambda view: view.fixing(self.nest.along))
 
-    def sum_blocks_in(self, dtype: DType) -> None:
-        """Have each visit sum its few terms in a type that may be narrower than the state's."""
-        self._block_type = dtype
+    def reduce(
+        self, statistic: Statistic, block: Reducer | None = None, costly: Sequence[DType] = ()
+    ) -> None:
+        self._statistic, self._block = statistic, block
 
-    def propose(self, statistic: Statistic | None, broadcast: Broadcast | None = None) -> Proposal:
-        nest, program = self.nest, self.program
+    def broadcast(self, formula: Broadcast, costly: Sequence[DType] = ()) -> None:
+        self._broadcast = formula
+
+    def proposal(self) -> Proposal:
+        nest, program, statistic, broadcast = (
+            self.nest,
+            self.program,
+            self._statistic,
+            self._broadcast,
+        )
         loops, tasks = self._loops(nest), nest.boxes * nest.parts
         width = nest.widest_row + nest.lanes
         cells_each = nest.group if nest.by_rows else 1
@@ -127,14 +126,12 @@ class Planner:
             )
 
         details = {**nest.details(), "past the caches": loops.streams}
-        return Proposal("sweep", self._traffic / BYTES_PER_SECOND, lambda: program, details)
-
-    def _along_x(self, spec: TensorSpec) -> Shape:
-        """An array's strides along the axes of x. One of lower rank has only the kept axes."""
-        rank = len(self.operation.x_shape)
-        axes = range(rank) if spec.ndim == rank else self.operation.kept
-        strides = dict(zip(axes, spec.steps, strict=False))
-        return tuple(strides.get(axis, 0) for axis in range(rank))
+        return Proposal(
+            "sweep",
+            sum(self.specs[name].nbytes for name in self.swept) / BYTES_PER_SECOND,
+            lambda: program,
+            details,
+        )
 
     def _per_result(self, base: Address, strides: Sequence[int]) -> View:
         unmoved = (Fixed(0),) * len(self.nest.reduced)
@@ -151,7 +148,7 @@ class Planner:
     def _partials(self, statistic: Statistic) -> Partials:
         pitch = self._results + -self._results % 16  # whole cache lines, which tasks do not share
         fields = []
-        for _, dtype in statistic.empty:
+        for _, dtype in statistic.reducer.identity:
             first = self._packed(self.program.shared(dtype, self.nest.parts * pitch))
             fields.append(View(first.base, (*first.strides[:-1], pitch)))
         return Partials(tuple(fields), self.nest.parts)
@@ -170,16 +167,16 @@ class Planner:
             replicas=nest.replicas,
             replica_of=self.program.table(np.arange(nest.widest_row + nest.lanes) // nest.tile),
             band=self._band(),
-            segment=nest.lanes * (_SHORT_BLOCK if self._block_type == F32 else _LONG_BLOCK),
+            segment=nest.lanes * (_SHORT_BLOCK if self._block == SumAndDot(F32) else _LONG_BLOCK),
             ahead=self._ahead(),
-            block_type=self._block_type,
+            block=self._block,
             streams=self._streams(),
         )
 
     def _band(self) -> Band:
         """More rows compete for the first cache, but make the visits fewer."""
         nest, column, row = self.nest, self.nest.kept[-1], self.nest.reduced[-1]
-        read = [name for name in self._swept if name in self.operation.inputs]
+        read = [name for name in self.swept if name in self.operation.inputs]
         itemsize = self._itemsize * max(len(read), 1)  # of an element of each
         least = _BAND_ROWS if len(read) == 1 else max(2, _BAND_ROWS // self._itemsize)
         rows = min(max(_BAND_BYTES // (nest.widest_row * itemsize), least), _SHORT_BLOCK)
@@ -191,10 +188,10 @@ class Planner:
 
     def _streams(self) -> bool:
         """Whether to write past the caches: long aligned runs, and more than the caches keep."""
-        written = [name for name in self._swept if name in self.operation.outputs]
+        written = [name for name in self.swept if name in self.operation.outputs]
         if not written or not outgrows_caches(self.operation, self._machine):
             return False
-        piece = STREAMED_BYTES // self._specs[written[0]].dtype.itemsize
+        piece = STREAMED_BYTES // self.specs[written[0]].dtype.itemsize
         others = list(self.nest.axes)
         along = others.pop(self.nest.along)
         run = along.size * (others.pop(self._column).size if self.nest.is_interleaved else 1)
@@ -218,7 +215,7 @@ class Planner:
         loops += [(column, steps[column], nest.tile)]
         loops += [(axis, steps[axis], 1) for axis in range(column - 1, -1, -1)]
 
-        ahead = _AHEAD_BYTES // len(self._swept)
+        ahead = _AHEAD_BYTES // len(self.swept)
         chosen, distance, round_bytes = row, 0, self._itemsize
         for axis, extent, step in loops:
             if extent >= 4 * step and round_bytes <= 2 * _AHEAD_BYTES:
