@@ -61,6 +61,11 @@ class Layout:
         """A memory order of logical axes, translated to the array's own axes."""
         return tuple(axis for i in logical_order if (axis := self.axes[i]) is not None)
 
+    @property
+    def channels_last(self) -> Shape:
+        """The array's axes in the order (N, *space, C), or (O, *window, I) for weights."""
+        return self.order((0, *range(2, len(self.axes)), 1))
+
     def view(self, array: Array) -> Array:
         """A view of an array with its axes in logical order."""
         if self.axes[0] is None:

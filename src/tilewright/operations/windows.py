@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.errors import ArgumentError, ShapeError
@@ -31,10 +31,24 @@ class Slide(NamedTuple):
     def span(self) -> int:
         return window_span(self.taps, self.dilation)
 
+    def after_padding(self) -> Slide:
+        """The same windows over an input to which the padding has already been added."""
+        return self._replace(size=self.size + self.before + self.after, before=0, after=0)
+
 
 def window_span(taps: int, dilation: int) -> int:
     """The number of input elements from a window's first tap to its last, both included."""
     return (taps - 1) * dilation + 1
+
+
+def extent(outputs: int, stride: int, span: int) -> int:
+    """The number of positions, data or padding, under some neighbouring windows."""
+    return (outputs - 1) * stride + span
+
+
+def flat(pads: Iterable[Iterable[int]]) -> list[int]:
+    """The (before, after) pairs of all axes as one list."""
+    return [amount for pair in pads for amount in pair]
 
 
 def resolve_padding(
@@ -46,7 +60,7 @@ def resolve_padding(
     if choice(f"{name}, as a word,", padding.lower(), ("same", "valid")) == "valid":
         return ((0, 0),) * len(sizes)
     totals = (
-        max(0, (-(-size // stride) - 1) * stride + span - size)
+        max(0, extent(-(-size // stride), stride, span) - size)
         for size, span, stride in zip(sizes, spans, strides, strict=True)
     )
     return tuple((total // 2, total - total // 2) for total in totals)

@@ -18,7 +18,7 @@ from tilewright.operations.intake import Array
 from tilewright.operations.parameters import per_axis
 from tilewright.operations.pooling.conventions import CONVENTIONS, Convention
 from tilewright.operations.specs import TensorSpec
-from tilewright.operations.windows import Padding, PerAxis
+from tilewright.operations.windows import Padding, PerAxis, extent
 
 
 @dataclass(frozen=True)
@@ -110,12 +110,10 @@ class MaxUnpool(Glue):
         if self.shape is not None:
             return TensorSpec(as_tuple(self.shape), x.dtype)
         rank = x.ndim - 2
-        taps, strides = (
-            per_axis("size", self.size, rank, 1),
-            per_axis("stride", self.stride, rank, 1),
-        )
+        taps = per_axis("size", self.size, rank, 1)
+        strides = per_axis("stride", self.stride, rank, 1)
         columns = zip(x.shape[2:], taps, strides, self.padding or [()] * rank, strict=True)
-        sizes = ((n - 1) * stride + k - sum(pads) for n, k, stride, pads in columns)
+        sizes = (extent(n, stride, k) - sum(pads) for n, k, stride, pads in columns)
         return TensorSpec((*x.shape[:2], *sizes), x.dtype)
 
     def compute(self, x: Array, indices: Array, out: Array) -> None:

@@ -12,10 +12,10 @@ from tilewright.graph.layers.convolution import Convolution, Dense, MatMul
 from tilewright.graph.tosa import mlir
 from tilewright.graph.tosa.movement import broadcast, concatenate, pad, take
 from tilewright.graph.tosa.tensors import Tensor, cast
-from tilewright.graph.tosa.windows import flat, from_channels_last, overhang, to_channels_last
+from tilewright.graph.tosa.windows import from_channels_last, overhang, to_channels_last
 from tilewright.operations import convolution
 from tilewright.operations.specs import TensorSpec
-from tilewright.operations.windows import Slide
+from tilewright.operations.windows import Slide, flat, window_span
 
 _NO_SLIDE = Slide(size=1, taps=1, stride=1, dilation=1, before=0, after=0, outputs=1)
 _NO_PAD = (0, 0)
@@ -38,8 +38,7 @@ def lower_convolution(
     if geometry.padding_mode != "zeros":
         widths = [_NO_PAD, *((s.before, s.after) for s in slides), _NO_PAD]
         x = pad(x, widths, mode=geometry.padding_mode)
-        pairs = zip(slides, x.shape[1:-1], strict=True)
-        slides = tuple(s._replace(size=size, before=0, after=0) for s, size in pairs)
+        slides = tuple(slide.after_padding() for slide in slides)
     if len(slides) == 1:
         x, w = (t.reshape((t.shape[0], 1, *t.shape[1:])) for t in (x, w))
         slides = (_NO_SLIDE, *slides)
@@ -137,6 +136,6 @@ def _dilated(w: Tensor, axis: int, dilation: int) -> Tensor:
     if dilation == 1:
         return w
     taps = w.shape[axis]
-    places = np.arange((taps - 1) * dilation + 1)
+    places = np.arange(window_span(taps, dilation))
     with_zero = pad(w, [(0, int(other == axis)) for other in range(w.ndim)])
     return take(with_zero, axis, np.where(places % dilation, taps, places // dilation))

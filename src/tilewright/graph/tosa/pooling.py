@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,26 +18,11 @@ from tilewright.graph.tosa import mlir
 from tilewright.graph.tosa.arithmetic import sqrt
 from tilewright.graph.tosa.movement import pad, take
 from tilewright.graph.tosa.tensors import Tensor, cast, elementwise, where
-from tilewright.graph.tosa.windows import flat, from_channels_last, overhang, to_channels_last
+from tilewright.graph.tosa.windows import from_channels_last, overhang, to_channels_last
 from tilewright.operations.intake import Array
 from tilewright.operations.pooling.geometry import Axis, PoolGeometry
 from tilewright.operations.specs import TensorSpec
-
-
-class _Window(NamedTuple):
-    """TOSA's window along one axis."""
-
-    outputs: int = 1
-    taps: int = 1
-    stride: int = 1
-    pads: tuple[int, int] = (0, 0)
-
-    def counts(self) -> Array:
-        """What TOSA divides each window's sum by."""
-        starts = np.arange(self.outputs) * self.stride
-        end = starts[-1] + self.taps - self.pads[1]
-        counts: Array = np.minimum(starts + self.taps, end) - np.maximum(starts, self.pads[0])
-        return counts
+from tilewright.operations.windows import extent, flat
 
 
 def lower_pool(layer: Pool, x: Tensor) -> Tensor:
@@ -82,13 +66,14 @@ def _averages(x: Tensor, geometry: PoolGeometry) -> Tensor:
     x, windows = _arranged(x, geometry, 0)
     y = _pooled("avg_pool2d", x, windows, x.like([0]), x.like([0]), acc_type="f32")
     pairs = zip(windows, geometry.axes, strict=True)
-    factors = _per_pixel([window.counts() / _divisors(axis, geometry) for window, axis in pairs])
+    # TOSA has divided each sum by the number of taps on data.
+    factors = _per_pixel([_counts(own, "valid") / _divisors(axis, geometry) for own, axis in pairs])
     if (factors != factors.flat[0]).any():
         return y * factors
     return y if factors.flat[0] == 1 else y * factors.flat[0]
 
 
-def _arranged(x: Tensor, geometry: PoolGeometry, filler: float) -> tuple[Tensor, list[_Window]]:
+def _arranged(x: Tensor, geometry: PoolGeometry, filler: float) -> tuple[Tensor, list[Axis]]:
     """The data with its windows laid out as TOSA can take them."""
     widths, picks, windows = [(0, 0)], {}, []
     for number, axis in enumerate(geometry.axes, start=1):
@@ -99,7 +84,7 @@ def _arranged(x: Tensor, geometry: PoolGeometry, filler: float) -> tuple[Tensor,
             reads = exists & (places >= 0) & (places < axis.stop)
             picks[number] = np.where(reads, places, axis.size).ravel()
             widths.append((0, int(not reads.all())))
-            windows.append(_Window(axis.outputs, axis.taps, axis.taps))
+            windows.append(Axis(places.size, axis.outputs, axis.taps, axis.taps))
         else:
             added, window = _dense(axis, geometry)
             widths.append(added)
@@ -113,18 +98,20 @@ def _arranged(x: Tensor, geometry: PoolGeometry, filler: float) -> tuple[Tensor,
     return x, windows
 
 
-def _dense(axis: Axis, geometry: PoolGeometry) -> tuple[tuple[int, int], _Window]:
+def _dense(axis: Axis, geometry: PoolGeometry) -> tuple[tuple[int, int], Axis]:
     """How much padding must become data, and the window that has the rest of it."""
     before, after = axis.before, overhang(axis, axis.stop)
     own = max(0, before - axis.counted[0]), max(0, after - axis.counted[1])
     is_all_data = geometry.divisor == "kernel" or geometry.padding_mode == "zeros"
     if is_all_data or not _counts(axis, "valid").all():
         own = (0, 0)
-    return (before - own[0], after - own[1]), _Window(axis.outputs, axis.taps, axis.stride, own)
+    size = extent(axis.outputs, axis.stride, axis.taps) - sum(own)
+    window = axis._replace(size=size, before=own[0], after=own[1])
+    return (before - own[0], after - own[1]), window
 
 
 def _pooled(
-    name: str, x: Tensor, windows: Sequence[_Window], *operands: Tensor, **attributes: str
+    name: str, x: Tensor, windows: Sequence[Axis], *operands: Tensor, **attributes: str
 ) -> Tensor:
     """Pool over the last two spatial axes. A volume's depth then takes a second step."""
     shape = (x.shape[0], *(window.outputs for window in windows), x.shape[-1])
@@ -135,10 +122,11 @@ def _pooled(
         )
         windows = windows[:1]
     if len(windows) == 1:
-        x, windows = x.reshape((x.shape[0], 1, *x.shape[1:])), [_Window(), *windows]
-    outputs, taps, strides, pads = zip(*windows, strict=True)
-    attributes["kernel"], attributes["stride"] = mlir.integers(taps), mlir.integers(strides)
-    attributes["pad"] = mlir.integers(flat(pads))
+        x, windows = x.reshape((x.shape[0], 1, *x.shape[1:])), [Axis(1, 1, 1), *windows]
+    attributes["kernel"] = mlir.integers([window.taps for window in windows])
+    attributes["stride"] = mlir.integers([window.stride for window in windows])
+    attributes["pad"] = mlir.integers(flat((window.before, window.after) for window in windows))
+    outputs = [window.outputs for window in windows]
     y = x.apply(name, (x.shape[0], *outputs, x.shape[-1]), *operands, dtype=None, **attributes)
     return y.reshape(shape)
 

@@ -111,10 +111,8 @@ def _by_outputs(
 def _borders(geometry: Geometry) -> tuple[Pads, tuple[Slide, ...]]:
     """The widths that a padding mode fills, and the slides over the array that results."""
     pads = [(slide.before, slide.after) for slide in geometry.slides]
-    slides = (
-        s._replace(size=s.size + s.before + s.after, before=0, after=0) for s in geometry.slides
-    )
-    return geometry.layout.physical([(0, 0), (0, 0), *pads]), tuple(slides)
+    slides = tuple(slide.after_padding() for slide in geometry.slides)
+    return geometry.layout.physical([(0, 0), (0, 0), *pads]), slides
 
 
 def _with_borders(operation: Convolution, x: Any) -> tuple[Any, tuple[Slide, ...]]:

@@ -128,11 +128,8 @@ class _Adaptive:
 
     def __init__(self, axis: Axis) -> None:
         periods = math.gcd(axis.size, axis.outputs)
-        self._axis, self._inputs, self._outputs = (
-            axis,
-            axis.size // periods,
-            axis.outputs // periods,
-        )
+        self._axis = axis
+        self._inputs, self._outputs = axis.size // periods, axis.outputs // periods  # in a period
 
     def output_cuts(self, inputs: Cuts) -> Cuts:
         edges = (edge // self._inputs * self._outputs for edge in edges_of(inputs))
@@ -181,12 +178,8 @@ def _is_reduction(operation: Pooling) -> bool:
     """Whether a pooling is a plain global reduction, so that no task needs a whole plane."""
     geometry = operation.geometry
     is_global = _is_adaptive(operation) and all(axis.outputs == 1 for axis in geometry.axes)
-    is_plain_max = (geometry.kind, geometry.nan, geometry.initial) == (
-        "max",
-        "propagate",
-        -math.inf,
-    )
-    return is_global and (geometry.kind == "average" or is_plain_max)
+    has_plain_rules = geometry.nan == "propagate" and geometry.initial == -math.inf
+    return is_global and geometry.kind != "l2" and has_plain_rules
 
 
 def _reduction(operation: Pooling) -> tuple[str, tuple[int, ...]]:

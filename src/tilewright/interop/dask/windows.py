@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from tilewright.interop.dask.boxes import Cuts, cut_at, edges_of
 from tilewright.operations.pooling.geometry import Axis
-from tilewright.operations.windows import Slide
+from tilewright.operations.windows import Slide, extent
 
 Window: TypeAlias = Slide | Axis
 
@@ -42,8 +42,8 @@ def padding_between(window: Window, inputs: range, outputs: range) -> tuple[int,
 
 
 def _reach(window: Window, outputs: range) -> range:
-    start, last = (o * window.stride - window.before for o in (outputs[0], outputs[-1]))
-    return range(start, last + window.span)
+    start = outputs[0] * window.stride - window.before
+    return range(start, start + extent(len(outputs), window.stride, window.span))
 
 
 def _within(part: range, size: int) -> range:

@@ -23,18 +23,11 @@ from tilewright.interop.torch._bridge import (
     require_tensor,
 )
 from tilewright.interop.torch._reduction import reduce
-from tilewright.interop.torch._windows import (
-    as_window,
-    flat,
-    paired,
-    spans,
-    spatial_rank,
-    window_counts,
-)
+from tilewright.interop.torch._windows import as_window, paired, spans, spatial_rank, window_counts
 from tilewright.language.bounded import BoundedCache
 from tilewright.operations.convolution.geometry import ALGORITHMS
 from tilewright.operations.parameters import choice, integer, per_axis
-from tilewright.operations.windows import Padding, PerAxis, Widths
+from tilewright.operations.windows import Padding, PerAxis, Widths, extent, flat
 
 _Window: TypeAlias = tuple[list[int], list[int], list[int], int]
 
@@ -193,7 +186,7 @@ def _conv_transpose(
     is_required: bool,
 ) -> Tensor:
     axes = zip(x.shape[2:], stride, spans(w.shape[2:], dilation), paired(padding), strict=True)
-    sizes = [(count - 1) * step + span - sum(pair) for count, step, span, pair in axes]
+    sizes = [extent(count, step, span) - sum(pair) for count, step, span, pair in axes]
     shape = [x.shape[0], groups * w.shape[1], *sizes]
     y = empty(x, shape, is_channels_last(x) or is_channels_last(w))
     keywords = _keywords(stride, padding, dilation, groups, "zeros")

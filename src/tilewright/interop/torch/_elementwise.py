@@ -20,11 +20,11 @@ from tilewright.interop.torch._bridge import (
     operator,
     require_tensor,
 )
-from tilewright.interop.torch._windows import flat, paired
+from tilewright.interop.torch._windows import paired
 from tilewright.operations.pad import resolve_widths
 from tilewright.operations.parameters import choice
 from tilewright.operations.post_ops import KINDS, PostOp, PostOps, as_post_ops
-from tilewright.operations.windows import Widths
+from tilewright.operations.windows import Widths, flat
 
 
 def elementwise(x: Tensor, post_ops: PostOps = ()) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from tilewright.errors import ShapeError
 from tilewright.interop.torch._bridge import require_tensor
 from tilewright.operations.parameters import per_axis
-from tilewright.operations.windows import Padding, resolve_padding, window_span
+from tilewright.operations.windows import Padding, flat, resolve_padding, window_span
 
 
 def spatial_rank(name: str, x: Tensor) -> int:
@@ -40,10 +40,6 @@ def as_window(
 
 def spans(taps: Sequence[int], dilations: Sequence[int]) -> list[int]:
     return [window_span(n, dilation) for n, dilation in zip(taps, dilations, strict=True)]
-
-
-def flat(pads: Sequence[tuple[int, int]]) -> list[int]:
-    return [amount for pair in pads for amount in pair]
 
 
 def paired(pads: Sequence[int]) -> list[tuple[int, int]]:

@@ -26,7 +26,7 @@ from tilewright.operations.promotion import (
 from tilewright.operations.quantization import Quantize
 from tilewright.operations.specs import Shape, TensorSpec, as_shape, describe
 from tilewright.operations.sums import IntegerSums, bias_in_steps, step_sizes
-from tilewright.operations.windows import Padding, PerAxis
+from tilewright.operations.windows import Padding, PerAxis, extent
 
 
 class WindowOptions(TypedDict, total=False):
@@ -101,7 +101,7 @@ class Convolution(Operation):
         if name in ("w", "dw"):
             return geometry.weights_layout.order((*space, 1, 0))
         if rank == geometry.layout.ndim:
-            return geometry.layout.order((0, *space, 1))
+            return geometry.layout.channels_last
         return super()._best_order(name, rank)
 
 
@@ -254,7 +254,7 @@ class ConvTranspose(Convolution):
             w=w,
             bias=self._bias(bias, x, w, y),
             output_padding=tuple(
-                s.size + s.before + s.after - (s.outputs - 1) * s.stride - s.span
+                s.size + s.before + s.after - extent(s.outputs, s.stride, s.span)
                 for s in self.geometry.slides
             ),
             post_ops=resolve_post_ops(self.name, post_ops, y, self.compute_type),

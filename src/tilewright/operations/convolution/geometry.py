@@ -16,6 +16,7 @@ from tilewright.operations.windows import (
     Padding,
     PerAxis,
     Slide,
+    extent,
     resolve_padding,
     slide,
     window_span,
@@ -115,7 +116,7 @@ class Window:
                     f"{self.name}: output_padding is {output_padding}, but must "
                     + ("be 0 with padding='same'" if is_same else rule)
                 )
-            size = (counts[axis] - 1) * stride + self.spans[axis] - sum(pads) + extra
+            size = extent(counts[axis], stride, self.spans[axis]) - sum(pads) + extra
             if size < 1 or counts[axis] < 1:
                 raise ShapeError(
                     f"{self.name}: on spatial axis {axis}, size {counts[axis]}, window "
@@ -185,7 +186,7 @@ def check_gradient(name: str, dy_shape: Shape, geometry: Geometry) -> None:
     if len(dy_shape) == len(geometry.y_shape):
         counts = geometry.layout.logical(dy_shape, 1)[2:]
         for axis, (count, s) in enumerate(zip(counts, geometry.slides, strict=True)):
-            least = (count - 1) * s.stride + s.span - s.before - s.after
+            least = extent(count, s.stride, s.span) - s.before - s.after
             if count != s.outputs and count > 0 and least > 0:
                 sizes = f"{least} to {least + s.stride - 1}" if s.stride > 1 else least
                 message += f" On spatial axis {axis}, {count} outputs need a size of {sizes}."

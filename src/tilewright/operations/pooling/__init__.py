@@ -47,9 +47,7 @@ class Pooling(Operation):
 
     def _best_order(self, name: str, rank: int) -> Shape:
         layout = self.geometry.layout
-        if rank == layout.ndim:
-            return layout.order((0, *range(2, 2 + layout.rank), 1))
-        return super()._best_order(name, rank)
+        return layout.channels_last if rank == layout.ndim else super()._best_order(name, rank)
 
 
 class Pool(Pooling):

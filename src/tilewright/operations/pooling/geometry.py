@@ -23,7 +23,14 @@ from tilewright.operations.parameters import (
 )
 from tilewright.operations.pooling.conventions import CHOICES, CONVENTIONS, Convention
 from tilewright.operations.specs import Shape
-from tilewright.operations.windows import Padding, PerAxis, resolve_padding, slide, window_span
+from tilewright.operations.windows import (
+    Padding,
+    PerAxis,
+    extent,
+    resolve_padding,
+    slide,
+    window_span,
+)
 
 KINDS = ("max", "average", "l2")
 PADDING_MODES = ("ignore", "zeros", "edge")
@@ -259,7 +266,7 @@ def _within_limits(name: str, number: int, axis: Axis) -> Axis:
             f"{name}: on spatial axis {number}, the window of {axis.taps} is over the limit of "
             f"{MOST_SPARE_TAPS} more than twice the input's size {axis.size}"
         )
-    if (reach := (axis.outputs - 1) * axis.stride + axis.span) > LARGEST_INTEGER:
+    if (reach := extent(axis.outputs, axis.stride, axis.span)) > LARGEST_INTEGER:
         raise ShapeError(
             f"{name}: on spatial axis {number}, the windows cover {reach} cells, over 2**48"
         )
