@@ -163,7 +163,12 @@ class View(Layer):
 
 @dataclass(frozen=True)
 class Glue(Layer):
-    """A layer with one result that NumPy computes."""
+    """A layer with one result that NumPy computes.
+
+    Glue may move, select, compare or convert elements, and compute shapes, indices, integers and
+    booleans. It may do floating-point arithmetic only where there is no operation to lower it to,
+    as for a running sum, a product along an axis, or `Arithmetic` that becomes no post-op.
+    """
 
     @abstractmethod
     def result(self, *args: Any, **kwargs: Any) -> TensorSpec:

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tilewright.errors import ShapeError
 from tilewright.graph.layers.arithmetic import (
     SUBTRACT,
@@ -102,7 +104,7 @@ class LpNorm(Composite):
     @widening_halves
     def expand(self, apply: Apply, x: Any) -> Any:
         norm = apply(Reduce(self.kind, self.axis, keepdims=True), x)
-        divisor = apply(Arithmetic("add"), norm, apply(Arithmetic("logical_not"), norm))
+        divisor = apply(Arithmetic("where"), norm, norm, np.ones((), norm.dtype))
         return apply(Arithmetic("divide"), x, divisor)
 
 

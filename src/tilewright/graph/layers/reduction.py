@@ -193,10 +193,23 @@ class Softmax(Composite):
         if not self.log:
             return apply(chain("divide"), powers, apply(summed, powers))
         # The largest power is 1, and would swamp the others in a plain sum.
-        ones = apply(Arithmetic("floor"), powers)
+        ones = _is_one(apply, powers)
         others = apply(summed, apply(chain(SUBTRACT), powers, ones))
         excess = apply(chain(step("linear", 1.0, -1.0), "add"), apply(summed, ones), others)
-        return apply(chain(SUBTRACT, SUBTRACT), x, largest, apply(Arithmetic("log1p"), excess))
+        return apply(chain(SUBTRACT, SUBTRACT), x, largest, _log1p(apply, excess))
+
+
+def _is_one(apply: Apply, x: Any) -> Any:
+    """1 where x is 1, and 0 where it is less: a ramp that is narrower than x's last place."""
+    slope = 2 / float(np.finfo(x.dtype).eps)
+    return apply(chain(step("linear", slope, 1 - slope), "relu"), x)
+
+
+def _log1p(apply: Apply, x: Any) -> Any:
+    """log(1 + x), corrected for what rounding 1 + x loses."""
+    total = apply(chain(step("linear", 1.0, 1.0)), x)
+    lost = apply(chain(step("linear", -1.0, 1.0), "add", "divide"), total, x, total)
+    return apply(chain("log", "add"), total, lost)
 
 
 def _accumulator(x: Array) -> np.dtype[Any]:
