@@ -8,22 +8,17 @@ the microkernels `pixels`, `multipass`, `rows` and `runs` are the ways to lay ve
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 
 from tilewright.cpu.context import Answers, Context
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.pooling.cursors import Scratch
-from tilewright.cpu.ops.pooling.gathers import known
-from tilewright.cpu.ops.pooling.kernel import Microkernel, pool_box
+from tilewright.cpu.ops.pooling.kernel import pool_box
 from tilewright.cpu.ops.pooling.pipeline import Pipeline, fix_small
 from tilewright.cpu.ops.pooling.problem import Problem
-from tilewright.cpu.ops.pooling.schedule import (
-    box_extents,
-    cut_result,
-    is_streamed,
-    prefetch_distance,
-)
-from tilewright.cpu.ops.pooling.stage import Stage
+from tilewright.cpu.ops.pooling.schedule import Schedule, Scheduler
 from tilewright.cpu.ops.pooling.tiles import Options, Tiler
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.views import View
@@ -32,8 +27,6 @@ from tilewright.operations.pooling import Pooling
 from tilewright.operations.specs import dense_strides
 from tilewright.runtime.plan import Declined, Proposal
 
-_CYCLE_SECONDS = 3e-10
-_BYTE_SECONDS = 3e-11
 _MOST_REPEATED_TAPS = 1 << 20
 
 # Each candidate's tiles for one stage, and why there may be none.
@@ -51,24 +44,25 @@ def propose(operation: Pooling, context: Context) -> Answers:
     if reason := _obstacle(operation):
         yield Declined("pooling", reason)
         return
-    problem, target, caches = Problem.of(operation), context.machine.target, context.machine.caches
+    problem, machine = Problem.of(operation), context.machine
+    program = Program(operation, machine.target)
     moved = sum(spec.nbytes for spec in (*operation.inputs.values(), *operation.outputs.values()))
-    draft = Pipeline(problem, program := Program(operation, target), partial(_no_scratch, program))
+    draft = Pipeline(problem, program, partial(_no_scratch, program))
     whole, split = draft.stages(splits=False), draft.stages(splits=True)
     for way, (tiles, reason) in _CANDIDATES.items():
         can_split = len(split) > len(whole) and way != "rows"  # rows take the axes apart anyway
         for stages in (whole, split) if can_split else (whole,):
             name = way if stages is whole else f"{way}, last axis apart"
-            options = [list(tiles(Tiler(problem, stage, target, caches))) for stage in stages]
+            options = [list(tiles(Tiler(problem, stage, machine))) for stage in stages]
             if not all(options):
                 yield Declined(name, reason)
                 break
-            cycles, microkernels = zip(
-                *(min(o, key=lambda pair: pair[0]) for o in options), strict=True
-            )
-            cost = sum(cycles) * _CYCLE_SECONDS + moved * _BYTE_SECONDS
-            build = partial(_build, problem, context, stages, microkernels, splits=stages is split)
-            yield Proposal(name, cost, build, {"stages": ", ".join(map(str, microkernels))})
+            cycles, chosen = zip(*(min(each, key=itemgetter(0)) for each in options), strict=True)
+            scheduler = Scheduler(problem, stages, chosen, machine)
+            schedule = scheduler.schedule()
+            cost = rates.seconds(sum(cycles) + rates.traffic(machine, moved))
+            build = partial(_build, scheduler, schedule, splits=stages is split)
+            yield Proposal(name, cost, build, schedule.details)
 
 
 def _obstacle(operation: Pooling) -> str | None:
@@ -82,31 +76,19 @@ def _obstacle(operation: Pooling) -> str | None:
     return None
 
 
-def _build(
-    problem: Problem,
-    context: Context,
-    draft: Sequence[Stage],
-    microkernels: Sequence[Microkernel],
-    splits: bool,
-) -> Program:
-    program = Program(problem.operation, context.machine.target)
-
-    cuts = cut_result(problem, draft, microkernels, context.machine)
-    extents = box_extents(draft, microkernels, [known(cut.length) for cut in cuts])
+def _build(scheduler: Scheduler, schedule: Schedule, splits: bool) -> Program:
+    problem = scheduler.problem
+    program = Program(problem.operation, scheduler.machine.target)
+    extents = scheduler.extents(schedule.by_axis(schedule.grid.steps))
 
     def scratch(stage: int, dtype: DType) -> Scratch:
         shape, margin = extents[stage + 1], program.target.lanes(dtype)
         strides = fix_small(dense_strides(shape, problem.order), problem.order[-1])
         return Scratch(View(program.local(dtype, math.prod(shape) + 2 * margin) + margin, strides))
 
-    stages = Pipeline(problem, program, scratch).stages(splits)
-    tasks = math.prod(known(cut.pieces) for cut in cuts)
-    nest = tuple(cuts[axis] for axis in reversed(problem.order))
-    lead, streams = (
-        prefetch_distance(problem, microkernels),
-        is_streamed(problem, microkernels, context.machine),
+    program.step(
+        pool_box, schedule.grid, schedule, Pipeline(problem, program, scratch).stages(splits)
     )
-    program.numbered_step(pool_box, tasks, nest, tuple(microkernels), stages, lead, streams)
     return program
 
 

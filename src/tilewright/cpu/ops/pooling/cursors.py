@@ -17,8 +17,8 @@ from tilewright.runtime.arrays import CACHE_LINE
 IMAGE, CHANNEL, SPACE = 0, 1, 2  # a kernel's axes; the spatial ones start at SPACE
 
 
-class Box(NamedTuple):
-    """A range along each axis."""
+class Region(NamedTuple):
+    """The part of an array that a stage reads or writes for one box: a range along each axis."""
 
     starts: tuple[Int, ...]
     stops: tuple[Int, ...]
@@ -27,7 +27,7 @@ class Box(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """A thread's scratch, which holds just one box of an array."""
+    """A thread's scratch, which holds just one region of an array."""
 
     view: View
 
@@ -36,10 +36,10 @@ Data: TypeAlias = View | Scratch
 
 
 class Cursor(NamedTuple):
-    """The position of one vector in a box, which loads and stores that vector in any array."""
+    """The position of one vector in a region, which loads and stores that vector in any array."""
 
     k: Kernel
-    box: Box
+    region: Region
     position: Sequence[Int]
     # From `position` to the first lane. It is kept apart so that a tile shares its address sums.
     shift: Sequence[int]
@@ -72,8 +72,8 @@ class Cursor(NamedTuple):
         return pointer.decode(stored, dtype)
 
     def store(self, data: Data, value: Value) -> None:
-        pointer, stride = self._replace(prefetches=not self.box.streams)._locate(data)
-        if self.box.streams:
+        pointer, stride = self._replace(prefetches=not self.region.streams)._locate(data)
+        if self.region.streams:
             stream(self.k, pointer, pointer.encode(value.broadcast(self.lanes)), self.lanes)
         else:
             pointer.write(value.broadcast(self.lanes), self._count, stride)
@@ -86,7 +86,7 @@ class Cursor(NamedTuple):
         """The first lane and the stride between lanes."""
         view = data.view if isinstance(data, Scratch) else data
         if isinstance(data, Scratch):
-            view = view.shifted(*(-start for start in self.box.starts))
+            view = view.shifted(*(-start for start in self.region.starts))
         # The innermost loop's term comes last, so that the sum of the others is hoisted.
         inner = CHANNEL if self.along == CHANNEL else len(self.position) - 2
         outer = [0 if axis == inner else i for axis, i in enumerate(self.position)]
@@ -94,13 +94,13 @@ class Cursor(NamedTuple):
         pointer += dot(self.shift, view.strides)
         stride = view.strides[self.along] if self.lanes > 1 else 1
         if self.prefetches and not isinstance(data, Scratch):
-            self._prefetch(pointer + dot(self.box.ahead, view.strides), stride)
+            self._prefetch(pointer + dot(self.region.ahead, view.strides), stride)
         return pointer, stride
 
     def _prefetch(self, ahead: Pointer, stride: Int) -> None:
         """Prefetch a vector, as a rule from the same place in the next box.
 
-        Memory then streams evenly in whatever order a microkernel visits its box, which the
+        Memory then streams evenly in whatever order a microkernel visits its region, which the
         hardware alone cannot follow. Between them, a tile's vectors ask for each cache line once.
         """
         is_packed = self.lanes > 1 and isinstance(stride, int) and stride == 1

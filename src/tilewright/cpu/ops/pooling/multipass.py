@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Box
+from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Region
 from tilewright.cpu.ops.pooling.pixels import Pixels
 from tilewright.cpu.ops.pooling.stage import Stage, positions
 from tilewright.kernels.states import State
@@ -25,7 +25,7 @@ _MOST_CHANNELS = 2048  # whose states are held at one time
 class Multipass(Pixels):
     """The tiles of a pixel take turns at each tap."""
 
-    def emit(self, k: Kernel, stage: Stage, targets: Box, sources: Box) -> None:
+    def emit(self, k: Kernel, stage: Stage, targets: Region, sources: Region) -> None:
         length = _MOST_CHANNELS - _MOST_CHANNELS % self.channels
         with (
             k.loop(targets.starts[IMAGE], targets.stops[IMAGE]) as image,
@@ -35,7 +35,13 @@ class Multipass(Pixels):
             self._passes(k, stage, [image, first, *pixel], length, targets, sources)
 
     def _passes(
-        self, k: Kernel, stage: Stage, index: list[Value], length: int, targets: Box, sources: Box
+        self,
+        k: Kernel,
+        stage: Stage,
+        index: list[Value],
+        length: int,
+        targets: Region,
+        sources: Region,
     ) -> None:
         image, first, *pixel = index
         stop = targets.stops[CHANNEL]

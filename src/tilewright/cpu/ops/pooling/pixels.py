@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from operator import add
 
-from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Box, Cursor, shift_along
+from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Cursor, Region, shift_along
 from tilewright.cpu.ops.pooling.stage import Stage, channel_tiles, planes, positions
 from tilewright.kernels.states import Accumulator
 from tilewright.language.kernel import Kernel
@@ -33,7 +33,7 @@ class Pixels:
     def width(self) -> int:
         return 1
 
-    def emit(self, k: Kernel, stage: Stage, targets: Box, sources: Box) -> None:
+    def emit(self, k: Kernel, stage: Stage, targets: Region, sources: Region) -> None:
         space = range(SPACE, len(targets.starts))
         if self.channels_inside:
             with (
@@ -47,7 +47,7 @@ class Pixels:
                 self._tile(k, stage, [*plane, *pixel], targets, sources)
 
     def _tile(
-        self, k: Kernel, stage: Stage, index: Sequence[Value], targets: Box, sources: Box
+        self, k: Kernel, stage: Stage, index: Sequence[Value], targets: Region, sources: Region
     ) -> None:
         tile = self.cursors(k, targets, index)
         start = stage.start(self.cursors(k, sources, stage.first_source(index))[0])
@@ -62,7 +62,7 @@ class Pixels:
         for total, target in zip(totals, tile, strict=True):
             stage.finalizer.finalize(target, total.state)
 
-    def _prefetch(self, k: Kernel, stage: Stage, index: Sequence[Value], sources: Box) -> bool:
+    def _prefetch(self, k: Kernel, stage: Stage, index: Sequence[Value], sources: Region) -> bool:
         """If few of a target's sources are new, ask for just so many, and not once for each tap."""
         if (advances := stage.advances) is None:
             return False
@@ -75,6 +75,6 @@ class Pixels:
                 stage.read(cursor)  # LLVM drops the unused loads
         return True
 
-    def cursors(self, k: Kernel, box: Box, index: Sequence[Int]) -> list[Cursor]:
+    def cursors(self, k: Kernel, region: Region, index: Sequence[Int]) -> list[Cursor]:
         shifts = (shift_along(CHANNEL, v * self.lanes, len(index)) for v in range(self.vectors))
-        return [Cursor(k, box, index, shift, CHANNEL, self.lanes) for shift in shifts]
+        return [Cursor(k, region, index, shift, CHANNEL, self.lanes) for shift in shifts]

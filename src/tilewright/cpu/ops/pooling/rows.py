@@ -12,7 +12,7 @@ from functools import reduce
 from itertools import zip_longest
 from typing import NamedTuple, TypeAlias
 
-from tilewright.cpu.ops.pooling.cursors import CHANNEL, SPACE, Box, Cursor, shift_along
+from tilewright.cpu.ops.pooling.cursors import CHANNEL, SPACE, Cursor, Region, shift_along
 from tilewright.cpu.ops.pooling.patterns import Pattern, Segment
 from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
 from tilewright.kernels.reducers import initial_state
@@ -58,13 +58,13 @@ class Rows(NamedTuple):
     def width(self) -> int:
         return self.tile.width
 
-    def widened(self, box: Box) -> Box:
-        """A box of whole tiles that holds the given one."""
-        start = minimum(box.starts[-1] // self.width * self.width, self.extent - self.width)
-        stop = minimum(ceil_div(maximum(box.stops[-1], 0), self.width) * self.width, self.extent)
-        return Box((*box.starts[:-1], start), (*box.stops[:-1], stop))
+    def widened(self, region: Region) -> Region:
+        """A region of whole tiles that holds the given one."""
+        start = minimum(region.starts[-1] // self.width * self.width, self.extent - self.width)
+        stop = minimum(ceil_div(maximum(region.stops[-1], 0), self.width) * self.width, self.extent)
+        return Region((*region.starts[:-1], start), (*region.stops[:-1], stop))
 
-    def emit(self, k: Kernel, stage: Stage, targets: Box, sources: Box) -> None:
+    def emit(self, k: Kernel, stage: Stage, targets: Region, sources: Region) -> None:
         low, high = (ceil_div(end[-1], self.width) for end in (targets.starts, targets.stops))
         outer = range(SPACE, len(targets.starts) - 1)
         with planes(k, targets, self.channels) as plane:
@@ -85,7 +85,7 @@ class Rows(NamedTuple):
                         stage.finalizer.finalize(target, state)
 
     def _cursors(
-        self, k: Kernel, box: Box, index: Sequence[Int], pixels: int
+        self, k: Kernel, region: Region, index: Sequence[Int], pixels: int
     ) -> list[list[Cursor]]:
         """The vectors of a run of pixels, plane by plane."""
         tile = self.tile
@@ -95,7 +95,7 @@ class Rows(NamedTuple):
         def cursor(plane: int, start: int) -> Cursor:
             columns = [(start + lane) // tile.depth for lane in range(tile.lanes)]
             shift = shift_along(along, start, len(index), plane)
-            return Cursor(k, box, index, shift, along, tile.lanes, columns, count)
+            return Cursor(k, region, index, shift, along, tile.lanes, columns, count)
 
         return [[cursor(p, start) for start in tile.starts(pixels)] for p in range(tile.planes)]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilewright.cpu.ops.pooling.cursors import SPACE, Box, Cursor, shift_along
+from tilewright.cpu.ops.pooling.cursors import SPACE, Cursor, Region, shift_along
 from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward
 from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
 from tilewright.kernels.states import Accumulator, merge_lanes
@@ -25,7 +25,7 @@ class Runs:
     def width(self) -> int:
         return 1
 
-    def emit(self, k: Kernel, stage: Stage, targets: Box, sources: Box) -> None:
+    def emit(self, k: Kernel, stage: Stage, targets: Region, sources: Region) -> None:
         last, outer = stage.axes[-1], range(SPACE, len(targets.starts) - 1)
         with planes(k, targets, self.channels) as plane, positions(k, targets, outer) as row:
             if isinstance(last, Forward):
@@ -35,7 +35,13 @@ class Runs:
                 self._broadcast(k, stage, last, [*plane, *row], targets, sources)
 
     def _reduce(
-        self, k: Kernel, stage: Stage, taps: Forward, index: list[Value], targets: Box, sources: Box
+        self,
+        k: Kernel,
+        stage: Stage,
+        taps: Forward,
+        index: list[Value],
+        targets: Region,
+        sources: Region,
     ) -> None:
         """The lanes share out the taps of one window, and are combined at the end."""
         reducer, tile = stage.reducer, self._scalars(k, targets, index)
@@ -57,7 +63,7 @@ class Runs:
     ) -> Iterator[tuple[Int, Value | None]]:
         """Whole vectors over a window's row, each with the lanes that count, if not all do.
 
-        The last stays within the data, but may leave the box, which is why scratch has margins.
+        The last stays within the data, but may leave the region, which is why scratch has margins.
         """
         start, stop = taps.reach(window, window + 1)
         for offset, count in k.whole_strips(maximum(stop - start, 0), self.lanes):
@@ -74,8 +80,8 @@ class Runs:
         stage: Stage,
         adjoint: Adjoint,
         row: list[Value],
-        targets: Box,
-        sources: Box,
+        targets: Region,
+        sources: Region,
     ) -> None:
         """All the lanes take from the same windows."""
         position = k.variable(targets.starts[-1])
@@ -102,14 +108,14 @@ class Runs:
                     yield minimum(column, stop - self.lanes), None
 
     def _vectors(
-        self, k: Kernel, box: Box, index: Sequence[Int], count: Int | None = None
+        self, k: Kernel, region: Region, index: Sequence[Int], count: Int | None = None
     ) -> list[Cursor]:
-        lanes, scalars = self.lanes, self._scalars(k, box, index)
+        lanes, scalars = self.lanes, self._scalars(k, region, index)
         return [
             cursor._replace(lanes=lanes, columns=range(lanes), filled=count) for cursor in scalars
         ]
 
-    def _scalars(self, k: Kernel, box: Box, index: Sequence[Int]) -> list[Cursor]:
+    def _scalars(self, k: Kernel, region: Region, index: Sequence[Int]) -> list[Cursor]:
         last = len(index) - 1
         shifts = (shift_along(last, 0, len(index), plane) for plane in range(self.channels))
-        return [Cursor(k, box, index, shift, last, 1) for shift in shifts]
+        return [Cursor(k, region, index, shift, last, 1) for shift in shifts]

@@ -1,4 +1,4 @@
-"""A stage: one gather over a box of targets. Microkernels lay vectors over it."""
+"""A stage: one gather over a region of targets. Microkernels lay vectors over it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Box, Cursor, Data
+from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Cursor, Data, Region
 from tilewright.cpu.ops.pooling.finalizers import Finalizer
 from tilewright.cpu.ops.pooling.gathers import Gather
 from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, Sum, initial_state
@@ -68,11 +68,11 @@ class Stage(NamedTuple):
         advances = [axis.advance or _MOST_NEW_SOURCES + 1 for axis in self.axes]
         return advances if math.prod(advances) <= _MOST_NEW_SOURCES else None
 
-    def reach(self, targets: Box) -> Box:
-        """A box that holds the sources of all these targets."""
+    def reach(self, targets: Region) -> Region:
+        """A region that holds the sources of all these targets."""
         ranges = zip(self.axes, targets.starts[SPACE:], targets.stops[SPACE:], strict=True)
         starts, stops = zip(*(axis.reach(start, stop) for axis, start, stop in ranges), strict=True)
-        return Box((*targets.starts[:SPACE], *starts), (*targets.stops[:SPACE], *stops))
+        return Region((*targets.starts[:SPACE], *starts), (*targets.stops[:SPACE], *stops))
 
     def first_source(self, target: Sequence[Int]) -> list[Int]:
         """A target's first source, along as many spatial axes as the target names."""
@@ -89,22 +89,22 @@ class Stage(NamedTuple):
 
 
 @contextmanager
-def positions(k: Kernel, box: Box, axes: range) -> Iterator[list[Value]]:
-    """Nested loops over some axes of a box."""
+def positions(k: Kernel, region: Region, axes: range) -> Iterator[list[Value]]:
+    """Nested loops over some axes of a region."""
     with ExitStack() as nest:
-        yield [nest.enter_context(k.loop(box.starts[i], box.stops[i])) for i in axes]
+        yield [nest.enter_context(k.loop(region.starts[i], region.stops[i])) for i in axes]
 
 
 @contextmanager
-def channel_tiles(k: Kernel, box: Box, width: int) -> Iterator[Value]:
+def channel_tiles(k: Kernel, region: Region, width: int) -> Iterator[Value]:
     """Loop over the first channel of each tile. The last steps back, so that it is whole."""
-    with k.loop(box.starts[CHANNEL], box.stops[CHANNEL], width) as channel:
-        yield channel if width == 1 else minimum(channel, box.stops[CHANNEL] - width)
+    with k.loop(region.starts[CHANNEL], region.stops[CHANNEL], width) as channel:
+        yield channel if width == 1 else minimum(channel, region.stops[CHANNEL] - width)
 
 
 @contextmanager
-def planes(k: Kernel, box: Box, width: int) -> Iterator[list[Value]]:
+def planes(k: Kernel, region: Region, width: int) -> Iterator[list[Value]]:
     """Loop over images and over tiles of channels."""
-    images = k.loop(box.starts[IMAGE], box.stops[IMAGE])
-    with images as image, channel_tiles(k, box, width) as channel:
+    images = k.loop(region.starts[IMAGE], region.stops[IMAGE])
+    with images as image, channel_tiles(k, region, width) as channel:
         yield [image, channel]

@@ -6,19 +6,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.cpu.machine.processor import Caches
+from tilewright.cpu.machine import rates
+from tilewright.cpu.machine.processor import Machine
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE
 from tilewright.cpu.ops.pooling.gathers import Forward, count_terms, known
-from tilewright.cpu.ops.pooling.kernel import Microkernel
 from tilewright.cpu.ops.pooling.multipass import Multipass
 from tilewright.cpu.ops.pooling.patterns import cut_row
 from tilewright.cpu.ops.pooling.pixels import Pixels
 from tilewright.cpu.ops.pooling.problem import INDEXING, Problem
 from tilewright.cpu.ops.pooling.rows import Rows, RowTile
 from tilewright.cpu.ops.pooling.runs import Runs
+from tilewright.cpu.ops.pooling.schedule import Microkernel
 from tilewright.cpu.ops.pooling.stage import Stage
 from tilewright.language.activations import CHEAP
-from tilewright.language.target import Target
 from tilewright.language.values import ceil_div
 from tilewright.runtime.arrays import CACHE_LINE
 
@@ -28,9 +28,7 @@ _TILE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)
 _MOST_BURST = 8  # cache lines prefetched in a row; memory streams worse under longer bursts
 _SPARE_REGISTERS = 3
 _MOST_SMALL_TERMS = 16
-_LOOP_CYCLES = 2  # to go round a loop, or to enter one
-_STORE_CYCLES = 4  # for a vector that leaves the first cache
-_FOLD_CYCLES = 6  # to combine the lanes of a vector
+_ONE_PORT = 2 * rates.FMA  # cycles for a shuffle or a store to the first cache, with half the ports
 
 Options = Iterator[tuple[float, Microkernel]]  # cycles, and the microkernel that takes them
 
@@ -39,8 +37,7 @@ Options = Iterator[tuple[float, Microkernel]]  # cycles, and the microkernel tha
 class Tiler:
     problem: Problem
     stage: Stage
-    target: Target
-    caches: Caches
+    machine: Machine
 
     @property
     def keeps_columns(self) -> bool:
@@ -55,16 +52,19 @@ class Tiler:
     def pixels(self) -> Options:
         channels, inside = self.problem.channels, self.problem.channels_inside
         lanes = self._lanes_within(channels) if inside else 1
-        terms, entries = count_terms(self.stage.axes), _LOOP_CYCLES * 2 * len(self.stage.axes)
+        terms, entries = count_terms(self.stage.axes), rates.LOOP * 2 * len(self.stage.axes)
         is_large = inside and terms > _MOST_SMALL_TERMS and isinstance(self.stage.axes[-1], Forward)
         most = 16 if is_large else self._longest_burst(lanes) if inside else 4
         for vectors in self._tile_sizes(min(channels // lanes, most)):
             parts = ceil_div(channels, vectors * lanes)
-            each = entries + terms * (_LOOP_CYCLES + vectors * self._tap_cycles(lanes))
-            each += vectors * (_STORE_CYCLES if lanes > 1 else 1)
+            each = entries + terms * (rates.LOOP + vectors * self._tap_cycles(lanes))
+            each += vectors * (rates.STORE if lanes > 1 else _ONE_PORT)
             microkernel = Pixels(vectors, lanes, inside, self._joins_rows)
             if is_large and parts > 1:
-                each, microkernel = each + terms * vectors, Multipass(vectors, lanes, inside)
+                each, microkernel = (
+                    each + terms * vectors * _ONE_PORT,
+                    Multipass(vectors, lanes, inside),
+                )
             yield self._rows * self._extents[-1] * parts * each, microkernel
 
     def runs(self) -> Options:
@@ -76,14 +76,16 @@ class Tiler:
         lanes = self._lanes_within(
             known(windows.size if isinstance(last, Forward) else windows.taps)
         )
-        tap = _LOOP_CYCLES + planes * self._tap_cycles(lanes)
+        tap = rates.LOOP + planes * self._tap_cycles(lanes)
         if isinstance(last, Forward):
             taps = count_terms(self.stage.axes[:-1]) * (ceil_div(known(windows.taps), lanes) + 1)
-            row = self._extents[-1] * (taps * tap + planes * _FOLD_CYCLES)
+            row = self._extents[-1] * (taps * tap + planes * rates.HORIZONTAL)
         else:
             runs = min(2 * known(windows.outputs), self._extents[-1])
             strips = self._extents[-1] / lanes + runs
-            row = strips * (count_terms(self.stage.axes) * tap + planes + _FOLD_CYCLES)
+            row = strips * (
+                count_terms(self.stage.axes) * tap + planes * _ONE_PORT + rates.HORIZONTAL
+            )
         yield self._rows * ceil_div(self.problem.channels, planes) * row, Runs(planes, lanes)
 
     def rows(self) -> Options:
@@ -133,15 +135,16 @@ class Tiler:
         is_too_wide = max(reads, writes) > _MOST_VECTORS or writes > self._most_vectors
         places = states // tile.planes if reads_argmax else 0  # to compare with
         held = states * self._state_vectors + places
-        if is_too_wide or held > self.target.registers - _SPARE_REGISTERS:
+        if is_too_wide or held > self.machine.target.registers - _SPARE_REGISTERS:
             return math.inf
         if shuffles > _MOST_SHUFFLES:
             return math.inf
         rows, tap = count_terms(self.stage.axes[:-1]), self._tap_cycles(tile.lanes)
-        across = shuffles + terms * self._combine_cycles
+        across = shuffles * _ONE_PORT + terms * self._combine_cycles
         if tile.by_tap:
-            across = rows * (across + shuffles * reads_argmax)
-        each = 3 * _LOOP_CYCLES + rows * (_LOOP_CYCLES + reads * layers * tap) + across + writes
+            across = rows * (across + shuffles * _ONE_PORT * reads_argmax)
+        each = 3 * rates.LOOP + rows * (rates.LOOP + reads * layers * tap) + across
+        each += writes * _ONE_PORT
         count = ceil_div(self.problem.channels, tile.planes * tile.depth)
         return self._rows * ceil_div(self._extents[-1], tile.width) * count * each
 
@@ -152,7 +155,7 @@ class Tiler:
         if len(advances) < 2 or advances[-2] == 1 or not problem.channels_inside:
             return False
         down, across = problem.strides["x"][-2:]
-        is_cached = down * advances[-2] * problem.itemsize <= self.caches.l2 // 4
+        is_cached = down * advances[-2] * problem.itemsize <= self.machine.caches.l2 // 4
         return down == across * problem.space[-1].size and is_cached
 
     @property
@@ -186,22 +189,23 @@ class Tiler:
 
     def _tap_cycles(self, lanes: int) -> float:
         is_adjacent = abs(self.problem.main_strides[self.problem.order[-1]]) <= 1
-        return self._combine_cycles + (0 if is_adjacent or lanes == 1 else lanes)
+        return self._combine_cycles + (0 if is_adjacent or lanes == 1 else lanes * _ONE_PORT)
 
     @property
     def _combine_cycles(self) -> float:
-        return 0.75 if self.stage.indexing is None else 1.5
+        """The cycles to add one vector to a state. Indices double the instructions."""
+        return 2.5 * rates.ALU * (1 if self.stage.indexing is None else 2)
 
     @property
     def _most_vectors(self) -> int:
         """Half the registers hold states. A long post-op is repeated for each vector."""
         if any(step.kind not in CHEAP for step in self.problem.operation.post_ops):
             return 4
-        return self.target.registers // (2 * self._state_vectors)
+        return self.machine.target.registers // (2 * self._state_vectors)
 
     @property
     def _lanes(self) -> int:
-        return self.target.lanes(self.stage.reducer.dtype)
+        return self.machine.target.lanes(self.stage.reducer.dtype)
 
     @property
     def _extents(self) -> list[int]:
