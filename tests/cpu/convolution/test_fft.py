@@ -203,7 +203,7 @@ def test_a_failure_on_any_thread_reaches_the_caller():
             raise MemoryError
 
     with pytest.raises(MemoryError):
-        threads.share(100, work)
+        threads.share(range(100), work)
 
 
 def test_it_runs_in_a_forked_child_and_while_the_interpreter_exits():

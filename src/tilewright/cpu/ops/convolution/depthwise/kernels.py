@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from tilewright.cpu.blocks.products import add_products
 from tilewright.cpu.gemm.packing import Filters
 from tilewright.cpu.ops.convolution.depthwise.rows import Pixels, Rows, RowTile
 from tilewright.cpu.ops.convolution.depthwise.weights import Packing
@@ -12,10 +13,10 @@ from tilewright.cpu.ops.convolution.destination import Destination, Writer
 from tilewright.cpu.ops.convolution.problem import X, Y, Z
 from tilewright.cpu.ops.convolution.source import InPlace, Staged
 from tilewright.kernels.grids import Box, Grid
-from tilewright.language.kernel import Kernel, Variable
+from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32
-from tilewright.language.values import Int, Value, fma
+from tilewright.language.values import Int, Value
 from tilewright.runtime.arrays import CACHE_LINE
 
 
@@ -59,7 +60,7 @@ class Forward(NamedTuple):
                 for taps in rows.shape.parts:
                     w = {j: (window + offset + j * lanes).load(lanes) for _, j, _ in taps}
                     for x, uses in rows.columns(k, tile, row, taps):
-                        _add_products(k, x, [(sums[target], w[j]) for target, j in uses])
+                        add_products(k, x, [(sums[target], w[j]) for target, j in uses])
             for total in sums:
                 total.value = groups.rotate(total.value)
         totals = [groups.reduce_repeats(total.value) for total in sums]
@@ -149,7 +150,7 @@ class Gradient(NamedTuple):
         for taps in self.rows.shape.parts:
             accumulators = {j: [k.variable(zeros) for _ in range(count)] for _, j, _ in taps}
             for x, uses in self.rows.columns(k, tile, row, taps):
-                _add_products(k, x, [(accumulators[j][i % count], dy[i]) for i, j in uses])
+                add_products(k, x, [(accumulators[j][i % count], dy[i]) for i, j in uses])
             for j, parts in accumulators.items():
                 place = sums + j * lanes
                 place.store(sum((part.value for part in parts), place.load(lanes)))
@@ -157,11 +158,3 @@ class Gradient(NamedTuple):
 
 def _to_prefetch(start: Pointer, ahead: Int | None, pitch: int, pixels: int) -> list[Pixels]:
     return [] if ahead is None else [Pixels(start + ahead, pitch, pixels)]
-
-
-def _add_products(k: Kernel, x: Value, terms: Sequence[tuple[Variable, Value]]) -> None:
-    """Add x times each factor to the sum beside it."""
-    for total, factor in terms:
-        is_float = x.dtype.kind == "f"
-        total.value = fma(x, factor, total.value) if is_float else total.value + x * factor
-    k.scheduling_barrier([total.value for total, _ in terms])

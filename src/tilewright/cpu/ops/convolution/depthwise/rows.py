@@ -16,7 +16,7 @@ from tilewright.cpu.ops.convolution.depthwise.groups import Groups
 from tilewright.cpu.ops.convolution.problem import N, Problem, X, Y, Z
 from tilewright.cpu.ops.convolution.source import ArrayLayout, InPlace, PatchLayout, Staged
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.grids import Box
+from tilewright.kernels.grids import Box, even_step
 from tilewright.kernels.views import View, dot
 from tilewright.kernels.windows import Axis
 from tilewright.language.arguments import Fixed
@@ -54,11 +54,11 @@ class RowShape:
     def of(cls, axis: Axis, tiles: tuple[int, ...], most_taps: int, pitch: int) -> RowShape:
         phases = enumerate(axis.phases)
         taps = sorted(Tap(*tap, r) for r, phase in phases for tap in zip(*phase, strict=True))
-        count = ceil_div(len(taps), most_taps)
-        parts = (taps[i * len(taps) // count : (i + 1) * len(taps) // count] for i in range(count))
+        step = even_step(len(taps) or 1, most_taps)
+        parts = tuple(tuple(taps[first : first + step]) for first in range(0, len(taps), step))
         low, high = axis.offsets[0], axis.offsets[-1]
         safe = (max(0, low), min(high + 1, axis.sources - (axis.cells - 1) * axis.down))
-        return cls(tiles, axis.down, axis.up, tuple(map(tuple, parts)), pitch, safe)
+        return cls(tiles, axis.down, axis.up, parts, pitch, safe)
 
     def uses(self, cells: int, taps: Sequence[Tap]) -> dict[int, list[tuple[int, int]]]:
         """Map each column under a tile to the targets that read it, each with its weight."""

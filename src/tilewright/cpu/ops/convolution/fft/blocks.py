@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 from math import log2, prod
 
-from tilewright.cpu.ops.convolution.fft.lines import Line
-from tilewright.kernels.grids import even_step
+from tilewright.cpu.ops.convolution.fft.lines import Line, Slices, shape_of
+from tilewright.kernels.grids import Grid, cut, even_step
 from tilewright.language.module import DType
 from tilewright.language.values import ceil_div
 from tilewright.operations.convolution import ConvBackwardWeights, Convolution
@@ -78,73 +79,59 @@ class Blocks:
     def spectrum(self) -> Shape:
         return (*self.lengths[:-1], self.lengths[-1] // 2 + 1)
 
-    @cached_property
-    def counts(self) -> Shape:
-        """The number of boxes along each axis."""
-        return tuple(map(ceil_div, (line.targets for line in self.lines), self.steps))
+    @property
+    def boxes(self) -> Grid:
+        """The boxes of targets, one for each block."""
+        return Grid(tuple(line.targets for line in self.lines), self.steps)
 
-    def box(self, number: int) -> list[range]:
-        box: list[range] = []
-        for line, step, count in zip(self.lines[::-1], self.steps[::-1], self.counts[::-1]):  # noqa: B905
-            number, place = divmod(number, count)
-            box.insert(0, range(place * step, min(place * step + step, line.targets)))
-        return box
-
-    def places(self, box: Sequence[range]) -> list[slice]:
+    def places(self, box: Slices) -> list[slice]:
         """The slices of a block that hold its box's targets."""
-        return [slice(0, len(r) * a.down, a.down) for r, a in zip(box, self.lines, strict=True)]
+        pairs = zip(shape_of(box), self.lines, strict=True)
+        return [slice(0, targets * line.down, line.down) for targets, line in pairs]
 
     @cached_property
     def taps(self) -> list[slice]:
         """The slices of a block that hold a filter's taps."""
-        return [slice(0, line.span, line.dilation) for line in self.lines]
-
-    @property
-    def whole(self) -> Shape:
-        """The numbers of boxes, images and groups in the whole problem."""
-        return prod(self.counts), self.operation.geometry.batch, self.operation.geometry.groups
+        return [line.window(0) for line in self.lines]
 
     @cached_property
-    def stack(self) -> Shape:
-        """The numbers of boxes, images and groups in one stack."""
-        room, stack = _STACK_BYTES / (self._block_bytes * max(self.channels)), list[int]()
-        for size in reversed(self.whole):
-            stack.insert(0, even_step(size, room))
-            room /= stack[0]
-        return tuple(stack)
+    def stacks(self) -> Grid:
+        """The stacks, along the numbered boxes, the images and the groups."""
+        geometry, room = self.operation.geometry, _STACK_BYTES / max(self.channels)
+        return cut((self.boxes.boxes, geometry.batch, geometry.groups), room / self._block_bytes)
 
     @property
-    def stacks(self) -> Shape:
-        return tuple(map(ceil_div, self.whole, self.stack))
+    def groups(self) -> Grid:
+        """The groups, cut as the stacks cut them."""
+        return Grid(self.stacks.sizes[2:], self.stacks.steps[2:])
 
     @property
-    def filter_strips(self) -> int:
-        """The number of tasks that share one filter's spectrum, which every block waits for."""
+    def strips(self) -> Grid:
+        """The columns of a filter's spectrum, cut into tasks since every block waits for it."""
         is_large = self._block_bytes > _STACK_BYTES / 2 and prod(self.lengths[:-1]) > 1
         wanted = 2 * ceil_div(self._block_bytes, 4 * _STACK_BYTES) if is_large else 1
-        return min(wanted, self.spectrum[-1])
+        return Grid(self.spectrum[-1:], (ceil_div(self.spectrum[-1], wanted),))
 
     @property
     def splits(self) -> int:
         """The number of partial sums of a gradient. Each takes its own inverse transform."""
-        summed, apart = prod(self.stacks[:2]), self.stacks[2]
-        return min(summed, ceil_div(_MOST_SPLITS, apart), 2 * ceil_div(summed, 8))
+        summed = self.stacks.boxes // self.groups.boxes
+        return min(summed, ceil_div(_MOST_SPLITS, self.groups.boxes), 2 * ceil_div(summed, 8))
 
     @property
     def thread_bytes(self) -> int:
         """The scratch of each thread. The sums of a gradient are complex128."""
         inputs, outputs = self.channels
-        stack = prod(self.stack) * (2 * inputs + 3 * outputs)
-        sums = self.is_gradient * self.stack[2] * inputs * outputs * 16 * prod(self.spectrum)
+        stack = self.stacks.volume * (2 * inputs + 3 * outputs)
+        sums = self.is_gradient * self.groups.volume * inputs * outputs * 16 * prod(self.spectrum)
         return stack * self._block_bytes + 2 * sums
 
     @property
     def shared_bytes(self) -> int:
         """The scratch for the spectra of the weights, or for partial sums of their gradient."""
-        filters = self.whole[2] * prod(self.channels)
         if self.is_gradient:
-            return 8 * self.splits * filters * prod(line.taps for line in self.lines)
-        return filters * self._block_bytes
+            return 8 * self.splits * self._filters * prod(line.taps for line in self.lines)
+        return self._filters * self._block_bytes
 
     def seconds(self, cache_bytes: int) -> float:
         """The estimated time on one core. Transforms slow down as blocks outgrow the cache."""
@@ -153,19 +140,32 @@ class Blocks:
         transform = _ROUND * (log2(prod(self.lengths)) + 1.5 * spilled + 2 * passes - 4)
         transform = max(transform, _COPY) * (2 if self._is_one_row else 1)
         each = sum(self.channels) * (transform + _COPY + _CHECK) + prod(self.channels) * _PRODUCT
-        filters = self.whole[2] * prod(self.channels) * (self.splits if self.is_gradient else 1)
-        calls = self.whole[0] * prod(self.stacks[1:]) * _BOX + prod(self.stacks) * _STACK
-        work = (prod(self.whole) * each + filters * transform) * self._block_bytes
+        filters = self._filters * (self.splits if self.is_gradient else 1)
+        calls = self.stacks.boxes * (self.stacks.steps[0] * _BOX + _STACK)
+        work = (prod(self.stacks.sizes) * each + filters * transform) * self._block_bytes
         return _PYTHON_THREADS * (1 if self.is_gradient else _RECOMPUTING) * (work + calls)
 
     @property
     def _is_one_row(self) -> bool:
         """Whether a stack has too few rows for NumPy, whose vectors span several."""
-        return prod(self.stack) * min(self.channels) * prod(self.lengths[:-1]) < 4
+        return self.stacks.volume * min(self.channels) * prod(self.lengths[:-1]) < 4
+
+    @property
+    def _filters(self) -> int:
+        return self.operation.geometry.groups * prod(self.channels)
 
     @property
     def _block_bytes(self) -> int:
         return 2 * self.dtype.itemsize * prod(self.spectrum)
+
+
+def slices(grid: Grid) -> list[Slices]:
+    """A grid's boxes in order, as indices for NumPy."""
+    along = (
+        [slice(first, min(first + step, size)) for first in range(0, size, step)]
+        for size, step in zip(*grid, strict=True)
+    )
+    return list(product(*along))
 
 
 def _step(line: Line, ratio: float) -> int:

@@ -42,7 +42,7 @@ def propose(operation: Convolution, context: Context) -> Answers:
         return [Declined("fft", reason, "fft")]
     cost, blocks = min(costs, key=lambda pair: pair[0])
     build = partial(Gradient if blocks.is_gradient else Forward, blocks, context)
-    details = {"transform": blocks.lengths, "blocks": prod(blocks.whole)}
+    details = {"transform": blocks.lengths, "blocks": prod(blocks.stacks.sizes)}
     return [Proposal("fft", cost, build, details, "fft")]
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import prod
 from typing import Any
 
 import numpy as np
 
+from tilewright.cpu.context import Context
+from tilewright.cpu.ops.convolution.fft.blocks import Blocks, slices
 from tilewright.cpu.ops.convolution.fft.check import Check, FilterSummary
+from tilewright.cpu.ops.convolution.fft.lines import Slices, shape_of
 from tilewright.cpu.ops.convolution.fft.patches import (
-    Patch,
     correlate_in_float64,
     direct,
     windows_holding,
@@ -18,8 +19,8 @@ from tilewright.cpu.ops.convolution.fft.patches import (
 from tilewright.cpu.ops.convolution.fft.probe import Block, Probe, is_outlier
 from tilewright.cpu.ops.convolution.fft.routine import FftRoutine, Stack
 from tilewright.cpu.ops.convolution.fft.threads import share
+from tilewright.kernels.grids import Grid
 from tilewright.language.module import F64
-from tilewright.language.values import ceil_div
 from tilewright.lazy import lazy
 from tilewright.operations.intake import Array
 from tilewright.runtime import scratch
@@ -31,8 +32,14 @@ _MOST_FAILING, _MOST_FAILING_IN_FLOAT64 = 0.5, 0.2
 
 
 class Forward(FftRoutine):
+    def __init__(self, blocks: Blocks, context: Context) -> None:
+        super().__init__(blocks, context)
+        types, target = {blocks.dtype, F64}, context.machine.target
+        self._checks = {dtype: Check(blocks, dtype, target) for dtype in types}
+        self._probes = {dtype: Probe(blocks, dtype, target) for dtype in types}
+
     def load(self) -> None:
-        self._check.program.load()
+        self._checks[self._blocks.dtype].program.load()
 
     def run(self, *arrays: Any) -> None:
         source, w, target = arrays
@@ -47,28 +54,29 @@ class Forward(FftRoutine):
         memory, summary = scratch.borrow(blocks.shared_bytes), FilterSummary.of(w, blocks)
         spectra = self._spectra_of_filters(w, memory)
 
-        def work(numbers: Iterator[int]) -> None:
+        def work(tasks: Iterator[Slices]) -> None:
             with self._workspace() as stack_of:
-                for stack in map(stack_of, numbers):
+                for stack in map(stack_of, tasks):
                     stack.fill(stack.data, source, blocks.lines)
                     self._correlate(stack, w, spectra, summary)
                     for box, results in zip(stack.boxes, stack.results, strict=True):
-                        place = target[*stack.planes, :, *(slice(r.start, r.stop) for r in box)]
-                        place[...] = results[..., *blocks.places(box)]
+                        target[*stack.planes, :, *box] = results[..., *blocks.places(box)]
 
-        share(prod(blocks.stacks), work)
+        share(self._stacks, work)
         scratch.give_back(memory)
 
     def _correlate(self, stack: Stack, w: Array, spectra: Array, summary: FilterSummary) -> None:
-        data, first, members = stack.data, stack.planes[1].start, stack.data.shape[:3]
+        data, groups, members = stack.data, stack.planes[1], stack.data.shape[:3]
         peak = max(data.max(), -data.min())
         given = None if np.isfinite(peak) else _set_aside_what_is_not_finite(data)
 
         def block_at(at: tuple[int, ...]) -> Block:
-            box, group = stack.boxes[at[0]], first + at[2]
+            box, group = stack.boxes[at[0]], groups.start + at[2]
             results = stack.results[at][:, *self._blocks.places(box)]
             own = None if given is None else given[at]
-            return Block(data[at], own, results, box, group, w[group], summary)
+            return Block(
+                data[at], own, results, box, w[group], summary.of_groups(slice(group, None))
+            )
 
         if is_outlier(peak, data) and all(
             self._is_predicted_to_fail(block_at(at)) for at in np.ndindex(members)
@@ -77,9 +85,10 @@ class Forward(FftRoutine):
                 self._sum_directly(block, [block.targets])
             return
         self._transform(data, stack.sources)
-        _multiply(stack, spectra[stack.planes[1]])
+        _multiply(stack, spectra[groups])
         self._transform_back(stack.targets, stack.results)
-        has_failed, failed = self._check(data, stack.results, stack.boxes, first, summary)
+        check, extents = self._checks[data.dtype], map(shape_of, stack.boxes)
+        has_failed, failed = check(data, stack.results, extents, summary.of_groups(groups))
         if given is not None:
             has_failed |= ~np.isfinite(given).reshape(*members, -1).all(-1)
         for at in map(tuple, np.argwhere(has_failed).tolist()):
@@ -87,7 +96,7 @@ class Forward(FftRoutine):
 
     def _is_predicted_to_fail(self, block: Block) -> bool:
         """Whether most of a block would be summed directly, whatever transforms were tried."""
-        fails = self._probe.failing_share(block, block.data.dtype) >= _MOST_FAILING
+        fails = self._probes[block.data.dtype].failing_share(block) >= _MOST_FAILING
         return fails and not self._suits_float64(block, [block.targets])
 
     def _recompute(self, block: Block, failed: Array) -> None:
@@ -113,17 +122,17 @@ class Forward(FftRoutine):
             np.copyto(results, np.nan, where=has_nan)
         self._sum_directly(block, patches.covering(failed))
 
-    def _sum_directly(self, block: Block, patches: list[Patch]) -> None:
+    def _sum_directly(self, block: Block, patches: list[Slices]) -> None:
         data = block.data if block.given is None else block.given
         for patch in patches:
             self._patches.correlate(data, block.filters, block.results, patch)
 
-    def _suits_float64(self, block: Block, failed: list[Patch]) -> bool:
+    def _suits_float64(self, block: Block, failed: list[Slices]) -> bool:
         """Whether a wider transform is quicker than summing the patches, and likely to pass."""
         return (
             block.data.dtype != F64
             and sum(map(self._patches.products, failed)) > _FLOAT64_PRODUCTS * block.data[0].size
-            and self._probe.failing_share(block, F64) < _MOST_FAILING_IN_FLOAT64
+            and self._probes[F64].failing_share(block) < _MOST_FAILING_IN_FLOAT64
         )
 
     def _retry_in_float64(self, block: Block) -> Array:
@@ -133,21 +142,9 @@ class Forward(FftRoutine):
         filters[:, :, *blocks.taps] = block.filters
         results = np.array([correlate_in_float64(block.data, own) for own in filters])
         data, stacked = block.data[None, None, None], results[None, None, None]
-        _, failed = self._wide_check(data, stacked, [block.box], block.group, block.summary)
+        _, failed = self._checks[F64](data, stacked, [shape_of(block.box)], block.summary)
         block.results[...] = results[:, *blocks.places(block.box)]
         return failed.reshape(failed.shape[3:])
-
-    @lazy
-    def _probe(self) -> Probe:
-        return Probe(self._blocks)
-
-    @lazy
-    def _check(self) -> Check:
-        return Check(self._blocks, self._blocks.dtype, self._context.machine.target)
-
-    @lazy
-    def _wide_check(self) -> Check:
-        return Check(self._blocks, F64, self._context.machine.target)
 
     @lazy
     def _all_direct(self) -> Routine:
@@ -160,13 +157,11 @@ class Forward(FftRoutine):
         """
         blocks = self._blocks
         spectra: Array = np.ndarray(w.shape[:3] + blocks.spectrum, self._complex, memory)
-        (*across, along), tasks = blocks.taps, (blocks.stacks[2], w.shape[2], blocks.filter_strips)
-        step, width = blocks.stack[2], ceil_div(blocks.spectrum[-1], blocks.filter_strips)
+        *across, along = blocks.taps
 
-        def work(numbers: Iterator[int]) -> None:
-            for part, i, strip in (np.unravel_index(number, tasks) for number in numbers):
-                chosen = np.s_[part * step : (part + 1) * step, :, i]
-                columns = np.s_[..., strip * width : (strip + 1) * width]
+        def work(tasks: Iterator[Slices]) -> None:
+            for groups, inputs, strip in tasks:
+                chosen, columns = np.s_[groups, :, inputs.start], np.s_[..., strip]
                 rows = np.zeros((*w[chosen].shape[:-1], blocks.lengths[-1]), blocks.dtype)
                 rows[..., along] = w[chosen]
                 rows = np.fft.rfft(rows * self._scale, norm="ortho")
@@ -177,7 +172,7 @@ class Forward(FftRoutine):
                     lines = spectrum[:, :, *blocks.taps[:axis]]
                     np.fft.ifft(lines, axis=axis, norm="ortho", out=lines)
 
-        share(prod(tasks), work)
+        share(slices(blocks.groups.times(Grid.each(w.shape[2])).times(blocks.strips)), work)
         return spectra
 
     def _transform_back(self, spectra: Array, reals: Array) -> None:

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.kernels.padding import repeated_elements
-from tilewright.language.values import ceil_div
+from tilewright.kernels.windows import indices_within
 from tilewright.operations.intake import Array
+from tilewright.operations.specs import Shape
 from tilewright.operations.windows import Slide, window_span
+
+Slices = tuple[slice, ...]  # a box, as an index for NumPy
 
 
 class Line(NamedTuple):
@@ -46,11 +49,15 @@ class Line(NamedTuple):
         """The number of positions that this many neighbouring targets read."""
         return (targets - 1) * self.down + self.span
 
-    def pieces(self, targets: range) -> Iterator[tuple[slice, slice | Array]]:
+    def window(self, target: int) -> slice:
+        """The places in a block that one of its targets reads."""
+        return slice(target * self.down, target * self.down + self.span, self.dilation)
+
+    def pieces(self, targets: slice) -> Iterator[tuple[slice, slice | Array]]:
         """The places in a block that hold data, and the sources that go there."""
         start = targets.start * self.down - self.before
-        stop = start + self.reach(len(targets))
-        first, end = max(ceil_div(start, self.up), 0), min(ceil_div(stop, self.up), self.sources)
+        stop = start + self.reach(targets.stop - targets.start)
+        first, end = indices_within(0, self.up, self.sources, start, stop)
         if first < end:
             places = slice(first * self.up - start, (end - 1) * self.up + 1 - start, self.up)
             yield places, slice(first, end)
@@ -61,7 +68,11 @@ class Line(NamedTuple):
                     yield places, repeated_elements(margin, self.sources, self.mode)
 
 
-def fill(block: Array, source: Array, lines: Sequence[Line], box: Sequence[range]) -> None:
+def shape_of(box: Slices) -> Shape:
+    return tuple(each.stop - each.start for each in box)
+
+
+def fill(block: Array, source: Array, lines: Sequence[Line], box: Slices) -> None:
     """Put what a box of targets reads at the start of the block's last axes, and zeros after."""
     along = (line.pieces(targets) for line, targets in zip(lines, box, strict=True))
     block.fill(0)

@@ -7,20 +7,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import reduce
+from itertools import compress
 from math import prod
 
 import numpy as np
 
 from tilewright.cpu.context import Context
-from tilewright.cpu.ops.convolution.fft.blocks import Blocks
-from tilewright.cpu.ops.convolution.fft.lines import Line
+from tilewright.cpu.ops.convolution.fft.blocks import Blocks, slices
+from tilewright.cpu.ops.convolution.fft.lines import Line, Slices, shape_of
 from tilewright.errors import UnsupportedError
+from tilewright.kernels.grids import Grid
 from tilewright.language.values import ceil_div
 from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution
 from tilewright.operations.intake import Array
 from tilewright.runtime.routine import Routine
-
-Patch = tuple[slice, ...]
 
 # A patch takes at least so many products, so that a call pays, and has targets for a few tiles.
 _LEAST_PRODUCTS, _LEAST_TARGETS, _ROW = 1 << 22, 768, 64
@@ -40,11 +40,11 @@ class Patches:
             more = ceil_div(targets, prod(self._steps))
             self._steps[axis] = min(blocks.steps[axis], self._steps[axis] * more)
 
-    def products(self, patch: Patch) -> int:
+    def products(self, patch: Slices) -> int:
         """The number of products in a patch's direct sums, for one input and one output."""
-        return self._taps * prod(each.stop - each.start for each in patch)
+        return self._taps * prod(shape_of(patch))
 
-    def covering(self, marked: Array) -> list[Patch]:
+    def covering(self, marked: Array) -> list[Slices]:
         """The patches that hold a marked target, in any channel. No two overlap.
 
         If nearly all do, the whole is one patch, since a kernel is quicker on a large one.
@@ -56,20 +56,14 @@ class Patches:
             marked = np.concatenate([part.any(axis, keepdims=True) for part in parts], axis)
         if marked.mean() > _NEARLY_ALL:
             return [tuple(slice(0, size) for size in shape)]
-        return [
-            tuple(
-                slice(i * step, min(i * step + step, size))
-                for i, step, size in zip(index, self._steps, shape, strict=True)
-            )
-            for index in np.argwhere(marked[0]).tolist()
-        ]
+        return list(compress(slices(Grid(shape, tuple(self._steps))), marked.flat))
 
-    def correlate(self, data: Array, filters: Array, targets: Array, patch: Patch) -> None:
+    def correlate(self, data: Array, filters: Array, targets: Array, patch: Slices) -> None:
         """Write a patch of the targets."""
         x, y = data[None, :, *self._sources(patch)], targets[None, :, *patch]
         self._run(lambda **window: Conv(x, filters, out=y, **window), x, filters, y)
 
-    def gradient(self, data: Array, targets: Array, patch: Patch) -> Array:
+    def gradient(self, data: Array, targets: Array, patch: Slices) -> Array:
         """A patch's share in the gradient of the filters. Here the targets are dy."""
         x, dy = data[None, :, *self._sources(patch)], targets[None, :, *patch]
         dw = np.empty((len(targets), len(data), *(line.taps for line in self._lines)), x.dtype)
@@ -78,7 +72,7 @@ class Patches:
         )
         return dw
 
-    def _sources(self, patch: Patch) -> Iterator[slice]:
+    def _sources(self, patch: Slices) -> Iterator[slice]:
         for line, targets in zip(self._lines, patch, strict=True):
             first = targets.start * line.down
             yield slice(first, first + line.reach(targets.stop - targets.start))

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.cpu.context import Context
-from tilewright.cpu.ops.convolution.fft.blocks import Blocks
-from tilewright.cpu.ops.convolution.fft.lines import Line, fill
+from tilewright.cpu.ops.convolution.fft.blocks import Blocks, slices
+from tilewright.cpu.ops.convolution.fft.lines import Line, Slices, fill, shape_of
 from tilewright.cpu.ops.convolution.fft.patches import Patches
 from tilewright.cpu.threading.pool import pool
 from tilewright.operations.intake import Array
@@ -22,8 +22,8 @@ from tilewright.runtime.routine import Routine
 class Stack(NamedTuple):
     """Some boxes, images and groups, with room for them: [box, image, group, channel, ...]."""
 
-    boxes: list[list[range]]
-    planes: tuple[slice, slice]
+    boxes: list[Slices]
+    planes: Slices  # the images and the groups
     data: Array
     results: Array  # or dy, for the gradient of the weights
     sources: Array  # this and the rest are spectra
@@ -38,6 +38,7 @@ class Stack(NamedTuple):
 class FftRoutine(Routine):
     def __init__(self, blocks: Blocks, context: Context) -> None:
         self._blocks, self._context, self._patches = blocks, context, Patches(blocks, context)
+        self._boxes, self._stacks = slices(blocks.boxes), slices(blocks.stacks)
         self._geometry = blocks.operation.geometry
         self._logical_axes = (0, 1, *(2 + axis for axis in blocks.axes))
         self._outer_axes = [i for i in range(-len(blocks.axes), -1) if blocks.lengths[i] > 1]
@@ -50,28 +51,23 @@ class FftRoutine(Routine):
         return self._blocks.shared_bytes + pool.threads * self._blocks.thread_bytes
 
     @contextmanager
-    def _workspace(self) -> Iterator[Callable[[int], Stack]]:
-        """One thread's memory, as a function from a stack's number to the stack."""
+    def _workspace(self) -> Iterator[Callable[[Slices], Stack]]:
+        """One thread's memory, as a function from a box of `Blocks.stacks` to its stack."""
         blocks, (inputs, outputs) = self._blocks, self._blocks.channels
         kinds = [(count, blocks.lengths, blocks.dtype) for count in (inputs, outputs)]
         kinds += [(count, blocks.spectrum, self._complex) for count in (inputs, outputs, outputs)]
-        room = prod(blocks.stack) * prod(blocks.spectrum) * self._complex.itemsize
+        room = blocks.stacks.volume * prod(blocks.spectrum) * self._complex.itemsize
         memory = scratch.borrow(room * sum(channels for channels, _, _ in kinds))
 
-        def stack_of(number: int) -> Stack:
-            places = zip(np.unravel_index(number, blocks.stacks), blocks.stack, strict=True)
-            boxes, *planes = (slice(place * step, (place + 1) * step) for place, step in places)
-            chosen = [
-                range(size)[s] for size, s in zip(blocks.whole, (boxes, *planes), strict=True)
-            ]
+        def stack_of(chosen: Slices) -> Stack:
             arrays, offset = list[Array](), 0
             for channels, space, dtype in kinds:
-                shape = (*map(len, chosen), channels, *space)
+                shape = (*shape_of(chosen), channels, *space)
                 arrays.append(np.ndarray(shape, dtype, memory, offset))
                 offset += room * channels
             if inputs == outputs == 1 and not blocks.is_gradient:  # in place, to spare the cache
                 arrays[3] = arrays[2]
-            return Stack(list(map(blocks.box, chosen[0])), (planes[0], planes[1]), *arrays)
+            return Stack(self._boxes[chosen[0]], chosen[1:], *arrays)
 
         yield stack_of
         scratch.give_back(memory)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -17,14 +17,17 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
 
 
-def share(tasks: int, work: Callable[[Iterator[int]], None]) -> None:
+Task = TypeVar("Task")
+
+
+def share(tasks: Sequence[Task], work: Callable[[Iterator[Task]], None]) -> None:
     """Call `work` on each thread, with an iterator over the tasks that the thread wins.
 
     The caller works too, so a worker that is busy or missing costs only speed.
     """
-    waiting, failures, threads = deque(range(tasks)), list[BaseException](), pool.threads
+    waiting, failures, threads = deque(tasks), list[BaseException](), pool.threads
 
-    def won() -> Iterator[int]:
+    def won() -> Iterator[Task]:
         with suppress(IndexError):
             while not failures:
                 yield waiting.popleft()
@@ -38,7 +41,7 @@ def share(tasks: int, work: Callable[[Iterator[int]], None]) -> None:
 
     offers: list[Future[None]] = []
     with suppress(RuntimeError):  # no thread may start while the interpreter exits
-        for _ in range(min(threads, tasks) - 1):
+        for _ in range(min(threads, len(tasks)) - 1):
             offers.append(_workers(threads - 1, os.getpid()).submit(serve))
     serve()
     for offer in offers:

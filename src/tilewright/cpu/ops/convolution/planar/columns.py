@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,6 +25,12 @@ def longest_column(problem: Problem) -> int:
     taps = max((phase.offsets for phase in axis.phases), key=len)
     apart, rest = divmod(axis.down, taps.step)
     return 1 if rest or not taps else ceil_div(len(taps), apart)
+
+
+def column_uses(rows: int, taps: int) -> Iterator[list[tuple[int, int]]]:
+    """For each source row under a tile: the rows of targets that read it, each with its tap."""
+    for source in range(rows + taps - 1):
+        yield [(source - tap, tap) for tap in range(taps) if 0 <= source - tap < rows]
 
 
 def column_cycles(outputs: int, rows: int, taps: int, wide: int, other_loads: int) -> float:

@@ -11,15 +11,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.cpu.blocks.products import add_products
 from tilewright.cpu.gemm.packing import Filters
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.gradient import assemble, choose_splits, target_axes
-from tilewright.cpu.ops.convolution.planar.columns import Columns, column_cycles, longest_column
+from tilewright.cpu.ops.convolution.planar.columns import (
+    Columns,
+    column_cycles,
+    column_uses,
+    longest_column,
+)
 from tilewright.cpu.ops.convolution.planar.partition import Partition, reason_to_decline
 from tilewright.cpu.ops.convolution.planar.patch import RowPatch
-from tilewright.cpu.ops.convolution.planar.staging import InPlace, Stager, next_outputs
+from tilewright.cpu.ops.convolution.planar.staging import Stager, next_outputs
 from tilewright.cpu.ops.convolution.problem import C, Problem, X, Y
+from tilewright.cpu.ops.convolution.source import InPlace
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid, even_step, round_up
 from tilewright.kernels.views import View, dot
@@ -27,7 +34,7 @@ from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import lane_totals
 from tilewright.language.memory import Pointer
-from tilewright.language.values import Int, ceil_div, fma, minimum
+from tilewright.language.values import Int, ceil_div, minimum
 from tilewright.operations.intake import Array
 from tilewright.runtime.plan import Declined, Proposal
 
@@ -176,9 +183,8 @@ class _Schedule:
         method = _PlanarGradient(
             tile_sets=tuple(tile_sets),
             x=Stager.of(program, x, x_ahead),
-            dy=InPlace(dy_view, dy_ahead)
-            if self.reads_in_place
-            else Stager.of(program, dy, dy_ahead),
+            dy=InPlace(dy_view) if self.reads_in_place else Stager.of(program, dy, dy_ahead),
+            ahead=dy_ahead if self.reads_in_place else None,
             inputs=p.inputs,
             outputs=p.outputs,
             sums_strides=(ceil_div(p.outputs, self.outputs) * size, size),
@@ -238,15 +244,11 @@ class _TileSet(NamedTuple):
                         for dy in dys:
                             (dy.base + in_dy + ahead).prefetch(level=2)
                     in_dy = k.opaque(in_dy + dys[0].strides[Y])
-                for row in range(rows + tile.taps - 1):
-                    reached = range(max(0, row - rows + 1), min(tile.taps, row + 1))
+                for uses in column_uses(rows, tile.taps):
+                    pairs = list(product(uses, range(tile.outputs)))
                     for j, column in enumerate(columns):
-                        data, touched = (column + in_x).load(lanes, count), []
-                        for t, o in product(reached, range(tile.outputs)):
-                            total = totals[j, t, o]
-                            total.value = fma(data, gradients[row - t][o], total.value)
-                            touched.append(total.value)
-                        k.scheduling_barrier(touched)
+                        terms = [(totals[j, t, o], gradients[y][o]) for (y, t), o in pairs]
+                        add_products(k, (column + in_x).load(lanes, count), terms)
                     in_x = k.opaque(in_x + x.strides[Y])
 
             whole = extent[Y] - extent[Y] % tile.rows
@@ -269,6 +271,7 @@ class _PlanarGradient(NamedTuple):
     tile_sets: tuple[_TileSet, ...]
     x: Stager
     dy: Stager | InPlace
+    ahead: Int | None  # elements of dy from this box to the next, if it is read in place
     inputs: Int
     outputs: Int
     sums_strides: tuple[Int, Int]  # from group to group, and from one tile's outputs to the next's
@@ -278,16 +281,15 @@ class _PlanarGradient(NamedTuple):
 
     def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
         ((first,), (groups,)), step = block, self.tile_sets[0].tile.outputs
-        x = self.x.stage(k, box, first * self.inputs, groups * self.inputs)
-        dy = self.dy.stage(k, box, first * self.outputs, groups * self.outputs)
+        x = self.x.open(k, box, first * self.inputs, groups * self.inputs)
+        dy = self.dy.open(k, box, first * self.outputs, groups * self.outputs)
         for tile_set in self.tile_sets:
             with k.outlined(), k.loops(groups, ceil_div(self.outputs, step)) as (g, part):
                 outputs = (minimum(part * step + o, self.outputs - 1) for o in range(step))
                 dys = [dy.shifted(0, 0, 0, 0, g * self.outputs + o) for o in outputs]
                 own = View(sums, self.sums_strides).at(g, part)
-                ahead = None
-                if isinstance(self.dy, InPlace):
-                    ahead = next_outputs(part * step, step, self.outputs, dy, self.dy.ahead)
+                if (ahead := self.ahead) is not None:
+                    ahead = next_outputs(part * step, step, self.outputs, dy, ahead)
                 tile_set.add(k, box.extent, x.shifted(0, 0, 0, 0, g * self.inputs), dys, own, ahead)
 
     def finish(self, k: Kernel, block: Box, sums: Pointer, filters: Filters) -> None:

@@ -8,9 +8,11 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from tilewright.cpu.blocks.products import add_products
 from tilewright.cpu.blocks.transfer import clear
 from tilewright.cpu.gemm.accuracy import LONGEST_SUM
 from tilewright.cpu.ops.convolution.destination import Destination
+from tilewright.cpu.ops.convolution.planar.columns import column_uses
 from tilewright.cpu.ops.convolution.planar.staging import Stager, next_outputs
 from tilewright.cpu.ops.convolution.problem import X, Y, Z
 from tilewright.kernels.epilogue import Epilogue
@@ -19,7 +21,7 @@ from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.tails import store_first
-from tilewright.language.values import Int, Value, ceil_div, fma, minimum
+from tilewright.language.values import Int, Value, ceil_div, minimum
 
 LONGEST_RUN = LONGEST_SUM // 4  # products in a run. The runs then have a running sum of their own.
 
@@ -59,15 +61,12 @@ class TileProduct(NamedTuple):
                 ]
                 for own in filters
             ]
-            for row in range(rows + taps - 1):
-                reached = range(max(0, row - rows + 1), min(taps, row + 1))
+            for uses in column_uses(rows, taps):
                 for v in range(vectors):
-                    data, touched = (line + v * lanes).load(lanes), []
-                    for o, t in product(range(outputs), reached):
-                        total = sums[o, row - t, v]
-                        total.value = fma(data, weights[o][t], total.value)
-                        touched.append(total.value)
-                    k.scheduling_barrier(touched)
+                    terms = [
+                        (sums[o, y, v], weights[o][t]) for o in range(outputs) for y, t in uses
+                    ]
+                    add_products(k, (line + v * lanes).load(lanes), terms)
                 line += cells.strides[Y]
 
         def end_run() -> None:
@@ -214,7 +213,7 @@ def _interleave(vectors: Sequence[Value]) -> Iterator[Value]:
 def emit(k: Kernel, task: Value, kernel: Planar, grid: Grid, blocks: Grid) -> None:
     box, block = grid.box(task // blocks.boxes), blocks.box(task % blocks.boxes)
     ((first,), (groups,)), inputs = block, kernel.product.inputs
-    cells = kernel.source.stage(k, box, first * inputs, groups * inputs)
+    cells = kernel.source.open(k, box, first * inputs, groups * inputs)
     with k.loops(*kernel.ups) as phase, k.outlined():
         kernel.compute(k, box, block, cells, phase)
     kernel.destination.close(k, box, first * kernel.outputs, groups * kernel.outputs)

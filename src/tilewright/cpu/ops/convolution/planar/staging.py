@@ -12,6 +12,7 @@ from tilewright.cpu.threading.program import Program
 from tilewright.kernels import padding as repeats
 from tilewright.kernels.grids import Box, round_up
 from tilewright.kernels.views import View
+from tilewright.kernels.windows import indices_within
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
@@ -114,7 +115,7 @@ class Stager(NamedTuple):
             ahead=ahead,
         )
 
-    def stage(self, k: Kernel, box: Box, channel: Int, channels: Int) -> View:
+    def open(self, k: Kernel, box: Box, channel: Int, channels: Int) -> View:
         """Fill the patch, and return its view by cells from the box's first cell and `channel`."""
         axis, lanes = self.axes[-1], k.lanes(self.cells.base.dtype)
         with k.outlined():
@@ -126,10 +127,7 @@ class Stager(NamedTuple):
                 run = rows._replace(
                     array=array.shifted(0, 0, 0, start), patch=self.cells.moved(offset)
                 )
-                low, high = (
-                    minimum(ceil_div(maximum(edge - start, 0), axis.step), length)
-                    for edge in (0, axis.sources)
-                )
+                low, high = indices_within(start, axis.step, length, 0, axis.sources)
                 # A shuffled load reads up to the element after its last.
                 reach = maximum(high - int(self._shuffled > 1), 0)
                 first = ceil_div(low, lanes) * lanes
@@ -228,16 +226,6 @@ class Stager(NamedTuple):
             by_rows = View(target, (1, across[1]), (1, 0))
             extents, ahead = (high - low, run.channels), (self.pitch * k.lanes(target.dtype), None)
             transfer(k, extents, by_pixels, by_rows, order=by_pixels.order, ahead=ahead)
-
-
-class InPlace(NamedTuple):
-    """Stands in for a `Stager` where rows are dense, and the kernel stays within them."""
-
-    cells: View
-    ahead: Int
-
-    def stage(self, k: Kernel, box: Box, channel: Int, channels: Int) -> View:
-        return self.cells.shifted(*box.start, channel)
 
 
 def next_outputs(output: Value, step: int, outputs: Int, target: View, next_box: Int) -> Value:

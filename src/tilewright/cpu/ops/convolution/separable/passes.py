@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from itertools import product
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tilewright.cpu.context import Context
 from tilewright.cpu.machine import rates
-from tilewright.kernels.grids import even_step
+from tilewright.kernels.grids import cut
+from tilewright.kernels.windows import Windows
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
-from tilewright.language.values import ceil_div
 from tilewright.lazy import lazy
 from tilewright.operations.convolution import Conv, ConvBackwardData, Convolution
 from tilewright.operations.intake import Array
@@ -79,10 +79,10 @@ class Passes:
         layout = self._operation.geometry.layout
         for cuts in product(*self._cuts):
             sources, targets = ([slice(None)] * len(layout.axes) for _ in range(2))
-            for axis, cut in zip(self._cut_axes, cuts, strict=True):
-                sources[axis], targets[axis], _ = cut
+            for axis, along in zip(self._cut_axes, cuts, strict=True):
+                sources[axis], targets[axis], _ = along
             data, result = source[layout.physical(sources)], target[layout.physical(targets)]
-            key = (data.shape, result.shape, *(cut.padding for cut in cuts))
+            key = (data.shape, result.shape, *(along.padding for along in cuts))
             if key not in self._steps:
                 self._steps[key] = self._plan(data.shape, factors, result.shape, cuts)
             *earlier, (last, _) = self._steps[key]
@@ -97,12 +97,10 @@ class Passes:
     def _slab(self) -> dict[int, int]:
         """The number of targets of a slab along each axis that may be cut. It fits well in L3."""
         room = self._context.machine.caches.l3 / 8 / self._operation.compute_type.itemsize
-        share, steps = room / max(self._source.size, self._target.size), {}
-        for axis in self._cut_axes:
-            size, least = self._sizes[axis], _LEAST_DEPTH if axis == self.axes[0] else 1
-            steps[axis] = even_step(size, max(least, share * size))
-            share *= size / steps[axis]
-        return steps
+        sizes = tuple(self._sizes[axis] for axis in self._cut_axes)
+        volume = prod(sizes) * room / max(self._source.size, self._target.size)
+        least = tuple(_LEAST_DEPTH if axis == self.axes[0] else 1 for axis in self._cut_axes)
+        return dict(zip(self._cut_axes, cut(sizes, volume, least=least).steps, strict=True))
 
     @lazy
     def _cuts(self) -> list[list[_Cut]]:
@@ -115,16 +113,14 @@ class Passes:
     def _cut(self, axis: int, start: int, stop: int) -> _Cut:
         """The cut for a range of targets. Inner ranges come out alike, and share a plan."""
         s, is_adjoint = self._slides[axis], self._operation._is_adjoint
-        if is_adjoint:
-            first = ceil_div(start + s.before - s.span + 1, s.stride)
-            end, size = (stop - 1 + s.before) // s.stride + 1, s.outputs
-        else:
-            first = start * s.stride - s.before
-            end, size = (stop - 1) * s.stride - s.before + s.span, s.size
-        if self._operation.geometry.padding_mode != "zeros" and not 0 <= first < end <= size:
+        windows = Windows(s.size, s.outputs, s.taps, s.stride, s.dilation, s.before)
+        read = windows.outputs_of(start, stop) if is_adjoint else windows.inputs_of(start, stop)
+        (first, end), size = cast(tuple[int, int], read), s.outputs if is_adjoint else s.size
+        repeats = self._operation.geometry.padding_mode != "zeros" and max(s.before, s.after) > 0
+        if repeats and not 0 < first < end < size:
             first, end = 0, size  # the padding may repeat any of it
-        first = min(max(first, 0), size - 1)
-        sources, targets = slice(first, max(min(end, size), first + 1)), slice(start, stop)
+        first = min(first, size - 1)
+        sources, targets = slice(first, max(end, first + 1)), slice(start, stop)
         x, y = (targets, sources) if is_adjoint else (sources, targets)
         before = s.before + x.start - y.start * s.stride
         reach = (y.stop - y.start - 1) * s.stride + s.span
@@ -141,7 +137,7 @@ class Passes:
         operation, layout = self._operation, self._operation.geometry.layout
         data = self._source._changed(shape=source_shape, strides=self._source.steps)
         shape, ends = (list(layout.logical(each, 1)) for each in (source_shape, target_shape))
-        own = {axis: cut.padding for axis, cut in zip(self._cut_axes, cuts, strict=True)}
+        own = {axis: along.padding for axis, along in zip(self._cut_axes, cuts, strict=True)}
         # A short axis with no window, such as colours, would put gaps in the rows of later passes.
         short = {layout.axes[i] for i, n in enumerate(ends) if n <= LONGEST_SHUFFLED_STRIDE}
         short -= {layout.axes[axis] for axis in self.axes}
