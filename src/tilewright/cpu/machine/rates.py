@@ -47,12 +47,16 @@ def overlapped(arithmetic: float, memory: float) -> float:
     return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
 
 
+def tasks_for(cycles: float, most: int) -> int:
+    """The number of tasks that some work is worth cutting into, whatever the threads."""
+    return max(1, min(most, int(cycles / LEAST_TASK)))
+
+
 def wanted_tasks(machine: Machine, cycles: float, each: int = _TASKS_PER_THREAD) -> int:
-    """Enough tasks to keep every thread busy to the end, unless the work is too small to share."""
-    enough = 1 if machine.threads == 1 else machine.threads * each
-    return max(1, min(enough, int(cycles / LEAST_TASK)))
+    """The number of tasks that keeps every thread busy to the end, if the work is worth it."""
+    return tasks_for(cycles, 1 if machine.threads == 1 else machine.threads * each)
 
 
 def rounds(tasks: int, threads: int) -> float:
-    """How many tasks the last thread waits for. Cores differ in pace, which adds part of one."""
+    """The number of tasks that the last thread runs. Uneven cores add part of one."""
     return ceil_div(tasks, threads) + 0.25 * (threads > 1)

@@ -10,9 +10,9 @@ from tilewright.cpu.gemm.packing import Filters
 from tilewright.cpu.ops.convolution.depthwise.rows import Pixels, Rows, RowTile
 from tilewright.cpu.ops.convolution.depthwise.weights import Packing
 from tilewright.cpu.ops.convolution.destination import Destination, Writer
-from tilewright.cpu.ops.convolution.problem import X, Y, Z
+from tilewright.cpu.ops.convolution.problem import C, X, Y, Z
 from tilewright.cpu.ops.convolution.source import InPlace, Staged
-from tilewright.kernels.grids import Box, Grid
+from tilewright.kernels.grids import Box
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32
@@ -99,9 +99,10 @@ class Forward(NamedTuple):
                     place.write(value, count)
 
 
-def emit_forward(k: Kernel, task: Value, kernel: Forward, grid: Grid, blocks: Grid) -> None:
-    (first,), (count,) = blocks.box(task % blocks.boxes)
-    kernel.compute(k, grid.box(task // blocks.boxes), first, count)
+def emit_forward(k: Kernel, task: Box, kernel: Forward) -> None:
+    """Write the targets in a box [n, z, y, x, group]."""
+    box, ((first,), (count,)) = task.split(C)
+    kernel.compute(k, box, first, count)
 
 
 class Gradient(NamedTuple):

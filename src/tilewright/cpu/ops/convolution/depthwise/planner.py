@@ -10,14 +10,13 @@ from tilewright.cpu.gemm.accuracy import LONGEST_SUM
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.depthwise.kernels import Forward, Gradient, emit_forward
 from tilewright.cpu.ops.convolution.depthwise.rows import Rows, RowShape
-from tilewright.cpu.ops.convolution.depthwise.schedule import Schedule
+from tilewright.cpu.ops.convolution.depthwise.schedule import Schedule, Scheduler
 from tilewright.cpu.ops.convolution.depthwise.weights import Packing, pack_weights, vector_size
 from tilewright.cpu.ops.convolution.destination import operands_in_place, plan_destination
-from tilewright.cpu.ops.convolution.gradient import assemble, choose_splits
+from tilewright.cpu.ops.convolution.gradient import assemble
 from tilewright.cpu.ops.convolution.problem import Problem, X
 from tilewright.cpu.ops.convolution.source import PatchLayout
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.grids import Grid
 from tilewright.kernels.views import dot
 from tilewright.language.arguments import Fixed
 from tilewright.language.values import Int, ceil_div
@@ -27,28 +26,21 @@ _MOST_TAPS, _MOST_PHASES = 64, 4  # along x, where they are unrolled
 _MOST_WEIGHTS = 1 << 16  # in one group; a table describes each
 _WIDEST_REACH = 256  # elements, for a stride or a window
 _LARGEST_PATCH = 1 << 20  # elements
-_MOST_GRADIENT_TASKS = 64  # their boxes decide the bits, so the threads have no say
 
 
 def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     name = "depthwise" if min(problem.inputs, problem.outputs) == 1 else "small-groups"
-    schedule = Schedule(problem)
-    if reason := _reason_to_decline(schedule):
+    scheduler = Scheduler(problem)
+    if reason := _reason_to_decline(scheduler):
         yield Declined(name, reason)
         return
-    details = {
-        "tile": f"{schedule.tiles[0]} cells of a row",
-        "source": "staged" if schedule.is_source_staged else "in place",
-        "target": "through scratch" if schedule.is_target_staged else "in place",
-    }
-    if schedule.streams:
-        details["target"] = "past the caches"
-    build = partial(_build_gradient if problem.is_gradient else _build_forward, schedule)
-    yield Proposal(name, rates.seconds(schedule.cycles), build, details)
+    schedule = scheduler.schedule()
+    build = partial(_build_gradient if problem.is_gradient else _build_forward, problem, schedule)
+    yield Proposal(name, rates.seconds(scheduler.cycles), build, schedule.details)
 
 
-def _reason_to_decline(schedule: Schedule) -> str | None:
-    p = schedule.problem
+def _reason_to_decline(scheduler: Scheduler) -> str | None:
+    p = scheduler.problem
     less, more = sorted((p.inputs, p.outputs))
     if p.groups == 1 or more > p.lanes:
         return f"needs several groups, of at most {p.lanes} channels"
@@ -62,45 +54,41 @@ def _reason_to_decline(schedule: Schedule) -> str | None:
         return f"a group has over {_MOST_WEIGHTS} weights"
     if any(max(a.down, -a.offsets[0], a.offsets[-1]) > _WIDEST_REACH for a in p.axes):
         return f"a stride or the window reaches over {_WIDEST_REACH} elements"
-    source = schedule.layout(p.source, schedule.boxes(1)) if schedule.is_source_staged else None
+    source = scheduler.layout(p.source, scheduler.boxes(1)) if scheduler.is_source_staged else None
     if isinstance(source, PatchLayout) and source.size > _LARGEST_PATCH:
         return "the window spans too much of the source to stage it"
     return None
 
 
-def _build_forward(schedule: Schedule) -> Program:
-    p, blocks = schedule.problem, schedule.blocks()
+def _build_forward(p: Problem, schedule: Schedule) -> Program:
+    boxes, blocks = schedule.boxes, schedule.blocks
     program = Program(p.operation, p.machine.target)
     program.in_place = operands_in_place(p)
-    grid = schedule.boxes(rates.wanted_tasks(p.machine, schedule.cycles))
-    destination = plan_destination(program, p, grid.steps, blocks.volume * p.outputs)
+    destination = plan_destination(program, p, boxes.steps, blocks.volume * p.outputs)
     pitch = (destination.buffer or destination.target).strides[X]
     assert isinstance(pitch, int)
     kernel = Forward(
-        rows=_rows(program, schedule, grid),
+        rows=_rows(program, p, schedule),
         destination=destination,
         pitch=Fixed(pitch),
-        ahead=_target_prefetch_distance(schedule),
-        streams=schedule.streams,
+        ahead=_target_prefetch_distance(p, schedule),
+        streams=schedule.target == "past the caches",
         weights=pack_weights(program, p, schedule.groups),
         window_size=prod(p.window) * p.lanes,
     )
-    program.numbered_step(emit_forward, grid.boxes * blocks.boxes, kernel, grid, blocks)
+    program.step(emit_forward, boxes.times(blocks), kernel)
     return program
 
 
-def _build_gradient(schedule: Schedule) -> Program:
-    p, groups, cycles = schedule.problem, schedule.groups, schedule.cycles
+def _build_gradient(p: Problem, schedule: Schedule) -> Program:
+    groups, boxes, blocks, dy = schedule.groups, schedule.boxes, schedule.blocks, schedule.dy
+    assert dy is not None
     program = Program(p.operation, p.machine.target)
-    grid = schedule.boxes(max(1, min(_MOST_GRADIENT_TASKS, int(cycles / rates.LEAST_TASK))))
-    splits = choose_splits(p, grid.boxes, cycles, schedule.packing_cycles)
-    blocks = schedule.blocks(ceil_div(rates.wanted_tasks(p.machine, cycles, each=2), splits))
-    dy = schedule.layout(p.target, grid)
     method = Gradient(
-        rows=_rows(program, schedule, grid),
+        rows=_rows(program, p, schedule),
         dy=dy.source(program),
         pitch=Fixed(dy.cell_strides[X]),
-        ahead=_target_prefetch_distance(schedule),
+        ahead=_target_prefetch_distance(p, schedule),
         accumulators=Fixed(2 if 2 * p.axes[X].taps <= schedule.spare_registers else 1),
         packing=Packing.of(program, p, groups),
         window_size=prod(p.window) * p.lanes,
@@ -110,27 +98,25 @@ def _build_gradient(schedule: Schedule) -> Program:
         program,
         p,
         method,
-        grid=grid,
+        grid=boxes,
         blocks=blocks,
-        splits=splits,
+        splits=schedule.splits,
         sums_size=size,
-        additions=prod(grid.steps[:X]) * ceil_div(grid.steps[X], schedule.tiles[0]),
+        additions=prod(boxes.steps[:X]) * ceil_div(boxes.steps[X], schedule.tiles[0]),
     )
 
 
-def _rows(program: Program, schedule: Schedule, grid: Grid) -> Rows:
-    p, axis = schedule.problem, schedule.problem.axes[X]
-    layout = schedule.layout(p.source, grid)
+def _rows(program: Program, p: Problem, schedule: Schedule) -> Rows:
+    axis, layout = p.axes[X], schedule.source
     pitch = layout.cell_strides[X] // axis.down
     shape = RowShape.of(axis, schedule.tiles, schedule.spare_registers, pitch)
-    prefetch_cells = None if schedule.is_source_staged else schedule.prefetch_cells
+    prefetch_cells = None if isinstance(layout, PatchLayout) else schedule.prefetch_cells
     return Rows.of(program, p, schedule.groups, shape, layout, prefetch_cells)
 
 
-def _target_prefetch_distance(schedule: Schedule) -> Int | None:
+def _target_prefetch_distance(p: Problem, schedule: Schedule) -> Int | None:
     """The prefetch distance in the target, in elements."""
-    p = schedule.problem
-    if schedule.prefetch_cells is None or schedule.is_target_staged or schedule.streams:
+    if schedule.prefetch_cells is None or schedule.target != "in place":
         return None
     pixels = [cells * axis.up for cells, axis in zip(schedule.prefetch_cells, p.axes, strict=True)]
     return dot(pixels, p.strides[p.target])

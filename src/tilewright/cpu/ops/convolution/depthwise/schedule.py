@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
+from typing import Final, Literal
 
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.depthwise.groups import Groups
 from tilewright.cpu.ops.convolution.depthwise.weights import packing_lanes
 from tilewright.cpu.ops.convolution.destination import is_buffered
-from tilewright.cpu.ops.convolution.gradient import target_axes
+from tilewright.cpu.ops.convolution.gradient import choose_splits, target_axes
 from tilewright.cpu.ops.convolution.problem import C, Problem, X, Y, Z
 from tilewright.cpu.ops.convolution.source import ArrayLayout, PatchLayout, halo_depths
 from tilewright.kernels.grids import Grid, cut, even_step, round_up
@@ -31,11 +32,64 @@ _MANY_ROTATIONS = 8
 # Cycles: of a load, of a shuffle or other step that has pipes to spare, and of a short loop.
 _LOAD, _STEP, _LOOP = 0.6, 0.3, 4.0
 _CONVERSION_STEPS, _REQUANTIZATION_STEPS = 2, 12
+_MOST_GRADIENT_TASKS = 64  # their boxes decide the bits, so the threads have no say
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """A task is one box and one block, or for the weights' gradient one split of the boxes."""
+
+    groups: Groups
+    tiles: tuple[int, ...]  # their widths in cells, falling
+    spare_registers: int  # what the widest leaves for the weights, or for their sums
+    boxes: Grid  # of cells
+    blocks: Grid  # of groups
+    splits: int
+    source: ArrayLayout | PatchLayout
+    dy: ArrayLayout | PatchLayout | None
+    target: Literal["in place", "through scratch", "past the caches"]
+    prefetch_cells: Shape | None  # the prefetch distance along each axis
+
+    @property
+    def details(self) -> dict[str, object]:
+        return {
+            "tile": f"{self.tiles[0]} cells of a row",
+            "box": self.boxes.steps,
+            "block": f"{self.blocks.volume} groups",
+            **({"splits": self.splits} if self.dy else {}),
+            "source": "staged" if isinstance(self.source, PatchLayout) else "in place",
+            "target": self.target,
+        }
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """Makes the schedule of a problem, and estimates its cycles."""
+
     problem: Problem
+
+    def schedule(self) -> Schedule:
+        p, cycles, splits = self.problem, self.cycles, 1
+        if p.is_gradient:
+            boxes = self.boxes(rates.tasks_for(cycles, _MOST_GRADIENT_TASKS))
+            splits = choose_splits(p, boxes.boxes, cycles, self.packing_cycles)
+            blocks = self.blocks(ceil_div(rates.wanted_tasks(p.machine, cycles, each=2), splits))
+        else:
+            boxes, blocks = self.boxes(rates.wanted_tasks(p.machine, cycles)), self.blocks()
+        held = self.tiles[0] * p.axes[X].up + 2 + p.is_converted(p.source)
+        target: Final = "through scratch" if self.is_target_staged else "in place"
+        return Schedule(
+            groups=self.groups,
+            tiles=self.tiles,
+            spare_registers=p.machine.target.registers - held,
+            boxes=boxes,
+            blocks=blocks,
+            splits=splits,
+            source=self.layout(p.source, boxes),
+            dy=self.layout(p.target, boxes) if p.is_gradient else None,
+            target="past the caches" if self.streams else target,
+            prefetch_cells=self.prefetch_cells,
+        )
 
     @cached_property
     def groups(self) -> Groups:
@@ -54,13 +108,6 @@ class Schedule:
         firsts = [cells for cells in _TILES if cells <= most] or [most]
         halvings = (tuple(cells >> i for i in range(cells.bit_length())) for cells in firsts)
         return min(halvings, key=self._row_cycles)
-
-    @property
-    def spare_registers(self) -> int:
-        """The number of registers that a tile leaves for the weights, or for their sums."""
-        p = self.problem
-        held = self.tiles[0] * p.axes[X].up + 2 + p.is_converted(p.source)
-        return p.machine.target.registers - held
 
     @cached_property
     def is_source_staged(self) -> bool:

@@ -13,10 +13,11 @@ from tilewright.cpu.blocks.transfer import clear
 from tilewright.cpu.ops.convolution.depthwise.groups import Groups
 from tilewright.cpu.ops.convolution.problem import Problem
 from tilewright.cpu.threading.program import Program
+from tilewright.kernels.grids import Box, Grid
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
-from tilewright.language.values import Int, Value, ceil_div, minimum
+from tilewright.language.values import Int, ceil_div
 
 _ENTRY_WORDS = 3
 _TASK_WEIGHTS = 8192
@@ -87,26 +88,24 @@ def pack_weights(program: Program, problem: Problem, groups: Groups) -> Pointer:
         weights = weights.quantized(None)
         zero_points = program.constants(sums.w_zero_points, groups.dtype)
     size, vectors = vector_size(problem, groups), ceil_div(problem.groups, groups.per_vector)
-    each, packing = ceil_div(_TASK_WEIGHTS, size), Packing.of(program, problem, groups)
+    blocks = Grid((problem.groups,), (ceil_div(_TASK_WEIGHTS, size) * groups.per_vector,))
+    packing = Packing.of(program, problem, groups)
     with program.packing(problem.weights, groups.dtype, vectors * size) as packed:
-        arguments = (packing, weights, zero_points, packed, each, problem.groups)
-        program.numbered_step(_emit_packing, ceil_div(vectors, each), *arguments)
+        program.step(_emit_packing, blocks, packing, weights, zero_points, packed)
     return packed
 
 
 def _emit_packing(
     k: Kernel,
-    task: Value,
+    block: Box,
     packing: Packing,
     weights: Pointer,
     zero_points: Pointer | None,
     packed: Pointer,
-    vectors: Int,
-    all_groups: Int,
 ) -> None:
     per_vector, lanes = packing.groups.per_vector, packing.lanes
-    first, packed = task * vectors * per_vector, packed + task * vectors * packing.vector_size
-    groups = minimum(all_groups - first, vectors * per_vector)
+    (first,), (groups,) = block
+    packed += first // per_vector * packing.vector_size
     clear(k, packed, ceil_div(groups, per_vector) * packing.vector_size)
     for run in packing.runs(k, first, groups):
         value = (weights + run.given).read(packed.dtype, lanes, run.length)

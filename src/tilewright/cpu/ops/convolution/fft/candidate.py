@@ -42,7 +42,12 @@ def propose(operation: Convolution, context: Context) -> Answers:
         return [Declined("fft", reason, "fft")]
     cost, blocks = min(costs, key=lambda pair: pair[0])
     build = partial(Gradient if blocks.is_gradient else Forward, blocks, context)
-    details = {"transform": blocks.lengths, "blocks": prod(blocks.stacks.sizes)}
+    details = {
+        "transform": blocks.lengths,
+        "box": blocks.steps,
+        "blocks": f"{prod(blocks.stacks.sizes)}, in stacks of {blocks.stacks.volume}",
+        **({"splits": blocks.splits} if blocks.is_gradient else {}),
+    }
     return [Proposal("fft", cost, build, details, "fft")]
 
 

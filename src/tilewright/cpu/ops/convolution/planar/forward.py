@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from itertools import product
 from math import prod
 from operator import mul
@@ -19,21 +18,15 @@ from tilewright.cpu.ops.convolution.destination import (
     operands_in_place,
     target_and_epilogue,
 )
-from tilewright.cpu.ops.convolution.planar.columns import Columns, column_cycles, longest_column
-from tilewright.cpu.ops.convolution.planar.kernel import (
-    LONGEST_RUN,
-    Planar,
-    PlanarTile,
-    TileProduct,
-    emit,
-)
-from tilewright.cpu.ops.convolution.planar.partition import Partition, reason_to_decline
-from tilewright.cpu.ops.convolution.planar.patch import RowPatch, is_channels_last, strided_cycles
+from tilewright.cpu.ops.convolution.planar.columns import column_cycles, longest_column
+from tilewright.cpu.ops.convolution.planar.kernel import LONGEST_RUN, Planar, TileProduct, emit
+from tilewright.cpu.ops.convolution.planar.patch import is_channels_last, strided_cycles
+from tilewright.cpu.ops.convolution.planar.schedule import PlanarTile, Schedule, reason_to_decline
 from tilewright.cpu.ops.convolution.planar.staging import Stager
 from tilewright.cpu.ops.convolution.problem import CHANNELS_FIRST, C, N, Problem, X, Y, Z
 from tilewright.cpu.ops.convolution.source import prefetch_distance
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.grids import Grid, even_step, round_up
+from tilewright.kernels.grids import even_step, round_up
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
@@ -49,10 +42,10 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     if reason := reason_to_decline(problem):
         yield Declined("planar", reason)
         return
-    schedule = _Schedule(problem, *_choose_tile(problem))
-    tile = "{} channels x {} rows x {} vectors".format(*schedule.tile)
-    details = {"tile": tile, "box": schedule.grid.steps}
-    yield Proposal("planar", rates.seconds(schedule.cycles), schedule.build, details)
+    beside = _is_buffered(problem) * problem.outputs * problem.phases
+    schedule = Schedule.of(problem, *_choose_tile(problem), beside, _MOST_TASKS)
+    cost = rates.seconds(_cycles(schedule))
+    yield Proposal("planar", cost, partial(_build, schedule), schedule.details)
 
 
 def _choose_tile(p: Problem) -> tuple[PlanarTile, int]:
@@ -82,127 +75,81 @@ def _column_cycles(tile: PlanarTile, taps: int) -> float:
     return column_cycles(tile.outputs, tile.rows, taps, tile.vectors, tile.outputs * taps)
 
 
-@dataclass(frozen=True)
-class _Schedule:
-    problem: Problem
-    tile: PlanarTile
-    longest: int
+def _is_buffered(p: Problem) -> bool:
+    """Whether the target's channels are so many and so close that squares are transposed."""
+    return is_channels_last(p, p.target) and p.groups * p.outputs > LONGEST_SHUFFLED_STRIDE
 
-    @property
-    def is_buffered(self) -> bool:
-        """Whether the target's channels are so many and so close that squares are transposed."""
-        p = self.problem
-        return is_channels_last(p, p.target) and p.groups * p.outputs > LONGEST_SHUFFLED_STRIDE
 
-    @cached_property
-    def partition(self) -> Partition:
-        tile = self.tile.rows, self.tile.vectors * self.problem.lanes
-        beside = self.is_buffered * self.problem.outputs * self.problem.phases
-        return Partition.of(self.problem, tile, beside, _MOST_TASKS)
+def _interleaved(p: Problem) -> int:
+    """The number of phases along x that are interleaved in registers and stored together."""
+    return p.axes[X].up if p.axes[X].up <= LONGEST_SHUFFLED_STRIDE else 1
 
-    @property
-    def grid(self) -> Grid:
-        return self.partition.grid
 
-    @property
-    def blocks(self) -> Grid:
-        return self.partition.blocks
+def _cycles(schedule: Schedule) -> float:
+    p, tile, boxes = schedule.problem, schedule.tile, schedule.boxes.boxes
+    planes = p.groups * ceil_div(p.outputs, tile.outputs) * prod(p.cells[:Y])
+    columns = sum(n * _column_cycles(tile, taps) for taps, n in schedule.columns.counts.items())
+    pitch = 1 if _is_buffered(p) else p.strides[p.target][X] or 1
+    vector = strided_cycles(pitch * p.axes[X].up // _interleaved(p), p.lanes)
+    vector += _interleaved(p) > 1
+    if _is_buffered(p):
+        channels = schedule.blocks.volume * p.outputs
+        vector += rates.TRANSPOSE * round_up(channels, p.lanes) / channels
+    each = p.inputs * columns + p.phases * (15 + prod(tile) * vector)
+    staging = boxes * schedule.blocks.boxes * schedule.patch.cycles
+    size = p.weight_count * p.dtype.itemsize  # each box reads the weights one by one
+    memory = 0.8 * costs.array_traffic(p) + 2 * rates.traffic(p.machine, boxes * size, size)
+    return planes * _tiles_in_plane(p, tile) * each + staging + memory
 
-    @cached_property
-    def patch(self) -> RowPatch:
-        p = self.problem
-        return RowPatch(p, p.source, p.axes, self.grid.steps, self.blocks.volume * p.inputs)
 
-    @cached_property
-    def columns(self) -> Columns:
-        return Columns(self.patch, self.longest)
+def _build(schedule: Schedule) -> Program:
+    p, tile, patch, columns = schedule.problem, schedule.tile, schedule.patch, schedule.columns
+    program = Program(p.operation, p.machine.target)
+    program.in_place = operands_in_place(p)
+    phases = product(*(range(axis.up) for axis in p.axes[Z:]))
+    tables = [columns.table(phase, length) for phase in phases for length in columns.counts]
+    overhang = tile.rows * patch.strides[Y] + (tile.vectors + 1) * p.lanes
+    tile_product = TileProduct(
+        tile=PlanarTile(*map(Fixed, tile)),
+        inputs=_fixed_if_one(p.inputs),
+        lengths=tuple(map(Fixed, columns.counts)),
+        bounds=program.table(np.cumsum([0, *(table.size for table in tables)])),
+        columns=program.table(np.concatenate([np.empty((0, 2), np.int64), *tables])),
+        weight_strides=(columns.weight_step, p.weight_strides[3]),
+        is_long=p.phase_taps * p.inputs > LONGEST_RUN,
+    )
+    ups = (*(axis.up for axis in p.axes[:X]), p.axes[X].up // _interleaved(p))
+    # Prefetching pays for a source outside the caches that is read without wide gaps.
+    is_dense = all(0 < n <= LONGEST_SHUFFLED_STRIDE for n in (patch.pitch, p.axes[Y].down))
+    kernel = Planar(
+        product=tile_product,
+        source=Stager.of(program, patch, schedule.ahead(p.source), overhang),
+        weights=View(program.array(p.weights), p.weight_strides[:3:-1]),
+        outputs=_fixed_if_one(p.outputs),
+        destination=_destination(program, schedule),
+        interleaved=Fixed(_interleaved(p)),
+        ups=tuple(map(_fixed_if_one, ups)),
+        ahead=0 if _is_buffered(p) else schedule.ahead(p.target),
+        prefetches=int(is_dense and p.array_bytes > p.machine.caches.l3 / 4),
+    )
+    program.step(emit, schedule.boxes.times(schedule.blocks), kernel)
+    return program
 
-    @property
-    def interleaved(self) -> int:
-        """The number of phases along x that are interleaved in registers and stored together."""
-        up = self.problem.axes[X].up
-        return up if up <= LONGEST_SHUFFLED_STRIDE else 1
 
-    @cached_property
-    def cycles(self) -> float:
-        p, tile = self.problem, self.tile
-        planes = p.groups * ceil_div(p.outputs, tile.outputs) * prod(p.cells[:Y])
-        columns = sum(n * _column_cycles(tile, taps) for taps, n in self.columns.counts.items())
-        pitch = 1 if self.is_buffered else p.strides[p.target][X] or 1
-        vector = strided_cycles(pitch * p.axes[X].up // self.interleaved, p.lanes) + (
-            self.interleaved > 1
-        )
-        if self.is_buffered:
-            channels = self.blocks.volume * p.outputs
-            vector += rates.TRANSPOSE * round_up(channels, p.lanes) / channels
-        each = p.inputs * columns + p.phases * (15 + prod(tile) * vector)
-        staging = self.grid.boxes * self.blocks.boxes * self.patch.cycles
-        size = p.weight_count * p.dtype.itemsize  # each box reads the weights one by one
-        memory = 0.8 * costs.array_traffic(p) + 2 * rates.traffic(
-            p.machine, self.grid.boxes * size, size
-        )
-        return planes * _tiles_in_plane(p, tile) * each + staging + memory
-
-    def build(self) -> Program:
-        p, tile, interleaved, lengths = (
-            self.problem,
-            self.tile,
-            self.interleaved,
-            list(self.columns.counts),
-        )
-        program = Program(p.operation, p.machine.target)
-        program.in_place = operands_in_place(p)
-        phases = product(*(range(axis.up) for axis in p.axes[Z:]))
-        tables = [self.columns.table(phase, length) for phase in phases for length in lengths]
-        overhang = tile.rows * self.patch.strides[Y] + (tile.vectors + 1) * p.lanes
-        tile_product = TileProduct(
-            tile=PlanarTile(*map(Fixed, tile)),
-            inputs=_fixed_if_one(p.inputs),
-            lengths=tuple(map(Fixed, lengths)),
-            bounds=program.table(np.cumsum([0, *(table.size for table in tables)])),
-            columns=program.table(np.concatenate([np.empty((0, 2), np.int64), *tables])),
-            weight_strides=(self.columns.weight_step, p.weight_strides[3]),
-            is_long=p.phase_taps * p.inputs > LONGEST_RUN,
-        )
-        ups = (*(axis.up for axis in p.axes[:X]), p.axes[X].up // interleaved)
-        kernel = Planar(
-            product=tile_product,
-            source=Stager.of(program, self.patch, self.partition.ahead(p, p.source), overhang),
-            weights=View(program.array(p.weights), p.weight_strides[:3:-1]),
-            outputs=_fixed_if_one(p.outputs),
-            destination=self._destination(program),
-            interleaved=Fixed(interleaved),
-            ups=tuple(map(_fixed_if_one, ups)),
-            ahead=0 if self.is_buffered else self.partition.ahead(p, p.target),
-            prefetches=int(self._gains_by_prefetching),
-        )
-        program.numbered_step(
-            emit, self.grid.boxes * self.blocks.boxes, kernel, self.grid, self.blocks
-        )
-        return program
-
-    @property
-    def _gains_by_prefetching(self) -> bool:
-        """Whether the source is likely to lie outside the caches, and is read without wide gaps."""
-        p = self.problem
-        is_dense = all(0 < n <= LONGEST_SHUFFLED_STRIDE for n in (self.patch.pitch, p.axes[Y].down))
-        return is_dense and p.array_bytes > p.machine.caches.l3 / 4
-
-    def _destination(self, program: Program) -> Destination:
-        p, (target, epilogue) = self.problem, target_and_epilogue(program, self.problem)
-        ups, sizes = zip(*((axis.up, axis.targets) for axis in p.axes), strict=True)
-        along, buffer = C if self.is_buffered else X, None
-        if self.is_buffered:
-            shape = (*map(mul, self.grid.steps, ups), self.blocks.volume * p.outputs)
-            *strides, _ = dense_strides(shape, (C, N, Z, Y, X))
-            plane = padded_pitch(prod(shape[:C]), p.dtype)
-            buffer = View.of(
-                program.local(p.dtype, plane * shape[C]), (*strides, plane), CHANNELS_FIRST
-            )
-        else:
-            target = View(target.base, p.strides[p.target]).fixing(X)
-        epilogue = epilogue.with_operands(lambda view: view.fixing(along))
-        return Destination(target, epilogue, buffer, ups, sizes, prefetch_distance(p, p.target))
+def _destination(program: Program, schedule: Schedule) -> Destination:
+    p, (target, epilogue) = schedule.problem, target_and_epilogue(program, schedule.problem)
+    ups, sizes = zip(*((axis.up, axis.targets) for axis in p.axes), strict=True)
+    along, buffer = C if _is_buffered(p) else X, None
+    if _is_buffered(p):
+        shape = (*map(mul, schedule.boxes.steps, ups), schedule.blocks.volume * p.outputs)
+        *strides, _ = dense_strides(shape, (C, N, Z, Y, X))
+        plane = padded_pitch(prod(shape[:C]), p.dtype)
+        base = program.local(p.dtype, plane * shape[C])
+        buffer = View.of(base, (*strides, plane), CHANNELS_FIRST)
+    else:
+        target = View(target.base, p.strides[p.target]).fixing(X)
+    epilogue = epilogue.with_operands(lambda view: view.fixing(along))
+    return Destination(target, epilogue, buffer, ups, sizes, prefetch_distance(p, p.target))
 
 
 def _fixed_if_one(count: int) -> int:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -16,35 +15,30 @@ from tilewright.cpu.gemm.packing import Filters
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.gradient import assemble, choose_splits, target_axes
-from tilewright.cpu.ops.convolution.planar.columns import (
-    Columns,
-    column_cycles,
-    column_uses,
-    longest_column,
-)
-from tilewright.cpu.ops.convolution.planar.partition import Partition, reason_to_decline
+from tilewright.cpu.ops.convolution.planar.columns import column_cycles, column_uses, longest_column
 from tilewright.cpu.ops.convolution.planar.patch import RowPatch
+from tilewright.cpu.ops.convolution.planar.schedule import PlanarTile, Schedule, reason_to_decline
 from tilewright.cpu.ops.convolution.planar.staging import Stager, next_outputs
 from tilewright.cpu.ops.convolution.problem import C, Problem, X, Y
 from tilewright.cpu.ops.convolution.source import InPlace
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.grids import Box, Grid, even_step, round_up
+from tilewright.kernels.grids import Box, even_step, round_up
 from tilewright.kernels.views import View, dot
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import lane_totals
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, ceil_div, minimum
-from tilewright.operations.intake import Array
 from tilewright.runtime.plan import Declined, Proposal
 
 _MOST_COLUMNS = 9  # each takes a register for its offset
 _MOST_ROWS = 7
+_SPARE_REGISTERS = 2  # for a vector of x, and a mask or a product
 _MOST_TASKS = 64  # each box ends in sums across lanes, so boxes are larger than for the data
 
 
 class _GradientTile(NamedTuple):
-    """TileProduct for some outputs and columns of taps, and the rows of dy that lie beside them."""
+    """The shape of the sums that stay in registers, and the rows of dy that lie beside them."""
 
     outputs: int
     columns: int
@@ -58,155 +52,98 @@ class _GradientTile(NamedTuple):
 
 def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     size = problem.weight_count // problem.groups * problem.dtype.itemsize
-    crowds = problem.outputs >= problem.lanes and size > problem.machine.caches.l2 // 4
-    if (
-        reason := "a group's weights would crowd the cache"
-        if crowds
-        else reason_to_decline(problem)
-    ):
+    if problem.outputs >= problem.lanes and size > problem.machine.caches.l2 // 4:
+        yield Declined("planar", "a group's weights would crowd the cache")
+        return
+    if reason := reason_to_decline(problem):
         yield Declined("planar", reason)
         return
-    schedule = _Schedule(problem)
-    tiles = " and ".join("{} channels x {} columns of {} taps".format(*t) for t in schedule.tiles)
-    details = {"tile": tiles, "box": schedule.grid.steps, "splits": schedule.splits}
-    yield Proposal("planar", rates.seconds(schedule.cycles), schedule.build, details)
+    schedule, finishing = _choose_schedule(problem), 2 * problem.weight_count
+    cycles = _cycles(schedule) + finishing
+    splits = choose_splits(problem, schedule.boxes.boxes, cycles, finishing)
+    sums = " and ".join(f"{tile.columns} columns of {tile.taps} taps" for tile in _tiles(schedule))
+    details = {**schedule.details, "sums": sums, "splits": splits}
+    yield Proposal("planar", rates.seconds(cycles), partial(_build, schedule, splits), details)
 
 
-@dataclass(frozen=True)
-class _Schedule:
-    problem: Problem
+def _choose_schedule(p: Problem) -> Schedule:
+    """The schedule. With several outputs, short columns give a load of x enough uses."""
+    registers = p.machine.target.registers - _SPARE_REGISTERS
+    outputs = even_step(p.outputs, p.machine.target.registers / 8)
+    taps = even_step(longest_column(p), registers / 4 if outputs == 1 else 3 if outputs == 2 else 1)
+    rows = even_step(p.cells[Y], min(_MOST_ROWS, registers / 3.5 / outputs) if taps > 1 else 1)
+    beside = outputs if _is_dy_in_place(p) else p.outputs
+    return Schedule.of(p, PlanarTile(outputs, rows, 1), taps, beside, _MOST_TASKS)
 
-    @property
-    def _registers(self) -> int:
-        return self.problem.machine.target.registers - 2
 
-    @cached_property
-    def outputs(self) -> int:
-        return even_step(self.problem.outputs, (self._registers + 2) / 8)
+def _tiles(schedule: Schedule) -> list[_GradientTile]:
+    """The register tile for each length of column."""
+    p, (outputs, rows, _), tiles = schedule.problem, schedule.tile, []
+    room = (p.machine.target.registers - _SPARE_REGISTERS) // outputs - rows
+    for taps, count in schedule.columns.counts.items():
+        columns = even_step(count * p.inputs, min(room // taps, _MOST_COLUMNS))
+        tiles.append(_GradientTile(outputs, columns, taps, rows))
+    return tiles
 
-    @cached_property
-    def longest(self) -> int:
-        """The most taps of a column. With several outputs, a load of x serves enough sums."""
-        most = self._registers / 4 if self.outputs == 1 else 3 if self.outputs == 2 else 1
-        return even_step(longest_column(self.problem), most)
 
-    @cached_property
-    def rows(self) -> int:
-        most = min(_MOST_ROWS, self._registers / 3.5 / self.outputs) if self.longest > 1 else 1
-        return even_step(self.problem.cells[Y], most)
+def _is_dy_in_place(p: Problem) -> bool:
+    return (p.strides[p.target][X] == 1 or p.cells[X] == 1) and not p.is_converted(p.target)
 
-    @cached_property
-    def tiles(self) -> list[_GradientTile]:
-        """The register tile for each length of column."""
-        room, tiles = self._registers // self.outputs - self.rows, []
-        for taps, count in self.columns.counts.items():
-            columns = even_step(count * self.problem.inputs, min(room // taps, _MOST_COLUMNS))
-            tiles.append(_GradientTile(self.outputs, columns, taps, self.rows))
-        return tiles
 
-    @cached_property
-    def partition(self) -> Partition:
-        beside = self.outputs if self.reads_in_place else self.problem.outputs
-        return Partition.of(self.problem, (self.rows, self.problem.lanes), beside, _MOST_TASKS)
+def _dy_patch(schedule: Schedule) -> RowPatch:
+    p, channels = schedule.problem, schedule.blocks.volume * schedule.problem.outputs
+    return RowPatch(p, p.target, target_axes(p), schedule.boxes.steps, channels)
 
-    @property
-    def grid(self) -> Grid:
-        return self.partition.grid
 
-    @property
-    def blocks(self) -> Grid:
-        return self.partition.blocks
+def _cycles(schedule: Schedule) -> float:
+    p, boxes, (outputs, rows, _) = schedule.problem, schedule.boxes, schedule.tile
+    strips = prod(p.cells[:Y]) * ceil_div(p.cells[X], p.lanes)
+    passes, each = strips * ceil_div(p.cells[Y], boxes.steps[Y]), 0.0
+    for tile, count in zip(_tiles(schedule), schedule.columns.counts.values(), strict=True):
+        step = column_cycles(outputs, rows, tile.taps, tile.columns, outputs * rows)
+        overhead = 6 * passes + boxes.boxes * (20 + 2 * tile.sums)
+        tiles = ceil_div(count * p.inputs, tile.columns)
+        each += tiles * (strips * p.cells[Y] / rows * step + overhead)
+    staging = schedule.patch.cycles + (0 if _is_dy_in_place(p) else _dy_patch(schedule).cycles)
+    arithmetic = p.groups * ceil_div(p.outputs, outputs) * each
+    return arithmetic + boxes.boxes * schedule.blocks.boxes * staging + 0.8 * costs.array_traffic(p)
 
-    @cached_property
-    def patches(self) -> tuple[RowPatch, RowPatch]:
-        p, steps, groups = self.problem, self.grid.steps, self.blocks.volume
-        x = RowPatch(p, p.source, p.axes, steps, groups * p.inputs)
-        return x, RowPatch(p, p.target, target_axes(p), steps, groups * p.outputs)
 
-    @cached_property
-    def columns(self) -> Columns:
-        return Columns(self.patches[0], self.longest)
+def _build(schedule: Schedule, splits: int) -> Program:
+    p, columns, blocks = schedule.problem, schedule.columns, schedule.blocks
+    program, tile_sets, places, size = Program(p.operation, p.machine.target), [], [], 0
+    inputs = np.outer(range(p.inputs), (schedule.patch.strides[C], p.weight_strides[3]))
+    for tile in _tiles(schedule):
+        table = inputs[:, None] + columns.table((0, 0, 0), tile.taps)
+        in_patch, in_weights = table.reshape(-1, 2).T
+        count, room = ceil_div(len(in_patch), tile.columns), round_up(tile.sums, p.lanes)
+        offsets = program.table(np.resize(in_patch, count * tile.columns))
+        tile_sets.append(_TileSet(_GradientTile(*map(Fixed, tile)), count, offsets, size))
+        column, tap = np.divmod(np.arange(len(in_patch) * tile.taps), tile.taps)
+        number, place = np.divmod(column, tile.columns)
+        in_sums = size + number * room + (place * tile.taps + tap) * tile.outputs
+        places.append(np.c_[in_sums, in_weights[column] + tap * columns.weight_step])
+        size += count * room
 
-    @property
-    def reads_in_place(self) -> bool:
-        """Whether dy needs no staging."""
-        p = self.problem
-        is_dense = p.strides[p.target][X] == 1 or p.cells[X] == 1
-        return is_dense and not p.is_converted(p.target)
-
-    @cached_property
-    def cycles(self) -> float:
-        p, boxes, block = self.problem, self.grid.boxes, 0.0
-        strips = prod(p.cells[:Y]) * ceil_div(p.cells[X], p.lanes)
-        passes = strips * ceil_div(p.cells[Y], self.grid.steps[Y])
-        for tile, count in zip(self.tiles, self.columns.counts.values(), strict=True):
-            step = column_cycles(
-                tile.outputs, tile.rows, tile.taps, tile.columns, tile.outputs * tile.rows
-            )
-            each = (
-                strips * p.cells[Y] / tile.rows * step + 6 * passes + boxes * (20 + 2 * tile.sums)
-            )
-            block += ceil_div(count * p.inputs, tile.columns) * each
-        staged = self.patches[:1] if self.reads_in_place else self.patches
-        staging = boxes * self.blocks.boxes * sum(patch.cycles for patch in staged)
-        arithmetic = p.groups * ceil_div(p.outputs, self.outputs) * block
-        return arithmetic + staging + self._finish_cycles + 0.8 * costs.array_traffic(p)
-
-    @property
-    def _finish_cycles(self) -> float:
-        return 2 * self.problem.weight_count
-
-    @cached_property
-    def splits(self) -> int:
-        return choose_splits(self.problem, self.grid.boxes, self.cycles, self._finish_cycles)
-
-    def build(self) -> Program:
-        p, (x, dy) = self.problem, self.patches
-        program, tile_sets, places, size = Program(p.operation, p.machine.target), [], [], 0
-        for tile in self.tiles:
-            in_patch, in_weights = self._columns_of_all_inputs(tile.taps).T
-            count, room = ceil_div(len(in_patch), tile.columns), round_up(tile.sums, p.lanes)
-            offsets = program.table(np.resize(in_patch, count * tile.columns))
-            tile_sets.append(_TileSet(_GradientTile(*map(Fixed, tile)), count, offsets, size))
-            column, tap = np.divmod(np.arange(len(in_patch) * tile.taps), tile.taps)
-            number, place = np.divmod(column, tile.columns)
-            in_sums = size + number * room + (place * tile.taps + tap) * tile.outputs
-            places.append(np.c_[in_sums, in_weights[column] + tap * self.columns.weight_step])
-            size += count * room
-
-        # A task that sums few boxes prefetches for the next task instead.
-        is_short_task = p.array_bytes / self.blocks.boxes / self.splits < p.machine.caches.l2 / 2
-        x_ahead, dy_ahead = (
-            self.partition.ahead(p, each.name, is_short_task) for each in self.patches
-        )
-        dy_view = View(program.array(p.target), dy.array_strides).fixing(X)
-        method = _PlanarGradient(
-            tile_sets=tuple(tile_sets),
-            x=Stager.of(program, x, x_ahead),
-            dy=InPlace(dy_view) if self.reads_in_place else Stager.of(program, dy, dy_ahead),
-            ahead=dy_ahead if self.reads_in_place else None,
-            inputs=p.inputs,
-            outputs=p.outputs,
-            sums_strides=(ceil_div(p.outputs, self.outputs) * size, size),
-            places=program.table(np.concatenate(places)),
-            words=2 * p.inputs * prod(p.window),
-            weight_strides=p.weight_strides[:3:-1],
-        )
-        return assemble(
-            program,
-            p,
-            method,
-            grid=self.grid,
-            blocks=self.blocks,
-            splits=self.splits,
-            sums_size=self.blocks.volume * ceil_div(p.outputs, self.outputs) * size,
-        )
-
-    def _columns_of_all_inputs(self, taps: int) -> Array:
-        strides = self.patches[0].strides[C], self.problem.weight_strides[3]
-        inputs = np.outer(np.arange(self.problem.inputs), strides)
-        table: Array = inputs[:, None] + self.columns.table((0, 0, 0), taps)
-        return table.reshape(-1, 2)
+    # A task that sums few boxes prefetches for the next task instead.
+    is_short_task = p.array_bytes / blocks.boxes / splits < p.machine.caches.l2 / 2
+    x_ahead, dy_ahead = (schedule.ahead(name, is_short_task) for name in (p.source, p.target))
+    dy, group_size = _dy_patch(schedule), ceil_div(p.outputs, schedule.tile.outputs) * size
+    dy_view = View(program.array(p.target), dy.array_strides).fixing(X)
+    method = _PlanarGradient(
+        tile_sets=tuple(tile_sets),
+        x=Stager.of(program, schedule.patch, x_ahead),
+        dy=InPlace(dy_view) if _is_dy_in_place(p) else Stager.of(program, dy, dy_ahead),
+        ahead=dy_ahead if _is_dy_in_place(p) else None,
+        inputs=p.inputs,
+        outputs=p.outputs,
+        sums_strides=(group_size, size),
+        places=program.table(np.concatenate(places)),
+        words=2 * p.inputs * prod(p.window),
+        weight_strides=p.weight_strides[:3:-1],
+    )
+    grid, size = schedule.boxes, blocks.volume * group_size
+    return assemble(program, p, method, grid=grid, blocks=blocks, splits=splits, sums_size=size)
 
 
 class _TileSet(NamedTuple):

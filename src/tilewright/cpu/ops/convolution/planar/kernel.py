@@ -13,10 +13,11 @@ from tilewright.cpu.blocks.transfer import clear
 from tilewright.cpu.gemm.accuracy import LONGEST_SUM
 from tilewright.cpu.ops.convolution.destination import Destination
 from tilewright.cpu.ops.convolution.planar.columns import column_uses
+from tilewright.cpu.ops.convolution.planar.schedule import PlanarTile
 from tilewright.cpu.ops.convolution.planar.staging import Stager, next_outputs
-from tilewright.cpu.ops.convolution.problem import X, Y, Z
+from tilewright.cpu.ops.convolution.problem import C, X, Y, Z
 from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.grids import Box, Grid
+from tilewright.kernels.grids import Box
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
@@ -24,14 +25,6 @@ from tilewright.language.tails import store_first
 from tilewright.language.values import Int, Value, ceil_div, minimum
 
 LONGEST_RUN = LONGEST_SUM // 4  # products in a run. The runs then have a running sum of their own.
-
-
-class PlanarTile(NamedTuple):
-    """The shape of the sums that stay in registers."""
-
-    outputs: int
-    rows: int
-    vectors: int
 
 
 class TileProduct(NamedTuple):
@@ -210,8 +203,9 @@ def _interleave(vectors: Sequence[Value]) -> Iterator[Value]:
         yield result
 
 
-def emit(k: Kernel, task: Value, kernel: Planar, grid: Grid, blocks: Grid) -> None:
-    box, block = grid.box(task // blocks.boxes), blocks.box(task % blocks.boxes)
+def emit(k: Kernel, task: Box, kernel: Planar) -> None:
+    """Write the targets in a box [n, z, y, x, group]."""
+    box, block = task.split(C)
     ((first,), (groups,)), inputs = block, kernel.product.inputs
     cells = kernel.source.open(k, box, first * inputs, groups * inputs)
     with k.loops(*kernel.ups) as phase, k.outlined():

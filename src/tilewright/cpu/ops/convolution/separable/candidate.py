@@ -33,7 +33,7 @@ def with_passes(candidates: Sequence[Candidate]) -> Candidate:
             return answers
         best, passes = min(proposals, key=lambda p: p.cost), Passes(bare(operation), context)
         if passes.seconds + _OVERHEAD < best.cost:
-            note = {"if the window is an outer product": f"{len(passes.axes)} direct passes"}
+            note = {"if the window is an outer product": passes}
             build = partial(_PassesIfSeparable, operation, context, passes, best)
             answers[answers.index(best)] = replace(
                 best, build=build, details={**best.details, **note}

@@ -53,6 +53,10 @@ class Passes:
         self._sizes = geometry.layout.logical(self._target.shape, 1)
         self._steps: dict[Hashable, list[tuple[Routine, TensorSpec]]] = {}
 
+    def __str__(self) -> str:
+        slab = (self._slab.get(axis, size) for axis, size in enumerate(self._sizes))
+        return f"{len(self.axes)} direct passes over slabs of {tuple(slab)}"
+
     @property
     def seconds(self) -> float:
         """The estimated time on one core."""

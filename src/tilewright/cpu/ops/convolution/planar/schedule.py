@@ -1,12 +1,15 @@
-"""What the planar kernels serve, and how they cut it into tasks."""
+"""What the planar kernels serve, and the schedule that they follow in every direction."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.machine import rates
-from tilewright.cpu.ops.convolution.planar.patch import is_channels_last
+from tilewright.cpu.ops.convolution.planar.columns import Columns
+from tilewright.cpu.ops.convolution.planar.patch import RowPatch, is_channels_last
 from tilewright.cpu.ops.convolution.problem import C, N, Problem, X, Y, Z
 from tilewright.cpu.ops.convolution.source import halo_depths
 from tilewright.kernels.grids import Grid, cut, even_step, round_up
@@ -28,20 +31,32 @@ def reason_to_decline(problem: Problem) -> str | None:
     return None
 
 
-class Partition(NamedTuple):
-    """The boxes and blocks of tasks. They follow from shapes alone, as each sum's order must."""
+class PlanarTile(NamedTuple):
+    """The shape of the targets, or of dy, that stay in registers."""
 
-    grid: Grid
+    outputs: int
+    rows: int
+    vectors: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A task is one box and one block. They follow from shapes alone, as each sum's order must."""
+
+    problem: Problem
+    tile: PlanarTile
+    column_taps: int  # the most taps in a column
+    boxes: Grid  # of cells
     blocks: Grid  # of groups
 
     @classmethod
-    def of(cls, problem: Problem, tile: tuple[int, int], beside: int, most_tasks: int) -> Partition:
+    def of(
+        cls, p: Problem, tile: PlanarTile, column_taps: int, beside: int, most_tasks: int
+    ) -> Schedule:
         """Cut boxes of whole tiles, which share the cache with `beside` more channels a group."""
-        p, caches, (height, width) = problem, problem.machine.caches, tile
-        has_channels_last = is_channels_last(p, p.source) or is_channels_last(p, p.target)
-        groups = (
-            min(p.groups, ceil_div(p.lanes, min(p.inputs, p.outputs))) if has_channels_last else 1
-        )
+        caches, height, width = p.machine.caches, tile.rows, tile.vectors * p.lanes
+        is_transposed = is_channels_last(p, p.source) or is_channels_last(p, p.target)
+        groups = min(p.groups, ceil_div(p.lanes, min(p.inputs, p.outputs))) if is_transposed else 1
         staged = p.inputs * prod(min(axis.down, axis.window) for axis in p.axes)
         cell_bytes = groups * (staged + beside) * p.dtype.itemsize
 
@@ -50,7 +65,7 @@ class Partition(NamedTuple):
         if plane > volume:
             deep = prod(map(min, least, p.cells)) * _LONG_RUN
             volume = max(volume, min(deep, plane, caches.l2 * 0.3 / cell_bytes))
-        elif not has_channels_last:  # the planes of one image adjoin
+        elif not is_transposed:  # the planes of one image adjoin
             groups = even_step(p.groups, volume / plane)
             volume /= groups
 
@@ -62,12 +77,31 @@ class Partition(NamedTuple):
         while least != (1, 1, height) and prod(map(min, (*least, run), p.cells)) > volume:
             least = (1, ceil_div(least[Z], 2), round_up(least[Y] // 2 or 1, height))
         n, z, y, x = cut(p.cells, volume, width, (*least, width)).steps
-        grid = Grid(p.cells, (n, z, min(round_up(y, height), p.cells[Y]), x))
-        return cls(grid, Grid((p.groups,), (groups,)))
+        boxes = Grid(p.cells, (n, z, min(round_up(y, height), p.cells[Y]), x))
+        return cls(p, tile, column_taps, boxes, Grid((p.groups,), (groups,)))
 
-    def ahead(self, problem: Problem, name: str, by_blocks: bool = True) -> int:
+    @property
+    def details(self) -> dict[str, object]:
+        return {
+            "tile": "{} channels x {} rows x {} vectors".format(*self.tile),
+            "column": f"{self.column_taps} taps",
+            "box": self.boxes.steps,
+            "block": f"{self.blocks.volume} groups",
+        }
+
+    @cached_property
+    def patch(self) -> RowPatch:
+        """The layout in which a task stages the source."""
+        p = self.problem
+        return RowPatch(p, p.source, p.axes, self.boxes.steps, self.blocks.volume * p.inputs)
+
+    @cached_property
+    def columns(self) -> Columns:
+        return Columns(self.patch, self.column_taps)
+
+    def ahead(self, name: str, by_blocks: bool = True) -> int:
         """The offset in the source or the target of the next block, or else of the next box."""
-        p, (sizes, steps), is_source = problem, self.grid, name == problem.source
+        p, (sizes, steps), is_source = self.problem, self.boxes, name == self.problem.source
         if by_blocks and self.blocks.boxes > 1:
             return p.strides[name][C] * self.blocks.volume * (p.inputs if is_source else p.outputs)
         i = next((i for i in (X, Y, Z) if steps[i] < sizes[i]), N)
