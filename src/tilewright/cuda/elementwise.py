@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright.cuda.epilogue import Destination
-from tilewright.cuda.nest import by_stride, merge_axes, strides_of
+from tilewright.cuda.nest import merge_axes, strides_of
 from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
 from tilewright.cuda.program import Program
 from tilewright.cuda.sweeps import THREADS, add_sweep
 from tilewright.cuda.views import Cursor, Divisor, Space, View
+from tilewright.kernels.axes import by_stride
 from tilewright.language.gpu import WARP, GpuKernel
 from tilewright.language.module import DType
 from tilewright.language.values import Int, ceil_div, minimum

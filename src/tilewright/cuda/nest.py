@@ -5,25 +5,22 @@ These functions take a kernel's whole tree of arguments, and change every view a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from tilewright.cuda.views import ZERO, Iota, View
+from tilewright.kernels.axes import merge_in_order
+from tilewright.kernels.views import find_in
 from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import VECTOR_BYTES
 
 Tree = TypeVar("Tree")
 
-_STACKED = 4
+_STACKED = 4  # elements that a thread takes along an outer axis
 
 
 def strides_of(part: View | Iota) -> list[int]:
     return _known(part.strides)
-
-
-def by_stride(strides: Sequence[int], axes: Iterable[int]) -> list[int]:
-    """The axes from slowest to fastest. One along which the array repeats counts as slow."""
-    return sorted(axes, key=lambda axis: (strides[axis] != 0, -abs(strides[axis])))
 
 
 def merge_axes(
@@ -33,25 +30,15 @@ def merge_axes(
 
     Neighbours in a group become one axis if every view allows it. A group keeps at least one axis.
     """
-    everyone = [strides_of(part) for part in _parts(tree)]
-    picks: list[int | None] = []
-    sizes = []
-    for group in groups:
-        axes, lengths = list[int](), list[int]()
-        for axis in (axis for axis in group if shape[axis] != 1):
-            if axes and all(s[axes[-1]] == s[axis] * shape[axis] for s in everyone):
-                axes[-1], lengths[-1] = axis, lengths[-1] * shape[axis]
-            else:
-                axes.append(axis)
-                lengths.append(shape[axis])
-        picks += axes or [None]
-        sizes.append(lengths or [1])
+    everyone = [strides_of(part) for part in find_in(tree, View, Iota)]
+    merged = [merge_in_order(shape, everyone, group) for group in groups]
+    picks = [axis.origin for axes in merged for axis in axes]
 
     def along_picks(part: Any) -> Any:
-        strides = (0 if axis is None else part.strides[axis] for axis in picks)
+        strides = (0 if axis < 0 else part.strides[axis] for axis in picks)
         return part._replace(strides=tuple(stride or ZERO for stride in strides))
 
-    return _changed(tree, along_picks), sizes
+    return _changed(tree, along_picks), [[axis.size for axis in axes] for axes in merged]
 
 
 def in_vectors(
@@ -88,21 +75,21 @@ def widest_lanes(tree: object, lead: View, axis: int, size: int, most: int = 8) 
 
 
 def with_lanes(tree: Tree, axis: int, lanes: int) -> Tree:
-    def told(part: Any) -> Any:
+    """The tree for threads that each take so many neighbours along an axis."""
+
+    def with_lane_stride(part: Any) -> Any:
         stride = int(part.strides[axis]) if lanes > 1 else 0
         if isinstance(part, Iota):
             return part._replace(lane=stride or ZERO)
         lane = Fixed(1) if stride and _loads_as_one(part, axis, lanes) else stride or ZERO
         return part._replace(lane=lane, is_aligned=True)  # which would only split the kernel's key
 
-    changed: Tree = _changed(tree, told)
+    changed: Tree = _changed(tree, with_lane_stride)
     return changed
 
 
 def _allows_lanes(tree: object, axis: int) -> bool:
-    return not any(
-        isinstance(p, Iota) and p.is_scalar and strides_of(p)[axis] for p in _parts(tree)
-    )
+    return not any(iota.is_scalar and strides_of(iota)[axis] for iota in find_in(tree, Iota))
 
 
 def _loads_as_one(view: View, axis: int, lanes: int) -> bool:
@@ -112,16 +99,8 @@ def _loads_as_one(view: View, axis: int, lanes: int) -> bool:
 
 
 def _known(numbers: Iterable[Any]) -> list[int]:
-    """While a plan is made, every number is an integer."""
+    """The numbers as integers, which they all are while a plan is made."""
     return list(map(int, numbers))
-
-
-def _parts(tree: object) -> Iterator[View | Iota]:
-    if isinstance(tree, View | Iota):
-        yield tree
-    elif isinstance(tree, tuple):
-        for child in tree:
-            yield from _parts(child)
 
 
 def _changed(tree: Any, change: Callable[[Any], Any]) -> Any:

@@ -11,6 +11,7 @@ from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_mem
 from tilewright.cuda.program import Program
 from tilewright.cuda.sweeps import add_sweep
 from tilewright.cuda.views import Cursor, Divisor, Iota, View
+from tilewright.kernels import padding
 from tilewright.language.maths import clamp
 from tilewright.language.module import BOOL, DType
 from tilewright.language.values import Int, Number, Value, maximum, minimum, select
@@ -148,7 +149,7 @@ def _borders(
     borders = []
     for axis in axes:
         size, (before, after) = shape[axis], widths[axis]
-        period = {"symmetric": 2 * size, "reflect": max(1, 2 * size - 2)}.get(mode, size)
+        period = max(1, padding.period(size, mode))
         program.reaches(2 * period + abs(before) + abs(after))
         position, padded = Iota.coordinate(axis, len(shape)), size + before + after
         borders.append(

@@ -13,17 +13,11 @@ from math import prod
 from typing import NamedTuple, Protocol
 
 from tilewright.cuda.epilogue import Destination
-from tilewright.cuda.nest import (
-    by_stride,
-    in_vectors,
-    merge_axes,
-    strides_of,
-    widest_lanes,
-    with_lanes,
-)
+from tilewright.cuda.nest import in_vectors, merge_axes, strides_of, widest_lanes, with_lanes
 from tilewright.cuda.program import Program
 from tilewright.cuda.sweeps import THREADS
 from tilewright.cuda.views import Cursor, Divisor, Space, View
+from tilewright.kernels.axes import by_stride
 from tilewright.kernels.reducers import Identity, Item, Reducer, Sum, initial_state
 from tilewright.kernels.states import Accumulator, State, merge_lanes
 from tilewright.language.arguments import Fixed

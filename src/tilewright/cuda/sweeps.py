@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from math import prod
 from typing import Protocol
 
-from tilewright.cuda.nest import by_stride, in_vectors, merge_axes, strides_of
+from tilewright.cuda.nest import in_vectors, merge_axes, strides_of
 from tilewright.cuda.program import Program
 from tilewright.cuda.views import Cursor, Space, View
+from tilewright.kernels.axes import by_stride
 from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import GpuKernel
 from tilewright.language.values import ceil_div

@@ -12,6 +12,7 @@ from typing import NamedTuple, overload
 
 import numpy as np
 
+from tilewright.kernels.views import dot
 from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import GpuKernel, joined, lanes_of
 from tilewright.language.memory import Pointer
@@ -162,12 +163,3 @@ class Iota(NamedTuple):
         if self.is_scalar:
             return first
         return joined([first + dot([i], [self.lane]) for i in range(cursor.lanes)])
-
-
-def dot(index: Sequence[Int], strides: Sequence[Int]) -> Int:
-    terms = (
-        position * stride
-        for position, stride in zip(index, strides, strict=False)
-        if not any(isinstance(factor, int) and factor == 0 for factor in (position, stride))
-    )
-    return sum(terms)

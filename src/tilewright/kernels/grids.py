@@ -20,9 +20,7 @@ class Box(NamedTuple):
 
     def split(self, axes: int) -> tuple[Box, Box]:
         """The box along the first so many axes, and the box along the others."""
-        return Box(self.start[:axes], self.extent[:axes]), Box(
-            self.start[axes:], self.extent[axes:]
-        )
+        return Box(*(part[:axes] for part in self)), Box(*(part[axes:] for part in self))
 
     def scaled(self, factors: Sequence[Int], limits: Sequence[Int]) -> Box:
         """The same box in smaller units, cut off at the limits."""
@@ -44,7 +42,7 @@ class Box(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """Boxes of `steps` cells, smaller at the far edges, numbered with the last axis fastest."""
+    """Boxes of `steps` indices, smaller at the far edges, numbered with the last axis fastest."""
 
     sizes: Shape
     steps: Shape
@@ -58,16 +56,29 @@ class Grid(NamedTuple):
         """The grid that pairs each box with each of another grid's. `Box.split` parts them."""
         return Grid((*self.sizes, *inner.sizes), (*self.steps, *inner.steps))
 
+    def split(self, axes: int) -> tuple[Grid, Grid]:
+        """The grid along the first so many axes, and the grid along the others."""
+        return Grid(*(part[:axes] for part in self)), Grid(*(part[axes:] for part in self))
+
     @property
     def boxes(self) -> int:
+        """The number of boxes."""
         return prod(map(ceil_div, self.sizes, self.steps))
 
     @property
     def volume(self) -> int:
+        """The number of indices in a box that no edge cuts short."""
         return prod(self.steps)
 
     def box(self, number: Value) -> Box:
         return Box((0,) * len(self.sizes), self.sizes).part(self.steps, number)
+
+    def number(self, box: Box) -> Int:
+        """The inverse of `box`."""
+        number: Int = 0
+        for start, size, step in zip(box.start, self.sizes, self.steps, strict=True):
+            number = number * ceil_div(size, step) + start // step
+        return number
 
 
 def even_step(size: int, most: float, granule: int = 1) -> int:
@@ -81,7 +92,7 @@ def round_up(number: int, granule: int) -> int:
 
 
 def cut(sizes: Shape, volume: float, granule: int = 1, least: Shape = (1, 1, 1, 1)) -> Grid:
-    """Boxes of about `volume` cells that are as long as they can be along the last axes.
+    """Boxes of about `volume` indices that are as long as they can be along the last axes.
 
     Their rows are a multiple of `granule` long. `least` holds back some depth along each axis, for
     where a box is read with a halo.

@@ -22,12 +22,13 @@ class Accumulator:
         return [variable.value for variable in self._variables]
 
     def update(self, step: Callable[..., State], *arguments: object) -> None:
+        """Replace the state by `step(state, *arguments)`."""
         for variable, value in zip(self._variables, step(self.state, *arguments), strict=True):
             variable.value = value
 
 
 def merge_lanes(state: State, merge: Callable[[State, State], State], lanes: int = 1) -> State:
-    """Merge the lanes, half against half, until so many are left."""
+    """The state with its lanes merged, half against half, until so many are left."""
     while (half := state[0].lanes // 2) >= lanes:
         low, high = ([field.shuffle(range(i, i + half)) for field in state] for i in (0, half))
         state = merge(low, high)

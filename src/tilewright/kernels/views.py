@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.language.arguments import Fixed
@@ -22,6 +22,15 @@ def dot(index: Sequence[Int], strides: Sequence[Int]) -> Int:
     return total
 
 
+def find_in(tree: object, *kinds: type) -> Iterator[Any]:
+    """The views, or other parts of the given kinds, in a kernel's tree of arguments."""
+    if isinstance(tree, kinds):
+        yield tree
+    elif isinstance(tree, tuple):
+        for branch in tree:
+            yield from find_in(branch, *kinds)
+
+
 class View(NamedTuple):
     """A base and a stride for each axis. The extents travel apart, since tasks cut them up."""
 
@@ -32,7 +41,7 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, base: Pointer, strides: Sequence[int], order: Sequence[int]) -> View:
-        """For planners. The order is compiled in, and so is a small stride along the vectors."""
+        """For planners: a view with its order compiled in, and a small stride along the vectors."""
         return cls(base, tuple(map(int, strides)), tuple(map(Fixed, order))).fixing(order[-1])
 
     def fixing(self, axis: int) -> View:
@@ -47,6 +56,7 @@ class View(NamedTuple):
 
     @property
     def fast(self) -> int:
+        """The axis that vectors lie along."""
         return self.order[-1]
 
     def at(self, *index: Int) -> Pointer:

@@ -1,9 +1,10 @@
-"""Stores past the caches, for results that those would not keep. It saves reading them first."""
+"""Operations that are bound by memory: their cost, and stores that go past the caches."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tilewright.cpu.machine import rates
 from tilewright.cpu.machine.processor import Machine
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import STREAMED_BYTES, Pointer
@@ -12,8 +13,14 @@ from tilewright.language.values import Int, Value
 from tilewright.operations.operation import Operation
 
 
+def streaming_seconds(operation: Operation) -> float:
+    """The estimate for an operation that is bound by memory: one pass over each of its arrays."""
+    specs = *operation.inputs.values(), *operation.outputs.values()
+    return rates.seconds(sum(spec.nbytes for spec in specs) / rates.MEMORY_BYTES)
+
+
 def outgrows_caches(operation: Operation, machine: Machine) -> bool:
-    """Whether to stream the results.
+    """Whether to store the results past the caches, which saves reading their lines first.
 
     The last cache takes stores faster than memory does, as long as everything fits. But other cores
     fill it too, and past half of it, it is better left to inputs that are about as large.

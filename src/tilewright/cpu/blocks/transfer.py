@@ -79,7 +79,7 @@ def transfer(
     The views may differ in type: the source is read, and the target written.
     """
     along, across = target.fast, source.fast
-    dtype = _working_type(source.base, target.base, epilogue, is_crossed=along != across)
+    dtype = _working_type(source.base, target.base, epilogue, transposes=along != across)
     lanes = k.lanes(dtype)
 
     def store(value: Value, count: Int, target: View, epilogue: Epilogue) -> None:
@@ -124,13 +124,13 @@ def transfer(
         descend(order or target.order, [1] * len(extents), source, target, epilogue)
 
 
-def _working_type(source: Pointer, target: Pointer, epilogue: Epilogue, is_crossed: bool) -> DType:
+def _working_type(source: Pointer, target: Pointer, epilogue: Epilogue, transposes: bool) -> DType:
     """The type that elements have in registers on their way."""
     if epilogue.takes_sums:
         return I32
     if epilogue.stages or source.quantizer or target.quantizer:
         return F64 if F64 in (source.dtype, target.dtype) else F32
-    if source.dtype == target.dtype and not (is_crossed and source.dtype.itemsize < I32.itemsize):
+    if source.dtype == target.dtype and not (transposes and source.dtype.itemsize < I32.itemsize):
         return source.dtype
     if target.dtype.kind in "iu":
         return target.dtype if target.dtype.itemsize > I32.itemsize else I32
@@ -138,7 +138,7 @@ def _working_type(source: Pointer, target: Pointer, epilogue: Epilogue, is_cross
 
 
 def clear(k: Kernel, scratch: Pointer, size: Int) -> None:
-    """Write zeros, up to the end of the last vector."""
+    """Write `size` zeros, and more up to the end of the last vector."""
     zeros = k.zeros(scratch.dtype)
     with k.loop(0, size, zeros.lanes) as offset:
         (scratch + offset).store(zeros)

@@ -12,20 +12,14 @@ from itertools import product
 from typing import NamedTuple, TypeAlias
 
 from tilewright.cpu.blocks.short_rows import ShortRows
-from tilewright.cpu.blocks.streaming import outgrows_caches, stream
+from tilewright.cpu.blocks.streaming import outgrows_caches, stream, streaming_seconds
 from tilewright.cpu.blocks.transfer import sweep, transposed_square
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.machine.processor import Machine
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.axes import (
-    BYTES_PER_SECOND,
-    Axis,
-    Boxes,
-    box_sides,
-    count_boxes,
-    merge_axes,
-)
+from tilewright.kernels.axes import Axis, cut_axes, merge_axes
 from tilewright.kernels.epilogue import Epilogue, Stage, epilogue_of, operand_strides
+from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Address, Fixed
 from tilewright.language.kernel import Kernel
@@ -41,8 +35,15 @@ from tilewright.runtime.plan import Proposal
 _BOX_BYTES = 64 << 10
 _AHEAD_BYTES = 6 << 10  # at which each input is prefetched
 
-# The result's vector as it is stored, given a way to read that of any input that lies beside it.
+# The result's vector as it is stored, given a function that reads the same lanes of any input.
 _Formula: TypeAlias = Callable[[Callable[[View], Value]], Value]
+
+
+class _Schedule(NamedTuple):
+    """How a task walks its box. Each view's `order` says along which axis it is read."""
+
+    short_row: int | None  # the length of the rows, if several may share a vector
+    streams: bool  # whether the result is stored past the caches
 
 
 class _Scales(NamedTuple):
@@ -60,17 +61,27 @@ def propose(operation: Elementwise | ElementwiseBackward, context: Context) -> A
     strides |= {_scales_of(name): row for name, s in specs.items() if (row := _scale_strides(s))}
     axes = merge_axes(result.shape, list(strides.values()))
     # Two memory orders need long runs in both, and so larger boxes.
-    is_crossed = any(
+    is_transposed = any(
         _fast_axis(each) != len(axes) - 1 for each in zip(*(a.strides for a in axes), strict=True)
     )
-    box_bytes = context.machine.caches.l2 // 4 if is_crossed else _BOX_BYTES
-    sides = box_sides(axes, box_bytes // max(spec.dtype.itemsize for spec in specs.values()))
-    streams = axes[-1].strides[0] == 1 and outgrows_caches(operation, context.machine)
+    box_bytes = context.machine.caches.l2 // 4 if is_transposed else _BOX_BYTES
+    grid = cut_axes(axes, box_bytes // max(spec.dtype.itemsize for spec in specs.values()))
+    columns, lanes = axes[-1].size, context.machine.target.lanes(operation.compute_type)
+    if len(axes) > 1 and grid.steps[-1] == columns < lanes:
+        schedule = _Schedule(Fixed(columns), streams=False)
+    else:
+        streams = axes[-1].strides[0] == 1 and outgrows_caches(operation, context.machine)
+        schedule = _Schedule(None, streams)
     yield Proposal(
         "map",
-        sum(spec.nbytes for spec in specs.values()) / BYTES_PER_SECOND,
-        partial(_build, operation, context.machine, list(strides), axes, sides, streams),
-        {"merged shape": tuple(axis.size for axis in axes), "box": tuple(sides)},
+        streaming_seconds(operation),
+        partial(_build, operation, context.machine, list(strides), axes, grid, schedule),
+        {
+            "merged shape": grid.sizes,
+            "box": grid.steps,
+            "rows in a vector": lanes // (schedule.short_row or lanes),
+            "past the caches": schedule.streams,
+        },
     )
 
 
@@ -89,25 +100,24 @@ def _build(
     machine: Machine,
     names: Sequence[str],
     axes: Sequence[Axis],
-    sides: Sequence[int],
-    streams: bool,
+    grid: Grid,
+    schedule: _Schedule,
 ) -> Program:
     program = Program(operation, machine.target)
     program.in_place = tuple(operation.inputs)
-    dtype, columns = operation.compute_type, axes[-1].size
-    has_short_rows = len(axes) > 1 and sides[-1] == columns < machine.target.lanes(dtype)
+    dtype = operation.compute_type
 
     def view_of(name: str, table: Address | None = None) -> View:
         base = table or program.array(name)
         strides = [axis.strides[names.index(name)] for axis in axes]
         last = len(axes) - 1
-        if not has_short_rows:
+        if schedule.short_row is None:
             fast = last if name == names[0] else _fast_axis(strides)
             order = [*(axis for axis in range(len(axes)) if axis != fast), fast]
             return View.of(base, strides, order)
         view = View.of(base, strides, range(len(axes))).fixing(last - 1)
-        if strides[-2] == columns:
-            return view._replace(strides=(*view.strides[:-2], Fixed(columns), view.strides[-1]))
+        if strides[-2] == schedule.short_row:
+            return view._replace(strides=(*view.strides[:-2], Fixed(strides[-2]), view.strides[-1]))
         return view
 
     def scales_of(name: str, spec: TensorSpec) -> _Scales | None:
@@ -122,17 +132,15 @@ def _build(
     if x := scales_of("x", operation.inputs["x"]):
         decoding = Stage("add", (-1.0,), x.zero_points), Stage("multiply", (), x.scales)
         epilogue = Epilogue((*decoding, *epilogue.stages))
-    program.numbered_step(
+    program.step(
         _emit_box,
-        count_boxes(axes, sides),
-        Boxes(tuple(axis.size for axis in axes), tuple(sides)),
+        grid,
         target,
         tuple(sources),
         epilogue,
         scales_of(names[0], operation.outputs[names[0]]),
         dtype,
-        Fixed(columns) if has_short_rows else None,
-        streams and not has_short_rows,
+        schedule,
     )
     return program
 
@@ -148,18 +156,16 @@ def _fast_axis(strides: Sequence[int]) -> int:
 
 def _emit_box(
     k: Kernel,
-    task: Value,
-    boxes: Boxes,
+    box: Box,
     target: View,
     sources: tuple[View, ...],
     epilogue: Epilogue,
     scales: _Scales | None,
     dtype: DType,
-    short_columns: int | None,
-    streams: bool,
+    schedule: _Schedule,
 ) -> None:
-    """With one source, target = epilogue(x). With (dy, x), it is the gradient of that."""
-    origin, extents = boxes.locate(task)
+    """Compute a box of target = epilogue(x) from one source, or of its gradient from (dy, x)."""
+    (origin, extents), (short_row, streams) = box, schedule
     target, epilogue = target.shifted(*origin), epilogue.shifted(*origin)
     inputs = [view.shifted(*origin) for view in sources]
 
@@ -173,11 +179,11 @@ def _emit_box(
         scale, zero_point = (read(view.shifted(*origin)) for view in scales[:2])
         return Quantizer(scale, zero_point, scales.rounding).encode(result, target.base.dtype)
 
-    if short_columns is not None:
-        _emit_short_rows(k, dtype, extents, short_columns, target, compute)
-    elif crossed := [view for view in (*inputs, *epilogue.operands) if view.fast != target.fast]:
+    if short_row is not None:
+        _emit_short_rows(k, dtype, extents, short_row, target, compute)
+    elif transposed := [view for view in (*inputs, *epilogue.operands) if view.fast != target.fast]:
         # Any that lie along yet another axis are gathered.
-        alike = [view for view in crossed if view.fast == crossed[0].fast]
+        alike = [view for view in transposed if view.fast == transposed[0].fast]
         _emit_squares(k, dtype, extents, target, alike, compute, streams)
     else:
         _emit_rows(k, dtype, extents, target, compute, streams)
@@ -188,7 +194,7 @@ def _emit_box(
 def _reader(
     k: Kernel, dtype: DType, index: Sequence[Int], count: Int, loaded: Mapping[View, Value]
 ) -> Callable[[View], Value]:
-    """Gives the vector at an index, of a view that is either `loaded` or in memory."""
+    """A function that gives a view's vector at an index, from `loaded` or else from memory."""
 
     def read(view: View) -> Value:
         if view in loaded:
@@ -219,17 +225,18 @@ def _emit_squares(
     dtype: DType,
     extents: Sequence[Int],
     target: View,
-    crossed: Sequence[View],
+    transposed: Sequence[View],
     compute: _Formula,
     streams: bool,
 ) -> None:
-    """A square touches more streams than processors follow, so each row asks for its next line.
+    """Compute a box in squares, for inputs whose vectors lie along another axis.
 
+    A square touches more streams than processors follow, so each row prefetches its next line.
     Only whole lines go past the caches, since the rest of a line would follow too late.
     """
-    along, across, lanes = target.fast, crossed[0].fast, k.lanes(dtype)
+    along, across, lanes = target.fast, transposed[0].fast, k.lanes(dtype)
     line = CACHE_LINE // target.base.dtype.itemsize
-    # A short row has no later lines, and asks for those of the same row of a later square.
+    # A short row has no later lines, and prefetches those of the same row of a later square.
     is_short = k.integer(extents[along]) <= 4 * line
     lead = select(is_short, k.integer(lanes * target.strides[across]), 2 * line)
 
@@ -243,14 +250,14 @@ def _emit_squares(
                 place.store(value, count, target.strides[-1])
 
     for corner, counts in sweep(k, extents, target.order, {along, across}, lanes, streams=True):
-        views = [view.shifted(*corner) for view in crossed]
+        views = [view.shifted(*corner) for view in transposed]
         squares = [transposed_square(k, view, along, counts, dtype) for view in views]
         for view, lane in product(views, range(lanes)):
             (view.base + (lane * view.strides[along] + line)).prefetch()
         with k.loop(counts[across]) as row:
             index = [*corner[:across], corner[across] + row, *corner[across + 1 :]]
             rows = [(square + row * lanes).load(lanes) for square in squares]
-            loaded = dict(zip(crossed, rows, strict=True))
+            loaded = dict(zip(transposed, rows, strict=True))
             value = compute(_reader(k, dtype, index, counts[along], loaded))
             store(target.at(*index), value, counts[along])
 

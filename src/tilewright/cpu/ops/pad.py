@@ -1,8 +1,8 @@
 """Padding and its adjoint.
 
 Along each axis the padded array is a series of runs, each a stretch of the plain array read
-forwards, backwards or on the spot. A task owns a box of the result, and moves the blocks that the
-runs cut from it while the box is in the cache.
+forwards, backwards or at one element. A task owns a box of the result, and moves the blocks that
+the runs cut from it while the box is in the cache.
 """
 
 from __future__ import annotations
@@ -12,20 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from tilewright.cpu.blocks.streaming import streaming_seconds
 from tilewright.cpu.blocks.transfer import sweep
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.machine.processor import Machine
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels import padding as repeats
-from tilewright.kernels.axes import (
-    BYTES_PER_SECOND,
-    Axis,
-    Boxes,
-    box_sides,
-    count_boxes,
-    merge_axes,
-    nests,
-)
+from tilewright.kernels.axes import Axis, cut_axes, merge_axes, nests
+from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
@@ -35,15 +29,15 @@ from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.specs import dense_strides
 from tilewright.runtime.plan import Proposal
 
-_LONGEST_CELL = 1024
+_LONGEST_PIXEL = 1024  # elements
 # Sums of more terms than this run in float64, so that their error does not grow with the widths.
 _LONGEST_NARROW_SUM = 48
-# Blocks are visited out of order, so each access asks for one about a box further on.
-_AHEAD = 4096
+# Blocks are visited out of order, so each access prefetches one about a box further on.
+_AHEAD = 4096  # elements
 
 
-class _Line(NamedTuple):
-    """One axis. A padded place p copies position p - before, folded into range(size)."""
+class _Padding(NamedTuple):
+    """One axis, whose padded place p copies position p - before, folded into range(size)."""
 
     size: Int
     padded_size: Int
@@ -65,27 +59,27 @@ def propose(operation: Pad | PadBackward, context: Context) -> Answers:
     (source,), (target,) = operation.inputs.values(), operation.outputs.values()
     padded = [axis for axis, pair in enumerate(operation.widths) if any(pair)]
     axes = merge_axes(target.shape, [target.steps, source.steps], apart=padded)
-    # A short unpadded last axis, such as the channels of a pixel, moves as one cell of a run.
-    cell = 1
-    if len(axes) > 1 and axes[-1].origin not in padded and axes[-1].size <= _LONGEST_CELL:
-        cell = axes[-1].size if nests(*axes[-2:]) else 1
+    # A short unpadded last axis, such as the channels of an image, moves as one pixel of a run.
+    pixel = 1
+    if len(axes) > 1 and axes[-1].origin not in padded and axes[-1].size <= _LONGEST_PIXEL:
+        pixel = axes[-1].size if nests(*axes[-2:]) else 1
     elements = context.machine.caches.l1 // 2 // target.dtype.itemsize
-    sides = box_sides(axes[:-1] if cell > 1 else axes, elements // cell)
+    grid = cut_axes(axes[:-1] if pixel > 1 else axes, elements // pixel)
     yield Proposal(
         "runs",
-        (source.nbytes + target.nbytes) / BYTES_PER_SECOND,
-        partial(_build, operation, context.machine, axes, sides),
-        {"merged shape": tuple(axis.size for axis in axes), "box": tuple(sides)},
+        streaming_seconds(operation),
+        partial(_build, operation, context.machine, axes, grid),
+        {"merged shape": tuple(axis.size for axis in axes), "box": grid.steps},
     )
 
 
 def _build(
-    operation: Pad | PadBackward, machine: Machine, axes: Sequence[Axis], sides: Sequence[int]
+    operation: Pad | PadBackward, machine: Machine, axes: Sequence[Axis], grid: Grid
 ) -> Program:
     program = Program(operation, machine.target)
-    boxed = axes[: len(sides)]
-    has_cells = len(boxed) < len(axes)
-    cell = axes[-1].size if has_cells else Fixed(1)
+    boxed = axes[: len(grid.steps)]
+    has_pixels = len(boxed) < len(axes)
+    pixel = axes[-1].size if has_pixels else Fixed(1)
     target, source = (
         View.of(program.array(name), [*strides[: len(boxed)], strides[-1]], range(len(boxed) + 1))
         for name, strides in zip(
@@ -96,24 +90,23 @@ def _build(
     )
     if source.base.dtype == target.base.dtype:  # a scale stays too, so elements move as they are
         source = source._replace(base=source.base.quantized(None))
-    lines = tuple(_line(operation, axis) for axis in boxed)
-    boxes = Boxes(tuple(axis.size for axis in boxed), tuple(sides))
+    paddings = tuple(_padding(operation, axis) for axis in boxed)
     is_forward, value = isinstance(operation, Pad), getattr(operation, "value", 0.0)
-    action = "fill" if operation.mode == "zeros" else "copy" if is_forward else "collect"
-    sums, tasks = None, count_boxes(boxed, sides)
-    if action == "collect":
-        is_long = math.prod(map(_most_copies, lines)) > _LONGEST_NARROW_SUM
+    action = "fill" if operation.mode == "zeros" else "copy" if is_forward else "sum"
+    sums = None
+    if action == "sum":
+        is_long = math.prod(map(_most_copies, paddings)) > _LONGEST_NARROW_SUM
         if (dtype := F64 if is_long else operation.compute_type) != target.base.dtype:
-            order, shape = range(len(sides) + 1), (*sides, int(cell))
+            order, shape = range(len(grid.steps) + 1), (*grid.steps, int(pixel))
             scratch = program.local(dtype, math.prod(shape))
             sums = View.of(scratch, dense_strides(shape, order), order)
-    program.numbered_step(_emit_box, tasks, boxes, lines, cell, source, target, sums, action, value)
+    program.step(_emit_box, grid, paddings, pixel, source, target, sums, action, value)
     return program
 
 
-def _most_copies(line: _Line) -> int:
+def _most_copies(padding: _Padding) -> int:
     """A bound on the padded places that copy any one element."""
-    size, padded_size, before, period, _ = line
+    size, padded_size, before, period, _ = padding
     if period:
         is_plain = (padded_size, before % period) == (size, 0)
         copies = 1 if is_plain else 2 * ceil_div(padded_size, period)
@@ -123,7 +116,7 @@ def _most_copies(line: _Line) -> int:
     return copies
 
 
-def _line(operation: Pad | PadBackward, axis: Axis) -> _Line:
+def _padding(operation: Pad | PadBackward, axis: Axis) -> _Padding:
     before, after = operation.widths[axis.origin] if axis.origin >= 0 else (0, 0)
     if isinstance(operation, Pad):
         size, padded_size = axis.size - before - after, axis.size
@@ -133,77 +126,76 @@ def _line(operation: Pad | PadBackward, axis: Axis) -> _Line:
         size, padded_size = axis.size, axis.size + before + after
     if period := repeats.period(size, operation.mode):
         before = before % period - period  # so that no position is negative
-    return _Line(size, padded_size, before, period, repeats.mirror(size, operation.mode))
+    return _Padding(size, padded_size, before, period, repeats.mirror(size, operation.mode))
 
 
 def _emit_box(
     k: Kernel,
-    task: Value,
-    boxes: Boxes,
-    lines: tuple[_Line, ...],
-    cell: Int,
+    box: Box,
+    paddings: tuple[_Padding, ...],
+    pixel: Int,
     source: View,
     target: View,
     sums: View | None,
     action: str,
     value: Number,
 ) -> None:
-    """The views have a last axis for the elements of a cell, which the boxes and lines lack.
+    """The views have a last axis for the elements of a pixel, which the box and the paddings lack.
 
-    A gradient is collected in the target, or else in `sums`, which holds the box in a wider type.
+    A gradient is summed in the target, or else in `sums`, which holds the box in a wider type.
     """
-    origin, extents = boxes.locate(task)
+    origin, extents = box
     spans = [(start, start + extent) for start, extent in zip(origin, extents, strict=True)]
-    whole_cells, result = [*extents[:-1], 1, extents[-1] * cell], target.shifted(*origin)
+    whole_pixels, result = [*extents[:-1], 1, extents[-1] * pixel], target.shifted(*origin)
     if sums is not None:
         target = sums.shifted(*(-start for start in origin))
-    if action == "collect":
-        _move(k, whole_cells, k.zeros(target.base.dtype), sums or result)
+    if action == "sum":
+        _move(k, whole_pixels, k.zeros(target.base.dtype), sums or result)
 
-    for runs in _blocks(k, lines, spans, _runs_from if action == "collect" else _runs_into):
-        plain = _along(runs, target if action == "collect" else source)
-        padded = (source if action == "collect" else target).shifted(*(run.place for run in runs))
+    for runs in _blocks(k, paddings, spans, _runs_from if action == "sum" else _runs_into):
+        plain = _along(runs, target if action == "sum" else source)
+        padded = (source if action == "sum" else target).shifted(*(run.place for run in runs))
         if action == "fill":
             assert isinstance(value, Value)
             filler = target.base.encode(value.cast(F32) if target.base.quantizer else value)
-            _emit_filled_block(k, runs, cell, plain, padded, filler)
+            _emit_filled_block(k, runs, pixel, plain, padded, filler)
         else:
-            _emit_block(k, runs, cell, plain, padded, is_adjoint=action == "collect")
+            _emit_block(k, runs, pixel, plain, padded, is_adjoint=action == "sum")
     if sums is not None:
-        _move(k, whole_cells, sums, result)
+        _move(k, whole_pixels, sums, result)
 
 
-def _run_at(k: Kernel, line: _Line, place: Value) -> _Run:
+def _run_at(k: Kernel, padding: _Padding, place: Value) -> _Run:
     """The run from a place to its natural end."""
-    position = place - line.before
-    is_periodic = k.integer(line.period) > 0
-    phase = select(is_periodic, maximum(position, 0) % maximum(line.period, 1), position)
-    is_before, is_past = phase < 0, phase >= line.size
+    position = place - padding.before
+    is_periodic = k.integer(padding.period) > 0
+    phase = select(is_periodic, maximum(position, 0) % maximum(padding.period, 1), position)
+    is_before, is_past = phase < 0, phase >= padding.size
     is_mirrored = is_past & is_periodic
-    element = minimum(maximum(phase, 0), line.size - 1)
+    element = minimum(maximum(phase, 0), padding.size - 1)
     step = select(is_before | is_past, 0, k.integer(1))
-    end = select(is_past, line.padded_size - line.before, select(is_before, 0, line.size))
+    end = select(is_past, padding.padded_size - padding.before, select(is_before, 0, padding.size))
     return _Run(
         place,
-        select(is_mirrored, line.mirror - phase, element),
+        select(is_mirrored, padding.mirror - phase, element),
         select(is_mirrored, -1, step),
-        select(is_mirrored, line.period, end) - phase,
+        select(is_mirrored, padding.period, end) - phase,
     )
 
 
-def _runs_into(k: Kernel, line: _Line, start: Int, stop: Int) -> Iterator[_Run]:
+def _runs_into(k: Kernel, padding: _Padding, start: Int, stop: Int) -> Iterator[_Run]:
     """A run-time loop over the runs that cover a range of padded places."""
     place = k.variable(start)
     with k.repeat_while(lambda: place.value < stop):
-        run = _run_at(k, line, place.value)
+        run = _run_at(k, padding, place.value)
         run = run._replace(length=minimum(run.length, stop - run.place))
         yield run
         place.value = run.place + run.length
 
 
-def _runs_from(k: Kernel, line: _Line, start: Int, stop: Int) -> Iterator[_Run]:
+def _runs_from(k: Kernel, padding: _Padding, start: Int, stop: Int) -> Iterator[_Run]:
     """A run-time loop over the parts of all runs that copy a range of elements."""
-    for place, element, step, length in _runs_into(k, line, 0, line.padded_size):
+    for place, element, step, length in _runs_into(k, padding, 0, padding.padded_size):
         first = maximum(select(step < 0, element - stop + 1, start - element), 0)
         end = minimum(select(step < 0, element - start + 1, stop - element), length)
         is_inside = (element >= start) & (element < stop)
@@ -214,16 +206,16 @@ def _runs_from(k: Kernel, line: _Line, start: Int, stop: Int) -> Iterator[_Run]:
 
 def _blocks(
     k: Kernel,
-    lines: Sequence[_Line],
+    paddings: Sequence[_Padding],
     spans: Sequence[tuple[Int, Int]],
-    runs: Callable[[Kernel, _Line, Int, Int], Iterator[_Run]],
+    runs: Callable[[Kernel, _Padding, Int, Int], Iterator[_Run]],
 ) -> Iterator[list[_Run]]:
     """Nested loops over each choice of one run for each axis."""
-    if not lines:
+    if not paddings:
         yield []
         return
-    for run in runs(k, lines[0], *spans[0]):
-        for inner in _blocks(k, lines[1:], spans[1:], runs):
+    for run in runs(k, paddings[0], *spans[0]):
+        for inner in _blocks(k, paddings[1:], spans[1:], runs):
             yield [run, *inner]
 
 
@@ -234,27 +226,27 @@ def _along(runs: Sequence[_Run], plain: View) -> View:
     return moved._replace(strides=(*strides, plain.strides[-1]))
 
 
-def _joined(runs: Sequence[_Run], cell: Int) -> list[Int]:
-    """The extents of a block whose last run goes forwards, so that its cells form one stretch."""
-    return [*(run.length for run in runs[:-1]), 1, runs[-1].length * cell]
+def _joined(runs: Sequence[_Run], pixel: Int) -> list[Int]:
+    """The extents of a block whose last run goes forwards, so that its pixels form one stretch."""
+    return [*(run.length for run in runs[:-1]), 1, runs[-1].length * pixel]
 
 
 def _emit_filled_block(
-    k: Kernel, runs: Sequence[_Run], cell: Int, plain: View, padded: View, value: Value
+    k: Kernel, runs: Sequence[_Run], pixel: Int, plain: View, padded: View, value: Value
 ) -> None:
     is_outside = runs[0].step.equals(0)
     for run in runs[1:]:
         is_outside |= run.step.equals(0)
     for is_filled in k.cases(is_outside):
-        _move(k, _joined(runs, cell), value if is_filled else plain, padded)
+        _move(k, _joined(runs, pixel), value if is_filled else plain, padded)
 
 
 def _emit_block(
-    k: Kernel, runs: Sequence[_Run], cell: Int, plain: View, padded: View, is_adjoint: bool
+    k: Kernel, runs: Sequence[_Run], pixel: Int, plain: View, padded: View, is_adjoint: bool
 ) -> None:
     source, target = (padded, plain) if is_adjoint else (plain, padded)
     for is_forwards in k.cases(runs[-1].step > 0):
-        extents = _joined(runs, cell) if is_forwards else [*(run.length for run in runs), cell]
+        extents = _joined(runs, pixel) if is_forwards else [*(run.length for run in runs), pixel]
         _move(k, extents, source, target, accumulate=is_adjoint)
 
 

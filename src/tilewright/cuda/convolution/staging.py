@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from tilewright.cuda.convolution.products import Matrix
-from tilewright.cuda.views import Cursor, Space, dot
+from tilewright.cuda.views import Cursor, Space
+from tilewright.kernels.views import dot
 from tilewright.language.gpu import GpuKernel, lanes_of
 from tilewright.language.memory import Pointer
 from tilewright.language.module import DType

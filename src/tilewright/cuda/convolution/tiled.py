@@ -21,10 +21,11 @@ from tilewright.cuda.convolution.staging import (
     Stager,
 )
 from tilewright.cuda.epilogue import Destination
-from tilewright.cuda.nest import by_stride, merge_axes, strides_of, widest_lanes, with_lanes
+from tilewright.cuda.nest import merge_axes, strides_of, widest_lanes, with_lanes
 from tilewright.cuda.program import Program
 from tilewright.cuda.reduction import Total, add_reduction
 from tilewright.cuda.views import Cursor, Divisor, Space, View
+from tilewright.kernels.axes import by_stride
 from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import GpuKernel
 from tilewright.language.memory import Pointer

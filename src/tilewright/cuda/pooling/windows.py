@@ -7,7 +7,8 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cuda.program import Program
-from tilewright.cuda.views import Cursor, Divisor, Iota, dot
+from tilewright.cuda.views import Cursor, Divisor, Iota
+from tilewright.kernels.views import dot
 from tilewright.language.maths import clamp, sqrt
 from tilewright.language.module import BOOL, DType
 from tilewright.language.values import Int, Value, maximum, minimum, select

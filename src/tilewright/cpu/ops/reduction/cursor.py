@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tilewright.cpu.blocks.streaming import stream
-from tilewright.kernels.views import View, dot
+from tilewright.kernels.views import View, dot, find_in
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, DType
@@ -17,7 +17,7 @@ from tilewright.runtime.arrays import CACHE_LINE
 
 
 class Iota(NamedTuple):
-    """Numbers the elements of each result, as a view numbers memory."""
+    """A numbering of the elements of each result, by a stride for each axis."""
 
     strides: tuple[Int, ...]
     dtype: DType
@@ -37,32 +37,30 @@ class Cursor:
     count: Int
     places: Mapping[View, Pointer]
     positions: Mapping[Iota, Int]
-    leads: Mapping[View, Int] = field(default_factory=dict)  # how far ahead to ask for memory
-    skews: Mapping[Iota, Value] = field(default_factory=dict)  # each lane's, from the first
+    prefetches: Mapping[View, Int] = field(default_factory=dict)  # prefetch distances, in elements
+    skews: Mapping[Iota, Value] = field(default_factory=dict)  # each lane's position past lane 0
     streams: bool = False  # whether writes go past the caches
 
     @classmethod
     def origin(cls, k: Kernel, axis: int, lanes: int, formulas: object) -> Cursor:
-        """The first element of every view in a tree of tuples."""
-        leaves = list(_leaves(formulas))
-        places = {leaf: leaf.base for leaf in leaves if isinstance(leaf, View)}
-        positions = {leaf: 0 for leaf in leaves if isinstance(leaf, Iota)}
-        return cls(k, axis, lanes, lanes, places, positions)
+        """The cursor at the first element of every view in a tree of tuples."""
+        places = {view: view.base for view in find_in(formulas, View)}
+        return cls(k, axis, lanes, lanes, places, dict.fromkeys(find_in(formulas, Iota), 0))
 
     def moved(self, axis: int, *distances: Int) -> Cursor:
-        """The first distance is along `axis`, and the others along those after it."""
+        """The cursor moved by one distance along `axis`, and by the others along those after it."""
         return replace(
             self,
             places={v: at + dot(distances, v.strides[axis:]) for v, at in self.places.items()},
             positions={p: n + dot(distances, p.strides[axis:]) for p, n in self.positions.items()},
         )
 
-    def leading(self, move: Sequence[Int]) -> Cursor:
-        """With each access also prefetching the element that lies so far on."""
-        return replace(self, leads={view: dot(move, view.strides) for view in self.places})
+    def prefetching(self, move: Sequence[Int]) -> Cursor:
+        """The cursor whose accesses also prefetch the element that lies so far along each axis."""
+        return replace(self, prefetches={view: dot(move, view.strides) for view in self.places})
 
     def skewed(self, rows: Value) -> Cursor:
-        """With each lane so many steps further along the last reduced axis than the first."""
+        """The cursor whose lanes are so many steps past the first along the last reduced axis."""
         skews = {
             p: rows.cast(p.dtype) * self.k.integer(p.strides[-1]).cast(p.dtype)
             for p in self.positions
@@ -70,7 +68,6 @@ class Cursor:
         return replace(self, skews=skews)
 
     def read(self, view: View, dtype: DType | None = None) -> Value:
-        """The numbers that the elements stand for, or without a type the elements themselves."""
         stored = self._load(view)
         return stored if dtype is None else view.base.decode(stored, dtype)
 
@@ -92,7 +89,7 @@ class Cursor:
         return self.skews[positions] + self.first_position(positions)
 
     def inside(self, value: Value, otherwise: Value) -> Value:
-        """`value` in the lanes that count."""
+        """`value` in the first `count` lanes, and `otherwise` in the rest."""
         if isinstance(self.count, int) and self.count == self.lanes:
             return value
         lane = self.k.vector(range(self.lanes), I32)
@@ -114,16 +111,8 @@ class Cursor:
 
     def _prefetch(self, view: View) -> None:
         stride = view.strides[self.axis]
-        if view in self.leads and isinstance(stride, int):
-            later = self.places[view] + self.leads[view]
+        if view in self.prefetches and isinstance(stride, int):
+            later = self.places[view] + self.prefetches[view]
             line = CACHE_LINE // later.dtype.itemsize
             for offset in range(0, self._most_count * abs(stride), line):
                 (later + offset).prefetch()
-
-
-def _leaves(tree: object) -> Iterator[View | Iota]:
-    if isinstance(tree, View | Iota):
-        yield tree
-    elif isinstance(tree, tuple):
-        for branch in tree:
-            yield from _leaves(branch)

@@ -46,7 +46,7 @@ def columns_of_rows(first: Cursor, row_axis: int, length: int) -> Iterator[Curso
 
 
 def _joined(vectors: Sequence[Value]) -> Value:
-    """One after another, and then zeros up to a power of two."""
+    """The vectors one after another, and then zeros up to a power of two."""
     if len(vectors) == 1:
         return vectors[0]
     half = (len(vectors) + 1) // 2

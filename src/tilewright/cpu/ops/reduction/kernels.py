@@ -1,6 +1,6 @@
-"""The two sweeps, whatever the arithmetic.
+"""The kernels that run a statistic or a broadcast over a box, whatever the arithmetic.
 
-A tile keeps each result's parameters and running state in cells of local scratch. So elements can
+A tile keeps each result's parameters and running state in a slot of local scratch. So elements can
 be read in memory order, however many results that touches in turn.
 """
 
@@ -11,22 +11,22 @@ from typing import NamedTuple
 
 from tilewright.cpu.ops.reduction.cursor import Cursor
 from tilewright.cpu.ops.reduction.loops import Loops, ResultTile
+from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.passes import Broadcast, Formula, Parameters, Statistic
-from tilewright.kernels.reducers import initial_state
+from tilewright.kernels.reducers import Reducer, initial_state
 from tilewright.kernels.states import Accumulator, State, merge_lanes
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import DType
 from tilewright.language.tails import store_first
-from tilewright.language.values import Int, Value, maximum
+from tilewright.language.values import Int, Value
 
 MOST_FIELDS = 5  # of a state, or of the parameters
-_STRETCH = 8  # tasks
 
 
 class Buffer(NamedTuple):
-    """Scratch with a row of 8-byte cells for each field. Whole vectors fit past a row's end."""
+    """Scratch with a row of 8-byte slots for each field. Whole vectors fit past a row's end."""
 
     base: Pointer
     pitch: Int
@@ -34,172 +34,157 @@ class Buffer(NamedTuple):
     def field(self, number: int, dtype: DType) -> Pointer:
         return (self.base + number * self.pitch).cast(dtype)
 
-    def load(self, cell: Int, lanes: int, types: Sequence[DType]) -> State:
-        return [(self.field(i, dtype) + cell).load(lanes) for i, dtype in enumerate(types)]
+    def load(self, slot: Int, lanes: int, types: Sequence[DType]) -> State:
+        return [(self.field(i, dtype) + slot).load(lanes) for i, dtype in enumerate(types)]
 
-    def store(self, cell: Int, values: State) -> None:
+    def store(self, slot: Int, values: State) -> None:
         for i, value in enumerate(values):
-            (self.field(i, value.dtype) + cell).store(value)
+            (self.field(i, value.dtype) + slot).store(value)
 
 
-class Workspace(NamedTuple):
+class Reducing(NamedTuple):
+    """A statistic, with what a tile needs to reduce it."""
+
+    statistic: Statistic
+    block: Reducer  # for the terms of one block, in a type that may be narrower
     parameters: Buffer
     states: Buffer
 
 
 class Partials(NamedTuple):
-    """The states of results that several tasks share."""
+    """The states of results whose elements are split among several boxes."""
 
-    fields: tuple[View, ...]  # a step along the last axis leads to the next task's
-    parts: Int
+    fields: tuple[View, ...]  # a step along the last axis leads to the next box's state
+    split: Grid  # of the reduced axes
 
 
 def whole_results(
-    k: Kernel,
-    task: Value,
-    loops: Loops,
-    space: Workspace,
-    statistic: Statistic,
-    broadcast: Broadcast | None,
+    k: Kernel, box: Box, loops: Loops, reducing: Reducing, broadcast: Broadcast | None
 ) -> None:
-    """Reduce results that no other task shares, and broadcast them while their data is cached."""
-    for tile in ResultTile.each(k, loops, task, statistic, broadcast):
-        types = _reduce(tile, space, statistic)
-        for cell, results in tile.results():
-            parameters = space.parameters.load(cell, loops.group, types)
-            statistic.finish(_collect(tile, space.states, statistic, cell), results, parameters)
+    """Reduce results that no other box shares, and broadcast them while their data is cached."""
+    for tile in ResultTile.each(k, loops, box, reducing, broadcast):
+        types = _reduce(tile, *reducing)
+        for slot, results in tile.results():
+            parameters = reducing.parameters.load(slot, results.lanes, types)
+            reducing.statistic.finish(_collect(tile, reducing, slot), results, parameters)
         if broadcast is not None:
-            _broadcast(tile, space.parameters, broadcast)
+            _broadcast(tile, reducing.parameters, broadcast)
 
 
 def partial_results(
-    k: Kernel, task: Value, loops: Loops, space: Workspace, statistic: Statistic, partials: Partials
+    k: Kernel, box: Box, loops: Loops, reducing: Reducing, partials: Partials
 ) -> None:
-    part = task % partials.parts
+    """Reduce a box's share of its results, and leave their states for `merge_partials`."""
+    part = partials.split.number(box.split(loops.schedule.column + 1)[1])
     views = [View(v.base + part * v.strides[-1], (*v.strides[:-1], 0)) for v in partials.fields]
-    for tile in ResultTile.each(k, loops, task, statistic, *views):
-        _reduce(tile, space, statistic)
-        for cell, results in tile.results():
-            state = _collect(tile, space.states, statistic, cell)
-            for view, field in zip(views, state, strict=True):
+    for tile in ResultTile.each(k, loops, box, reducing, *views):
+        _reduce(tile, *reducing)
+        for slot, results in tile.results():
+            for view, field in zip(views, _collect(tile, reducing, slot), strict=True):
                 results.write(view, field)
 
 
 def merge_partials(
-    k: Kernel, task: Value, loops: Loops, statistic: Statistic, partials: Partials
+    k: Kernel, box: Box, loops: Loops, statistic: Statistic, partials: Partials
 ) -> None:
-    for tile in ResultTile.each(k, loops, task, statistic, partials):
+    """Finish results from the states of all their boxes, in order."""
+    reducer, parts = statistic.reducer, partials.split.boxes
+    for tile in ResultTile.each(k, loops, box, statistic, partials):
         for _, results in tile.results():
-            total = Accumulator(initial_state(k, statistic.reducer, loops.group))
-            with k.loop(partials.parts) as part:
+            total = Accumulator(initial_state(k, reducer, results.lanes))
+            with k.loop(parts) as part:
                 state = list(map(results.moved(-1, part).read, partials.fields))
-                total.update(statistic.reducer.merge, state)
+                total.update(reducer.merge, state)
             statistic.finish(total.state, results, statistic.parameters(results))
 
 
 def broadcast_results(
-    k: Kernel,
-    task: Value,
-    loops: Loops,
-    buffer: Buffer,
-    broadcast: Broadcast,
-    tasks: Int,
-    threads: Int,
+    k: Kernel, box: Box, loops: Loops, buffer: Buffer, broadcast: Broadcast
 ) -> None:
-    """Each thread takes its run of tasks backwards, to find in its caches what it gathered last.
-
-    It goes forwards within each stretch of a few, so that one's prefetches serve the next.
-    """
-    thread = ((task + 1) * threads - 1) // tasks
-    start, stop = tasks * thread // threads, tasks * (thread + 1) // threads
-    done = task - start
-    stretch = maximum(stop - (done // _STRETCH + 1) * _STRETCH, start)
-    for tile in ResultTile.each(k, loops, stretch + done % _STRETCH, broadcast):
+    for tile in ResultTile.each(k, loops, box, broadcast):
         _broadcast(tile, buffer, broadcast)
 
 
-def _types(statistic: Statistic) -> list[DType]:
-    return [dtype for _, dtype in statistic.reducer.identity]
+def _types(reducer: Reducer) -> list[DType]:
+    return [dtype for _, dtype in reducer.identity]
 
 
 def _stage(tile: ResultTile, buffer: Buffer, formula: Formula) -> list[DType]:
-    """Put each result's parameters in its buffer, and return their types."""
-    for cell, results in tile.results():
+    """Put each result's parameters in its slots, and return their types."""
+    for slot, results in tile.results():
         parameters = formula.parameters(results)
-        with tile.k.loop(1 if tile.loops.by_rows else tile.replicas) as replica:
+        with tile.k.loop(1 if tile.schedule.by_rows else tile.replicas) as replica:
             for i, value in enumerate(parameters):
-                place = buffer.field(i, value.dtype) + (replica * tile.width + cell)
+                place = buffer.field(i, value.dtype) + (replica * tile.width + slot)
                 store_first(tile.k, place, value.broadcast(results.lanes), results.count)
     return [value.dtype for value in parameters]
 
 
-def _staged(loops: Loops, buffer: Buffer, cell: Value, types: Sequence[DType]) -> State:
-    values = buffer.load(cell, 1 if loops.by_rows else loops.lanes, types)
-    return [value.broadcast(loops.lanes) for value in values]
+def _staged(tile: ResultTile, buffer: Buffer, slot: Value, types: Sequence[DType]) -> Parameters:
+    """The parameters for a vector of elements."""
+    lanes = tile.schedule.lanes
+    values = buffer.load(slot, 1 if tile.schedule.by_rows else lanes, types)
+    return [value.broadcast(lanes) for value in values]
 
 
 def _broadcast(tile: ResultTile, buffer: Buffer, broadcast: Broadcast) -> None:
     types = _stage(tile, buffer, broadcast)
     for block in tile.blocks():
-        parameters = _staged(tile.loops, buffer, block.cell, types)
+        parameters = _staged(tile, buffer, block.slot, types)
         for elements in block.cursors:
             broadcast.apply(elements, parameters)
 
 
-def _reduce(tile: ResultTile, space: Workspace, statistic: Statistic) -> list[DType]:
-    """Fill the cells of the states, and return the types of the parameters.
+def _reduce(
+    tile: ResultTile, statistic: Statistic, blockwise: Reducer, buffer: Buffer, states: Buffer
+) -> list[DType]:
+    """Fill the slots of the states, and return the types of the parameters.
 
-    Each visit starts from nothing, which keeps long sums in blocks.
+    Each block starts from the identity, which bounds the error of long sums.
     """
-    k, loops = tile.k, tile.loops
-    types = _stage(tile, space.parameters, statistic)
-    for block in tile.blocks(loops.band):
-        parameters = _staged(loops, space.parameters, block.cell, types)
-        running = Accumulator(initial_state(k, loops.block or statistic.reducer, loops.lanes))
-        for elements in block.cursors:
-            running.update(_add_inside, statistic, elements, parameters)
-        state: State = list(map(Value.cast, running.state, _types(statistic)))
-        cell = block.cell
-        if loops.by_rows:
-            state, cell = (
-                merge_lanes(state, statistic.reducer.merge, loops.group),
-                cell * loops.group,
-            )
-        for is_first in k.cases(block.is_first):
+
+    def add(state: State, elements: Cursor, parameters: Parameters) -> State:
+        added = blockwise.add(state, statistic.item(elements, parameters))
+        return list(map(elements.inside, added, state))
+
+    k, schedule, reducer = tile.k, tile.schedule, statistic.reducer
+    types = _stage(tile, buffer, statistic)
+    for slot, is_first_block, cursors in tile.blocks(tile.loops.band):
+        parameters = _staged(tile, buffer, slot, types)
+        running = Accumulator(initial_state(k, blockwise, schedule.lanes))
+        for elements in cursors:
+            running.update(add, elements, parameters)
+        state: State = list(map(Value.cast, running.state, _types(reducer)))
+        if schedule.by_rows:
+            state, slot = merge_lanes(state, reducer.merge, schedule.group), slot * schedule.group
+        for is_first in k.cases(is_first_block):
             if is_first:
-                space.states.store(cell, state)
+                states.store(slot, state)
             else:
-                earlier = space.states.load(cell, state[0].lanes, _types(statistic))
-                space.states.store(cell, statistic.reducer.merge(earlier, state))
+                earlier = states.load(slot, state[0].lanes, _types(reducer))
+                states.store(slot, reducer.merge(earlier, state))
     return types
 
 
-def _add_inside(
-    state: State, statistic: Statistic, elements: Cursor, parameters: Parameters
-) -> State:
-    added = statistic.reducer.add(state, statistic.item(elements, parameters))
-    return list(map(elements.inside, added, state))
-
-
-def _collect(tile: ResultTile, buffer: Buffer, statistic: Statistic, first: Value) -> State:
+def _collect(tile: ResultTile, reducing: Reducing, first: Value) -> State:
     """The states of a group of results, with one result in each lane."""
-    group, types = tile.loops.group, _types(statistic)
-    if not tile.loops.by_rows:
+    reducer, buffer = reducing.statistic.reducer, reducing.states
+    group, types = tile.schedule.group, _types(reducer)
+    if not tile.schedule.by_rows:
         total = Accumulator(buffer.load(first, group, types))
         with tile.k.loop(1, tile.replicas) as replica:
-            state = buffer.load(replica * tile.width + first, group, types)
-            total.update(statistic.reducer.merge, state)
+            total.update(reducer.merge, buffer.load(replica * tile.width + first, group, types))
         return total.state
 
-    def folded(start: int, count: int) -> State:
+    def merged(start: int, count: int) -> State:
         """Several results side by side in one vector: each round halves the lanes of each."""
         if count == 1:
             return buffer.load((first + start) * group, group, types)
-        left, right = (folded(start + i, count // 2) for i in (0, count // 2))
+        left, right = (merged(start + i, count // 2) for i in (0, count // 2))
         even, odd = (
             [a.shuffle(range(i, 2 * group, 2), b) for a, b in zip(left, right, strict=True)]
             for i in (0, 1)
         )
-        return statistic.reducer.merge(even, odd)
+        return reducer.merge(even, odd)
 
-    return folded(0, group)
+    return merged(0, group)

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
+from tilewright.cpu.ops.reduction.loops import Schedule
 from tilewright.kernels.axes import merge_axes
+from tilewright.kernels.grids import Grid
+from tilewright.language.arguments import Fixed
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
+from tilewright.language.module import DType
 from tilewright.language.target import Target
 from tilewright.language.values import ceil_div
 from tilewright.operations.specs import Shape
@@ -24,68 +25,30 @@ _RUN_BYTES = 8 << 10  # of adjacent memory, so that the processor's prefetcher g
 _LEAST_DEPTH = 256  # elements behind each partial result, to pay for setting it up and merging it
 _ENOUGH_TASKS = 16  # to keep the memory busy without cutting the reduced axes
 _MOST_COLUMNS, _MOST_ROWS = 4096, 256  # results in one tile, whose state should stay near L1
-_MOST_GROUP = 16
+_MOST_GROUP = 16  # lanes in a vector of results
 _LEAST_WIDTH = 256  # elements in a row, to pay for finding its start in each of several arrays
 
 
-@dataclass(frozen=True)
-class Axis:
-    """One or more axes of the operation that every array steps through as one."""
+class Axis(NamedTuple):
+    """A merged axis, with each array's stride by its name."""
 
     size: int
     strides: Mapping[str, int]
     is_reduced: bool
-    step: int = 1  # how much of it a task takes
-
-    @property
-    def pieces(self) -> int:
-        return ceil_div(self.size, self.step)
 
 
-@dataclass(frozen=True)
-class Nest:
-    """Both lists of axes go from slow to fast."""
+class Nest(NamedTuple):
+    """The kept axes and then the reduced ones, each from slow to fast, and how they are walked."""
 
-    kept: tuple[Axis, ...]
-    reduced: tuple[Axis, ...]
-    by_rows: bool  # whether vectors lie along the last reduced axis, or else the last kept one
-    is_interleaved: bool  # whether whole short rows are moved end to end, and shuffled into columns
-    lanes: int  # of the vectors that hold elements; several registers hide the latency of a sum
-    group: int  # of the vectors that hold results
-    replicas: int  # how many narrow rows are read as one
-    tile: int  # how many adjacent results are worked on at once
-
-    @property
-    def axes(self) -> tuple[Axis, ...]:
-        return self.kept + self.reduced
+    axes: Sequence[Axis]
+    grid: Grid
+    schedule: Schedule
 
     @property
     def along(self) -> int:
         """The number of the axis that memory is accessed along."""
-        return len(self.axes if self.by_rows or self.is_interleaved else self.kept) - 1
-
-    @property
-    def boxes(self) -> int:
-        """Into how many pieces the results are cut."""
-        return math.prod(axis.pieces for axis in self.kept)
-
-    @property
-    def parts(self) -> int:
-        """How many tasks share each result."""
-        return math.prod(axis.pieces for axis in self.reduced)
-
-    @property
-    def widest_row(self) -> int:
-        return self.tile * self.replicas
-
-    def details(self) -> dict[str, object]:
-        """For a printed plan."""
-        return {
-            "kept axes": tuple(axis.size for axis in self.kept if axis.size > 1),
-            "reduced axes": tuple(axis.size for axis in self.reduced if axis.size > 1),
-            "vectors": f"{self.lanes} lanes along a {'reduced' if self.by_rows else 'kept'} axis",
-            "tasks": f"{self.boxes * self.parts}, of which {self.parts} share each result",
-        }
+        is_reduced = self.schedule.by_rows or self.schedule.interleaved_rows
+        return len(self.axes) - 1 if is_reduced else self.schedule.column
 
     def strides(self, name: str) -> Shape:
         return tuple(axis.strides[name] for axis in self.axes)
@@ -97,12 +60,12 @@ def plan_nest(
     strides: Mapping[str, Shape],
     swept: Sequence[str],
     itemsize: int,
-    state: np.dtype[Any],
+    state: DType,
     target: Target,
 ) -> Nest:
-    """`swept` names the arrays that have all the elements. The first one's order is followed.
+    """Choose the vectors and the boxes. `swept` and `state` are as for `Planner.follow`.
 
-    `itemsize` is its own, and `state` the widest type that is computed with.
+    `itemsize` is the size in bytes of an element of the first swept array.
     """
     leader = swept[0]
     axes = _merged_axes(shape, reduced, strides, leader)
@@ -131,17 +94,20 @@ def plan_nest(
 
     group = min(register, _MOST_GROUP)
     units = (group if by_rows else lanes), (lanes if by_rows else replicas)
-    axes, tile = _cut(axes, itemsize, units, _MOST_ROWS if by_rows else _MOST_COLUMNS)
-    return Nest(
-        tuple(axis for axis in axes if not axis.is_reduced),
-        tuple(axis for axis in axes if axis.is_reduced),
-        by_rows,
-        is_interleaved,
-        lanes,
-        group,
-        replicas,
-        tile,
+    steps, tile = _cut(axes, itemsize, units, _MOST_ROWS if by_rows else _MOST_COLUMNS)
+    order = sorted(range(len(axes)), key=lambda i: axes[i].is_reduced)
+    schedule = Schedule(
+        column=Fixed(sum(not axis.is_reduced for axis in axes) - 1),
+        by_rows=by_rows,
+        has_short_rows=by_rows and row.size <= lanes,
+        interleaved_rows=Fixed(row.size) if is_interleaved else None,
+        lanes=Fixed(lanes),
+        group=Fixed(group),
+        tile=tile,
+        replicas=replicas,
     )
+    grid = Grid(tuple(axes[i].size for i in order), tuple(steps[i] for i in order))
+    return Nest([axes[i] for i in order], grid, schedule)
 
 
 def _merged_axes(
@@ -164,7 +130,7 @@ def _last(axes: Sequence[Axis], is_reduced: bool) -> Axis:
 
 
 def _goes_by_rows(axes: Sequence[Axis], leader: str) -> bool:
-    """Vectors follow the memory, unless its rows are so short that shuffles can cross them."""
+    """Whether vectors lie along a reduced axis: the fastest, unless shuffles can skip over it."""
     if not axes or not axes[-1].is_reduced:
         return False
     kept = [axis for axis in axes if not axis.is_reduced]
@@ -172,7 +138,7 @@ def _goes_by_rows(axes: Sequence[Axis], leader: str) -> bool:
 
 
 def _registers_for_row(registers: int) -> int:
-    """Wider vectors run faster, but cost more to narrow again at the end of each row."""
+    """The registers in a vector. More run faster, but cost more to merge at the end of a row."""
     return 4 if registers >= 32 else 2 if registers >= 2 else 1
 
 
@@ -185,11 +151,11 @@ def _replicas(width: int, rows: int, lanes: int, least: int) -> int:
 
 def _cut(
     axes: Sequence[Axis], itemsize: int, units: tuple[int, int], widest_tile: int
-) -> tuple[list[Axis], int]:
-    """Give each axis its step: first a run of adjacent memory, then depth, then more results.
+) -> tuple[list[int], int]:
+    """The steps of a box. They grow to hold first adjacent memory, then depth, then more results.
 
-    The results within that run are a tile, whose width is returned too. Steps along the last kept
-    and the last reduced axis are multiples of `units`, unless they are shorter.
+    The results in that adjacent memory are a tile, whose width is returned too. Steps along the
+    last kept and the last reduced axis are multiples of `units`, unless they are shorter.
     """
     steps, inward = [1] * len(axes), range(len(axes) - 1, -1, -1)
     kept = [i for i in inward if not axes[i].is_reduced]
@@ -210,4 +176,4 @@ def _cut(
     depth = math.prod(axes[i].size for i in reduced) if boxes >= _ENOUGH_TASKS else _LEAST_DEPTH
     grow(reduced, max(_TASK_BYTES // itemsize, depth * math.prod(steps[i] for i in kept)))
     grow(kept, _TASK_BYTES // itemsize)
-    return [replace(axis, step=step) for axis, step in zip(axes, steps, strict=True)], tile
+    return steps, tile

@@ -1,26 +1,26 @@
-"""Turns a statistic and a broadcast into a program."""
+"""Turns the passes of a reduction or a normalization into a program."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from tilewright.cpu.blocks.epilogue import plan_epilogue
-from tilewright.cpu.blocks.streaming import outgrows_caches
+from tilewright.cpu.blocks.streaming import outgrows_caches, streaming_seconds
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.machine.processor import Machine
 from tilewright.cpu.ops.reduction import kernels
 from tilewright.cpu.ops.reduction.cursor import Iota
-from tilewright.cpu.ops.reduction.kernels import Buffer, Partials, Workspace
+from tilewright.cpu.ops.reduction.kernels import Buffer, Partials, Reducing
 from tilewright.cpu.ops.reduction.loops import Band, Loops
-from tilewright.cpu.ops.reduction.nest import Nest, plan_nest
+from tilewright.cpu.ops.reduction.nest import plan_nest
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.axes import BYTES_PER_SECOND
 from tilewright.kernels.epilogue import Epilogue, operand_strides
 from tilewright.kernels.formulas import PASSES
+from tilewright.kernels.grids import Box, Grid, round_up
 from tilewright.kernels.norms import in_place_inputs
 from tilewright.kernels.passes import Broadcast, Planner, Statistic
 from tilewright.kernels.reducers import Reducer, SumAndDot
@@ -28,17 +28,17 @@ from tilewright.kernels.views import View
 from tilewright.language.arguments import Address, Fixed
 from tilewright.language.memory import STREAMED_BYTES
 from tilewright.language.module import F32, I64, DType
-from tilewright.language.values import ceil_div
+from tilewright.language.values import Value, ceil_div, maximum
 from tilewright.operations.reduction import Reduction
 from tilewright.operations.specs import Shape, dense_strides
 from tilewright.runtime.plan import Proposal
 
 _SHORT_BLOCK = 48  # terms, whose sum in float32 is within 2e-6 even at worst
-_LONG_BLOCK = 1024
+_LONG_BLOCK = 1024  # terms of any other type
 _BAND_ROWS, _BAND_BYTES = 8, 4 << 10
-_AHEAD_BYTES = (
-    12 << 10
-)  # of all streams together: what memory delivers during its latency, and more
+# The prefetch distance of all streams together: what memory delivers during its latency, and more.
+_AHEAD_BYTES = 12 << 10
+_STRETCH = 8  # boxes
 _POSITIONS = "positions"
 
 
@@ -48,7 +48,31 @@ def propose(operation: Reduction, context: Context) -> Answers:
     yield planner.proposal()
 
 
+class _Backwards(NamedTuple):
+    """A grid whose boxes each thread takes backwards, to find in its caches what it reduced last.
+
+    It goes forwards within each stretch of a few, so that one box's prefetches serve the next.
+    """
+
+    grid: Grid
+    threads: int
+
+    @property
+    def boxes(self) -> int:
+        return self.grid.boxes
+
+    def box(self, task: Value) -> Box:
+        tasks, threads = self.boxes, self.threads
+        thread = ((task + 1) * threads - 1) // tasks
+        start, stop = tasks * thread // threads, tasks * (thread + 1) // threads
+        done = task - start
+        stretch = maximum(stop - (done // _STRETCH + 1) * _STRETCH, start)
+        return self.grid.box(stretch + done % _STRETCH)
+
+
 class _Planner(Planner):
+    """A tile computes each parameter just once, so none counts as `costly`."""
+
     def __init__(self, operation: Reduction, machine: Machine) -> None:
         super().__init__(operation, {**operation.inputs, **operation.outputs})
         self.program, self._machine = Program(operation, machine.target), machine
@@ -66,8 +90,8 @@ class _Planner(Planner):
         self.nest = plan_nest(
             shape, self.operation.axes, strides, self.swept, self._itemsize, state, target
         )
-        self._column = len(self.nest.kept) - 1
-        self._results = math.prod(axis.size for axis in self.nest.kept)
+        self.schedule = self.nest.schedule
+        self._kept, self._split = self.nest.grid.split(self.schedule.column + 1)
 
     def elements(self, name: str) -> View:
         return View(self.program.array(name), self.nest.strides(name)).fixing(self.nest.along)
@@ -76,12 +100,11 @@ class _Planner(Planner):
         return self._per_result(self.program.array(name), self.nest.strides(name))
 
     def scratch(self, dtype: DType) -> View:
-        return self._packed(self.program.shared(dtype, self._results))
+        return self._packed(self.program.shared(dtype, math.prod(self._kept.sizes)))
 
     def sample(self, name: str, position: int) -> View:
-        index = np.unravel_index(position, [axis.size for axis in self.nest.reduced])
-        strides = self.nest.strides(name)
-        offset = int(np.dot(index, strides[self._column + 1 :]))
+        index, strides = np.unravel_index(position, self._split.sizes), self.nest.strides(name)
+        offset = int(np.dot(index, strides[len(self._kept.sizes) :]))
         return self._per_result(self.program.array(name) + offset, strides)
 
     def positions(self, dtype: DType) -> Iota:
@@ -100,91 +123,80 @@ class _Planner(Planner):
         self._broadcast = formula
 
     def proposal(self) -> Proposal:
-        nest, program, statistic, broadcast = (
-            self.nest,
-            self.program,
-            self._statistic,
-            self._broadcast,
-        )
-        loops, tasks = self._loops(nest), nest.boxes * nest.parts
-        width = nest.widest_row + nest.lanes
-        cells_each = nest.group if nest.by_rows else 1
-        space = Workspace(self._buffer(width), self._buffer(width * cells_each))
-        is_whole = statistic is not None and nest.parts == 1
-        if statistic is not None and is_whole:
-            program.numbered_step(kernels.whole_results, tasks, loops, space, statistic, broadcast)
-        elif statistic is not None:
-            partials = self._partials(statistic)
-            program.numbered_step(kernels.partial_results, tasks, loops, space, statistic, partials)
-            unsplit = replace(nest, reduced=tuple(replace(a, step=a.size) for a in nest.reduced))
-            merging = self._loops(unsplit)._replace(streams=False)
-            program.numbered_step(kernels.merge_partials, nest.boxes, merging, statistic, partials)
-        if broadcast is not None and not is_whole:
-            cells, threads = space.parameters, min(self._machine.threads, tasks)
-            program.numbered_step(
-                kernels.broadcast_results, tasks, loops, cells, broadcast, tasks, threads
+        program, schedule, grid = self.program, self.schedule, self.nest.grid
+        loops, statistic, broadcast = self._loops(), self._statistic, self._broadcast
+        slots = schedule.wide_row + schedule.lanes
+        parameters = self._buffer(slots)
+        if statistic is not None:
+            states = self._buffer(slots * (schedule.group if schedule.by_rows else 1))
+            reducing = Reducing(statistic, self._block or statistic.reducer, parameters, states)
+            if self._split.boxes == 1:
+                program.step(kernels.whole_results, grid, loops, reducing, broadcast)
+                broadcast = None
+            else:
+                self._reduce_in_parts(loops, reducing)
+        if broadcast is not None:
+            backwards = _Backwards(grid, min(self._machine.threads, grid.boxes))
+            program.step(
+                kernels.broadcast_results, cast(Grid, backwards), loops, parameters, broadcast
             )
 
-        details = {**nest.details(), "past the caches": loops.streams}
-        return Proposal(
-            "sweep",
-            sum(self.specs[name].nbytes for name in self.swept) / BYTES_PER_SECOND,
-            lambda: program,
-            details,
-        )
+        along = "reduced" if schedule.by_rows else "kept"
+        details = {
+            "kept axes": self._kept.sizes,
+            "reduced axes": self._split.sizes,
+            "box": grid.steps,
+            "tasks": f"{grid.boxes}, of which {self._split.boxes} share each result",
+            "tile": f"{schedule.tile} results",
+            "vectors": f"{schedule.lanes} lanes along a {along} axis",
+            "past the caches": loops.streams,
+        }
+        return Proposal("sweep", streaming_seconds(self.operation), lambda: program, details)
+
+    def _reduce_in_parts(self, loops: Loops, reducing: Reducing) -> None:
+        pitch = round_up(math.prod(self._kept.sizes), 16)  # so that tasks share no cache line
+        fields = []
+        for _, dtype in reducing.statistic.reducer.identity:
+            first = self._packed(self.program.shared(dtype, self._split.boxes * pitch))
+            fields.append(View(first.base, (*first.strides[:-1], pitch)))
+        partials = Partials(tuple(fields), self._split)
+        self.program.step(kernels.partial_results, self.nest.grid, loops, reducing, partials)
+        unsplit = self._kept.times(Grid(self._split.sizes, self._split.sizes))
+        cached = loops._replace(streams=False)
+        self.program.step(kernels.merge_partials, unsplit, cached, reducing.statistic, partials)
 
     def _per_result(self, base: Address, strides: Sequence[int]) -> View:
-        unmoved = (Fixed(0),) * len(self.nest.reduced)
-        return View(base, (*strides[: self._column + 1], *unmoved)).fixing(self._column)
+        column, unmoved = self.schedule.column, (Fixed(0),) * len(self._split.sizes)
+        return View(base, (*strides[: column + 1], *unmoved)).fixing(column)
 
     def _packed(self, base: Address) -> View:
-        sizes = [axis.size for axis in self.nest.kept]
+        sizes = self._kept.sizes
         return self._per_result(base, dense_strides(sizes, range(len(sizes))))
 
-    def _buffer(self, count: int) -> Buffer:
-        pitch = count + -count % 8
+    def _buffer(self, slots: int) -> Buffer:
+        pitch = round_up(slots, 8)
         return Buffer(self.program.local(I64, kernels.MOST_FIELDS * pitch), pitch)
 
-    def _partials(self, statistic: Statistic) -> Partials:
-        pitch = self._results + -self._results % 16  # whole cache lines, which tasks do not share
-        fields = []
-        for _, dtype in statistic.reducer.identity:
-            first = self._packed(self.program.shared(dtype, self.nest.parts * pitch))
-            fields.append(View(first.base, (*first.strides[:-1], pitch)))
-        return Partials(tuple(fields), self.nest.parts)
-
-    def _loops(self, nest: Nest) -> Loops:
-        return Loops(
-            sizes=tuple(axis.size for axis in nest.axes),
-            steps=tuple(axis.step for axis in nest.axes),
-            column=Fixed(self._column),
-            by_rows=nest.by_rows,
-            has_short_rows=nest.by_rows and nest.reduced[-1].size <= nest.lanes,
-            interleaved_rows=Fixed(nest.reduced[-1].size) if nest.is_interleaved else None,
-            lanes=Fixed(nest.lanes),
-            group=Fixed(nest.group),
-            tile=nest.tile,
-            replicas=nest.replicas,
-            replica_of=self.program.table(np.arange(nest.widest_row + nest.lanes) // nest.tile),
-            band=self._band(),
-            segment=nest.lanes * (_SHORT_BLOCK if self._block == SumAndDot(F32) else _LONG_BLOCK),
-            ahead=self._ahead(),
-            block=self._block,
-            streams=self._streams(),
-        )
+    def _loops(self) -> Loops:
+        schedule = self.schedule
+        replica_of = np.arange(schedule.wide_row + schedule.lanes) // schedule.tile
+        segment = schedule.lanes * (_SHORT_BLOCK if self._block == SumAndDot(F32) else _LONG_BLOCK)
+        table = self.program.table(replica_of)
+        return Loops(schedule, table, self._band(), segment, self._ahead(), self._streams())
 
     def _band(self) -> Band:
-        """More rows compete for the first cache, but make the visits fewer."""
-        nest, column, row = self.nest, self.nest.kept[-1], self.nest.reduced[-1]
+        """The rows that are reduced together. More make fewer blocks, but crowd the first cache."""
+        schedule, row = self.schedule, self.nest.axes[-1]
+        column = self.nest.axes[schedule.column]
         read = [name for name in self.swept if name in self.operation.inputs]
-        itemsize = self._itemsize * max(len(read), 1)  # of an element of each
+        itemsize = self._itemsize * max(len(read), 1)  # bytes of an element of each input
         least = _BAND_ROWS if len(read) == 1 else max(2, _BAND_ROWS // self._itemsize)
-        rows = min(max(_BAND_BYTES // (nest.widest_row * itemsize), least), _SHORT_BLOCK)
-        is_dense = all(row.strides[name] == nest.tile * column.strides[name] for name in read)
-        is_small = rows * nest.widest_row * itemsize <= self._machine.caches.l1 // 3
-        if is_dense and is_small and not nest.by_rows:
+        rows = min(max(_BAND_BYTES // (schedule.wide_row * itemsize), least), _SHORT_BLOCK)
+        is_dense = all(row.strides[name] == schedule.tile * column.strides[name] for name in read)
+        is_small = rows * schedule.wide_row * itemsize <= self._machine.caches.l1 // 3
+        if is_dense and is_small and not schedule.by_rows:
             return Band(rows, True, _AHEAD_BYTES // itemsize)
-        return Band(rows, False, min(_AHEAD_BYTES // (rows * itemsize), nest.widest_row))
+        return Band(rows, False, min(_AHEAD_BYTES // (rows * itemsize), schedule.wide_row))
 
     def _streams(self) -> bool:
         """Whether to write past the caches: long aligned runs, and more than the caches keep."""
@@ -194,25 +206,27 @@ class _Planner(Planner):
         piece = STREAMED_BYTES // self.specs[written[0]].dtype.itemsize
         others = list(self.nest.axes)
         along = others.pop(self.nest.along)
-        run = along.size * (others.pop(self._column).size if self.nest.is_interleaved else 1)
+        run = along.size * (
+            others.pop(self.schedule.column).size if self.schedule.interleaved_rows else 1
+        )
         counts = [run, *(axis.strides[written[0]] for axis in others if axis.size > 1)]
-        is_aligned = all(count % piece == 0 for count in (*counts, self.nest.lanes))
+        is_aligned = all(count % piece == 0 for count in (*counts, self.schedule.lanes))
         return is_aligned and along.strides[written[0]] == 1
 
     def _ahead(self) -> Shape:
-        """A move to the elements that are needed a little later.
+        """The prefetch distance along each axis.
 
-        It is along the outermost loop that is long enough to gain, and whose rounds are short
-        enough for what is fetched to stay in the first cache.
+        Only one is not zero: that of the outermost loop that is long enough to gain, and whose
+        rounds are short enough for what is fetched to stay in the first cache.
         """
-        nest, column, row = self.nest, self._column, len(self.nest.axes) - 1
-        steps = [axis.step for axis in nest.axes]
-        # From the inside, as `walk` nests them: each loop's axis, its extent and its step.
-        loops = [(row, steps[row], 1), (column, nest.tile, 1)]
-        if not (nest.by_rows or nest.is_interleaved):
-            loops = [(row, nest.replicas, 1), loops[1], (row, steps[row], nest.replicas)]
+        schedule, steps = self.schedule, self.nest.grid.steps
+        column, row = schedule.column, len(steps) - 1
+        # From the inside, as `ResultTile` nests them: each loop's axis, its extent and its step.
+        loops = [(row, steps[row], 1), (column, schedule.tile, 1)]
+        if not (schedule.by_rows or schedule.interleaved_rows):
+            loops = [(row, schedule.replicas, 1), loops[1], (row, steps[row], schedule.replicas)]
         loops += [(axis, steps[axis], 1) for axis in range(row - 1, column, -1)]
-        loops += [(column, steps[column], nest.tile)]
+        loops += [(column, steps[column], schedule.tile)]
         loops += [(axis, steps[axis], 1) for axis in range(column - 1, -1, -1)]
 
         ahead = _AHEAD_BYTES // len(self.swept)
