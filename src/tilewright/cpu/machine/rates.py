@@ -1,7 +1,8 @@
 """The one table of rates behind every cost estimate. They rank plans, and promise nothing.
 
-Rates are cycles of one core. Those marked "issue rate" are what x86 and Arm cores of the last ten
-years can start in a cycle. The others were fitted with `python -m benchmarks planner`.
+Rates are those of one core. Those marked "issue rate" are what x86 and Arm cores of the last ten
+years can start in a cycle. The others were fitted with `python -m benchmarks planner`, unless they
+name another source.
 """
 
 from __future__ import annotations
@@ -14,18 +15,25 @@ CYCLES_PER_SECOND = 3.3e9
 # Cycles for one vector.
 FMA = 0.5  # issue rate
 LOAD = 0.55  # issue rate, and a tenth for the loads that wait
+SPLIT_LOAD = 1.3  # a load that straddles two cache lines, as most do along a row
 ALU = 0.3  # any other arithmetic; issue rate
-STORE = 4.0  # of a result that leaves the first cache
+STORE = 4.0  # a result that leaves the first cache
 COPY = 1.5  # between caches
 TRANSPOSE = 6.0  # its share of a square's shuffles, with its load and its store
 HORIZONTAL = 6.0  # combining its lanes into one
 
-FMA_LATENCY = 4  # cycles until the result of an FMA can be used
-LOOP = 2.0  # cycles to enter a loop, or to go round one
-LEAST_TASK = 20_000  # cycles; less work than this is not worth handing to another thread
+# Cycles for one event.
+FMA_LATENCY = 4  # until the result of an FMA can be used; the vendors' figure
+LOOP = 2.0  # to enter a loop, or to go round one
+NEST = 18.0  # to set up a nest of loops, and to mispredict its end
+NUMPY_CALL = 3_300  # with the Python around it; about a microsecond
+LEAST_TASK = 20_000  # less work than this is not worth handing to another thread
 
 # Bytes that one core streams in a cycle.
 L2_BYTES, L3_BYTES, MEMORY_BYTES = 48, 22, 11
+NUMPY_BYTES = 8  # in one pass of NumPy over cached data, such as one round of its FFT
+
+SUMS_IN_FLIGHT = int(FMA_LATENCY / FMA)  # the independent sums that keep the FMA pipes busy
 
 _TASKS_PER_THREAD = 4
 

@@ -24,14 +24,11 @@ from tilewright.runtime.arrays import CACHE_LINE
 
 _EXACT_IN_FLOAT32 = 1 << 24
 _TILES = (7, 8, 14, 16)  # cells; most images are a multiple of one of these wide
-_SMALL_TILE = 8  # just enough sums to hide the latency of an FMA
 _MOST_UNROLLED = 128  # products of a larger tile with one row of the window
 _BLOCK_LINES = 4  # cache lines of a pixel; fewer stream badly, and more crowd a row out of L1
 _PAGE = 4096  # addresses this far apart share a set of L1
 _MANY_ROTATIONS = 8
-# Cycles: of a load, of a shuffle or other step that has pipes to spare, and of a short loop.
-_LOAD, _STEP, _LOOP = 0.6, 0.3, 4.0
-_CONVERSION_STEPS, _REQUANTIZATION_STEPS = 2, 12
+_CONVERSION_STEPS, _REQUANTIZATION_STEPS = 2, 12  # ALU operations for each vector
 _MOST_GRADIENT_TASKS = 64  # their boxes decide the bits, so the threads have no say
 
 
@@ -104,7 +101,7 @@ class Scheduler:
         """The tile widths that cover a row most cheaply, each half of the one before."""
         axis, registers = self.problem.axes[X], self.problem.machine.target.registers
         large = min(self._widest_box, _MOST_UNROLLED // axis.window)
-        most = min(registers // 2 // axis.up, max(_SMALL_TILE, large))
+        most = min(registers // 2 // axis.up, max(rates.SUMS_IN_FLIGHT, large))
         firsts = [cells for cells in _TILES if cells <= most] or [most]
         halvings = (tuple(cells >> i for i in range(cells.bit_length())) for cells in firsts)
         return min(halvings, key=self._row_cycles)
@@ -208,8 +205,8 @@ class Scheduler:
         for cells in tiles:
             count, left = divmod(left, cells)
             columns = min(cells * axis.taps, (cells - 1) * axis.down + span)
-            arithmetic = cells * axis.taps * rates.FMA + columns * steps * _STEP / 2
-            cycles += count * (max(arithmetic, (columns + axis.taps) * _LOAD) + _LOOP)
+            arithmetic = cells * axis.taps * rates.FMA + columns * steps * rates.ALU / 2
+            cycles += count * (max(arithmetic, (columns + axis.taps) * rates.LOAD) + 2 * rates.LOOP)
         on_data = axis.products / max(1, axis.cells * axis.taps)
         return cycles * on_data
 
@@ -220,7 +217,7 @@ class Scheduler:
         steps = groups.rotations / 2 + _CONVERSION_STEPS * p.is_converted(p.target)
         if not p.is_gradient:
             steps += 2 * (groups.width // p.outputs - 1)  # to add up its repeats
-        return _STEP * (steps + _REQUANTIZATION_STEPS * bool(p.operation.sums))
+        return rates.ALU * (steps + _REQUANTIZATION_STEPS * bool(p.operation.sums))
 
     @property
     def _vectors(self) -> int:
@@ -245,10 +242,10 @@ class Scheduler:
 
     @property
     def _has_set_conflicts(self) -> bool:
-        return self._cells_in_l1 <= _SMALL_TILE
+        return self._cells_in_l1 <= rates.SUMS_IN_FLIGHT
 
     @cached_property
     def _widest_box(self) -> int:
         p = self.problem
         is_free = self.is_source_staged or self._is_transposed or p.axes[Y].cells == 1
-        return p.cells[X] if is_free else max(_SMALL_TILE, self._cells_in_l1)
+        return p.cells[X] if is_free else max(rates.SUMS_IN_FLIGHT, self._cells_in_l1)

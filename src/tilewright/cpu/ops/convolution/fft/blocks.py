@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from itertools import product
 from math import log2, prod
 
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.fft.lines import Line, Slices, shape_of
 from tilewright.kernels.grids import Grid, cut, even_step
 from tilewright.language.module import DType
@@ -20,10 +21,10 @@ _RATIOS = (1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _MOST_SPLITS = 16
 _STACK_BYTES = 1 << 19  # small blocks are stacked up to this size, so that NumPy's calls pay
 
-# Seconds for each byte of a block: in one round of a transform, in one product of spectra, on its
-# way from or to an array, and in its check. Then for the calls of NumPy for one box and one stack.
-_ROUND, _PRODUCT, _COPY, _CHECK = 0.037e-9, 0.06e-9, 0.08e-9, 0.12e-9
-_BOX, _STACK = 1e-5, 4e-5
+# Passes of NumPy over a block, of which each round of a transform takes one: for a product of
+# spectra, for its way from or to an array, and for its check.
+_PRODUCT, _COPY, _CHECK = 1.5, 2, 3
+_BOX, _STACK = 10, 40  # calls of NumPy for each
 # Python's threads share work less well than the native pool's, and estimates may not count them.
 _PYTHON_THREADS = 1.2
 # Recomputing takes no time on noise, and as long as the transforms on a photograph's dark parts.
@@ -136,14 +137,15 @@ class Blocks:
     def seconds(self, cache_bytes: int) -> float:
         """The estimated time on one core. Transforms slow down as blocks outgrow the cache."""
         spilled = log2(max(1, 2 * self._block_bytes / cache_bytes))
-        passes = sum(length > 1 for length in self.lengths)
-        transform = _ROUND * (log2(prod(self.lengths)) + 1.5 * spilled + 2 * passes - 4)
+        axes = sum(length > 1 for length in self.lengths)
+        transform = log2(prod(self.lengths)) + 1.5 * spilled + 2 * axes - 4
         transform = max(transform, _COPY) * (2 if self._is_one_row else 1)
         each = sum(self.channels) * (transform + _COPY + _CHECK) + prod(self.channels) * _PRODUCT
         filters = self._filters * (self.splits if self.is_gradient else 1)
         calls = self.stacks.boxes * (self.stacks.steps[0] * _BOX + _STACK)
-        work = (prod(self.stacks.sizes) * each + filters * transform) * self._block_bytes
-        return _PYTHON_THREADS * (1 if self.is_gradient else _RECOMPUTING) * (work + calls)
+        passes = prod(self.stacks.sizes) * each + filters * transform
+        cycles = passes * self._block_bytes / rates.NUMPY_BYTES + calls * rates.NUMPY_CALL
+        return _PYTHON_THREADS * (1 if self.is_gradient else _RECOMPUTING) * rates.seconds(cycles)
 
     @property
     def _is_one_row(self) -> bool:

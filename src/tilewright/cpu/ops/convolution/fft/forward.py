@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.cpu.context import Context
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.fft.blocks import Blocks, slices
 from tilewright.cpu.ops.convolution.fft.check import Check, FilterSummary
 from tilewright.cpu.ops.convolution.fft.lines import Slices, shape_of
@@ -26,7 +27,7 @@ from tilewright.operations.intake import Array
 from tilewright.runtime import scratch
 from tilewright.runtime.routine import Routine
 
-_FLOAT64_PRODUCTS = 2000  # a transform in float64 takes as long as so many, for each element
+_FLOAT64_PASSES = 60  # of NumPy over a block, for three transforms of about 20 rounds
 # Transforms are left out if such a share of their results would fail: the first, and the retry.
 _MOST_FAILING, _MOST_FAILING_IN_FLOAT64 = 0.5, 0.2
 
@@ -129,9 +130,10 @@ class Forward(FftRoutine):
 
     def _suits_float64(self, block: Block, failed: list[Slices]) -> bool:
         """Whether a wider transform is quicker than summing the patches, and likely to pass."""
+        transforms = _FLOAT64_PASSES * block.data[0].size * F64.itemsize / rates.NUMPY_BYTES
         return (
             block.data.dtype != F64
-            and sum(map(self._patches.products, failed)) > _FLOAT64_PRODUCTS * block.data[0].size
+            and sum(map(self._patches.products, failed)) * self._patches.product_cycles > transforms
             and self._probes[F64].failing_share(block) < _MOST_FAILING_IN_FLOAT64
         )
 

@@ -13,6 +13,7 @@ from math import prod
 import numpy as np
 
 from tilewright.cpu.context import Context
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.fft.blocks import Blocks, slices
 from tilewright.cpu.ops.convolution.fft.lines import Line, Slices, shape_of
 from tilewright.errors import UnsupportedError
@@ -22,8 +23,8 @@ from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolu
 from tilewright.operations.intake import Array
 from tilewright.runtime.routine import Routine
 
-# A patch takes at least so many products, so that a call pays, and has targets for a few tiles.
-_LEAST_PRODUCTS, _LEAST_TARGETS, _ROW = 1 << 22, 768, 64
+_LEAST_CYCLES = 40 * rates.NUMPY_CALL  # of a patch, so that the calls around its kernel pay
+_LEAST_TARGETS, _ROW = 768, 64  # enough for a few register tiles
 _NEARLY_ALL = 0.6
 
 
@@ -34,7 +35,9 @@ class Patches:
         self._lines, self._context = blocks.lines, context
         self._routines: dict[Hashable, Routine] = {}
         self._taps = prod(line.taps for line in blocks.lines)
-        targets = max(_LEAST_TARGETS, _LEAST_PRODUCTS // (self._taps * prod(blocks.channels)))
+        self.product_cycles = rates.FMA / context.machine.target.lanes(blocks.dtype)
+        target_cycles = self._taps * prod(blocks.channels) * self.product_cycles
+        targets = max(_LEAST_TARGETS, int(_LEAST_CYCLES / target_cycles))
         self._steps = [min(blocks.steps[-1], _ROW), *[1] * (len(blocks.steps) - 1)][::-1]
         for axis in (*reversed(range(len(blocks.steps) - 1)), -1):
             more = ceil_div(targets, prod(self._steps))

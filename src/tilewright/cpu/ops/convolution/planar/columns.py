@@ -16,8 +16,6 @@ from tilewright.kernels.windows import Phase
 from tilewright.language.values import ceil_div
 from tilewright.operations.intake import Array
 
-_UNALIGNED = 1.3  # cycles for a load along a row, which mostly straddles two cache lines
-
 
 def longest_column(problem: Problem) -> int:
     """The most taps that one column could have."""
@@ -35,9 +33,10 @@ def column_uses(rows: int, taps: int) -> Iterator[list[tuple[int, int]]]:
 
 def column_cycles(outputs: int, rows: int, taps: int, wide: int, other_loads: int) -> float:
     """The cycles to take `wide` columns side by side down some rows."""
-    arithmetic = max(outputs * rows * wide * rates.FMA, 4) * taps
-    loads = (rows + taps - 1) * wide * _UNALIGNED + other_loads / 2
-    return 0.85 * rates.overlapped(arithmetic, loads) + 1
+    arithmetic = max(outputs * rows * wide, rates.SUMS_IN_FLIGHT) * taps * rates.FMA
+    loads = (rows + taps - 1) * wide * rates.SPLIT_LOAD + other_loads * rates.LOAD
+    # Unrolled loads hide behind the FMAs better than traffic hides behind a whole kernel.
+    return 0.85 * rates.overlapped(arithmetic, loads) + rates.LOOP / 2
 
 
 @dataclass(frozen=True)

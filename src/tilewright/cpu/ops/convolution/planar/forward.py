@@ -57,7 +57,7 @@ def _choose_tile(p: Problem) -> tuple[PlanarTile, int]:
     room = registers // outputs - taps
 
     def cost(tile: PlanarTile) -> float:
-        return _tiles_in_plane(p, tile) * (_column_cycles(tile, taps) + 3)
+        return _tiles_in_plane(p, tile) * (_column_cycles(tile, taps) + 1.5 * rates.LOOP)
 
     widths = [v for v in ((2, 1, 4, 8) if taps > 1 else (4, 2, 1, 8)) if v <= room]
     tallest = [PlanarTile(outputs, min(room // v, _MOST_ROWS), v) for v in widths]
@@ -91,11 +91,11 @@ def _cycles(schedule: Schedule) -> float:
     columns = sum(n * _column_cycles(tile, taps) for taps, n in schedule.columns.counts.items())
     pitch = 1 if _is_buffered(p) else p.strides[p.target][X] or 1
     vector = strided_cycles(pitch * p.axes[X].up // _interleaved(p), p.lanes)
-    vector += _interleaved(p) > 1
+    vector += (_interleaved(p) > 1) * 3 * rates.ALU  # its shuffles
     if _is_buffered(p):
         channels = schedule.blocks.volume * p.outputs
         vector += rates.TRANSPOSE * round_up(channels, p.lanes) / channels
-    each = p.inputs * columns + p.phases * (15 + prod(tile) * vector)
+    each = p.inputs * columns + p.phases * (rates.NEST + prod(tile) * vector)
     staging = boxes * schedule.blocks.boxes * schedule.patch.cycles
     size = p.weight_count * p.dtype.itemsize  # each box reads the weights one by one
     memory = 0.8 * costs.array_traffic(p) + 2 * rates.traffic(p.machine, boxes * size, size)

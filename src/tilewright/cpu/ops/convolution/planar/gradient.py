@@ -58,7 +58,8 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     if reason := reason_to_decline(problem):
         yield Declined("planar", reason)
         return
-    schedule, finishing = _choose_schedule(problem), 2 * problem.weight_count
+    schedule = _choose_schedule(problem)
+    finishing = rates.LOOP * problem.weight_count  # the weights are written one by one
     cycles = _cycles(schedule) + finishing
     splits = choose_splits(problem, schedule.boxes.boxes, cycles, finishing)
     sums = " and ".join(f"{tile.columns} columns of {tile.taps} taps" for tile in _tiles(schedule))
@@ -101,7 +102,8 @@ def _cycles(schedule: Schedule) -> float:
     passes, each = strips * ceil_div(p.cells[Y], boxes.steps[Y]), 0.0
     for tile, count in zip(_tiles(schedule), schedule.columns.counts.values(), strict=True):
         step = column_cycles(outputs, rows, tile.taps, tile.columns, outputs * rows)
-        overhead = 6 * passes + boxes.boxes * (20 + 2 * tile.sums)
+        totals = tile.sums * rates.HORIZONTAL / 3  # the sums of a vector share their shuffles
+        overhead = 3 * rates.LOOP * passes + boxes.boxes * (rates.NEST + totals)
         tiles = ceil_div(count * p.inputs, tile.columns)
         each += tiles * (strips * p.cells[Y] / rows * step + overhead)
     staging = schedule.patch.cycles + (0 if _is_dy_in_place(p) else _dy_patch(schedule).cycles)

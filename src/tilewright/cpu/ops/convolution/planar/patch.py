@@ -18,6 +18,7 @@ from tilewright.language.values import ceil_div
 from tilewright.operations.specs import Shape
 
 _ALIASING_BYTES = 512  # rows a multiple of this apart crowd into few sets of the cache
+_NESTS = 8  # of loops that staging one box enters: to list its rows, and for its edges and middle
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,11 @@ class RowPatch:
         runs = self.steps[N] * self.rows * self._shape[-2]
         vectors = runs * ceil_div(self.patch_axes[X].length(self.steps[X]), lanes)
         if self.is_transposed:
-            return 150 + 40 * runs + vectors * round_up(channels, lanes) * rates.TRANSPOSE
-        return 150 + channels * (runs + vectors * strided_cycles(self.pitch, lanes))
+            copying = 2 * rates.NEST * runs + vectors * round_up(channels, lanes) * rates.TRANSPOSE
+        else:
+            each = runs * rates.LOOP / 2 + vectors * strided_cycles(self.pitch, lanes)
+            copying = channels * each
+        return _NESTS * rates.NEST + copying
 
 
 def strided_cycles(pitch: int, lanes: int) -> float:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.cpu.composite import Composite
 from tilewright.cpu.context import Answers, Candidate, Context
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.finishing import bare, finishing_parts
 from tilewright.cpu.ops.convolution.separable.factors import factorize
 from tilewright.cpu.ops.convolution.separable.passes import Passes
@@ -22,7 +23,7 @@ from tilewright.operations.layouts import Layout
 from tilewright.runtime.plan import Proposal
 from tilewright.runtime.routine import Prepared, Routine
 
-_OVERHEAD = 3e-4  # seconds, to find the factors and to start each pass
+_OVERHEAD = rates.seconds(300 * rates.NUMPY_CALL)  # to find the factors and to start each pass
 
 
 def with_passes(candidates: Sequence[Candidate]) -> Candidate:

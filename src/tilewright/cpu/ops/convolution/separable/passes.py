@@ -22,7 +22,6 @@ from tilewright.runtime.arrays import view_as
 from tilewright.runtime.routine import Routine
 
 _LEAST_DEPTH = 32  # of a slab along the first pass, which reads a halo around it
-_TAP, _PASS = 0.75, 16  # cycles for each vector of results
 
 
 class _Cut(NamedTuple):
@@ -65,7 +64,8 @@ class Passes:
         for axis in self.axes:
             slide, shape[axis] = self._slides[axis], self._sizes[axis]
             taps = slide.taps / slide.stride if operation._is_adjoint else slide.taps
-            cycles += prod(shape) * (_TAP * taps + _PASS)
+            # A window of one row uses each load once. A result is also stored, and staged again.
+            cycles += prod(shape) * (1.5 * rates.FMA * taps + 4 * rates.STORE)
         cycles /= machine.target.lanes(operation.compute_type)
         traffic = rates.traffic(machine, self._source.nbytes + self._target.nbytes)
         return rates.seconds(cycles + traffic)
