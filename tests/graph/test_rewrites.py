@@ -163,6 +163,6 @@ def test_a_long_chain_needs_no_more_memory_than_a_short_one():
             y = graph.add(layers.Conv(), graph.add(layers.Conv(), x, w), w)
             x = graph.add(layers.Arithmetic("add"), x, y)
         graph.output(x)
-        return Model(graph).prepare()._newest.memory.size
+        return Model(graph).prepare()._newest.sequence.arena.size
 
     assert tensor_bytes(1) == tensor_bytes(10) == 2 * 4 * 16 * 4  # each sum replaces its x

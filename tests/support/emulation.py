@@ -8,6 +8,7 @@ import ctypes
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +17,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from tests.support.outside import require_program
 from tilewright.cpu.engine import CpuEngine
-from tilewright.cpu.threading import launcher, program
+from tilewright.cpu.threading import launcher, linking, program
 from tilewright.cpu.threading.launcher import RECORD_WORDS, Header, Pool, Step
 from tilewright.language import compiler
 from tilewright.language.kernel import Kernel
@@ -33,13 +34,21 @@ _START = Path(__file__).with_name("arm_start.s")
 class Image:
     """The emulated memory. Its first page is kept for the records of the call."""
 
-    def __init__(self):
+    def __init__(self, arrays):
         self.size, self.guards, self._blocks = _PAGE, [], {}
         self._add_guard()
+        self._shared = []  # the bounds of the arrays, with those that overlap joined
+        for low, high in sorted(map(byte_bounds, arrays)):
+            if self._shared and low < self._shared[-1][1]:
+                low, earlier_high = self._shared.pop()
+                high = max(high, earlier_high)
+            self._shared.append((low, high))
 
     def place(self, array):
         """The address that the array's first element will have."""
-        low, high = bounds = byte_bounds(array)
+        low, high = byte_bounds(array)
+        holders = (span for span in self._shared if span[0] <= low and high <= span[1])
+        low, high = bounds = next(holders, (low, high))
         if bounds not in self._blocks:
             padding = (low - high) % _PAGE
             follows_a_guard = low % 4096 == 0 and high % 4096 != 0  # as `guarded` lays it here
@@ -60,9 +69,8 @@ class Image:
             for host, guest in pairs:
                 guest[:] = host
             yield file
-            # Blocks may overlap, so find every change before making any.
-            for host, guest, changed in [(host, guest, host != guest) for host, guest in pairs]:
-                np.copyto(host, guest, where=changed)
+            for host, guest in pairs:
+                np.copyto(host, guest, where=host != guest)
 
     def _add_guard(self):
         self.guards.append(_IMAGE + self.size)
@@ -87,17 +95,22 @@ class Emulator:
             self._numbers[key] = len(self._numbers) + 1
         return {"kernel": -self._numbers[key]}
 
-    def launch(self, words, *arrays):
-        words = words.copy()
-        functions = _functions(words)
-        executable = self._link([f"kernel{-number}" for number in functions])
-        functions[:] = _JUMPS + 4 * np.arange(len(functions))
-        scratch = np.full(words[Header.SHARED_BYTES] + words[Header.LOCAL_BYTES], 255, np.uint8)
+    def launch(self, *given):
+        """Takes programs, which are bytes, each followed by its arrays."""
+        shared, local = linking.scratch_sizes([a for a in given if isinstance(a, bytes)])
+        scratch, arrays, kernels = np.full(shared + local, 255, np.uint8), list(given), []
+        for i, words in enumerate(given):
+            if isinstance(words, bytes):
+                arrays[i] = np.frombuffer(words, np.int64).copy()
+                functions, first = _functions(arrays[i]), len(kernels)
+                kernels += [f"kernel{-number}" for number in functions]
+                functions[:] = _JUMPS + 4 * np.arange(first, len(kernels))
+        executable = self._link(kernels)
         pool = np.zeros(RECORD_WORDS, np.int64)
         pool[Pool.THREADS], pool[Pool.FLUSH_DENORMALS] = 1, program.pool.flush_denormals
 
-        image = Image()
-        buffers = np.array([(image.place(a), a.nbytes) for a in (words, scratch, *arrays)])
+        image = Image(arrays)
+        buffers = np.array([(image.place(a), a.nbytes) for a in (scratch, *arrays)])
         objects = image.place(buffers) + buffers.strides[0] * np.arange(len(buffers))
         arguments = [image.place(pool), image.place(objects), len(objects)]
         with image.as_file([*arguments, *image.guards, 0]) as file:
@@ -127,19 +140,18 @@ class Emulator:
 @contextmanager
 def emulated_engine(folder):
     """Any other engine for Linux on Arm is emulated too meanwhile, and the rest compile as ever."""
-    emulator, native_load, native_launcher = Emulator(folder), program.Step.load, program._launcher
+    emulator, native_load, native_call = Emulator(folder), program.Step.load, linking.native_call
 
     def load(step, target):
         return (emulator.load if target.triple == NEON.triple else native_load)(step, target)
 
-    def emulating_launcher(words, *others):
-        if any(_functions(words) < 0):
-            return lambda *arrays: emulator.launch(words, *arrays)
-        return native_launcher(words, *others)
+    def emulating_call(programs):
+        is_emulated = any(any(_functions(np.frombuffer(p, np.int64)) < 0) for p in programs)
+        return partial(emulator.launch, programs[0]) if is_emulated else native_call(programs)
 
     with (
         mock.patch.object(program.Step, "load", load),
-        mock.patch.object(program, "_launcher", emulating_launcher),
+        mock.patch.object(linking, "native_call", emulating_call),
     ):
         yield CpuEngine(NEON)
 

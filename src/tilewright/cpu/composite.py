@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter, itemgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -12,10 +13,11 @@ from tilewright.cpu.context import Context
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec
-from tilewright.runtime import scratch
-from tilewright.runtime.arrays import allocator, view_as
+from tilewright.runtime import sequence
+from tilewright.runtime.arrays import allocator
 from tilewright.runtime.plan import Declined, Proposal
 from tilewright.runtime.routine import Prepared, Routine
+from tilewright.runtime.steps import Derived, Step, Temporary, Tensor
 
 
 class Part(NamedTuple):
@@ -33,7 +35,7 @@ class Part(NamedTuple):
 
     @property
     def arrays(self) -> list[tuple[str, TensorSpec]]:
-        """In the order of a call, under the names that the whole knows them by."""
+        """Its inputs and then its outputs, under the names that the whole knows them by."""
         own = (*self.operation.inputs.items(), *self.operation.outputs.items())
         return [(self.renamed.get(name, name), spec) for name, spec in own]
 
@@ -57,7 +59,7 @@ def compose(
         routines = [
             others[i]._routine if i in others else chosen.build() for i in range(len(parts))
         ]
-        return Composite(whole, parts, routines)
+        return ComposedRoutine(whole, parts, routines)
 
     for answer in context.engine.propose(main.operation, context.constant - varying):
         if isinstance(answer, Declined):
@@ -67,84 +69,95 @@ def compose(
             yield replace(answer, cost=cost, details=details(answer), build=partial(build, answer))
 
 
-class Composite(Routine):
+class ComposedRoutine(Routine):
+    """The routines of an operation's parts. They run as a sequence, or join a longer one."""
+
     def __init__(
         self, whole: Operation, parts: Sequence[Part], routines: Sequence[Routine]
     ) -> None:
-        names = [*whole.inputs, *whole.outputs]
-        specs = {name: spec for part in parts for name, spec in part.arrays if name not in names}
-        self._temporaries = list(specs.values())
-        self._steps = [
-            _Step(
-                routine,
-                [[*names, *specs].index(name) for name, _ in part.arrays],
-                [name in routine.prepares for name in part.operation.inputs],
-                part.operation if part.is_ahead else None,
-                [(i, part.slices[n]) for i, (n, _) in enumerate(part.arrays) if n in part.slices],
-            )
-            for part, routine in zip(parts, routines, strict=True)
-        ]
-        self._preparers = [
-            (part.renamed.get(name, name), routine, name)
-            for part, routine in zip(parts, routines, strict=True)
-            for name in routine.prepares
-        ]
-        self._ahead = {
-            part.arrays[0][0]: (step, part.arrays[-1][0])
-            for part, step in zip(parts, self._steps, strict=True)
-            if part.is_ahead
-        }
-        direct = (name for name, _, _ in self._preparers if name in whole.inputs)
-        self.prepares = (*direct, *self._ahead)
+        self._whole, self._parts = whole, list(zip(parts, routines, strict=True))
+        self._sequences: dict[tuple[bool, ...], sequence.Sequence] = {}  # by what is prepared
+        prepared = {name for part, routine in self._parts for name in _prepares(part, routine)}
+        self.prepares = tuple(name for name in whole.inputs if name in prepared)
 
     @property
     def scratch_bytes(self) -> int:
-        own = sum(spec.nbytes for spec in self._temporaries)
-        return own + max(step.routine.scratch_bytes for step in self._steps)
+        return self._sequence((False,) * len(self._whole.inputs)).arena.size + self._kernel_bytes
 
     def load(self) -> None:
-        for step in self._steps:
-            step.routine.load()
+        for _, routine in self._parts:
+            routine.load()
 
     def prepare(self, name: str, prepared: Prepared) -> None:
-        if name in self._ahead:
-            step, temporary = self._ahead[name]
-            self.prepare(temporary, step.result_ahead(prepared))
-        for outer_name, routine, inner_name in self._preparers:
-            if outer_name == name:
-                routine.prepare(inner_name, prepared)
+        for part, routine in self._parts:
+            if own := _prepares(part, routine).get(name):
+                if part.is_ahead:
+                    self.prepare(part.arrays[-1][0], _run_ahead(part, routine, prepared))
+                else:
+                    routine.prepare(own, prepared)
 
     def run(self, *arrays: Any) -> None:
-        blocks = [scratch.borrow(spec.nbytes) for spec in self._temporaries]
-        everything: list[Any] = [*arrays, *map(view_as, self._temporaries, blocks)]
-        for step in self._steps:
-            given = [everything[position] for position in step.positions]
-            if step.ahead and type(given[0]) is Prepared:
-                everything[step.positions[-1]] = step.result_ahead(given[0])
-                continue
-            for i, takes in enumerate(step.takes_prepared):
-                if type(given[i]) is Prepared and not takes:
-                    given[i] = given[i]._snapshot
-            for i, index in step.slices:
-                given[i] = given[i][index]
-            step.routine.run(*given)
-        for block in reversed(blocks):
-            scratch.give_back(block)
+        prepared = tuple([type(a) is Prepared for a in arrays[: len(self._whole.inputs)]])
+        self._sequence(prepared).run(*arrays)
+
+    def as_steps(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], in_place: Collection[int] = ()
+    ) -> Iterator[Step]:
+        specs = {name: spec for part, _ in self._parts for name, spec in part.arrays}
+        tensors: dict[str, Tensor] = {name: Temporary(spec) for name, spec in specs.items()}
+        tensors |= zip(
+            [*self._whole.inputs, *self._whole.outputs], [*inputs, *outputs], strict=True
+        )
+        for part, routine in self._parts:
+            names = [name for name, _ in part.arrays]
+            if part.is_ahead and (source := tensors[names[0]]).is_prepared:
+                run_ahead = partial(_run_ahead, part, routine)
+                tensors[names[-1]] = Derived(source, run_ahead, is_prepared=True)
+            else:
+                yield from _steps(part, routine, tensors)
+
+    @property
+    def _kernel_bytes(self) -> int:
+        """The most scratch that a kernel needs. The temporaries of all levels are in one arena."""
+        return max(
+            routine._kernel_bytes if isinstance(routine, ComposedRoutine) else routine.scratch_bytes
+            for _, routine in self._parts
+        )
+
+    def _sequence(self, prepared: tuple[bool, ...]) -> sequence.Sequence:
+        if prepared not in self._sequences:
+            inputs = [Tensor(is_prepared=is_prepared) for is_prepared in prepared]
+            outputs = [Tensor() for _ in self._whole.outputs]
+            steps = self.as_steps(inputs, outputs)
+            self._sequences[prepared] = sequence.Sequence(steps, [*inputs, *outputs])
+        return self._sequences[prepared]
 
 
-class _Step(NamedTuple):
-    routine: Routine
-    positions: Sequence[int]  # of its arrays, among the whole's and then the temporaries
-    takes_prepared: Sequence[bool]  # for each input
-    ahead: Operation | None  # that of a part that can run ahead
-    slices: Sequence[tuple[int, tuple[slice, ...]]]  # by the position among its own arrays
+def _prepares(part: Part, routine: Routine) -> dict[str, str]:
+    """The part's own name for each input that it takes prepared, by the whole's name."""
+    names = list(part.operation.inputs)[:1] if part.is_ahead else routine.prepares
+    return {part.renamed.get(name, name): name for name in names}
 
-    def result_ahead(self, source: Prepared) -> Prepared:
-        def compute(snapshot: Array) -> Prepared:
-            assert self.ahead is not None
-            (result,) = (allocator(spec)() for spec in self.ahead.outputs.values())
-            self.routine.run(snapshot, result)
-            return Prepared(result)
 
-        prepared: Prepared = source._form(self.ahead, compute)
-        return prepared
+def _steps(part: Part, routine: Routine, tensors: Mapping[str, Tensor]) -> Iterable[Step]:
+    def tensor_for(own: str) -> Tensor:
+        tensor = tensors[name := part.renamed.get(own, own)]
+        if tensor.is_prepared and own not in routine.prepares:
+            tensor = Derived(tensor, attrgetter("_snapshot"))
+        return Derived(tensor, itemgetter(part.slices[name])) if name in part.slices else tensor
+
+    inputs, outputs = part.operation.inputs, part.operation.outputs
+    in_place = [i for i, name in enumerate(inputs) if name in routine.in_place]
+    return routine.as_steps([*map(tensor_for, inputs)], [*map(tensor_for, outputs)], in_place)
+
+
+def _run_ahead(part: Part, routine: Routine, source: Prepared) -> Prepared:
+    """The result of a part on a prepared input, which keeps it."""
+
+    def compute(snapshot: Array) -> Prepared:
+        (result,) = (allocator(spec)() for spec in part.operation.outputs.values())
+        routine.run(snapshot, result)
+        return Prepared(result)
+
+    prepared: Prepared = source._form(part.operation, compute)
+    return prepared

@@ -38,7 +38,7 @@ class Placed(NamedTuple):
     is_aligned: bool = True  # whether its first element could start a vector
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step(KernelCall):
     blocks: int
     threads: int

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from operator import itemgetter
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -13,20 +13,20 @@ import numpy as np
 from tilewright.errors import ArgumentError, DTypeError
 from tilewright.graph.layers.base import Bound, View
 from tilewright.graph.layers.copying import Copy, Joined
+from tilewright.graph.layers.views import Split
 from tilewright.graph.limits import require_memory
-from tilewright.graph.memory import plan_memory
 from tilewright.graph.structure import Graph, Node
 from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import TensorSpec
 from tilewright.planning.lookup import CPU
-from tilewright.runtime.arrays import aligned_bytes, allocator, copy_as, lies_as, view_as
+from tilewright.runtime.arrays import aligned_bytes, allocator, copy_as, lies_as
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.routine import Prepared
+from tilewright.runtime.sequence import Arrays, Sequence
+from tilewright.runtime.steps import Constant, Derived, Step, Temporary, Tensor, python_calls
 
-_Call: TypeAlias = Callable[[], object]
-
-_MOST_SPARE_WORKSPACES = 8
+_MOST_SPARE_ARENAS = 8
 
 
 class Weights:
@@ -42,160 +42,162 @@ class Weights:
         return self._prepared.setdefault(key, Prepared(array))
 
 
-class Workspace(NamedTuple):
-    """The memory of one run, with every call's arguments worked out ahead."""
-
-    arrays: dict[str, Array]
-    scratch: Array  # for each kernel in turn
-    calls: list[_Call | None]  # for each planned node
-
-
 class Executable:
-    """Takes a graph that `rewrites.optimize` gave. Any number of threads may run it at once.
+    """The sequence of a graph that `rewrites.optimize` gave. Many threads may run it at once.
 
     Nodes whose shapes depend on values are planned as they run, after all the others.
     """
 
     def __init__(self, graph: Graph, engine: Engine, weights: Weights) -> None:
-        self.graph, self._engine, specs = graph, engine, graph.specs
+        self.graph, self._engine, self._weights, specs = graph, engine, weights, graph.specs
         self._planned = [node for node in graph.nodes if node.outputs[0] in specs]
         self._unplanned = [node for node in graph.nodes if node.outputs[0] not in specs]
-        self._bound: dict[str, Bound] = {}  # by the node's first result, like the next
-        self._constants: dict[str, dict[int, Any]] = {}
-        for node in self._planned:
-            if not isinstance(node.layer, View | Joined):
-                with node.blamed():
-                    self._bind(node, weights)
-        kept = [*graph.outputs.values(), *(t for node in self._unplanned for t in node.reads)]
-        in_place = {name: bound.in_place for name, bound in self._bound.items()}
-        self.memory = plan_memory(self._planned, specs, graph.inputs, kept, in_place)
-        require_memory("a run", self.memory.size)
-        self._input_readers = _readers(self._planned, graph.inputs)
-        self._exports = {t: _export(specs.get(t)) for t in graph.outputs.values()}
-        self._spare: list[Workspace] = []
+        self._where: dict[str, str] = {}  # by the node's first result
+        self._tensors = tensors = _tensors(graph, self._planned)
+        self._steps = [self._steps_of(node) for node in self._planned]
+        # The last steps copy each output to a new C-order array, which the caller will own.
+        outputs = {name: t for name, t in graph.outputs.items() if t in specs}
+        plain = {name: TensorSpec(specs[t].shape, specs[t].dtype) for name, t in outputs.items()}
+        self._allocators = {name: allocator(spec) for name, spec in plain.items()}
+        arguments, steps = [tensors[name] for name in graph.inputs], list[Step]()
+        for name, t in outputs.items():
+            arguments.append(Tensor())
+            copy = Copy().bind(CPU, [specs[t]], [plain[name]], ())
+            steps += _as_steps(copy, [tensors[t]], arguments[-1:])
+        self._exports = steps
+        self._kept = {t: tensors[t] for n in self._unplanned for t in n.reads if t in tensors}
+        self.sequence = Sequence(self._all_steps(), arguments, self._kept.values())
+        input_bytes = sum(specs[name].nbytes for name in graph.inputs)  # they may need copies
+        require_memory("a run", input_bytes + self.sequence.arena.size)
+        self._spare: list[Arrays] = []
 
     def where(self, node: Node) -> str:
         """What runs a node: the name of its plan, "NumPy", "view" or "planned per run"."""
-        if node.outputs[0] in self._bound:
-            return self._bound[node.outputs[0]].where
-        return "view" if isinstance(node.layer, View | Joined) else "planned per run"
+        otherwise = "view" if isinstance(node.layer, View | Joined) else "planned per run"
+        return self._where.get(node.outputs[0], otherwise)
 
     def run(
         self, inputs: Mapping[str, Array], watch: Callable[[Node | None], None] | None = None
     ) -> dict[str, Array]:
-        """`watch` is called with None before the first node, and with each node once it has run."""
-        with self._workspace() as workspace, np.errstate(all="ignore"):
-            arrays, calls = dict(workspace.arrays), list(workspace.calls)
-            for name, array in inputs.items():
-                if lies_as(array, self.graph.specs[name]):
-                    arrays[name] = array
-                else:
-                    _copy_in(name, array, arrays[name])
-            for position in self._input_readers:
-                calls[position] = self._wire(self._planned[position], arrays, workspace.scratch)
-            if watch:
-                watch(None)
-            for node, call in zip(self._planned, calls, strict=True):
-                if call:
-                    try:
-                        call()
-                    except (IndexError, ValueError):
-                        with node.blamed():
-                            raise
-                if watch:
-                    watch(node)
-            for node in self._unplanned:
-                self._evaluate(node, arrays)
-                if watch:
-                    watch(node)
-            return {name: self._exports[t](arrays[t]) for name, t in self.graph.outputs.items()}
+        """The outputs. `watch` is called with None at the start, and with each node at its end."""
+        sequence, specs = self.sequence, self.graph.specs
+        try:
+            placed = self._spare.pop()
+        except IndexError:
+            placed = sequence.placed_in(aligned_bytes(sequence.arena.size))
+        results = {name: allocate() for name, allocate in self._allocators.items()}
+        with np.errstate(all="ignore"):
+            given = [_as_planned(name, inputs[name], specs[name]) for name in self.graph.inputs]
+            if watch:  # steps with no tensors leave the arena as it is
+                sequence = Sequence(self._all_steps(watch), sequence.arguments, sequence.kept)
+            arrays = sequence.run_on(placed, [*given, *results.values()])
+            if self._unplanned:
+                results = self._finish(arrays, results, watch)
+        if len(self._spare) < _MOST_SPARE_ARENAS:
+            self._spare.append(placed)
+        return results
 
-    def _bind(self, node: Node, weights: Weights) -> None:
+    def _all_steps(self, watch: Callable[[Node | None], None] | None = None) -> Iterator[Step]:
+        for node, steps in zip([None, *self._planned], [[], *self._steps], strict=True):
+            yield from steps
+            if watch:
+                yield Step(partial(watch, node))
+        yield from self._exports
+
+    def _steps_of(self, node: Node) -> list[Step]:
+        if isinstance(node.layer, View | Joined):
+            return []
         specs, constants = self.graph.specs, self.graph.constants
         arrays = {i: constants[name] for i, name in enumerate(node.inputs) if name in constants}
-        inputs, outputs = [specs[t] for t in node.inputs], [specs[t] for t in node.outputs]
-        bound = self._bound[node.outputs[0]] = node.layer.bind(
-            self._engine, inputs, outputs, arrays
-        )
-        fitted = {i: _fitted(array, bound.inputs[i]) for i, array in arrays.items()}
-        prepared = {i: weights.prepared(fitted[i]) for i in bound.prepared}
-        self._constants[node.outputs[0]] = {**fitted, **prepared}
-
-    def _evaluate(self, node: Node, arrays: dict[str, Array]) -> None:
+        inputs, outputs = ([self._tensors[t] for t in side] for side in (node.inputs, node.outputs))
         with node.blamed():
-            layer = node.settled(arrays).layer
-            results = layer.evaluate(self._engine, *(arrays[name] for name in node.inputs))
-            if len(results) < len(node.outputs):
-                raise ArgumentError(f"it has {len(results)} results, not {len(node.outputs)}")
-        arrays.update(zip(node.outputs, results, strict=False))
+            bound = node.layer.bind(
+                self._engine,
+                [specs[t] for t in node.inputs],
+                [specs[t] for t in node.outputs],
+                arrays,
+            )
+            for i, array in arrays.items():
+                inputs[i] = self._constant(array, bound.inputs[i], is_prepared=i in bound.prepared)
+        self._where[node.outputs[0]] = bound.where
+        return [_blaming(node, step) for step in _as_steps(bound, inputs, outputs)]
 
-    @contextmanager
-    def _workspace(self) -> Iterator[Workspace]:
-        try:
-            workspace = self._spare.pop()
-        except IndexError:
-            workspace = self._new_workspace()
-        yield workspace
-        if len(self._spare) < _MOST_SPARE_WORKSPACES:
-            self._spare.append(workspace)
+    def _constant(self, array: Array, spec: TensorSpec, *, is_prepared: bool) -> Constant:
+        array = array if lies_as(array, spec) else copy_as("a constant", array, spec)
+        value = self._weights.prepared(array) if is_prepared else array
+        return Constant(value, is_prepared=is_prepared)
 
-    def _new_workspace(self) -> Workspace:
-        block, specs = aligned_bytes(self.memory.size), self.graph.specs
-        placed = self.memory.offsets.items()
-        arrays = self.graph.constants | {t: view_as(specs[t], block[at:]) for t, at in placed}
-        routines = filter(None, (bound.routine for bound in self._bound.values()))
-        scratch = aligned_bytes(max((routine.scratch_bytes for routine in routines), default=0))
-        calls = [self._wire(node, arrays, scratch) for node in self._planned]
-        return Workspace(arrays, scratch, calls)
+    def _finish(
+        self, arrays: Arrays, results: dict[str, Array], watch: Callable[[Node], None] | None
+    ) -> dict[str, Array]:
+        """Evaluate the unplanned nodes, and return all the outputs."""
+        named = {name: arrays[tensor] for name, tensor in self._kept.items()}
+        for node in self._unplanned:
+            with node.blamed():
+                layer = node.settled(named).layer
+                found = layer.evaluate(self._engine, *(named[name] for name in node.inputs))
+                if len(found) < len(node.outputs):
+                    raise ArgumentError(f"it has {len(found)} results, not {len(node.outputs)}")
+            named.update(zip(node.outputs, found, strict=False))
+            if watch:
+                watch(node)
+        return {
+            name: results[name] if name in results else np.array(named[t], order="C")
+            for name, t in self.graph.outputs.items()
+        }
 
-    def _wire(self, node: Node, arrays: dict[str, Array], scratch: Array) -> _Call | None:
-        """The node's call on these arrays, if it has work to do. A view adds to them."""
+
+def _tensors(graph: Graph, nodes: list[Node]) -> dict[str, Tensor]:
+    """The sequence's tensor for each input, constant and result of these nodes."""
+    tensors = {name: Tensor() for name in graph.inputs}
+    tensors |= {name: Constant(array) for name, array in graph.constants.items()}
+
+    def derive(source: str, layer: View, names: Iterable[str]) -> None:
+        views = Derived(tensors[source], layer.view)
+        tensors.update({name: Derived(views, itemgetter(i)) for i, name in enumerate(names)})
+
+    for node in reversed(nodes):  # a concatenation comes before the pieces that lie in it
+        if not isinstance(node.layer, View):
+            tensors |= {t: Temporary(graph.specs[t]) for t in node.outputs if t not in tensors}
+        if isinstance(node.layer, Joined):
+            sizes = [graph.specs[name].shape[node.layer.axis] for name in node.inputs]
+            derive(node.outputs[0], Split(node.layer.axis, sizes), node.inputs)
+    for node in nodes:
         if isinstance(node.layer, View):
-            arrays.update(zip(node.outputs, node.layer.view(arrays[node.inputs[0]]), strict=True))
-        if (result := node.outputs[0]) not in self._bound:
-            return None
-        constants, tensors = self._constants[result], (*node.inputs, *node.outputs)
-        arguments = (constants.get(i, arrays[name]) for i, name in enumerate(tensors))
-        if routine := self._bound[result].routine:
-            return routine.bind(scratch, *arguments)
-        return partial(self._bound[result].run, *arguments)
+            derive(node.inputs[0], node.layer, node.outputs)
+    return tensors
 
 
-def _readers(nodes: Sequence[Node], tensors: Iterable[str]) -> list[int]:
-    """The positions of the nodes that read these tensors, or views of them."""
-    reached, positions = set(tensors), []
-    for position, node in enumerate(nodes):
-        if not reached.isdisjoint(node.inputs):
-            positions.append(position)
-            reached.update(node.outputs if isinstance(node.layer, View) else ())
-    return positions
+def _as_steps(bound: Bound, inputs: list[Tensor], outputs: list[Tensor]) -> Iterable[Step]:
+    if bound.routine:
+        return bound.routine.as_steps(inputs, outputs, bound.in_place)
+    return [Step(bound.run, inputs, outputs, bound.in_place)]
 
 
-def _export(spec: TensorSpec | None) -> Callable[[Array], Array]:
-    """Makes the caller's own C-order copy of an output."""
-    if spec is None:
-        return partial(np.array, order="C")
-    plain = TensorSpec(spec.shape, spec.dtype)
-    allocate, copy = allocator(plain), Copy().bind(CPU, [spec], [plain], ()).run
+def _blaming(node: Node, step: Step) -> Step:
+    """The step, made to name its layer if values are at fault. A native step never raises."""
 
-    def export(array: Array) -> Array:
-        copy(array, result := allocate())
-        return result
+    def run(*arrays: Any) -> None:
+        try:
+            step.work(*arrays)
+        except (IndexError, ValueError):
+            with node.blamed():
+                raise
 
-    return export
-
-
-def _copy_in(name: str, array: Array, target: Array) -> None:
-    target[...] = array
-    if np.can_cast(array.dtype, target.dtype):
-        return
-    lost = array[np.isinf(target) if is_float(target.dtype) else array != target]
-    if (lost := lost[np.isfinite(lost)]).size:
-        raise DTypeError(
-            f"input {name!r} has values that the model's {target.dtype} cannot hold, "
-            f"such as {lost[0]}"
-        )
+    return step._replace(work=run) if step.link is python_calls else step
 
 
-def _fitted(array: Array, spec: TensorSpec) -> Array:
-    return array if lies_as(array, spec) else copy_as("a constant", array, spec)
+def _as_planned(name: str, array: Array, spec: TensorSpec) -> Array:
+    """An input, or a copy of it with the type and the memory order of the spec."""
+    if lies_as(array, spec):
+        return array
+    copy = allocator(spec)()
+    copy[...] = array
+    if not np.can_cast(array.dtype, spec.dtype):
+        lost = array[np.isinf(copy) if is_float(spec.dtype) else array != copy]
+        if (lost := lost[np.isfinite(lost)]).size:
+            raise DTypeError(
+                f"input {name!r} has values that the model's {spec.dtype} cannot hold, "
+                f"such as {lost[0]}"
+            )
+    return copy

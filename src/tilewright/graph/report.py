@@ -62,7 +62,9 @@ def describe(graph: Graph, executable: Executable | None) -> str:
         return "\n".join([*lines, table(rows)])
     fixed = executable.graph
     shapes = ", ".join(f"{printable(name)} {fixed.specs[name].shape}" for name in fixed.inputs)
-    lines.append(f"For {shapes or 'no input'}, in {executable.memory.size:,} bytes of tensors:")
+    lines.append(
+        f"For {shapes or 'no input'}, in {executable.sequence.arena.size:,} bytes of tensors:"
+    )
     steps = [_columns(*layer_time(executable, node)[:4]) for node in fixed.nodes]
     return "\n".join([*lines, table([_columns("name", "layer", "result", "runs on"), *steps])])
 

@@ -11,7 +11,7 @@ from tilewright.language.quantizer import Quantizer
 from tilewright.operations.specs import TensorSpec
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class KernelCall:
     emit: Callable[..., None]
     skeleton: Hashable  # the part of the arguments that is compiled in

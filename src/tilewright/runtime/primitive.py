@@ -172,7 +172,7 @@ class Primitive:
     def _is_clear(self, target: Array, position: int, inputs: Iterable[Any]) -> bool:
         """Whether the kernel can write here without spoiling an input that it has yet to read."""
         for i, array in enumerate(inputs):
-            if type(array) is not Prepared and may_overlap(array, target):
+            if isinstance(array, np.ndarray) and may_overlap(array, target):
                 is_allowed = position == 0 and self._input_names[i] in self._routine.in_place
                 if not (is_allowed and is_same_view(array, target)):
                     return False

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from functools import partial
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, Self
 
 from tilewright.operations.intake import Array
 from tilewright.operations.quantization import Quantization, Quantized
+from tilewright.runtime.steps import Step, Tensor
 
 
 class Prepared:
@@ -61,9 +61,11 @@ class Routine(ABC):
     def run(self, *arrays: Any) -> object:
         """Take the inputs, then the outputs. Each lies as its spec says; no output overlaps any."""
 
-    def bind(self, scratch: Array, *arrays: Any) -> Callable[[], object]:
-        """`run` on these arrays, with all its look-ups done, for one thread to call many times.
+    def as_steps(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], in_place: Collection[int] = ()
+    ) -> Iterable[Step]:
+        """The steps of a sequence that do what `run` does. Only inputs in `prepares` are prepared.
 
-        `scratch` is aligned and holds `scratch_bytes`. It is free for other uses between calls.
+        A routine that picks among others by what is prepared returns the steps of its pick.
         """
-        return partial(self.run, *arrays)
+        return [Step(self.run, inputs, outputs, in_place)]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tilewright.compat._work import working_engine
+from tilewright.compat._engines import working_engine
 from tilewright.compat.armnn import descriptors
 from tilewright.compat.armnn.errors import InvalidArgumentException, as_armnn_errors, expect
 from tilewright.compat.armnn.infos import TensorInfo, copy_of_info

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import takewhile
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from tilewright.compat.mkldnn.enums import FLOATS, FORWARD, data_type, family
 from tilewright.compat.mkldnn.errors import as_mkldnn_errors
 from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc, is_desc
 from tilewright.compat.mkldnn.primitives import primitive
-from tilewright.compat.mkldnn.recipes import Place, Recipe, spec_or_none
+from tilewright.compat.mkldnn.translation import Place, Placed, Translation, spec_or_none
 from tilewright.compat.mkldnn.values import one_of
 from tilewright.compat.mkldnn.windows import WindowDesc
 from tilewright.errors import ArgumentError, ShapeError
@@ -31,6 +31,7 @@ from tilewright.operations.windows import window_span
 from tilewright.planning.plans import plans
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.routine import Prepared
+from tilewright.runtime.steps import Constant
 
 _BYTES = (data_type.u8, data_type.s8)
 _FROM_SUMS = (data_type.f32, data_type.s32, *_BYTES)
@@ -131,9 +132,9 @@ class ConvolutionDesc(WindowDesc):
             return formats.best_for_weights(len(self.strides), self._is_grouped, self._is_inference)
         return super()._best_format(name, tensor)
 
-    def _plans(self, recipe: Recipe, on: engine) -> list[Plan]:
+    def _plans(self, translation: Translation, on: engine) -> list[Plan]:
         """The plans to offer. As in MKL-DNN, the reference is the last of the direct ones."""
-        operation = recipe.main.operation
+        operation = translation.main.operation
         is_constant = self._is_inference and self._weights._is_any
         found = plans(operation, on._engine, ["w"] if is_constant else [])
         is_direct = operation.algorithm == "direct" and on._engine.name == "cpu"
@@ -150,9 +151,11 @@ class ConvolutionDesc(WindowDesc):
             "algorithm": self.algorithm.name.removeprefix("convolution_"),
         }
 
-    def _factor_type(self, recipe: Recipe, data: str, other: str, result: str) -> DType | None:
+    def _factor_type(
+        self, translation: Translation, data: str, other: str, result: str
+    ) -> DType | None:
         """Check the types, and return the one to multiply in: the result's, or None for bytes."""
-        tensors, own = recipe.tensors, recipe.tensors[data].data_type
+        tensors, own = translation.tensors, translation.tensors[data].data_type
         require_type(data, tensors[data], FLOATS + _BYTES * (other == "weights"), "here")
         is_float, why = own in FLOATS, f"beside {data} of {own}"
         require_type(other, tensors[other], [own] if is_float else [data_type.s8], why)
@@ -161,25 +164,34 @@ class ConvolutionDesc(WindowDesc):
             require_type(name, tensors[name], results, why)
         return tensors[result]._dtype if is_float else None
 
-    def _factors(self, recipe: Recipe, data: str, result: str) -> tuple[Place, Place]:
-        dtype = self._factor_type(recipe, data, "weights", result)
-        weights = recipe.source("weights", dtype, is_grouped=self._is_grouped)
-        return recipe.source(data, dtype), weights
+    def _factors(self, translation: Translation, data: str, result: str) -> tuple[Place, Place]:
+        dtype = self._factor_type(translation, data, "weights", result)
+        weights = translation.source("weights", dtype, is_grouped=self._is_grouped)
+        return translation.source(data, dtype), weights
 
 
 class _ReadsWeights(primitive):
     """Weights that only primitives can write are packed once, when a second run finds them."""
 
-    _seen: int | None = None
+    _seen: int | None = None  # the version of the weights in the last run
     _packed: Prepared | None = None
 
-    def _operands(self, arrays: list[Array]) -> list[Any]:
-        version = self._memories["weights"]._version
-        if version is None or version != self._seen or "w" not in self._main._routine.prepares:
-            self._seen, self._packed = version, None
-            return arrays
-        self._packed = self._packed or self._main.prepare("w", arrays[1])
-        return [arrays[0], self._packed, *arrays[2:]]
+    def _run(self) -> None:
+        version, seen, self._seen = self._memories["weights"]._version, self._seen, None
+        if version is None or version != seen or "w" not in self._main._routine.prepares:
+            if self._packed:
+                self._packed, self._bound = None, {}
+        elif self._packed is None:  # from where the last run read them, after any reorder
+            weights = self._translation.main.inputs[1].view(self._own | self._bound)
+            self._packed, self._bound = self._main.prepare("w", weights), {}
+        super()._run()
+        self._seen = version
+
+    def _inputs(self, placed: Placed, buffers: Mapping[str, Array]) -> list[Constant]:
+        inputs = super()._inputs(placed, buffers)
+        if self._packed and placed is self._translation.main:
+            inputs[1] = Constant(self._packed, is_prepared=True)
+        return inputs
 
 
 class convolution_forward(_ReadsWeights):
@@ -208,12 +220,12 @@ class convolution_forward(_ReadsWeights):
         def _attribute_uses(self) -> Collection[str]:
             return EVERY_USE
 
-        def _translate(self, recipe: Recipe) -> None:
-            (x, w), y = self._factors(recipe, "src", "dst"), recipe.target("dst")
-            bias = recipe.source("bias") if self._bias else None
-            keywords: dict[str, Any] = {**self._options(), **recipe.finishing(y)}
+        def _translate(self, translation: Translation) -> None:
+            (x, w), y = self._factors(translation, "src", "dst"), translation.target("dst")
+            bias = translation.source("bias") if self._bias else None
+            keywords: dict[str, Any] = {**self._options(), **translation.finishing(y)}
             operation = Conv(x.spec, w.spec, spec_or_none(bias), out=y.spec, **keywords)
-            recipe.compute(operation, [x, w, bias], [y])
+            translation.compute(operation, [x, w, bias], [y])
 
     class primitive_desc(descriptors.primitive_desc, of=desc):
         """primitive_desc(desc, [attr,] engine)"""
@@ -242,11 +254,14 @@ class convolution_backward_data(_ReadsWeights):
         def _attribute_uses(self) -> Collection[str]:
             return ("output scales", "round_down") if self._dst.data_type in _BYTES else ()
 
-        def _translate(self, recipe: Recipe) -> None:
-            (dy, w), dx = self._factors(recipe, "diff_dst", "diff_src"), recipe.target("diff_src")
-            keywords: dict[str, Any] = {**self._options(), **recipe.finishing(dx)}
+        def _translate(self, translation: Translation) -> None:
+            (dy, w), dx = (
+                self._factors(translation, "diff_dst", "diff_src"),
+                translation.target("diff_src"),
+            )
+            keywords: dict[str, Any] = {**self._options(), **translation.finishing(dx)}
             operation = ConvBackwardData(dy.spec, w.spec, dx.spec.shape, out=dx.spec, **keywords)
-            recipe.compute(operation, [dy, w], [dx])
+            translation.compute(operation, [dy, w], [dx])
 
     class primitive_desc(
         descriptors.primitive_desc, of=desc, hint=convolution_forward.primitive_desc
@@ -274,18 +289,18 @@ class convolution_backward_weights(primitive):
             bias = {"diff_bias": self._bias} if self._bias else {}
             return {"diff_weights": self._weights, **bias}
 
-        def _translate(self, recipe: Recipe) -> None:
-            dtype = self._factor_type(recipe, "src", "diff_dst", "diff_weights")
+        def _translate(self, translation: Translation) -> None:
+            dtype = self._factor_type(translation, "src", "diff_dst", "diff_weights")
             if self._bias and self._bias.data_type is data_type.f32:
                 dtype = self._bias._dtype
-            x, dy = recipe.source("src", dtype), recipe.source("diff_dst", dtype)
-            dw = recipe.target("diff_weights", dtype, is_grouped=self._is_grouped)
-            dbias = recipe.target("diff_bias", dtype) if self._bias else None
+            x, dy = translation.source("src", dtype), translation.source("diff_dst", dtype)
+            dw = translation.target("diff_weights", dtype, is_grouped=self._is_grouped)
+            dbias = translation.target("diff_bias", dtype) if self._bias else None
             out = (dw.spec, dbias.spec) if dbias else dw.spec
             operation = ConvBackwardWeights(
                 dy.spec, x.spec, dw.spec.shape, with_bias=bool(dbias), out=out, **self._options()
             )
-            recipe.compute(operation, [dy, x], [dw, dbias])
+            translation.compute(operation, [dy, x], [dw, dbias])
 
     class primitive_desc(
         descriptors.primitive_desc, of=desc, hint=convolution_forward.primitive_desc

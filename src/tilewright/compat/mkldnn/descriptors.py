@@ -14,7 +14,7 @@ from tilewright.compat.mkldnn.engines import engine, engine_for
 from tilewright.compat.mkldnn.enums import data_type, query
 from tilewright.compat.mkldnn.errors import NotRequired, as_mkldnn_errors, expect
 from tilewright.compat.mkldnn.memories import MemoryDesc, MemoryPrimitiveDesc, as_desc
-from tilewright.compat.mkldnn.recipes import Recipe
+from tilewright.compat.mkldnn.translation import Translation
 from tilewright.compat.mkldnn.values import Value, register
 from tilewright.errors import ArgumentError, ShapeError, UnsupportedError
 from tilewright.operations.parameters import integer, show
@@ -38,7 +38,7 @@ class OperationDesc(Value):
     def _outputs(self) -> Tensors:
         raise NotImplementedError
 
-    def _translate(self, recipe: Recipe) -> None:
+    def _translate(self, translation: Translation) -> None:
         raise NotImplementedError
 
     def _define_gradient(self, diff_data_desc: Any, data: MemoryDesc) -> None:
@@ -56,8 +56,8 @@ class OperationDesc(Value):
     def _best_format(self, name: str, tensor: MemoryDesc) -> formats.format:
         return formats.best_for_data(tensor.ndims)
 
-    def _plans(self, recipe: Recipe, on: engine) -> list[Plan]:
-        return plans(recipe.main.operation, on._engine)
+    def _plans(self, translation: Translation, on: engine) -> list[Plan]:
+        return plans(translation.main.operation, on._engine)
 
 
 @dataclass
@@ -68,7 +68,7 @@ class State:
     attr: primitive_attr
     engine: engine
     hint: State | None
-    recipe: Recipe
+    translation: Translation
     plans: list[Plan]
     position: int = 0
 
@@ -84,7 +84,7 @@ class State:
         return [f"{name}:{n}" if n > 1 else name for name, n in zip(names, counts, strict=True)]
 
     def key(self) -> tuple[object, ...]:
-        return self.desc, self.attr, self.engine, self.recipe.tensors, self.position
+        return self.desc, self.attr, self.engine, self.translation.tensors, self.position
 
 
 class primitive_desc(Copyable):
@@ -191,7 +191,7 @@ class primitive_desc(Copyable):
 
     def _tensor(self, name: str) -> MemoryPrimitiveDesc:
         state = self._open()
-        if name not in (tensors := state.recipe.tensors):
+        if name not in (tensors := state.translation.tensors):
             raise NotRequired(f"{self._name} has no {name}, only {', '.join(tensors)}")
         return MemoryPrimitiveDesc(tensors[name], state.engine)
 
@@ -213,9 +213,9 @@ class primitive_desc(Copyable):
         if refused := attr._uses.difference(desc._attribute_uses()):
             raise UnsupportedError(f"it cannot apply {' or '.join(sorted(refused))}")
         forward = self._checked_hint(desc, hint) if self._hint_kind else None
-        recipe = Recipe(_settled(desc, forward), attr)
-        desc._translate(recipe)
-        self._state = State(desc, attr, on, forward, recipe, desc._plans(recipe, on))
+        translation = Translation(_settled(desc, forward), attr)
+        desc._translate(translation)
+        self._state = State(desc, attr, on, forward, translation, desc._plans(translation, on))
         self._hash = hash(desc)
 
     def _checked_hint(self, desc: OperationDesc, hint: Any) -> State | None:
@@ -228,7 +228,7 @@ class primitive_desc(Copyable):
                     f"hint_fwd_pd is for another problem: it has {name} {other}, not {own}"
                 )
         if "workspace" in desc._inputs() and not (
-            forward and "workspace" in forward.recipe.tensors
+            forward and "workspace" in forward.translation.tensors
         ):
             raise ArgumentError(
                 "it reads a workspace, so hint_fwd_pd must be a forward_training pass that has one"
@@ -265,7 +265,7 @@ def require_type(name: str, tensor: MemoryDesc, allowed: Collection[data_type], 
 def _settled(desc: OperationDesc, hint: State | None) -> Tensors:
     """The tensors, with `any` as the hint's format, else the other data's, else the best one."""
     tensors = desc._inputs() | desc._outputs()
-    forward: Mapping[str, MemoryDesc] = hint.recipe.tensors if hint else {}
+    forward: Mapping[str, MemoryDesc] = hint.translation.tensors if hint else {}
     given = [tensors[name] for name in _DATA if name in tensors and not tensors[name]._is_any]
     plain = [tensor for tensor in given if not tensor._layout.blocks]
     for name, tensor in tensors.items():

@@ -11,7 +11,7 @@ from tilewright.compat.mkldnn.enums import FLOATS, FORWARD, family
 from tilewright.compat.mkldnn.errors import as_mkldnn_errors
 from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc
 from tilewright.compat.mkldnn.primitives import primitive
-from tilewright.compat.mkldnn.recipes import Recipe, converting
+from tilewright.compat.mkldnn.translation import Translation, converting
 from tilewright.compat.mkldnn.values import finite, one_of
 from tilewright.operations.elementwise import ElementwiseBackward
 from tilewright.operations.post_ops import PostOp
@@ -61,9 +61,9 @@ class eltwise_forward(primitive):
         def _outputs(self) -> Tensors:
             return {"dst": self.data_desc}
 
-        def _translate(self, recipe: Recipe) -> None:
-            x, y = recipe.source("src"), recipe.target("dst")
-            recipe.compute(converting(x, y, post_ops=self._function), [x], [y])
+        def _translate(self, translation: Translation) -> None:
+            x, y = translation.source("src"), translation.target("dst")
+            translation.compute(converting(x, y, post_ops=self._function), [x], [y])
 
     class primitive_desc(descriptors.primitive_desc, of=desc):
         """primitive_desc(desc, [attr,] engine)"""
@@ -96,12 +96,16 @@ class eltwise_backward(primitive):
         def _outputs(self) -> Tensors:
             return {"diff_src": self.diff_data_desc}
 
-        def _translate(self, recipe: Recipe) -> None:
+        def _translate(self, translation: Translation) -> None:
             require_type("src", self.data_desc, FLOATS, "in a gradient")
             require_type("diff_dst", self.diff_data_desc, FLOATS, "in a gradient")
-            dy, x, dx = recipe.source("diff_dst"), recipe.source("src"), recipe.target("diff_src")
+            dy, x, dx = (
+                translation.source("diff_dst"),
+                translation.source("src"),
+                translation.target("diff_src"),
+            )
             operation = ElementwiseBackward(dy.spec, x.spec, self._function, out=dx.spec)
-            recipe.compute(operation, [dy, x], [dx])
+            translation.compute(operation, [dy, x], [dx])
 
     class primitive_desc(descriptors.primitive_desc, of=desc, hint=eltwise_forward.primitive_desc):
         """primitive_desc(desc, [attr,] engine, hint_fwd_pd)"""

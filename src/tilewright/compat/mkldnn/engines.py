@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
+from tilewright.compat._engines import is_present, working_engine
 from tilewright.compat._members import member
-from tilewright.compat._work import is_present, working_engine
 from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.enums import engine_kind, unscope
 from tilewright.compat.mkldnn.errors import as_mkldnn_errors

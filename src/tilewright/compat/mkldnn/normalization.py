@@ -14,7 +14,7 @@ from tilewright.compat.mkldnn.enums import batch_normalization_flag as Flag
 from tilewright.compat.mkldnn.errors import as_mkldnn_errors
 from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc
 from tilewright.compat.mkldnn.primitives import primitive
-from tilewright.compat.mkldnn.recipes import Place, Recipe, copying, spec_or_none
+from tilewright.compat.mkldnn.translation import Place, Translation, copying, spec_or_none
 from tilewright.compat.mkldnn.values import finite, one_of
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward
@@ -55,15 +55,15 @@ class NormalizationDesc(OperationDesc):
     def _problem(self) -> dict[str, Any]:
         return {"dims": self.data_desc.dims, "epsilon": self.epsilon}
 
-    def _scale_and_shift(self, recipe: Recipe) -> tuple[Place, Place] | tuple[None, None]:
-        if "weights" not in recipe.tensors:
+    def _scale_and_shift(self, translation: Translation) -> tuple[Place, Place] | tuple[None, None]:
+        if "weights" not in translation.tensors:
             return None, None
-        weights = recipe.source("weights")
+        weights = translation.source("weights")
         return weights.row(0), weights.row(1)
 
-    def _spare(self, recipe: Recipe) -> Place:
+    def _spare(self, translation: Translation) -> Place:
         """Zeros, one for each channel, and room for a result that nobody asked for."""
-        return recipe.temporary(TensorSpec(self.data_desc.dims[1:2]))
+        return translation.temporary(TensorSpec(self.data_desc.dims[1:2]))
 
 
 class batch_normalization_forward(primitive):
@@ -103,24 +103,26 @@ class batch_normalization_forward(primitive):
         def _attribute_uses(self) -> Collection[str]:
             return ("eltwise post-ops", "round_down")
 
-        def _translate(self, recipe: Recipe) -> None:
+        def _translate(self, translation: Translation) -> None:
             require_type("src", self.data_desc, (*FLOATS, data_type.s8), "here")
-            x, y, outputs = recipe.source("src"), recipe.target("dst"), self._outputs()
-            scale, shift = self._scale_and_shift(recipe)
+            x, y, outputs = translation.source("src"), translation.target("dst"), self._outputs()
+            scale, shift = self._scale_and_shift(translation)
             names = "mean", "variance"
-            given = {n: recipe.source(n) if self._reads_statistics else None for n in names}
-            found = [recipe.target(n) if n in outputs else self._spare(recipe) for n in names]
+            given = {n: translation.source(n) if self._reads_statistics else None for n in names}
+            found = [
+                translation.target(n) if n in outputs else self._spare(translation) for n in names
+            ]
             if "workspace" in outputs:
-                recipe.after.append(
-                    copying(shift or self._spare(recipe), recipe.target("workspace"))
+                translation.after.append(
+                    copying(shift or self._spare(translation), translation.target("workspace"))
                 )
-            keywords, vectors = recipe.finishing(y), {"scale": scale, "shift": shift, **given}
+            keywords, vectors = translation.finishing(y), {"scale": scale, "shift": shift, **given}
             if Flag.fuse_bn_relu in self.flags:
                 keywords["post_ops"].insert(0, post.relu())
             keywords |= {name: spec_or_none(place) for name, place in vectors.items()}
             out = tuple(place.spec for place in (y, *found))
             operation = BatchNorm(x.spec, epsilon=self.epsilon, out=out, **keywords)
-            recipe.compute(operation, [x, *vectors.values()], [y, *found])
+            translation.compute(operation, [x, *vectors.values()], [y, *found])
 
     class primitive_desc(descriptors.primitive_desc, of=desc):
         """primitive_desc(desc, [attr,] engine)"""
@@ -163,21 +165,25 @@ class batch_normalization_backward(primitive):
             weights = self._weights("diff_weights") if has_weights else {}
             return {"diff_src": self.diff_data_desc, **weights}
 
-        def _translate(self, recipe: Recipe) -> None:
+        def _translate(self, translation: Translation) -> None:
             require_type("src", self.data_desc, FLOATS, "in a gradient")
             require_type("diff_dst", self.diff_data_desc, FLOATS, "in a gradient")
-            dy, x, dx = recipe.source("diff_dst"), recipe.source("src"), recipe.target("diff_src")
+            dy, x, dx = (
+                translation.source("diff_dst"),
+                translation.source("src"),
+                translation.target("diff_src"),
+            )
             is_fused = Flag.fuse_bn_relu in self.flags
             vectors = {
-                "mean": recipe.source("mean"),
-                "variance": recipe.source("variance"),
-                "scale": self._scale_and_shift(recipe)[0],
-                "shift": recipe.source("workspace") if is_fused else None,
+                "mean": translation.source("mean"),
+                "variance": translation.source("variance"),
+                "scale": self._scale_and_shift(translation)[0],
+                "shift": translation.source("workspace") if is_fused else None,
             }
-            if "diff_weights" in recipe.tensors:
-                sums = list(map(recipe.target("diff_weights").row, (0, 1)))
+            if "diff_weights" in translation.tensors:
+                sums = list(map(translation.target("diff_weights").row, (0, 1)))
             else:
-                sums = [self._spare(recipe), self._spare(recipe)]
+                sums = [self._spare(translation), self._spare(translation)]
             specs: dict[str, Any] = {name: spec_or_none(place) for name, place in vectors.items()}
             operation = BatchNormBackward(
                 dy.spec,
@@ -188,7 +194,7 @@ class batch_normalization_backward(primitive):
                 out=tuple(place.spec for place in (dx, *sums)),
                 **specs,
             )
-            recipe.compute(operation, [dy, x, *vectors.values()], [dx, *sums])
+            translation.compute(operation, [dy, x, *vectors.values()], [dx, *sums])
 
     class primitive_desc(
         descriptors.primitive_desc, of=desc, hint=batch_normalization_forward.primitive_desc

@@ -11,7 +11,7 @@ from tilewright.compat.mkldnn.enums import FLOATS, FORWARD, family
 from tilewright.compat.mkldnn.errors import as_mkldnn_errors
 from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc
 from tilewright.compat.mkldnn.primitives import primitive
-from tilewright.compat.mkldnn.recipes import Place, Recipe, spec_or_none
+from tilewright.compat.mkldnn.translation import Place, Translation, spec_or_none
 from tilewright.compat.mkldnn.values import one_of
 from tilewright.compat.mkldnn.windows import WindowDesc
 from tilewright.compat.mkldnn.workspaces import Maxima, Windows
@@ -59,11 +59,11 @@ class PoolingDesc(WindowDesc):
     def _problem(self) -> dict[str, Any]:
         return super()._problem() | {"kernel": self.kernel, "algorithm": self.algorithm}
 
-    def _indices(self, recipe: Recipe) -> Place | None:
-        if (workspace := recipe.tensors.get("workspace")) is None:
+    def _indices(self, translation: Translation) -> Place | None:
+        if (workspace := translation.tensors.get("workspace")) is None:
             return None
         spec = TensorSpec(workspace.dims, "int64", workspace._layout.order)
-        return recipe.temporary(spec, _INDICES)
+        return translation.temporary(spec, _INDICES)
 
     def _options(self) -> dict[str, Any]:
         counts_padding = self.algorithm is enums.algorithm.pooling_avg_include_padding
@@ -110,9 +110,13 @@ class pooling_forward(primitive):
             is_training = self.prop_kind is enums.prop_kind.forward_training
             return {"dst": self._dst, **(self._workspace() if is_training else {})}
 
-        def _translate(self, recipe: Recipe) -> None:
+        def _translate(self, translation: Translation) -> None:
             require_type("dst", self._dst, [self._src.data_type], "like src")
-            x, y, indices = recipe.source("src"), recipe.target("dst"), self._indices(recipe)
+            x, y, indices = (
+                translation.source("src"),
+                translation.target("dst"),
+                self._indices(translation),
+            )
             # A maximum of plain integers is exact however wide they are.
             source, result = (
                 place.spec._changed(quantization=None) if self._is_max else place.spec
@@ -120,7 +124,7 @@ class pooling_forward(primitive):
             )
             out = (result, indices.spec) if indices else result
             operation = Pool(source, return_indices=bool(indices), out=out, **self._options())
-            recipe.compute(operation, [x], [y, indices])
+            translation.compute(operation, [x], [y, indices])
 
     class primitive_desc(descriptors.primitive_desc, of=desc):
         """primitive_desc(desc, [attr,] engine)"""
@@ -134,7 +138,7 @@ class pooling_forward(primitive):
     def _written(self, name: str) -> None:
         found = None
         if name == "workspace":
-            indices = self._recipe.main.outputs[1].view(self._own)
+            indices = self._translation.main.outputs[1].view(self._own)
             found = Maxima(self._desc._windows, self._own[_INDICES], indices)
         self._memories[name]._written(found)
 
@@ -167,11 +171,11 @@ class pooling_backward(primitive):
         def _outputs(self) -> Tensors:
             return {"diff_src": self._src}
 
-        def _translate(self, recipe: Recipe) -> None:
+        def _translate(self, translation: Translation) -> None:
             require_type("diff_dst", self._dst, FLOATS, "in a gradient")
             require_type("diff_src", self._src, [self._dst.data_type], "like diff_dst")
-            dy, dx = recipe.source("diff_dst"), recipe.target("diff_src")
-            indices = self._indices(recipe)
+            dy, dx = translation.source("diff_dst"), translation.target("diff_src")
+            indices = self._indices(translation)
             operation = PoolBackward(
                 dy.spec,
                 dx.spec.shape,
@@ -179,7 +183,7 @@ class pooling_backward(primitive):
                 out=dx.spec,
                 **self._options(),
             )
-            recipe.compute(operation, [dy, indices], [dx])
+            translation.compute(operation, [dy, indices], [dx])
 
     class primitive_desc(descriptors.primitive_desc, of=desc, hint=pooling_forward.primitive_desc):
         """primitive_desc(desc, [attr,] engine, hint_fwd_pd)"""
@@ -198,5 +202,5 @@ class pooling_backward(primitive):
         if isinstance(found, Maxima) and found.windows == windows:
             return buffers | {_INDICES: found.buffer}
         stored = workspace._logical(workspace._to_read("workspace"))
-        self._recipe.main.inputs[1].view(self._own)[...] = windows.to_planes(stored)
+        self._translation.main.inputs[1].view(self._own)[...] = windows.to_planes(stored)
         return buffers | {_INDICES: self._own[_INDICES]}

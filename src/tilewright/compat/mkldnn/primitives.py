@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from itertools import combinations, starmap
+from collections.abc import Iterator, Mapping
+from operator import is_
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-import numpy as np
-
+from tilewright.compat._engines import steps_of
 from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.descriptors import primitive_desc
 from tilewright.compat.mkldnn.enums import post_op_kind
 from tilewright.compat.mkldnn.errors import as_mkldnn_errors, expect
 from tilewright.compat.mkldnn.memories import MemoryDesc, memory
-from tilewright.compat.mkldnn.recipes import Step
+from tilewright.compat.mkldnn.translation import Placed
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer, show
 from tilewright.planning.plans import primitive_for
-from tilewright.runtime.arrays import lies_as
 from tilewright.runtime.primitive import Primitive
+from tilewright.runtime.sequence import Sequence
+from tilewright.runtime.steps import Constant, Step
 
 
 class At(NamedTuple):
@@ -28,11 +27,6 @@ class At(NamedTuple):
 
     primitive: primitive | memory
     index: int = 0  # type: ignore[assignment]
-
-
-class Call(NamedTuple):
-    run: Callable[..., object]  # takes the inputs
-    inputs: list[Array]
 
 
 class primitive(Copyable):
@@ -55,34 +49,36 @@ class primitive(Copyable):
             if not hasattr(self, "_pd_kind"):
                 raise ArgumentError("create one of its subclasses, such as convolution_forward")
             state = expect("the first argument", pd, self._pd_kind)._open()
-            self._desc, self._recipe = state.desc, state.recipe
+            self._desc, self._translation = state.desc, state.translation
             self._outputs = list(state.desc._outputs())
-            self._memories = _checked(state.recipe.tensors, memories)
+            self._memories = _checked(state.translation.tensors, memories)
             for name in self._outputs:
                 if self._memories[name]._bytes is not None:
                     self._memories[name]._to_write(name)
             self._main, on = state.plan.compile(), state.engine._engine
-            self._steps: list[tuple[Primitive, Step]] = [
-                *((primitive_for(step.operation, on), step) for step in self._recipe.before),
-                (self._main, self._recipe.main),
-                *((primitive_for(step.operation, on), step) for step in self._recipe.after),
+            self._compiled: list[tuple[Primitive, Placed]] = [
+                *((primitive_for(copy.operation, on), copy) for copy in self._translation.before),
+                (self._main, self._translation.main),
+                *((primitive_for(copy.operation, on), copy) for copy in self._translation.after),
             ]
-            self._own = self._recipe.new_buffers()
-        read = {place.buffer for _, step in self._steps for place in step.inputs}
+            self._own = self._translation.new_buffers()
+        read = {place.buffer for _, placed in self._compiled for place in placed.inputs}
         self._read = [name for name in self._memories if name in read]
-        self._bound: tuple[dict[str, Array], list[Call]] = {}, []
+        self._bound: dict[str, Array] = {}  # the buffers of the sequence; empty to have it rebuilt
+        self._sequence = Sequence(())
 
     def _run(self) -> None:
         buffers = self._buffers()
-        known, calls = self._bound
-        if any(buffer is not known.get(name) for name, buffer in buffers.items()):
-            calls = [_call(compiled, step, self._own | buffers) for compiled, step in self._steps]
-            self._bound = buffers, calls
-        main = calls[len(self._recipe.before)]
-        for call in calls:
-            call.run(*(self._operands(call.inputs) if call is main else call.inputs))
+        if not all(map(is_, buffers.values(), map(self._bound.get, buffers))):
+            self._sequence, self._bound = Sequence(self._steps(self._own | buffers)), buffers
+        self._sequence.run()
         for name in self._outputs:
             self._written(name)
+
+    def _steps(self, buffers: Mapping[str, Array]) -> Iterator[Step]:
+        for compiled, placed in self._compiled:
+            outputs = [Constant(place.view(buffers)) for place in placed.outputs]
+            yield from steps_of(compiled, self._inputs(placed, buffers), outputs)
 
     def _written(self, name: str) -> None:
         self._memories[name]._written()
@@ -92,9 +88,9 @@ class primitive(Copyable):
         read = {name: self._memories[name]._to_read(name) for name in self._read}
         return read | {name: self._memories[name]._to_write(name) for name in self._outputs}
 
-    def _operands(self, arrays: list[Array]) -> list[Any]:
-        """What to pass for the main operation's inputs."""
-        return arrays
+    def _inputs(self, placed: Placed, buffers: Mapping[str, Array]) -> list[Constant]:
+        """The tensors that one of the operations reads."""
+        return [Constant(place.view(buffers)) for place in placed.inputs]
 
     @property
     def _name(self) -> str:
@@ -134,17 +130,3 @@ def _checked(tensors: Mapping[str, MemoryDesc], given: tuple[Any, ...]) -> dict[
                 f"{name} has {actual}, but the primitive descriptor needs {wanted}. {hint}"
             )
     return memories
-
-
-def _call(compiled: Primitive, step: Step, buffers: Mapping[str, Array]) -> Call:
-    """Arrays that need no copy are checked here, and not again at each run."""
-    inputs, outputs = ([place.view(buffers) for place in part] for part in step[1:])
-    is_ready = (
-        compiled.plan.engine == "cpu"
-        and all(map(lies_as, inputs + outputs, compiled.plan.specs.values()))
-        and all(compiled._is_clear(output, i, inputs) for i, output in enumerate(outputs))
-        and not any(starmap(np.may_share_memory, combinations(outputs, 2)))
-    )
-    if is_ready:
-        return Call(lambda *given: compiled._routine.run(*given, *outputs), inputs)
-    return Call(partial(compiled, out=tuple(outputs)), inputs)

@@ -11,7 +11,7 @@ from tilewright.compat.mkldnn.descriptors import OperationDesc, Tensors
 from tilewright.compat.mkldnn.errors import as_mkldnn_errors
 from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc, as_primitive_desc
 from tilewright.compat.mkldnn.primitives import memory_at, primitive
-from tilewright.compat.mkldnn.recipes import Recipe, converting
+from tilewright.compat.mkldnn.translation import Translation, converting
 from tilewright.errors import ShapeError
 
 
@@ -36,9 +36,9 @@ class ReorderDesc(OperationDesc):
     def _attribute_uses(self) -> Collection[str]:
         return EVERY_USE
 
-    def _translate(self, recipe: Recipe) -> None:
-        x, y = recipe.source("input"), recipe.target("output")
-        recipe.compute(converting(x, y, **recipe.finishing(y)), [x], [y])
+    def _translate(self, translation: Translation) -> None:
+        x, y = translation.source("input"), translation.target("output")
+        translation.compute(converting(x, y, **translation.finishing(y)), [x], [y])
 
 
 class reorder(primitive):

@@ -7,13 +7,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tilewright.compat._work import Work, is_present, working_engine
+from tilewright.compat._engines import is_present, working_engine
 from tilewright.compat.mps.enums import MTLCommandBufferStatus
 from tilewright.errors import ArgumentError
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.parameters import integer, show
 from tilewright.operations.specs import TensorSpec
 from tilewright.planning.lookup import EngineLike
+from tilewright.runtime.primitive import mark_all_written
+from tilewright.runtime.sequence import Sequence
+from tilewright.runtime.steps import Step
 
 T = TypeVar("T")
 
@@ -95,7 +98,8 @@ class MTLCommandBuffer:
         self.label: str | None = None
         self.status = MTLCommandBufferStatus.not_enqueued
         self.error: BaseException | None = None
-        self._works: list[Work] = []
+        self._steps: list[Step] = []
+        self._written: list[object] = []
         self._handlers: list[Callable[[MTLCommandBuffer], object]] = []
 
     def add_completed_handler(self, handler: Callable[[MTLCommandBuffer], object]) -> None:
@@ -109,14 +113,14 @@ class MTLCommandBuffer:
         self._require_open("commit")
         self.status = MTLCommandBufferStatus.committed
         try:
-            for work in self._works:
-                work()
+            mark_all_written(self._written)
+            Sequence(self._steps).run()
             self.status = MTLCommandBufferStatus.completed
         except BaseException as error:
             self.status, self.error = MTLCommandBufferStatus.error, error
             raise
         finally:
-            self._works.clear()
+            self._steps, self._written = [], []
             for handler in self._handlers:
                 handler(self)
 

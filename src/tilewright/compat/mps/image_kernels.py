@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.compat._members import member
-from tilewright.compat._work import Work
 from tilewright.compat.mps import images
 from tilewright.compat.mps.devices import MTLCommandBuffer
+from tilewright.compat.mps.encoding import Encoder
 from tilewright.compat.mps.enums import MPSImageEdgeMode
 from tilewright.compat.mps.images import MPSImage
 from tilewright.compat.mps.kernel import MPSKernel, Setting
@@ -60,11 +60,11 @@ class ImageKernel(MPSKernel):
     def _result_type(self, *sources: Array) -> np.dtype[Any]:
         return images.precision(*sources)
 
-    def _add(self, work: Work, destination: Array, *sources: Array) -> None:
+    def _add(self, encoder: Encoder, destination: Array, *sources: Array) -> None:
         raise NotImplementedError
 
     def _encode(self, command_buffer: MTLCommandBuffer, result: Any, *given: Any) -> MPSImage:
-        with self._encoding(command_buffer) as work:
+        with self._encoding(command_buffer) as encoder:
             inputs = [images.source_image(f"{self._name}: a source", image) for image in given]
             sources = self._sources(*(image._pixels for image in inputs))
             first, count = self._first_channel(), self._result_channels(*sources)
@@ -77,8 +77,8 @@ class ImageKernel(MPSKernel):
                     f"{self._name} writes {count} channels from channel {first}, "
                     f"but the destination has {destination.feature_channels}"
                 )
-            work.writes(destination)
-            self._add(work, destination._pixels[..., first : first + count], *sources)
+            encoder.written.append(destination)
+            self._add(encoder, destination._pixels[..., first : first + count], *sources)
         return destination
 
     def _encode_batch(
@@ -89,11 +89,11 @@ class ImageKernel(MPSKernel):
         lengths = {n: len(c) if isinstance(c, list | tuple) else None for n, c in lists.items()}
         if len(set(lengths.values())) != 1 or None in lengths.values():
             raise ArgumentError(f"{self._name}.encode_batch needs lists of one length: {lengths}")
-        with self._encoding(command_buffer) as work:
+        with self._encoding(command_buffer) as encoder:
             draft = command_buffer.command_queue.make_command_buffer()
             rows = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
             results = [self.encode(draft, **row) for row in rows]  # type: ignore[attr-defined]
-            work.then(draft.commit)
+            encoder.steps, encoder.written = draft._steps, draft._written
         return results
 
     def _channels(self, pixels: Array, first: int, most: int) -> Array:

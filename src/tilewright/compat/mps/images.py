@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tilewright.compat._members import member
-from tilewright.compat._work import Data, Work
 from tilewright.compat.mps.devices import MTLDevice, instance, sole
+from tilewright.compat.mps.encoding import Data, Encoder
 from tilewright.compat.mps.enums import MPSImageFeatureChannelFormat
 from tilewright.compat.mps.regions import positive
 from tilewright.errors import DTypeError, ShapeError
@@ -140,7 +140,9 @@ def values_in(pixels: Array) -> Data:
     return Quantized(pixels, 1 / np.iinfo(pixels.dtype).max) if pixels.dtype.kind == "u" else pixels
 
 
-def read(work: Work, pixels: Array, dtype: DType) -> Data:
+def read(encoder: Encoder, pixels: Array, dtype: DType) -> Data:
     """The pixels as an input that makes an operation compute in `dtype`. Integers need no copy."""
     is_widened_in_registers = pixels.dtype.kind == "u" and dtype == FLOAT32
-    return values_in(pixels) if is_widened_in_registers else work.as_type(values_in(pixels), dtype)
+    return (
+        values_in(pixels) if is_widened_in_registers else encoder.as_type(values_in(pixels), dtype)
+    )

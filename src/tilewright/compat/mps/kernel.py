@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from tilewright.compat._members import member
-from tilewright.compat._work import Work
 from tilewright.compat.mps.devices import MTLCommandBuffer, MTLDevice, default_device, instance
+from tilewright.compat.mps.encoding import Encoder
 from tilewright.compat.mps.enums import MPSKernelOptions
 from tilewright.errors import ArgumentError, FormatError, UnsupportedError
 from tilewright.operations.operation import Operation
@@ -105,8 +105,8 @@ class MPSKernel:
         raise NotImplementedError
 
     @contextmanager
-    def _encoding(self, command_buffer: MTLCommandBuffer) -> Iterator[Work]:
-        """The work joins the buffer only if all of it could be planned."""
+    def _encoding(self, command_buffer: MTLCommandBuffer) -> Iterator[Encoder]:
+        """An encoder, whose steps join the buffer only if all of them could be planned."""
         instance(MTLCommandBuffer, f"{self._name}: command_buffer", command_buffer)
         command_buffer._require_open(f"{self._name}.encode")
         if command_buffer.device != self._device:
@@ -114,9 +114,10 @@ class MPSKernel:
                 f"{self._name} is on {self._device}, but the command buffer is on "
                 f"{command_buffer.device}. Use kernel.copy(device=...)."
             )
-        work = Work(self._device._engine)
-        yield work
-        command_buffer._works.append(work)
+        encoder = Encoder(self._device._engine)
+        yield encoder
+        command_buffer._steps += encoder.steps
+        command_buffer._written += encoder.written
 
     @contextmanager
     def _at_once(self) -> Iterator[MTLCommandBuffer]:

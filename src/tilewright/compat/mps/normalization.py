@@ -166,7 +166,7 @@ class MPSMatrixBatchNormalization(_Normalization, MPSMatrixUnaryKernel):
         result_matrix: Any,
     ) -> None:
         """Add the work. It writes the statistics with `compute_statistics`, and else reads them."""
-        with self._encoding(command_buffer) as work:
+        with self._encoding(command_buffer) as encoder:
             x = self._input(input_matrix, self.source_matrix_origin)
             computes = self.compute_statistics
             y = self._part("result_matrix", result_matrix, self.result_matrix_origin, x.shape, True)
@@ -181,13 +181,13 @@ class MPSMatrixBatchNormalization(_Normalization, MPSMatrixUnaryKernel):
             gamma = self._vector("gamma_vector", gamma_vector, x)
             beta = self._vector("beta_vector", beta_vector, x)
             mean, variance = (None, None) if computes else statistics
-            wide = work.as_type(x, precision(x, y))
+            wide = encoder.as_type(x, precision(x, y))
             operation = BatchNorm(
                 wide, scale=gamma, shift=beta, mean=mean, variance=variance, **self._formula()
             )
             targets = [y, *statistics] if computes else [y]
-            work.writes(result_matrix, *([mean_vector, variance_vector] if computes else []))
-            work.add(operation, wide, gamma, beta, mean, variance, into=targets)
+            encoder.written += result_matrix, *([mean_vector, variance_vector] if computes else [])
+            encoder.add(operation, wide, gamma, beta, mean, variance, into=targets)
 
     def __call__(
         self,
@@ -231,7 +231,7 @@ class MPSMatrixBatchNormalizationGradient(_Normalization, MPSMatrixBinaryKernel)
         result_gradient_for_gamma_vector: Any = None,
         result_gradient_for_beta_vector: Any = None,
     ) -> None:
-        with self._encoding(command_buffer) as work:
+        with self._encoding(command_buffer) as encoder:
             x = self._input(input_matrix, self.secondary_source_matrix_origin)
             origin, result = self.primary_source_matrix_origin, result_gradient_for_data_matrix
             dy = self._part("gradient_matrix", gradient_matrix, origin, x.shape)
@@ -244,10 +244,14 @@ class MPSMatrixBatchNormalizationGradient(_Normalization, MPSMatrixBinaryKernel)
                 "scale": self._vector("gamma_vector", gamma_vector, x),
                 "shift": self._vector("beta_vector", beta_vector, x),
             }
-            wide = work.as_type(dy, precision(dy, x, dx))
+            wide = encoder.as_type(dy, precision(dy, x, dx))
             operation = BatchNormBackward(wide, x, training=True, **vectors, **self._formula())
-            work.writes(result, result_gradient_for_gamma_vector, result_gradient_for_beta_vector)
-            work.add(operation, wide, x, *vectors.values(), into=[dx, dgamma, dbeta])
+            encoder.written += (
+                result,
+                result_gradient_for_gamma_vector,
+                result_gradient_for_beta_vector,
+            )
+            encoder.add(operation, wide, x, *vectors.values(), into=[dx, dgamma, dbeta])
 
     def __call__(
         self,

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tilewright.compat._work import Work
 from tilewright.compat.mps import images, windows
 from tilewright.compat.mps.devices import MTLCommandBuffer, instance
+from tilewright.compat.mps.encoding import Encoder
 from tilewright.compat.mps.enums import MPSImageEdgeMode, MPSNNPaddingMethod
 from tilewright.compat.mps.image_kernels import MPSCNNBinaryKernel, MPSCNNKernel
 from tilewright.compat.mps.images import MPSImage
@@ -71,14 +71,14 @@ class MPSCNNPooling(Window, MPSCNNKernel):
         self._assign(offset=self._padded_offset(self.offset, sizes))
         return (self.clip_rect.origin.z + max(1, count - self.offset.z), *outputs)
 
-    def _add(self, work: Work, destination: Array, *sources: Array) -> None:
+    def _add(self, encoder: Encoder, destination: Array, *sources: Array) -> None:
         target = crop(destination, self.clip_rect)
         if not target.size:
             return
         source = self._images("the source", sources[0], self.offset.z, len(target))
-        x = images.read(work, source, images.precision(source, target))
+        x = images.read(encoder, source, images.precision(source, target))
         options = self._options((self.offset.y, self.offset.x), target.shape[1:3], self.edge_mode)
-        work.add(Pool(x, self._kind, self._taps, **options), x, into=[images.values_in(target)])
+        encoder.add(Pool(x, self._kind, self._taps, **options), x, into=[images.values_in(target)])
 
 
 class MPSCNNPoolingMax(MPSCNNPooling):
@@ -184,7 +184,7 @@ class MPSCNNPoolingGradient(Window, MPSCNNGradientKernel):
     def _result_channels(self, *sources: Array) -> int:
         return int(sources[1].shape[3])
 
-    def _add(self, work: Work, destination: Array, *sources: Array) -> None:
+    def _add(self, encoder: Encoder, destination: Array, *sources: Array) -> None:
         dy, x = sources
         if dy.shape[3] < x.shape[3]:
             raise ShapeError(
@@ -197,20 +197,20 @@ class MPSCNNPoolingGradient(Window, MPSCNNGradientKernel):
         dy, centre = self._gradient_read(dy[..., : x.shape[3]], len(target))
         x = self._images("the forward source", x, self.offset.z, len(target))
         dtype = images.precision(dy, x, target)
-        gradient, result = images.read(work, dy, dtype), images.values_in(target)
-        values = None if self._kind == "average" else images.read(work, x, dtype)
+        gradient, result = images.read(encoder, dy, dtype), images.values_in(target)
+        values = None if self._kind == "average" else images.read(encoder, x, dtype)
         options = self._options(centre, dy.shape[1:3], self.edge_mode)
         operation = PoolBackward(
             gradient, x.shape if values is None else values, self._kind, self._taps, **options
         )
         first = self._first_pixel(x, destination)
         if target.shape == x.shape and not any(first):
-            work.add(operation, gradient, values, into=[result])
+            encoder.add(operation, gradient, values, into=[result])
         else:
-            (dx,) = work.add(operation, gradient, values)
+            (dx,) = encoder.add(operation, gradient, values)
             axes = zip((0, *first, 0), x.shape, target.shape, strict=True)
             widths = [(-min(at, size), min(at, size) + length - size) for at, size, length in axes]
-            work.add(Pad(dx, widths), dx, into=[result])
+            encoder.add(Pad(dx, widths), dx, into=[result])
 
     def _first_pixel(self, x: Array, destination: Array) -> Sequence[int]:
         """The row and the column of x whose gradient goes to the origin of `clip_rect`."""

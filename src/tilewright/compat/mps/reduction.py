@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tilewright import post
-from tilewright.compat._work import Data, Work
 from tilewright.compat.mps import images
 from tilewright.compat.mps.devices import MTLDevice
+from tilewright.compat.mps.encoding import Data, Encoder
 from tilewright.compat.mps.image_kernels import (
     ImageKernel,
     MPSCNNBinaryKernel,
@@ -37,12 +37,12 @@ class _Reduction(ImageKernel):
         """The parts of the sources that are read, all of one shape."""
         raise NotImplementedError
 
-    def _reduce(self, work: Work, target: Data, *regions: Array) -> None:
-        x = images.read(work, regions[0], images.precision(*regions, target))
-        self._along(work, x, self._kind, target)
+    def _reduce(self, encoder: Encoder, target: Data, *regions: Array) -> None:
+        x = images.read(encoder, regions[0], images.precision(*regions, target))
+        self._along(encoder, x, self._kind, target)
 
-    def _along(self, work: Work, x: Data, kind: str, into: Data | None = None) -> Data:
-        return work.add(Reduce(x, kind, self._axis, keepdims=True), x, into=[into])[0]
+    def _along(self, encoder: Encoder, x: Data, kind: str, into: Data | None = None) -> Data:
+        return encoder.add(Reduce(x, kind, self._axis, keepdims=True), x, into=[into])[0]
 
     def _sample(self) -> Operation:
         return Reduce(TensorSpec((1, 2, 2, 4)), self._kind, self._axis)
@@ -63,7 +63,7 @@ class _Reduction(ImageKernel):
         sizes = [1 if axis == self._axis else region.shape[axis] for axis in range(3)]
         return tuple(map(min, sizes, self.clip_rect.size[::-1]))
 
-    def _add(self, work: Work, destination: Array, *sources: Array) -> None:
+    def _add(self, encoder: Encoder, destination: Array, *sources: Array) -> None:
         regions = self._regions(*sources)
         written = self._written(regions[0])
         target = crop(destination, self.clip_rect)[tuple(map(slice, written))]
@@ -74,7 +74,7 @@ class _Reduction(ImageKernel):
             )
         if target.size:
             needed = tuple(slice(None if i == self._axis else n) for i, n in enumerate(written))
-            self._reduce(work, images.values_in(target), *(region[needed] for region in regions))
+            self._reduce(encoder, images.values_in(target), *(region[needed] for region in regions))
 
     def _region(self, name: str, source: Array) -> Array:
         region: MTLRegion = getattr(self, name)
@@ -189,12 +189,12 @@ class MPSNNReduceFeatureChannelsSum(MPSNNReduceUnary):
     _kind, _axis = "sum", _CHANNELS
     weight = Setting(real, 1.0)
 
-    def _reduce(self, work: Work, target: Data, *regions: Array) -> None:
+    def _reduce(self, encoder: Encoder, target: Data, *regions: Array) -> None:
         if self.weight == 1:
-            super()._reduce(work, target, *regions)
+            super()._reduce(encoder, target, *regions)
         else:
-            (x,) = _read_wide(work, target, *regions)
-            work.map(self._along(work, x, "sum"), post.linear(self.weight), into=target)
+            (x,) = _read_wide(encoder, target, *regions)
+            encoder.map(self._along(encoder, x, "sum"), post.linear(self.weight), into=target)
 
 
 class MPSNNReduceBinary(_Reduction, MPSCNNBinaryKernel):
@@ -214,13 +214,13 @@ class MPSNNReduceBinary(_Reduction, MPSCNNBinaryKernel):
             )
         return [x, np.broadcast_to(weights, x.shape)]
 
-    def _reduce(self, work: Work, target: Data, *regions: Array) -> None:
-        x, weights = _read_wide(work, target, *regions)
-        sums = self._along(work, work.map(x, post.multiply(weights)), "sum")
-        divisors = self._divisors(work, weights)
-        work.map(sums, *([] if divisors is None else [post.divide(divisors)]), into=target)
+    def _reduce(self, encoder: Encoder, target: Data, *regions: Array) -> None:
+        x, weights = _read_wide(encoder, target, *regions)
+        sums = self._along(encoder, encoder.map(x, post.multiply(weights)), "sum")
+        divisors = self._divisors(encoder, weights)
+        encoder.map(sums, *([] if divisors is None else [post.divide(divisors)]), into=target)
 
-    def _divisors(self, work: Work, weights: Data) -> Data | None:
+    def _divisors(self, encoder: Encoder, weights: Data) -> Data | None:
         raise NotImplementedError
 
 
@@ -229,8 +229,8 @@ class MPSNNReduceFeatureChannelsAndWeightsMean(MPSNNReduceBinary):
 
     _kind = "mean"
 
-    def _divisors(self, work: Work, weights: Data) -> Data:
-        return self._along(work, weights, "sum")
+    def _divisors(self, encoder: Encoder, weights: Data) -> Data:
+        return self._along(encoder, weights, "sum")
 
 
 class MPSNNReduceFeatureChannelsAndWeightsSum(MPSNNReduceBinary):
@@ -245,16 +245,16 @@ class MPSNNReduceFeatureChannelsAndWeightsSum(MPSNNReduceBinary):
         super().__init__(device)
         self._assign(do_weighted_sum_by_non_zero_weights=do_weighted_sum_by_non_zero_weights)
 
-    def _divisors(self, work: Work, weights: Data) -> Data | None:
+    def _divisors(self, encoder: Encoder, weights: Data) -> Data | None:
         if not self.do_weighted_sum_by_non_zero_weights:
             return None
         largest = float(np.finfo(images.precision(weights)).max)
         magnify = post.linear(largest)  # twice takes a denormal past 1
-        ones = work.map(weights, post.abs(), magnify, magnify, post.clip(0, 1))
-        return work.map(self._along(work, ones, "sum"), post.clip(1, math.inf))
+        ones = encoder.map(weights, post.abs(), magnify, magnify, post.clip(0, 1))
+        return encoder.map(self._along(encoder, ones, "sum"), post.clip(1, math.inf))
 
 
-def _read_wide(work: Work, target: Data, *regions: Array) -> list[Data]:
+def _read_wide(encoder: Encoder, target: Data, *regions: Array) -> list[Data]:
     """The regions as float32 or wider, since float16 would round or overflow between steps."""
     dtype = np.promote_types(images.precision(*regions, target), np.float32)
-    return [images.read(work, region, dtype) for region in regions]
+    return [images.read(encoder, region, dtype) for region in regions]

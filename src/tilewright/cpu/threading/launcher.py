@@ -1,4 +1,4 @@
-"""The native code that runs a program: the launcher, the workers and the sharing of tasks.
+"""The native code that runs programs: the launcher, the workers and the sharing of tasks.
 
 It needs only CPython's own buffer and lock functions. All records are arrays of int64 words.
 
@@ -19,11 +19,10 @@ from enum import IntEnum, auto
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, I64
-from tilewright.language.values import Int, Value, minimum, select
+from tilewright.language.values import Int, Value, ceil_div, minimum, select
 
 RECORD_WORDS = 16  # two cache lines, since processors fetch them in pairs
 RECORD_BYTES = 8 * RECORD_WORDS
-MOST_ARRAYS = 32
 EXPORTS = ("launch", "serve", "idle", "join")
 IMPORTS = (
     "PyObject_GetBuffer",
@@ -69,6 +68,7 @@ class Header(Record):
     """The head of a program. Its steps follow."""
 
     STEPS = auto()
+    ARRAYS = auto()  # how many follow the program in a launch
     SHARED_BYTES = auto()
     LOCAL_BYTES = auto()
 
@@ -80,7 +80,7 @@ class Step(Record):
 
 
 class Job(Record):
-    """The head of a call's scratch. Each thread's own part starts with a record for its counter."""
+    """The head of a program's scratch. Each thread's own part starts with its task counter."""
 
     FUNCTION = auto()
     ARGUMENTS = auto()
@@ -116,33 +116,51 @@ def trace(k: Kernel) -> None:
 
 
 def _launch(k: Kernel, pool: Pointer, objects: Pointer, count: Value) -> None:
-    """A METH_FASTCALL function of (program, scratch, *arrays). Slot i is the i-th's address."""
-    buffers, slots = k.stack(I64, MOST_ARRAYS * _BUFFER_WORDS), k.stack(I64, MOST_ARRAYS)
+    """A METH_FASTCALL function of (scratch, program, *arrays, program, *arrays, ...).
 
-    def release(held: Value) -> None:
-        with k.loop(held) as i:
-            k.call("PyBuffer_Release", (buffers + i * _BUFFER_WORDS).address)
+    The scratch starts with a slot for the address of each of these. The programs share the rest.
+    """
+    buffer = k.stack(I64, _BUFFER_WORDS)
 
-    with k.loop(count) as i:
-        buffer = buffers + i * _BUFFER_WORDS
-        status = k.call("PyObject_GetBuffer", objects[i], buffer.address, _WITH_STRIDES, result=I32)
-        with k.when(status < 0):
-            release(i)
+    def locate(index: Int) -> tuple[Value, Value]:
+        """An object's address and length in bytes. The caller's reference keeps its memory."""
+        arguments = objects[index], buffer.address, _WITH_STRIDES
+        with k.when(k.call("PyObject_GetBuffer", *arguments, result=I32) < 0):
             k.leave(0)
-        slots[i] = buffer[0]
+        address, length = buffer[0], buffer[_BUFFER_LENGTH]
+        k.call("PyBuffer_Release", buffer.address)
+        return address, length
 
-    program, job = Pointer.at(slots[0], I64), Pointer.at(slots[1], I64)
-    shared, local = program[Header.SHARED_BYTES], program[Header.LOCAL_BYTES]
+    start, length = locate(0)
+    slots = Pointer.at(start, I64)
+    with k.loop(1, count) as i:
+        slots[i] = locate(i)[0]
+    job = slots + ceil_div(count, RECORD_WORDS) * RECORD_WORDS
     team = k.call("PyThread_tss_get", pool[Pool.TEAM_KEY])
+
+    python, position = k.call("PyEval_SaveThread"), k.variable(1)
+    with k.repeat_while(lambda: position.value < count):
+        # A program's slots start with the scratch, which takes one that is no longer needed.
+        own = slots + (position.value - 1)
+        own[0], program = job.address, Pointer.at(own[1], I64)
+        job[Job.SLOTS] = own.address
+        _run_program(k, pool, program, job, start + length - job.address, team)
+        position.value += 1 + program[Header.ARRAYS]
+    k.call("PyEval_RestoreThread", python)
+    k.leave(k.call("PyBool_FromLong", 0))  # Python needs some object back
+
+
+def _run_program(
+    k: Kernel, pool: Pointer, program: Pointer, job: Pointer, scratch_bytes: Value, team: Value
+) -> None:
+    """Run each step on as many threads as the pool, the team and the scratch allow."""
+    shared, local = program[Header.SHARED_BYTES], program[Header.LOCAL_BYTES]
     threads = minimum(
         minimum(pool[Pool.THREADS], select(team > 0, team, pool[Pool.THREADS])),
-        (buffers[_BUFFER_WORDS + _BUFFER_LENGTH] - shared) // local,
+        (scratch_bytes - shared) // local,
     )
-    job[Job.SLOTS] = slots.address
     job[Job.LOCALS], job[Job.LOCAL_BYTES] = job.address + shared, local
     job[Job.FLUSH_DENORMALS] = pool[Pool.FLUSH_DENORMALS]
-
-    python = k.call("PyEval_SaveThread")
     with k.loop(program[Header.STEPS]) as i:
         step = program + len(Header) + i * len(Step)
         job[Job.FUNCTION] = step[Step.FUNCTION]
@@ -154,9 +172,6 @@ def _launch(k: Kernel, pool: Pointer, objects: Pointer, count: Value) -> None:
                 _run_on_team(k, pool, job, team)
             else:
                 _run_on_workers(k, pool, job, active)
-    k.call("PyEval_RestoreThread", python)
-    release(count)
-    k.leave(k.call("PyBool_FromLong", 0))  # Python needs some object back
 
 
 def _partition(k: Kernel, job: Pointer, tasks: Value, threads: Value) -> None:

@@ -132,7 +132,8 @@ class ThreadPool:
 
     @property
     def threads(self) -> int:
-        self._threads = self._threads or default_threads()
+        if not self._threads:
+            self._threads = default_threads()
         return self._threads
 
     def configure(self, *, threads: int | None = None, flush_denormals: bool | None = None) -> None:

@@ -6,16 +6,17 @@ and ends before the next step starts. `language.arguments` says which arguments 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, count
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tilewright.cpu.threading import linking
 from tilewright.cpu.threading.launcher import RECORD_BYTES, Header
 from tilewright.cpu.threading.launcher import Step as StepRecord
 from tilewright.cpu.threading.pool import pool
@@ -31,19 +32,20 @@ from tilewright.language.values import Value, maximum
 from tilewright.lazy import lazy
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
-from tilewright.runtime import scratch
 from tilewright.runtime.arrays import CACHE_LINE, aligned_bytes
 from tilewright.runtime.kernel_calls import KernelCall, address_of, as_word
 from tilewright.runtime.routine import Prepared, Routine
+from tilewright.runtime.steps import Derived, Tensor
+from tilewright.runtime.steps import Step as SequenceStep
 
 Arguments = ParamSpec("Arguments")
+_Place: TypeAlias = tuple[int, int]  # a slot, and an offset in bytes from its address
 
 # The launcher's slots. The operation's arrays follow these; a thread's own scratch has no slot.
-_LOCAL, _PROGRAM, _SCRATCH, _FIRST_ARRAY = -1, 0, 1, 2
-_PACKED = "packed"
+_LOCAL, _SCRATCH, _PROGRAM, _FIRST_ARRAY = -1, 0, 1, 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step(KernelCall):
     tasks: int
 
@@ -65,18 +67,29 @@ class Step(KernelCall):
         return compiler.load(self.name, self.skeleton, target, self.trace, ["kernel"])
 
 
+class _Packing(NamedTuple):
+    """The steps that pack one input into a buffer. The buffer's region is the input's name."""
+
+    position: int  # the input's index among the arrays
+    size: int  # the buffer's, in bytes
+    steps: list[Step]
+
+
 class Program(Routine):
-    """Built by a candidate, then run any number of times."""
+    """The CPU's routine. A candidate builds it, and it then runs any number of times."""
 
     def __init__(self, operation: Operation, target: Target) -> None:
         self.target = target
         self.steps: list[Step] = []
-        self.packing_steps: list[Step] = []
         self._specs = {**operation.inputs, **operation.outputs}
         self._operation = operation
         self._tables: list[Array] = []
         self._sizes = {_SCRATCH: RECORD_BYTES, _LOCAL: 0}
-        self._packed_bytes = self._packed_position = 0
+        self._array_count = len(self._specs)
+        self._packings: dict[str, _Packing] = {}
+        # By the names of the inputs that are passed in their packed form.
+        self._encoded: dict[tuple[str, ...], bytes] = {}
+        self._calls: dict[tuple[str, ...], Callable[..., None]] = {}
 
     def array(self, name: str) -> Address:
         """The first element of one of the operation's inputs or outputs, with its quantizer."""
@@ -85,6 +98,7 @@ class Program(Routine):
 
     def argument(self, position: int, dtype: DType) -> Address:
         """An array by its place in the call, for a routine that passes arrays of its own."""
+        self._array_count = max(self._array_count, position + 1)
         return Address(_FIRST_ARRAY + position, dtype)
 
     def shared(self, dtype: DType, elements: int) -> Address:
@@ -136,132 +150,133 @@ class Program(Routine):
         """The steps added in this block turn one input into the buffer that it yields.
 
         They run once if the input is prepared, and else first in each call. The other steps must
-        read the buffer and not the input.
+        read the buffer and not the input. Each of several inputs may have such a block.
         """
-        self.prepares, self._packed_position = (name,), list(self._specs).index(name)
-        self._packed_bytes = _whole_lines(elements * dtype.itemsize)
-        others, self.steps = self.steps, self.packing_steps
-        yield Address(_PACKED, dtype)
+        size = _whole_lines(elements * dtype.itemsize)
+        packing = self._packings[name] = _Packing(list(self._specs).index(name), size, [])
+        self.prepares = tuple(self._packings)
+        others, self.steps = self.steps, packing.steps
+        yield Address(name, dtype)
         self.steps = others
 
     @property
+    def packing_steps(self) -> list[Step]:
+        return [step for packing in self._packings.values() for step in packing.steps]
+
+    @property
     def scratch_bytes(self) -> int:
-        return self._shared_bytes + self._packed_bytes + pool.threads * self._local_bytes
+        packed = sum(packing.size for packing in self._packings.values())
+        return self._sizes[_SCRATCH] + packed + pool.threads * self._local_bytes
 
     def load(self) -> None:
         pool.start()
         _ = self._code
 
     def prepare(self, name: str, prepared: Prepared) -> None:
-        prepared._form(self._packing_key, self._pack)
+        self._packed(name, prepared)
 
     def run(self, *arrays: Any) -> None:
-        position = self._packed_position
-        if self.prepares and type(arrays[position]) is Prepared:
-            given = list(arrays)
-            given[position] = arrays[position]._form(self._packing_key, self._pack)
-            self._for_packed(*given)
-        else:
-            self._for_plain(*arrays)
+        packed: tuple[str, ...] = ()
+        for name, i in self._packed_positions:
+            if type(arrays[i]) is Prepared:
+                arrays = (*arrays[:i], self._packed(name, arrays[i]), *arrays[i + 1 :])
+                packed += (name,)
+        (self._calls.get(packed) or self._call(packed))(*arrays)
 
-    def bind(self, scratch: Array, *arrays: Any) -> Callable[[], object]:
-        position, given = self._packed_position, list(arrays)
-        if self.prepares and type(arrays[position]) is Prepared:
-            given[position] = arrays[position]._form(self._packing_key, self._pack)
-            return partial(pool.launch, self._packed_words.tobytes(), scratch, *given)
-        return partial(pool.launch, self._plain_words.tobytes(), scratch, *given)
-
-    def encode(self, addresses: Sequence[int]) -> Array:
-        """The words of a plain call, given where the code of each step is, packing steps first."""
-        steps = list(zip((*self.packing_steps, *self.steps), addresses, strict=True))
-        shared = self._shared_bytes
-        return self._encode(steps, (_SCRATCH, shared), shared + self._packed_bytes)
-
-    @lazy
-    def _code(self) -> list[Code]:
-        """Loaded only once, since the launchers hold its addresses."""
-        return [step.load(self.target) for step in (*self.packing_steps, *self.steps)]
-
-    @lazy
-    def _for_plain(self) -> Callable[..., None]:
-        return _launcher(self._plain_words)
-
-    @lazy
-    def _for_packed(self) -> Callable[..., None]:
-        return _launcher(self._packed_words)
-
-    @lazy
-    def _plain_words(self) -> Array:
-        return self.encode([code["kernel"] for code in self._code])
-
-    @lazy
-    def _packed_words(self) -> Array:
-        return self._part(self.steps, self._code[len(self.packing_steps) :], self._packed_position)
-
-    @lazy
-    def _packing_key(self) -> str:
-        """Equal for programs that pack alike, so that they share a prepared form."""
-        steps = [(s.emit.__qualname__, s.skeleton, s.leaves) for s in self.packing_steps]
-        leaves = (leaf for step in self.packing_steps for leaf in step.leaves)
-        read = {a.offset for a in leaves if isinstance(a, Address) and a.region == _PROGRAM}
-        starts = accumulate((table.nbytes for table in self._tables), initial=0)
-        tables = [t.tobytes() for t, at in zip(self._tables, starts, strict=False) if at in read]
-        return repr((steps, tables, self.target.isa))
-
-    def _pack(self, array: Array) -> Array:
-        packed, position = aligned_bytes(self._packed_bytes), self._packed_position
-        launch = _launcher(self._part(self.packing_steps, self._code, position + 1))
-        launch(*[array] * (position + 1), packed)
-        return packed
-
-    def _part(self, steps: Sequence[Step], code: Sequence[Code], packed_position: int) -> Array:
-        """Some of the steps, with the packed buffer passed among the arrays."""
-        located = [(step, loaded["kernel"]) for step, loaded in zip(steps, code, strict=False)]
-        packed = (_FIRST_ARRAY + packed_position, 0)
-        return self._encode(located, packed, self._shared_bytes)
-
-    def _encode(
-        self, steps: Sequence[tuple[Step, int]], packed: tuple[int, int], shared_bytes: int
-    ) -> Array:
-        """The header, the steps, the tables, then each step's arguments."""
-        tables_at = len(Header) + len(steps) * len(StepRecord)
-        arguments_at = tables_at + sum(len(table) for table in self._tables)
-        moved: Mapping[Hashable, tuple[int, int]] = {_PACKED: packed, _PROGRAM: (0, 8 * tables_at)}
-        head, words = [len(steps), shared_bytes, self._local_bytes], list[int]()
-        for step, address in steps:
-            head += address, step.tasks, arguments_at + len(words)
-            for leaf in step.leaves:
-                if isinstance(leaf, Address):
-                    slot, start = moved.get(leaf.region) or (leaf.region, 0)
-                    words += slot, start + leaf.offset
-                else:
-                    words.append(as_word(leaf))
-        return np.concatenate([np.array(head, np.int64), *self._tables, np.array(words, np.int64)])
-
-    @property
-    def _shared_bytes(self) -> int:
-        return self._sizes[_SCRATCH]
+    def as_steps(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], in_place: Collection[int] = ()
+    ) -> list[SequenceStep]:
+        given, packed = list(inputs), tuple[str, ...]()
+        for name, position in self._packed_positions:
+            if inputs[position].is_prepared:
+                given[position] = Derived(inputs[position], partial(self._packed, name))
+                packed += (name,)
+        work = linking.Linkable(partial(self._words, packed), self._array_bytes)
+        return [SequenceStep(work, given, outputs, in_place, linking.link)]
 
     @property
     def _local_bytes(self) -> int:
         return RECORD_BYTES + self._sizes[_LOCAL]
 
+    @lazy
+    def _packed_positions(self) -> list[tuple[str, int]]:
+        return [(name, packing.position) for name, packing in self._packings.items()]
+
+    @lazy
+    def _array_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self._specs.values())
+
+    @lazy
+    def _code(self) -> dict[Step, Code]:
+        """The code of each step. It is loaded only once, since encoded words hold its addresses."""
+        return {step: step.load(self.target) for step in (*self.packing_steps, *self.steps)}
+
+    def _call(self, packed: tuple[str, ...]) -> Callable[..., None]:
+        return self._calls.setdefault(packed, linking.native_call([self._words(packed)]))
+
+    def _words(self, packed: tuple[str, ...]) -> bytes:
+        """The program for when these inputs come packed, and it must pack the others first."""
+        if packed not in self._encoded:
+            steps, buffers, shared = list[Step](), dict[str, _Place](), self._sizes[_SCRATCH]
+            for name, packing in self._packings.items():
+                if name in packed:
+                    buffers[name] = _FIRST_ARRAY + packing.position, 0
+                else:
+                    steps += packing.steps
+                    buffers[name], shared = (_SCRATCH, shared), shared + packing.size
+            steps += self.steps
+            self._encoded[packed] = self._encode(steps, buffers, self._array_count, shared)
+        return self._encoded[packed]
+
+    def _packed(self, name: str, prepared: Prepared) -> Array:
+        packed: Array = prepared._form(self._packing_keys[name], lambda x: self._pack(name, x))
+        return packed
+
+    @lazy
+    def _packing_keys(self) -> dict[str, str]:
+        """A key for each packed form, which is equal among programs that pack alike."""
+        return {name: self._key(packing.steps) for name, packing in self._packings.items()}
+
+    def _key(self, steps: Sequence[Step]) -> str:
+        calls = [(step.name, step.skeleton, step.leaves) for step in steps]
+        leaves = (leaf for step in steps for leaf in step.leaves)
+        read = {a.offset for a in leaves if isinstance(a, Address) and a.region == _PROGRAM}
+        starts = accumulate((table.nbytes for table in self._tables), initial=0)
+        tables = [t.tobytes() for t, at in zip(self._tables, starts, strict=False) if at in read]
+        return repr((calls, tables, self.target.isa))
+
+    def _pack(self, name: str, array: Array) -> Array:
+        position, size, steps = self._packings[name]
+        arrays = [*[array] * (position + 1), aligned_bytes(size)]
+        buffers = {name: (_FIRST_ARRAY + position + 1, 0)}
+        words = self._encode(steps, buffers, len(arrays), self._sizes[_SCRATCH])
+        linking.native_call([words])(*arrays)
+        return arrays[-1]
+
+    def _encode(
+        self, steps: Sequence[Step], buffers: Mapping[str, _Place], arrays: int, shared_bytes: int
+    ) -> bytes:
+        """The words that the launcher reads: header, steps, tables, then each step's arguments."""
+        tables_at = len(Header) + len(steps) * len(StepRecord)
+        arguments_at = tables_at + sum(len(table) for table in self._tables)
+        places: dict[Hashable, _Place] = {_PROGRAM: (_PROGRAM, 8 * tables_at)}
+        places.update(buffers.items())
+        head, words = [len(steps), arrays, shared_bytes, self._local_bytes], list[int]()
+        for step in steps:
+            head += self._code[step]["kernel"], step.tasks, arguments_at + len(words)
+            for leaf in step.leaves:
+                if isinstance(leaf, Address):
+                    slot, start = places.get(leaf.region) or (leaf.region, 0)
+                    words += slot, start + leaf.offset
+                else:
+                    words.append(as_word(leaf))
+        parts = np.array(head, np.int64), *self._tables, np.array(words, np.int64)
+        return np.concatenate(parts).tobytes()
+
     def _reserve(self, region: int, dtype: DType, elements: int) -> Address:
         address = Address(region, dtype, self._sizes[region])
         self._sizes[region] += _whole_lines(elements * dtype.itemsize)
         return address
-
-
-def _launcher(words: Array) -> Callable[..., None]:
-    shared, local = int(words[Header.SHARED_BYTES]), int(words[Header.LOCAL_BYTES])
-    program = words.tobytes()
-
-    def launch(*arrays: Array) -> None:
-        block = scratch.borrow(shared + pool.threads * local)
-        pool.launch(program, block, *arrays)
-        scratch.give_back(block)
-
-    return launch
 
 
 def _whole_lines(size: int) -> int:

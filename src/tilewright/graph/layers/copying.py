@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import accumulate
 
 from tilewright.graph.layers.arithmetic import Cast
 from tilewright.graph.layers.base import Bound, Layer, Specs, like
@@ -35,8 +34,3 @@ class Joined(Layer, is_saved=False):
 
     def infer(self, *inputs: TensorSpec) -> Specs:
         return Concat(self.axis).infer(*inputs)
-
-    def offsets(self, pieces: Specs, whole: TensorSpec) -> list[int]:
-        """Where each piece starts within the whole, in bytes."""
-        step = whole.steps[self.axis] * whole.dtype.itemsize
-        return [0, *accumulate(piece.shape[self.axis] * step for piece in pieces[:-1])]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.cpu.composite import Composite
+from tilewright.cpu.composite import ComposedRoutine
 from tilewright.cpu.context import Answers, Candidate, Context
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.finishing import bare, finishing_parts
@@ -104,7 +104,7 @@ class _PassesIfSeparable(Routine):
         if not (parts := finishing_parts(self._operation)):
             return None
         routines = [self._context.plan(part.operation)._routine for part in parts]
-        finish = Composite(self._operation, parts, routines)
+        finish = ComposedRoutine(self._operation, parts, routines)
         finish.load()
         return finish
 

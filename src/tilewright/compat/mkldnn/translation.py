@@ -1,4 +1,4 @@
-"""A primitive as a list of operations on named buffers, which is known before any memory is."""
+"""A descriptor as Tilewright's operations on named buffers, before any plan or memory is known."""
 
 from __future__ import annotations
 
@@ -42,21 +42,23 @@ class Place(NamedTuple):
         return Place(self.buffer, spec, index * self.spec.steps[0] * spec.dtype.itemsize)
 
 
-class Step(NamedTuple):
+class Placed(NamedTuple):
+    """An operation, and the places of its arrays."""
+
     operation: Operation
     inputs: Sequence[Place]
     outputs: Sequence[Place]
 
 
-class Recipe:
+class Translation:
     """One main operation, and the copies that bring arguments to it and take results from it."""
 
-    main: Step
+    main: Placed
 
     def __init__(self, tensors: Mapping[str, MemoryDesc], attr: primitive_attr) -> None:
         self.tensors, self._attr = tensors, attr
-        self.before: list[Step] = []
-        self.after: list[Step] = []
+        self.before: list[Placed] = []
+        self.after: list[Placed] = []
         self._own: dict[str, Array | int] = {}  # constants, and the sizes of temporaries
         self._operands: list[Place] = []
 
@@ -103,7 +105,7 @@ class Recipe:
         """Set the main operation. An input or a result that it does not have is None."""
         given = [place for place in inputs if place is not None]
         results = [place for place in outputs if place is not None]
-        self.main = Step(operation, given + self._operands, results)
+        self.main = Placed(operation, given + self._operands, results)
 
     def _scaling(self, dims: Shape) -> list[PostOp]:
         mask, scales = self._attr.get_output_scales()
@@ -147,8 +149,8 @@ def converting(source: Place, target: Place, **keywords: Any) -> Elementwise:
     return Elementwise(source.spec, dtype=dtype, out=target.spec, **keywords)
 
 
-def copying(source: Place, target: Place) -> Step:
-    return Step(converting(source, target), [source], [target])
+def copying(source: Place, target: Place) -> Placed:
+    return Placed(converting(source, target), [source], [target])
 
 
 def spec_or_none(place: Place | None) -> TensorSpec | None:
