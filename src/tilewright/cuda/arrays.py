@@ -46,7 +46,7 @@ class DeviceArray(DeviceView):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """The consumer's `stream` is made to wait for the values."""
+        """A DLPack capsule. The consumer's `stream` is made to wait for the values."""
         version: dict[str, Any] = {} if max_version is None else {"max_version": max_version}
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if dl_device[0] != DeviceType.CPU or copy is False:

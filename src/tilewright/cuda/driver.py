@@ -83,7 +83,7 @@ class Driver:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Whichever context the thread had, and so another library's device, comes back after."""
+        """Make the context current, then restore the thread's own, and so its choice of device."""
         self._call("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -91,7 +91,7 @@ class Driver:
             self._api.cuCtxPopCurrent()  # its status could only hide an earlier error
 
     def allocate(self, size: int) -> int:
-        """The address is aligned for any vector."""
+        """The address of so many new bytes, aligned for any vector."""
         return int(self._call("cuMemAlloc", size))
 
     def free(self, address: int) -> None:
@@ -101,7 +101,7 @@ class Driver:
         return int(self._call("cuMemGetInfo"))
 
     def upload(self, address: int, source: Array) -> None:
-        """The array must be dense, as for `download`. Both return once the copy is complete."""
+        """Copy a dense array to the GPU. Like `download`, it returns once the copy is complete."""
         self._call("cuMemcpyHtoDAsync", address, source.ctypes.data, source.nbytes, self._stream)
         self.finish()
 
@@ -110,7 +110,7 @@ class Driver:
         self.finish()
 
     def load(self, ptx: bytes) -> tuple[Any, Any]:
-        """A module and its kernel."""
+        """Load PTX, and return its module and its kernel."""
         module = self._call("cuModuleLoadData", ptx + b"\0")
         return module, self._call("cuModuleGetFunction", module, ENTRY.encode())
 
@@ -118,7 +118,7 @@ class Driver:
         self._call("cuModuleUnload", module)
 
     def launch(self, kernel: Any, blocks: int, threads: int, parameters: int) -> None:
-        """`parameters` is the address of a pointer to each. They are copied before it returns."""
+        """Start a kernel. `parameters` is the address of pointers to them, which are copied."""
         shape = (blocks, 1, 1, threads, 1, 1)
         self._call("cuLaunchKernel", kernel, *shape, 0, self._stream, parameters, 0)
 
@@ -150,7 +150,7 @@ class Driver:
         return int(self._call("cuDeviceGetAttribute", attribute, self._device))
 
     def _call(self, function: str, *arguments: Any) -> Any:
-        """The first result, if there is one."""
+        """Call the driver, check the status, and return the first result, if there is one."""
         status, *results = getattr(self._api, function)(*arguments)
         if status:
             kind = DeviceMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError

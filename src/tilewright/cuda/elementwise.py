@@ -17,7 +17,7 @@ from tilewright.language.values import Int, ceil_div, minimum
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.specs import Shape
 
-_SHORTEST_TRANSPOSED = 8  # a square tile of shorter rows would be mostly empty
+_SHORTEST_TRANSPOSED = 8  # elements; a square tile of shorter rows would be mostly empty
 
 
 class Map(NamedTuple):
@@ -58,7 +58,7 @@ def propose(operation: Elementwise | ElementwiseBackward, context: Context) -> l
 
 
 def add_copy(program: Program) -> None:
-    """From the program's x to its y."""
+    """Add the launch that copies the program's x to its y."""
     y = program.specs["y"]
     _add_map(program, Map(program.view("x"), Destination(program.view("y")), y.dtype), y.shape)
 
@@ -85,7 +85,7 @@ def _add_map(program: Program, body: Map, shape: Shape) -> None:
 def transpose(
     k: GpuKernel, body: Map, outer: Space, tiles: tuple[Divisor, Divisor], rows: Int, columns: Int
 ) -> None:
-    """A block reads a square down x's columns, and writes it along the rows of y."""
+    """The kernel in which a block reads a square down x's columns, and writes it along y's rows."""
     rest, across = tiles[1].divide(k.block)
     number, down = tiles[0].divide(rest)
     index, top, left = outer.locate(number), down * WARP, across * WARP

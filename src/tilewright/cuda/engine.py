@@ -31,7 +31,7 @@ _CANDIDATES: Mapping[Any, Callable[[Any, Context], Iterable[Offer | Declined]]] 
 
 
 class CudaEngine(Engine):
-    """Making one starts the driver, and raises `UnsupportedError` if there is no such GPU."""
+    """Plans for one GPU. It starts the driver, and raises `UnsupportedError` if there is none."""
 
     def __init__(self, ordinal: int) -> None:
         self.device = Device(ordinal)

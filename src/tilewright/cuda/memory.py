@@ -34,7 +34,7 @@ class Pool:
         self._lock = threading.RLock()
 
     def take(self, size: int) -> Block:
-        """Call this with the context current."""
+        """A block of at least so many bytes. The context must be current."""
         size = size_class(size)
         with self._lock:
             self._collect()
@@ -79,6 +79,6 @@ class Pool:
 
 
 def size_class(size: int) -> int:
-    """There are eight sizes between each power of two and the next."""
+    """The size in bytes, rounded up to one of eight between each power of two and the next."""
     step = max(_SMALLEST_BYTES, 1 << max(0, size.bit_length() - 4))
     return max(step, size + -size % step)

@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from tilewright.cuda.program import Program
-from tilewright.language.module import F64, DType
+from tilewright.language.module import F32, F64, I32, DType
+from tilewright.operations.elements import is_float
 from tilewright.operations.operation import Operation
+from tilewright.operations.specs import TensorSpec
 
 # Round figures for one multiprocessor, which serve only to rank plans. None has been measured.
 BYTES_PER_SECOND = 15e9
@@ -16,16 +18,20 @@ LAUNCH_SECONDS = 4e-6
 
 @dataclass(frozen=True)
 class Context:
+    """What a candidate knows of the GPU."""
+
     multiprocessors: int
     allows_tf32: bool
 
     def sweep_seconds(self, size: int) -> float:
-        """For one launch that moves so many bytes."""
+        """The estimate for one launch that moves so many bytes."""
         return LAUNCH_SECONDS + size / (BYTES_PER_SECOND * self.multiprocessors)
 
 
 @dataclass(frozen=True)
 class Offer:
+    """A candidate's proposal, which is laid out anew for each placement of the arrays."""
+
     name: str
     cost: float
     lay_out: Callable[[Program], None]  # adds the steps, and takes all strides from the program
@@ -46,9 +52,18 @@ def bound_by_memory(
 
 
 def arithmetic_type(operation: Operation) -> DType:
-    """Sums of quantised values are exact in float64, so that halves round by the rule."""
+    """The type to compute in. Float64 sums quantised values exactly, so ties round by the rule."""
     specs = (*operation.inputs.values(), *operation.outputs.values())
     sizes = [spec.dtype.itemsize for spec in specs if spec.quantization]
     needs_float64 = sizes and (operation.rounding != "armnn" or max(sizes) > 2)
     is_wide = any(spec.dtype == F64 for spec in specs)  # as batch norm's vectors may be
     return F64 if needs_float64 or is_wide else operation.compute_type
+
+
+def compared_type(spec: TensorSpec) -> DType:
+    """A type of whole registers that holds each element's number exactly."""
+    if spec.quantization:
+        return F64
+    if spec.dtype.itemsize >= I32.itemsize:
+        return spec.dtype
+    return F32 if is_float(spec.dtype) else I32

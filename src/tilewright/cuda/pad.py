@@ -23,11 +23,11 @@ class Border(NamedTuple):
     """One padded axis."""
 
     mode: str
-    position: Iota  # of the element that a thread makes
+    position: Iota  # the coordinate of the element that a thread makes
     size: Int
     padded: Int
     before: Int
-    period: Divisor  # after which a mode that repeats the data starts again
+    period: Divisor  # the distance after which a mode that repeats the data starts again
     phase: Int  # `before`, modulo the period
 
     def source(self, cursor: Cursor) -> tuple[Value, Value]:
@@ -65,7 +65,7 @@ class Border(NamedTuple):
         return self.period.value - place - int(self.mode == "symmetric")
 
 
-class Extend(NamedTuple):
+class PadBody(NamedTuple):
     x: View
     y: View
     borders: tuple[Border, ...]
@@ -84,7 +84,7 @@ class Extend(NamedTuple):
         self.y.write(cursor, value)
 
 
-class Collect(NamedTuple):
+class PadGradientBody(NamedTuple):
     dy: View
     dx: Destination
     borders: tuple[Border, ...]
@@ -122,9 +122,9 @@ def add_pad(
     dtype: DType,
     value: float = 0.0,
 ) -> None:
-    """`shape` is that of x, here and for the gradient."""
+    """Add the launch that pads x into y. `shape` is that of x, here and for the gradient."""
     x, borders = _borders(program, x, shape, widths, mode)
-    body = Extend(x, y, borders, value if mode == "zeros" else None, dtype)
+    body = PadBody(x, y, borders, value if mode == "zeros" else None, dtype)
     add_sweep(program, body, [n + sum(pair) for n, pair in zip(shape, widths, strict=True)], y)
 
 
@@ -138,7 +138,7 @@ def add_pad_backward(
     dtype: DType,
 ) -> None:
     dy, borders = _borders(program, dy, shape, widths, mode)
-    add_sweep(program, Collect(dy, dx, borders, dtype), shape, dx.view)
+    add_sweep(program, PadGradientBody(dy, dx, borders, dtype), shape, dx.view)
 
 
 def _borders(

@@ -18,7 +18,7 @@ from tilewright.cuda.program import Program
 from tilewright.cuda.sweeps import THREADS
 from tilewright.cuda.views import Cursor, Divisor, Space, View
 from tilewright.kernels.axes import by_stride
-from tilewright.kernels.reducers import Identity, Item, Reducer, Sum, initial_state
+from tilewright.kernels.reducers import Item, Reducer, Sum, initial_state
 from tilewright.kernels.states import Accumulator, State, merge_lanes
 from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import WARP, GpuKernel
@@ -28,9 +28,9 @@ from tilewright.language.module import DType
 from tilewright.language.values import Int, Value, ceil_div, minimum
 from tilewright.operations.specs import TensorSpec
 
-_LONGEST_RUN = 64  # that one thread adds up, since the error of a running sum grows with it
+_LONGEST_RUN = 64  # terms that one thread adds up, since the error of a running sum grows with it
 _UNROLLED = 4  # loads that a thread has under way at once
-_LARGEST_UNROLLED_WINDOW = 32
+_LARGEST_UNROLLED_WINDOW = 32  # taps
 _MOST_LANES = 4  # wider states would not fit in shared memory
 _BLOCKS_PER_MULTIPROCESSOR = 8
 _MOST_STORED_STATES = 1 << 22  # past this, sums get longer rather than the scratch larger
@@ -39,18 +39,18 @@ _MOST_STORED_STATES = 1 << 22  # past this, sums get longer rather than the scra
 class Share(NamedTuple):
     """One thread's part of the work for a vector of results."""
 
-    home: Cursor  # of the results
-    number: Value  # of the first of them, among all
-    space: Space  # what each result gathers
-    first: Int
-    step: Int
-    lanes: int  # of each load; they lie along `space` if the results have fewer
+    home: Cursor  # at the results
+    number: Value  # the first result's number among all
+    space: Space  # the reduced axes
+    first: Int  # the number in `space` of the thread's first element
+    step: Int  # the distance to its next
+    lanes: int  # in each load; they lie along `space` if the results have fewer
 
     def cursor(self, element: Int) -> Cursor:
         return Cursor(self.home.k, (*self.home.at, *self.space.locate(element)), self.lanes)
 
     def batches(self) -> Iterator[list[Cursor]]:
-        """The body of a `for` over these is traced more than once, perhaps in run-time loops."""
+        """Loops over the elements, a few loads at a time. The body is traced more than once."""
         k, size, step = self.home.k, self.space.size, self.step
         if isinstance(size, int):
             yield [self.cursor(element) for element in range(size)]
@@ -62,17 +62,20 @@ class Share(NamedTuple):
         with k.loop(rest.value, size, step) as element:
             yield [self.cursor(element)]
 
-    def accumulate(self, reducer: Reducer, item_at: Callable[[Cursor], Item]) -> State:
+    def accumulate(
+        self, reducer: Reducer, item_at: Callable[[Cursor], Item], are_states: bool = False
+    ) -> State:
         """The state of the share's items. A thread that has no team adds them strictly in order."""
         empty = initial_state(self.home.k, reducer, self.lanes)
+        add = reducer.merge if are_states else reducer.add
         running, is_alone = Accumulator(empty), isinstance(self.step, int)
         for batch in self.batches():
             items = list(map(item_at, batch))
             if is_alone or len(items) == 1:
                 for item in items:
-                    running.update(reducer.add, item)
+                    running.update(add, item)
             else:  # a sum in blocks has less error
-                running.update(reducer.merge, reduce(reducer.add, items, empty))
+                running.update(reducer.merge, reduce(add, items, empty))
         return running.state
 
 
@@ -113,7 +116,7 @@ class Teams(NamedTuple):
     low: Int
     high: Int
     splits: Int  # how many teams share a result
-    blocks: Divisor  # that hold one team for every result
+    blocks: Divisor  # how many blocks hold one team for every result
 
 
 def add_reduction(
@@ -152,12 +155,14 @@ def add_reduction(
     results, loads = prod(outer) // width, depth * width // lanes
     program.reaches(prod(outer), depth * (_UNROLLED + 1))
 
-    def add(body: ReductionBody, space: Space, lanes: int, shape: _Shape, *stores: Pointer) -> None:
-        arguments = (Space.of(outer), space, Fixed(width), Fixed(lanes), shape.teams, stores)
-        program.step(reduce_in_teams, shape.blocks * shape.splits, THREADS, body, *arguments)
+    def add(
+        body: ReductionBody, space: Space, lanes: int, launch: _Launch, *stores: Pointer
+    ) -> None:
+        arguments = (Space.of(outer), space, Fixed(width), Fixed(lanes), launch.teams, stores)
+        program.step(reduce_in_teams, launch.blocks * launch.splits, THREADS, body, *arguments)
 
     wanted = _BLOCKS_PER_MULTIPROCESSOR * program.device.driver.multiprocessors
-    first = _Shape(results) if is_alone else _Shape.of(results, loads, is_along_rows, wanted)
+    first = _Launch(results) if is_alone else _Launch.of(results, loads, is_along_rows, wanted)
     space = Space.fixed(inner) if is_unrolled and depth else Space.of(inner)
     if first.splits == 1:
         add(body, space, lanes, first)
@@ -165,23 +170,23 @@ def add_reduction(
     sizes = (first.splits, prod(outer))
     stores = [program.scratch(TensorSpec(sizes, dtype)).base for _, dtype in body.reducer.identity]
     add(body, space, lanes, first, *stores)
-    second = _Shape.of(results, first.splits, False, wanted, may_split=False)
+    second = _Launch.of(results, first.splits, False, wanted, may_split=False)
     add(_Partials(body, tuple(stores), sizes[1]), Space.of(sizes[:1]), width, second)
 
 
-class _Shape(NamedTuple):
-    """Of a launch."""
+class _Launch(NamedTuple):
+    """The schedule of one launch."""
 
-    results: int
-    members: int = 1
-    splits: int = 1
-    are_adjacent: bool = True
+    results: int  # counted in vectors
+    members: int = 1  # threads in a team
+    splits: int = 1  # teams that share a result
+    are_adjacent: bool = True  # whether a team's threads have consecutive numbers
 
     @classmethod
     def of(
         cls, results: int, loads: int, is_along_rows: bool, blocks: int, may_split: bool = True
-    ) -> _Shape:
-        """Neighbouring threads read neighbouring elements, in about so many blocks or more."""
+    ) -> _Launch:
+        """A launch of about so many blocks or more, in which neighbours read adjacent elements."""
         needed = max(ceil_div(blocks * THREADS, results), ceil_div(loads, _LONGEST_RUN))
         if is_along_rows:
             members = max(needed, WARP)
@@ -205,22 +210,6 @@ class _Shape(NamedTuple):
         return Teams(low, low + bits, self.splits, Divisor.of(self.blocks))
 
 
-class _Merger(NamedTuple):
-    """A reducer whose items are states of another."""
-
-    inner: Reducer
-
-    @property
-    def identity(self) -> Identity:
-        return self.inner.identity
-
-    def merge(self, a: State, b: State) -> State:
-        return self.inner.merge(a, b)
-
-    def add(self, state: State, item: Item) -> State:
-        return self.inner.merge(state, item)
-
-
 class _Partials(NamedTuple):
     """The body that merges the partial states that an earlier launch left."""
 
@@ -230,14 +219,14 @@ class _Partials(NamedTuple):
 
     @property
     def reducer(self) -> Reducer:
-        return _Merger(self.body.reducer)
+        return self.body.reducer
 
     def accumulate(self, share: Share) -> State:
         def stored(cursor: Cursor) -> State:
             at = share.number + cursor.at[-1] * self.results
             return [(store + at).load(cursor.lanes) for store in self.stores]
 
-        return share.accumulate(self.reducer, stored)
+        return share.accumulate(self.reducer, stored, are_states=True)
 
     def finish(self, cursor: Cursor, state: State) -> None:
         self.body.finish(cursor, state)
@@ -253,7 +242,7 @@ def reduce_in_teams(
     teams: Teams | None,
     stores: Sequence[Pointer],
 ) -> None:
-    """A thread has `width` results, and loads `lanes` elements at a time."""
+    """The kernel of a reduction. A thread has `width` results, and loads `lanes` at a time."""
     thread, one = k.thread, k.integer(1)
     split: Int = 0
     member: Int = 0
@@ -284,10 +273,10 @@ def reduce_in_teams(
 
 
 def _merged_in_team(k: GpuKernel, reducer: Reducer, state: State, teams: Teams) -> State:
-    """Pairs merge, then pairs of pairs: by shuffles within a warp, and else in shared memory."""
+    """The team's state, merged in a tree: by shuffles within a warp, and else in shared memory."""
     width, thread = state[0].lanes, k.thread
     running, theirs = Accumulator(state), list(map(Variable, state))
-    boards = [k.shared(part.dtype, THREADS * width) for part in state]
+    exchanges = [k.shared(part.dtype, THREADS * width) for part in state]
     with k.loop(teams.low, teams.high) as bit:
         distance, mine = k.integer(1) << bit, running.state
         for is_near in k.cases(distance < WARP):
@@ -295,11 +284,11 @@ def _merged_in_team(k: GpuKernel, reducer: Reducer, state: State, teams: Teams) 
                 for other, part in zip(theirs, mine, strict=True):
                     other.value = k.swap(part, distance)
                 continue
-            for board, part in zip(boards, mine, strict=True):
-                (board + thread * width).store(part)
+            for exchange, part in zip(exchanges, mine, strict=True):
+                (exchange + thread * width).store(part)
             k.barrier()
-            for other, board in zip(theirs, boards, strict=True):
-                other.value = (board + (thread ^ distance) * width).load(width)
+            for other, exchange in zip(theirs, exchanges, strict=True):
+                other.value = (exchange + (thread ^ distance) * width).load(width)
             k.barrier()
         running.update(reducer.merge, [other.value for other in theirs])
     return running.state

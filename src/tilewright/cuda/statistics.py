@@ -20,9 +20,8 @@ from tilewright.kernels.passes import Broadcast, Formula, Parameters, Planner, S
 from tilewright.kernels.reducers import Reducer, SumAndDot
 from tilewright.kernels.states import State
 from tilewright.kernels.statistics import MeanAndVariance, as_pivot
-from tilewright.language.module import F32, F64, I32, DType
+from tilewright.language.module import F64, I32, DType
 from tilewright.language.values import ceil_div, fma, maximum, minimum
-from tilewright.operations.elements import is_float
 from tilewright.operations.normalization import Normalization
 from tilewright.operations.reduction import Reduction
 from tilewright.operations.specs import TensorSpec
@@ -158,12 +157,3 @@ class _Planner(Planner):
 
 def _parameters(formula: Formula, stored: Sequence[View], cursor: Cursor) -> Parameters:
     return list(map(cursor.read, stored)) if stored else formula.parameters(cursor)
-
-
-def compared_type(spec: TensorSpec) -> DType:
-    """A type of whole registers that holds each element's number exactly."""
-    if spec.quantization:
-        return F64
-    if spec.dtype.itemsize >= I32.itemsize:
-        return spec.dtype
-    return F32 if is_float(spec.dtype) else I32

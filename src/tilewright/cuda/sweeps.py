@@ -18,7 +18,7 @@ THREADS = 256
 
 
 class Body(Protocol):
-    """A named tuple of views and numbers."""
+    """What a sweep computes at each cursor, as a named tuple of views and numbers."""
 
     def compute(self, cursor: Cursor) -> None: ...
 

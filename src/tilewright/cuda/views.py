@@ -24,7 +24,7 @@ _U32, _U64 = np.dtype(np.uint32), np.dtype(np.uint64)
 
 
 class Divisor(NamedTuple):
-    """A GPU has no instruction that divides integers, so the host works out a multiplier."""
+    """A divisor with a multiplier in its place, since a GPU has no instruction that divides."""
 
     value: Int
     multiplier: Int | None = None  # None for a value that is compiled in
@@ -45,7 +45,7 @@ class Divisor(NamedTuple):
     @overload
     def quotient(self, number: Int) -> Int: ...
     def quotient(self, number: Int) -> Int:
-        """Of a number that is not negative."""
+        """The quotient, rounded down, of a number that is not negative."""
         multiplier, shift = self.multiplier, self.shift
         if not (isinstance(multiplier, Value) and isinstance(shift, Value)) or shift.dtype == I64:
             return number // self.value
@@ -109,6 +109,8 @@ class Cursor(NamedTuple):
 
 
 class View(NamedTuple):
+    """An array along the axes of a problem. Strides and the origin count elements."""
+
     base: Pointer
     strides: tuple[Int, ...]
     origin: Int = ZERO
@@ -134,10 +136,8 @@ class View(NamedTuple):
         return self.base.decode(self.load(self.offset(cursor, *positions), cursor.lanes), dtype)
 
     def write(self, cursor: Cursor, value: Value) -> None:
-        first, stored = (
-            self.base + self.offset(cursor),
-            self.base.encode(value.broadcast(cursor.lanes)),
-        )
+        first = self.base + self.offset(cursor)
+        stored = self.base.encode(value.broadcast(cursor.lanes))
         if cursor.lanes == 1 or isinstance(self.lane, int):
             first.store(stored)
             return
@@ -158,8 +158,7 @@ class Iota(NamedTuple):
         return cls(tuple(int(other == axis) for other in range(rank)))
 
     def value(self, cursor: Cursor) -> Value:
-        k = cursor.k
-        first = k.integer(self.origin + dot(cursor.at, self.strides))
+        first = cursor.k.integer(self.origin + dot(cursor.at, self.strides))
         if self.is_scalar:
             return first
         return joined([first + dot([i], [self.lane]) for i in range(cursor.lanes)])

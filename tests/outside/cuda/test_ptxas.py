@@ -11,6 +11,7 @@ import pytest
 
 import tilewright as tw
 import tilewright.cuda
+import tilewright.kernels
 from benchmarks.convolution.layers import network_layers
 from tests.support.gpu.driver import MockDriver
 from tests.support.gpu.machines import driven_by
@@ -74,6 +75,8 @@ def statistics():
         )
         yield from chosen(tw.BatchNorm(x, scale=row, shift=row), backward)
         yield from chosen(tw.Reduce(x, "mean", 1), tw.ReduceBackward(row, x, "max", (0, 2, 3)))
+        yield from chosen(tw.Reduce(x, "min", 1), tw.ReduceBackward(row, x, "mean", (0, 2, 3)))
+        yield from chosen(tw.BatchNormBackward(x, x, mean=row, variance=row, training=False))
 
 
 def sweeps():
@@ -113,14 +116,19 @@ def test_kernels_assemble_without_spills(family):
         assert_assembles_without_spills(ptx, f"{emit.__name__}{skeleton}")
 
 
+def is_broadcast(kind):
+    return hasattr(kind, "parameters") and hasattr(kind, "apply")
+
+
 def test_the_families_reach_every_kind_of_kernel():
     reached = repr([key for family in FAMILIES for key in kernels_of(family)])
     kinds = [
         f"{module.name}.{name}("
-        for module in pkgutil.walk_packages(tilewright.cuda.__path__, "tilewright.cuda.")
+        for package in (tilewright.cuda, tilewright.kernels)
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
         for name, kind in vars(importlib.import_module(module.name)).items()
         if inspect.isclass(kind) and kind.__module__ == module.name and issubclass(kind, tuple)
-        if hasattr(kind, "compute") or hasattr(kind, "accumulate")
+        if hasattr(kind, "compute") or hasattr(kind, "finish") or is_broadcast(kind)
     ]
     assert len(kinds) > 15
     assert [kind for kind in kinds if kind not in reached] == []

@@ -9,7 +9,7 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.tails import as_mask
 from tilewright.language.values import Int, Value
 
-# Processors may not fetch ahead of masked accesses, so these do, by this many elements.
+# Processors may not prefetch for masked accesses, so these do, by this many elements.
 _AHEAD = 512
 
 

@@ -35,7 +35,7 @@ def outgrows_caches(operation: Operation, machine: Machine) -> bool:
 
 
 def stream(k: Kernel, place: Pointer, value: Value, count: Int) -> None:
-    """Like `Pointer.store`. It streams whole registers, or else smaller pieces, that are aligned.
+    """Store past the caches, in whole registers or else smaller pieces, wherever they are aligned.
 
     `Kernel.end_streams` must follow.
     """

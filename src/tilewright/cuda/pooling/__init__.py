@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import strides_of
-from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
+from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory, compared_type
 from tilewright.cuda.pooling.kernels import Gradient, MaxPool, Source, SumPool
 from tilewright.cuda.pooling.windows import Windows
 from tilewright.cuda.program import Program
 from tilewright.cuda.reduction import ReductionBody, add_reduction
-from tilewright.cuda.statistics import compared_type
 from tilewright.cuda.sweeps import add_sweep
 from tilewright.cuda.views import Iota, View
 from tilewright.kernels.reducers import index_type, limits
