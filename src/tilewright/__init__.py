@@ -19,6 +19,7 @@ from tilewright.functions.convolution import (
     conv_transpose,
 )
 from tilewright.functions.elementwise import elementwise, elementwise_backward
+from tilewright.functions.matmul import matmul, matmul_backward
 from tilewright.functions.normalization import RunningStatistics, batch_norm, batch_norm_backward
 from tilewright.functions.pad import pad, pad_backward
 from tilewright.functions.pooling import pool, pool_backward
@@ -30,6 +31,7 @@ from tilewright.operations.convolution import (
     ConvTranspose,
 )
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
+from tilewright.operations.matmul import Matmul, MatmulBackward
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
@@ -58,6 +60,8 @@ __all__ = [
     "ElementwiseBackward",
     "Error",
     "FormatError",
+    "Matmul",
+    "MatmulBackward",
     "Moments",
     "Operation",
     "Pad",
@@ -86,6 +90,8 @@ __all__ = [
     "get_threads",
     "load_model",
     "loads",
+    "matmul",
+    "matmul_backward",
     "moments",
     "pad",
     "pad_backward",

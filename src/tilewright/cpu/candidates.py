@@ -17,6 +17,7 @@ from tilewright.operations.convolution import (
     ConvTranspose,
 )
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
+from tilewright.operations.matmul import Matmul, MatmulBackward
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
@@ -50,6 +51,8 @@ CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
     ConvTranspose: _FILTERING,
     Elementwise: [_deferred("elementwise")],
     ElementwiseBackward: [_deferred("elementwise")],
+    Matmul: [_deferred("matmul.planner")],
+    MatmulBackward: [_deferred("matmul.planner")],
     Pad: [_deferred("pad")],
     PadBackward: [_deferred("pad")],
     Pool: [_deferred("pooling")],

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from tilewright.cuda import convolution, elementwise, pad, pooling, statistics
+from tilewright.cuda import convolution, elementwise, matmul, pad, pooling, statistics
 from tilewright.cuda.device import Device
 from tilewright.cuda.offers import Context, Offer
 from tilewright.cuda.primitive import CudaPrimitive
 from tilewright.cuda.routine import Kernels, WithoutData
 from tilewright.operations.convolution import Convolution
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
+from tilewright.operations.matmul import MatrixProduct
 from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.pooling import Pooling
@@ -26,6 +27,7 @@ _CANDIDATES: Mapping[Any, Callable[[Any, Context], Iterable[Offer | Declined]]] 
     Elementwise | ElementwiseBackward: elementwise.propose,
     Reduction: statistics.propose,
     Pad | PadBackward: pad.propose,
+    MatrixProduct: matmul.propose,
     Pooling: pooling.propose,
 }
 

@@ -72,7 +72,9 @@ def step_sizes(
     if x.quantization.axis is not None or w.quantization.axis not in (None, w_axis):
         return None
     products = np.multiply(x.quantization.scales, w.quantization.scales)
-    scales = Quantization.of(f"{name}: the scale of the data times that of w", products, 0, 0)
+    scales = Quantization.of(
+        f"{name}: the scale of the data times that of the weights", products, 0, 0
+    )
     return scales.scales * (channels // len(products))
 
 
@@ -91,9 +93,9 @@ def bias_in_steps(name: str, bias: TensorSpec, scales: tuple[float, ...] | None)
         if bias.dtype != INT32:
             return bias
         raise DTypeError(
-            f"{name} has type int32, so it counts steps of the data's scale times that of w. That "
-            "needs quantised data with one scale, and quantised weights with one, or one for each "
-            "channel of the result. Give the bias as floats, or as a tw.Quantized."
+            f"{name} has type int32, so it counts steps of the data's scale times the weights'. "
+            "That needs quantised data with one scale, and quantised weights with one, or one for "
+            "each channel of the result. Give the bias as floats, or as a tw.Quantized."
         )
     if bias.dtype != INT32:
         raise DTypeError(

@@ -18,6 +18,7 @@ from tilewright.operations.convolution import (
 )
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.intake import Array
+from tilewright.operations.matmul import Matmul, MatmulBackward
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
@@ -27,6 +28,7 @@ from tilewright.operations.resample import Resample
 from tilewright.reference import (
     convolution,
     elementwise,
+    matmul,
     normalization,
     pad,
     pooling,
@@ -47,6 +49,8 @@ _DEFINITIONS: Mapping[type[Operation], Callable[[Any, Mapping[str, Array]], list
     BatchNormBackward: normalization.backward,
     Elementwise: elementwise.forward,
     ElementwiseBackward: elementwise.backward,
+    Matmul: matmul.forward,
+    MatmulBackward: matmul.backward,
     Pad: pad.forward,
     PadBackward: pad.backward,
     Moments: reduction.moments,

@@ -12,12 +12,13 @@ from tilewright.operations.convolution import Convolution, Geometry
 from tilewright.operations.intake import Array
 from tilewright.operations.windows import Slide
 from tilewright.reference.post_ops import apply_post_ops
+from tilewright.reference.products import factors, scale_and_add_bias
 
 
 def forward(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
     geometry = operation.geometry
     result = np.zeros(geometry.y_shape)
-    data, weights = _factors(operation, inputs)
+    data, weights = factors(operation, inputs)
     x, y, w = _grouped(geometry, data, result, weights)
     for tap, reads, writes in _taps(geometry):
         y[writes] += np.einsum("ngi...,goi->ngo...", x[reads], w[tap], optimize=True)
@@ -27,7 +28,7 @@ def forward(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
 def backward_data(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
     geometry = operation.geometry
     result = np.zeros(geometry.x_shape)
-    dx, dy, w = _grouped(geometry, result, *_factors(operation, inputs))
+    dx, dy, w = _grouped(geometry, result, *factors(operation, inputs))
     for tap, reads, writes in _taps(geometry):
         share = np.einsum("ngo...,goi->ngi...", dy[writes], w[tap], optimize=True)
         if geometry.padding_mode == "zeros":
@@ -58,20 +59,6 @@ def source_positions(positions: Array, size: int, mode: str) -> Array:
     period = 2 * size if mode == "symmetric" else max(1, 2 * size - 2)
     folded = positions % period
     return np.where(folded < size, folded, period - folded - (mode == "symmetric"))
-
-
-def _factors(operation: Convolution, inputs: Mapping[str, Array]) -> tuple[Array, Array]:
-    """The data and the weights. For integer sums they count steps, so that float64 is exact."""
-    data = next(iter(operation.inputs))
-    if operation.sums is None:
-        return inputs[data], inputs["w"]
-    return _steps(operation, inputs, data), _steps(operation, inputs, "w")
-
-
-def _steps(operation: Convolution, inputs: Mapping[str, Array], name: str) -> Array:
-    spec = operation.inputs[name]
-    assert spec.quantization is not None
-    return np.rint(inputs[name] / spec.quantization.broadcast(spec.ndim)[0])
 
 
 def _grouped(geometry: Geometry, x: Array, y: Array, w: Array) -> tuple[Array, Array, Array]:
@@ -107,12 +94,5 @@ def _along(slide: Slide, mode: str) -> Iterator[tuple[int, Any, slice]]:
 
 def _finish(operation: Convolution, result: Array, inputs: Mapping[str, Array]) -> list[Array]:
     channels_last = np.moveaxis(operation.geometry.layout.view(result), 1, -1)
-    bias = inputs.get("bias")
-    if operation.sums is not None:
-        if bias is not None and operation.sums.takes(operation.inputs["bias"]):
-            channels_last += _steps(operation, inputs, "bias")
-            bias = None
-        channels_last *= operation.sums.scales
-    if bias is not None:
-        channels_last += bias
+    scale_and_add_bias(operation, channels_last, inputs)
     return [apply_post_ops(result, operation.post_ops, inputs)]

@@ -8,11 +8,11 @@ from typing import Any
 
 from tilewright.cpu.composite import Part, compose
 from tilewright.cpu.context import Answers, Candidate, Context
-from tilewright.operations.convolution import Convolution
 from tilewright.operations.elements import FLOAT64, DType, is_float
 from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.operation import Operation
 from tilewright.operations.pooling import Pool
+from tilewright.operations.products import SumOfProducts
 from tilewright.operations.promotion import first_input
 from tilewright.operations.quantization import Quantization
 from tilewright.operations.reduction import Reduce
@@ -44,9 +44,10 @@ def is_only_way(operation: Operation) -> bool:
         return any(map(_varies, operation._converted.values()))
     elif operation.compute_type != usual_type:
         return True  # something else asks for wider arithmetic than the data does
-    elif isinstance(operation, Convolution) and (sums := operation.sums):
+    elif isinstance(operation, SumOfProducts) and (sums := operation.sums):
         ((result, spec),) = operation.outputs.items()
-        allowed = ("w", result) if not _varies(spec) else ("w",)
+        weights = list(operation.inputs)[1]
+        allowed = (weights, result) if not _varies(spec) else (weights,)
         if "bias" in operation.inputs and sums.takes(operation.inputs["bias"]):
             allowed += ("bias",)
     return any(
@@ -62,7 +63,7 @@ def propose(operation: Operation, context: Context) -> Iterator[Proposal | Decli
         if operation.geometry.kind != "max":
             yield Declined(_NAME, "they would not be summed in Arm NN's order")
             return
-    elif isinstance(operation, Convolution) and operation.sums:
+    elif isinstance(operation, SumOfProducts) and operation.sums:
         if operation.algorithm not in ("auto", "direct"):
             yield Declined(_NAME, "integer sums must be exact", operation.algorithm)
             return
@@ -100,20 +101,20 @@ def propose(operation: Operation, context: Context) -> Iterator[Proposal | Decli
 
 def _wide_type(operation: Operation) -> DType:
     """The type of the copies. Quantised sums are exact in float64, so halves round by the rule."""
-    if isinstance(operation, Convolution):
+    if isinstance(operation, SumOfProducts):
         return FLOAT64 if operation.sums else operation.compute_type
     is_quantized = next(iter(operation.inputs.values())).quantization is not None
     return FLOAT64 if is_quantized and operation.rounding != "armnn" else operation.compute_type
 
 
-def _exact_factors(operation: Convolution, sums: IntegerSums) -> dict[str, TensorSpec]:
+def _exact_factors(operation: SumOfProducts, sums: IntegerSums) -> dict[str, TensorSpec]:
     """The factors, with the whole scale of the sums on the weights: each product is then exact."""
-    (name, data), w = next(iter(operation.inputs.items())), operation.inputs["w"]
+    (name, data), (weights, w), *_ = operation.inputs.items()
     assert w.quantization is not None
     scales = sums.scales[: len(w.quantization.scales)]
     return {
         name: data._changed(quantization=Quantization((1.0,), (sums.x_zero_point,))),
-        "w": w._changed(quantization=replace(w.quantization, scales=scales)),
+        weights: w._changed(quantization=replace(w.quantization, scales=scales)),
     }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -22,6 +22,7 @@ from tilewright.language.module import F32, F64
 from tilewright.language.values import ceil_div
 from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution, Geometry
 from tilewright.operations.elements import is_half
+from tilewright.operations.products import SumOfProducts
 from tilewright.operations.specs import TensorSpec
 from tilewright.operations.windows import Pads
 from tilewright.runtime.plan import Declined
@@ -37,20 +38,32 @@ _STAGED_PER_SECOND = 1e10
 
 
 def propose(operation: Convolution, context: Context) -> Iterator[Offer | Declined]:
-    if operation.sums is not None:
-        yield Declined("every kernel", "none sums quantised bytes exactly")
-        return
     launches = count_phases(_unpadded(operation.geometry)) if operation._is_adjoint else 1
     if launches > MOST_PHASES:
         yield Declined("every kernel", f"the strides make {launches} phases, over {MOST_PHASES}")
         return
-    groups, rows, columns, depth = _sizes(operation, launches)
+    sizes = _sizes(operation, launches)
+    yield from offer_products(operation, context, sizes, launches, partial(_lay_out, operation))
+
+
+def offer_products(
+    operation: SumOfProducts,
+    context: Context,
+    sizes: tuple[int, int, int, int],
+    launches: int,
+    lay_out: Callable[[BlockTile | None, Program], None],
+) -> Iterator[Offer | Declined]:
+    """The ways to launch some products, given their groups, rows, columns and depth."""
+    if operation.sums is not None:
+        yield Declined("every kernel", "none sums quantised bytes exactly")
+        return
+    groups, rows, columns, depth = sizes
     size = sum(spec.nbytes for spec in (*operation.inputs.values(), *operation.outputs.values()))
     moving = context.sweep_seconds(size) + (launches - 1) * LAUNCH_SECONDS
 
     rate = _PRODUCTS_PER_SECOND["direct"] * context.multiprocessors
     seconds = launches * groups * rows * columns * depth / rate
-    yield Offer("direct", moving + seconds, partial(_lay_out, operation, None))
+    yield Offer("direct", moving + seconds, partial(lay_out, None))
     for tile in _tiles(operation, context):
         tiles = groups * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
         splits = count_splits(tiles, depth, tile, context.multiprocessors)
@@ -64,10 +77,10 @@ def propose(operation: Convolution, context: Context) -> Iterator[Offer | Declin
         name = f"tiles of {tile.rows} x {tile.columns}{' on tensor cores' * tile.on_tensor_cores}"
         details = {"factors": "TF32" if tile.is_tf32 else tile.dtype, "splits": splits}
         cost = moving + launches * seconds
-        yield Offer(name, cost, partial(_lay_out, operation, tile), details=details)
+        yield Offer(name, cost, partial(lay_out, tile), details=details)
 
 
-def _tiles(operation: Convolution, context: Context) -> list[BlockTile]:
+def _tiles(operation: SumOfProducts, context: Context) -> list[BlockTile]:
     dtype, (a, b, *_) = arithmetic_type(operation), operation.inputs.values()
     if dtype == F64:
         return [BlockTile(*_SHAPES[-1], F64)]

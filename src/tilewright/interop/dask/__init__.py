@@ -15,7 +15,7 @@ import dask.array as da
 import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from tilewright.interop.dask import convolution, normalization, padding, pooling, reduction
+from tilewright.interop.dask import convolution, matmul, normalization, padding, pooling, reduction
 from tilewright.interop.dask.calls import Tensors, in_one_block, pointwise, with_scale
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.operation import Operation
@@ -34,6 +34,8 @@ _WAYS: Mapping[str, Callable[[Any, Tensors], list[Any]]] = {
     "conv_transpose": convolution.backward_data,
     "elementwise": pointwise,
     "elementwise_backward": pointwise,
+    "matmul": matmul.forward,
+    "matmul_backward": matmul.backward,
     "moments": reduction.moments,
     "pad": padding.forward,
     "pad_backward": padding.backward,

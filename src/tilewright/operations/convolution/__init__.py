@@ -9,23 +9,21 @@ from typing import Any, ClassVar, NamedTuple, TypedDict, Unpack
 from tilewright.errors import ShapeError
 from tilewright.operations.convolution.geometry import Geometry as Geometry
 from tilewright.operations.convolution.geometry import Window, check_gradient
-from tilewright.operations.elements import INT32, DType, is_float
 from tilewright.operations.intake import Array
-from tilewright.operations.operation import Operation, each_out, result_spec
+from tilewright.operations.operation import each_out, result_spec
 from tilewright.operations.parameters import flag, per_axis
 from tilewright.operations.post_ops import PostOps, resolve_post_ops
+from tilewright.operations.products import SumOfProducts
 from tilewright.operations.promotion import (
     as_rounding,
-    chosen_result,
     first_input,
     later_input,
-    parameter,
     usual_result,
     weights,
 )
 from tilewright.operations.quantization import Quantize
 from tilewright.operations.specs import Shape, TensorSpec, as_shape, describe
-from tilewright.operations.sums import IntegerSums, bias_in_steps, step_sizes
+from tilewright.operations.sums import IntegerSums
 from tilewright.operations.windows import Padding, PerAxis, extent
 
 
@@ -47,12 +45,11 @@ class WeightGradients(NamedTuple):
     dbias: Array
 
 
-class Convolution(Operation):
+class Convolution(SumOfProducts):
     """The base of convolution, its two gradients and its transpose."""
 
     _is_adjoint: ClassVar[bool] = False  # whether it runs from the geometry's y to its x
     geometry: Geometry
-    sums: IntegerSums | None = None  # for quantised bytes; other types are summed as floats
 
     def _factors(self, name: str, data: Any, w: Any) -> tuple[TensorSpec, TensorSpec]:
         """The specs of the data and of the weights."""
@@ -69,11 +66,6 @@ class Convolution(Operation):
         w_axis = geometry.weights_layout.axes[is_adjoint]
         self.sums = IntegerSums.of(self.name, data, w, w_axis, geometry.groups * kept, terms)
 
-    def _result(self, shape: Shape, data: TensorSpec, quantize: Quantize, out: Any) -> TensorSpec:
-        (out,) = each_out(self.name, out, 1)
-        element = chosen_result(self.name, usual_result(data, self.compute_type), quantize, out)
-        return result_spec(self.name, shape, element, data, out)
-
     def _bias(
         self, bias: Any, data: TensorSpec, w: TensorSpec, result: TensorSpec
     ) -> TensorSpec | None:
@@ -83,18 +75,8 @@ class Convolution(Operation):
         spec = describe(name, bias)
         if spec.shape != (channels,) and (spec.shape, channels) != ((), 1):
             raise ShapeError(f"{name} has shape {spec.shape}, but needs ({channels},)")
-        if self.sums is not None:
-            spec = self.sums.as_bias(name, spec)
-        elif (data.quantization or w.quantization) and not is_float(spec.dtype):
-            w_axis = self.geometry.weights_layout.axes[self._is_adjoint]
-            spec = bias_in_steps(name, spec, step_sizes(self.name, data, w, w_axis, channels))
-        return parameter(name, spec, self.compute_type)
-
-    def _may_convert(self, name: str, dtype: DType) -> bool:
-        """Refuse an int32 bias for a float one beside quantised inputs: it would imply a scale."""
-        if name == "bias" and dtype == INT32:
-            return not (self.inputs["x"].quantization or self.inputs["w"].quantization)
-        return True
+        w_axis = self.geometry.weights_layout.axes[self._is_adjoint]
+        return self._typed_bias(spec, data, w, w_axis, channels)
 
     def _best_order(self, name: str, rank: int) -> Shape:
         geometry, space = self.geometry, range(2, 2 + self.geometry.layout.rank)
@@ -127,7 +109,7 @@ class Conv(Convolution):
         window = Window(self.name, "x", x.shape, w.shape, **options)
         self.geometry = window.geometry("x", x.shape)
         self._plan_sums(x, w)
-        y = self._result(self.geometry.y_shape, x, quantize, out)
+        y = self._result(self.geometry.y_shape, x, x, quantize, out)
         self._define(
             {"y": y},
             x=x,
@@ -164,7 +146,7 @@ class ConvBackwardData(Convolution):
         self.geometry = window.geometry("x_shape", x_shape)
         check_gradient(self.name, dy.shape, self.geometry)
         self._plan_sums(dy, w)
-        dx = self._result(x_shape, dy, quantize, out)
+        dx = self._result(x_shape, dy, dy, quantize, out)
         self._define(
             {"dx": dx},
             dy=dy,
@@ -247,7 +229,7 @@ class ConvTranspose(Convolution):
         )
         self.geometry = window.transposed_geometry(x.shape, extra)
         self._plan_sums(x, w)
-        y = self._result(self.geometry.x_shape, x, quantize, out)
+        y = self._result(self.geometry.x_shape, x, x, quantize, out)
         self._define(
             {"y": y},
             x=x,

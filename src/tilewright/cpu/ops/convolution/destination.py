@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from tilewright.cpu.blocks.epilogue import plan_epilogue, plan_requantization
 from tilewright.cpu.blocks.transfer import transfer
+from tilewright.cpu.gemm.epilogue import fits_in_tile, plan_result
 from tilewright.cpu.gemm.panels import TILES_AHEAD
 from tilewright.cpu.gemm.tile import Tile
 from tilewright.cpu.ops.convolution.problem import CHANNELS_LAST, C, Problem, X
 from tilewright.cpu.ops.convolution.source import prefetch_distance
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.epilogue import Epilogue, Stage
+from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.grids import Box
 from tilewright.kernels.views import View, dot
-from tilewright.language.activations import CHEAP
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
@@ -25,7 +24,6 @@ from tilewright.operations.post_ops import operand_name
 from tilewright.operations.specs import Shape, dense_strides
 from tilewright.runtime.arrays import CACHE_LINE
 
-_MOST_UNROLLED_POST_OPS = 3
 _BY_CHANNEL = (0, 0, 0, 0, 1)
 
 
@@ -91,8 +89,7 @@ def is_buffered(problem: Problem) -> bool:
     names = [operand_name(i) for i, step in enumerate(post_ops) if step.operand is not None]
     return not (
         problem.has_adjacent_channels(problem.target)
-        and len(post_ops) <= _MOST_UNROLLED_POST_OPS
-        and all(step.kind in CHEAP for step in post_ops)
+        and fits_in_tile(problem.operation)
         and all(problem.strides[name][:C] in (target[:C], (0,) * C) for name in names)
     )
 
@@ -125,14 +122,7 @@ def plan_destination(
 def target_and_epilogue(program: Program, problem: Problem) -> tuple[View, Epilogue]:
     """All that follows the sums: the bias, the post-ops and any requantisation."""
     operation, name, strides = problem.operation, problem.target, problem.strides
-    base: Pointer = program.array(name)
-    if operation.sums:
-        base, epilogue = plan_requantization(program, operation, strides.__getitem__, _BY_CHANNEL)
-    else:
-        epilogue = plan_epilogue(program, operation, strides.__getitem__)
-        if "bias" in strides:
-            bias = Stage("add", (1.0,), View(program.array("bias"), strides["bias"]))
-            epilogue = Epilogue((bias, *epilogue.stages))
+    base, epilogue = plan_result(program, operation, name, strides, _BY_CHANNEL)
     return View.of(base, strides[name], problem.order(name)), epilogue
 
 

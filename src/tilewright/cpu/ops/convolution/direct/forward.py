@@ -12,6 +12,7 @@ from tilewright.cpu.gemm.dot_products import DotProduct, pack_words
 from tilewright.cpu.gemm.packing import pack_panels
 from tilewright.cpu.gemm.panels import Panels
 from tilewright.cpu.gemm.product import MOST_UNROLLED
+from tilewright.cpu.gemm.sharing import share
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.destination import (
@@ -22,7 +23,6 @@ from tilewright.cpu.ops.convolution.destination import (
 from tilewright.cpu.ops.convolution.direct.kernel import Direct, emit
 from tilewright.cpu.ops.convolution.pixels import most_rows, plan_pixels
 from tilewright.cpu.ops.convolution.problem import Problem
-from tilewright.cpu.ops.convolution.sharing import share
 from tilewright.cpu.ops.convolution.source import ArrayLayout, PatchLayout, halo_depths
 from tilewright.cpu.ops.convolution.weights import packer_of, packing_cycles
 from tilewright.cpu.threading.program import Program
@@ -135,10 +135,11 @@ class DirectSchedule:
         worthwhile = 2 * rates.LEAST_TASK * prod(p.cells) * p.groups / self.cycles
         least = halo_depths(p.axes, times=2 * self.is_staged)
         return share(
-            p,
+            p.machine,
             self.panels,
             self.cycles,
             lambda volume: cut(p.cells, volume, p.lanes * 3 if is_copied else rows, least),
+            (p.groups, p.outputs),
             most_rows=min(fitting, max(192 if fits else 400, worthwhile)),
             weight_rows=4 if fits else 16,
             reading=0.2 if self.is_staged else 0.05,

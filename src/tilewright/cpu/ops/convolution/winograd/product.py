@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from tilewright.cpu.gemm.panels import Panels, padded_pitch
 from tilewright.cpu.gemm.product import Block, PartialSums, Prefetch, batch_reduce
+from tilewright.cpu.gemm.sharing import share
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import Problem
-from tilewright.cpu.ops.convolution.sharing import share
 from tilewright.kernels.grids import Grid, round_up
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
@@ -77,10 +77,11 @@ class ProductPlan:
         """The boxes and blocks of the tasks. Those that share a box each make its rows."""
         is_near = self.weight_bytes < self.problem.machine.caches.l2
         return share(
-            self.problem,
+            self.problem.machine,
             self.panels,
             cycles,
             cut_by,
+            (self.problem.groups, self.problem.outputs),
             most_rows=most_rows,
             weight_rows=3 if is_near else 16,
             reading=0.25,

@@ -1,0 +1,78 @@
+"""Matrix products, cut along the batch, the rows and the columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+import tilewright as tw
+from tilewright.interop.dask.boxes import Box, Cuts, broadcast_box, grid_of
+from tilewright.interop.dask.calls import Tensors, bare, block_for, finished, map_calls
+from tilewright.operations.intake import Array
+from tilewright.operations.matmul import Matmul, MatmulBackward
+
+
+def forward(operation: Matmul, tensors: Tensors) -> list[Any]:
+    """Each task reads the whole depth of its rows and its columns."""
+    sizes, shapes = operation.sizes, {name: spec.shape for name, spec in operation.inputs.items()}
+    a, b = (grid_of(bare(tensors[name]).chunks) for name in "ab")
+    grid = [*_batch_cuts(sizes.batch, a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:]]
+    depth, rows = range(sizes.depth), len(sizes.batch) + len(sizes.rows)
+
+    def reads(box: Box) -> dict[str, Box]:
+        batch = box[: len(sizes.batch)]
+        boxes = {"a": (*box[:rows], depth), "b": (*batch, depth, *box[rows:]), "bias": box}
+        return {name: broadcast_box(boxes[name], shapes[name]) for name in boxes if name in shapes}
+
+    blocks = (block_for(operation, box, reads(box)) for box in product(*grid))
+    return map_calls(operation, tensors, blocks, grid)
+
+
+def backward(operation: MatmulBackward, tensors: Tensors) -> list[Any]:
+    """The sums run along the axes that are cut, so each pair of blocks gives a part of one."""
+    sizes = operation.sizes
+    dy, a, b = (tw.elementwise(tensors[n], dtype=operation.compute_type) for n in ("dy", "a", "b"))
+    dy = dy if sizes.columns else dy[..., None]
+    dy = dy if sizes.rows else dy[..., None, :]
+    a, b = a if sizes.rows else a[None], b if sizes.columns else b[:, None]
+    products = {"da": (dy, b.swapaxes(-1, -2), a), "db": (a.swapaxes(-1, -2), dy, b)}
+
+    results = []
+    for name, spec in operation.outputs.items():
+        left, right, factor = products[name]
+        parts = _partial_products(left, right, operation.algorithm)
+        shape = (*[1] * (parts.ndim - 1 - factor.ndim), *factor.shape, 1)
+        total = parts.sum(tuple(axis for axis, size in enumerate(shape) if size == 1))
+        results.append(finished(operation, total.reshape(spec.shape), tensors))
+    return results
+
+
+def _batch_cuts(batch: tuple[int, ...], *factors: list[Cuts]) -> Iterator[Cuts]:
+    """Along each axis, the finest cuts of a factor that is not broadcast there."""
+    for axis in range(-len(batch), 0):
+        found = (cuts[axis] for cuts in factors if len(cuts) >= -axis)
+        yield max(found, key=lambda cuts: (cuts[-1].stop, len(cuts)))
+
+
+def _partial_products(left: Any, right: Any, algorithm: str) -> Any:
+    """left @ right, with a last axis that has the share of each chunk of the depth."""
+    batch = [f"batch {axis}" for axis in range(max(left.ndim, right.ndim) - 2)]
+    return da.blockwise(
+        _multiply,
+        (*batch, "row", "column", "depth"),
+        left,
+        (*batch[len(batch) + 2 - left.ndim :], "row", "depth"),
+        right,
+        (*batch[len(batch) + 2 - right.ndim :], "depth", "column"),
+        algorithm=algorithm,
+        adjust_chunks={"depth": 1},
+        meta=np.empty((0,) * (len(batch) + 3), left.dtype),
+    )
+
+
+def _multiply(left: Array, right: Array, algorithm: str) -> Any:
+    return tw.matmul(left, right, algorithm=algorithm)[..., None]
