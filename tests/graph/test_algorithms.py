@@ -109,7 +109,7 @@ def test_recurrent_layers_and_those_planned_in_each_run_follow_the_model(monkeyp
     graph.output(graph.add(layers.Recurrent("rnn"), x, *matrices, zero, np.int64(9), zero, zero))
 
     def recording(engine, operation, constant):
-        asked.extend([operation.algorithm] if isinstance(operation, tw.Conv) else [])
+        asked.extend([operation.algorithm] if isinstance(operation, tw.Matmul) else [])
         return plans(engine, operation, constant)
 
     monkeypatch.setattr(Engine, "plans", recording)

@@ -8,7 +8,7 @@ import pytest
 from tests.support.graphs import run_layer
 from tilewright.graph import Graph, layers, rewrites
 from tilewright.graph.layers.base import Composite, Kernel, Layer, View
-from tilewright.graph.layers.convolution import Gemm
+from tilewright.graph.layers.matmul import Gemm
 from tilewright.graph.layers.normalization import LocalResponseNorm, LpNorm
 from tilewright.graph.layers.selection import DataDependent
 

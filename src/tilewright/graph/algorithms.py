@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tilewright.errors import UnsupportedError
 from tilewright.operations.convolution import Convolution
 from tilewright.operations.operation import Operation
+from tilewright.operations.products import SumOfProducts
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.plan import Declined, Plan, Proposal
 
@@ -37,9 +38,9 @@ class _Preferring(Engine):
         return self.engine.propose(operation, constant)
 
     def plans(self, operation: Operation, constant: frozenset[str] = frozenset()) -> list[Plan]:
-        if isinstance(operation, Convolution) and operation.algorithm == "auto":
-            has_window = any(slide.taps > 1 for slide in operation.geometry.slides)
-            if has_window or self.algorithm not in TRANSFORMS:
+        if isinstance(operation, SumOfProducts) and operation.algorithm == "auto":
+            slides = operation.geometry.slides if isinstance(operation, Convolution) else ()
+            if any(slide.taps > 1 for slide in slides) or self.algorithm not in TRANSFORMS:
                 with suppress(UnsupportedError):
                     return self.engine.plans(operation._replace(algorithm=self.algorithm), constant)
         return self.engine.plans(operation, constant)

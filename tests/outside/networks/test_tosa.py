@@ -14,7 +14,7 @@ from tests.support.networks import imagenet_input, pretrained_onnx
 from tests.support.tosa import run_tosa
 from tilewright.cpu.engine import CpuEngine
 from tilewright.graph import Graph, Model, layers
-from tilewright.graph.layers.convolution import Gemm
+from tilewright.graph.layers.matmul import Gemm
 from tilewright.operations.post_ops import KINDS, WITH_OPERAND
 
 

@@ -2,8 +2,9 @@
 
 from tilewright.graph.layers.arithmetic import Activation, Arithmetic, Cast, Clip
 from tilewright.graph.layers.base import Layer
-from tilewright.graph.layers.convolution import Conv, ConvTranspose, MatMul
+from tilewright.graph.layers.convolution import Conv, ConvTranspose
 from tilewright.graph.layers.indexing import Gather
+from tilewright.graph.layers.matmul import MatMul
 from tilewright.graph.layers.movement import Concat, Pad
 from tilewright.graph.layers.normalization import BatchNorm, GroupNorm, LayerNorm
 from tilewright.graph.layers.pooling import Pool

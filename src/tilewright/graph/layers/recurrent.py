@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.errors import ShapeError
 from tilewright.graph.layers.arithmetic import Cast, chain, typed_like
 from tilewright.graph.layers.base import Apply, Bound, Composite, Layer, Specs
-from tilewright.graph.layers.convolution import Dense, MatMul
+from tilewright.graph.layers.matmul import Dense, MatMul
 from tilewright.graph.layers.movement import Concat
 from tilewright.graph.layers.views import Expand, Split, Transpose
 from tilewright.operations.elements import is_half

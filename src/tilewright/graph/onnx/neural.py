@@ -10,8 +10,9 @@ import numpy as np
 
 from tilewright.errors import UnsupportedError
 from tilewright.graph.layers.arithmetic import Activation, CastLike
-from tilewright.graph.layers.convolution import SAME_LOWER, Conv, ConvTranspose, Gemm, MatMul
+from tilewright.graph.layers.convolution import SAME_LOWER, Conv, ConvTranspose
 from tilewright.graph.layers.indexing import ShapeOf
+from tilewright.graph.layers.matmul import Gemm, MatMul
 from tilewright.graph.layers.normalization import (
     AnyRankBatchNorm,
     BatchNorm,

@@ -12,8 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.graph.layers.base import View
-from tilewright.graph.layers.convolution import Convolution, Dense
+from tilewright.graph.layers.convolution import Convolution
 from tilewright.graph.layers.copying import Copy
+from tilewright.graph.layers.matmul import Dense
 from tilewright.graph.layers.quantization import OnIntegers
 from tilewright.graph.layers.views import Reshape, Transpose
 from tilewright.graph.structure import Graph, Node

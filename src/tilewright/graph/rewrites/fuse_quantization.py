@@ -14,7 +14,8 @@ from tilewright.errors import Error
 from tilewright.graph.algorithms import TRANSFORMS
 from tilewright.graph.layers.arithmetic import Elementwise
 from tilewright.graph.layers.base import Kernel
-from tilewright.graph.layers.convolution import Convolution, Dense
+from tilewright.graph.layers.convolution import Convolution
+from tilewright.graph.layers.matmul import Dense
 from tilewright.graph.layers.movement import PadKernel
 from tilewright.graph.layers.normalization import BatchNorm
 from tilewright.graph.layers.pooling import Pool
@@ -23,8 +24,8 @@ from tilewright.graph.layers.reduction import ReduceKernel
 from tilewright.graph.rewrites.fold_constants import Folder
 from tilewright.graph.rewrites.quantizations import quantization_of
 from tilewright.graph.structure import Graph, Node
-from tilewright.operations import convolution
 from tilewright.operations.operation import Operation
+from tilewright.operations.products import SumOfProducts
 from tilewright.operations.promotion import Element
 from tilewright.operations.quantization import Quantization
 
@@ -102,8 +103,6 @@ def _options(
     }
     target = targets.get(node.outputs[0])
     target = target if target and target.has_one_scale else None
-    if target and target.rounding != "half_even" and isinstance(node.layer, Dense):
-        target = None  # it binds its own operation, which rounds to even
     if isinstance(node.layer, _PRODUCTS):
         yield from _product_options(graph, node, found, streamed, target)
     elif isinstance(node.layer, _SWEEPS):
@@ -132,7 +131,7 @@ def _product_options(
     if _DATA in found and not is_transformed:
         factors = {**streamed, _DATA: found[_DATA], **weights}
         operation = _operation(graph, _on_integers(graph, node, factors))
-        if isinstance(operation, convolution.Convolution) and operation.sums:
+        if isinstance(operation, SumOfProducts) and operation.sums:
             if "bias" in operation.inputs and (bias := found.get(_BIAS)):
                 spec = graph.specs[bias.name]._changed(quantization=bias.quantization)
                 if operation.sums.takes(operation.sums.as_bias(node.name, spec)):

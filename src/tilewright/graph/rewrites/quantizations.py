@@ -8,7 +8,8 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.graph.layers.base import View
-from tilewright.graph.layers.convolution import Convolution, Dense, Gemm, MatMul
+from tilewright.graph.layers.convolution import Convolution
+from tilewright.graph.layers.matmul import Dense, Gemm, MatMul
 from tilewright.graph.layers.quantization import Dequantize, Quantize
 from tilewright.graph.structure import Graph, Node
 from tilewright.operations.elements import FLOAT32, FLOAT64

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tilewright.errors import UnsupportedError
-from tilewright.graph.layers.convolution import Convolution, Dense, MatMul
+from tilewright.graph.layers.convolution import Convolution
+from tilewright.graph.layers.matmul import Dense, MatMul
 from tilewright.graph.tosa import mlir
 from tilewright.graph.tosa.movement import broadcast, concatenate, pad, take
 from tilewright.graph.tosa.tensors import Tensor, cast
@@ -53,11 +54,7 @@ def lower_convolution(
     return from_channels_last(y.reshape((batch, *space, channels)), geometry.layout)
 
 
-def lower_dense(layer: Dense, x: Tensor, w: Tensor) -> Tensor:
-    return lower_matmul(MatMul(), x, w.reshape(w.shape[-2:]))
-
-
-def lower_matmul(layer: MatMul, a: Tensor, b: Tensor) -> Tensor:
+def lower_matmul(layer: Dense | MatMul, a: Tensor, b: Tensor) -> Tensor:
     if a.dtype.kind != "f":
         raise UnsupportedError(f"its matrices are {a.dtype}")
     stack, depth = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-1]

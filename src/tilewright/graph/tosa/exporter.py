@@ -13,7 +13,7 @@ from tilewright.graph import layers
 from tilewright.graph.layers import views
 from tilewright.graph.layers.arithmetic import Elementwise, SaturatingCast
 from tilewright.graph.layers.base import Composite, Fusable, Layer, as_results, bundled
-from tilewright.graph.layers.convolution import Dense
+from tilewright.graph.layers.matmul import Dense
 from tilewright.graph.layers.movement import PadKernel, _NumPyPad
 from tilewright.graph.layers.reduction import Moments, ReduceKernel, _NumPyReduce
 from tilewright.graph.layers.resize import _Resample
@@ -31,7 +31,7 @@ _LOWERINGS: Mapping[type[Layer], Callable[..., Tensor | list[Tensor]]] = {
     layers.Conv: convolution.lower_convolution,
     layers.ConvTranspose: convolution.lower_convolution,
     layers.MatMul: convolution.lower_matmul,
-    Dense: convolution.lower_dense,
+    Dense: convolution.lower_matmul,
     layers.Pool: pooling.lower_pool,
     layers.BatchNorm: reduction.lower_batch_norm,
     ReduceKernel: reduction.lower_reduce,
