@@ -57,7 +57,8 @@ class Side:
     name: str
     prepare: Callable[[Any], Trial]
     version: Callable[[], str]  # raises ImportError or Unavailable if the library is missing
-    environment: Mapping[str, str] = field(default_factory=dict)  # on top of the run's
+    # On top of the run's. A variable that is None is unset.
+    environment: Mapping[str, str | None] = field(default_factory=dict)
     obeys_isa_cap: bool = True
 
 

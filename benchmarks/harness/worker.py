@@ -28,8 +28,11 @@ class Failure(Exception):
 class Worker:
     """Calls functions in a process of its own, which starts on demand and again after a crash."""
 
-    def __init__(self, settings: Settings, environment: Mapping[str, str] | None = None) -> None:
-        self._environment = {**settings.environment(), **(environment or {})}
+    def __init__(
+        self, settings: Settings, environment: Mapping[str, str | None] | None = None
+    ) -> None:
+        variables = {**settings.environment(), **(environment or {})}
+        self._environment = {name: text for name, text in variables.items() if text is not None}
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Matrix products as cases, and how each library multiplies them."""
