@@ -5,11 +5,12 @@ import tilewright as tw
 from tests.support.guards import guarded
 from tilewright.cpu.blocks.transfer import transfer
 from tilewright.cpu.threading.program import Program
+from tilewright.kernels.grids import Grid
 from tilewright.kernels.views import View
 
 
-def copy_plane(k, task, extents, source, target):
-    transfer(k, (1, *extents), source.shifted(task), target.shifted(task))
+def copy_box(k, box, source, target):
+    transfer(k, box.extent, source.shifted(*box.start), target.shifted(*box.start))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -21,7 +22,7 @@ def test_blocks_move_between_any_orders_and_strides(orders, step, dtype, cpu, rn
         x, y = (tw.TensorSpec(shape, dtype, strides=[s * step for s in d.strides]) for d in dense)
         program = Program(tw.Conv(x, np.ones((shape[1], shape[1], 1)), out=y), cpu.target)
         views = [View.of(program.array(n), s.strides, s.order) for n, s in (("x", x), ("y", y))]
-        program.numbered_step(copy_plane, shape[0], shape[1:], *views)
+        program.step(copy_box, Grid(shape, (1, *shape[1:])), *views)
         program.load()
         source, target = guarded(x, rng.standard_normal(shape)), guarded(y)
 

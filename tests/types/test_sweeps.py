@@ -10,6 +10,7 @@ from tests.support.kernels import program_for
 from tests.support.types import spec_named
 from tilewright.cpu.blocks.transfer import transfer
 from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.grids import Grid
 from tilewright.kernels.views import View
 
 
@@ -67,8 +68,8 @@ def test_padding(name, mode, value, any_cpu, rng):
     check(any_cpu, tw.Pad(x, [(1, 0), (5, 3)], mode=mode, value=value), rng)
 
 
-def move(k, task, extents, source, target):
-    transfer(k, extents, source, target, Epilogue())
+def move(k, box, source, target):
+    transfer(k, box.extent, source, target, Epilogue())
 
 
 @pytest.mark.parametrize("order", ["C", "F"])
@@ -80,7 +81,7 @@ def test_a_transfer_converts(source, target, order, cpu, rng):
     arrays = guarded(specs[0], any_values(rng, specs[0])), guarded(specs[1])
     program, addresses = program_for(cpu, *arrays)
     views = [View.of(at, s.steps, s.order) for at, s in zip(addresses, specs, strict=True)]
-    program.numbered_step(move, 1, (11, 37), *views)
+    program.step(move, Grid((11, 37), (11, 37)), *views)
     program.load()
     program.run(*arrays)
 

@@ -19,6 +19,7 @@ SPLIT_LOAD = 1.3  # a load that straddles two cache lines, as most do along a ro
 ALU = 0.3  # any other arithmetic; issue rate
 STORE = 4.0  # a result that leaves the first cache
 COPY = 1.5  # between caches
+PARTIAL_SUM = 2.0  # adding it to one in memory
 TRANSPOSE = 6.0  # its share of a square's shuffles, with its load and its store
 HORIZONTAL = 6.0  # combining its lanes into one
 

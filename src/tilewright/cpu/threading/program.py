@@ -61,7 +61,7 @@ class Step(KernelCall):
                 return (start.unless(slot < 0, Pointer.at(local, BYTE)) + offset).cast(hole.dtype)
 
             grid, arguments, keywords = fill(self.skeleton, supply)
-            self.emit(k, grid.box(task) if grid else task, *arguments, **dict(keywords))
+            self.emit(k, grid.box(task), *arguments, **dict(keywords))
 
     def load(self, target: Target) -> Code:
         return compiler.load(self.name, self.skeleton, target, self.trace, ["kernel"])
@@ -132,18 +132,6 @@ class Program(Routine):
         leaves: list[Leaf] = []
         skeleton = split((grid, arguments, tuple(keywords.items())), leaves)
         self.steps.append(Step(emit, skeleton, leaves, grid.boxes))
-
-    def numbered_step(
-        self,
-        emit: Callable[Concatenate[Kernel, Value, Arguments], None],
-        tasks: int,
-        /,
-        *arguments: Arguments.args,
-        **keywords: Arguments.kwargs,
-    ) -> None:
-        leaves: list[Leaf] = []
-        skeleton = split((None, arguments, tuple(keywords.items())), leaves)
-        self.steps.append(Step(emit, skeleton, leaves, tasks))
 
     @contextmanager
     def packing(self, name: str, dtype: DType, elements: int) -> Iterator[Address]:

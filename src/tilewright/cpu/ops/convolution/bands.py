@@ -26,7 +26,7 @@ class Part(NamedTuple):
 
 
 class Bands(NamedTuple):
-    """One axis, as tables."""
+    """The bands and the taps of one axis, as tables that a kernel reads."""
 
     number: Int
     bands: Pointer
@@ -37,7 +37,7 @@ class Bands(NamedTuple):
     def of(
         cls, program: Program, axis: Axis, offset: Callable[[int], int], weight_stride: int
     ) -> Bands:
-        """`offset` turns a tap's offset into elements of the source."""
+        """The tables of an axis. `offset` turns a tap's offset into elements of the source."""
         taps = [
             (offset(tap), weight * weight_stride)
             for phase in axis.phases

@@ -8,12 +8,12 @@ from tilewright.language.values import ceil_div
 
 
 def array_traffic(problem: Problem) -> float:
-    """Reading or writing the source and the target once."""
+    """The cycles to read or write the source and the target once."""
     return rates.traffic(problem.machine, problem.array_bytes)
 
 
 def moving(problem: Problem, name: str, channels: int) -> float:
-    """Taking one pixel's channels between an array and scratch that lies by channels."""
+    """The cycles to move one pixel between an array and scratch that lies by channels."""
     lanes, axis = problem.lanes, problem.axes[X]
     if problem.order(name) != CHANNELS_FIRST:
         return rates.COPY * ceil_div(channels, lanes)
@@ -22,11 +22,11 @@ def moving(problem: Problem, name: str, channels: int) -> float:
 
 
 def staging(problem: Problem, pixels: float) -> float:
-    """Copying that many of the source's pixels into patches that lie by channels."""
+    """The cycles to copy so many of the source's pixels into patches that lie by channels."""
     return problem.groups * pixels * moving(problem, problem.source, problem.inputs)
 
 
 def unstaging(problem: Problem) -> float:
-    """Writing the whole target from scratch that lies by channels."""
+    """The cycles to write the whole target from scratch that lies by channels."""
     each = moving(problem, problem.target, problem.outputs)
     return problem.groups * problem.target_pixels * each

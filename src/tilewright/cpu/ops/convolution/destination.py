@@ -97,7 +97,7 @@ def is_buffered(problem: Problem) -> bool:
 def plan_destination(
     program: Program, problem: Problem, steps: Shape, channels: int
 ) -> Destination:
-    """For boxes of `steps` cells, and `channels` at a time."""
+    """The destination for boxes of `steps` cells, and `channels` at a time."""
     target, epilogue = target_and_epilogue(program, problem)
     ups, sizes = zip(*((axis.up, axis.targets) for axis in problem.axes), strict=True)
     if not is_buffered(problem):
@@ -134,6 +134,6 @@ def operands_in_place(problem: Problem) -> tuple[str, ...]:
 
 
 def _by_offset(operand: View) -> View:
-    """An array that lies like the target, or else is the same at every pixel."""
+    """A view [offset, channel] of an array that lies like the target, or is alike at each pixel."""
     follows_pixels = any(stride != 0 for stride in operand.strides[:C] if isinstance(stride, int))
     return View(operand.base, (Fixed(follows_pixels), operand.strides[C])).fixing(1)

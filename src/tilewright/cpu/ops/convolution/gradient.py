@@ -40,10 +40,10 @@ class Fallback(Method, Protocol):
     """Sums again what a method that checks its results has failed on."""
 
     def is_worth_trying(self) -> Value:
-        """Whether to run that method at all."""
+        """Whether to run the checked method at all."""
 
     def failures(self, k: Kernel, block: Box) -> Iterator[tuple[Box, Int]]:
-        """Yields each part of the block that has any, and the size of the sums that they need."""
+        """Yields each part of the block that has failures, and the size of its sums."""
 
 
 def target_axes(problem: Problem) -> list[Axis]:
@@ -52,12 +52,12 @@ def target_axes(problem: Problem) -> list[Axis]:
 
 
 def choose_splits(problem: Problem, boxes: int, cycles: float, finish_cycles: float) -> int:
-    """As many as cost little beside the work, and leave each split a like number of boxes."""
+    """The most splits that cost little beside the work, and each get a like number of boxes."""
     result = problem.operation.outputs[problem.weights]
     if result != dense(result):  # parts lie like the result, and are merged as flat arrays
         return 1
     size = result.size * problem.dtype.itemsize
-    each = finish_cycles + 2 * size / 20 + rates.LEAST_TASK / 50
+    each = finish_cycles + 2 * size / rates.L3_BYTES + rates.LEAST_TASK / 50
     most = min(
         _MOST_SPLITS,
         boxes,
@@ -97,7 +97,7 @@ def choose_blocks(
 
 
 def sharers(problem: Problem, cycles: float, splits: int) -> int:
-    """How many threads there are for each split."""
+    """The number of threads for each split."""
     return ceil_div(rates.wanted_tasks(problem.machine, cycles, each=1), splits)
 
 
@@ -113,7 +113,7 @@ def assemble(
     additions: int = 1,
     fallback: Fallback | None = None,
 ) -> Program:
-    """One box adds to each of the sums at most `additions` times."""
+    """Add the steps that sum and merge. One box adds to each sum at most `additions` times."""
     count, result = problem.weight_count, program.array(problem.weights)
     parts = program.shared(problem.dtype, splits * count) if splits > 1 else result
     stretch = max(1, LONGEST_SUM // 2 // additions)
@@ -127,11 +127,9 @@ def assemble(
         filters=filters_of(problem, parts),
         part_size=count,
     )
-    program.numbered_step(_emit_part, splits * blocks.boxes, task, method, sums_size, fallback)
+    program.step(_emit_part, Grid.each(splits).times(blocks), task, method, sums_size, fallback)
     if splits > 1:
-        program.numbered_step(
-            _emit_merge, ceil_div(count, _MERGE_STEP), parts, splits, result, count
-        )
+        program.step(_emit_merge, Grid((count,), (_MERGE_STEP,)), parts, splits, result, count)
     return program
 
 
@@ -142,10 +140,10 @@ class _Task(NamedTuple):
     sums: Pointer
     totals: Pointer | None  # for a split so long that its sums must start afresh now and then
     stretch: Int  # the boxes after which they do
-    filters: Filters  # of the first split's part
+    filters: Filters  # where the first split writes
     part_size: Int
 
-    def run(self, k: Kernel, split: Value, block: Box, method: Method, size: Int) -> None:
+    def run(self, k: Kernel, split: Int, block: Box, method: Method, size: Int) -> None:
         boxes = self.grid.boxes
         first, stop = split * boxes // self.splits, (split + 1) * boxes // self.splits
         clear(k, self.sums, size)
@@ -170,9 +168,9 @@ def _drain(k: Kernel, sums: Pointer, totals: Pointer, size: Int) -> None:
 
 
 def _emit_part(
-    k: Kernel, number: Value, task: _Task, method: Method, size: Int, fallback: Fallback | None
+    k: Kernel, box: Box, task: _Task, method: Method, size: Int, fallback: Fallback | None
 ) -> None:
-    split, block = number // task.blocks.boxes, task.blocks.box(number % task.blocks.boxes)
+    ((split,), _), block = box.split(1)
     with k.when(fallback is None or fallback.is_worth_trying()):
         task.run(k, split, block, method, size)
     if fallback:
@@ -181,10 +179,10 @@ def _emit_part(
 
 
 def _emit_merge(
-    k: Kernel, task: Value, parts: Pointer, splits: Int, result: Pointer, count: Int
+    k: Kernel, box: Box, parts: Pointer, splits: Int, result: Pointer, count: Int
 ) -> None:
-    first, lanes = task * _MERGE_STEP, k.lanes(parts.dtype)
-    for offset, width in k.strips(minimum(count - first, _MERGE_STEP), lanes):
+    ((first,), (length,)), lanes = box, k.lanes(parts.dtype)
+    for offset, width in k.strips(length, lanes):
         total = k.variable(k.zeros(parts.dtype))
         with k.loop(splits) as split:
             total.value += (parts + split * count + first + offset).load(lanes, width)

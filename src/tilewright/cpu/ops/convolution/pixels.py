@@ -29,8 +29,8 @@ class Line(NamedTuple):
 
     first: Int = 0
     stop: Int = 0
-    strides: tuple[Int, ...] = ()  # in the source and in the writer
-    origin: Int = 0  # in the writer
+    strides: tuple[Int, ...] = ()  # in the source and in the target
+    origin: Int = 0  # in the target
 
     def open(self, k: Kernel, box: Box, cells: View, writer: Writer) -> Line:
         return Line(0, box.extent[X], (cells.strides[X], writer.strides[X]), writer.origin)
@@ -77,13 +77,13 @@ class Run(NamedTuple):
 
 
 class Listed(NamedTuple):
-    """Any box. Each pixel has offsets of its own, so a tile may span rows and images."""
+    """A box whose pixels each have offsets of their own, so a tile may span rows and images."""
 
     bands: tuple[Bands, ...]
     runs: Pointer  # for each band in the box: its first and last pixel, and its taps by axis
-    pixels: Pointer  # for each pixel: its offsets in the source and in the writer
+    pixels: Pointer  # for each pixel: its offsets in the source and in the target
     taps: Pointer  # for each tap of one run: its offsets in the source and in the weights
-    number: Int = 0  # of runs, once they are listed
+    number: Int = 0  # how many runs there are, once they are listed
 
     def open(
         self,
@@ -127,7 +127,7 @@ class Listed(NamedTuple):
 
     @contextmanager
     def each_run(self, k: Kernel) -> Iterator[Run]:
-        """Its taps are listed once, so that each tile walks them in a single loop."""
+        """Yields each run. Its taps are listed once, so that each tile walks them in one loop."""
         with k.loop(self.number) as number:
             run, end = self.runs + number * _RUN_WORDS, k.variable(0)
             with ExitStack() as nest:
@@ -142,14 +142,14 @@ class Listed(NamedTuple):
 
 
 def most_rows(problem: Problem, grid: Grid) -> int:
-    """The pixels of a box, and one more after each run."""
+    """The most rows that a box lists: its pixels, and one more after each run."""
     return grid.volume * problem.phases + _most_runs(problem, grid)
 
 
 def plan_pixels(
     program: Program, problem: Problem, grid: Grid, layout: ArrayLayout | PatchLayout, matrix: int
 ) -> Line | Listed:
-    """`matrix` is the size of one tap's weights in a panel."""
+    """How a kernel will walk boxes. `matrix` is the size of one tap's weights in a panel."""
     p = problem
     if all(axis.is_plain for axis in p.axes) and p.cells[:X] == (1, 1, 1):
         return Line()

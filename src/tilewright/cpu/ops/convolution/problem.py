@@ -32,15 +32,15 @@ class Problem:
     weights: str
     is_prepared: bool
     groups: int
-    inputs: int  # channels of one group
+    inputs: int  # the number of channels in one group
     outputs: int
     axes: tuple[Axis, ...]  # n, z, y, x
-    strides: Mapping[str, Shape]  # of the source, the target, the bias and the post-ops' arrays
+    strides: Mapping[str, Shape]  # for the source, the target, the bias and the post-ops' arrays
     weight_strides: Shape  # z, y, x, input, output, group
 
     @property
     def dtype(self) -> DType:
-        """That of the sums. The arrays may have others."""
+        """The type of the sums. The arrays may have others."""
         return I32 if self.operation.sums else self.operation.compute_type
 
     def stored(self, name: str) -> DType:
@@ -89,7 +89,7 @@ class Problem:
 
     @property
     def array_bytes(self) -> int:
-        """Of the source and the target together."""
+        """The size of the source and the target together."""
         source = self.source_pixels * self.inputs * self.stored(self.source).itemsize
         target = self.target_pixels * self.outputs * self.stored(self.target).itemsize
         return self.groups * (source + target)

@@ -29,11 +29,11 @@ from tilewright.cpu.ops.convolution.problem import (
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, round_up
 from tilewright.kernels.views import View, dot
-from tilewright.kernels.windows import Axis, Phase
+from tilewright.kernels.windows import Axis, Phase, indices_within
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, DType
-from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
+from tilewright.language.values import Int, Value, minimum
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape, dense_strides
 
@@ -104,7 +104,7 @@ class PatchLayout:
 
     @cached_property
     def _strides(self) -> Shape:
-        """Along n, z, y, x and the channels, then from run to run along z, y and x."""
+        """The strides along n, z, y, x and the channels, then between runs along z, y and x."""
         lengths = list(map(PatchAxis.length, self.patch_axes, self.steps))
         runs = [len(along.starts) for along in self.patch_axes[Z:]]
         return dense_strides([*lengths, self._pixel_pitch, *runs], (N, 5, 6, 7, Z, Y, X, C))
@@ -127,7 +127,7 @@ class PatchLayout:
         return tuple(stride * pitch for stride, pitch in zip(self._strides, pitches, strict=False))
 
     def offset(self, axis: int, tap_offset: int) -> int:
-        """From a cell to one of its taps, in elements."""
+        """The number of elements from a cell to one of its taps."""
         run, position = self.patch_axes[axis].places[tap_offset]
         return run * self._strides[C + axis] + position * self._strides[axis]
 
@@ -190,8 +190,10 @@ class ArrayLayout:
 
 
 def prefetch_distance(problem: Problem, name: str) -> int:
-    """For a sweep over a box, whose short runs the processor cannot foresee: a vector's worth of
-    channels where each has a plane, else a row or some pixels."""
+    """How many elements ahead to prefetch in a box, whose runs are too short for the hardware.
+
+    It is a vector's worth of channels where each has a plane, and else a row or some pixels.
+    """
     strides = problem.strides[name]
     if problem.order(name) == CHANNELS_FIRST:
         return strides[C] * problem.lanes
@@ -201,7 +203,7 @@ def prefetch_distance(problem: Problem, name: str) -> int:
 
 
 def tap_offsets(layout: ArrayLayout | PatchLayout, phases: Sequence[Phase]) -> Array:
-    """From a cell to each tap of a window, given the phase along each axis."""
+    """The offsets from a cell to each tap of a window, given the phase along each axis."""
     along = ([layout.offset(axis, tap) for tap in phases[axis].offsets] for axis in (Z, Y, X))
     z, y, x = np.ix_(*(np.array(offsets, np.int64) for offsets in along))
     return np.ravel(z + y + x)
@@ -265,10 +267,7 @@ class Staged(NamedTuple):
         """Where a run's data starts in the array and in the patch, and how long it is."""
         axis = self.axes[i]
         start = axis.starts[run] + box.start[i] * axis.down
-        low, high = (
-            minimum(ceil_div(maximum(edge - start, 0), axis.step), axis.length(box.extent[i]))
-            for edge in (0, axis.sources)
-        )
+        low, high = indices_within(start, axis.step, axis.length(box.extent[i]), 0, axis.sources)
         return start + low * axis.step, low, high - low
 
     def _has_padding(self, k: Kernel, box: Box) -> Value:

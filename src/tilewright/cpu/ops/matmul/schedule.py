@@ -20,7 +20,6 @@ from tilewright.language.values import ceil_div
 from tilewright.lazy import lazy
 from tilewright.operations.matmul import MatrixProduct
 
-
 Reading = Literal["in place", "staged", "packed ahead"]
 
 
@@ -79,13 +78,8 @@ class Schedule:
             is_whole = along_depth == 1 and c.depth[-1] % self.word == 0
             is_ready = is_whole and self.stored(c.left) == product.element
         else:
-            is_strided = (
-                abs(along_depth) > 16
-                and c.columns > self.panels.width
-            )
-            is_ready = (
-                c.left not in self.operation._converted and not is_strided
-            )
+            is_strided = abs(along_depth) > 16 and c.columns > self.panels.width
+            is_ready = c.left not in self.operation._converted and not is_strided
         return "in place" if is_ready else "staged"
 
     @lazy
@@ -99,10 +93,7 @@ class Schedule:
         if along_columns != 1 and c.columns > 1:
             return "staged"
         is_small = c.depth[-1] * c.columns * self.dtype.itemsize <= self.machine.caches.l1 * 0.5
-        is_small = (
-            is_small
-            and c.right not in self.operation._converted
-        )
+        is_small = is_small and c.right not in self.operation._converted
         return "in place" if is_small or c.rows <= 12 else "staged"
 
     @property

@@ -12,6 +12,7 @@ from tilewright.cpu.gemm.dot_products import DotProduct, pack_words
 from tilewright.cpu.gemm.packing import pack_panels
 from tilewright.cpu.gemm.panels import Panels
 from tilewright.cpu.gemm.product import MOST_UNROLLED
+from tilewright.cpu.gemm.schedule import Schedule
 from tilewright.cpu.gemm.sharing import share
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
@@ -41,17 +42,17 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     if not problem.operation.sums and problem.phase_taps > LONGEST_SUM:
         yield Declined("direct", f"one running sum would take over {LONGEST_SUM} taps")
         return
-    schedule = DirectSchedule(problem, _dot_product(problem))
+    scheduler = DirectScheduler(problem, _dot_product(problem))
     is_few = problem.inputs <= MOST_UNROLLED
     name = "pointwise" if prod(problem.window) == 1 else "few-channel" if is_few else "direct"
     details: dict[str, object] = {
-        "tile": schedule.panels,
-        "source": "staged" if schedule.is_staged else "in place",
+        "schedule": scheduler,
+        "source": "staged" if scheduler.is_staged else "in place",
         "target": "through scratch" if is_buffered(problem) else "in place",
     }
-    if schedule.dot_product:
-        details["products"] = schedule.dot_product
-    yield Proposal(name, rates.seconds(schedule.cycles), schedule.build, details)
+    if scheduler.dot_product:
+        details["products"] = scheduler.dot_product
+    yield Proposal(name, rates.seconds(scheduler.cycles), scheduler.build, details)
 
 
 def _dot_product(p: Problem) -> DotProduct | None:
@@ -60,7 +61,7 @@ def _dot_product(p: Problem) -> DotProduct | None:
 
 
 @dataclass(frozen=True)
-class DirectSchedule:
+class DirectScheduler:
     problem: Problem
     dot_product: DotProduct | None
 
@@ -70,12 +71,12 @@ class DirectSchedule:
 
     @property
     def _element(self) -> DType:
-        """In which the tile reads the source."""
+        """The type in which the tile reads the source."""
         return self.dot_product.element if self.dot_product else self.problem.dtype
 
     @property
     def _word(self) -> int:
-        """The inputs that one step of the tile takes."""
+        """The number of input channels that one step of the tile takes."""
         return self.dot_product.dot.depth if self.dot_product else 1
 
     @property
@@ -84,7 +85,7 @@ class DirectSchedule:
 
     @property
     def _weight_bytes(self) -> int:
-        """Of one group, packed."""
+        """The size of one group's packed weights."""
         p = self.problem
         return prod(p.window) * self._steps * round_up(p.outputs, p.lanes) * p.dtype.itemsize
 
@@ -103,10 +104,9 @@ class DirectSchedule:
         p = self.problem
         taps = prod(axis.products for axis in p.axes)
         # Each tap of a tile starts a loop, and each group lists its pixels and reads its lines.
-        stores = p.target_pixels * (
-            1.5 * ceil_div(p.outputs, p.lanes) + (3 if p.groups == 1 else 15)
-        )
-        stores += 2 * taps * ceil_div(p.outputs, self.panels.width)
+        listing = 2 * rates.COPY if p.groups == 1 else rates.NEST
+        stores = p.target_pixels * (rates.COPY * ceil_div(p.outputs, p.lanes) + listing)
+        stores += rates.LOOP * taps * ceil_div(p.outputs, self.panels.width)
         arithmetic = p.groups * (taps * self._steps * self.panels.cycles(p.outputs) + stores)
         weights = rates.traffic(p.machine, p.groups * self._weight_bytes)
         cycles = rates.overlapped(arithmetic, costs.array_traffic(p) + weights)
@@ -117,7 +117,7 @@ class DirectSchedule:
         return cycles + (0 if p.is_prepared else packing_cycles(p))
 
     @cached_property
-    def _chunk(self) -> int:
+    def chunk(self) -> int:
         """The steps of one running sum. A panel's weights for them stay in the cache for a box."""
         p, granule = self.problem, CACHE_LINE // 4
         line = prod(p.window) * self.panels.width * p.dtype.itemsize
@@ -125,7 +125,8 @@ class DirectSchedule:
         most = min(p.machine.caches.l2 * 0.25 / line, longest // granule * granule or longest)
         return even_step(self._steps, most, granule if longest >= granule else 1)
 
-    def _partition(self) -> tuple[Grid, Grid]:
+    @cached_property
+    def schedule(self) -> Schedule:
         p, width, rows = self.problem, self.panels.width, self.panels.rows
         l2 = p.machine.caches.l2
         fits, is_copied = self._weight_bytes <= l2 / 2, self.is_staged or is_buffered(p)
@@ -134,16 +135,23 @@ class DirectSchedule:
         fitting = max(l2 * 0.3 / (lanes * p.dtype.itemsize), 8 * rows)
         worthwhile = 2 * rates.LEAST_TASK * prod(p.cells) * p.groups / self.cycles
         least = halo_depths(p.axes, times=2 * self.is_staged)
-        return share(
+        # Fetching a panel's weights costs as much as so many rows, and is to be this share.
+        weight_rows, weight_share = (4, 0.02) if fits else (16, 0.04)
+        boxes, blocks = share(
             p.machine,
             self.panels,
             self.cycles,
             lambda volume: cut(p.cells, volume, p.lanes * 3 if is_copied else rows, least),
             (p.groups, p.outputs),
-            most_rows=min(fitting, max(192 if fits else 400, worthwhile)),
-            weight_rows=4 if fits else 16,
+            most_rows=min(fitting, max(weight_rows / weight_share, worthwhile)),
+            weight_rows=weight_rows,
             reading=0.2 if self.is_staged else 0.05,
         )
+        return Schedule(self.panels, self.chunk, boxes, blocks)
+
+    def __str__(self) -> str:
+        """The schedule, which is worked out only for a plan that is printed or built."""
+        return str(self.schedule)
 
     def _layout(self, grid: Grid) -> ArrayLayout | PatchLayout:
         p = self.problem
@@ -156,7 +164,7 @@ class DirectSchedule:
         p, dot_product, width = self.problem, self.dot_product, self.panels.width
         program = Program(p.operation, p.machine.target)
         program.in_place = operands_in_place(p)
-        grid, blocks = self._partition()
+        grid, blocks = self.schedule.boxes, self.schedule.blocks
         layout = self._layout(grid)
         packer = packer_of(program, p, width)
         if dot_product:
@@ -164,26 +172,17 @@ class DirectSchedule:
         else:
             packed = pack_panels(program, p.weights, packer, p.dtype)
         kernel = self.kernel(program, grid, layout, packed)
-        source, destination = (
-            layout.source(program),
-            plan_destination(program, p, grid.steps, width),
-        )
-        program.numbered_step(
-            emit, grid.boxes * blocks.boxes, kernel, source, destination, grid, blocks
-        )
+        destination = plan_destination(program, p, grid.steps, width)
+        program.step(emit, grid.times(blocks), kernel, layout.source(program), destination)
         return program
 
     def kernel(
         self, program: Program, grid: Grid, layout: ArrayLayout | PatchLayout, packed: Pointer
     ) -> Direct:
-        p, dot_product, width, steps = (
-            self.problem,
-            self.dot_product,
-            self.panels.width,
-            self._steps,
-        )
+        p, dot_product = self.problem, self.dot_product
+        width, steps = self.panels.width, self._steps
         matrix = (dot_product.rows(p.inputs) if dot_product else steps) * width
-        rows, is_chunked = most_rows(p, grid), self._chunk < steps
+        rows, is_chunked = most_rows(p, grid), self.chunk < steps
         return Direct(
             panels=self.panels,
             dot_product=dot_product,
@@ -192,7 +191,7 @@ class DirectSchedule:
             inputs=Fixed(p.inputs) if steps <= MOST_UNROLLED else p.inputs,
             outputs=p.outputs,
             steps=Fixed(steps) if steps <= MOST_UNROLLED else steps,
-            chunk=self._chunk if is_chunked else None,
+            chunk=self.chunk if is_chunked else None,
             sums=program.local(p.dtype, rows * width) if is_chunked else None,
             prefetches=p.groups * self._weight_bytes > p.machine.caches.l2 / 2,
             pixels=plan_pixels(program, p, grid, layout, matrix),

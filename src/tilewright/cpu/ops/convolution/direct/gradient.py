@@ -14,6 +14,7 @@ import numpy as np
 from tilewright.cpu.gemm.packing import Filters
 from tilewright.cpu.gemm.panels import Panels
 from tilewright.cpu.gemm.product import Block, PartialSums, Prefetch, batch_reduce
+from tilewright.cpu.gemm.schedule import Schedule
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.gradient import (
@@ -53,18 +54,17 @@ _REREAD = 8  # fetching a channel takes as long as multiplying it by this many o
 def propose(problem: Problem) -> Iterator[Proposal]:
     is_symmetric = all(axis.is_plain for axis in problem.axes)
     forms = (problem, _swapped(problem)) if is_symmetric else (problem,)
-    schedule = min(map(DirectGradientSchedule, forms), key=lambda schedule: schedule.cycles)
+    scheduler = min(map(DirectGradientScheduler, forms), key=lambda scheduler: scheduler.cycles)
     details = {
-        "tile": schedule.panels,
-        "vectors": f"along the channels of {schedule.problem.target}",
-        "splits": schedule.splits,
+        "schedule": scheduler,
+        "vectors": f"along the channels of {scheduler.problem.target}",
     }
     name = "pointwise" if prod(problem.window) == 1 else "direct"
-    yield Proposal(name, rates.seconds(schedule.cycles), schedule.build, details)
+    yield Proposal(name, rates.seconds(scheduler.cycles), scheduler.build, details)
 
 
 def _swapped(p: Problem) -> Problem:
-    """Where x and dy have the same pixels, either can give the vectors."""
+    """The problem with x and dy swapped. Where they have the same pixels, either gives vectors."""
     *window, inputs, outputs, groups = p.weight_strides
     return replace(
         p,
@@ -77,7 +77,7 @@ def _swapped(p: Problem) -> Problem:
 
 
 @dataclass(frozen=True)
-class DirectGradientSchedule:
+class DirectGradientScheduler:
     problem: Problem
 
     @cached_property
@@ -89,7 +89,7 @@ class DirectGradientSchedule:
         return self.cut(self.problem.cells, self.panels)
 
     def cut(self, cells: Shape, panels: Panels) -> Grid:
-        """One panel of a box's dy stays in L1, unless long runs along x's planes matter more."""
+        """The boxes. One panel of a box's dy stays in L1, unless x's planes need long runs."""
         p = self.problem
         room = p.machine.caches.l1 * (0.3 if p.has_adjacent_channels(p.source) else 1.5)
         volume = room / (panels.width * p.dtype.itemsize)
@@ -97,7 +97,7 @@ class DirectGradientSchedule:
         return cut(cells, min(volume, 512), p.lanes if p.axes[X].is_plain else 1, least)
 
     def blocks(self, sharers: int) -> Grid:
-        """The sums of one stay in L2."""
+        """The blocks of weights for so many threads. The sums of one block stay in L2."""
         p, taps = self.problem, prod(self.problem.window)
         room = p.machine.caches.l2 * 0.5 / (taps * p.dtype.itemsize)
         pixels = prod(min(a.down, a.window) for a in p.axes)
@@ -108,8 +108,9 @@ class DirectGradientSchedule:
     def cycles(self) -> float:
         p, (_, outputs, inputs) = self.problem, self.blocks(1).steps
         rows = round_up(prod(p.window) * inputs, 2) * p.inputs / inputs
-        arithmetic = rows * (self.panels.cycles(p.outputs) + 0.06) * p.target_pixels
-        arithmetic += rows * self.grid.boxes * 2 * ceil_div(p.outputs, p.lanes)
+        prefetching = rates.ALU / self.panels.rows
+        arithmetic = rows * (self.panels.cycles(p.outputs) + prefetching) * p.target_pixels
+        arithmetic += rows * self.grid.boxes * rates.PARTIAL_SUM * ceil_div(p.outputs, p.lanes)
         patch = PatchLayout(p, p.source, p.axes, self.grid.steps, inputs)
         x = self.grid.boxes * patch.pixels * costs.moving(p, p.source, p.inputs)
         dy = p.target_pixels * costs.moving(p, p.target, p.outputs)
@@ -120,13 +121,18 @@ class DirectGradientSchedule:
         return p.groups * (arithmetic + staging) + memory
 
     @cached_property
-    def splits(self) -> int:
-        return choose_splits(
-            self.problem, self.grid.boxes, self.cycles, packing_cycles(self.problem)
-        )
+    def schedule(self) -> Schedule:
+        p, grid = self.problem, self.grid
+        splits = choose_splits(p, grid.boxes, self.cycles, packing_cycles(p))
+        blocks = self.blocks(sharers(p, self.cycles, splits))
+        return Schedule(self.panels, grid.volume, grid, blocks, splits)
+
+    def __str__(self) -> str:
+        """The schedule, which is worked out only for a plan that is printed or built."""
+        return str(self.schedule)
 
     def _lies_well(self, name: str, readers: int) -> bool:
-        """Pixels that compete for a few sets of the caches are staged, if they are read often."""
+        """Whether to read an array in place: not if pixels that are read often share cache sets."""
         p = self.problem
         step = p.axes[X].down if name == p.source else 1
         competes = p.strides[name][X] * step * p.dtype.itemsize % _COMPETING_PITCH == 0
@@ -147,20 +153,19 @@ class DirectGradientSchedule:
         return PatchLayout(p, p.target, axes, grid.steps, width)
 
     def build(self) -> Program:
-        p = self.problem
+        p, s = self.problem, self.schedule
         program = Program(p.operation, p.machine.target)
-        blocks = self.blocks(sharers(p, self.cycles, self.splits))
-        method, _ = self.method(program, self.panels, self.grid, blocks)
-        _, outputs, inputs = blocks.steps
+        method, _ = self.method(program, s.panels, s.boxes, s.blocks)
+        _, outputs, inputs = s.blocks.steps
         size = (prod(p.window) * inputs + 1) * outputs
         return assemble(
-            program, p, method, grid=self.grid, blocks=blocks, splits=self.splits, sums_size=size
+            program, p, method, grid=s.boxes, blocks=s.blocks, splits=s.splits, sums_size=size
         )
 
     def method(
         self, program: Program, panels: Panels, grid: Grid, blocks: Grid, lists_rows: bool = False
     ) -> tuple[DirectGradient, Array]:
-        """Also returns the offset of each tap in x, for a caller that lists the rows itself."""
+        """The kernel, and the offset of each tap in x for a caller that lists the rows itself."""
         p, (_, outputs, inputs) = self.problem, blocks.steps
         x, dy = self._x_layout(grid, inputs, outputs), self._dy_layout(grid, inputs, panels.width)
         taps = tap_offsets(x, [axis.phases[0] for axis in p.axes])
@@ -217,7 +222,7 @@ class DirectGradient(NamedTuple):
     outputs: Int
     block_inputs: Int
     rows: Int
-    row_offsets: Pointer  # in x
+    row_offsets: Pointer  # where each row starts in x
     row_counts: Pointer | None  # with these, each panel has a list of offsets of its own
     # For each pixel of a box that is not one row: its offsets in x and dy, then in their arrays.
     pixels: Pointer | None

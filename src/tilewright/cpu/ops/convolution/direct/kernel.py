@@ -14,7 +14,7 @@ from tilewright.cpu.ops.convolution.destination import Destination, Writer
 from tilewright.cpu.ops.convolution.pixels import Line, Listed, Run
 from tilewright.cpu.ops.convolution.problem import C
 from tilewright.cpu.ops.convolution.source import InPlace, Staged
-from tilewright.kernels.grids import Grid
+from tilewright.kernels.grids import Box
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel, Variable
 from tilewright.language.memory import Pointer
@@ -22,16 +22,11 @@ from tilewright.language.values import Int, Value, ceil_div, minimum, select
 
 
 def emit(
-    k: Kernel,
-    task: Value,
-    kernel: Direct,
-    source: InPlace | Staged,
-    destination: Destination,
-    grid: Grid,
-    blocks: Grid,
+    k: Kernel, task: Box, kernel: Direct, source: InPlace | Staged, destination: Destination
 ) -> None:
-    box, width = grid.box(task // blocks.boxes), kernel.panels.width
-    (group, first), (_, channels) = blocks.box(task % blocks.boxes)
+    """One box of cells, for one block [group, output] of channels."""
+    box, ((group, first), (_, channels)) = task.split(C)
+    width = kernel.panels.width
     cells = source.open(k, box, group * kernel.inputs, kernel.inputs)
     pixels = kernel.pixels.open(k, box, cells, destination.open(box, 0))
     with k.loop(first, first + channels, width) as output:
@@ -60,9 +55,9 @@ class Direct(NamedTuple):
     panel_size: Int
     inputs: Int
     outputs: Int
-    steps: Int  # of the tile for each tap: one for each input, or for each word of them
-    chunk: Int | None  # of those steps
-    sums: Pointer | None  # between chunks
+    steps: Int  # that the tile takes for each tap: one for each input, or each word of them
+    chunk: Int | None  # the steps of one running sum, if there are several
+    sums: Pointer | None  # the partial sums between chunks
     prefetches: bool
     pixels: Line | Listed
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import Problem, Z
 from tilewright.cpu.ops.convolution.winograd.errors import usual_error
-from tilewright.cpu.ops.convolution.winograd.forward import ForwardSchedule
-from tilewright.cpu.ops.convolution.winograd.gradient import GradientSchedule
+from tilewright.cpu.ops.convolution.winograd.forward import ForwardScheduler
+from tilewright.cpu.ops.convolution.winograd.gradient import GradientScheduler
 from tilewright.cpu.ops.convolution.winograd.product import ProductPlan
 from tilewright.cpu.ops.convolution.winograd.schemes import Scheme, make_scheme
 from tilewright.cpu.ops.convolution.winograd.tiles import Tiling
@@ -29,16 +29,18 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     if reason := _obstacle(problem):
         yield Declined("winograd", reason, "winograd")
         return
-    accurate = [schedule for schedule in _schedules(problem) if _error(schedule) <= _MOST_ERROR]
+    accurate = [scheduler for scheduler in _schedulers(problem) if _error(scheduler) <= _MOST_ERROR]
     if not accurate:
         yield Declined("winograd", "no tile is small and accurate enough", "winograd")
-    for schedule in accurate:
-        details = {"tile": schedule.panels, "error": f"about {_error(schedule):.1e}"}
-        seconds = rates.seconds(schedule.cycles)
-        yield Proposal(f"winograd {schedule.tiling}", seconds, schedule.build, details, "winograd")
+    for scheduler in accurate:
+        details = {"schedule": scheduler, "error": f"about {_error(scheduler):.1e}"}
+        seconds = rates.seconds(scheduler.cycles)
+        yield Proposal(
+            f"winograd {scheduler.tiling}", seconds, scheduler.build, details, "winograd"
+        )
 
 
-def _schedules(problem: Problem) -> Iterator[ForwardSchedule | GradientSchedule]:
+def _schedulers(problem: Problem) -> Iterator[ForwardScheduler | GradientScheduler]:
     choices = (
         tuple(_scheme(a, n, most_points) for a, n in zip(problem.axes[Z:], cells, strict=True))
         for cells, most_points in _TILES
@@ -46,22 +48,22 @@ def _schedules(problem: Problem) -> Iterator[ForwardSchedule | GradientSchedule]
     for schemes in dict.fromkeys(choices):
         tiling = Tiling(problem, schemes)
         if 1 < tiling.points <= _MOST_POINTS:
-            yield GradientSchedule(tiling) if problem.is_gradient else _forward(tiling)
+            yield GradientScheduler(tiling) if problem.is_gradient else _forward(tiling)
 
 
-def _forward(tiling: Tiling) -> ForwardSchedule:
+def _forward(tiling: Tiling) -> ForwardScheduler:
     """The schedule with the longest running sums whose error is within bounds."""
     for most in _DEPTHS:
         depth = even_step(tiling.problem.inputs, most)
-        schedule = ForwardSchedule(tiling, ProductPlan(tiling.problem, tiling.points, depth))
-        if _error(schedule) <= _MOST_ERROR:
+        scheduler = ForwardScheduler(tiling, ProductPlan(tiling.problem, tiling.points, depth))
+        if _error(scheduler) <= _MOST_ERROR:
             break
-    return schedule
+    return scheduler
 
 
-def _error(schedule: ForwardSchedule | GradientSchedule) -> float:
+def _error(scheduler: ForwardScheduler | GradientScheduler) -> float:
     """The relative L2 error to expect of a whole result, in float32."""
-    return schedule.tiling.error_growth * usual_error(schedule.roundings)
+    return scheduler.tiling.error_growth * usual_error(scheduler.roundings)
 
 
 def _scheme(axis: Axis, cells: int, most_points: int) -> Scheme:

@@ -12,10 +12,10 @@ _ERROR_OF_ROUNDING, _ROUNDINGS_IN_TRANSFORMS = 1.8e-8, 12
 
 
 def usual_error(roundings: int) -> float:
-    """Its standard deviation in float32, for a sum that rounds so many times."""
+    """The relative error's standard deviation in float32, for a sum that rounds so many times."""
     return sqrt(roundings + _ROUNDINGS_IN_TRANSFORMS) * _ERROR_OF_ROUNDING
 
 
 def error_in_tolerances(roundings: int) -> float:
-    """The same in units of the tolerance, which makes it hold for every type."""
+    """`usual_error` in units of the tolerance, which makes it hold for every type."""
     return usual_error(roundings) / tolerance(F32)

@@ -12,7 +12,8 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from tilewright.cpu.gemm.panels import SHORT_ROWS, Panels
+from tilewright.cpu.gemm.panels import SHORT_ROWS
+from tilewright.cpu.gemm.schedule import Schedule
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.destination import (
@@ -21,10 +22,10 @@ from tilewright.cpu.ops.convolution.destination import (
     is_buffered,
     plan_destination,
 )
-from tilewright.cpu.ops.convolution.direct.forward import DirectSchedule
+from tilewright.cpu.ops.convolution.direct.forward import DirectScheduler
 from tilewright.cpu.ops.convolution.direct.kernel import Direct
 from tilewright.cpu.ops.convolution.pixels import Listed
-from tilewright.cpu.ops.convolution.problem import N, X, Y, Z
+from tilewright.cpu.ops.convolution.problem import C, N, X, Y, Z
 from tilewright.cpu.ops.convolution.weights import packing_cycles
 from tilewright.cpu.ops.convolution.winograd.guard import Guard
 from tilewright.cpu.ops.convolution.winograd.packing import pack
@@ -34,33 +35,29 @@ from tilewright.cpu.ops.convolution.winograd.schemes import Scheme
 from tilewright.cpu.ops.convolution.winograd.tiles import Tiling, Walk
 from tilewright.cpu.ops.convolution.winograd.transforms import combine, strided, transform
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.grids import Box, Grid
+from tilewright.kernels.grids import Box
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value, ceil_div, minimum
 
 
 @dataclass(frozen=True)
-class ForwardSchedule:
+class ForwardScheduler:
     tiling: Tiling
     product: ProductPlan
 
     @property
-    def panels(self) -> Panels:
-        return self.product.panels
-
-    @property
     def roundings(self) -> int:
-        """Within a chunk of the inputs, and from chunk to chunk."""
+        """The number of roundings in a sum: within a chunk of the inputs, and between chunks."""
         return self.product.depth + ceil_div(self.tiling.problem.inputs, self.product.depth)
 
     @cached_property
-    def _direct(self) -> DirectSchedule:
-        return DirectSchedule(self.tiling.problem, dot_product=None)
+    def _direct(self) -> DirectScheduler:
+        return DirectScheduler(self.tiling.problem, dot_product=None)
 
     @cached_property
     def _box_tiles(self) -> float:
-        """Each box streams all the weights, so the further away they are, the larger it is."""
+        """The tiles in a box. Each box streams all the weights, so far weights make it larger."""
         p, product = self.tiling.problem, self.product
         l2, l3 = p.machine.caches[1:]
         products = self.tiling.points * product.panels.width * p.dtype.itemsize
@@ -76,7 +73,7 @@ class ForwardSchedule:
         rows = tiling.tiles + grid.boxes * (tiling.count(grid.steps) % product.panels.rows > 0)
         vectors_in, vectors_out = ceil_div(p.inputs, p.lanes), ceil_div(p.outputs, p.lanes)
         cycles = product.cycles(rows, grid.boxes)
-        reading = tiling.transform_cycles([s.span for s in schemes]) + tiling.points
+        reading = tiling.reading_cycles([s.span for s in schemes])
         writing = tiling.transform_cycles([s.targets for s in schemes])
         cycles += p.groups * tiling.tiles * (vectors_in * reading + vectors_out * writing)
         cycles += Guard.cycles(tiling) + Guard.failing_share(tiling) * self._direct.cycles
@@ -92,14 +89,24 @@ class ForwardSchedule:
                 p.groups
                 * p.inputs
                 * vectors_out
-                * (tiling.transform_cycles(p.window) + 6 * prod(p.window))
+                * (tiling.transform_cycles(p.window) + rates.TRANSPOSE * prod(p.window))
             )
         return cycles
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        tiling, product = self.tiling, self.product
+        boxes, blocks = product.share(self.cycles, tiling.grid, self._box_tiles, tiling.count)
+        return Schedule(product.panels, product.depth, boxes, blocks)
+
+    def __str__(self) -> str:
+        """The schedule, which is worked out only for a plan that is printed or built."""
+        return str(self.schedule)
 
     def build(self) -> Program:
         tiling, p, width = self.tiling, self.tiling.problem, self.product.panels.width
         program = Program(p.operation, p.machine.target)
-        grid, blocks = self.product.share(self.cycles, tiling.grid, self._box_tiles, tiling.count)
+        grid, blocks = self.schedule.boxes, self.schedule.blocks
         rows = tiling.count(grid.steps) + SHORT_ROWS - 1
         packed = pack(program, tiling, width)
         layout = Reader.layout(p, p.source, p.axes, grid, p.inputs)
@@ -114,7 +121,7 @@ class ForwardSchedule:
             points=tiling.scratch(program, rows, self.product.pitch),
             products=tiling.scratch(program, rows, width),
         )
-        program.numbered_step(_emit, grid.boxes * blocks.boxes, kernel, grid, blocks)
+        program.step(_emit, grid.times(blocks), kernel)
         return program
 
 
@@ -130,7 +137,7 @@ class _Winograd(NamedTuple):
     products: View  # [point, tile, output]
 
     def read(self, k: Kernel, box: Box, cells: View) -> Value:
-        """From the sources to the points. Returns the number of tiles that are kept."""
+        """Transform the sources to points. Returns the number of tiles that are kept."""
         matrices, inputs = [scheme.matrices.data for scheme in self.schemes], self.product.inputs
         return self.reader.read(k, matrices, box, cells, inputs, self.points, self.guard.kept)
 
@@ -142,7 +149,7 @@ class _Winograd(NamedTuple):
             product.multiply(k, rows, tiles, matrix, count, self.products.at(point))
 
     def write(self, k: Kernel, box: Box, writer: Writer, channels: Int) -> None:
-        """From the products to the targets."""
+        """Transform the products to targets, and store those."""
         destination, dtype = self.destination, self.products.base.dtype
         lanes, zero = k.lanes(dtype), k.zeros(dtype)
         along_z, along_y, along_x = (scheme.matrices.results for scheme in self.schemes)
@@ -174,10 +181,11 @@ def _at_point(points: View, point: Value) -> View:
     return View(points.at(point), points.strides[1:])
 
 
-def _emit(k: Kernel, task: Value, kernel: _Winograd, grid: Grid, blocks: Grid) -> None:
-    box, panels, direct = grid.box(task // blocks.boxes), kernel.product.panels, kernel.direct
-    (group, first), (_, channels) = blocks.box(task % blocks.boxes)
-    inputs, outputs, destination = kernel.product.inputs, blocks.sizes[1], kernel.destination
+def _emit(k: Kernel, task: Box, kernel: _Winograd) -> None:
+    """One box of cells, for one block [group, output] of channels."""
+    box, ((group, first), (_, channels)) = task.split(C)
+    panels, direct, destination = kernel.product.panels, kernel.direct, kernel.destination
+    inputs, outputs = kernel.product.inputs, kernel.product.outputs
     cells = kernel.reader.source.open(k, box, group * inputs, inputs)
     has_failures = kernel.guard.check(k, kernel.reader, box, cells, group)
     tiles = kernel.read(k, box, cells)

@@ -19,6 +19,8 @@ from tilewright.cpu.gemm.accuracy import least_magnitude
 from tilewright.cpu.gemm.packing import Filters
 from tilewright.cpu.gemm.panels import Panels, padded_pitch
 from tilewright.cpu.gemm.product import Block, PartialSums, Prefetch, batch_reduce
+from tilewright.cpu.gemm.schedule import Schedule
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.gradient import (
     assemble,
@@ -55,7 +57,7 @@ _REREAD = 20  # transforming a channel takes as long as multiplying it by this m
 
 
 @dataclass(frozen=True)
-class GradientSchedule:
+class GradientScheduler:
     tiling: Tiling
 
     @cached_property
@@ -69,12 +71,12 @@ class GradientSchedule:
 
     @property
     def depth(self) -> int:
-        """Of one running sum."""
+        """The number of tiles in one running sum."""
         return self.tiling.count(self.grid.steps)
 
     @property
     def roundings(self) -> int:
-        """Within a box, from box to box, and from split to split."""
+        """The number of roundings in a sum: within a box, between boxes, and between splits."""
         return self.depth + ceil_div(self.grid.boxes, self._splits) + self._splits
 
     @cached_property
@@ -82,7 +84,7 @@ class GradientSchedule:
         return choose_splits(self.tiling.problem, self.grid.boxes, self.cycles, self._finish_cycles)
 
     def _blocks(self, sharers: int) -> Grid:
-        """Each transforms its own x and dy, which costs more than keeping its sums in L3."""
+        """Large blocks, since each transforms its own x and dy: their sums may lie in L3."""
         p, caches = self.tiling.problem, self.tiling.problem.machine.caches
         room = min(5 * caches.l2, caches.l3 / 4) / (self.tiling.points * p.dtype.itemsize)
         return choose_blocks(p, self.panels.width, room, (_REREAD, _REREAD), sharers)
@@ -91,26 +93,19 @@ class GradientSchedule:
     def _finish_cycles(self) -> float:
         tiling, p = self.tiling, self.tiling.problem
         vectors = p.groups * p.inputs * ceil_div(p.outputs, p.lanes)
-        return vectors * (tiling.transform_cycles(p.window) + 3 * tiling.points) + packing_cycles(p)
+        return vectors * (
+            tiling.transform_cycles(p.window) + 2 * rates.COPY * tiling.points
+        ) + packing_cycles(p)
 
     @cached_property
     def cycles(self) -> float:
         tiling, p, (_, outputs, inputs) = self.tiling, self.tiling.problem, self._blocks(1).steps
         vectors_in, vectors_out = ceil_div(p.inputs, p.lanes), ceil_div(p.outputs, p.lanes)
         rows = tiling.points * p.inputs
-        products = rows * (
-            tiling.tiles * self.panels.cycles(p.outputs) + self.grid.boxes * 2.5 * vectors_out
-        )
-        x = (
-            tiling.tiles
-            * vectors_in
-            * (tiling.transform_cycles([s.span for s in tiling.schemes]) + tiling.points)
-        )
-        dy = (
-            tiling.tiles
-            * vectors_out
-            * (tiling.transform_cycles([s.cells for s in tiling.schemes]) + tiling.points)
-        )
+        keeping = self.grid.boxes * vectors_out * (rates.PARTIAL_SUM + rates.LOAD)
+        products = rows * (tiling.tiles * self.panels.cycles(p.outputs) + keeping)
+        x = tiling.tiles * vectors_in * tiling.reading_cycles([s.span for s in tiling.schemes])
+        dy = tiling.tiles * vectors_out * tiling.reading_cycles([s.cells for s in tiling.schemes])
         if not p.has_adjacent_channels(p.source):
             x += 1.3 * p.source_pixels * costs.moving(p, p.source, p.inputs)
         if not p.has_adjacent_channels(p.target):
@@ -118,11 +113,19 @@ class GradientSchedule:
         transforms = x * ceil_div(p.outputs, outputs) + dy * ceil_div(p.inputs, inputs)
         return p.groups * (products + transforms) + costs.array_traffic(p) + self._finish_cycles
 
+    @cached_property
+    def schedule(self) -> Schedule:
+        blocks = self._blocks(sharers(self.tiling.problem, self.cycles, self._splits))
+        return Schedule(self.panels, self.depth, self.grid, blocks, self._splits)
+
+    def __str__(self) -> str:
+        """The schedule, which is worked out only for a plan that is printed or built."""
+        return str(self.schedule)
+
     def build(self) -> Program:
         tiling, p, grid, width = self.tiling, self.tiling.problem, self.grid, self.panels.width
         program = Program(p.operation, p.machine.target)
-        splits = self._splits
-        blocks = self._blocks(sharers(p, self.cycles, splits))
+        splits, blocks = self.schedule.splits, self.schedule.blocks
         _, outputs, inputs = blocks.steps
         pitch = padded_pitch(round_up(inputs, p.lanes), p.dtype)
         matrix = padded_pitch((inputs + 1) * width, p.dtype)
@@ -180,7 +183,7 @@ class _WinogradGradient(NamedTuple):
     second_look: SecondLook
     crowding: Number  # all splits lean on the same sample, and their errors add up by this much
     failed: View  # [narrow panel, input]
-    redo_width: int  # of such a panel
+    redo_width: int  # the outputs in such a panel
 
     def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:
         (group, first_output, first_input), (_, outputs, inputs) = block

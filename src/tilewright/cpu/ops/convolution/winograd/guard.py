@@ -18,10 +18,11 @@ from functools import reduce
 from itertools import product
 from math import prod
 from operator import mul, or_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.cpu.blocks.transfer import clear
 from tilewright.cpu.gemm.panels import padded_pitch
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import N, X, Z
 from tilewright.cpu.ops.convolution.winograd.errors import error_in_tolerances
 from tilewright.cpu.ops.convolution.winograd.profile import Profile
@@ -44,7 +45,7 @@ from tilewright.operations.specs import dense_strides
 _DEVIATIONS = 8  # of the estimated error, that must fit in the tolerance
 _UNLUCKY = 4  # any few terms may fall on weights that are small by chance, so these count as dead
 _NORMS = 2
-_AHEAD = 12  # pixels
+_AHEAD = 12  # the prefetch distance, in pixels
 
 
 class Guard(NamedTuple):
@@ -52,7 +53,7 @@ class Guard(NamedTuple):
     profile: Profile
     inputs: Int
     walk: Walk
-    sizes: tuple[Int, ...]  # of the whole target
+    sizes: tuple[Int, ...]  # the extents of the whole target
     pixels_size: Int
     rounding: Number  # the worst error of a point over its size, in units of the tolerance
     pixels: View  # [n, z, y, x, norm] over the box's sources, with zeros beyond them
@@ -66,12 +67,12 @@ class Guard(NamedTuple):
     @staticmethod
     def cycles(tiling: Tiling) -> float:
         p, sources = tiling.problem, prod(scheme.span for scheme in tiling.schemes)
-        norms = p.source_pixels * (1.5 * ceil_div(p.inputs, p.lanes) + 5)
-        return p.groups * (norms + 4 * tiling.tiles * sources)
+        norms = p.source_pixels * (rates.COPY * ceil_div(p.inputs, p.lanes) + rates.HORIZONTAL)
+        return p.groups * (norms + _NORMS * rates.PARTIAL_SUM * tiling.tiles * sources)
 
     @staticmethod
     def failing_share(tiling: Tiling) -> float:
-        """Of the targets, on rectified normal data. It matters only where sums have few terms."""
+        """The share of targets that fail on rectified normal data, where sums have few terms."""
         p = tiling.problem
         terms = p.inputs * prod(axis.taps for axis in p.axes) / p.phases
         return min(1.0, (15 + 2.5 * tiling.error_growth) / terms) ** 5  # fitted
@@ -84,10 +85,7 @@ class Guard(NamedTuple):
         tiles = round_up(tiling.count(grid.steps), p.lanes)
         pitch = padded_pitch(tiles, p.dtype)
         sources, targets = (prod(s.span for s in schemes), prod(s.targets for s in schemes))
-        reaches = [
-            (step - 1) * axis.down + axis.offsets[-1] - axis.offsets[0] + 1
-            for step, axis in zip(grid.steps, p.axes, strict=True)
-        ]
+        reaches: list[Any] = [a.windows.extent(n) for a, n in zip(p.axes, grid.steps, strict=True)]
         pixels = (reaches[N], *(n + 1 for n in reaches[Z:X]), reaches[X] + p.lanes, _NORMS)
         failed = tuple(map(mul, grid.steps, (axis.up for axis in p.axes)))
 
@@ -151,7 +149,7 @@ class Guard(NamedTuple):
                 gain, noise_gain = ((gains + c).load(lanes) for gains in profile[:2])
                 for place, (l1, l2) in zip(places, sums, strict=True):
                     data = (place + c).load(lanes, count)
-                    (place + (c + _AHEAD * reader.axes[-1].stride)).prefetch()
+                    (place + (c + _AHEAD * reader.strides[-1])).prefetch()
                     noise = data * noise_gain
                     l1.value = fma(abs(data), gain, l1.value)
                     l2.value = fma(noise, noise, l2.value)

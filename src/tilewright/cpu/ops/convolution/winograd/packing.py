@@ -13,7 +13,7 @@ from tilewright.cpu.ops.convolution.winograd.schemes import Scheme
 from tilewright.cpu.ops.convolution.winograd.tiles import Tiling
 from tilewright.cpu.ops.convolution.winograd.transforms import strided, transform
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.grids import Box, round_up
+from tilewright.kernels.grids import Box, Grid, round_up
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
@@ -36,7 +36,7 @@ def pack(program: Program, tiling: Tiling, width: int) -> Packed:
     with program.packing(p.weights, p.dtype, size + Profile.size(p)) as base:
         packed = Packed(base, base + tiling.points * matrix, Profile.at(base + size, p))
         program.step(_emit, packer.pieces, packer, tiling.schemes, piece, packed, profiler)
-        program.numbered_step(emit_profile, p.groups, profiler, packed.profile)
+        program.step(emit_profile, Grid.each(p.groups), profiler, packed.profile)
     return packed
 
 

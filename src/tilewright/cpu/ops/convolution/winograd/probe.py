@@ -15,6 +15,7 @@ from tilewright.cpu.gemm.accuracy import least_magnitude
 from tilewright.cpu.ops.convolution.problem import C, Problem
 from tilewright.cpu.ops.convolution.winograd.second_look import MiddleTap
 from tilewright.cpu.threading.program import Program
+from tilewright.kernels.grids import Box, Grid
 from tilewright.language.kernel import Kernel
 from tilewright.language.maths import is_whole
 from tilewright.language.memory import Pointer
@@ -37,7 +38,7 @@ def plan_probe(program: Program, problem: Problem, splits: int) -> Pointer:
     offsets = middle.offsets(picks[:, 0]) + picks[:, 1:] * [p.strides[name][C] for name in names]
     arrays, is_promising = tuple(map(program.array, names)), program.shared(I64, 1)
     terms = p.target_pixels / splits
-    program.numbered_step(_emit, 1, arrays, program.table(offsets), p.dtype, terms, is_promising)
+    program.step(_emit, Grid.each(1), arrays, program.table(offsets), p.dtype, terms, is_promising)
     return is_promising
 
 
@@ -62,7 +63,7 @@ class _Survey:
 
 def _emit(
     k: Kernel,
-    task: Value,
+    box: Box,
     arrays: tuple[Pointer, ...],
     offsets: Pointer,
     dtype: DType,

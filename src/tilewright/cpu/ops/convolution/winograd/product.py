@@ -21,16 +21,16 @@ from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
 from tilewright.operations.specs import Shape
 from tilewright.runtime.arrays import CACHE_LINE
 
-LEAST_ROWS = 48  # of a box, if all the weights stream past it from beyond L2
+LEAST_ROWS = 48  # in a box, if all the weights stream past it from beyond L2
 
 
 @dataclass(frozen=True)
 class ProductPlan:
-    """For `matrices` matrices [input, output] in each group."""
+    """The choices for the products with `matrices` matrices [input, output] in each group."""
 
     problem: Problem
     matrices: int
-    depth: int  # of one running sum: a short one keeps its weights in L1 and its error small
+    depth: int  # terms in a running sum; a short one keeps its weights in L1 and its error small
 
     @cached_property
     def panels(self) -> Panels:
@@ -39,25 +39,25 @@ class ProductPlan:
 
     @property
     def weight_bytes(self) -> int:
-        """Of one group."""
+        """The size of one group's transformed weights."""
         p = self.problem
         return self.matrices * p.inputs * round_up(p.outputs, p.lanes) * p.dtype.itemsize
 
     @property
     def pitch(self) -> int:
-        """Of a row of data."""
+        """The number of elements from one row of data to the next."""
         return padded_pitch(round_up(self.problem.inputs, self.problem.lanes), self.problem.dtype)
 
     @property
     def row_bytes(self) -> int:
-        """Of one row of data for each matrix."""
+        """The size of one row of data for each matrix."""
         return self.matrices * self.pitch * self.problem.dtype.itemsize
 
     def cycles(self, rows: int, boxes: int) -> float:
-        """For that many rows of each matrix in each group, in boxes that each read the weights."""
+        """The cycles for so many rows of each matrix, in boxes that each read the weights."""
         p = self.problem
         each = p.inputs * self.panels.cycles(p.outputs)
-        each += 2 * ceil_div(p.outputs, p.lanes) * p.inputs / self.depth
+        each += rates.PARTIAL_SUM * ceil_div(p.outputs, p.lanes) * p.inputs / self.depth
         size, box = p.groups * self.weight_bytes, self.row_bytes * rows / boxes
         # The arrays and other programs share the caches with the weights, and cores share memory.
         weights = rates.traffic(p.machine, boxes * size, 2 * size)

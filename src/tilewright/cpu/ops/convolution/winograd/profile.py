@@ -20,7 +20,7 @@ from tilewright.cpu.gemm.accuracy import least_magnitude
 from tilewright.cpu.gemm.packing import PanelPacker
 from tilewright.cpu.ops.convolution.problem import Problem
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.grids import round_up
+from tilewright.kernels.grids import Box, round_up
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
@@ -40,7 +40,7 @@ _SCALARS = 4
 
 
 class _Totals(NamedTuple):
-    """For each filter of a piece. Here a tap is summed over the inputs."""
+    """What is measured of each filter of a piece. Here a tap is summed over the inputs."""
 
     weakest_tap: Value
     rms_tap: Value
@@ -144,13 +144,13 @@ class Profiler(NamedTuple):
                 self.totals.at(panel, first // self.piece_inputs, n, output).store(total)
 
     @contextmanager
-    def _each_vector(self, k: Kernel, group: Value) -> Iterator[tuple[Value, Int, Value]]:
+    def _each_vector(self, k: Kernel, group: Int) -> Iterator[tuple[Value, Int, Value]]:
         """Yields the first output of each vector of filters, its panel and its place there."""
         with k.loop(0, self.outputs, k.lanes(self.inverses.dtype)) as output:
             first_panel = group * ceil_div(self.outputs, self.width)
             yield output, first_panel + output // self.width, output % self.width
 
-    def find_sizes(self, k: Kernel, group: Value) -> tuple[Value, Value, Value, Value]:
+    def find_sizes(self, k: Kernel, group: Int) -> tuple[Value, Value, Value, Value]:
         """Fill `inverses`, with 0 for a filter of zeros.
 
         Returns the other filters' count, the sum of their sizes and the least size, and whether
@@ -178,7 +178,7 @@ class Profiler(NamedTuple):
         return fold(count.value, add), fold(total.value, add), fold(least.value, minimum), are_fit
 
     def find_gains(
-        self, k: Kernel, group: Value, profile: Profile, count: Value, total: Value
+        self, k: Kernel, group: Int, profile: Profile, count: Value, total: Value
     ) -> None:
         dtype = self.inverses.dtype
         lanes, zeros = k.lanes(dtype), k.zeros(dtype)
@@ -198,7 +198,7 @@ class Profiler(NamedTuple):
             profile.gains[i] = minimum(by_size, by_filter)
             profile.noise_gains[i] = sqrt(fold(squares.value, add) / count) + _least_gain(dtype)
 
-    def find_worst(self, k: Kernel, group: Value, profile: Profile) -> list[Value]:
+    def find_worst(self, k: Kernel, group: Int, profile: Profile) -> list[Value]:
         """The greatest unevenness, count of dead weights and coherence that a filter has."""
         dtype = self.inverses.dtype
         lanes, zeros, tiny = k.lanes(dtype), k.zeros(dtype), float(np.finfo(dtype).tiny)
@@ -235,7 +235,8 @@ class Profiler(NamedTuple):
         return _Totals(*(total.value for total in totals))
 
 
-def emit_profile(k: Kernel, group: Value, profiler: Profiler, profile: Profile) -> None:
+def emit_profile(k: Kernel, box: Box, profiler: Profiler, profile: Profile) -> None:
+    (group,) = box.start
     profile = profile.of_group(group)
     count, total, least_size, are_fit = profiler.find_sizes(k, group)
     profiler.find_gains(k, group, profile, count, total)

@@ -21,28 +21,21 @@ from tilewright.cpu.ops.convolution.winograd.transforms import (
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.views import View, dot
-from tilewright.kernels.windows import Axis
+from tilewright.kernels.windows import Axis, Windows, indices_within
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I64
-from tilewright.language.values import Int, Value, maximum, minimum
+from tilewright.language.values import Int, Value
 from tilewright.operations.intake import Array
-
-
-class _Along(NamedTuple):
-    sources: Int
-    down: Int
-    low: Int  # the least offset and the greatest
-    high: Int
-    stride: Int  # in elements, from one source to the next
 
 
 class Reader(NamedTuple):
     source: InPlace | Staged
     walk: Walk
     origin: Int  # from a cell to its tile's first source
-    axes: tuple[_Along, ...]
+    windows: tuple[Windows, ...]  # along z, y and x
+    strides: tuple[Int, ...]  # in elements, from one source to the next along those
     zeros: Pointer  # stands for the channels of a pixel of padding
     ahead: Int  # in elements, from a tile to the next
     fresh: int  # the columns of a tile that the one before it has not read
@@ -60,16 +53,13 @@ class Reader(NamedTuple):
         cls, program: Program, tiling: Tiling, layout: ArrayLayout | PatchLayout, channels: int
     ) -> Reader:
         axes, is_whole = layout.axes, isinstance(layout, ArrayLayout)
-        along = tuple(
-            _Along(axis.sources, axis.down, axis.offsets[0], axis.offsets[-1], stride // axis.down)
-            for axis, stride in zip(axes[Z:], layout.cell_strides[Z:], strict=False)
-        )
         cells = tiling.schemes[-1].cells
         return cls(
             source=layout.source(program),
             walk=tiling.walk,
             origin=sum(layout.offset(i, axes[i].offsets[0]) for i in range(Z, X + 1)),
-            axes=along,
+            windows=tuple(axis.windows for axis in axes[Z:]),
+            strides=tuple(layout.cell_strides[i] // axes[i].down for i in range(Z, X + 1)),
             zeros=program.table(np.zeros(channels, np.int64)).cast(tiling.problem.dtype),
             ahead=layout.cell_strides[X] * (cells if tiling.spacings[-1] == 1 else 1),
             fresh=Fixed(cells * axes[X].down if is_whole else 0),
@@ -77,20 +67,16 @@ class Reader(NamedTuple):
 
     def reaches(self, box: Box) -> list[Int]:
         """How many positions a box's windows cover along z, y and x, on data or on padding."""
-        extents = zip(box.extent[Z:], self.axes, strict=True)
-        return [(extent - 1) * a.down + a.high - a.low + 1 for extent, a in extents]
+        return list(map(Windows.extent, self.windows, box.extent[Z:]))
 
     def data_ranges(self, box: Box) -> list[tuple[Int, Int]]:
-        """Where the data starts and stops among those positions."""
-        ranges = []
-        for start, reach, a in zip(box.start[Z:], self.reaches(box), self.axes, strict=True):
-            first = start * a.down + a.low
-            ranges.append((maximum(-first, 0), minimum(a.sources - first, reach)))
-        return ranges
+        """Where the data starts and stops among the positions that a box's windows cover."""
+        columns = zip(self.windows, box.start[Z:], self.reaches(box), strict=True)
+        return [indices_within(w.bounds(start)[0], 1, n, 0, w.size) for w, start, n in columns]
 
     def pixel(self, cells: View, image: Int, position: Sequence[Int]) -> Pointer:
-        """The channels at one of those positions."""
-        return cells.at(image) + (self.origin + dot(position, [a.stride for a in self.axes]))
+        """The channels at one of the positions that a box's windows cover."""
+        return cells.at(image) + (self.origin + dot(position, self.strides))
 
     def read(
         self,
@@ -138,7 +124,7 @@ class Reader(NamedTuple):
         )
 
         def locate(axis: int, i: Int) -> tuple[Value, Value]:
-            position = cell[Z + axis] * self.axes[axis].down + i * spacings[axis]
+            position = cell[Z + axis] * self.windows[axis].stride + i * spacings[axis]
             return position, (position >= ranges[axis][0]) & (position < ranges[axis][1])
 
         columns = [locate(2, n) for n in range(span[2])]
@@ -146,6 +132,6 @@ class Reader(NamedTuple):
             (z, has_plane), (y, has_row) = locate(0, i), locate(1, j)
             row, is_data = self.pixel(cells, cell[N], (z, y, 0)), has_plane & has_row
             for n, (x, has_column) in enumerate(columns):
-                place = self.zeros.unless(is_data & has_column, row + x * self.axes[2].stride)
+                place = self.zeros.unless(is_data & has_column, row + x * self.strides[2])
                 table[(i * span[1] + j) * span[2] + n] = place.address
         return table

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tilewright.cpu.gemm.packing import Filters
 from tilewright.cpu.gemm.panels import Panels
-from tilewright.cpu.ops.convolution.direct.gradient import DirectGradient, DirectGradientSchedule
+from tilewright.cpu.ops.convolution.direct.gradient import DirectGradient, DirectGradientScheduler
 from tilewright.cpu.ops.convolution.problem import Problem
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid
@@ -26,7 +26,7 @@ from tilewright.runtime.arrays import CACHE_LINE
 
 class Redo(NamedTuple):
     direct: DirectGradient  # its rows are listed here, as [tap, failed input]
-    steps: Shape  # of the smaller boxes that it works in
+    steps: Shape  # the extents of the smaller boxes that it works in
     tap_offsets: Pointer
     taps: Int
     is_promising: Pointer  # if it holds 0, Winograd's method has not run
@@ -43,12 +43,12 @@ class Redo(NamedTuple):
         blocks: Grid,
         is_promising: Pointer,
     ) -> Redo:
-        schedule, (_, outputs, inputs) = DirectGradientSchedule(problem), blocks.steps
-        grid, count = schedule.cut(boxes.steps, panels), outputs // panels.width
+        scheduler, (_, outputs, inputs) = DirectGradientScheduler(problem), blocks.steps
+        grid, count = scheduler.cut(boxes.steps, panels), outputs // panels.width
         # x is staged only for the inputs near a failure.
         line = min(inputs, CACHE_LINE // problem.dtype.itemsize)
         parts = blocks._replace(steps=(1, outputs, line))
-        direct, tap_offsets = schedule.method(program, panels, grid, parts, lists_rows=True)
+        direct, tap_offsets = scheduler.method(program, panels, grid, parts, lists_rows=True)
         return cls(
             direct=direct,
             steps=grid.steps,

@@ -14,10 +14,11 @@ import numpy as np
 from tilewright.cpu.ops.convolution.problem import C, Problem
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.views import View
+from tilewright.kernels.windows import indices_within
 from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import any_lane
 from tilewright.language.memory import Pointer
-from tilewright.language.values import Int, Value, ceil_div, fma
+from tilewright.language.values import Int, Value, fma
 from tilewright.operations.intake import Array
 
 _RUN, _MOST_RUNS = 16, 64  # of pixels that lie side by side
@@ -30,13 +31,13 @@ class MiddleTap:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._tap = problem, [a.offsets[len(a.offsets) // 2] for a in problem.axes]
         self._ranges = [
-            range(max(0, ceil_div(-o, a.down)), min(a.targets, ceil_div(a.sources - o, a.down)))
+            range(*indices_within(o, a.down, a.targets, 0, a.sources))
             for a, o in zip(problem.axes, self._tap, strict=True)
         ]
         self.pixels = prod(map(len, self._ranges))
 
     def offsets(self, numbers: Array) -> Array:
-        """For some of them by number: where the tap reads in x, and where they lie in dy."""
+        """The offsets in x and in dy of the pixels that have these numbers."""
         p = self._problem
         if not self.pixels:
             return np.zeros((len(numbers), 2), np.int64)

@@ -10,6 +10,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.gemm.panels import padded_pitch
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import N, Problem, Z
 from tilewright.cpu.ops.convolution.winograd.schemes import Scheme, spacing
 from tilewright.cpu.threading.program import Program
@@ -47,7 +48,7 @@ class Tiling:
         return prod(scheme.error_growth for scheme in self.schemes)
 
     def count(self, cells: Shape) -> int:
-        """The tiles in a box of this extent."""
+        """The number of tiles in a box of this extent."""
         columns = zip(cells, self.periods, (1, *self.spacings), strict=True)
         return prod(n // period * apart + min(n % period, apart) for n, period, apart in columns)
 
@@ -56,20 +57,25 @@ class Tiling:
         return self.count(self.problem.cells)
 
     def grid(self, tiles: float, least: Shape = (1, 1, 1, 1)) -> Grid:
-        """Boxes of about that many tiles."""
+        """Boxes of about so many tiles."""
         sizes = tuple(map(ceil_div, self.problem.cells, self.periods))
         steps = cut(sizes, tiles * prod(sizes) / self.tiles, least=least).steps
         columns = zip(steps, self.periods, self.problem.cells, strict=True)
         return Grid(self.problem.cells, tuple(min(n * period, size) for n, period, size in columns))
 
     def transform_cycles(self, ends: Sequence[int]) -> float:
-        """Between one vector's points and a tile of the given extent along z, y and x."""
-        shape, cycles = list(ends), 12.0
+        """The cycles between one vector's points and a tile of some extent along z, y and x."""
+        shape, cycles = list(ends), rates.NEST
         for axis in (2, 1, 0):
             if (points := self.schemes[axis].points) > 1:
-                cycles += prod(shape) / shape[axis] * (0.75 * points + 0.55 * shape[axis] + 1)
+                line = 2 * rates.FMA * points + (rates.LOAD + rates.ALU) * shape[axis] + rates.COPY
+                cycles += prod(shape) / shape[axis] * line
             shape[axis] = points
-        return 1.4 * cycles + 2.5 * self.points
+        return cycles + (rates.PARTIAL_SUM + rates.LOAD) * self.points
+
+    def reading_cycles(self, ends: Sequence[int]) -> float:
+        """The cycles of `transform_cycles`, and those to find each source."""
+        return self.transform_cycles(ends) + 2 * rates.FMA * self.points
 
     def scratch(self, program: Program, tiles: int, pitch: int) -> View:
         """A task's room for [point, tile, channel], and one more element for a tile to overhang."""
