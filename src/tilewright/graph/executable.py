@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -42,6 +42,14 @@ class Weights:
         return self._prepared.setdefault(key, Prepared(array))
 
 
+class _Export(NamedTuple):
+    """The copy of an output to a new C-order array, which the caller will own."""
+
+    steps: list[Step]
+    result: Tensor
+    allocate: Callable[[], Array]
+
+
 class Executable:
     """The sequence of a graph that `rewrites.optimize` gave. Many threads may run it at once.
 
@@ -55,17 +63,11 @@ class Executable:
         self._where: dict[str, str] = {}  # by the node's first result
         self._tensors = tensors = _tensors(graph, self._planned)
         self._steps = [self._steps_of(node) for node in self._planned]
-        # The last steps copy each output to a new C-order array, which the caller will own.
-        outputs = {name: t for name, t in graph.outputs.items() if t in specs}
-        plain = {name: TensorSpec(specs[t].shape, specs[t].dtype) for name, t in outputs.items()}
-        self._allocators = {name: allocator(spec) for name, spec in plain.items()}
-        arguments, steps = [tensors[name] for name in graph.inputs], list[Step]()
-        for name, t in outputs.items():
-            arguments.append(Tensor())
-            copy = Copy().bind(CPU, [specs[t]], [plain[name]], ())
-            steps += _as_steps(copy, [tensors[t]], arguments[-1:])
-        self._exports = steps
+        outputs = graph.outputs.items()
+        self._exports = {name: _export(tensors[t], specs[t]) for name, t in outputs if t in specs}
         self._kept = {t: tensors[t] for n in self._unplanned for t in n.reads if t in tensors}
+        arguments = [tensors[name] for name in graph.inputs]
+        arguments += [export.result for export in self._exports.values()]
         self.sequence = Sequence(self._all_steps(), arguments, self._kept.values())
         input_bytes = sum(specs[name].nbytes for name in graph.inputs)  # they may need copies
         require_memory("a run", input_bytes + self.sequence.arena.size)
@@ -85,7 +87,7 @@ class Executable:
             placed = self._spare.pop()
         except IndexError:
             placed = sequence.placed_in(aligned_bytes(sequence.arena.size))
-        results = {name: allocate() for name, allocate in self._allocators.items()}
+        results = {name: export.allocate() for name, export in self._exports.items()}
         with np.errstate(all="ignore"):
             given = [_as_planned(name, inputs[name], specs[name]) for name in self.graph.inputs]
             if watch:  # steps with no tensors leave the arena as it is
@@ -98,11 +100,13 @@ class Executable:
         return results
 
     def _all_steps(self, watch: Callable[[Node | None], None] | None = None) -> Iterator[Step]:
+        """The steps of a run. Calls of `watch` between the nodes keep those from being linked."""
         for node, steps in zip([None, *self._planned], [[], *self._steps], strict=True):
             yield from steps
             if watch:
                 yield Step(partial(watch, node))
-        yield from self._exports
+        for export in self._exports.values():
+            yield from export.steps
 
     def _steps_of(self, node: Node) -> list[Step]:
         if isinstance(node.layer, View | Joined):
@@ -166,6 +170,12 @@ def _tensors(graph: Graph, nodes: list[Node]) -> dict[str, Tensor]:
         if isinstance(node.layer, View):
             derive(node.inputs[0], node.layer, node.outputs)
     return tensors
+
+
+def _export(output: Tensor, spec: TensorSpec) -> _Export:
+    plain, result = TensorSpec(spec.shape, spec.dtype), Tensor()
+    steps = _as_steps(Copy().bind(CPU, [spec], [plain], ()), [output], [result])
+    return _Export(list(steps), result, allocator(plain))
 
 
 def _as_steps(bound: Bound, inputs: list[Tensor], outputs: list[Tensor]) -> Iterable[Step]:

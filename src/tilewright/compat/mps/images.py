@@ -21,6 +21,7 @@ from tilewright.runtime.primitive import writable
 
 _FORMATS = {"uint8": "unorm8", "uint16": "unorm16", "float16": "float16", "float32": "float32"}
 _TYPES = {channel_format: dtype for dtype, channel_format in _FORMATS.items()}
+_TO_FOUR_AXES: dict[int, Any] = {2: np.s_[None, ..., None], 3: np.s_[None], 4: np.s_[...]}
 
 
 @dataclass
@@ -65,12 +66,12 @@ class MPSImage:
                 f"MPSImage: the array has type {array.dtype}, but must have a float type, "
                 "or uint8 or uint16 for numbers from 0 to 1"
             )
-        if array.ndim not in (2, 3, 4):
+        if array.ndim not in _TO_FOUR_AXES:
             raise ShapeError(
                 f"MPSImage: the array has shape {array.shape}, but must be (N, H, W, C), "
                 "(H, W, C) or (H, W)"
             )
-        self._pixels = np.expand_dims(array, {2: (0, 3), 3: (0,), 4: ()}[array.ndim])
+        self._pixels = array[_TO_FOUR_AXES[array.ndim]]
 
     @property
     def array(self) -> Array:
