@@ -89,6 +89,13 @@ def test_a_long_run_returns_to_python_so_that_it_can_be_interrupted(rng, monkeyp
     assert_runs_right(model, graph, inputs)
 
 
+def test_a_profile_cuts_the_calls_elsewhere_than_a_run(rng, monkeypatch):
+    graph, inputs = residual_network(rng, 6)
+    for limit in (2_000, 5_000, 10_000):  # some end a run's call between a layer's two programs
+        monkeypatch.setattr(linking, "_MOST_BYTES_IN_A_CALL", limit)
+        assert len(Model(graph).profile(inputs, repeats=1).layers) == 6
+
+
 def padding_first(x, w, engine=None):
     """A plan that is composed of a pad and a convolution."""
     plans = tw.plans(tw.Conv(x, w, padding=1, padding_mode="reflect", algorithm="direct"), engine)

@@ -8,7 +8,6 @@ import ctypes
 import subprocess
 import tempfile
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -147,7 +146,7 @@ def emulated_engine(folder):
 
     def emulating_call(programs):
         is_emulated = any(any(_functions(np.frombuffer(p, np.int64)) < 0) for p in programs)
-        return partial(emulator.launch, programs[0]) if is_emulated else native_call(programs)
+        return emulator.launch if is_emulated else native_call(programs)
 
     with (
         mock.patch.object(program.Step, "load", load),

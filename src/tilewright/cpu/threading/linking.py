@@ -32,24 +32,21 @@ def link(steps: Iterable[Step]) -> Iterator[Call]:
     programs, tensors, array_bytes = list[bytes](), list[Tensor](), 0
     for step in steps:
         if array_bytes > _MOST_BYTES_IN_A_CALL:
-            yield Call(native_call(programs), tensors[1:])
+            yield Call(native_call(programs), tensors)
             programs, tensors, array_bytes = [], [], 0
         programs.append(step.work.words.value)
         tensors += step.work.words, *step.tensors
         array_bytes += step.work.array_bytes
-    yield Call(native_call(programs), tensors[1:])
+    yield Call(native_call(programs), tensors)
 
 
 def native_call(programs: Sequence[bytes]) -> Callable[..., None]:
-    """A function that runs the programs in order.
-
-    It takes the arrays of the first, and then each other program followed by its own arrays.
-    """
-    first, (shared, local) = programs[0], scratch_sizes(programs)
+    """A function that runs the programs in order. It takes each one, followed by its arrays."""
+    shared, local = scratch_sizes(programs)
 
     def launch(*buffers: object) -> None:
         block = scratch.borrow(shared + pool.threads * local)
-        pool.launch(block, first, *buffers)
+        pool.launch(block, *buffers)
         scratch.give_back(block)
 
     return launch

@@ -200,7 +200,8 @@ class Program(Routine):
         return {step: step.load(self.target) for step in (*self.packing_steps, *self.steps)}
 
     def _call(self, packed: tuple[str, ...]) -> Callable[..., None]:
-        return self._calls.setdefault(packed, linking.native_call([self._words(packed)]))
+        words = self._words(packed)
+        return self._calls.setdefault(packed, partial(linking.native_call([words]), words))
 
     def _words(self, packed: tuple[str, ...]) -> bytes:
         """The program for when these inputs come packed, and it must pack the others first."""
@@ -238,7 +239,7 @@ class Program(Routine):
         arrays = [*[array] * (position + 1), aligned_bytes(size)]
         buffers = {name: (_FIRST_ARRAY + position + 1, 0)}
         words = self._encode(steps, buffers, len(arrays), self._sizes[_SCRATCH])
-        linking.native_call([words])(*arrays)
+        linking.native_call([words])(words, *arrays)
         return arrays[-1]
 
     def _encode(
