@@ -66,6 +66,8 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
 
 
 def is_sequence(value: object) -> bool:
+    if type(value) is tuple:  # the usual case, for which the abstract class is slow
+        return True
     if isinstance(value, np.ndarray):
         return value.ndim > 0
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)

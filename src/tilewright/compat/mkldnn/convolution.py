@@ -31,7 +31,6 @@ from tilewright.operations.windows import window_span
 from tilewright.planning.plans import plans
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.routine import Prepared
-from tilewright.runtime.steps import Constant
 
 _BYTES = (data_type.u8, data_type.s8)
 _FROM_SUMS = (data_type.f32, data_type.s32, *_BYTES)
@@ -187,10 +186,10 @@ class _ReadsWeights(primitive):
         super()._run()
         self._seen = version
 
-    def _inputs(self, placed: Placed, buffers: Mapping[str, Array]) -> list[Constant]:
+    def _inputs(self, placed: Placed, buffers: Mapping[str, Array]) -> list[Array | Prepared]:
         inputs = super()._inputs(placed, buffers)
         if self._packed and placed is self._translation.main:
-            inputs[1] = Constant(self._packed, is_prepared=True)
+            inputs[1] = self._packed
         return inputs
 
 

@@ -18,6 +18,7 @@ from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer, show
 from tilewright.planning.plans import primitive_for
 from tilewright.runtime.primitive import Primitive
+from tilewright.runtime.routine import Prepared
 from tilewright.runtime.sequence import Sequence
 from tilewright.runtime.steps import Constant, Step
 
@@ -64,21 +65,31 @@ class primitive(Copyable):
             self._own = self._translation.new_buffers()
         read = {place.buffer for _, placed in self._compiled for place in placed.inputs}
         self._read = [name for name in self._memories if name in read]
-        self._bound: dict[str, Array] = {}  # the buffers of the sequence; empty to have it rebuilt
-        self._sequence = Sequence(())
+        self._bound: dict[str, Array] = {}  # the buffers of the last run; empty to forget that run
+        self._sequence: Sequence | None = None
 
     def _run(self) -> None:
         buffers = self._buffers()
-        if not all(map(is_, buffers.values(), map(self._bound.get, buffers))):
-            self._sequence, self._bound = Sequence(self._steps(self._own | buffers)), buffers
-        self._sequence.run()
+        if all(map(is_, buffers.values(), map(self._bound.get, buffers))):
+            self._sequence = self._sequence or Sequence(self._steps(self._own | buffers))
+            self._sequence.run()
+        else:  # linking pays only if the same buffers come again
+            self._sequence, self._bound = None, buffers
+            self._call_each(self._own | buffers)
         for name in self._outputs:
             self._written(name)
 
+    def _call_each(self, buffers: Mapping[str, Array]) -> None:
+        for compiled, placed in self._compiled:
+            outputs = tuple(place.view(buffers) for place in placed.outputs)
+            compiled(*self._inputs(placed, buffers), out=outputs)
+
     def _steps(self, buffers: Mapping[str, Array]) -> Iterator[Step]:
         for compiled, placed in self._compiled:
+            inputs = self._inputs(placed, buffers)
+            given = [Constant(x, is_prepared=isinstance(x, Prepared)) for x in inputs]
             outputs = [Constant(place.view(buffers)) for place in placed.outputs]
-            yield from steps_of(compiled, self._inputs(placed, buffers), outputs)
+            yield from steps_of(compiled, given, outputs)
 
     def _written(self, name: str) -> None:
         self._memories[name]._written()
@@ -88,9 +99,9 @@ class primitive(Copyable):
         read = {name: self._memories[name]._to_read(name) for name in self._read}
         return read | {name: self._memories[name]._to_write(name) for name in self._outputs}
 
-    def _inputs(self, placed: Placed, buffers: Mapping[str, Array]) -> list[Constant]:
-        """The tensors that one of the operations reads."""
-        return [Constant(place.view(buffers)) for place in placed.inputs]
+    def _inputs(self, placed: Placed, buffers: Mapping[str, Array]) -> list[Array | Prepared]:
+        """The arrays that one of the operations reads."""
+        return [place.view(buffers) for place in placed.inputs]
 
     @property
     def _name(self) -> str:
