@@ -13,8 +13,9 @@ import tilewright as tw
 from tests.support.checks import assert_matches_reference, small_integers
 from tests.support.graphs import interpret
 from tests.support.kernels import program_for
+from tests.support.mkldnn import CPU, attributes, holding, md, values_of
 from tests.support.threads import using_threads
-from tilewright.compat import mps
+from tilewright.compat import mkldnn, mps
 from tilewright.cpu.threading import linking
 from tilewright.cpu.threading.pool import pool
 from tilewright.graph import Graph, Model, layers
@@ -131,6 +132,22 @@ def test_a_command_buffer_is_one_native_call(rng):
 
     assert launches(run) == 1
     np.testing.assert_array_equal(results[-1].array, halve(halve(x)))
+
+
+def test_an_mkldnn_primitive_is_one_native_call_while_its_buffers_stay(rng):
+    x = rng.integers(-9, 9, (2, 8, 3, 3))
+    pds = [mkldnn.memory.primitive_desc(md(x.shape, "f32", f), CPU) for f in ("nChw8c", "nchw")]
+    source, total = holding(pds[0], x), holding(pds[1], 0 * x)
+    adding = mkldnn.reorder.primitive_desc(*pds, attributes(entries=[(1,)]))
+    stream = mkldnn.stream().submit([mkldnn.reorder(adding, source, total)])
+    assert launches(stream.rerun) == 1
+    np.testing.assert_array_equal(values_of(total), 3 * x)
+
+    old = total.get_data_handle()
+    total.set_data_handle(np.zeros_like(old))
+    stream.rerun().rerun()
+    np.testing.assert_array_equal(values_of(total), 2 * x)
+    np.testing.assert_array_equal(old, 3 * x)
 
 
 def _scale(k, box, source, target, factor):

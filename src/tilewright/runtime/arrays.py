@@ -16,11 +16,11 @@ CACHE_LINE = 64
 _SMALLEST_ALIGNED_BYTES = 1 << 15  # below this, aligning costs more than it saves
 
 
-def aligned_bytes(size: int) -> Array:
-    raw = np.empty(size + CACHE_LINE, np.uint8)
-    start = (
-        -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % CACHE_LINE
-    )  # raw.ctypes is slow
+def aligned_bytes(size: int, make: Callable[..., Array] = np.empty) -> Array:
+    """Bytes that start on a cache line. Those of `np.zeros` cost nothing until they are used."""
+    raw = make(size + CACHE_LINE, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # raw.ctypes is slow
+    start = -address % CACHE_LINE
     return raw[start : start + size]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -149,9 +148,6 @@ class primitive_attr(Copyable):
     @as_mkldnn_errors("primitive_attr.set_int_output_round_mode")
     def set_int_output_round_mode(self, mode: round_mode | str) -> None:
         self._round_mode = member(round_mode, "mode", mode)
-
-    def _copy(self) -> primitive_attr:
-        return copy.copy(self)
 
     @property
     def _uses(self) -> set[str]:

@@ -8,10 +8,9 @@ from typing import Any, ClassVar
 
 from tilewright.compat.mkldnn import descriptors, enums, formats
 from tilewright.compat.mkldnn.attributes import EVERY_USE
-from tilewright.compat.mkldnn.descriptors import Tensors, accessor, require_type
+from tilewright.compat.mkldnn.descriptors import Tensors, require_type
 from tilewright.compat.mkldnn.engines import engine
 from tilewright.compat.mkldnn.enums import FLOATS, FORWARD, data_type, family
-from tilewright.compat.mkldnn.errors import as_mkldnn_errors
 from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc, is_desc
 from tilewright.compat.mkldnn.primitives import primitive
 from tilewright.compat.mkldnn.translation import Place, Placed, Translation, spec_or_none
@@ -44,17 +43,16 @@ class ConvolutionDesc(WindowDesc):
     _tensors: ClassVar[tuple[str, ...]]  # the constructor's parameters that take a memory.desc
 
     def __init__(self, algorithm: enums.algorithm | str, *arguments: Any, **keywords: Any) -> None:
-        with as_mkldnn_errors(type(self).__qualname__):
-            self._define(algorithm=one_of("algorithm", algorithm, family("convolution")))
-            given = self._by_name(arguments, keywords)
-            for name in self._tensors:
-                is_absent = "bias" in name and given.get(name) is None
-                self._define(**{name: None if is_absent else as_desc(name, given[name])})
-            padding = given["padding_l"], given.get("padding_r"), given.get("padding_kind", "zero")
-            self._define_window(given["strides"], *padding)
-            dilates = given.get("dilates", [0] * len(self.strides))
-            self._define(dilates=self._per_axis("dilates", dilates, 0))
-            self._check_shapes()
+        self._define(algorithm=one_of("algorithm", algorithm, family("convolution")))
+        given = self._by_name(arguments, keywords)
+        for name in self._tensors:
+            is_absent = "bias" in name and given.get(name) is None
+            self._define(**{name: None if is_absent else as_desc(name, given[name])})
+        padding = given["padding_l"], given.get("padding_r"), given.get("padding_kind", "zero")
+        self._define_window(given["strides"], *padding)
+        dilates = given.get("dilates", [0] * len(self.strides))
+        self._define(dilates=self._per_axis("dilates", dilates, 0))
+        self._check_shapes()
 
     def _by_name(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name. As in C++, the numbers of descriptors and lists pick the form."""
@@ -205,8 +203,7 @@ class convolution_forward(_ReadsWeights):
         def __init__(
             self, prop_kind: Any, algorithm: Any, *arguments: Any, **keywords: Any
         ) -> None:
-            with as_mkldnn_errors(type(self).__qualname__):
-                self._define(prop_kind=one_of("prop_kind", prop_kind, FORWARD))
+            self._define(prop_kind=one_of("prop_kind", prop_kind, FORWARD))
             super().__init__(algorithm, *arguments, **keywords)
 
         def _inputs(self) -> Tensors:
@@ -228,11 +225,6 @@ class convolution_forward(_ReadsWeights):
 
     class primitive_desc(descriptors.primitive_desc, of=desc):
         """primitive_desc(desc, [attr,] engine)"""
-
-        src_primitive_desc = accessor("src")
-        weights_primitive_desc = accessor("weights")
-        bias_primitive_desc = accessor("bias")
-        dst_primitive_desc = accessor("dst")
 
 
 class convolution_backward_data(_ReadsWeights):
@@ -266,10 +258,6 @@ class convolution_backward_data(_ReadsWeights):
         descriptors.primitive_desc, of=desc, hint=convolution_forward.primitive_desc
     ):
         """primitive_desc(desc, [attr,] engine, hint_fwd_pd)"""
-
-        diff_src_primitive_desc = accessor("diff_src")
-        weights_primitive_desc = accessor("weights")
-        diff_dst_primitive_desc = accessor("diff_dst")
 
 
 class convolution_backward_weights(primitive):
@@ -305,8 +293,3 @@ class convolution_backward_weights(primitive):
         descriptors.primitive_desc, of=desc, hint=convolution_forward.primitive_desc
     ):
         """primitive_desc(desc, [attr,] engine, hint_fwd_pd)"""
-
-        src_primitive_desc = accessor("src")
-        diff_weights_primitive_desc = accessor("diff_weights")
-        diff_bias_primitive_desc = accessor("diff_bias")
-        diff_dst_primitive_desc = accessor("diff_dst")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -87,6 +88,16 @@ class State:
         return self.desc, self.attr, self.engine, self.translation.tensors, self.position
 
 
+def _accessor(name: str) -> Callable[[primitive_desc], MemoryPrimitiveDesc]:
+    """Make a method such as `src_primitive_desc`, which describes one tensor."""
+
+    def method(self: primitive_desc) -> MemoryPrimitiveDesc:
+        return self._tensor(name)
+
+    method.__name__, method.__doc__ = f"{name}_primitive_desc", f"How {name} must lie."
+    return method
+
+
 class primitive_desc(Copyable):
     """A descriptor with every format chosen, and one of the plans that can compute it.
 
@@ -97,6 +108,18 @@ class primitive_desc(Copyable):
     _desc_kind: ClassVar[type[OperationDesc]]
     _hint_kind: ClassVar[type[primitive_desc] | None] = None
     _state: State | None
+
+    src_primitive_desc = _accessor("src")
+    weights_primitive_desc = _accessor("weights")
+    bias_primitive_desc = _accessor("bias")
+    mean_primitive_desc = _accessor("mean")
+    variance_primitive_desc = _accessor("variance")
+    dst_primitive_desc = _accessor("dst")
+    workspace_primitive_desc = _accessor("workspace")
+    diff_src_primitive_desc = _accessor("diff_src")
+    diff_weights_primitive_desc = _accessor("diff_weights")
+    diff_bias_primitive_desc = _accessor("diff_bias")
+    diff_dst_primitive_desc = _accessor("diff_dst")
 
     def __init_subclass__(
         cls, of: type[OperationDesc] | None = None, hint: type[primitive_desc] | None = None
@@ -115,17 +138,16 @@ class primitive_desc(Copyable):
 
     def __init__(self, desc: OperationDesc, *arguments: Any, **keywords: Any) -> None:
         """(desc, [attr,] engine), and then for a backward pass `hint_fwd_pd`."""
-        with as_mkldnn_errors(self._name):
-            if not hasattr(self, "_desc_kind"):
-                raise ArgumentError("use that of a primitive, such as convolution_forward's")
-            self._start(desc, **self._by_name(arguments, keywords))
+        if not hasattr(self, "_desc_kind"):
+            raise ArgumentError("use that of a primitive, such as convolution_forward's")
+        self._start(desc, **self._by_name(arguments, keywords))
 
     def get_engine(self) -> engine:
         return self._open().engine
 
     def get_primitive_attr(self) -> primitive_attr:
         """A copy of the attributes."""
-        return self._open().attr._copy()
+        return copy(self._open().attr)
 
     def impl_info_str(self) -> str:
         """The name of the present plan."""
@@ -209,7 +231,7 @@ class primitive_desc(Copyable):
 
     def _start(self, desc: Any, attr: Any, on: Any, hint: Any) -> None:
         desc, on = expect("desc", desc, self._desc_kind), expect("engine", on, engine)
-        attr = primitive_attr() if attr is None else expect("attr", attr, primitive_attr)._copy()
+        attr = primitive_attr() if attr is None else copy(expect("attr", attr, primitive_attr))
         if refused := attr._uses.difference(desc._attribute_uses()):
             raise UnsupportedError(f"it cannot apply {' or '.join(sorted(refused))}")
         forward = self._checked_hint(desc, hint) if self._hint_kind else None
@@ -244,16 +266,6 @@ class primitive_desc(Copyable):
         with as_mkldnn_errors(restored._name):
             restored._start(desc, attr, on, forward)
         return restored
-
-
-def accessor(name: str) -> Callable[[primitive_desc], MemoryPrimitiveDesc]:
-    """Make a method such as `src_primitive_desc`, which describes one tensor."""
-
-    def method(self: primitive_desc) -> MemoryPrimitiveDesc:
-        return self._tensor(name)
-
-    method.__name__, method.__doc__ = f"{name}_primitive_desc", f"How {name} must lie."
-    return method
 
 
 def require_type(name: str, tensor: MemoryDesc, allowed: Collection[data_type], why: str) -> None:

@@ -6,9 +6,8 @@ from typing import Any
 
 from tilewright.compat.mkldnn import descriptors, enums
 from tilewright.compat.mkldnn.attributes import function
-from tilewright.compat.mkldnn.descriptors import OperationDesc, Tensors, accessor, require_type
+from tilewright.compat.mkldnn.descriptors import OperationDesc, Tensors, require_type
 from tilewright.compat.mkldnn.enums import FLOATS, FORWARD, family
-from tilewright.compat.mkldnn.errors import as_mkldnn_errors
 from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc
 from tilewright.compat.mkldnn.primitives import primitive
 from tilewright.compat.mkldnn.translation import Translation, converting
@@ -43,7 +42,6 @@ class eltwise_forward(primitive):
     """eltwise_forward(pd, src, dst). The two may be one memory."""
 
     class desc(EltwiseDesc):
-        @as_mkldnn_errors("eltwise_forward.desc")
         def __init__(
             self,
             prop_kind: enums.prop_kind | str,
@@ -68,9 +66,6 @@ class eltwise_forward(primitive):
     class primitive_desc(descriptors.primitive_desc, of=desc):
         """primitive_desc(desc, [attr,] engine)"""
 
-        src_primitive_desc = accessor("src")
-        dst_primitive_desc = accessor("dst")
-
 
 class eltwise_backward(primitive):
     """eltwise_backward(pd, src, diff_dst, diff_src)"""
@@ -78,7 +73,6 @@ class eltwise_backward(primitive):
     class desc(EltwiseDesc):
         diff_data_desc: MemoryDesc
 
-        @as_mkldnn_errors("eltwise_backward.desc")
         def __init__(
             self,
             algorithm: enums.algorithm | str,
@@ -109,7 +103,3 @@ class eltwise_backward(primitive):
 
     class primitive_desc(descriptors.primitive_desc, of=desc, hint=eltwise_forward.primitive_desc):
         """primitive_desc(desc, [attr,] engine, hint_fwd_pd)"""
-
-        src_primitive_desc = accessor("src")
-        diff_src_primitive_desc = accessor("diff_src")
-        diff_dst_primitive_desc = accessor("diff_dst")

@@ -22,7 +22,6 @@ class engine(Copyable):
 
     kind: TypeAlias = engine_kind
 
-    @as_mkldnn_errors("engine")
     def __init__(self, kind: engine_kind | str | Engine = "cpu", index: int = 0) -> None:
         if integer("index", index):
             raise ArgumentError(f"there is one engine of each kind, with index 0; got {index}")

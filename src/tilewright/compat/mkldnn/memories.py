@@ -22,7 +22,7 @@ from tilewright.operations.parameters import is_sequence, show
 from tilewright.operations.pytorch import mark_written
 from tilewright.operations.specs import Shape, TensorSpec, as_shape
 from tilewright.planning import saving
-from tilewright.runtime.arrays import CACHE_LINE
+from tilewright.runtime.arrays import aligned_bytes
 
 _MOST_DIMS = 6
 _ALLOCATE: Any = object()
@@ -37,7 +37,6 @@ class MemoryDesc(Value):
     data_type: enums.data_type
     format: formats.format
 
-    @as_mkldnn_errors("memory.desc")
     def __init__(
         self, dims: Any, data_type: enums.data_type | str, format: formats.format | str
     ) -> None:
@@ -90,7 +89,6 @@ class MemoryPrimitiveDesc(Copyable):
     _desc: MemoryDesc
     _engine: engine
 
-    @as_mkldnn_errors("memory.primitive_desc")
     def __init__(self, desc: Any, aengine: engine) -> None:
         desc = as_desc("desc", desc)
         if desc._is_any:
@@ -140,7 +138,6 @@ class memory(Copyable):
     format: TypeAlias = formats.format
     dims: TypeAlias = tuple[int, ...]
 
-    @as_mkldnn_errors("memory")
     def __init__(self, pd: Any, handle: Any = _ALLOCATE) -> None:
         self._pd = as_primitive_desc("its first argument", pd)
         self._bytes: Array | None = None
@@ -148,7 +145,7 @@ class memory(Copyable):
         # Counts the writes while only primitives can make them; None once a caller could.
         self._version: int | None = 0
         if handle is _ALLOCATE:
-            self._bytes = zeros(self._pd.get_size())
+            self._bytes = aligned_bytes(self._pd.get_size(), np.zeros)
         else:
             self.set_data_handle(handle)
 
@@ -208,12 +205,6 @@ class memory(Copyable):
 
     def __repr__(self) -> str:
         return f"<memory of {self._pd._desc}>"
-
-
-def zeros(size: int) -> Array:
-    """Aligned bytes, whose pages cost nothing until they are used."""
-    raw = np.zeros(size + CACHE_LINE, np.uint8)
-    return raw[-raw.ctypes.data % CACHE_LINE :][:size]
 
 
 def is_desc(value: Any) -> bool:

@@ -8,10 +8,9 @@ from typing import Any
 from tilewright import post
 from tilewright.compat._members import member
 from tilewright.compat.mkldnn import descriptors, enums
-from tilewright.compat.mkldnn.descriptors import OperationDesc, Tensors, accessor, require_type
+from tilewright.compat.mkldnn.descriptors import OperationDesc, Tensors, require_type
 from tilewright.compat.mkldnn.enums import FLOATS, FORWARD, data_type
 from tilewright.compat.mkldnn.enums import batch_normalization_flag as Flag
-from tilewright.compat.mkldnn.errors import as_mkldnn_errors
 from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc
 from tilewright.compat.mkldnn.primitives import primitive
 from tilewright.compat.mkldnn.translation import Place, Translation, copying, spec_or_none
@@ -75,7 +74,6 @@ class batch_normalization_forward(primitive):
     """
 
     class desc(NormalizationDesc):
-        @as_mkldnn_errors("batch_normalization_forward.desc")
         def __init__(
             self,
             prop_kind: enums.prop_kind | str,
@@ -127,13 +125,6 @@ class batch_normalization_forward(primitive):
     class primitive_desc(descriptors.primitive_desc, of=desc):
         """primitive_desc(desc, [attr,] engine)"""
 
-        src_primitive_desc = accessor("src")
-        weights_primitive_desc = accessor("weights")
-        mean_primitive_desc = accessor("mean")
-        variance_primitive_desc = accessor("variance")
-        dst_primitive_desc = accessor("dst")
-        workspace_primitive_desc = accessor("workspace")
-
 
 class batch_normalization_backward(primitive):
     """batch_normalization_backward(pd, src, mean, variance, diff_dst, [weights,] [workspace,]
@@ -143,7 +134,6 @@ class batch_normalization_backward(primitive):
     class desc(NormalizationDesc):
         diff_data_desc: MemoryDesc
 
-        @as_mkldnn_errors("batch_normalization_backward.desc")
         def __init__(
             self,
             prop_kind: enums.prop_kind | str,
@@ -200,13 +190,3 @@ class batch_normalization_backward(primitive):
         descriptors.primitive_desc, of=desc, hint=batch_normalization_forward.primitive_desc
     ):
         """primitive_desc(desc, [attr,] engine, hint_fwd_pd)"""
-
-        src_primitive_desc = accessor("src")
-        mean_primitive_desc = accessor("mean")
-        variance_primitive_desc = accessor("variance")
-        weights_primitive_desc = accessor("weights")
-        dst_primitive_desc = accessor("dst")
-        diff_dst_primitive_desc = accessor("diff_dst")
-        workspace_primitive_desc = accessor("workspace")
-        diff_src_primitive_desc = accessor("diff_src")
-        diff_weights_primitive_desc = accessor("diff_weights")

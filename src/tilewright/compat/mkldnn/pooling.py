@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.compat.mkldnn import descriptors, enums
-from tilewright.compat.mkldnn.descriptors import Tensors, accessor, require_type
+from tilewright.compat.mkldnn.descriptors import Tensors, require_type
 from tilewright.compat.mkldnn.enums import FLOATS, FORWARD, family
-from tilewright.compat.mkldnn.errors import as_mkldnn_errors
 from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc
 from tilewright.compat.mkldnn.primitives import primitive
 from tilewright.compat.mkldnn.translation import Place, Translation, spec_or_none
@@ -83,7 +82,6 @@ class pooling_forward(primitive):
     class desc(PoolingDesc):
         prop_kind: enums.prop_kind
 
-        @as_mkldnn_errors("pooling_forward.desc")
         def __init__(
             self,
             prop_kind: enums.prop_kind | str,
@@ -129,10 +127,6 @@ class pooling_forward(primitive):
     class primitive_desc(descriptors.primitive_desc, of=desc):
         """primitive_desc(desc, [attr,] engine)"""
 
-        src_primitive_desc = accessor("src")
-        dst_primitive_desc = accessor("dst")
-        workspace_primitive_desc = accessor("workspace")
-
     _desc: desc
 
     def _written(self, name: str) -> None:
@@ -147,7 +141,6 @@ class pooling_backward(primitive):
     """pooling_backward(pd, diff_dst, [workspace,] diff_src)"""
 
     class desc(PoolingDesc):
-        @as_mkldnn_errors("pooling_backward.desc")
         def __init__(
             self,
             algorithm: enums.algorithm | str,
@@ -187,10 +180,6 @@ class pooling_backward(primitive):
 
     class primitive_desc(descriptors.primitive_desc, of=desc, hint=pooling_forward.primitive_desc):
         """primitive_desc(desc, [attr,] engine, hint_fwd_pd)"""
-
-        diff_src_primitive_desc = accessor("diff_src")
-        diff_dst_primitive_desc = accessor("diff_dst")
-        workspace_primitive_desc = accessor("workspace")
 
     _desc: desc
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from operator import is_
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.compat._engines import steps_of
 from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.descriptors import primitive_desc
 from tilewright.compat.mkldnn.enums import post_op_kind
-from tilewright.compat.mkldnn.errors import as_mkldnn_errors, expect
+from tilewright.compat.mkldnn.errors import expect
 from tilewright.compat.mkldnn.memories import MemoryDesc, memory
 from tilewright.compat.mkldnn.translation import Placed
 from tilewright.errors import ArgumentError, ShapeError
@@ -39,30 +39,23 @@ class primitive(Copyable):
     at: TypeAlias = At
     kind: TypeAlias = post_op_kind
 
-    _pd_kind: ClassVar[type[primitive_desc]]
-
-    def __init_subclass__(cls) -> None:
-        if "primitive_desc" in vars(cls):
-            cls._pd_kind = vars(cls)["primitive_desc"]
-
     def __init__(self, pd: primitive_desc, *memories: memory | primitive | At) -> None:
-        with as_mkldnn_errors(self._name):
-            if not hasattr(self, "_pd_kind"):
-                raise ArgumentError("create one of its subclasses, such as convolution_forward")
-            state = expect("the first argument", pd, self._pd_kind)._open()
-            self._desc, self._translation = state.desc, state.translation
-            self._outputs = list(state.desc._outputs())
-            self._memories = _checked(state.translation.tensors, memories)
-            for name in self._outputs:
-                if self._memories[name]._bytes is not None:
-                    self._memories[name]._to_write(name)
-            self._main, on = state.plan.compile(), state.engine._engine
-            self._compiled: list[tuple[Primitive, Placed]] = [
-                *((primitive_for(copy.operation, on), copy) for copy in self._translation.before),
-                (self._main, self._translation.main),
-                *((primitive_for(copy.operation, on), copy) for copy in self._translation.after),
-            ]
-            self._own = self._translation.new_buffers()
+        if (pd_kind := getattr(self, "primitive_desc", None)) is None:
+            raise ArgumentError("create one of its subclasses, such as convolution_forward")
+        state = expect("the first argument", pd, pd_kind)._open()
+        self._desc, self._translation = state.desc, state.translation
+        self._outputs = list(state.desc._outputs())
+        self._memories = _checked(state.translation.tensors, memories)
+        for name in self._outputs:
+            if self._memories[name]._bytes is not None:
+                self._memories[name]._to_write(name)
+        self._main, on = state.plan.compile(), state.engine._engine
+        self._compiled: list[tuple[Primitive, Placed]] = [
+            *((primitive_for(copy.operation, on), copy) for copy in self._translation.before),
+            (self._main, self._translation.main),
+            *((primitive_for(copy.operation, on), copy) for copy in self._translation.after),
+        ]
+        self._own = self._translation.new_buffers()
         read = {place.buffer for _, placed in self._compiled for place in placed.inputs}
         self._read = [name for name in self._memories if name in read]
         self._bound: dict[str, Array] = {}  # the buffers of the last run; empty to forget that run

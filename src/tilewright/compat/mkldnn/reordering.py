@@ -8,7 +8,6 @@ from typing import Any
 from tilewright.compat.mkldnn import descriptors
 from tilewright.compat.mkldnn.attributes import EVERY_USE, primitive_attr
 from tilewright.compat.mkldnn.descriptors import OperationDesc, Tensors
-from tilewright.compat.mkldnn.errors import as_mkldnn_errors
 from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc, as_primitive_desc
 from tilewright.compat.mkldnn.primitives import memory_at, primitive
 from tilewright.compat.mkldnn.translation import Translation, converting
@@ -47,12 +46,10 @@ class reorder(primitive):
     class primitive_desc(descriptors.primitive_desc, of=ReorderDesc):
         """Takes two memory primitive descriptors, and runs on the engine of the second."""
 
-        @as_mkldnn_errors("reorder.primitive_desc")
         def __init__(self, input: Any, output: Any, attr: primitive_attr | None = None) -> None:
             input, output = as_primitive_desc("input", input), as_primitive_desc("output", output)
             self._start(ReorderDesc(input.desc(), output.desc()), attr, output.get_engine(), None)
 
-    @as_mkldnn_errors("reorder")
     def __init__(self, first: Any, *others: Any) -> None:
         if len(others) == 1 and not isinstance(first, descriptors.primitive_desc):
             others = memory_at("input", first), memory_at("output", others[0])

@@ -20,7 +20,6 @@ class stream(Copyable):
 
     kind: TypeAlias = stream_kind
 
-    @as_mkldnn_errors("stream")
     def __init__(self, kind: stream_kind | str = stream_kind.eager) -> None:
         self._is_lazy = member(stream_kind, "kind", kind) is stream_kind.lazy
         self._primitives: list[primitive] = []

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright import post
 from tilewright.compat.mkldnn.attributes import function, primitive_attr
 from tilewright.compat.mkldnn.enums import round_mode
-from tilewright.compat.mkldnn.memories import MemoryDesc, zeros
+from tilewright.compat.mkldnn.memories import MemoryDesc
 from tilewright.errors import ShapeError
 from tilewright.operations.elements import FLOAT32, DType, is_float
 from tilewright.operations.elementwise import Elementwise
@@ -20,7 +20,7 @@ from tilewright.operations.operation import Operation
 from tilewright.operations.post_ops import PostOp
 from tilewright.operations.quantization import Quantization
 from tilewright.operations.specs import Shape, TensorSpec
-from tilewright.runtime.arrays import view_as
+from tilewright.runtime.arrays import aligned_bytes, view_as
 
 # MKL-DNN's integers stand for themselves. Saying so makes results round and saturate.
 _WHOLE_NUMBERS = Quantization((1.0,), (0,))
@@ -64,7 +64,8 @@ class Translation:
 
     def new_buffers(self) -> dict[str, Array]:
         return {
-            name: zeros(own) if isinstance(own, int) else own for name, own in self._own.items()
+            name: aligned_bytes(own, np.zeros) if isinstance(own, int) else own
+            for name, own in self._own.items()
         }
 
     def source(self, name: str, dtype: DType | None = None, *, is_grouped: bool = False) -> Place:
