@@ -13,11 +13,7 @@ from tilewright.compat.armnn.errors import expect
 from tilewright.compat.armnn.infos import TensorInfo
 from tilewright.operations.intake import Array
 
-_guids = itertools.count()
-
-
-def new_guid() -> int:
-    return next(_guids)
+new_guid = itertools.count().__next__
 
 
 class LayerType(Enum):

@@ -37,8 +37,6 @@ def inferred_shape(step: Step, shapes: Sequence[Shape]) -> Shape:
     with as_armnn_errors(str(step)):
         if not all(shapes):
             raise ShapeError("the shape of an input has not been set")
-        if not step.computes:
-            return shapes[0]
         y: TensorSpec = EXPANSIONS[step.type](apply, step.descriptor, *map(TensorSpec, shapes))
         return y.shape
 

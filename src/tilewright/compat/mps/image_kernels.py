@@ -65,13 +65,13 @@ class ImageKernel(MPSKernel):
 
     def _encode(self, command_buffer: MTLCommandBuffer, result: Any, *given: Any) -> MPSImage:
         with self._encoding(command_buffer) as encoder:
-            inputs = [images.source_image(f"{self._name}: a source", image) for image in given]
+            inputs = [MPSImage._of(f"{self._name}: a source", image) for image in given]
             sources = self._sources(*(image._pixels for image in inputs))
             first, count = self._first_channel(), self._result_channels(*sources)
             if result is None:
                 shape = (*self._result_shape(*sources), first + count)
                 result = images.new_image(shape, self._result_type(*sources), like=inputs[0])
-            destination = images.destination_image(f"{self._name}: the destination", result)
+            destination = MPSImage._of(f"{self._name}: the destination", result, is_result=True)
             if destination.feature_channels < first + count:
                 raise ShapeError(
                     f"{self._name} writes {count} channels from channel {first}, "

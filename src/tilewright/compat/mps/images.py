@@ -12,12 +12,12 @@ from tilewright.compat.mps.devices import MTLDevice, instance, sole
 from tilewright.compat.mps.encoding import Data, Encoder
 from tilewright.compat.mps.enums import MPSImageFeatureChannelFormat
 from tilewright.compat.mps.regions import positive
+from tilewright.compat.mps.resources import Resource
 from tilewright.errors import DTypeError, ShapeError
 from tilewright.operations.elements import FLOAT32, FLOAT64, DType, as_dtype, is_float
-from tilewright.operations.intake import Array, as_array
+from tilewright.operations.intake import Array
 from tilewright.operations.quantization import Quantized
 from tilewright.operations.specs import TensorSpec
-from tilewright.runtime.primitive import writable
 
 _FORMATS = {"uint8": "unorm8", "uint16": "unorm16", "float16": "float16", "float32": "float32"}
 _TYPES = {channel_format: dtype for dtype, channel_format in _FORMATS.items()}
@@ -39,7 +39,7 @@ class MPSImageDescriptor:
         return TensorSpec(shape, _TYPES[kind.name])
 
 
-class MPSImage:
+class MPSImage(Resource):
     """`MPSImage(array)` views an (N, H, W, C), (H, W, C) or (H, W) array, without a copy.
 
     `MPSImage(device, image_descriptor)` is a new (N, H, W, C) one, of zeros. As in Metal, uint8
@@ -58,8 +58,8 @@ class MPSImage:
             instance(MTLDevice, "MPSImage: what precedes a descriptor", source)
             spec = instance(MPSImageDescriptor, "MPSImage: descriptor", image_descriptor)._spec()
             source = np.zeros(spec.shape, spec.dtype)
-        self._array = array = as_array("MPSImage: the array", source)
-        self._lender = source
+        super().__init__(source)
+        array = self._array
         self.label: str | None = None
         if array.dtype.name not in (*_FORMATS, "bfloat16", "float64"):
             raise DTypeError(
@@ -72,10 +72,6 @@ class MPSImage:
                 "(H, W, C) or (H, W)"
             )
         self._pixels = array[_TO_FOUR_AXES[array.ndim]]
-
-    @property
-    def array(self) -> Array:
-        return self._array
 
     @property
     def number_of_images(self) -> int:
@@ -98,28 +94,6 @@ class MPSImage:
         """The format of the pixels, or None for bfloat16 and float64, which Metal lacks."""
         name = _FORMATS.get(self._array.dtype.name)
         return None if name is None else MPSImageFeatureChannelFormat[name]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._array, dtype, copy=copy)
-
-    def __repr__(self) -> str:
-        return f"<MPSImage of shape {self._array.shape} and type {self._array.dtype}>"
-
-
-def source_image(name: str, value: Any) -> MPSImage:
-    return value if isinstance(value, MPSImage) else MPSImage(numbers(name, value))
-
-
-def destination_image(name: str, value: Any) -> MPSImage:
-    writable(name, value.array if isinstance(value, MPSImage) else value)
-    return value if isinstance(value, MPSImage) else MPSImage(value)
-
-
-def numbers(name: str, value: Any) -> Array:
-    """An array that is only read. Python's integers become floats, as they do everywhere."""
-    array = as_array(name, value)
-    is_listed = isinstance(value, list | tuple) and array.dtype.kind == "i"
-    return array.astype(np.float64) if is_listed else array
 
 
 def new_image(shape: tuple[int, ...], dtype: DType, like: MPSImage) -> MPSImage:

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tilewright.compat._members import member
 from tilewright.compat.mps.devices import MTLBuffer, MTLDevice, instance, sole
 from tilewright.compat.mps.enums import MPSDataType
-from tilewright.compat.mps.images import numbers
 from tilewright.compat.mps.regions import positive
+from tilewright.compat.mps.resources import Resource
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
-from tilewright.operations.intake import Array, as_array
+from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer
 from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.arrays import view_as
-from tilewright.runtime.primitive import writable
 
 
 @dataclass
@@ -47,7 +46,7 @@ class MPSVectorDescriptor:
         return TensorSpec((positive("length", self.length),), dtype)
 
 
-class _Numbers:
+class _Numbers(Resource):
     _rank: ClassVar[int]
     _descriptor: ClassVar[type[Any]]
 
@@ -65,36 +64,17 @@ class _Numbers:
         if descriptor is not None or isinstance(source, MTLDevice | MTLBuffer):
             spec = instance(self._descriptor, f"{name}: descriptor", descriptor)._spec()
             source = _placed(name, spec, source, integer(f"{name}: offset", offset, least=0))
-        self._array = array = as_array(f"{name}: the array", source)
-        self._lender = source
+        super().__init__(source)
+        array = self._array
         if array.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
             raise DTypeError(f"{name}: the array must have a float type, got {array.dtype}")
         if array.ndim != self._rank:
             raise ShapeError(f"{name}: the array must be {self._rank}-D, got shape {array.shape}")
 
     @property
-    def array(self) -> Array:
-        return self._array
-
-    @property
     def data_type(self) -> MPSDataType | None:
         """The type of the elements, or None for bfloat16 and float64, which MPS lacks."""
         return MPSDataType.__members__.get(self._array.dtype.name)
-
-    @classmethod
-    def _of(cls, name: str, value: Any, is_result: bool = False) -> Self:
-        """A kernel's argument, which may be a bare array."""
-        if is_result:
-            writable(name, value.array if isinstance(value, cls) else value)
-        if isinstance(value, cls):
-            return value
-        return cls(value if is_result else numbers(name, value))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._array, dtype, copy=copy)
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} of shape {self._array.shape} and type {self._array.dtype}>"
 
 
 class MPSMatrix(_Numbers):
