@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import combinations, starmap
-from typing import Any
 
 from tilewright.errors import Error
 from tilewright.operations.elementwise import Elementwise
@@ -39,11 +38,7 @@ def steps_of(
     """The steps of the primitive's routine, or one call with checks if some array needs a copy."""
     if primitive.plan.engine == "cpu" and _needs_no_copy(primitive, inputs, outputs):
         return primitive._routine.as_steps(inputs, outputs)
-
-    def run_with_checks(*arrays: Any) -> None:
-        primitive(*arrays[: len(inputs)], out=arrays[len(inputs) :])
-
-    return [Step(run_with_checks, inputs, outputs)]
+    return [Step(primitive._run_checked, inputs, outputs)]
 
 
 def _needs_no_copy(

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError
-from tilewright.graph.layers.base import Bound, View
+from tilewright.graph.layers.base import View
 from tilewright.graph.layers.copying import Copy, Joined
 from tilewright.graph.layers.views import Split
 from tilewright.graph.limits import require_memory
@@ -124,7 +124,7 @@ class Executable:
             for i, array in arrays.items():
                 inputs[i] = self._constant(array, bound.inputs[i], is_prepared=i in bound.prepared)
         self._where[node.outputs[0]] = bound.where
-        return [_blaming(node, step) for step in _as_steps(bound, inputs, outputs)]
+        return [_blaming(node, step) for step in bound.as_steps(inputs, outputs)]
 
     def _constant(self, array: Array, spec: TensorSpec, *, is_prepared: bool) -> Constant:
         array = array if lies_as(array, spec) else copy_as("a constant", array, spec)
@@ -174,14 +174,8 @@ def _tensors(graph: Graph, nodes: list[Node]) -> dict[str, Tensor]:
 
 def _export(output: Tensor, spec: TensorSpec) -> _Export:
     plain, result = TensorSpec(spec.shape, spec.dtype), Tensor()
-    steps = _as_steps(Copy().bind(CPU, [spec], [plain], ()), [output], [result])
-    return _Export(list(steps), result, allocator(plain))
-
-
-def _as_steps(bound: Bound, inputs: list[Tensor], outputs: list[Tensor]) -> Iterable[Step]:
-    if bound.routine:
-        return bound.routine.as_steps(inputs, outputs, bound.in_place)
-    return [Step(bound.run, inputs, outputs, bound.in_place)]
+    steps = Copy().bind(CPU, [spec], [plain], ()).as_steps([output], [result])
+    return _Export(steps, result, allocator(plain))
 
 
 def _blaming(node: Node, step: Step) -> Step:

@@ -73,6 +73,11 @@ class Primitive:
         inputs = list(map(self._input, names, arrays))
         return self._run(inputs) if out is None else self._run_into(inputs, out)
 
+    def _run_checked(self, *arrays: Any) -> None:
+        """Take the inputs and then the outputs as a routine does, but copy those that need it."""
+        count = len(self._input_names)
+        self(*arrays[:count], out=arrays[count:])
+
     def _run(self, inputs: Iterable[Any]) -> Any:
         """Run on inputs that are known to lie as planned."""
         allocators = self._allocators

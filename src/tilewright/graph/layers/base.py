@@ -16,6 +16,7 @@ from tilewright.operations.parameters import integer, show
 from tilewright.operations.post_ops import WITH_OPERAND, PostOp
 from tilewright.operations.specs import Shape, TensorSpec, spec_of
 from tilewright.planning.plans import primitive_for
+from tilewright.runtime import steps
 from tilewright.runtime.arrays import allocator, copy_as, lies_as
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.routine import Routine
@@ -38,11 +39,13 @@ class Bound(NamedTuple):
     prepared: Collection[int] = ()  # the inputs to pass as a `Prepared`
     in_place: Collection[int] = ()  # the inputs whose memory the first result may have
 
-    @property
-    def routine(self) -> Routine | None:
-        """The routine that `run` belongs to, if nothing stands between them."""
-        owner = getattr(self.run, "__self__", None)
-        return owner if isinstance(owner, Routine) else None
+    def as_steps(
+        self, inputs: Sequence[steps.Tensor], outputs: Sequence[steps.Tensor]
+    ) -> list[steps.Step]:
+        """The steps of the routine that `run` belongs to, if it does, or else one call of `run`."""
+        if isinstance(routine := getattr(self.run, "__self__", None), Routine):
+            return list(routine.as_steps(inputs, outputs, self.in_place))
+        return [steps.Step(self.run, inputs, outputs, self.in_place)]
 
 
 @dataclass(frozen=True)
@@ -107,14 +110,10 @@ class Kernel(Layer):
         operation = self.operation(*inputs, out=tuple(outputs))
         names, wanted = list(operation.inputs), list(operation.inputs.values())
         primitive = primitive_for(operation, engine, tuple(names[i] for i in constant))
-        routine, count = primitive._routine, len(inputs)
+        routine = primitive._routine
         prepared = [i for i in constant if names[i] in routine.prepares]
-        fit = all(i in constant or inputs[i] == wanted[i] for i in range(count))
-
-        def run_with_checks(*arrays: Any) -> None:
-            primitive(*arrays[:count], out=arrays[count:])
-
-        run = routine.run if fit and engine.name == "cpu" else run_with_checks
+        fit = all(i in constant or spec == wanted[i] for i, spec in enumerate(inputs))
+        run = routine.run if fit and engine.name == "cpu" else primitive._run_checked
         in_place = [i for i, name in enumerate(names) if name in routine.in_place]
         return Bound(run, primitive.plan.name, wanted, prepared, in_place)
 
@@ -139,11 +138,11 @@ class Fusable(Kernel):
         if own < 1:
             raise ArgumentError(f"{len(inputs)} inputs are too few for its post-ops")
         operands = iter(inputs[own:])
-        steps = [
+        post_ops = [
             PostOp(kind, numbers, next(operands) if kind in WITH_OPERAND else None)
             for kind, numbers in self.post_ops
         ]
-        return self.operation_with(*inputs[:own], post_ops=steps, out=out)
+        return self.operation_with(*inputs[:own], post_ops=post_ops, out=out)
 
 
 @dataclass(frozen=True)

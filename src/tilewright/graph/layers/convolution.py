@@ -39,7 +39,7 @@ class Convolution(Fusable):
         return [TensorSpec(y.shape, y.dtype, operation._best_order("y", y.ndim))]
 
     def layouts(self, w_shape: Shape) -> tuple[Layout, Layout]:
-        """Of the data and of the weights, which have as many axes."""
+        """The layouts of the data and of the weights, which have as many axes."""
         data = data_layout("w", self.layout, w_shape)
         return data, weights_layout("w", self.weights_layout, data)
 

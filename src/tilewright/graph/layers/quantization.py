@@ -6,7 +6,7 @@ are constant, a rewrite hands them to the kernels beside them.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,9 +102,11 @@ class OnIntegers(Kernel, is_saved=False):
         """Skip the check of the fields: they are never saved, so they need not be plain."""
 
     def operation(self, *inputs: Any, out: Any = None) -> Operation:
-        outputs = self._outputs(out or self.infer(*inputs))
-        operation = self.kernel.operation(*self._inputs(inputs), out=tuple(outputs))
-        return operation._replace(rounding=self.rounding) if self._sets_rounding else operation
+        y, *others = out or self.infer(*inputs)
+        y = y._changed(quantization=self.writes and self.writes.quantization)
+        operation = self.kernel.operation(*self._inputs(inputs), out=(y, *others))
+        is_usual = self.rounding == "half_even"
+        return operation if is_usual else operation._replace(rounding=self.rounding)
 
     def infer(self, *inputs: TensorSpec) -> Specs:
         y, *others = self.kernel.infer(*self._inputs(inputs))
@@ -113,30 +115,14 @@ class OnIntegers(Kernel, is_saved=False):
     def bind(
         self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
     ) -> Bound:
-        if self._sets_rounding:
-            return super().bind(engine, self._inputs(inputs), outputs, constant)
-        return self.kernel.bind(engine, self._inputs(inputs), self._outputs(outputs), constant)
-
-    @property
-    def _sets_rounding(self) -> bool:
-        return self.rounding != "half_even"
+        return super().bind(engine, self._inputs(inputs), outputs, constant)
 
     def _inputs(self, specs: Specs) -> Specs:
-        return _with_quantizations(specs, self.reads)
-
-    def _outputs(self, specs: Specs) -> Specs:
-        return [
-            *_with_quantizations(specs[:1], [self.writes and self.writes.quantization]),
-            *specs[1:],
-        ]
+        return [spec._changed(quantization=q) for spec, q in zip(specs, self.reads, strict=True)]
 
     def __str__(self) -> str:
         sides = {"from": any(self.reads), "to": self.writes}
         return f"{self.kernel} {' and '.join(side for side in sides if sides[side])} quantised"
-
-
-def _with_quantizations(specs: Specs, quantizations: Sequence[Quantization | None]) -> Specs:
-    return [s._changed(quantization=c) for s, c in zip(specs, quantizations, strict=True)]
 
 
 def _check(x: TensorSpec, integers: DType, scale: TensorSpec, zero_point: TensorSpec) -> None:

@@ -17,7 +17,7 @@ from tilewright.operations.quantization import Quantization
 
 
 def quantization_of(graph: Graph, node: Node) -> Quantization | None:
-    """That of a conversion, if kernels can take its scale and its zero point."""
+    """The quantisation of a conversion, if kernels can take its scale and its zero point."""
     if not isinstance(node.layer, Quantize | Dequantize) or node.outputs[0] not in graph.specs:
         return None
     if not graph.constants.keys() >= {*node.inputs[1:]}:
