@@ -95,6 +95,7 @@ class BatchNorm(Normalization):
 
     name = "batch_norm"
     _arrays = ("x", "scale", "shift", "mean", "variance")
+    _named_results = Normalized
 
     def __init__(
         self,
@@ -128,15 +129,13 @@ class BatchNorm(Normalization):
         arguments |= as_rounding(self.name, rounding, outputs["y"])
         self._define(outputs, **arguments, post_ops=steps)
 
-    def _bundle(self, results: list[Any]) -> Normalized:
-        return Normalized(*results)
-
 
 class BatchNormBackward(Normalization):
     """The gradients of `BatchNorm`, post-ops included, for x, the scale and the shift."""
 
     name = "batch_norm_backward"
     _arrays = ("dy", "x", "mean", "variance", "scale", "shift")
+    _named_results = NormalizationGradients
 
     def __init__(
         self,
@@ -170,6 +169,3 @@ class BatchNormBackward(Normalization):
         outputs = self._results(NormalizationGradients._fields, dy, element, outs)
         steps = resolve_post_ops(self.name, post_ops, outputs["dx"], self.compute_type)
         self._define(outputs, dy=dy, **arguments, training=self.training, post_ops=steps)
-
-    def _bundle(self, results: list[Any]) -> NormalizationGradients:
-        return NormalizationGradients(*results)

@@ -34,6 +34,7 @@ class Operation:
     name: ClassVar[str]  # the name of its one-call function
     _arrays: ClassVar[tuple[str, ...]]  # the parameters that take arrays
     _shapes: ClassVar[tuple[str, ...]] = ()  # the array parameters that take a tuple as a shape
+    _named_results: ClassVar[type[tuple[Any, ...]]]  # what a call returns if it has several results
 
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
@@ -76,7 +77,7 @@ class Operation:
 
     def _bundle(self, results: list[Any]) -> Any:
         """The return value of a call: its one result, or a named tuple of several."""
-        return results[0]
+        return results[0] if len(results) == 1 else self._named_results(*results)
 
     def _may_convert(self, name: str, dtype: DType) -> bool:
         """Whether an array of `dtype` may be converted to the planned type of a secondary input."""

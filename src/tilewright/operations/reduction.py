@@ -24,11 +24,7 @@ from tilewright.operations.promotion import (
     usual_result,
 )
 from tilewright.operations.quantization import Quantize
-from tilewright.operations.specs import (
-    Shape,
-    TensorSpec,
-    as_shape,
-)
+from tilewright.operations.specs import Shape, TensorSpec, as_shape
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -164,6 +160,7 @@ class Moments(Reduction):
 
     name = "moments"
     _arrays = ("x",)
+    _named_results = Statistics
 
     def __init__(
         self, x: Any, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0, out: Any = None
@@ -178,9 +175,6 @@ class Moments(Reduction):
             element = safer_result(self.name, self.compute_type, usual, given)
             outputs[name] = self._reduced_spec(x, self.keepdims, element, given)
         self._define(outputs, x=x, axis=self.axes, keepdims=self.keepdims, ddof=self.ddof)
-
-    def _bundle(self, results: list[Any]) -> Statistics:
-        return Statistics(*results)
 
 
 def as_axis(name: str, axis: Any, shape: Shape) -> int:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -138,7 +139,8 @@ def decode(data: Any, engine: EngineLike = None, depth: int = DEEPEST_NESTING) -
 
 
 def _all_codecs() -> dict[type, Codec]:
-    return {kind: _operation_codec(kind) for kind in _operations(Operation)} | _codecs
+    fields = attrgetter("_arguments")
+    return {kind: Codec(kind.__name__, fields, kind) for kind in _operations(Operation)} | _codecs
 
 
 def _operations(base: type[Operation]) -> Iterator[type[Operation]]:
@@ -146,10 +148,6 @@ def _operations(base: type[Operation]) -> Iterator[type[Operation]]:
         if hasattr(kind, "name") and kind.__module__.startswith("tilewright."):
             yield kind
         yield from _operations(kind)
-
-
-def _operation_codec(kind: type[Operation]) -> Codec:
-    return Codec(kind.__name__, lambda operation: operation._arguments, kind)
 
 
 def _codec_of(value: object) -> Codec | None:

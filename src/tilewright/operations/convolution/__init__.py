@@ -163,6 +163,7 @@ class ConvBackwardWeights(Convolution):
 
     name = "conv_backward_weights"
     _arrays = ("dy", "x")
+    _named_results = WeightGradients
 
     def __init__(
         self,
@@ -194,9 +195,6 @@ class ConvBackwardWeights(Convolution):
             with_bias=with_bias,
             **window.arguments(self.geometry),
         )
-
-    def _bundle(self, results: list[Any]) -> Any:
-        return WeightGradients(*results) if len(results) > 1 else results[0]
 
 
 class ConvTranspose(Convolution):

@@ -23,13 +23,7 @@ from tilewright.operations.promotion import (
     usual_result,
 )
 from tilewright.operations.quantization import Quantize
-from tilewright.operations.specs import (
-    Shape,
-    TensorSpec,
-    as_shape,
-    converted,
-    describe,
-)
+from tilewright.operations.specs import Shape, TensorSpec, as_shape, converted, describe
 from tilewright.operations.windows import PerAxis
 
 _INDEX = np.dtype(np.int64)
@@ -55,6 +49,7 @@ class Pool(Pooling):
 
     name = "pool"
     _arrays = ("x",)
+    _named_results = Pooled
 
     def __init__(
         self,
@@ -98,9 +93,6 @@ class Pool(Pooling):
             post_ops=resolve_post_ops(self.name, post_ops, outputs["y"], self.compute_type),
             **as_rounding(self.name, rounding, outputs["y"], convention.rounding),
         )
-
-    def _bundle(self, results: list[Any]) -> Any:
-        return Pooled(*results) if len(results) > 1 else results[0]
 
 
 class PoolBackward(Pooling):
