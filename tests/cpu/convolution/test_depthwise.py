@@ -25,6 +25,7 @@ from tests.support.types import dtype_named
 from tilewright import reference
 from tilewright.cpu.machine.processor import Caches, Machine
 from tilewright.cpu.ops.convolution.depthwise.planner import propose
+from tilewright.cpu.ops.convolution.depthwise.rows import count_tiles
 from tilewright.cpu.ops.convolution.problem import as_problem
 from tilewright.runtime.arrays import view_as
 
@@ -56,7 +57,6 @@ def needs_lanes(count):
     return pytest.mark.skipif(is_short, reason=f"a vector has fewer than {count} lanes")
 
 
-# Rows of 25 cells take a tile of each size.
 PLAIN = depthwise(83, (4, 25), (3, 3), padding=1)
 STRIDED = depthwise(35, (7, 21), (3, 3), stride=2, padding=1)
 PAIRED = grouped(19, 2, 2, (4, 11), (3, 3), padding=1)
@@ -91,6 +91,20 @@ def test_edges_on_every_instruction_set(case, direction, any_cpu, rng):
 def test_every_width(direction, rng):
     for width in range(1, 34):
         check(depthwise(16, (2, width), (3, 3), padding=1).operation(direction), HOST, rng)
+
+
+@pytest.mark.parametrize(
+    ("cells", "counts"),
+    [
+        (16, [2, 0, 0, 0]),
+        (22, [1, 2, 0, 0]),
+        (28, [0, 4, 0, 0]),
+        (20, [2, 0, 1, 1]),
+        (2, [0, 0, 0, 2]),
+    ],
+)
+def test_small_tiles_take_only_what_wide_ones_cannot_make_up(cells, counts):
+    assert list(count_tiles((8, 7, 3, 1), cells)) == counts
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)

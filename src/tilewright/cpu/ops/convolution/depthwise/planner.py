@@ -9,7 +9,7 @@ from math import prod
 from tilewright.cpu.gemm.accuracy import LONGEST_SUM
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.depthwise.kernels import Forward, Gradient, emit_forward
-from tilewright.cpu.ops.convolution.depthwise.rows import Rows, RowShape
+from tilewright.cpu.ops.convolution.depthwise.rows import Rows, RowShape, count_tiles
 from tilewright.cpu.ops.convolution.depthwise.schedule import Schedule, Scheduler
 from tilewright.cpu.ops.convolution.depthwise.weights import Packing, pack_weights, vector_size
 from tilewright.cpu.ops.convolution.destination import operands_in_place, plan_destination
@@ -19,7 +19,7 @@ from tilewright.cpu.ops.convolution.source import PatchLayout
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.views import dot
 from tilewright.language.arguments import Fixed
-from tilewright.language.values import Int, ceil_div
+from tilewright.language.values import Int
 from tilewright.runtime.plan import Declined, Proposal
 
 _MOST_TAPS, _MOST_PHASES = 64, 4  # along x, where they are unrolled
@@ -94,6 +94,8 @@ def _build_gradient(p: Problem, schedule: Schedule) -> Program:
         window_size=prod(p.window) * p.lanes,
     )
     size = blocks.volume // groups.per_vector * vector_size(p, groups)
+    widths = boxes.steps[X], p.cells[X] % boxes.steps[X]  # a narrow last box may take more tiles
+    tiles = max(sum(count_tiles(schedule.tiles, width)) for width in widths)
     return assemble(
         program,
         p,
@@ -102,7 +104,7 @@ def _build_gradient(p: Problem, schedule: Schedule) -> Program:
         blocks=blocks,
         splits=schedule.splits,
         sums_size=size,
-        additions=prod(boxes.steps[:X]) * ceil_div(boxes.steps[X], schedule.tiles[0]),
+        additions=prod(boxes.steps[:X]) * tiles,
     )
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tilewright.cpu.ops.convolution.bands import Bands, Part
 from tilewright.cpu.ops.convolution.depthwise.groups import Groups
@@ -24,12 +24,32 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I64
 from tilewright.language.quantizer import Quantizer
-from tilewright.language.values import Int, Value, ceil_div, minimum
+from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
 from tilewright.operations.specs import Shape
 from tilewright.runtime.arrays import CACHE_LINE
 
 _WINDOW_ROW_WORDS = 2
 _MOST_FETCHED_ROWS = 2
+
+
+def tile_stops(tiles: Sequence[int], cells: Int) -> list[Int]:
+    """For each width of tile in turn, the cell of a row from which no such tile starts.
+
+    Each takes all it can, but the widest leave room for tiles of a cell less where those then make
+    up the row exactly.
+    """
+    widest, stops = tiles[0], [cells - (width - 1) for width in tiles]
+    room = (ceil_div(cells, widest) * widest - cells) * (widest - 1)
+    is_exact = minimum(maximum(cells + 1 - room, 0), 1)
+    return [stops[0] - room * is_exact, *stops[1:]]
+
+
+def count_tiles(tiles: Sequence[int], cells: int) -> Iterator[int]:
+    """For each width of tile in turn, the number of such tiles in a row."""
+    done = 0
+    for width, stop in zip(tiles, cast(Shape, tile_stops(tiles, cells)), strict=True):
+        yield (count := len(range(done, stop, width)))
+        done += count * width
 
 
 class Tap(NamedTuple):
@@ -42,7 +62,7 @@ class Tap(NamedTuple):
 class RowShape:
     """What is compiled in of the x axis. Columns count from a tile's first cell."""
 
-    tiles: tuple[int, ...]  # widths in cells; each takes what the one before leaves of a row
+    tiles: tuple[int, ...]  # widths in cells, falling
     down: int
     up: int
     parts: tuple[tuple[Tap, ...], ...]  # a row of the window, cut to fit the registers
@@ -150,6 +170,7 @@ class Rows(NamedTuple):
 
     def tiles(self, k: Kernel, box: Box, cells: View, groups: Int) -> Iterator[RowTile]:
         (along_z, along_y), shape, per_vector = self.bands, self.shape, self.groups.per_vector
+        stops = tile_stops(shape.tiles, box.extent[X])
         with (
             k.loop(box.extent[N]) as n,
             along_z.parts(k, box.start[Z], box.extent[Z]) as slab,
@@ -158,7 +179,7 @@ class Rows(NamedTuple):
             window_rows, phases = self._list_window_rows(k, slab, band), (slab.phase, band.phase)
             with k.loop(slab.first, slab.stop) as z, k.loop(band.first, band.stop) as y:
                 row = cells.at(n, z, y)
-                for x, size in self._cover(k, box.extent[X]):
+                for x, size in self._cover(k, stops):
                     start = row + x * (shape.down * shape.pitch)
                     left = (x + box.start[X]) * shape.down
                     for vector, held in self.groups.vectors(k, groups):
@@ -220,10 +241,10 @@ class Rows(NamedTuple):
             listed.value += 1
         return listed.value
 
-    def _cover(self, k: Kernel, cells: Int) -> Iterator[tuple[Value, int]]:
+    def _cover(self, k: Kernel, stops: Sequence[Int]) -> Iterator[tuple[Value, int]]:
         """Loop over the tiles of a row. Yield each one's first cell and its width."""
         done = k.variable(0)
-        for size in self.shape.tiles:
-            with k.loop(done.value, cells - (size - 1), size) as x:
+        for size, stop in zip(self.shape.tiles, stops, strict=True):
+            with k.loop(done.value, stop, size) as x:
                 yield x, size
                 done.value = x + size

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
-from typing import Final, Literal
+from typing import Final, Literal, NamedTuple
 
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.depthwise.groups import Groups
+from tilewright.cpu.ops.convolution.depthwise.rows import count_tiles
 from tilewright.cpu.ops.convolution.depthwise.weights import packing_lanes
 from tilewright.cpu.ops.convolution.destination import is_buffered
 from tilewright.cpu.ops.convolution.gradient import choose_splits, target_axes
@@ -23,7 +24,7 @@ from tilewright.operations.specs import Shape
 from tilewright.runtime.arrays import CACHE_LINE
 
 _EXACT_IN_FLOAT32 = 1 << 24
-_TILES = (7, 8, 14, 16)  # cells; most images are a multiple of one of these wide
+_REST = 3  # cells of a tile for what wide ones leave, since single cells mostly wait for loads
 _MOST_UNROLLED = 128  # products of a larger tile with one row of the window
 _BLOCK_LINES = 4  # cache lines of a pixel; fewer stream badly, and more crowd a row out of L1
 _PAGE = 4096  # addresses this far apart share a set of L1
@@ -50,13 +51,18 @@ class Schedule:
     @property
     def details(self) -> dict[str, object]:
         return {
-            "tile": f"{self.tiles[0]} cells of a row",
+            "tile": " or ".join(map(str, self.tiles[:2])) + " cells of a row",
             "box": self.boxes.steps,
             "block": f"{self.blocks.volume} groups",
             **({"splits": self.splits} if self.dy else {}),
             "source": "staged" if isinstance(self.source, PatchLayout) else "in place",
             "target": self.target,
         }
+
+
+class _RowCut(NamedTuple):
+    tiles: tuple[int, ...]  # widths in cells: some width, a cell less, and small ones for a rest
+    box: int  # the most cells of a row in one box
 
 
 @dataclass(frozen=True)
@@ -73,11 +79,11 @@ class Scheduler:
             blocks = self.blocks(ceil_div(rates.wanted_tasks(p.machine, cycles, each=2), splits))
         else:
             boxes, blocks = self.boxes(rates.wanted_tasks(p.machine, cycles)), self.blocks()
-        held = self.tiles[0] * p.axes[X].up + 2 + p.is_converted(p.source)
+        held = self.row_cut.tiles[0] * p.axes[X].up + 2 + p.is_converted(p.source)
         target: Final = "through scratch" if self.is_target_staged else "in place"
         return Schedule(
             groups=self.groups,
-            tiles=self.tiles,
+            tiles=self.row_cut.tiles,
             spare_registers=p.machine.target.registers - held,
             boxes=boxes,
             blocks=blocks,
@@ -97,14 +103,23 @@ class Scheduler:
         return Groups(p.inputs, p.outputs, dtype, p.lanes, rest)
 
     @cached_property
-    def tiles(self) -> tuple[int, ...]:
-        """The tile widths that cover a row most cheaply, each half of the one before."""
-        axis, registers = self.problem.axes[X], self.problem.machine.target.registers
-        large = min(self._widest_box, _MOST_UNROLLED // axis.window)
-        most = min(registers // 2 // axis.up, max(rates.SUMS_IN_FLIGHT, large))
-        firsts = [cells for cells in _TILES if cells <= most] or [most]
-        halvings = (tuple(cells >> i for i in range(cells.bit_length())) for cells in firsts)
-        return min(halvings, key=self._row_cycles)
+    def row_cut(self) -> _RowCut:
+        """The cheapest way to cut a row.
+
+        Tiles of two neighbouring widths cut a box near-equally. So only every other width need be
+        on offer, and the registers bound the number of kernels that rows of all lengths share.
+        """
+        p, axis = self.problem, self.problem.axes[X]
+        unrolled = max(rates.SUMS_IN_FLIGHT, _MOST_UNROLLED // axis.window)
+        is_free = self.is_source_staged or self._is_transposed or p.axes[Y].cells == 1
+        widest = max(rates.SUMS_IN_FLIGHT, axis.cells + 1 if is_free else self._cells_in_l1)
+        options = []
+        for cells in range(p.machine.target.registers // 2 // axis.up, 0, -2):
+            tiles = tuple(sorted({cells, cells - 1 or 1, min(cells, _REST), 1}, reverse=True))
+            if cells <= min(unrolled, widest):
+                filled = (widest // size * size for size in tiles[:2] if axis.cells > widest)
+                options += [_RowCut(tiles, box) for box in (*filled, even_step(axis.cells, widest))]
+        return min(reversed(options), key=self._row_cycles)  # a tie goes to the more even cut
 
     @cached_property
     def is_source_staged(self) -> bool:
@@ -127,7 +142,7 @@ class Scheduler:
         has_time = self.groups.rotations > 1 or p.is_converted(p.source)
         if p.array_bytes <= (caches.l2 if has_time else caches.l3 / 3):
             return None
-        return (0, 0, 1, 0) if p.axes[Y].cells > 1 else (0, 0, 0, 2 * self.tiles[0])
+        return (0, 0, 1, 0) if p.axes[Y].cells > 1 else (0, 0, 0, 2 * self.row_cut.tiles[0])
 
     @cached_property
     def streams(self) -> bool:
@@ -155,12 +170,11 @@ class Scheduler:
 
     def boxes(self, tasks: int) -> Grid:
         """Cut the image into strips that make about `tasks` tasks or more with the blocks."""
-        p, blocks, tile = self.problem, self.blocks(), self.tiles[0]
+        p, blocks, ((tile, *_), width) = self.problem, self.blocks(), self.row_cut
         room = p.machine.caches.l2 / (6 if self.is_source_staged or self.is_target_staged else 2)
         channels = p.inputs * prod(axis.down for axis in p.axes) + p.outputs * p.phases
         fitting = room / (blocks.volume * channels * p.dtype.itemsize)
         volume = min(fitting, prod(p.cells) * blocks.boxes / tasks)
-        width = p.cells[X] if p.cells[X] <= self._widest_box else self._widest_box // tile * tile
         least = halo_depths(p.axes)[:X] if self.is_source_staged else (1, 1, 1)
         return Grid(p.cells, cut((*p.cells[:X], width), volume, tile, (*least, 8 * tile)).steps)
 
@@ -180,7 +194,7 @@ class Scheduler:
     def cycles(self) -> float:
         p, groups = self.problem, self.groups
         rows = groups.rotations * prod(axis.products for axis in p.axes[:X])
-        each = rows * self._row_cycles(self.tiles) + p.target_pixels * self._target_cycles
+        each = rows * self._row_cycles(self.row_cut) + p.target_pixels * self._target_cycles
         if p.is_gradient and self._has_set_conflicts and not self.is_target_staged:
             each *= 1.2  # dy, which is read in place, keeps pushing the rest out of L1
         cycles = rates.overlapped(self._vectors * each, costs.array_traffic(p))
@@ -196,19 +210,24 @@ class Scheduler:
         p = self.problem
         return rates.COPY * p.weight_count / packing_lanes(p)
 
-    def _row_cycles(self, tiles: Sequence[int]) -> float:
+    def _row_cycles(self, row_cut: _RowCut) -> float:
         """The cycles for a row of cells: one vector, one rotation and one row of the window."""
+        axis, (tiles, width) = self.problem.axes[X], row_cut
+        boxes, last = divmod(axis.cells, width)
+        cycles = boxes * self._box_cycles(tiles, width) + self._box_cycles(tiles, last)
+        return cycles * axis.products / max(1, axis.cells * axis.taps)
+
+    def _box_cycles(self, tiles: Sequence[int], width: int) -> float:
+        """Like `_row_cycles`, for the part of a row in a box, and with every tap on data."""
         p, axis = self.problem, self.problem.axes[X]
         is_converted = p.is_converted(p.source) and not self.is_source_staged
         steps = _CONVERSION_STEPS * is_converted + (p.inputs < p.outputs)
-        span, left, cycles = axis.offsets[-1] - axis.offsets[0] + 1, axis.cells, 0.0
-        for cells in tiles:
-            count, left = divmod(left, cells)
+        span, cycles = axis.offsets[-1] - axis.offsets[0] + 1, 0.0
+        for cells, count in zip(tiles, count_tiles(tiles, width), strict=True):
             columns = min(cells * axis.taps, (cells - 1) * axis.down + span)
             arithmetic = cells * axis.taps * rates.FMA + columns * steps * rates.ALU / 2
             cycles += count * (max(arithmetic, (columns + axis.taps) * rates.LOAD) + 2 * rates.LOOP)
-        on_data = axis.products / max(1, axis.cells * axis.taps)
-        return cycles * on_data
+        return cycles
 
     @property
     def _target_cycles(self) -> float:
@@ -243,9 +262,3 @@ class Scheduler:
     @property
     def _has_set_conflicts(self) -> bool:
         return self._cells_in_l1 <= rates.SUMS_IN_FLIGHT
-
-    @cached_property
-    def _widest_box(self) -> int:
-        p = self.problem
-        is_free = self.is_source_staged or self._is_transposed or p.axes[Y].cells == 1
-        return p.cells[X] if is_free else max(rates.SUMS_IN_FLIGHT, self._cells_in_l1)

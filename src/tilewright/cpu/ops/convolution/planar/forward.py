@@ -34,7 +34,7 @@ from tilewright.language.values import ceil_div
 from tilewright.operations.specs import dense_strides
 from tilewright.runtime.plan import Declined, Proposal
 
-_MOST_ROWS = 14
+_MOST_ROWS = 2 * rates.SUMS_IN_FLIGHT  # a taller tile gains little, and each height is a kernel
 _MOST_TASKS = 256
 
 

@@ -32,7 +32,6 @@ from tilewright.language.values import Int, ceil_div, minimum
 from tilewright.runtime.plan import Declined, Proposal
 
 _MOST_COLUMNS = 9  # each takes a register for its offset
-_MOST_ROWS = 7
 _SPARE_REGISTERS = 2  # for a vector of x, and a mask or a product
 _MOST_TASKS = 64  # each box ends in sums across lanes, so boxes are larger than for the data
 
@@ -72,7 +71,7 @@ def _choose_schedule(p: Problem) -> Schedule:
     registers = p.machine.target.registers - _SPARE_REGISTERS
     outputs = even_step(p.outputs, p.machine.target.registers / 8)
     taps = even_step(longest_column(p), registers / 4 if outputs == 1 else 3 if outputs == 2 else 1)
-    rows = even_step(p.cells[Y], min(_MOST_ROWS, registers / 3.5 / outputs) if taps > 1 else 1)
+    rows = even_step(p.cells[Y], registers / 3.5 / outputs if taps > 1 else 1)
     beside = outputs if _is_dy_in_place(p) else p.outputs
     return Schedule.of(p, PlanarTile(outputs, rows, 1), taps, beside, _MOST_TASKS)
 
