@@ -1,8 +1,14 @@
 """Batch and image sizes arrive at run time, so many of them share a few kernels."""
 
+from unittest import mock
+
+import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.support.convolutions import DIRECTIONS, HOST, layer, plans_named
+from tilewright.cpu.ops.convolution.separable import candidate as separable
+from tilewright.cpu.threading.program import Program
 from tilewright.operations.resample import Resample
 
 ROW = tw.TensorSpec((6,))
@@ -35,3 +41,49 @@ def test_only_rows_shorter_than_a_vector_have_their_length_compiled_in(cpu):
     specs = (tw.TensorSpec((2, 6, 9, n)) for n in range(lanes, lanes + 40))
     plans = [tw.plan(OPERATIONS["add a row"](x), cpu) for x in specs]
     assert len({plan._routine.steps[0].skeleton for plan in plans}) <= 2
+
+
+SIDES = [*range(17, 57), *range(57, 1500, 97)]
+# By the name of a plan: a layer's channels, filters, taps and groups, and the most kernels.
+CONVOLUTIONS = {
+    "direct": (32, 32, 3, 1, 3),
+    "pointwise": (32, 32, 1, 1, 4),
+    "winograd F(4,3)": (32, 32, 3, 1, 4),
+    "depthwise": (32, 32, 3, 32, 10),
+    "planar": (3, 4, 3, 1, 5),
+}
+
+
+@pytest.mark.parametrize("order", ["channels_first", "channels_last"])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolutions_of_any_size_share_a_few_kernels(name, direction, order):
+    """What does vary is a choice among a few: the tile, prefetching, and whether sums are split."""
+    (channels, filters, taps, groups, most), keys = CONVOLUTIONS[name], set()
+    w = (filters, channels // groups, taps, taps)
+    for n in SIDES:
+        case = layer((1 + n % 7, channels, n + 1, n), w, groups=groups, padding=taps // 2)
+        program = plans_named(case.operation(direction, order), HOST, name)[0]._routine
+        keys |= {(step.emit, step.skeleton) for step in (*program.packing_steps, *program.steps)}
+    assert len(keys) <= most
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS[:2])
+def test_separable_passes_over_any_size_share_a_few_kernels(direction):
+    """Passes are planned at the first call, so this records their programs in place of a run."""
+    with (
+        mock.patch.object(separable, "_OVERHEAD", -np.inf),
+        mock.patch.object(Program, "load"),
+        mock.patch.object(Program, "run", autospec=True) as run,
+    ):
+        for n in SIDES:
+            operation = layer((1 + n % 3, 1, n + 1, n), (1, 1, 9, 9), padding=4).operation(
+                direction
+            )
+            data, w = (np.empty(spec.shape, spec.dtype) for spec in operation.inputs.values())
+            w.fill(0.5)
+            HOST.plans(operation)[0].compile()(data, w)
+    programs = [call.args[0] for call in run.call_args_list]
+    assert len(programs) >= 2 * len(SIDES)
+    keys = {(step.emit, step.skeleton) for program in programs for step in program.steps}
+    assert len(keys) <= HOST.target.registers * 3 // 4  # they differ in the shape of the tile
