@@ -7,8 +7,11 @@ import pytest
 
 import tilewright as tw
 from tests.support.convolutions import DIRECTIONS, HOST, layer, plans_named
+from tilewright.cpu.engine import CpuEngine
+from tilewright.cpu.machine.processor import Caches
 from tilewright.cpu.ops.convolution.separable import candidate as separable
 from tilewright.cpu.threading.program import Program
+from tilewright.language.target import TARGETS
 from tilewright.operations.resample import Resample
 
 ROW = tw.TensorSpec((6,))
@@ -23,6 +26,12 @@ OPERATIONS = {
     "resample": lambda x: Resample(
         x, tw.TensorSpec((2, x.shape[2]), "int64"), tw.TensorSpec((2, x.shape[2])), 3
     ),
+}
+POOLINGS = {
+    "max": {"kind": "max", "size": 3, "stride": 2, "padding": 1},
+    "average": {"kind": "average", "size": 2},
+    "global max": {"kind": "max"},
+    "global average": {"kind": "average"},
 }
 
 
@@ -87,3 +96,27 @@ def test_separable_passes_over_any_size_share_a_few_kernels(direction):
     assert len(programs) >= 2 * len(SIDES)
     keys = {(step.emit, step.skeleton) for program in programs for step in program.steps}
     assert len(keys) <= HOST.target.registers * 3 // 4  # they differ in the shape of the tile
+
+
+@pytest.mark.parametrize("isa", ["avx2", pytest.param("avx512", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("order", ["C", "channels_last"])
+@pytest.mark.parametrize("is_backward", [False, True], ids=["forward", "backward"])
+@pytest.mark.parametrize("name", POOLINGS)
+def test_pooling_has_a_bounded_set_of_kernels(name, is_backward, order, isa):
+    """What does vary: the vectors in a short row, a few tiles for long ones, and the stores."""
+    engine = CpuEngine(TARGETS[isa], Caches(l1=32 << 10, l2=128 << 10, l3=1 << 20))
+
+    def kernels(widths):
+        keys = set()
+        for n in widths:
+            x = tw.TensorSpec((1 + n % 3, 32, n + 1, n), order=order)
+            operation = tw.Pool(x, **POOLINGS[name])
+            if is_backward:
+                operation = tw.PoolBackward(operation.outputs["y"], x, **POOLINGS[name])
+            keys |= {step.skeleton for step in tw.plan(operation, engine)._routine.steps}
+        return keys
+
+    assert len(kernels(range(2, 42))) <= 10
+    known = kernels(range(2, 40 * engine.target.lanes(ROW.dtype)))
+    assert len(known) <= (25 if order == "C" else 4)
+    assert kernels([*range(1000, 1010), 1920, 2047, 4096, 10_001]) <= known

@@ -6,6 +6,7 @@ import tilewright as tw
 from tests.support.checks import kernel_plans, normal
 from tests.support.pooling import KINDS, assert_kernels_match, random_inputs, random_operation
 from tests.support.threads import same_at_any_thread_count
+from tests.support.types import spec_named
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine.processor import Caches
 
@@ -53,12 +54,35 @@ def test_every_width_of_a_global_window(kind, rng):
         check(operation, CpuEngine(), rng)
 
 
-@pytest.mark.parametrize("width", [1, 7, 8, 9, 16, 17, 63, 65])
-def test_rows_that_end_around_a_vector(width, rng):
-    forward, _ = both_directions((1, 5, 4, width), "C", "max", **STEM)
-    _, backward = both_directions((1, 5, 4, width), "C", "average", size=3, stride=1, padding=1)
-    for operation in (forward, backward):
-        check(operation, CpuEngine(), rng)
+@pytest.mark.parametrize("kind", ["max", "average"])
+@pytest.mark.parametrize(("channels", "order"), [(5, "C"), (3, "channels_last")])
+def test_rows_that_end_anywhere_in_a_vector(channels, order, kind, cpu, rng):
+    keywords = STEM if kind == "max" else {"size": 3, "stride": 1, "padding": 1}
+    for width in (*range(1, 19), 31, 32, 33, 63, 65):
+        for operation in both_directions((1, channels, 4, width), order, kind, **keywords):
+            check(operation, cpu, rng, SPECIALS)
+
+
+@pytest.mark.parametrize("name", ["float32", "int8", "quint8"])
+def test_the_spare_lanes_of_a_short_row_never_win_a_max(name, cpu):
+    for width in range(1, 10):
+        x = spec_named(name, (1, 2, 3, width))
+        operation = tw.Pool(x, "max", 3, stride=1, padding=1, return_indices=name != "int8")
+        least = np.full(x.shape, 0 if name == "quint8" else -5, operation.inputs["x"].dtype)
+        assert_kernels_match(operation, cpu, [least], slice(1))
+
+
+@pytest.mark.parametrize("gap", [0, 1])
+@pytest.mark.parametrize("width", [1, 3, 7, 9])
+def test_a_short_row_writes_nothing_between_rows_or_planes(width, gap, cpu, rng):
+    x = rng.standard_normal((1, 4, 12, 2 * width)).astype(np.float32)
+    whole = np.full((1, 4, 9, width + gap), 7, np.float32)
+    expected = whole.copy()
+    expected[:, :, :6, :width] = x.reshape(1, 4, 6, 2, width, 2).max((3, 5))
+
+    tw.pool(x, "max", 2, out=whole[:, :, :6, :width], engine=cpu)
+
+    assert_array_equal(whole, expected)
 
 
 @pytest.mark.parametrize(("order", "size"), [("C", 2), ("C", None), ("channels_last", 2)])
@@ -109,11 +133,3 @@ def test_offsets_past_two_gigabytes(rng):
 
     assert_array_equal(y, x.reshape(1, 2, 20, 2).max(-1))
     assert_array_equal(dx, np.where(x == y.repeat(2, -1), x, 0))
-
-
-def test_a_new_batch_or_height_needs_no_new_kernel():
-    def kernel(batch, height):
-        x = tw.TensorSpec((batch, 64, height, 56))
-        return tw.plan(tw.Pool(x, "max", **STEM)).compile()._routine.steps[0].skeleton
-
-    assert kernel(2, 56) == kernel(5, 90)

@@ -150,18 +150,14 @@ def _whole_periods(part: range, period: int, other_period: int) -> range:
     return range(part.start // period * other_period, -(-part.stop // period) * other_period)
 
 
-def _is_adaptive(operation: Pooling) -> bool:
-    return operation._arguments["size"] is None
-
-
 def _axis_maps(operation: Pooling) -> list[_Sliding | _Adaptive]:
-    along = _Adaptive if _is_adaptive(operation) else _Sliding
+    along = _Adaptive if operation.geometry.is_fitted else _Sliding
     return [along(axis) for axis in operation.geometry.axes]
 
 
 def _placement(operation: Pooling, inputs: list[range], outputs: list[range]) -> dict[str, Any]:
     """The keywords that put just these windows over just these inputs."""
-    if _is_adaptive(operation):
+    if operation.geometry.is_fitted:
         return {"output_size": tuple(map(len, outputs))}
     pads, counted = [], []
     for axis, x, y in zip(operation.geometry.axes, inputs, outputs, strict=True):
@@ -177,7 +173,7 @@ def _placement(operation: Pooling, inputs: list[range], outputs: list[range]) ->
 def _is_reduction(operation: Pooling) -> bool:
     """Whether a pooling is a plain global reduction, so that no task needs a whole plane."""
     geometry = operation.geometry
-    is_global = _is_adaptive(operation) and all(axis.outputs == 1 for axis in geometry.axes)
+    is_global = operation.geometry.is_fitted and all(axis.outputs == 1 for axis in geometry.axes)
     has_plain_rules = geometry.nan == "propagate" and geometry.initial == -math.inf
     return is_global and geometry.kind != "l2" and has_plain_rules
 

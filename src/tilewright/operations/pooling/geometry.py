@@ -101,6 +101,7 @@ class PoolGeometry:
     nan: str
     empty: float  # the result of a window with no data
     initial: float  # what a max starts from
+    is_fitted: bool  # whether the windows' size follows from that of x: global or adaptive pooling
 
     @property
     def x_shape(self) -> Shape:
@@ -141,7 +142,15 @@ def resolve(
         raise ArgumentError(f"{name}: initial cannot be NaN")
     shared = {"padding_mode": mode, "divisor": rules.divisor, "l2": rules.l2, "nan": rules.nan}
     geometry = PoolGeometry(
-        kind, batch, channels, tuple(axes), layout, empty=empty, initial=initial, **shared
+        kind,
+        batch,
+        channels,
+        tuple(axes),
+        layout,
+        empty=empty,
+        initial=initial,
+        is_fitted=size is None,
+        **shared,
     )
     values = {
         "empty": None if rules.empty is None else empty,

@@ -18,8 +18,9 @@ from tilewright.cpu.ops.pooling.cursors import Scratch
 from tilewright.cpu.ops.pooling.kernel import pool_box
 from tilewright.cpu.ops.pooling.pipeline import Pipeline, fix_small
 from tilewright.cpu.ops.pooling.problem import Problem
+from tilewright.cpu.ops.pooling.row_tiles import RowTiler
 from tilewright.cpu.ops.pooling.schedule import Schedule, Scheduler
-from tilewright.cpu.ops.pooling.tiles import Options, Tiler
+from tilewright.cpu.ops.pooling.tiles import Options
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.views import View
 from tilewright.language.module import DType
@@ -30,13 +31,10 @@ from tilewright.runtime.plan import Declined, Proposal
 _MOST_REPEATED_TAPS = 1 << 20
 
 # Each candidate's tiles for one stage, and why there may be none.
-_CANDIDATES: dict[str, tuple[Callable[[Tiler], Options], str]] = {
-    "pixels": (Tiler.pixels, ""),
-    "rows": (Tiler.rows, "needs small, evenly spaced windows over planes or few channels"),
-    "runs": (
-        lambda tiler: tiler.rows() if tiler.keeps_columns else tiler.runs(),
-        "needs windows of neighbouring taps over planes",
-    ),
+_CANDIDATES: dict[str, tuple[Callable[[RowTiler], Options], str]] = {
+    "pixels": (RowTiler.pixels, ""),
+    "rows": (RowTiler.rows, "needs small, evenly spaced windows over planes or few channels"),
+    "runs": (RowTiler.rows_or_runs, "needs windows of neighbouring taps over planes"),
 }
 
 
@@ -53,7 +51,7 @@ def propose(operation: Pooling, context: Context) -> Answers:
         can_split = len(split) > len(whole) and way != "rows"  # rows take the axes apart anyway
         for stages in (whole, split) if can_split else (whole,):
             name = way if stages is whole else f"{way}, last axis apart"
-            options = [list(tiles(Tiler(problem, stage, machine))) for stage in stages]
+            options = [list(tiles(RowTiler(problem, stage, machine))) for stage in stages]
             if not all(options):
                 yield Declined(name, reason)
                 break

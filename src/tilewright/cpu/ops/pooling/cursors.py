@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from tilewright.cpu.blocks.streaming import stream
+from tilewright.kernels.states import State
 from tilewright.kernels.views import View, dot
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, I64, DType
-from tilewright.language.tails import as_mask
+from tilewright.language.tails import as_mask, load_first, store_first
 from tilewright.language.values import Int, Value, select
 from tilewright.runtime.arrays import CACHE_LINE
 
@@ -48,6 +49,7 @@ class Cursor(NamedTuple):
     columns: Sequence[int] = (0,)  # each lane's place on the last axis, counted from `position`
     filled: Int | None = None  # how many lanes exist, if not all do
     prefetches: bool = True
+    row_length: Int | None = None  # in elements, if the region's rows are stored whole and in order
 
     def coordinate(self, axis: int) -> Value:
         """The position along a spatial axis, as a vector if it differs between lanes."""
@@ -64,23 +66,48 @@ class Cursor(NamedTuple):
         return first + self.k.vector(self.columns, dtype) * self.k.integer(strides[-1]).cast(dtype)
 
     def load(self, data: Data, dtype: DType) -> Value:
-        """The numbers that the lanes stand for. Lanes that do not exist hold any."""
+        """The numbers that the lanes stand for. Those past a run-time count hold zero."""
         pointer, stride = self._locate(data)
-        stored = pointer.load(self.lanes, self._count, stride)
+        if _is_known(stride, 1):
+            stored = load_first(self.k, pointer, self.lanes, self._count)
+        else:
+            stored = pointer.load(self.lanes, self._count, stride)
         if (pointer.dtype, dtype) == (I64, I32):
             return _narrow_index(stored)
-        return pointer.decode(stored, dtype)
+        value = pointer.decode(stored, dtype)
+        if pointer.quantizer is not None or _is_known(stride, 0):
+            (value,) = self.masked([value], [self.k.constant(0, dtype, self.lanes)])
+        return value
 
     def store(self, data: Data, value: Value) -> None:
         pointer, stride = self._replace(prefetches=not self.region.streams)._locate(data)
+        stored = pointer.encode(value.broadcast(self.lanes))
         if self.region.streams:
-            stream(self.k, pointer, pointer.encode(value.broadcast(self.lanes)), self.lanes)
+            stream(self.k, pointer, stored, self.lanes)
+        elif not _is_known(stride, 1) or self.k.target.free_masks:
+            pointer.store(stored, self._count, stride)
+        elif self.row_length is None:
+            store_first(self.k, pointer, stored, self._count)
         else:
-            pointer.write(value.broadcast(self.lanes), self._count, stride)
+            for overruns in self.k.cases(self._may_overrun(data, self.row_length)):
+                store_first(self.k, pointer, stored, self.lanes if overruns else self._count)
+
+    def masked(self, state: State, filler: State) -> State:
+        """A state with the filler's fields in the lanes past a run-time count."""
+        if not isinstance(self.filled, Value):
+            return state
+        exists = self.k.vector(range(self.lanes), I32) < self.filled.cast(I32)
+        return [select(exists, *fields) for fields in zip(state, filler, strict=True)]
 
     @property
     def _count(self) -> Int:
         return as_mask(self.k, self.lanes if self.filled is None else self.filled)
+
+    def _may_overrun(self, data: Data, row_length: Int) -> Value:
+        """Whether the spare lanes of a row's last vector fall on rows that are stored later."""
+        pitch = (data.view if isinstance(data, Scratch) else data).strides[-2]
+        later = (self.region.stops[-2] - 1 - self.position[-2]) * row_length
+        return self.k.integer(pitch).equals(row_length) & (later >= self.lanes - self._count)
 
     def _locate(self, data: Data) -> tuple[Pointer, Int]:
         """The first lane and the stride between lanes."""
@@ -103,10 +130,14 @@ class Cursor(NamedTuple):
         Memory then streams evenly in whatever order a microkernel visits its region, which the
         hardware alone cannot follow. Between them, a tile's vectors ask for each cache line once.
         """
-        is_packed = self.lanes > 1 and isinstance(stride, int) and stride == 1
+        is_packed = self.lanes > 1 and _is_known(stride, 1)
         line = CACHE_LINE // ahead.dtype.itemsize
         for lane in range(-self.shift[self.along] % line, self.lanes, line) if is_packed else [0]:
             (ahead + lane).prefetch()
+
+
+def _is_known(stride: Int, number: int) -> bool:
+    return isinstance(stride, int) and stride == number
 
 
 def _narrow_index(index: Value) -> Value:

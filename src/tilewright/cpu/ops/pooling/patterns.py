@@ -1,4 +1,8 @@
-"""Cuts a row into tiles, and lists the sources of each, so that no edge needs a run-time mask."""
+"""Cuts a row into tiles, and lists the sources of each, which are compiled in.
+
+No pattern depends on the length of the row. In a long row the last tile steps back to end with it.
+A short row is one tile of whole vectors, whose last ones the kernel masks.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from tilewright.cpu.ops.pooling.gathers import Gather, known
+from tilewright.cpu.ops.pooling.gathers import Forward, Gather, known
 from tilewright.language.values import Int, ceil_div
 
 _MOST_EDGE_TILES = 2  # at either end of a row
@@ -65,10 +69,21 @@ def cut_row(axis: Gather, extent: int, width: int) -> tuple[Segment, ...] | None
     return tuple(Segment(*key, group[0], group[-1] + 1) for key, group in groups)
 
 
-def _describe(axis: Gather, column: int, width: int) -> tuple[Pattern, int]:
-    """The pattern and the origin of one tile."""
+def whole_row(axis: Gather, width: int, first: int, source_width: int) -> Segment:
+    """One tile for a row that is lengthened to so many targets, and sources from a first one."""
+    stop = first + source_width
+    size, outputs = (stop, width) if isinstance(axis, Forward) else (width, stop)
+    longer = axis._replace(windows=axis.windows._replace(size=size, outputs=outputs))
+    return Segment(*_describe(longer, 0, width, first), 0, 1)
+
+
+def _describe(
+    axis: Gather, column: int, width: int, first: int | None = None
+) -> tuple[Pattern, int]:
+    """The pattern and the origin of one tile. Its first source is by default the least."""
     rows = [axis.listed(target) for target in range(column, column + width)]
-    first = min((source for row in rows for source in row if source is not None), default=0)
+    if first is None:
+        first = min((source for row in rows for source in row if source is not None), default=0)
     pattern = Pattern(tuple(tuple(s if s is None else s - first for s in row) for row in rows))
     sources, targets = map(known, axis.period)
     return pattern, first * targets - column * sources if pattern.pairs else 0

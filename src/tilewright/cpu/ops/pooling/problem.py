@@ -51,6 +51,11 @@ class Problem:
         return self.operation.rounding == "armnn" and self.operation.geometry.kind != "max"
 
     @property
+    def has_fitted_windows(self) -> bool:
+        """Whether the windows' width follows from the image's, as in global or adaptive pooling."""
+        return self.operation.geometry.is_fitted or self.axes[-1].outputs == 1
+
+    @property
     def space(self) -> tuple[Axis, ...]:
         return self.axes[SPACE:]
 
@@ -90,7 +95,7 @@ class Problem:
             space = slowest_first(space)
         problem = self._with_axes([*slowest_first([IMAGE, CHANNEL]), *space])
         for axis in reversed(range(SPACE, len(problem.axes) - 1)):
-            if problem._can_join(axis) and all(map(_is_whole, problem.axes[axis : axis + 2])):
+            if problem._can_join(axis) and all(map(is_whole, problem.axes[axis : axis + 2])):
                 size = problem.axes[axis].size * problem.axes[axis + 1].size
                 problem = problem._with_axes([i for i in range(len(problem.axes)) if i != axis])
                 problem = problem._replacing(axis, Axis(size, 1, taps=size, stride=size))
@@ -114,11 +119,11 @@ class Problem:
         return replace(self, axes=(*self.axes[:position], axis, *self.axes[position + 1 :]))
 
 
-def _is_whole(axis: Axis) -> bool:
+def is_whole(axis: Axis) -> bool:
     """Whether there is one window, of exactly the data."""
     covers = axis.taps == axis.size == axis.stop and axis.dilation == 1 and axis.before == 0
     return axis.outputs == 1 and covers and not axis.is_adaptive
 
 
 def _is_single(axis: Axis) -> bool:
-    return axis.size == 1 and _is_whole(axis)
+    return axis.size == 1 and is_whole(axis)

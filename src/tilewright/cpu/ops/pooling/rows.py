@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, SPACE, Cursor, Region, shift_along
 from tilewright.cpu.ops.pooling.patterns import Pattern, Segment
 from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
-from tilewright.kernels.reducers import initial_state
+from tilewright.kernels.reducers import ArgExtreme, Extreme, initial_state
 from tilewright.kernels.states import Accumulator, State
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
@@ -34,18 +34,21 @@ class RowTile:
     lanes: int
     pitch: int  # backward, the stride: how many targets lie between two sources
     by_tap: bool  # whether each target takes its sources one by one, in row-major order
+    is_masked: bool = False  # whether it holds a whole row, which ends anywhere in the last vector
+    pads_end: bool = False  # whether a masked tile's windows may have taps past that end
 
     def starts(self, pixels: int) -> list[int]:
-        """The first element of each vector of a run of pixels. The last steps back to be whole."""
+        """The first element of each vector of a run of pixels. Unmasked, the last steps back."""
         elements = pixels * self.depth
-        last = max(0, elements - self.lanes)
+        last = elements if self.is_masked else max(0, elements - self.lanes)
         return [min(start, last) for start in range(0, elements, self.lanes)]
 
 
 class Rows(NamedTuple):
     tile: RowTile
-    extent: Int  # the targets of a row
+    extent: Int  # the number of targets in a row
     segments: tuple[Segment, ...]
+    source_extent: Int = 0  # for a masked tile, the number of sources in a row
 
     def __str__(self) -> str:
         return str(self.tile)
@@ -60,7 +63,7 @@ class Rows(NamedTuple):
 
     def widened(self, region: Region) -> Region:
         """A region of whole tiles that holds the given one."""
-        start = minimum(region.starts[-1] // self.width * self.width, self.extent - self.width)
+        start = self._column(region.starts[-1] // self.width)
         stop = minimum(ceil_div(maximum(region.stops[-1], 0), self.width) * self.width, self.extent)
         return Region((*region.starts[:-1], start), (*region.stops[:-1], stop))
 
@@ -73,31 +76,52 @@ class Rows(NamedTuple):
                     k.loop(maximum(low, segment.first), minimum(high, segment.stop)) as number,
                     positions(k, targets, outer) as row,
                 ):
-                    column = minimum(number * self.width, self.extent - self.width)
-                    first = segment.first_source(stage.axes[-1], column)
-                    tile = self._cursors(k, targets, [*plane, *row, column], self.width)
-                    pattern = segment.pattern
-                    strip = self._cursors(k, sources, [*plane, *row, first], pattern.source_width)
-                    gather = _Gather(k, stage, self.tile, pattern, [*plane, *row], tile, strip)
-                    for target, state in (
-                        gather.by_tap() if self.tile.by_tap else gather.by_column()
-                    ):
-                        stage.finalizer.finalize(target, state)
+                    self._tile(k, stage, segment, [*plane, *row], number, targets, sources)
+
+    def _tile(
+        self,
+        k: Kernel,
+        stage: Stage,
+        segment: Segment,
+        row: list[Value],
+        number: Value,
+        targets: Region,
+        sources: Region,
+    ) -> None:
+        column, pattern = self._column(number), segment.pattern
+        first = segment.first_source(stage.axes[-1], column)
+        tile = self._cursors(k, targets, [*row, column], self.width, self.extent)
+        strip = self._cursors(k, sources, [*row, first], pattern.source_width, self.source_extent)
+        gather = _Gather(k, stage, self.tile, pattern, row, tile, strip)
+        for target, state in gather.by_tap() if self.tile.by_tap else gather.by_column():
+            stage.finalizer.finalize(target, state)
+
+    def _column(self, number: Int) -> Int:
+        """The first target of the tile with some number."""
+        return 0 if self.tile.is_masked else minimum(number * self.width, self.extent - self.width)
 
     def _cursors(
-        self, k: Kernel, region: Region, index: Sequence[Int], pixels: int
+        self, k: Kernel, region: Region, index: Sequence[Int], pixels: int, extent: Int
     ) -> list[list[Cursor]]:
-        """The vectors of a run of pixels, plane by plane."""
+        """The vectors of a run of pixels, plane by plane. A masked run ends at `extent`."""
         tile = self.tile
         along = len(index) - 1 if tile.depth == 1 else CHANNEL
+        starts = tile.starts(pixels)
         count = min(tile.lanes, pixels * tile.depth)
 
         def cursor(plane: int, start: int) -> Cursor:
             columns = [(start + lane) // tile.depth for lane in range(tile.lanes)]
             shift = shift_along(along, start, len(index), plane)
-            return Cursor(k, region, index, shift, along, tile.lanes, columns, count)
+            whole = Cursor(k, region, index, shift, along, tile.lanes, columns, count)
+            if not tile.is_masked or start != starts[-1]:
+                return whole
+            length = extent * tile.depth
+            return whole._replace(
+                filled=minimum(length - start, tile.lanes),
+                row_length=length if len(index) > SPACE + 1 else None,
+            )
 
-        return [[cursor(p, start) for start in tile.starts(pixels)] for p in range(tile.planes)]
+        return [[cursor(p, start) for start in starts] for p in range(tile.planes)]
 
 
 @dataclass(frozen=True)
@@ -134,10 +158,15 @@ class _Gather:
         def layer_of(target: int, source: int) -> int:
             return layers.index(target - self.tile.pitch * source) if len(layers) > 1 else 0
 
+        filler = initial_state(self.k, stage.reducer, self.tile.lanes)
+        fills = self.tile.pads_end and isinstance(stage.reducer, Extreme | ArgExtreme)  # 0 may win
         for p, tile in enumerate(self.targets):
-            columns = [total.state for (plane, _, _), total in totals.items() if plane == p]
+            columns = [
+                self.strips[p][v].masked(total.state, filler) if fills else total.state
+                for (plane, _, v), total in totals.items()
+                if plane == p
+            ]
             for v, target in enumerate(tile):
-                filler = initial_state(self.k, stage.reducer, target.lanes)
                 terms = [_shuffled(columns, filler, picks) for picks in self._picks(v, layer_of)]
                 yield target, reduce(stage.reducer.merge, terms or [filler])
 

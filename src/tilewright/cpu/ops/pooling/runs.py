@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tilewright.cpu.ops.pooling.cursors import SPACE, Cursor, Region, shift_along
 from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward
 from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
-from tilewright.kernels.states import Accumulator, merge_lanes
+from tilewright.kernels.states import Accumulator, State, merge_lanes
 from tilewright.language.kernel import Kernel
 from tilewright.language.module import I32
 from tilewright.language.values import Int, Value, maximum, minimum, select
@@ -88,15 +88,26 @@ class Runs:
         with k.repeat_while(lambda: position.value < targets.stops[-1]):
             start = position.value
             position.value = stop = minimum(adjoint.run_stop(start), targets.stops[-1])
+            first = [*row, start]
+            shared = None
+            if stage.argmax is None:  # nothing else tells the targets of a run apart
+                shared = self._gather(k, stage, first, sources, self._scalars(k, targets, first))
             for column, count in self._filling(k, start, stop):
                 strip = self._vectors(k, targets, [*row, column], count)
-                totals = [Accumulator(stage.start(target)) for target in strip]
-                with stage.sources(k, [*row, start]) as window:
-                    shares = self._scalars(k, sources, window)
-                    for total, source, target in zip(totals, shares, strip, strict=True):
-                        total.update(stage.add, stage.read(source), source, target)
-                for total, target in zip(totals, strip, strict=True):
-                    stage.finalizer.finalize(target, total.state)
+                states = shared or self._gather(k, stage, first, sources, strip)
+                for state, target in zip(states, strip, strict=True):
+                    stage.finalizer.finalize(target, state)
+
+    def _gather(
+        self, k: Kernel, stage: Stage, first: list[Value], sources: Region, strip: list[Cursor]
+    ) -> list[State]:
+        """The states of some targets in each plane, whose windows are those of a run's first."""
+        totals = [Accumulator(stage.start(target)) for target in strip]
+        with stage.sources(k, first) as window:
+            shares = self._scalars(k, sources, window)
+            for total, source, target in zip(totals, shares, strip, strict=True):
+                total.update(stage.add, stage.read(source), source, target)
+        return [total.state for total in totals]
 
     def _filling(self, k: Kernel, start: Value, stop: Value) -> Iterator[tuple[Int, Int | None]]:
         """Vectors within a run. The last steps back, so only a run shorter than one has a count."""
