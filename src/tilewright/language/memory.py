@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.language.module import BOOL, BYTE, I32, I64, DType, Module, type_name, type_suffix
 from tilewright.language.quantizer import Quantizer
-from tilewright.language.values import Int, Number, Value, constant, vector
+from tilewright.language.values import Int, Number, Value, constant, is_known, vector
 
 # Up to this stride, a wide masked access and a shuffle beat a gather or a scatter.
 LONGEST_SHUFFLED_STRIDE = 4
@@ -89,17 +89,17 @@ class Pointer:
             return self.cast(BYTE).load(lanes, count, stride).cast(BOOL)
         count = lanes if count is None else count
         module = self.module
-        if isinstance(count, int) and (lanes == 1 or _equals(stride, 1)):
+        if isinstance(count, int) and (lanes == 1 or is_known(stride, 1)):
             text = f"load {type_name(self.dtype, count)}, {self._operand(count)}"
             part = Value(module, module.let(text), self.dtype, count)
             return part if count == lanes else part.shuffle([min(i, count) for i in range(lanes)])
-        if _equals(stride, 0):
+        if is_known(stride, 0):
             return self[0].broadcast(lanes)
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
             wide = self.load(lanes * _power_of_two(stride), (count - 1) * stride + 1)
             return wide.shuffle(range(0, lanes * stride, stride))
         mask = self._mask(lanes, count)
-        if _equals(stride, -1):
+        if is_known(stride, -1):
             backwards = range(lanes - 1, -1, -1)
             return (self + (1 - lanes))._load_masked(mask.shuffle(backwards), 1).shuffle(backwards)
         return self._load_masked(mask, stride)
@@ -122,7 +122,7 @@ class Pointer:
             return
         lanes = value.lanes
         count = lanes if count is None else count
-        if isinstance(count, int) and (lanes == 1 or _equals(stride, 1)):
+        if isinstance(count, int) and (lanes == 1 or is_known(stride, 1)):
             part = value if count == lanes else value.shuffle(range(count))
             self.module.do(f"store {part.typed}, {self._operand(count)}")
             return
@@ -189,14 +189,10 @@ class Pointer:
     ) -> tuple[str, list[tuple[str, str]]]:
         """The name and the address operands of a masked intrinsic."""
         alignment = ("i32", "1")
-        if _equals(stride, 1):
+        if is_known(stride, 1):
             return f"{adjacent}.{{}}.p0", [("ptr", self.ir), alignment]
         addresses = self + vector(self.module, range(lanes), I64) * stride
         return f"{apart}.{{}}.v{lanes}p0", [(f"<{lanes} x ptr>", addresses.ir), alignment]
-
-
-def _equals(number: Int, known: int) -> bool:
-    return isinstance(number, int) and number == known
 
 
 def _power_of_two(least: int) -> int:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from tilewright.language.kernel import Kernel, Variable
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BOOL, BYTE, F32
-from tilewright.language.values import Int, Value
+from tilewright.language.values import Int, Value, is_known
 
 
 def as_mask(k: Kernel, count: Int) -> Int:
@@ -18,11 +18,11 @@ def as_mask(k: Kernel, count: Int) -> Int:
     return k.integer(count) if is_ragged and k.target.free_masks else count
 
 
-def load_first(k: Kernel, place: Pointer, lanes: int, count: Int) -> Value:
+def load_first(k: Kernel, place: Pointer, lanes: int, count: Int, stride: Int = 1) -> Value:
     """Load the first `count` lanes. The last piece comes first, and each other one shifts it up."""
     has_masks = k.target.has("avx2") and place.dtype.itemsize >= F32.itemsize
-    if isinstance(count, int) or k.target.free_masks or has_masks:
-        return place.load(lanes, count)
+    if isinstance(count, int) or k.target.free_masks or has_masks or not is_known(stride, 1):
+        return place.load(lanes, count, stride)
     if place.dtype == BOOL:
         return load_first(k, place.cast(BYTE), lanes, count).cast(BOOL)
     loaded = Variable(k.constant(0, place.dtype, lanes))
@@ -34,10 +34,10 @@ def load_first(k: Kernel, place: Pointer, lanes: int, count: Int) -> Value:
     return loaded.value
 
 
-def store_first(k: Kernel, place: Pointer, value: Value, count: Int) -> None:
+def store_first(k: Kernel, place: Pointer, value: Value, count: Int, stride: Int = 1) -> None:
     """Store the first `count` lanes. AVX2's masked stores are avoided too: AMD's are slow."""
-    if isinstance(count, int) or k.target.free_masks:
-        place.store(value, count)
+    if isinstance(count, int) or k.target.free_masks or not is_known(stride, 1):
+        place.store(value, count, stride)
         return
     if place.dtype == BOOL:
         place, value = place.cast(BYTE), value.cast(BYTE)

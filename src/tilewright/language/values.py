@@ -303,8 +303,13 @@ def ceil_div(a: Int, b: Int) -> Int:
     return (a + (b - 1)) // b
 
 
+def is_known(number: Number, known: int) -> bool:
+    """Whether a number is a certain integer already while the kernel is traced."""
+    return isinstance(number, int) and number == known
+
+
 def _is_integer(operand: Number, number: int, beside: Value) -> bool:
-    return isinstance(operand, int) and operand == number and beside.dtype.kind != "f"
+    return is_known(operand, number) and beside.dtype.kind != "f"
 
 
 def _require_arithmetic(name: str, dtype: DType) -> None:

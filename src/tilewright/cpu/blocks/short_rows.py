@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.tails import as_mask
-from tilewright.language.values import Int, Value
+from tilewright.language.values import Int, Value, is_known
 
 # Processors may not prefetch for masked accesses, so these do, by this many elements.
 _AHEAD = 512
@@ -32,13 +32,13 @@ class ShortRows(NamedTuple):
         if _effort(self.columns, along, down) < _effort(self.rows, down, along):
             cells = [(column, row) for row, column in cells]
             length, between, within = self.rows, along, down
-        if _is_known(between, 0):
+        if is_known(between, 0):
             cells = [(0, place) for _, place in cells]
 
         result = self.k.constant(0, view.base.dtype, lanes)
         for line in sorted({line for line, _ in cells}):
             first = view.base + line * between
-            if not _is_known(down, 0):
+            if not is_known(down, 0):
                 (first + _AHEAD).prefetch()
             part = first.load(lanes, as_mask(self.k, length), within)
             picks = [lanes + place if own == line else i for i, (own, place) in enumerate(cells)]
@@ -58,13 +58,9 @@ class ShortRows(NamedTuple):
             )
 
     def _is_dense(self, view: View) -> bool:
-        return _is_known(view.strides[-2], self.columns) and _is_known(view.strides[-1], 1)
+        return is_known(view.strides[-2], self.columns) and is_known(view.strides[-1], 1)
 
 
 def _effort(lines: int, between: Int, within: Int) -> int:
     """Roughly the loads for some lines. A stride that is not compiled in takes a gather."""
-    return (1 if _is_known(between, 0) else lines) * (1 if isinstance(within, int) else 16)
-
-
-def _is_known(stride: Int, value: int) -> bool:
-    return isinstance(stride, int) and stride == value
+    return (1 if is_known(between, 0) else lines) * (1 if isinstance(within, int) else 16)

@@ -12,7 +12,7 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, DType
 from tilewright.language.tails import load_first, store_first
-from tilewright.language.values import Int, Value, select
+from tilewright.language.values import Int, Value, is_known, select
 from tilewright.runtime.arrays import CACHE_LINE
 
 
@@ -77,10 +77,7 @@ class Cursor:
             stream(self.k, place, stored, self.count)
             return
         self._prefetch(view)
-        if self._is_adjacent(view):
-            store_first(self.k, place, stored, self.count)
-        else:
-            place.store(stored, self.count, view.strides[self.axis])
+        store_first(self.k, place, stored, self.count, view.strides[self.axis])
 
     def first_position(self, positions: Iota) -> Value:
         return self.k.integer(self.positions[positions]).cast(positions.dtype)
@@ -90,29 +87,21 @@ class Cursor:
 
     def inside(self, value: Value, otherwise: Value) -> Value:
         """`value` in the first `count` lanes, and `otherwise` in the rest."""
-        if isinstance(self.count, int) and self.count == self.lanes:
+        if is_known(self.count, self.lanes):
             return value
         lane = self.k.vector(range(self.lanes), I32)
         return select(lane < self.k.integer(self.count).cast(I32), value, otherwise)
 
     def _load(self, view: View) -> Value:
         self._prefetch(view)
-        if self._is_adjacent(view):
-            return load_first(self.k, self.places[view], self.lanes, self.count)
-        return self.places[view].load(self.lanes, self.count, view.strides[self.axis])
-
-    def _is_adjacent(self, view: View) -> bool:
         stride = view.strides[self.axis]
-        return isinstance(stride, int) and stride == 1
-
-    @property
-    def _most_count(self) -> int:
-        return self.count if isinstance(self.count, int) else self.lanes
+        return load_first(self.k, self.places[view], self.lanes, self.count, stride)
 
     def _prefetch(self, view: View) -> None:
         stride = view.strides[self.axis]
         if view in self.prefetches and isinstance(stride, int):
             later = self.places[view] + self.prefetches[view]
             line = CACHE_LINE // later.dtype.itemsize
-            for offset in range(0, self._most_count * abs(stride), line):
+            most = self.count if isinstance(self.count, int) else self.lanes
+            for offset in range(0, most * abs(stride), line):
                 (later + offset).prefetch()
