@@ -8,8 +8,8 @@ import pytest
 import tilewright as tw
 from tests.support.processes import run_python
 from tilewright.cuda.arrays import upload
+from tilewright.cuda.divisors import Divisor
 from tilewright.cuda.program import Placed, Program
-from tilewright.cuda.views import Divisor
 from tilewright.language import compiler
 from tilewright.language.gpu import GpuKernel, ptx_of
 from tilewright.language.module import F32, I32
@@ -50,12 +50,12 @@ def test_threads_of_a_warp_swap_vectors(gpu, dtype):
 
 def test_division_by_a_multiplier_is_exact(gpu, rng):
     def divide(k, x, y, divisor):
-        y[k.thread] = divisor.quotient(x[k.thread])
+        y[k.thread] = x[k.thread] // divisor
 
     for value in (1, 2, 3, 7, 641, 65535, 65537, 2**30 - 1, 2**30 + 1, 2**31 - 1):
         multiples = rng.integers(1, (2**31 - 1) // value, 31, endpoint=True) * value
         x = np.int32([0, 2**31 - 1, *multiples, *(multiples - 1)])
-        np.testing.assert_array_equal(launch(divide, x, Divisor.of(value)), x // value)
+        np.testing.assert_array_equal(launch(divide, x, Divisor(value)), x // value)
 
 
 def test_ptx_is_kept_on_disk(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import NamedTuple
 
 from tilewright.cuda.epilogue import Destination
@@ -9,7 +10,7 @@ from tilewright.cuda.nest import merge_axes, strides_of
 from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
 from tilewright.cuda.program import Program
 from tilewright.cuda.sweeps import THREADS, add_sweep
-from tilewright.cuda.views import Cursor, Divisor, Space, View
+from tilewright.cuda.views import Cursor, Space, View
 from tilewright.kernels.axes import by_stride
 from tilewright.language.gpu import WARP, GpuKernel
 from tilewright.language.module import DType
@@ -26,7 +27,7 @@ class Map(NamedTuple):
     dtype: DType
 
     def compute(self, cursor: Cursor) -> None:
-        self.y.write(cursor, self.x.read(cursor, self.dtype))
+        self.y.write(cursor, cursor.read(self.x, self.dtype))
 
 
 class MapGradient(NamedTuple):
@@ -36,25 +37,22 @@ class MapGradient(NamedTuple):
     dtype: DType
 
     def compute(self, cursor: Cursor) -> None:
-        dy, x = self.dy.read(cursor, self.dtype), self.x.read(cursor, self.dtype)
-        self.dx.view.write(cursor, self.dx.epilogue.gradient(dy, x, cursor.read))
+        dy, x = cursor.read(self.dy, self.dtype), cursor.read(self.x, self.dtype)
+        cursor.write(self.dx.view, self.dx.epilogue.gradient(dy, x, cursor.read))
 
 
 def propose(operation: Elementwise | ElementwiseBackward, context: Context) -> list[Offer]:
     def lay_out(program: Program) -> None:
+        program.in_place = tuple(operation.inputs)
         x, shape = program.view("x"), operation.inputs["x"].shape
         destination, dtype = Destination.of(program, operation), arithmetic_type(operation)
         if isinstance(operation, Elementwise):
             _add_map(program, Map(x, destination, dtype), shape)
         else:
-            add_sweep(
-                program,
-                MapGradient(program.view("dy"), x, destination, dtype),
-                shape,
-                destination.view,
-            )
+            gradient = MapGradient(program.view("dy"), x, destination, dtype)
+            add_sweep(program, gradient, shape, destination.view)
 
-    return bound_by_memory("sweep", operation, context, lay_out, tuple(operation.inputs))
+    return bound_by_memory("sweep", operation, context, lay_out)
 
 
 def add_copy(program: Program) -> None:
@@ -74,26 +72,19 @@ def _add_map(program: Program, body: Map, shape: Shape) -> None:
         return
     others = [axis for axis in range(last) if axis != read]
     merged, (outer, (rows,), (columns,)) = merge_axes(merged, sizes, [others, [read], [last]])
-    down, across, space = ceil_div(rows, WARP), ceil_div(columns, WARP), Space.of(outer)
-    assert isinstance(space.size, int)
-    tiles = Divisor.of(down), Divisor.of(across)
-    program.step(
-        transpose, space.size * down * across, THREADS, merged, space, tiles, rows, columns
-    )
+    tiles = [*outer, ceil_div(rows, WARP), ceil_div(columns, WARP)]
+    program.step(transpose, prod(tiles), THREADS, merged, Space.of(tiles), rows, columns)
 
 
-def transpose(
-    k: GpuKernel, body: Map, outer: Space, tiles: tuple[Divisor, Divisor], rows: Int, columns: Int
-) -> None:
+def transpose(k: GpuKernel, body: Map, tiles: Space, rows: Int, columns: Int) -> None:
     """The kernel in which a block reads a square down x's columns, and writes it along y's rows."""
-    rest, across = tiles[1].divide(k.block)
-    number, down = tiles[0].divide(rest)
-    index, top, left = outer.locate(number), down * WARP, across * WARP
+    *index, down, across = tiles.locate(k.block)
+    top, left = down * WARP, across * WARP
     pitch = WARP + 1  # so that a column lies in all the banks
     square, lane, warp = k.shared(body.dtype, WARP * pitch), k.thread % WARP, k.thread // WARP
     for first in range(0, WARP, THREADS // WARP):
         at = (minimum(lane + top, rows - 1), minimum(warp + first + left, columns - 1))
-        square[lane * pitch + warp + first] = body.x.read(Cursor(k, (*index, *at)), body.dtype)
+        square[lane * pitch + warp + first] = Cursor(k, (*index, *at)).read(body.x, body.dtype)
     k.barrier()
     with k.loop(warp, WARP, THREADS // WARP) as row:
         at = (row + top, lane + left)

@@ -58,5 +58,5 @@ class CudaEngine(Engine):
                 yield self._proposal(operation, offer) if isinstance(offer, Offer) else offer
 
     def _proposal(self, operation: Operation, offer: Offer) -> Proposal:
-        build = partial(Kernels, self.device, operation, offer.lay_out, offer.in_place)
+        build = partial(Kernels, self.device, operation, offer.lay_out)
         return Proposal(offer.name, offer.cost, build, offer.details, primitive=CudaPrimitive)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.cuda.program import Program
 from tilewright.cuda.views import Cursor, View
-from tilewright.kernels.epilogue import Epilogue, Stage, epilogue_of
+from tilewright.kernels.epilogue import Epilogue, epilogue_of
 from tilewright.language.values import Value
 from tilewright.operations.operation import Operation
 
@@ -16,7 +16,7 @@ class Destination(NamedTuple):
     """An array to write, and the post-ops that come first. Their arrays have the same axes."""
 
     view: View
-    stages: tuple[Stage, ...] = ()
+    epilogue: Epilogue = Epilogue()
 
     @classmethod
     def of(cls, program: Program, operation: Operation) -> Destination:
@@ -27,14 +27,10 @@ class Destination(NamedTuple):
             rank = program.specs[name].ndim
             return program.view(name).along([*[None] * (len(result.strides) - rank), *range(rank)])
 
-        return cls(result, epilogue_of(operation, broadcast).stages)
-
-    @property
-    def epilogue(self) -> Epilogue:
-        return Epilogue(self.stages)
+        return cls(result, epilogue_of(operation, broadcast))
 
     def changed(self, change: Callable[[View], View]) -> Destination:
-        return Destination(change(self.view), self.epilogue.with_operands(change).stages)
+        return Destination(change(self.view), self.epilogue.with_operands(change))
 
     def write(self, cursor: Cursor, value: Value) -> None:
         cursor.write(self.view, self.epilogue.apply(value, cursor.read))

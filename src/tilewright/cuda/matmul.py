@@ -42,7 +42,7 @@ def _product(operation: MatrixProduct, result: str, program: Program) -> Product
     def view(name: str) -> View:
         return program.view(name)._replace(strides=c.strides[name])
 
-    destination = Destination(view(result), biased_epilogue(operation, view).stages)
+    destination = Destination(view(result), biased_epilogue(operation, view))
     axes, row = tuple(range(len(c.shape))), len(c.batch)
     groups = axes[:row], (row,), (row + 1,), axes[row + 2 :]
     return Product(Matrix(view(c.left)), Matrix(view(c.right)), destination, c.shape, *groups)

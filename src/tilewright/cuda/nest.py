@@ -5,12 +5,12 @@ These functions take a kernel's whole tree of arguments, and change every view a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from tilewright.cuda.views import ZERO, Iota, View
 from tilewright.kernels.axes import merge_in_order
-from tilewright.kernels.views import find_in
+from tilewright.kernels.views import changed_in, find_in
 from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import VECTOR_BYTES
 
@@ -38,7 +38,9 @@ def merge_axes(
         strides = (0 if axis < 0 else part.strides[axis] for axis in picks)
         return part._replace(strides=tuple(stride or ZERO for stride in strides))
 
-    return _changed(tree, along_picks), [[axis.size for axis in axes] for axes in merged]
+    return changed_in(tree, along_picks, View, Iota), [
+        [axis.size for axis in axes] for axes in merged
+    ]
 
 
 def in_vectors(
@@ -61,7 +63,7 @@ def in_vectors(
         return part._replace(strides=(*strides[: last + 1], leap, *strides[last + 1 :]))
 
     sizes = [*sizes[:axis], length, *sizes[axis + 1 :], _STACKED]
-    return with_lanes(_changed(tree, stacked), last + 1, _STACKED), sizes, _STACKED
+    return with_lanes(changed_in(tree, stacked, View, Iota), last + 1, _STACKED), sizes, _STACKED
 
 
 def widest_lanes(tree: object, lead: View, axis: int, size: int, most: int = 8) -> int:
@@ -84,7 +86,7 @@ def with_lanes(tree: Tree, axis: int, lanes: int) -> Tree:
         lane = Fixed(1) if stride and _loads_as_one(part, axis, lanes) else stride or ZERO
         return part._replace(lane=lane, is_aligned=True)  # which would only split the kernel's key
 
-    changed: Tree = _changed(tree, with_lane_stride)
+    changed: Tree = changed_in(tree, with_lane_stride, View, Iota)
     return changed
 
 
@@ -101,12 +103,3 @@ def _loads_as_one(view: View, axis: int, lanes: int) -> bool:
 def _known(numbers: Iterable[Any]) -> list[int]:
     """The numbers as integers, which they all are while a plan is made."""
     return list(map(int, numbers))
-
-
-def _changed(tree: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(tree, View | Iota):
-        return change(tree)
-    if not isinstance(tree, tuple):
-        return tree
-    children = [_changed(child, change) for child in tree]
-    return tuple(children) if type(tree) is tuple else type(tree)(*children)

@@ -6,10 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from tilewright.cuda.program import Program
-from tilewright.language.module import F32, F64, I32, DType
-from tilewright.operations.elements import is_float
+from tilewright.language.module import F64, DType
 from tilewright.operations.operation import Operation
-from tilewright.operations.specs import TensorSpec
 
 # Round figures for one multiprocessor, which serve only to rank plans. None has been measured.
 BYTES_PER_SECOND = 15e9
@@ -35,20 +33,15 @@ class Offer:
     name: str
     cost: float
     lay_out: Callable[[Program], None]  # adds the steps, and takes all strides from the program
-    in_place: tuple[str, ...] = ()  # the inputs that may be the very same view as the first output
     details: Mapping[str, object] = field(default_factory=dict)
 
 
 def bound_by_memory(
-    name: str,
-    operation: Operation,
-    context: Context,
-    lay_out: Callable[[Program], None],
-    in_place: tuple[str, ...] = (),
+    name: str, operation: Operation, context: Context, lay_out: Callable[[Program], None]
 ) -> list[Offer]:
     """The answer of a candidate that has one way, which costs about a pass over each array."""
     size = sum(spec.nbytes for spec in (*operation.inputs.values(), *operation.outputs.values()))
-    return [Offer(name, context.sweep_seconds(size), lay_out, in_place)]
+    return [Offer(name, context.sweep_seconds(size), lay_out)]
 
 
 def arithmetic_type(operation: Operation) -> DType:
@@ -58,12 +51,3 @@ def arithmetic_type(operation: Operation) -> DType:
     needs_float64 = sizes and (operation.rounding != "armnn" or max(sizes) > 2)
     is_wide = any(spec.dtype == F64 for spec in specs)  # as batch norm's vectors may be
     return F64 if needs_float64 or is_wide else operation.compute_type
-
-
-def compared_type(spec: TensorSpec) -> DType:
-    """A type of whole registers that holds each element's number exactly."""
-    if spec.quantization:
-        return F64
-    if spec.dtype.itemsize >= I32.itemsize:
-        return spec.dtype
-    return F32 if is_float(spec.dtype) else I32

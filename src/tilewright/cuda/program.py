@@ -14,9 +14,11 @@ from typing import Concatenate, NamedTuple, ParamSpec
 import numpy as np
 
 from tilewright.cuda.device import Code, Device
+from tilewright.cuda.divisors import Divisor, PackedDivisor
 from tilewright.cuda.driver import MOST_BLOCKS, MOST_PARAMETER_BYTES
 from tilewright.cuda.views import View
 from tilewright.errors import UnsupportedError
+from tilewright.kernels.views import changed_in
 from tilewright.language.arguments import Address, Hole, Leaf, fill, split
 from tilewright.language.gpu import GpuKernel
 from tilewright.language.module import F64, I32, I64, DType
@@ -53,7 +55,8 @@ class Step(KernelCall):
         ]
         with k.entry(holes) as parameters:
             supply = iter(parameters)
-            arguments, keywords = fill(self.skeleton, lambda hole: next(supply))
+            tree = fill(self.skeleton, lambda hole: next(supply))
+            arguments, keywords = changed_in(tree, PackedDivisor.unpacked, PackedDivisor)
             self.emit(k, *arguments, **dict(keywords))
         return k
 
@@ -69,6 +72,7 @@ class Program:
         self.device, self.steps = device, list[Step]()
         self.specs = {name: array.spec for name, array in arrays.items()}
         self._arrays, self._rounding = arrays, rounding
+        self.in_place: tuple[str, ...] = ()  # as for `Routine`
         self._scratch: list[int] = []
         self._reach = max(max(spec.span, spec.size) for spec in self.specs.values())
 
@@ -98,7 +102,8 @@ class Program:
         **keywords: Arguments.kwargs,
     ) -> None:
         leaves: list[Leaf] = []
-        skeleton = split((arguments, tuple(keywords.items())), leaves)
+        tree = changed_in((arguments, tuple(keywords.items())), Divisor.packed, Divisor)
+        skeleton = split(tree, leaves)
         if blocks > MOST_BLOCKS or len(leaves) * _WORD > MOST_PARAMETER_BYTES:
             raise UnsupportedError(
                 f"a kernel of {blocks:,} blocks and {len(leaves)} parameters is over CUDA's limits "

@@ -12,19 +12,17 @@ from functools import reduce
 from math import prod
 from typing import NamedTuple, Protocol
 
-from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import in_vectors, merge_axes, strides_of, widest_lanes, with_lanes
 from tilewright.cuda.program import Program
 from tilewright.cuda.sweeps import THREADS
-from tilewright.cuda.views import Cursor, Divisor, Space, View
+from tilewright.cuda.views import Cursor, Space, View
 from tilewright.kernels.axes import by_stride
-from tilewright.kernels.reducers import Item, Reducer, Sum, initial_state
+from tilewright.kernels.reducers import Item, Reducer, initial_state
 from tilewright.kernels.states import Accumulator, State, merge_lanes
 from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import WARP, GpuKernel
 from tilewright.language.kernel import Variable
 from tilewright.language.memory import Pointer
-from tilewright.language.module import DType
 from tilewright.language.values import Int, Value, ceil_div, minimum
 from tilewright.operations.specs import TensorSpec
 
@@ -92,31 +90,13 @@ class ReductionBody(Protocol):
         """Write the results, given the state of all their elements."""
 
 
-class Total(NamedTuple):
-    """The sum of x, which goes to a destination."""
-
-    x: View
-    y: Destination
-    dtype: DType
-
-    @property
-    def reducer(self) -> Reducer:
-        return Sum(self.dtype)
-
-    def accumulate(self, share: Share) -> State:
-        return share.accumulate(self.reducer, lambda cursor: [cursor.read(self.x, self.dtype)])
-
-    def finish(self, cursor: Cursor, state: State) -> None:
-        self.y.write(cursor, state[0])
-
-
 class Teams(NamedTuple):
     """A team is the threads whose numbers differ only in the bits from `low` up to `high`."""
 
     low: Int
     high: Int
     splits: Int  # how many teams share a result
-    blocks: Divisor  # how many blocks hold one team for every result
+    blocks: Space  # the splits, and in each the blocks that hold one team for every result
 
 
 def add_reduction(
@@ -207,7 +187,7 @@ class _Launch(NamedTuple):
             return None
         bits = self.members.bit_length() - 1
         low = 0 if self.are_adjacent else THREADS.bit_length() - 1 - bits
-        return Teams(low, low + bits, self.splits, Divisor.of(self.blocks))
+        return Teams(low, low + bits, self.splits, Space.of([self.splits, self.blocks]))
 
 
 class _Partials(NamedTuple):
@@ -251,7 +231,7 @@ def reduce_in_teams(
     if teams is None:
         slot = k.block * THREADS + thread
     else:
-        split, block = teams.blocks.divide(k.block)
+        split, block = teams.blocks.locate(k.block)
         bits = teams.high - teams.low
         member = (thread >> teams.low) & ((one << bits) - 1)
         slot = (thread >> teams.high << teams.low) | (thread & ((one << teams.low) - 1))

@@ -58,17 +58,14 @@ class Kernels(DeviceRoutine):
     """A candidate's launches. They are laid out anew for arrays that lie otherwise than planned."""
 
     def __init__(
-        self,
-        device: Device,
-        operation: Operation,
-        lay_out: Callable[[Program], None],
-        in_place: tuple[str, ...] = (),
+        self, device: Device, operation: Operation, lay_out: Callable[[Program], None]
     ) -> None:
         super().__init__(device, operation)
-        self._lay_out, self.in_place = lay_out, in_place
+        self._lay_out = lay_out
         self._specs = {**operation.inputs, **operation.outputs}
         self._programs: BoundedCache[Hashable, Program] = BoundedCache(_PLACEMENTS_KEPT)
         self.planned = self._program([Placed(spec) for spec in self._specs.values()])
+        self.in_place = self.planned.in_place
 
     @property
     def scratch_bytes(self) -> int:
@@ -101,12 +98,10 @@ class WithoutData(DeviceRoutine):
             return
         inputs = [duplicate(self.device, array).to_numpy() for array in arrays[:count]]
         results = reference.evaluate_stored(operation, *inputs)
-        for result, spec, output in zip(
-            results, operation.outputs.values(), arrays[count:], strict=True
-        ):
-            copy(
-                self.device, upload(self.device, np.broadcast_to(result, spec.shape), spec), output
-            )
+        specs, outputs = operation.outputs.values(), arrays[count:]
+        for result, spec, output in zip(results, specs, outputs, strict=True):
+            uploaded = upload(self.device, np.broadcast_to(result, spec.shape), spec)
+            copy(self.device, uploaded, output)
 
 
 def copy(device: Device, source: DeviceView, target: DeviceView) -> None:

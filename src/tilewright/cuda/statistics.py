@@ -94,10 +94,11 @@ class MomentsBody(NamedTuple):
 
 def propose(operation: Reduction, context: Context) -> list[Offer]:
     def lay_out(program: Program) -> None:
+        program.in_place = in_place_inputs(operation)
         PASSES[type(operation)](operation, _Planner(operation, program))
 
     name = "two passes" if isinstance(operation, Normalization) else "fold"
-    return bound_by_memory(name, operation, context, lay_out, in_place_inputs(operation))
+    return bound_by_memory(name, operation, context, lay_out)
 
 
 class _Planner(Planner):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.language.arguments import Fixed
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE, Pointer
-from tilewright.language.values import Int
+from tilewright.language.values import Int, is_known
 
 # A `View`, or the CUDA engine's view. Shared formulas look only at its `base`.
 AnyView: TypeAlias = Any
@@ -17,7 +17,7 @@ def dot(index: Sequence[Int], strides: Sequence[Int]) -> Int:
     """The offset of an index, which may leave out the last axes."""
     total: Int = 0
     for position, stride in zip(index, strides, strict=False):
-        if not any(isinstance(factor, int) and factor == 0 for factor in (position, stride)):
+        if not (is_known(position, 0) or is_known(stride, 0)):
             total = position * stride + total
     return total
 
@@ -29,6 +29,16 @@ def find_in(tree: object, *kinds: type) -> Iterator[Any]:
     elif isinstance(tree, tuple):
         for branch in tree:
             yield from find_in(branch, *kinds)
+
+
+def changed_in(tree: Any, change: Callable[[Any], Any], *kinds: type) -> Any:
+    """A kernel's tree of arguments, with each part of the given kinds changed."""
+    if isinstance(tree, kinds):
+        return change(tree)
+    if not isinstance(tree, tuple):
+        return tree
+    branches = [changed_in(branch, change, *kinds) for branch in tree]
+    return tuple(branches) if type(tree) is tuple else type(tree)(*branches)
 
 
 class View(NamedTuple):

@@ -25,6 +25,12 @@ class Fixed(int):
     """An integer argument that is compiled into the kernel."""
 
 
+def known(number: Int) -> int:
+    """A number that a planner holds, and that only becomes a run-time value in the kernel."""
+    assert isinstance(number, int)
+    return int(number)
+
+
 class Address(Pointer):
     """A place in a named region of memory. It stands in for a pointer while a plan is made."""
 

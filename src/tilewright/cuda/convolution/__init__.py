@@ -7,24 +7,23 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from tilewright.cuda.convolution.direct import add_direct
+from tilewright.cuda.convolution.direct import Total, add_direct
 from tilewright.cuda.convolution.multipliers import BlockTile
-from tilewright.cuda.convolution.products import Correlation, Product, count_phases, phases
+from tilewright.cuda.convolution.products import Correlation, Matrix, Product, count_phases, phases
 from tilewright.cuda.convolution.tiled import add_tiled, count_splits
 from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.offers import LAUNCH_SECONDS, Context, Offer, arithmetic_type
-from tilewright.cuda.pad import add_pad, add_pad_backward
+from tilewright.cuda.pad import Padding
 from tilewright.cuda.program import Program
-from tilewright.cuda.reduction import Total, add_reduction
+from tilewright.cuda.reduction import add_reduction
 from tilewright.cuda.views import View
-from tilewright.kernels.epilogue import Stage
+from tilewright.kernels.epilogue import Epilogue, Stage
 from tilewright.language.module import F32, F64
 from tilewright.language.values import ceil_div
 from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution, Geometry
 from tilewright.operations.elements import is_half
 from tilewright.operations.products import SumOfProducts
 from tilewright.operations.specs import TensorSpec
-from tilewright.operations.windows import Pads
 from tilewright.runtime.plan import Declined
 
 MOST_PHASES = 4096  # each of which is a launch
@@ -106,13 +105,10 @@ def _lay_out(operation: Convolution, tile: BlockTile | None, program: Program) -
     given, dtype = operation.geometry, arithmetic_type(operation)
     geometry, is_padded = _unpadded(given), given.padding_mode != "zeros"
     first, second, *_ = map(program.view, operation.inputs)
-    destination, padding = (
-        Destination.of(program, operation),
-        (given.x_shape, _widths(given), given.padding_mode),
-    )
+    destination, padding = Destination.of(program, operation), _padding(given)
     if "bias" in operation.inputs:
         stage = Stage("add", (1.0,), _per_channel(given, program.view("bias")))
-        destination = destination._replace(stages=(stage, *destination.stages))
+        destination = destination._replace(epilogue=Epilogue((stage, *destination.epilogue.stages)))
     program.reaches(*(s.size + abs(s.before) + abs(s.after) + s.span for s in given.slides))
 
     def add(product: Product) -> None:
@@ -128,22 +124,22 @@ def _lay_out(operation: Convolution, tile: BlockTile | None, program: Program) -
         for phase in phases(geometry):
             add(phase.to_pixels(first, second, Destination(wide) if wide else destination))
         if wide:
-            add_pad_backward(program, wide, destination, *padding, dtype)
+            padding.add_backward(program, wide, destination, dtype)
         return
 
     x, spec = program.view("x"), program.specs["x"]
     if is_padded:
         stored = dtype if spec.quantization else spec.dtype
         x, plain = program.scratch(TensorSpec(geometry.x_shape, stored, spec.order)), x
-        add_pad(program, plain, x, *padding, dtype)
+        padding.add_forward(program, plain, x, dtype)
     if isinstance(operation, Conv):
         add(Correlation.of(geometry).to_pixels(x, second, destination))
         return
     add(Correlation.of(geometry).to_weights(x, first, destination.view))
     if "dbias" in operation.outputs:
-        total = Total(first, Destination(_per_channel(given, program.view("dbias"))), dtype)
+        dbias = Destination(_per_channel(given, program.view("dbias")))
         others = [axis for axis in range(given.layout.ndim) if axis != given.layout.axes[1]]
-        add_reduction(program, total, given.y_shape, others, first)
+        add_reduction(program, Total((Matrix(first),), dbias, dtype), given.y_shape, others, first)
 
 
 def _unpadded(geometry: Geometry) -> Geometry:
@@ -156,10 +152,9 @@ def _unpadded(geometry: Geometry) -> Geometry:
     return replace(geometry, slides=tuple(slides), padding_mode="zeros")
 
 
-def _widths(geometry: Geometry) -> Pads:
-    return geometry.layout.physical(
-        [(0, 0), (0, 0), *((s.before, s.after) for s in geometry.slides)]
-    )
+def _padding(geometry: Geometry) -> Padding:
+    widths = [(0, 0), (0, 0), *((s.before, s.after) for s in geometry.slides)]
+    return Padding(geometry.x_shape, geometry.layout.physical(widths), geometry.padding_mode)
 
 
 def _per_channel(geometry: Geometry, vector: View) -> View:

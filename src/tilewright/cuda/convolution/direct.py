@@ -10,28 +10,25 @@ from tilewright.cuda.nest import strides_of
 from tilewright.cuda.program import Program
 from tilewright.cuda.reduction import Share, add_reduction
 from tilewright.cuda.views import Cursor
-from tilewright.kernels import reducers
-from tilewright.kernels.reducers import Reducer
+from tilewright.kernels.reducers import Dot, Reducer, Sum
 from tilewright.kernels.states import State
 from tilewright.language.module import BOOL, DType
 from tilewright.language.values import Value, select
 
 
-class Dot(NamedTuple):
-    a: Matrix
-    b: Matrix
+class Total(NamedTuple):
+    """The sum of the elements of one matrix, or of the products of two."""
+
+    factors: tuple[Matrix, ...]
     result: Destination
     dtype: DType
 
     @property
     def reducer(self) -> Reducer:
-        return reducers.Dot(self.dtype)
+        return Dot(self.dtype) if len(self.factors) > 1 else Sum(self.dtype)
 
     def accumulate(self, share: Share) -> State:
-        def factors(cursor: Cursor) -> State:
-            return [self._read(cursor, self.a), self._read(cursor, self.b)]
-
-        return share.accumulate(self.reducer, factors)
+        return share.accumulate(self.reducer, lambda at: [self._read(at, m) for m in self.factors])
 
     def finish(self, cursor: Cursor, state: State) -> None:
         self.result.write(cursor, state[0])
@@ -39,10 +36,9 @@ class Dot(NamedTuple):
     def _read(self, cursor: Cursor, matrix: Matrix) -> Value:
         view, is_inside = matrix.view, cursor.k.constant(1, BOOL)
         for position, size in matrix.bounds:
-            is_inside &= position.value(cursor).within(size)
-        stored = view.load(
-            select(is_inside, cursor.k.integer(view.offset(cursor)), 0), cursor.lanes
-        )
+            is_inside &= cursor.position(position).within(size)
+        offset = select(is_inside, cursor.k.integer(view.offset(cursor)), 0)
+        stored = view.load(offset, cursor.lanes)
         return select(is_inside, view.base.decode(stored, self.dtype), 0)
 
 
@@ -53,7 +49,7 @@ def add_direct(program: Program, product: Product, dtype: DType, *, is_window: b
     lead, other = (result, a) if is_window else (b, a)
     scale = 2 * max(map(abs, strides_of(lead)))
     paces = [s or t * scale for s, t in zip(strides_of(lead), strides_of(other), strict=True)]
-    reducer = Dot(product.a, product.b, product.result, dtype)
+    total = Total((product.a, product.b), product.result, dtype)
     add_reduction(
-        program, reducer, product.shape, product.depth, lead, paces=paces, is_window=is_window
+        program, total, product.shape, product.depth, lead, paces=paces, is_window=is_window
     )

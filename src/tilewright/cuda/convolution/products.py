@@ -14,12 +14,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import product
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import strides_of
 from tilewright.cuda.views import Iota, View
+from tilewright.kernels.windows import Axis
 from tilewright.language.values import Int
 from tilewright.operations.convolution import Geometry
 from tilewright.operations.windows import Slide
@@ -158,16 +159,13 @@ def phases(geometry: Geometry) -> Iterator[Correlation]:
 
 
 def _phases_along(s: Slide) -> Iterator[Walk]:
-    common = gcd(s.stride, s.dilation)
-    period, step = s.stride // common, s.dilation // common  # from one such tap to the next
-    for phase in range(min(s.stride, s.size)):
-        place, pixels = phase + s.before, range(phase, s.size, s.stride)
-        first = place // common * pow(step, -1, period) % period
-        if place % common or first >= s.taps:
-            yield Walk(s.outputs, pixels, range(0), 0, 0, 0)
+    axis = Axis.adjoint(s)
+    for number, (offsets, weights) in enumerate(axis.phases):
+        pixels = range(number, s.size, s.stride)
+        if weights:  # which fall as the offsets rise
+            yield Walk(s.outputs, pixels, weights[::-1], 1, -offsets.step, -offsets[-1])
         else:
-            before = (first * s.dilation - place) // s.stride
-            yield Walk(s.outputs, pixels, range(first, s.taps, period), 1, -step, before)
+            yield Walk(s.outputs, pixels, range(0), 0, 0, 0)
 
 
 def _sliced(strides: Sequence[int], ranges: Sequence[range]) -> tuple[int, list[int]]:

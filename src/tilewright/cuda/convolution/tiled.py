@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewright.cuda.convolution.direct import Total
 from tilewright.cuda.convolution.multipliers import BlockTile, Multiplier, Plain, TensorCores
 from tilewright.cuda.convolution.products import Matrix, Product
 from tilewright.cuda.convolution.staging import (
@@ -23,8 +24,8 @@ from tilewright.cuda.convolution.staging import (
 from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import merge_axes, strides_of, widest_lanes, with_lanes
 from tilewright.cuda.program import Program
-from tilewright.cuda.reduction import Total, add_reduction
-from tilewright.cuda.views import Cursor, Divisor, Space, View
+from tilewright.cuda.reduction import add_reduction
+from tilewright.cuda.views import Cursor, Space, View
 from tilewright.kernels.axes import by_stride
 from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import GpuKernel
@@ -39,11 +40,9 @@ _MOST_SPLITS = 256
 
 
 class Blocks(NamedTuple):
-    """The blocks of a launch. They vary fastest across, then down, by group and by split."""
+    """The blocks of a launch."""
 
-    across: Divisor
-    down: Divisor
-    groups: Divisor
+    space: Space  # the splits, the groups, and the tiles down and across
     split_depth: Int
     split_stride: Int  # between the results of one split and the next
 
@@ -80,21 +79,14 @@ def add_tiled(program: Program, product: Product, tile: BlockTile) -> None:
         (product.a, product.b, destination), product.shape, _orders(product)
     )
     axes = Axes(*map(Space.of, sizes))
-    grid = Blocks(Divisor.of(across), Divisor.of(down), Divisor.of(groups), split_depth, results)
+    grid = Blocks(Space.of([splits, groups, down, across]), split_depth, results)
     operands = _operand(a, sizes, ROWS), _operand(b, sizes, COLUMNS)
-    program.step(
-        multiply,
-        tiles * splits,
-        tile.threads,
-        tile,
-        axes,
-        grid,
-        *operands,
-        _target(destination, sizes),
-    )
+    target = _target(destination, sizes)
+    program.step(multiply, tiles * splits, tile.threads, tile, axes, grid, *operands, target)
     if splits > 1:
         final = product.result.changed(lambda view: view.along([None, *range(len(shape))]))
-        add_reduction(program, Total(stored, final, tile.sum_type), [splits, *shape], [0], stored)
+        total = Total((Matrix(stored),), final, tile.sum_type)
+        add_reduction(program, total, [splits, *shape], [0], stored)
 
 
 def _orders(product: Product) -> list[Sequence[int]]:
@@ -133,9 +125,7 @@ def _target(destination: Destination, sizes: Sequence[Sequence[int]]) -> Target:
 def multiply(
     k: GpuKernel, tile: BlockTile, axes: Axes, grid: Blocks, a: Operand, b: Operand, target: Target
 ) -> None:
-    rest, across = grid.across.divide(k.block)
-    rest, down = grid.down.divide(rest)
-    split, group = grid.groups.divide(rest)
+    split, group, down, across = grid.space.locate(k.block)
     top, left, first = down * tile.rows, across * tile.columns, split * grid.split_depth
     stop = minimum(first + grid.split_depth, axes.depth.size)
 

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from math import prod
+from typing import Any
 
+from tilewright.cuda.divisors import Divisor
 from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import strides_of
-from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory, compared_type
-from tilewright.cuda.pooling.kernels import Gradient, MaxPool, Source, SumPool
-from tilewright.cuda.pooling.windows import Windows
+from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
+from tilewright.cuda.pooling.kernels import Fold, Gather, Plane
 from tilewright.cuda.program import Program
-from tilewright.cuda.reduction import ReductionBody, add_reduction
+from tilewright.cuda.reduction import add_reduction
 from tilewright.cuda.sweeps import add_sweep
 from tilewright.cuda.views import Iota, View
-from tilewright.kernels.reducers import index_type, limits
-from tilewright.language.arguments import Fixed
-from tilewright.operations.elements import DType, is_float
+from tilewright.kernels.finalizers import Finalizer, Gradient, NormGradient
+from tilewright.kernels.pooling import Rules, windows_of
+from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, Reducer, Sum, index_type
+from tilewright.kernels.windows import Windows
+from tilewright.language.module import I32, DType
 from tilewright.operations.pooling import Pool, Pooling
-from tilewright.operations.specs import TensorSpec
+from tilewright.operations.pooling.geometry import Axis
+from tilewright.operations.specs import TensorSpec, dense_strides
 
 
 def propose(operation: Pooling, context: Context) -> list[Offer]:
@@ -32,55 +36,61 @@ class _Planner:
     def __init__(self, operation: Pooling, program: Program) -> None:
         self.operation, self.program, self.geometry = operation, program, operation.geometry
         self.layout, self.dtype = operation.geometry.layout, arithmetic_type(operation)
-        self.rank = len(operation.geometry.axes)
+        axes = self.geometry.axes
+        self.rank, self.index_type = len(axes), index_type(prod(axis.size for axis in axes))
+        windows = [_windows(axis, self.geometry.padding_mode) for axis in axes]
+        self.rules = Rules(self.geometry, axes, windows)
+        program.reaches(prod(axis.taps for axis in axes), *map(_reach, axes))
 
     def forward(self) -> None:
-        program = self.program
+        program, stored = self.program, self.program.specs["x"].dtype
         y = Destination.of(program, self.operation).changed(self._with_taps)
-        if self.geometry.kind != "max":
-            self._reduce(lambda x: SumPool(x, y, self.geometry.empty), self.dtype)
-            return
         indices = self._with_taps(program.view("indices")) if "indices" in program.specs else None
-        is_exact = "x" in self.operation._exact
-        self._maxima(y, indices, compared_type(program.specs["x"]) if is_exact else self.dtype)
+        result = self.rules.result(self.dtype, y.view, indices)._replace(epilogue=y.epilogue)
+        if "x" in self.operation._exact:  # integers are compared as they are, in whole registers
+            dtype = stored if stored.itemsize >= I32.itemsize else I32
+            result = result.within(stored)._replace(dtype=dtype)
+        self._fold(result, finds_argmax=indices is not None)
 
     def backward(self) -> None:
-        program, geometry = self.program, self.geometry
+        program, geometry, dtype = self.program, self.geometry, self.dtype
         dy, dx = program.view("dy"), program.view("dx").along(self.layout.axes)
-        shares, argmax, x = dy, None, None
+        shares, argmax, divisor, gradient = dy, None, self.rules.divisor(), Gradient(dtype, dx)
         if "indices" in program.specs:
             argmax = program.view("indices")
         elif geometry.kind == "max":
-            argmax = self._like_dy(self._position_type)
-            self._maxima(None, self._with_taps(argmax), self.dtype)
+            argmax = self._like_dy(self.index_type)
+            self._fold(self.rules.result(dtype, None, self._with_taps(argmax)), finds_argmax=True)
         elif geometry.kind == "l2":
-            shares, x = self._like_dy(self.dtype), program.view("x").along(self.layout.axes)
-            destination = Destination(self._with_taps(shares))
-            self._reduce(lambda x: SumPool(x, destination, 0.0, self._with_taps(dy)), self.dtype)
-        windows = Windows.of(program, geometry, 2 + self.rank)
-        argmax = argmax and self._by_plane(argmax, self.rank)
-        body = Gradient(self._by_plane(shares, self.rank), dx, windows, self.dtype, argmax, x)
+            shares = self._like_dy(dtype)
+            self._fold(NormGradient(dtype, self._with_taps(dy), self._with_taps(shares), divisor))
+            divisor, gradient = None, gradient._replace(x=program.view("x").along(self.layout.axes))
+        shares, argmax = (
+            self._by_plane(shares, self.rank),
+            argmax and self._by_plane(argmax, self.rank),
+        )
+        body = Gather(shares, self._plane(2 + self.rank), argmax, divisor, gradient)
         add_sweep(program, body, self.layout.logical(geometry.x_shape, 1), dx)
 
-    def _maxima(self, y: Destination | None, indices: View | None, dtype: DType) -> None:
-        geometry, numbers = self.geometry, [self.geometry.initial, self.geometry.empty]
-        if not is_float(dtype):  # compiled in, since a float cannot hold every limit
-            low, high = limits(self.program.specs["x"].dtype)
-            numbers = [Fixed(round(min(max(number, low), high))) for number in numbers]
-        position, skips_nan = self._position_type, geometry.nan == "skip"
-        self._reduce(lambda x: MaxPool(x, y, indices, position, skips_nan, *numbers), dtype)
+    def _reducer(self, dtype: DType, finds_argmax: bool) -> Reducer:
+        if self.geometry.kind != "max":
+            return Dot(dtype, fuses=False) if self.geometry.kind == "l2" else Sum(dtype)
+        return (
+            ArgExtreme(dtype, self.index_type, in_order=False) if finds_argmax else Extreme(dtype)
+        )
 
-    def _reduce(self, reducer: Callable[[Source], ReductionBody], dtype: DType) -> None:
+    def _fold(self, finalizer: Finalizer, finds_argmax: bool = False) -> None:
         program, axes, rank = self.program, self.geometry.axes, 2 + 2 * self.rank
         taps, x = range(2 + self.rank, rank), self._by_plane(program.view("x"), 2 * self.rank)
         iotas = tuple(Iota.coordinate(axis, rank) for axis in taps)
-        source = Source(x, Windows.of(program, self.geometry, rank), iotas, dtype)
+        reducer = self._reducer(finalizer.dtype, finds_argmax)
+        fold = Fold(x, self._plane(rank), iotas, reducer, self.geometry.nan == "skip", finalizer)
         shape = (*self.layout.logical(self.geometry.y_shape, 1), *(axis.taps for axis in axes))
         batch, channel, *space = strides_of(program.view("x").along(self.layout.axes))
         slid = [step * max(1, a.size // a.outputs) for step, a in zip(space, axes, strict=True)]
         add_reduction(
             program,
-            reducer(source),
+            fold,
             shape,
             taps,
             x,
@@ -89,10 +99,11 @@ class _Planner:
             is_serial=self.operation.rounding == "armnn",  # whose order decides near ties
         )
 
-    @property
-    def _position_type(self) -> DType:
-        geometry = self.geometry
-        return index_type(TensorSpec([axis.size for axis in geometry.axes]).size)
+    def _plane(self, rank: int) -> Plane:
+        """The spatial axes within a problem of so many."""
+        positions = tuple(Iota.coordinate(2 + axis, rank) for axis in range(self.rank))
+        pitches = dense_strides([axis.size for axis in self.geometry.axes], range(self.rank))
+        return Plane(tuple(self.rules.windows), positions, pitches)
 
     def _like_dy(self, dtype: DType) -> View:
         order = self.program.specs["x"].order
@@ -102,7 +113,24 @@ class _Planner:
         return result.along([*self.layout.axes, *[None] * self.rank])
 
     def _by_plane(self, view: View, other_axes: int) -> View:
-        """With its spatial axes as inner ones."""
+        """The view with its spatial axes as inner ones."""
         batch, channel, *space = self.layout.axes
         outer = view.along([batch, channel, *[None] * other_axes])
         return outer._replace(inner=view.along(space).strides)
+
+
+def _windows(axis: Axis, padding_mode: str) -> Windows:
+    """The windows of an axis, with a multiplier for each run-time number that they divide by."""
+    windows = windows_of(axis, padding_mode)
+    names = ("size", "outputs") if axis.is_adaptive else ("stride", "dilation")
+    numbers = {name: getattr(windows, name) for name in names}
+    divisors: dict[str, Any] = {name: Divisor(n) for name, n in numbers.items() if type(n) is int}
+    return windows._replace(**divisors)
+
+
+def _reach(axis: Axis) -> int:
+    """A bound on the integers that the arithmetic on an axis meets."""
+    if axis.is_adaptive:
+        return (axis.size + 1) * (axis.outputs + 1)
+    slid = (axis.outputs + 1) * axis.stride + 2 * axis.span + axis.dilation
+    return slid + axis.size + 2 * abs(axis.before) + max(axis.counted)

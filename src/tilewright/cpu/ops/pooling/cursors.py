@@ -12,7 +12,7 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, I64, DType
 from tilewright.language.tails import as_mask, load_first, store_first
-from tilewright.language.values import Int, Value, select
+from tilewright.language.values import Int, Value, is_known, select
 from tilewright.runtime.arrays import CACHE_LINE
 
 IMAGE, CHANNEL, SPACE = 0, 1, 2  # a kernel's axes; the spatial ones start at SPACE
@@ -51,12 +51,10 @@ class Cursor(NamedTuple):
     prefetches: bool = True
     row_length: Int | None = None  # in elements, if the region's rows are stored whole and in order
 
-    def coordinate(self, axis: int) -> Value:
-        """The position along a spatial axis, as a vector if it differs between lanes."""
-        position = self.k.integer(self.position[SPACE + axis])
-        if SPACE + axis < len(self.position) - 1 or not any(self.columns):
-            return position
-        return position + self.k.vector(self.columns, I64)
+    def coordinates(self) -> list[Value]:
+        """The position along each spatial axis, as a vector where it differs between lanes."""
+        *outer, last = map(self.k.integer, self.position[SPACE:])
+        return [*outer, last + self.k.vector(self.columns, I64) if any(self.columns) else last]
 
     def flat_index(self, strides: Sequence[Int], dtype: DType) -> Value:
         """The flat position in the plane."""
@@ -65,29 +63,24 @@ class Cursor(NamedTuple):
             return first
         return first + self.k.vector(self.columns, dtype) * self.k.integer(strides[-1]).cast(dtype)
 
-    def load(self, data: Data, dtype: DType) -> Value:
+    def read(self, data: Data, dtype: DType) -> Value:
         """The numbers that the lanes stand for. Those past a run-time count hold zero."""
         pointer, stride = self._locate(data)
-        if _is_known(stride, 1):
-            stored = load_first(self.k, pointer, self.lanes, self._count)
-        else:
-            stored = pointer.load(self.lanes, self._count, stride)
+        stored = load_first(self.k, pointer, self.lanes, self._count, stride)
         if (pointer.dtype, dtype) == (I64, I32):
             return _narrow_index(stored)
         value = pointer.decode(stored, dtype)
-        if pointer.quantizer is not None or _is_known(stride, 0):
+        if pointer.quantizer is not None or is_known(stride, 0):
             (value,) = self.masked([value], [self.k.constant(0, dtype, self.lanes)])
         return value
 
-    def store(self, data: Data, value: Value) -> None:
+    def write(self, data: Data, value: Value) -> None:
         pointer, stride = self._replace(prefetches=not self.region.streams)._locate(data)
         stored = pointer.encode(value.broadcast(self.lanes))
         if self.region.streams:
             stream(self.k, pointer, stored, self.lanes)
-        elif not _is_known(stride, 1) or self.k.target.free_masks:
-            pointer.store(stored, self._count, stride)
-        elif self.row_length is None:
-            store_first(self.k, pointer, stored, self._count)
+        elif self.row_length is None or self.k.target.free_masks or not is_known(stride, 1):
+            store_first(self.k, pointer, stored, self._count, stride)
         else:
             for overruns in self.k.cases(self._may_overrun(data, self.row_length)):
                 store_first(self.k, pointer, stored, self.lanes if overruns else self._count)
@@ -130,14 +123,10 @@ class Cursor(NamedTuple):
         Memory then streams evenly in whatever order a microkernel visits its region, which the
         hardware alone cannot follow. Between them, a tile's vectors ask for each cache line once.
         """
-        is_packed = self.lanes > 1 and _is_known(stride, 1)
+        is_packed = self.lanes > 1 and is_known(stride, 1)
         line = CACHE_LINE // ahead.dtype.itemsize
         for lane in range(-self.shift[self.along] % line, self.lanes, line) if is_packed else [0]:
             (ahead + lane).prefetch()
-
-
-def _is_known(stride: Int, number: int) -> bool:
-    return isinstance(stride, int) and stride == number
 
 
 def _narrow_index(index: Value) -> Value:

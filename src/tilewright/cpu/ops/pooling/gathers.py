@@ -11,27 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
+from tilewright.kernels.pooling import LONGEST_FIXED_STRIDE
 from tilewright.kernels.windows import Windows
-from tilewright.language.arguments import Fixed
+from tilewright.language.arguments import Fixed, known
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
-from tilewright.operations.pooling.geometry import Axis
-
-_LONGEST_FIXED_STRIDE = 4  # a compiled-in stride saves the backward pass its divisions
-
-
-def windows_of(axis: Axis, padding_mode: str) -> Windows:
-    stride = axis.stride if axis.outputs > 1 else axis.span
-    windows = Windows(
-        axis.stop,
-        axis.outputs,
-        axis.taps,
-        Fixed(stride) if stride <= _LONGEST_FIXED_STRIDE else stride,
-        Fixed(1) if axis.dilation == 1 or axis.taps == 1 else axis.dilation,
-        axis.before,
-        axis.is_adaptive,
-    )
-    return windows._replace(repeats_edges=padding_mode == "edge" and leaves_data(windows))
 
 
 class Forward(NamedTuple):
@@ -48,7 +32,7 @@ class Forward(NamedTuple):
     def advance(self) -> int | None:
         """How many sources the next target has that this one lacks, if that is compiled in."""
         stride = self.windows.stride
-        is_fixed = isinstance(stride, int) and stride <= _LONGEST_FIXED_STRIDE
+        is_fixed = isinstance(stride, int) and stride <= LONGEST_FIXED_STRIDE
         return known(stride) if is_fixed and not self.windows.is_adaptive else None
 
     @property
@@ -173,22 +157,3 @@ Gather: TypeAlias = Forward | Adjoint
 def count_terms(axes: Sequence[Gather]) -> float:
     """For planners: how many sources a target tends to have, over several axes."""
     return math.prod(axis.usual_sources for axis in axes)
-
-
-def known(number: Int) -> int:
-    """A number that a planner holds, and that only becomes a run-time value in the kernel."""
-    assert isinstance(number, int)
-    return int(number)
-
-
-def leaves_data(windows: Windows) -> bool:
-    """For planners: whether any tap lies outside the data."""
-    if windows.is_adaptive:
-        return False
-    return known(windows.before) > 0 or bool(windows.bounds(windows.outputs - 1)[1] > windows.size)
-
-
-def may_miss_data(windows: Windows) -> bool:
-    """For planners: whether there may be a window with no tap on the data."""
-    ends = (windows.count_taps(output, 0, windows.size) for output in (0, windows.outputs - 1))
-    return leaves_data(windows) and (0 in ends or known(windows.dilation) > known(windows.size))

@@ -5,12 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from tilewright.cpu.ops.pooling.cursors import Data
-from tilewright.cpu.ops.pooling.finalizers import Override, Result
 from tilewright.cpu.ops.pooling.stage import Stage
-from tilewright.kernels.reducers import Dot, Extreme, Sum, limits
+from tilewright.kernels.finalizers import Result
+from tilewright.kernels.reducers import Dot, Extreme, Sum
 from tilewright.kernels.views import View
-from tilewright.language.module import BOOL, BYTE, DType
-from tilewright.language.values import Number
+from tilewright.language.module import BOOL, BYTE
 from tilewright.operations.elements import is_float
 from tilewright.operations.specs import TensorSpec
 
@@ -26,7 +25,7 @@ def on_integers(stage: Stage, x: TensorSpec, y: TensorSpec, is_strict: bool) -> 
     if is_float(y.dtype) or (x.dtype, x.quantization) != (y.dtype, y.quantization):
         return stage
     if y.quantization is None:
-        result = _within(result, y.dtype)
+        result = result.within(y.dtype)
     elif result.epilogue.stages or result.initial is not None or result.padding or result.empty:
         return stage
     if not isinstance(reducer, Extreme):
@@ -50,24 +49,6 @@ def _sum_steps(stage: Stage, result: Result, scale: float, y: TensorSpec) -> Sta
         empty=empty and empty._replace(number=empty.number / step),
     )
     return stage._replace(finalizer=result)
-
-
-def _within(result: Result, dtype: DType) -> Result:
-    """The same finalizer, with the nearest numbers that an integer type can hold."""
-    low, high = limits(dtype)
-
-    def nearest(number: Number) -> int:
-        assert isinstance(number, float)
-        whole = np.array(round(min(max(number, low), high)), dtype)
-        return int(whole.astype(np.int64))  # which is how integers reach a kernel
-
-    def where(old: Override | None) -> Override | None:
-        return old and old._replace(number=nearest(old.number))
-
-    initial = None if result.initial is None else nearest(result.initial)
-    return result._replace(
-        initial=initial, padding=where(result.padding), empty=where(result.empty)
-    )
 
 
 def _raw(data: Data | None) -> View:

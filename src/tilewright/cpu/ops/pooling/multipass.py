@@ -67,7 +67,7 @@ class Multipass(Pixels):
         with tiles() as (channel, slots):
             tile = self.cursors(k, targets, [image, channel, *pixel])
             for slot, target in zip(slots, tile, strict=True):
-                stage.finalizer.finalize(target, slot.get())
+                stage.finalize(target, slot.get())
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from tilewright.cpu.ops.pooling.gathers import Forward, Gather, known
+from tilewright.cpu.ops.pooling.gathers import Forward, Gather
+from tilewright.language.arguments import known
 from tilewright.language.values import Int, ceil_div
 
 _MOST_EDGE_TILES = 2  # at either end of a row

@@ -8,28 +8,13 @@ from typing import TypeAlias
 
 from tilewright.cpu.blocks.epilogue import plan_epilogue
 from tilewright.cpu.ops.pooling.cursors import SPACE, Data, Scratch
-from tilewright.cpu.ops.pooling.finalizers import (
-    Divisor,
-    Finalizer,
-    Gradient,
-    NormGradient,
-    Override,
-    Result,
-    TapCount,
-)
-from tilewright.cpu.ops.pooling.gathers import (
-    Adjoint,
-    Forward,
-    Gather,
-    count_terms,
-    leaves_data,
-    may_miss_data,
-    windows_of,
-)
+from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward, Gather, count_terms
 from tilewright.cpu.ops.pooling.integers import on_integers
 from tilewright.cpu.ops.pooling.problem import INDEXING, Problem
 from tilewright.cpu.ops.pooling.stage import Indexing, Stage
 from tilewright.cpu.threading.program import Program
+from tilewright.kernels.finalizers import Finalizer, Gradient, NormGradient, Result
+from tilewright.kernels.pooling import Rules, windows_of
 from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, Sum, index_type
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
@@ -54,6 +39,7 @@ class Pipeline:
         self.geometry = operation.geometry
         self.dtype = operation.compute_type
         self.windows = [windows_of(axis, self.geometry.padding_mode) for axis in problem.space]
+        self.rules = Rules(self.geometry, problem.space, self.windows)
         self.taps = tuple(map(Forward, self.windows))
 
     def stages(self, splits: bool) -> tuple[Stage, ...]:
@@ -68,13 +54,14 @@ class Pipeline:
         problem, operation = self.problem, self.problem.operation
         epilogue = plan_epilogue(self.program, operation, self._strides)
         indices = self._view("indices") if problem.finds_argmax else None
-        stage = self._pooling(self._result(self._view("y"), indices)._replace(epilogue=epilogue))
+        result = self.rules.result(self.dtype, self._view("y"), indices)
+        stage = self._pooling(result._replace(epilogue=epilogue))
         return on_integers(stage, operation.inputs["x"], operation.outputs["y"], problem.is_strict)
 
     def _backward(self) -> list[Stage]:
         kind, dtype, dy = self.geometry.kind, self.dtype, self._view("dy")
         adjoint = tuple(Adjoint.of(w, counts_repeats=kind != "max") for w in self.windows)
-        gradient, divisor = Gradient(dtype, self._view("dx")), self._divisor()
+        gradient, divisor = Gradient(dtype, self._view("dx")), self.rules.divisor()
         each = tuple(Forward.one_to_one(axis.outputs) for axis in self.problem.space)
         if kind == "max":
             indexing, earlier = self._indexing, []
@@ -82,7 +69,7 @@ class Pipeline:
             reads = count_terms(self.taps if self.problem.channels_inside else adjoint)
             if self.problem.finds_argmax:
                 argmax: Data = self.scratch(0, indexing.dtype)
-                earlier = [self._pooling(self._result(None, argmax))]
+                earlier = [self._pooling(self.rules.result(dtype, None, argmax))]
             elif reads > _MOST_WIDE_READS:
                 argmax = self.scratch(0, indexing.dtype)
                 copy = Result(indexing.dtype, argmax)
@@ -128,43 +115,6 @@ class Pipeline:
             return Stage(self.taps, x, Extreme(self.dtype, propagates_nan=propagates), finalizer)
         argmax = ArgExtreme(self.dtype, self._indexing.dtype, propagates_nan=propagates)
         return Stage(self.taps, x, argmax, finalizer, self._indexing)
-
-    def _result(self, y: Data | None, indices: Data | None) -> Result:
-        geometry, mode = self.geometry, self.geometry.padding_mode
-        padded = [(self._count(i), w.taps) for i, w in enumerate(self.windows) if leaves_data(w)]
-        missed = [(self._count(i), 1) for i, w in enumerate(self.windows) if may_miss_data(w)]
-        has_zeros = geometry.kind == "max" and mode == "zeros"
-        return Result(
-            self.dtype,
-            y,
-            indices,
-            self._divisor(),
-            takes_root=geometry.kind == "l2",
-            initial=None if geometry.initial == -math.inf else geometry.initial,
-            padding=Override(0.0, tuple(padded)) if padded and has_zeros else None,
-            empty=Override(geometry.empty, tuple(missed)) if missed and mode == "ignore" else None,
-        )
-
-    def _divisor(self) -> Divisor | None:
-        geometry = self.geometry
-        if geometry.kind == "max" or (geometry.kind == "l2" and geometry.l2 == "sum"):
-            return None
-        constant, counts, is_rescaled = 1.0, [], geometry.l2 == "rescaled"
-        for i, axis in enumerate(self.problem.space):
-            windows, start, stop = self.windows[i], -axis.counted[0], axis.stop + axis.counted[1]
-            ends = (windows.count_taps(output, start, stop) for output in (0, axis.outputs - 1))
-            if axis.is_adaptive:
-                counts += [] if is_rescaled else [self._count(i)]
-            elif geometry.divisor != "kernel" and min(ends) < axis.taps:
-                counts.append(TapCount(Fixed(i), windows, start, stop))
-                constant /= axis.taps if is_rescaled else 1
-            else:
-                constant *= 1 if is_rescaled else axis.taps
-        return Divisor(constant, tuple(counts))
-
-    def _count(self, axis: int) -> TapCount:
-        """The number of a window's taps that lie on data, along one axis."""
-        return TapCount(Fixed(axis), self.windows[axis], Fixed(0), self.windows[axis].size)
 
     def _sum_type(self, axes: Sequence[Gather]) -> DType:
         return F64 if count_terms(axes) > _LONGEST_NARROW_SUM else self.dtype

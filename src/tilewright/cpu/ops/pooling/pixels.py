@@ -60,7 +60,7 @@ class Pixels:
                 source = cursor._replace(prefetches=not has_prefetched)
                 total.update(stage.add, stage.read(source), source, target)
         for total, target in zip(totals, tile, strict=True):
-            stage.finalizer.finalize(target, total.state)
+            stage.finalize(target, total.state)
 
     def _prefetch(self, k: Kernel, stage: Stage, index: Sequence[Value], sources: Region) -> bool:
         """If few of a target's sources are new, ask for just so many, and not once for each tap."""

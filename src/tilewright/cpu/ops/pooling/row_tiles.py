@@ -14,12 +14,13 @@ from itertools import product
 
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.pooling.cursors import CHANNEL
-from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward, Gather, count_terms, known
+from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward, Gather, count_terms
 from tilewright.cpu.ops.pooling.patterns import cut_row, whole_row
 from tilewright.cpu.ops.pooling.problem import INDEXING, is_whole
 from tilewright.cpu.ops.pooling.rows import Rows, RowTile
 from tilewright.cpu.ops.pooling.tiles import ONE_PORT, Options, Tiler
 from tilewright.kernels.grids import round_up
+from tilewright.language.arguments import known
 from tilewright.language.values import ceil_div
 
 _MOST_SHUFFLES = 160  # in one tile, which bounds the time to compile it

@@ -94,7 +94,7 @@ class Rows(NamedTuple):
         strip = self._cursors(k, sources, [*row, first], pattern.source_width, self.source_extent)
         gather = _Gather(k, stage, self.tile, pattern, row, tile, strip)
         for target, state in gather.by_tap() if self.tile.by_tap else gather.by_column():
-            stage.finalizer.finalize(target, state)
+            stage.finalize(target, state)
 
     def _column(self, number: Int) -> Int:
         """The first target of the tile with some number."""

@@ -56,7 +56,7 @@ class Runs:
                         value = select(wanted, value, reducer.identity[0][0])
                     total.update(stage.add, [value], source, target)
         for total, target in zip(totals, tile, strict=True):
-            stage.finalizer.finalize(target, merge_lanes(total.state, reducer.merge))
+            stage.finalize(target, merge_lanes(total.state, reducer.merge))
 
     def _covering(
         self, k: Kernel, taps: Forward, window: Value
@@ -96,7 +96,7 @@ class Runs:
                 strip = self._vectors(k, targets, [*row, column], count)
                 states = shared or self._gather(k, stage, first, sources, strip)
                 for state, target in zip(states, strip, strict=True):
-                    stage.finalizer.finalize(target, state)
+                    stage.finalize(target, state)
 
     def _gather(
         self, k: Kernel, stage: Stage, first: list[Value], sources: Region, strip: list[Cursor]

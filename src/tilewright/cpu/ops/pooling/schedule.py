@@ -10,14 +10,13 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from tilewright.cpu.blocks.streaming import outgrows_caches
 from tilewright.cpu.machine.processor import Machine
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE
-from tilewright.cpu.ops.pooling.gathers import known
 from tilewright.cpu.ops.pooling.pixels import Pixels
 from tilewright.cpu.ops.pooling.problem import Problem
 from tilewright.cpu.ops.pooling.rows import Rows
 from tilewright.cpu.ops.pooling.runs import Runs
 from tilewright.cpu.ops.pooling.stage import Stage
 from tilewright.kernels.grids import Grid
-from tilewright.language.arguments import Fixed
+from tilewright.language.arguments import Fixed, known
 from tilewright.language.values import Int, ceil_div
 from tilewright.runtime.arrays import CACHE_LINE
 

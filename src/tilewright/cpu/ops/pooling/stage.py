@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Cursor, Data, Region
-from tilewright.cpu.ops.pooling.finalizers import Finalizer
 from tilewright.cpu.ops.pooling.gathers import Gather
+from tilewright.kernels.finalizers import Finalizer
 from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, Sum, initial_state
 from tilewright.kernels.states import State
 from tilewright.language.kernel import Kernel
@@ -45,9 +45,9 @@ class Stage(NamedTuple):
 
     def read(self, source: Cursor) -> State:
         """Load all that a source holds, which may then be added to several targets."""
-        loaded = [source.load(self.source, self.reducer.dtype)]
+        loaded = [source.read(self.source, self.reducer.dtype)]
         if self.argmax is not None and self.indexing is not None:
-            loaded.append(source.load(self.argmax, self.indexing.dtype))
+            loaded.append(source.read(self.argmax, self.indexing.dtype))
         return loaded
 
     def add(self, state: State, loaded: State, source: Cursor, target: Cursor) -> State:
@@ -57,6 +57,9 @@ class Stage(NamedTuple):
         elif self.argmax is not None:
             loaded = [select(loaded[1].equals(self._index(target)), loaded[0], 0)]
         return self.reducer.add(state, loaded)
+
+    def finalize(self, target: Cursor, state: State) -> None:
+        self.finalizer.finalize(target, target.coordinates(), state)
 
     def _index(self, cursor: Cursor) -> Value:
         assert self.indexing is not None

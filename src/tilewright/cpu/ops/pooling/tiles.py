@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tilewright.cpu.machine import rates
 from tilewright.cpu.machine.processor import Machine
 from tilewright.cpu.ops.pooling.cursors import IMAGE
-from tilewright.cpu.ops.pooling.gathers import Forward, count_terms, known
+from tilewright.cpu.ops.pooling.gathers import Forward, count_terms
 from tilewright.cpu.ops.pooling.multipass import Multipass
 from tilewright.cpu.ops.pooling.pixels import Pixels
 from tilewright.cpu.ops.pooling.problem import Problem
@@ -17,6 +17,7 @@ from tilewright.cpu.ops.pooling.runs import Runs
 from tilewright.cpu.ops.pooling.schedule import Microkernel
 from tilewright.cpu.ops.pooling.stage import Stage
 from tilewright.language.activations import CHEAP
+from tilewright.language.arguments import known
 from tilewright.language.values import ceil_div
 from tilewright.runtime.arrays import CACHE_LINE
 

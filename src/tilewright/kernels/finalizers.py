@@ -1,17 +1,30 @@
-"""What becomes of a target's state once all its sources are in."""
+"""What becomes of the state of a pooling's window or gradient once all its terms are in."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
-from tilewright.cpu.ops.pooling.cursors import Cursor, Data
+import numpy as np
+
 from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.reducers import limits
 from tilewright.kernels.states import State
+from tilewright.kernels.views import AnyView
 from tilewright.kernels.windows import Windows
 from tilewright.language.module import I32, DType
 from tilewright.language.values import Int, Number, Value, intrinsic, select
+
+Outputs: TypeAlias = Sequence[Value]  # a window's number along each spatial axis
+
+
+class Cursor(Protocol):
+    """A vector of results, in any of an engine's views."""
+
+    def read(self, view: AnyView, dtype: DType) -> Value: ...
+    def write(self, view: AnyView, value: Value) -> None: ...
 
 
 class TapCount(NamedTuple):
@@ -22,10 +35,10 @@ class TapCount(NamedTuple):
     start: Int
     stop: Int
 
-    def at(self, cursor: Cursor) -> Value:
-        return cursor.k.integer(
-            self.windows.count_taps(cursor.coordinate(self.axis), self.start, self.stop)
-        )
+    def at(self, outputs: Outputs) -> Value:
+        count = self.windows.count_taps(outputs[self.axis], self.start, self.stop)
+        assert isinstance(count, Value)
+        return count
 
 
 class Divisor(NamedTuple):
@@ -34,8 +47,8 @@ class Divisor(NamedTuple):
     constant: Number
     counts: tuple[TapCount, ...] = ()
 
-    def at(self, cursor: Cursor, dtype: DType) -> Value:
-        counts = (count.at(cursor) for count in reversed(self.counts))
+    def at(self, outputs: Outputs, dtype: DType) -> Value:
+        counts = (count.at(outputs) for count in reversed(self.counts))
         # Counts differ between lanes only in small windows, and few targets convert int64 vectors.
         factors = [(count.cast(I32) if count.lanes > 1 else count).cast(dtype) for count in counts]
         return reduce(operator.mul, factors, _typed(self.constant, dtype))
@@ -47,16 +60,16 @@ class Override(NamedTuple):
     number: Number
     limits: tuple[tuple[TapCount, Int], ...]
 
-    def applies(self, cursor: Cursor) -> Value:
-        return reduce(operator.or_, (count.at(cursor) < limit for count, limit in self.limits))
+    def applies(self, outputs: Outputs) -> Value:
+        return reduce(operator.or_, (count.at(outputs) < limit for count, limit in self.limits))
 
 
 class Result(NamedTuple):
     """The forward result. Each field that is not given leaves its step out of the kernel."""
 
     dtype: DType
-    y: Data | None
-    indices: Data | None = None
+    y: AnyView | None
+    indices: AnyView | None = None
     divisor: Divisor | None = None
     takes_root: bool = False
     factor: Number | None = None  # what a step of a quantised x is worth
@@ -65,10 +78,10 @@ class Result(NamedTuple):
     empty: Override | None = None
     epilogue: Epilogue = Epilogue()
 
-    def finalize(self, cursor: Cursor, state: State) -> None:
+    def finalize(self, cursor: Cursor, outputs: Outputs, state: State) -> None:
         value, overrules = state[0], []
         if self.divisor is not None:
-            value /= self.divisor.at(cursor, value.dtype)
+            value /= self.divisor.at(outputs, value.dtype)
         if self.takes_root:
             value = intrinsic("sqrt", value)
         if self.factor is not None:
@@ -83,49 +96,63 @@ class Result(NamedTuple):
             value = overrule(value < _typed(self.initial, self.dtype), self.initial)
         if self.padding is not None:
             loses = value < _typed(self.padding.number, self.dtype)
-            value = overrule(self.padding.applies(cursor) & loses, self.padding.number)
+            value = overrule(self.padding.applies(outputs) & loses, self.padding.number)
         if self.empty is not None:
-            value = overrule(self.empty.applies(cursor), self.empty.number)
+            value = overrule(self.empty.applies(outputs), self.empty.number)
         if self.y is not None:
-            cursor.store(self.y, self.epilogue.apply(value, lambda v: cursor.load(v, self.dtype)))
+            cursor.write(self.y, self.epilogue.apply(value, lambda v: cursor.read(v, self.dtype)))
         if self.indices is not None:
             place = reduce(lambda kept, lost: select(lost, -1, kept), overrules, state[1])
-            cursor.store(self.indices, place)
+            cursor.write(self.indices, place)
+
+    def within(self, dtype: DType) -> Result:
+        """For planners: the same finalizer, with the nearest numbers that an integer type holds."""
+        low, high = limits(dtype)
+
+        def nearest(number: Number) -> int:
+            assert isinstance(number, float)
+            whole = np.array(round(min(max(number, low), high)), dtype)
+            return int(whole.astype(np.int64))  # which is how integers reach a kernel
+
+        padding, empty = (
+            old and old._replace(number=nearest(old.number)) for old in (self.padding, self.empty)
+        )
+        initial = None if self.initial is None else nearest(self.initial)
+        return self._replace(initial=initial, padding=padding, empty=empty)
 
 
 class NormGradient(NamedTuple):
     """dy / (divisor * y): the gradient of an L2 window at each tap, per unit of x."""
 
     dtype: DType
-    dy: Data
-    shares: Data
+    dy: AnyView
+    shares: AnyView
     divisor: Divisor | None
 
-    def finalize(self, cursor: Cursor, state: State) -> None:
+    def finalize(self, cursor: Cursor, outputs: Outputs, state: State) -> None:
         squares = state[0]
         if self.divisor is not None:
-            squares *= self.divisor.at(cursor, squares.dtype)
+            squares *= self.divisor.at(outputs, squares.dtype)
         norm = intrinsic("sqrt", squares).cast(self.dtype)
-        cursor.store(
-            self.shares, select(norm.equals(0), 0, cursor.load(self.dy, self.dtype) / norm)
-        )
+        dy = cursor.read(self.dy, self.dtype)
+        cursor.write(self.shares, select(norm.equals(0), 0, dy / norm))
 
 
 class Gradient(NamedTuple):
     """dx: the state, perhaps times a constant or x."""
 
     dtype: DType
-    dx: Data
+    dx: AnyView
     scale: Number | None = None
-    x: Data | None = None
+    x: AnyView | None = None
 
-    def finalize(self, cursor: Cursor, state: State) -> None:
+    def finalize(self, cursor: Cursor, outputs: Outputs, state: State) -> None:
         value = state[0].cast(self.dtype)
         if self.scale is not None:
             value *= _typed(self.scale, self.dtype)
         if self.x is not None:  # a NaN that no window read has no gradient
-            value = select(value.equals(0), 0, value * cursor.load(self.x, self.dtype))
-        cursor.store(self.dx, value)
+            value = select(value.equals(0), 0, value * cursor.read(self.x, self.dtype))
+        cursor.write(self.dx, value)
 
 
 Finalizer: TypeAlias = Result | NormGradient | Gradient

@@ -1,0 +1,89 @@
+"""A pooling's windows, and its rules for padding and divisors, as both engines plan them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.kernels.finalizers import Divisor, Override, Result, TapCount
+from tilewright.kernels.views import AnyView
+from tilewright.kernels.windows import Windows
+from tilewright.language.arguments import Fixed, known
+from tilewright.language.module import DType
+from tilewright.operations.pooling.geometry import Axis, PoolGeometry
+
+LONGEST_FIXED_STRIDE = 4  # a compiled-in stride saves the backward pass its divisions
+
+
+class Rules(NamedTuple):
+    """Makes the finalizers of a pooling, for its spatial axes as a kernel has them."""
+
+    geometry: PoolGeometry
+    axes: Sequence[Axis]
+    windows: Sequence[Windows]
+
+    def result(self, dtype: DType, y: AnyView | None, indices: AnyView | None = None) -> Result:
+        """The finalizer of the forward direction, without post-ops."""
+        geometry, mode = self.geometry, self.geometry.padding_mode
+        padded = [(self._count(i), w.taps) for i, w in enumerate(self.windows) if _leaves_data(w)]
+        missed = [(self._count(i), 1) for i, w in enumerate(self.windows) if _may_miss_data(w)]
+        has_zeros = geometry.kind == "max" and mode == "zeros"
+        return Result(
+            dtype,
+            y,
+            indices,
+            self.divisor(),
+            takes_root=geometry.kind == "l2",
+            initial=None if geometry.initial == -math.inf else geometry.initial,
+            padding=Override(0.0, tuple(padded)) if padded and has_zeros else None,
+            empty=Override(geometry.empty, tuple(missed)) if missed and mode == "ignore" else None,
+        )
+
+    def divisor(self) -> Divisor | None:
+        geometry = self.geometry
+        if geometry.kind == "max" or (geometry.kind == "l2" and geometry.l2 == "sum"):
+            return None
+        constant, counts, is_rescaled = 1.0, [], geometry.l2 == "rescaled"
+        for i, axis in enumerate(self.axes):
+            windows, start, stop = self.windows[i], -axis.counted[0], axis.stop + axis.counted[1]
+            ends = (windows.count_taps(output, start, stop) for output in (0, axis.outputs - 1))
+            if axis.is_adaptive:
+                counts += [] if is_rescaled else [self._count(i)]
+            elif geometry.divisor != "kernel" and min(ends) < axis.taps:
+                counts.append(TapCount(Fixed(i), windows, start, stop))
+                constant /= axis.taps if is_rescaled else 1
+            else:
+                constant *= 1 if is_rescaled else axis.taps
+        return Divisor(constant, tuple(counts))
+
+    def _count(self, axis: int) -> TapCount:
+        """The number of a window's taps that lie on data, along one axis."""
+        return TapCount(Fixed(axis), self.windows[axis], Fixed(0), self.windows[axis].size)
+
+
+def windows_of(axis: Axis, padding_mode: str) -> Windows:
+    stride = axis.stride if axis.outputs > 1 else axis.span
+    windows = Windows(
+        axis.stop,
+        axis.outputs,
+        axis.taps,
+        Fixed(stride) if stride <= LONGEST_FIXED_STRIDE else stride,
+        Fixed(1) if axis.dilation == 1 or axis.taps == 1 else axis.dilation,
+        axis.before,
+        axis.is_adaptive,
+    )
+    return windows._replace(repeats_edges=padding_mode == "edge" and _leaves_data(windows))
+
+
+def _leaves_data(windows: Windows) -> bool:
+    """Whether any tap lies outside the data."""
+    if windows.is_adaptive:
+        return False
+    return known(windows.before) > 0 or bool(windows.bounds(windows.outputs - 1)[1] > windows.size)
+
+
+def _may_miss_data(windows: Windows) -> bool:
+    """Whether there may be a window with no tap on the data."""
+    ends = (windows.count_taps(output, 0, windows.size) for output in (0, windows.outputs - 1))
+    return _leaves_data(windows) and (0 in ends or known(windows.dilation) > known(windows.size))
