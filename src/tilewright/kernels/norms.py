@@ -100,21 +100,6 @@ class Normalize(NamedTuple):
         elements.write(self.y, self.affine.epilogue.apply(y, elements.read))
 
 
-class InferenceGradient(NamedTuple):
-    """dx where the statistics are constants."""
-
-    affine: Affine
-    dy: AnyView
-    dx: AnyView
-
-    def parameters(self, results: Cursor) -> Parameters:
-        return self.affine.coefficients(results)
-
-    def apply(self, elements: Cursor, parameters: Parameters) -> None:
-        dy, _ = self.affine.gradient(self.dy, elements, parameters)
-        elements.write(self.dx, dy * parameters[1])
-
-
 class GradientSums(NamedTuple):
     """dshift = sum(dy), and dscale = sum(dy * (x - mean)) / deviation."""
 
@@ -122,7 +107,7 @@ class GradientSums(NamedTuple):
     dy: AnyView
     dscale: AnyView
     dshift: AnyView
-    dx: AnyView | None = None  # if given, an `InferenceGradient` is written on the way
+    dx: AnyView | None = None  # written on the way, where the statistics are constants
     reducer: SumAndDot = SumAndDot(F64)
 
     def parameters(self, results: Cursor) -> Parameters:
@@ -139,33 +124,35 @@ class GradientSums(NamedTuple):
         results.write(self.dscale, state[1] * self.affine.inverse_deviation(results))
 
 
-class TrainingGradient(NamedTuple):
-    """dx where the statistics depend on x too: dy loses its mean, and its trend along x."""
+class DataGradient(NamedTuple):
+    """dx. Where the statistics depend on x too, dy first loses its mean, and its trend along x."""
 
     sums: GradientSums
     dx: AnyView
-    elements: Number  # in each channel
+    elements: Number | None  # in each channel, if the statistics are the batch's
 
     def parameters(self, results: Cursor) -> Parameters:
         affine, dtype = self.sums.affine, self.sums.affine.dtype
+        if self.elements is None:
+            return affine.coefficients(results)
         level = results.read(self.sums.dshift, F64) / self.elements
         trend = results.read(self.sums.dscale, F64) / self.elements
         trend *= affine.inverse_deviation(results)
         return [*affine.coefficients(results), level.cast(dtype), (-trend).cast(dtype)]
 
     def apply(self, elements: Cursor, parameters: Parameters) -> None:
-        *coefficients, level, trend = parameters
-        dy, distance = self.sums.affine.gradient(self.sums.dy, elements, coefficients)
-        elements.write(self.dx, fma(distance, trend, dy - level) * coefficients[1])
+        dy, distance = self.sums.affine.gradient(self.sums.dy, elements, parameters[:3])
+        if self.elements is not None:
+            level, trend = parameters[3:]
+            dy = fma(distance, trend, dy - level)
+        elements.write(self.dx, dy * parameters[1])
 
 
 def batch_norm(operation: BatchNorm, planner: Planner) -> None:
     dtype = operation.compute_type
     planner.follow(["x", "y"], F64 if operation.training else dtype)
-    y, used = (
-        planner.elements("y"),
-        (planner.results("used_mean"), planner.results("used_variance")),
-    )
+    y = planner.elements("y")
+    used = planner.results("used_mean"), planner.results("used_variance")
     if operation.training:
         exact = planner.scratch(F64), planner.scratch(F64)
         add_moments(planner, 0, used, exact)
@@ -184,9 +171,9 @@ def batch_norm_backward(operation: BatchNormBackward, planner: Planner) -> None:
     is_one_pass = planner.is_sequential and not operation.training
     planner.reduce(sums._replace(dx=dx if is_one_pass else None), SumAndDot(dtype), [dtype] * 3)
     if operation.training:
-        planner.broadcast(TrainingGradient(sums, dx, float(operation.count)), costly=[dtype] * 5)
+        planner.broadcast(DataGradient(sums, dx, float(operation.count)), costly=[dtype] * 5)
     elif not is_one_pass:
-        planner.broadcast(InferenceGradient(affine, dy, dx), costly=[dtype] * 3)
+        planner.broadcast(DataGradient(sums, dx, None), costly=[dtype] * 3)
 
 
 def in_place_inputs(operation: Operation) -> tuple[str, ...]:

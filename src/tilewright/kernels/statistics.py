@@ -31,12 +31,16 @@ from tilewright.operations.reduction import EXTREMES, SUMS, Moments, Reduce, Red
 _FEW = 512  # elements, among which no outlier can do much harm as the pivot of float64 sums
 
 
-class ScaledSum(NamedTuple):
-    """y = (total + offset) * factor / divisor, where the total is of the elements as stored."""
+class Reduced(NamedTuple):
+    """y = (value + offset) * factor / divisor, where the value reduces the elements as stored.
+
+    Scales are above zero, so quantised elements are in the order of their integers.
+    """
 
     x: AnyView
     y: AnyView
-    reducer: Sum
+    reducer: Sum | Extreme
+    dtype: DType  # of the arithmetic on the value
     scaling: tuple[Number, Number] | None  # the offset and the factor
     divisor: Number | None
 
@@ -47,33 +51,12 @@ class ScaledSum(NamedTuple):
         return [elements.read(self.x).cast(self.reducer.dtype)]
 
     def finish(self, state: State, results: Cursor, parameters: Parameters) -> None:
-        total = state[0] if is_float(state[0].dtype) else state[0].cast(F64)
+        value = state[0].cast(self.dtype)
         if self.scaling is not None:
-            total = (total + self.scaling[0]) * self.scaling[1]
+            value = (value + self.scaling[0]) * self.scaling[1]
         if self.divisor is not None:
-            total /= results.k.real(self.divisor, total.dtype)
-        results.write(self.y, total)
-
-
-class Extremum(NamedTuple):
-    """The least or the greatest element, or NaN if there is one.
-
-    Scales are above zero, so quantised elements are in the order of their integers.
-    """
-
-    x: AnyView
-    y: AnyView
-    reducer: Extreme
-
-    def parameters(self, results: Cursor) -> Parameters:
-        return []
-
-    def item(self, elements: Cursor, parameters: Parameters) -> Item:
-        return [elements.read(self.x).cast(self.reducer.dtype)]
-
-    def finish(self, state: State, results: Cursor, parameters: Parameters) -> None:
-        is_quantized = self.x.base.quantizer or self.y.base.quantizer
-        results.write(self.y, self.x.base.decode(state[0], F64) if is_quantized else state[0])
+            value /= results.k.real(self.divisor, value.dtype)
+        results.write(self.y, value)
 
 
 class FirstExtremum(NamedTuple):
@@ -164,15 +147,9 @@ class ExtremumGradient(NamedTuple):
 
 def reduce(operation: Reduce, planner: Planner) -> None:
     if operation.kind in SUMS:
-        _add_sum(operation, planner)
+        _add_reduced(operation, planner, Sum(_sum_type(planner)))
     elif operation.kind in EXTREMES:
-        reducer = Extreme(_compared_type(planner), operation.kind == "max")
-        planner.follow(["x"], reducer.dtype)
-        x, y = planner.elements("x"), planner.results("y")
-        source, target = operation.inputs["x"], operation.outputs["y"]
-        if (source.dtype, source.quantization) == (target.dtype, target.quantization):
-            x, y = _requantized(x, None), _requantized(y, None)  # the element is copied as it is
-        planner.reduce(Extremum(x, y, reducer))
+        _add_reduced(operation, planner, Extreme(_compared_type(planner), operation.kind == "max"))
     else:
         search = _follow_positions(planner, ["x"], operation.kind == "argmax")
         x, positions = planner.elements("x"), planner.positions(search.index_type)
@@ -217,24 +194,31 @@ def as_pivot(element: Value) -> Value:
     return select(abs(element) < math.inf, element, 0)
 
 
-def _add_sum(operation: Reduce, planner: Planner) -> None:
-    """Scales are applied to the exact total, and equal ones cancel, so ties stay ties."""
-    spec, count = operation.inputs["x"], operation.count
-    dtype = planner.float_type if is_float(spec.dtype) else _exact_sum_type(spec.dtype, count)
-    planner.follow(["x"], dtype)
+def _add_reduced(operation: Reduce, planner: Planner, reducer: Sum | Extreme) -> None:
+    """Scales are applied to the exact value, and equal ones cancel, so ties stay ties."""
+    planner.follow(["x"], reducer.dtype)
+    source, target = operation.inputs["x"], operation.outputs["y"]
     x, y, scaling = planner.elements("x"), planner.results("y"), None
-    if spec.quantization:
-        (scale,), (zero_point,) = spec.quantization.scales, spec.quantization.zero_points
+    is_sum, quantization = isinstance(reducer, Sum), source.quantization
+    is_copied = not is_sum and (source.dtype, quantization) == (target.dtype, target.quantization)
+    dtype = reducer.dtype if is_copied or (is_sum and is_float(reducer.dtype)) else F64
+    if is_copied:
+        y = _requantized(y, None)
+    elif quantization:
+        (scale,), (zero_point,) = quantization.scales, quantization.zero_points
         if y.base.quantizer is not None and y.base.quantizer.scale == scale:
             scale, y = 1.0, _requantized(y, y.base.quantizer._replace(scale=None))
-        scaling = float(-zero_point * count), scale
-    divisor = float(count) if operation.kind == "mean" else None
-    planner.reduce(ScaledSum(x, y, Sum(dtype), scaling, divisor))
+        scaling = float(-zero_point * (operation.count if is_sum else 1)), scale
+    divisor = float(operation.count) if operation.kind == "mean" else None
+    planner.reduce(Reduced(x, y, reducer, dtype, scaling, divisor))
 
 
-def _exact_sum_type(dtype: DType, count: int) -> DType:
-    """The narrowest integer that no sum of so many integers overflows, or else float64."""
-    bound = count << 8 * dtype.itemsize
+def _sum_type(planner: Planner) -> DType:
+    """For integers, the narrowest integer that their sum cannot overflow, or else float64."""
+    dtype = planner.specs["x"].dtype
+    if is_float(dtype):
+        return planner.float_type
+    bound = planner.operation.count << 8 * dtype.itemsize
     return next((total for total in (I32, I64) if bound <= limits(total)[1]), F64)
 
 

@@ -206,9 +206,9 @@ class _Planner(Planner):
         piece = STREAMED_BYTES // self.specs[written[0]].dtype.itemsize
         others = list(self.nest.axes)
         along = others.pop(self.nest.along)
-        run = along.size * (
-            others.pop(self.schedule.column).size if self.schedule.interleaved_rows else 1
-        )
+        run = along.size
+        if self.schedule.interleaved_rows:
+            run *= others.pop(self.schedule.column).size
         counts = [run, *(axis.strides[written[0]] for axis in others if axis.size > 1)]
         is_aligned = all(count % piece == 0 for count in (*counts, self.schedule.lanes))
         return is_aligned and along.strides[written[0]] == 1
