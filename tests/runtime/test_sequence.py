@@ -1,6 +1,8 @@
 """Sequences: their arenas, and the native calls that their programs are linked into."""
 
 import gc
+import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import pairwise
 from operator import itemgetter
@@ -14,6 +16,7 @@ from tests.support.checks import assert_matches_reference, small_integers
 from tests.support.graphs import interpret
 from tests.support.kernels import program_for
 from tests.support.mkldnn import CPU, attributes, holding, md, values_of
+from tests.support.processes import run_script
 from tests.support.threads import using_threads
 from tilewright.compat import mkldnn, mps
 from tilewright.cpu.threading import linking
@@ -97,6 +100,44 @@ def test_a_profile_cuts_the_calls_elsewhere_than_a_run(rng, monkeypatch):
         assert len(Model(graph).profile(inputs, repeats=1).layers) == 6
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_runs_a_network_that_its_parent_linked():
+    script = """
+        import os, signal
+        import numpy as np
+        from tests.runtime.test_sequence import Model, residual_network
+
+        graph, inputs = residual_network(np.random.default_rng(0), 3)
+        model = Model(graph)
+        (expected,) = model.run(inputs).values()
+        if not (child := os.fork()):
+            signal.alarm(60)
+            os._exit(not np.array_equal(*model.run(inputs).values(), expected))
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run_script(script, TILEWRIGHT_THREADS=2)
+
+
+def test_empty_tensors_may_lie_between_others(rng):
+    graph, w = Graph(), rng.normal(size=(8, 8, 3, 3)).astype(np.float32)
+    conv = layers.Conv(padding=1, padding_mode="reflect")
+    full = graph.add(conv, graph.input("x", (2, 8, 6, 6)), w)
+    empty = graph.add(conv, graph.add(layers.Slice((0,), (0,)), full), w)
+    graph.output(graph.add(conv, graph.add(layers.Concat(), empty, full), w))
+    inputs = {"x": rng.normal(size=(2, 8, 6, 6)).astype(np.float32)}
+    assert_runs_right(Model(graph), graph, inputs)
+
+
+def test_a_run_that_fails_between_native_calls_spoils_no_later_one(rng):
+    graph, tanh = Graph(), layers.Activation("tanh")
+    x, indices = graph.add(tanh, graph.input("x", (5, 16))), graph.input("i", (2,), "int64")
+    graph.output(graph.add(tanh, graph.add(layers.Gather(), x, indices, name="pick")))
+    model, inputs = Model(graph), {"x": rng.normal(size=(5, 16)).astype(np.float32)}
+    with pytest.raises(tw.ShapeError, match="pick"):
+        model.run({**inputs, "i": np.array([0, 5])})
+    assert_runs_right(model, graph, {**inputs, "i": np.array([4, 1])})
+
+
 def padding_first(x, w, engine=None):
     """A plan that is composed of a pad and a convolution."""
     plans = tw.plans(tw.Conv(x, w, padding=1, padding_mode="reflect", algorithm="direct"), engine)
@@ -112,6 +153,15 @@ def test_a_composed_operation_is_one_native_call(rng, is_prepared):
     given = [arrays[0], primitive.prepare("w", arrays[1])] if is_prepared else arrays
     assert launches(lambda: primitive(*given)) == 1
     np.testing.assert_array_equal(primitive(*given), primitive(*arrays))
+
+
+def test_threads_that_share_a_composed_operation_have_their_own_temporaries(rng):
+    x, w = tw.TensorSpec((1, 8, 40, 40)), tw.TensorSpec((8, 8, 3, 3))
+    primitive, weights = padding_first(x, w).compile(), small_integers(rng, w)
+    images = [small_integers(rng, x) for _ in range(8)] * 25
+    with ThreadPoolExecutor(4) as threads:
+        together = list(threads.map(lambda image: primitive(image, weights), images))
+    np.testing.assert_array_equal(together, [primitive(image, weights) for image in images])
 
 
 def test_linked_programs_run_on_arm(neon, rng):
@@ -132,6 +182,17 @@ def test_a_command_buffer_is_one_native_call(rng):
 
     assert launches(run) == 1
     np.testing.assert_array_equal(results[-1].array, halve(halve(x)))
+
+
+def test_a_command_buffer_may_write_over_what_it_reads(rng):
+    device, x = mps.default_device(), rng.normal(size=(9, 8, 4)).astype(np.float32)
+    blur, expected = mps.MPSCNNPoolingAverage(device, 3, 3), x.copy()
+    buffer = device.make_command_queue().make_command_buffer()
+    for source, target in [(np.s_[:], np.s_[:]), (np.s_[:8], np.s_[1:]), (np.s_[:4], np.s_[5:])]:
+        expected[target] = blur(expected[source])
+        blur.encode(buffer, x[source], x[target])
+    buffer.commit()
+    np.testing.assert_array_equal(x, expected)
 
 
 def test_an_mkldnn_primitive_is_one_native_call_while_its_buffers_stay(rng):
@@ -189,6 +250,24 @@ def test_temporaries_share_the_arena_by_lifetime(in_place, places):
     sequence.run(np.zeros(16, np.float32), result := np.zeros(16, np.float32))
     assert (result == 9).all()
     assert sequence.arena.size == places * LINE.nbytes
+
+
+def test_no_temporary_of_a_random_sequence_is_overwritten_while_it_lives(rng):
+    def add_up(*arrays):
+        arrays[-1][...] = 1 + sum(array.sum() for array in arrays[:-1]) % 1000
+
+    for _ in range(200):
+        tensors = [Temporary(tw.TensorSpec((size,))) for size in rng.choice([0, 5, 16, 40], 12)]
+        steps = []
+        for made, y in enumerate(tensors):
+            inputs = [tensors[i] for i in rng.integers(made, size=2)] if made else []
+            steps.append(Step(add_up, inputs, [y], range(rng.integers(len(inputs) + 1))))
+        apart = {tensor: np.empty(tensor.spec.shape, np.float32) for tensor in tensors}
+        for step in steps:
+            add_up(*map(apart.get, step.tensors))
+        sequence = Sequence(steps, kept=tensors[2::3])
+        arrays = sequence.run_on(sequence.placed_in(np.zeros(sequence.arena.size, np.uint8)), ())
+        assert all(np.array_equal(arrays[tensor], apart[tensor]) for tensor in sequence.kept)
 
 
 def test_a_tensor_that_is_kept_or_read_through_a_view_is_not_overwritten():
