@@ -26,6 +26,8 @@ def show(value: object) -> str:
 
 
 def integer(name: str, value: Any, least: int = -LARGEST_INTEGER) -> int:
+    if type(value) is int and least <= value <= LARGEST_INTEGER:
+        return value
     try:
         number = None if isinstance(value, bool) else operator.index(value)
     except TypeError:

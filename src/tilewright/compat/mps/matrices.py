@@ -13,6 +13,7 @@ from tilewright.compat.mps.enums import MPSDataType
 from tilewright.compat.mps.regions import positive
 from tilewright.compat.mps.resources import Resource
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.operations.elements import FLOAT64, is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer
 from tilewright.operations.specs import TensorSpec
@@ -66,7 +67,7 @@ class _Numbers(Resource):
             source = _placed(name, spec, source, integer(f"{name}: offset", offset, least=0))
         super().__init__(source)
         array = self._array
-        if array.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
+        if not is_float(array.dtype) or array.itemsize > FLOAT64.itemsize:
             raise DTypeError(f"{name}: the array must have a float type, got {array.dtype}")
         if array.ndim != self._rank:
             raise ShapeError(f"{name}: the array must be {self._rank}-D, got shape {array.shape}")
