@@ -17,7 +17,6 @@ from tilewright.cpu.ops.convolution.problem import Problem
 from tilewright.cpu.ops.convolution.weights import filters_of
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid, even_step, round_up
-from tilewright.kernels.windows import Axis
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, ceil_div, minimum
@@ -44,11 +43,6 @@ class Fallback(Method, Protocol):
 
     def failures(self, k: Kernel, block: Box) -> Iterator[tuple[Box, Int]]:
         """Yields each part of the block that has failures, and the size of its sums."""
-
-
-def target_axes(problem: Problem) -> list[Axis]:
-    """The axes along which dy is read."""
-    return [Axis.plain(axis.targets) for axis in problem.axes]
 
 
 def choose_splits(problem: Problem, boxes: int, cycles: float, finish_cycles: float) -> int:

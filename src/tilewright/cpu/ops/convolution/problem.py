@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 
+from tilewright.cpu.gemm.panels import Panels
 from tilewright.cpu.machine.processor import Machine
 from tilewright.kernels.epilogue import operand_strides
 from tilewright.kernels.windows import Axis
@@ -46,6 +48,14 @@ class Problem:
     def stored(self, name: str) -> DType:
         return (self.operation.inputs.get(name) or self.operation.outputs[name]).dtype
 
+    def channels(self, name: str) -> int:
+        """The number of channels in one group of the source, or of the target."""
+        return self.inputs if name == self.source else self.outputs
+
+    def axes_of(self, name: str) -> tuple[Axis, ...]:
+        """The axes along which an array is read: the source through the window, and dy as it is."""
+        return self.axes if name == self.source else tuple(Axis.plain(a.targets) for a in self.axes)
+
     def is_converted(self, name: str) -> bool:
         """Whether an array must be accessed by `Pointer.read` and `write`."""
         return name in self.operation._converted
@@ -61,6 +71,11 @@ class Problem:
     @property
     def lanes(self) -> int:
         return self.machine.target.lanes(self.dtype)
+
+    @cached_property
+    def panels(self) -> Panels:
+        """How the register tile of a matrix product cuts the outputs of one group."""
+        return Panels.choose(self.machine.target, self.dtype, self.outputs)
 
     @property
     def cells(self) -> Shape:
@@ -105,8 +120,7 @@ class Problem:
         return CHANNELS_FIRST if by_rows else CHANNELS_LAST
 
     def has_adjacent_channels(self, name: str) -> bool:
-        channels = self.groups * (self.inputs if name == self.source else self.outputs)
-        return channels == 1 or self.strides[name][C] == 1
+        return self.groups * self.channels(name) == 1 or self.strides[name][C] == 1
 
 
 def as_problem(operation: Convolution, machine: Machine, constant: frozenset[str]) -> Problem:

@@ -6,11 +6,12 @@ kernel wants, so that any strides and either memory order cost one pass through 
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -73,16 +74,70 @@ class PatchAxis(NamedTuple):
         return (cells - 1) * self.pitch + 1 + self.halo
 
 
+class Runs(NamedTuple):
+    """A `PatchAxis` for kernels: place i of a run holds the array's position `start + i * step`."""
+
+    sources: Int
+    down: Int
+    step: Int
+    pitch: Int
+    halo: Int
+    runs: Int
+    starts: Pointer
+    stride: Int  # in the patch, from run to run
+
+    def length(self, cells: Int) -> Int:
+        return (cells - 1) * self.pitch + 1 + self.halo
+
+    def start(self, run: Int, first_cell: Int) -> Value:
+        """The position in the array at which a run of a box starts. It may lie on padding."""
+        return self.starts[run] + first_cell * self.down
+
+
 @dataclass(frozen=True)
-class PatchLayout:
-    """The layout of a patch for boxes of `steps` cells. A pixel's channels lie side by side."""
+class Patch(ABC):
+    """The runs that hold some channels of an array, for boxes of `steps` cells."""
 
     problem: Problem
     name: str
-    axes: Sequence[Axis]
     steps: Shape
     channels: int
     dense: bool = False  # one run along each axis, of every element
+    has_adjacent_cells: ClassVar[bool] = False
+
+    @cached_property
+    def patch_axes(self) -> list[PatchAxis]:
+        return [
+            PatchAxis.choose(axis, step, dense=self.dense, adjacent=self.has_adjacent_cells)
+            for axis, step in zip(self.problem.axes_of(self.name), self.steps, strict=True)
+        ]
+
+    @cached_property
+    @abstractmethod
+    def strides(self) -> Shape:
+        """The strides along n, z, y, x and the channels, then between runs along z, y and x."""
+
+    @property
+    def size(self) -> int:
+        return self.strides[N] * self.steps[N]
+
+    def offset(self, axis: int, tap_offset: int) -> int:
+        """The number of elements from a cell to one of its taps."""
+        run, position = self.patch_axes[axis].places[tap_offset]
+        return run * self.strides[C + axis] + position * self.strides[axis]
+
+    def runs(self, program: Program, i: int) -> Runs:
+        """The runs along z, y or x."""
+        axis = self.problem.axes_of(self.name)[i]
+        starts, step, pitch, halo, _ = self.patch_axes[i]
+        table, stride = program.table(starts), self.strides[C + i]
+        return Runs(axis.sources, axis.down, step, pitch, halo, len(starts), table, stride)
+
+
+@dataclass(frozen=True)
+class PatchLayout(Patch):
+    """A patch in which a pixel's channels lie side by side."""
+
     is_padded: bool = True  # else the kernel reads no padding, and nothing is put there
     # A type that holds the elements undecoded, each pixel's in whole 32-bit words.
     raw: DType | None = None
@@ -96,15 +151,7 @@ class PatchLayout:
         return 0 if self.raw is None else -self.channels % (I32.itemsize // self.raw.itemsize)
 
     @cached_property
-    def patch_axes(self) -> list[PatchAxis]:
-        return [
-            PatchAxis.choose(axis, step, dense=self.dense, adjacent=False)
-            for axis, step in zip(self.axes, self.steps, strict=True)
-        ]
-
-    @cached_property
-    def _strides(self) -> Shape:
-        """The strides along n, z, y, x and the channels, then between runs along z, y and x."""
+    def strides(self) -> Shape:
         lengths = list(map(PatchAxis.length, self.patch_axes, self.steps))
         runs = [len(along.starts) for along in self.patch_axes[Z:]]
         return dense_strides([*lengths, self._pixel_pitch, *runs], (N, 5, 6, 7, Z, Y, X, C))
@@ -114,41 +161,19 @@ class PatchLayout:
         return padded_pitch(self.channels + self._spare_channels, self._dtype)
 
     @property
-    def size(self) -> int:
-        return self._strides[N] * self.steps[N]
-
-    @property
     def pixels(self) -> int:
         return self.size // self._pixel_pitch
 
     @property
     def cell_strides(self) -> Shape:
         pitches = (*(along.pitch for along in self.patch_axes), 1)
-        return tuple(stride * pitch for stride, pitch in zip(self._strides, pitches, strict=False))
-
-    def offset(self, axis: int, tap_offset: int) -> int:
-        """The number of elements from a cell to one of its taps."""
-        run, position = self.patch_axes[axis].places[tap_offset]
-        return run * self._strides[C + axis] + position * self._strides[axis]
+        return tuple(stride * pitch for stride, pitch in zip(self.strides, pitches, strict=False))
 
     def source(self, program: Program) -> Staged:
         problem, strides = self.problem, self.problem.strides[self.name]
         stepped = [stride * s.step for stride, s in zip(strides, self.patch_axes, strict=False)]
         size = round_up(self.size, problem.machine.target.lanes(self._dtype))
         base, array = program.local(self._dtype, size), program.array(self.name)
-        group_channels = problem.inputs if self.name == problem.source else problem.outputs
-        axes = tuple(
-            _StagedAxis(
-                axis.sources,
-                axis.down,
-                s.step,
-                s.pitch,
-                s.halo,
-                len(s.starts),
-                program.table(s.starts),
-            )
-            for axis, s in zip(self.axes, self.patch_axes, strict=True)
-        )
         return Staged(
             array=View.of(
                 array if self.raw is None else array.quantized(None),
@@ -156,15 +181,14 @@ class PatchLayout:
                 problem.order(self.name),
             ),
             array_strides=strides,
-            patch=View.of(base, self._strides[: C + 1], CHANNELS_LAST),
-            run_strides=(0, *self._strides[C + 1 :]),
+            patch=View.of(base, self.strides[: C + 1], CHANNELS_LAST),
             size=size,
-            axes=axes,
+            axes=tuple(self.runs(program, i) for i in (Z, Y, X)),
             cells=View(base, self.cell_strides).fixing(C),
             ahead=prefetch_distance(problem, self.name),
             clears="always" if self._spare_channels else "padding" if self.is_padded else None,
             joins_rows=strides[C] == 1
-            and stepped[X] == self.channels == self._strides[X] == group_channels,
+            and stepped[X] == self.channels == self.strides[X] == problem.channels(self.name),
         )
 
 
@@ -174,12 +198,12 @@ class ArrayLayout:
 
     problem: Problem
     name: str
-    axes: Sequence[Axis]
 
     @property
     def cell_strides(self) -> Shape:
         *strides, along_channels = self.problem.strides[self.name]
-        along_cells = (s * axis.down for s, axis in zip(strides, self.axes, strict=True))
+        axes = self.problem.axes_of(self.name)
+        along_cells = (s * axis.down for s, axis in zip(strides, axes, strict=True))
         return (*along_cells, along_channels or int(self.problem.has_adjacent_channels(self.name)))
 
     def offset(self, axis: int, tap_offset: int) -> int:
@@ -222,26 +246,12 @@ class InPlace(NamedTuple):
         return self.cells.shifted(*box.start, channel)
 
 
-class _StagedAxis(NamedTuple):
-    sources: Int
-    down: Int
-    step: Int
-    pitch: Int
-    halo: Int
-    runs: Int
-    starts: Pointer
-
-    def length(self, cells: Int) -> Int:
-        return (cells - 1) * self.pitch + 1 + self.halo
-
-
 class Staged(NamedTuple):
     array: View  # its strides take one step of a run
     array_strides: tuple[Int, ...]
     patch: View
-    run_strides: tuple[Int, ...]
     size: Int
-    axes: tuple[_StagedAxis, ...]
+    axes: tuple[Runs, ...]  # z, y and x
     cells: View
     ahead: Int
     clears: Literal["always", "padding"] | None
@@ -252,28 +262,27 @@ class Staged(NamedTuple):
         if self.clears is not None:
             with k.when(self.clears == "always" or self._has_padding(k, box)):
                 clear(k, self.patch.base, self.size)
-        with k.loops(*(axis.runs for axis in self.axes[Z:])) as runs:
-            spans = [self._span(box, axis, run) for axis, run in enumerate(runs, start=Z)]
+        with k.loops(*(axis.runs for axis in self.axes)) as runs:
+            spans = map(_span, self.axes, runs, box.start[Z:], box.extent[Z:])
             first, skipped, extent = zip((box.start[N], 0, box.extent[N]), *spans, strict=True)
             source = self.array.moved(dot([*first, channel], self.array_strides))
-            target = self.patch.moved(dot([0, *runs], self.run_strides)).shifted(*skipped)
+            target = self.patch.moved(dot(runs, [a.stride for a in self.axes])).shifted(*skipped)
             if self.joins_rows:
                 extent, channels = (*extent[:X], 1), extent[X] * channels
             extents = (*extent, channels)
             transfer(k, extents, source, target, order=source.order, ahead=(self.ahead, None))
         return self.cells
 
-    def _span(self, box: Box, i: int, run: Value) -> tuple[Int, Int, Int]:
-        """Where a run's data starts in the array and in the patch, and how long it is."""
-        axis = self.axes[i]
-        start = axis.starts[run] + box.start[i] * axis.down
-        low, high = indices_within(start, axis.step, axis.length(box.extent[i]), 0, axis.sources)
-        return start + low * axis.step, low, high - low
-
     def _has_padding(self, k: Kernel, box: Box) -> Value:
         margin = k.integer(0)
-        for i, axis in enumerate(self.axes[Z:], start=Z):
-            origin, reach = box.start[i] * axis.down, (axis.length(box.extent[i]) - 1) * axis.step
-            highest = origin + axis.starts[axis.runs - 1] + reach
-            margin = minimum(margin, minimum(axis.starts[0] + origin, axis.sources - 1 - highest))
+        for axis, first, cells in zip(self.axes, box.start[Z:], box.extent[Z:], strict=True):
+            highest = axis.start(axis.runs - 1, first) + (axis.length(cells) - 1) * axis.step
+            margin = minimum(margin, minimum(axis.start(0, first), axis.sources - 1 - highest))
         return margin < 0
+
+
+def _span(axis: Runs, run: Value, first_cell: Int, cells: Int) -> tuple[Int, Int, Int]:
+    """Where a run's data starts in the array and in the patch, and how long it is."""
+    start = axis.start(run, first_cell)
+    low, high = indices_within(start, axis.step, axis.length(cells), 0, axis.sources)
+    return start + low * axis.step, low, high - low

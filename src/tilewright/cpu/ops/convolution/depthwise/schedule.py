@@ -14,7 +14,7 @@ from tilewright.cpu.ops.convolution.depthwise.groups import Groups
 from tilewright.cpu.ops.convolution.depthwise.rows import count_tiles
 from tilewright.cpu.ops.convolution.depthwise.weights import packing_lanes
 from tilewright.cpu.ops.convolution.destination import is_buffered
-from tilewright.cpu.ops.convolution.gradient import choose_splits, target_axes
+from tilewright.cpu.ops.convolution.gradient import choose_splits
 from tilewright.cpu.ops.convolution.problem import C, Problem, X, Y, Z
 from tilewright.cpu.ops.convolution.source import ArrayLayout, PatchLayout, halo_depths
 from tilewright.kernels.grids import Grid, cut, even_step, round_up
@@ -181,14 +181,11 @@ class Scheduler:
     def layout(self, name: str, grid: Grid) -> ArrayLayout | PatchLayout:
         """The layout in which the kernel reads the source, or dy."""
         p, is_source = self.problem, name == self.problem.source
-        axes = p.axes if is_source else target_axes(p)
         if not (self.is_source_staged if is_source else self.is_target_staged):
-            return ArrayLayout(p, name, axes)
-        channels = self.blocks().volume * (p.inputs if is_source else p.outputs)
+            return ArrayLayout(p, name)
+        channels = self.blocks().volume * p.channels(name)
         raw = self.groups.dtype if p.operation.sums else None
-        return PatchLayout(
-            p, name, axes, grid.steps, channels, dense=True, is_padded=False, raw=raw
-        )
+        return PatchLayout(p, name, grid.steps, channels, dense=True, is_padded=False, raw=raw)
 
     @cached_property
     def cycles(self) -> float:

@@ -10,7 +10,6 @@ from math import prod
 from tilewright.cpu.gemm.accuracy import LONGEST_SUM
 from tilewright.cpu.gemm.dot_products import DotProduct, pack_words
 from tilewright.cpu.gemm.packing import pack_panels
-from tilewright.cpu.gemm.panels import Panels
 from tilewright.cpu.gemm.product import MOST_UNROLLED
 from tilewright.cpu.gemm.schedule import Schedule
 from tilewright.cpu.gemm.sharing import share
@@ -65,10 +64,6 @@ class DirectScheduler:
     problem: Problem
     dot_product: DotProduct | None
 
-    @cached_property
-    def panels(self) -> Panels:
-        return Panels.choose(self.problem.machine.target, self.problem.dtype, self.problem.outputs)
-
     @property
     def _element(self) -> DType:
         """The type in which the tile reads the source."""
@@ -106,8 +101,8 @@ class DirectScheduler:
         # Each tap of a tile starts a loop, and each group lists its pixels and reads its lines.
         listing = 2 * rates.COPY if p.groups == 1 else rates.NEST
         stores = p.target_pixels * (rates.COPY * ceil_div(p.outputs, p.lanes) + listing)
-        stores += rates.LOOP * taps * ceil_div(p.outputs, self.panels.width)
-        arithmetic = p.groups * (taps * self._steps * self.panels.cycles(p.outputs) + stores)
+        stores += rates.LOOP * taps * ceil_div(p.outputs, p.panels.width)
+        arithmetic = p.groups * (taps * self._steps * p.panels.cycles(p.outputs) + stores)
         weights = rates.traffic(p.machine, p.groups * self._weight_bytes)
         cycles = rates.overlapped(arithmetic, costs.array_traffic(p) + weights)
         if self.is_staged:
@@ -120,14 +115,14 @@ class DirectScheduler:
     def chunk(self) -> int:
         """The steps of one running sum. A panel's weights for them stay in the cache for a box."""
         p, granule = self.problem, CACHE_LINE // 4
-        line = prod(p.window) * self.panels.width * p.dtype.itemsize
+        line = prod(p.window) * p.panels.width * p.dtype.itemsize
         longest = max(1, LONGEST_SUM // (p.phase_taps * self._word))
         most = min(p.machine.caches.l2 * 0.25 / line, longest // granule * granule or longest)
         return even_step(self._steps, most, granule if longest >= granule else 1)
 
     @cached_property
     def schedule(self) -> Schedule:
-        p, width, rows = self.problem, self.panels.width, self.panels.rows
+        p, width, rows = self.problem, self.problem.panels.width, self.problem.panels.rows
         l2 = p.machine.caches.l2
         fits, is_copied = self._weight_bytes <= l2 / 2, self.is_staged or is_buffered(p)
         # A box's source stays in L2 for all its panels; the larger, the more each weight is used.
@@ -139,7 +134,7 @@ class DirectScheduler:
         weight_rows, weight_share = (4, 0.02) if fits else (16, 0.04)
         boxes, blocks = share(
             p.machine,
-            self.panels,
+            p.panels,
             self.cycles,
             lambda volume: cut(p.cells, volume, p.lanes * 3 if is_copied else rows, least),
             (p.groups, p.outputs),
@@ -147,7 +142,7 @@ class DirectScheduler:
             weight_rows=weight_rows,
             reading=0.2 if self.is_staged else 0.05,
         )
-        return Schedule(self.panels, self.chunk, boxes, blocks)
+        return Schedule(p.panels, self.chunk, boxes, blocks)
 
     def __str__(self) -> str:
         """The schedule, which is worked out only for a plan that is printed or built."""
@@ -156,12 +151,12 @@ class DirectScheduler:
     def _layout(self, grid: Grid) -> ArrayLayout | PatchLayout:
         p = self.problem
         if not self.is_staged:
-            return ArrayLayout(p, p.source, p.axes)
+            return ArrayLayout(p, p.source)
         raw = self.dot_product.element if self.dot_product else None
-        return PatchLayout(p, p.source, p.axes, grid.steps, p.inputs, is_padded=False, raw=raw)
+        return PatchLayout(p, p.source, grid.steps, p.inputs, is_padded=False, raw=raw)
 
     def build(self) -> Program:
-        p, dot_product, width = self.problem, self.dot_product, self.panels.width
+        p, dot_product, width = self.problem, self.dot_product, self.problem.panels.width
         program = Program(p.operation, p.machine.target)
         program.in_place = operands_in_place(p)
         grid, blocks = self.schedule.boxes, self.schedule.blocks
@@ -180,11 +175,11 @@ class DirectScheduler:
         self, program: Program, grid: Grid, layout: ArrayLayout | PatchLayout, packed: Pointer
     ) -> Direct:
         p, dot_product = self.problem, self.dot_product
-        width, steps = self.panels.width, self._steps
+        width, steps = p.panels.width, self._steps
         matrix = (dot_product.rows(p.inputs) if dot_product else steps) * width
         rows, is_chunked = most_rows(p, grid), self.chunk < steps
         return Direct(
-            panels=self.panels,
+            panels=p.panels,
             dot_product=dot_product,
             weights=packed,
             panel_size=prod(p.window) * matrix,

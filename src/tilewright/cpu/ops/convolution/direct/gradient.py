@@ -17,13 +17,7 @@ from tilewright.cpu.gemm.product import Block, PartialSums, Prefetch, batch_redu
 from tilewright.cpu.gemm.schedule import Schedule
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
-from tilewright.cpu.ops.convolution.gradient import (
-    assemble,
-    choose_blocks,
-    choose_splits,
-    sharers,
-    target_axes,
-)
+from tilewright.cpu.ops.convolution.gradient import assemble, choose_blocks, choose_splits, sharers
 from tilewright.cpu.ops.convolution.problem import Problem, X
 from tilewright.cpu.ops.convolution.source import (
     ArrayLayout,
@@ -81,12 +75,8 @@ class DirectGradientScheduler:
     problem: Problem
 
     @cached_property
-    def panels(self) -> Panels:
-        return Panels.choose(self.problem.machine.target, self.problem.dtype, self.problem.outputs)
-
-    @cached_property
     def grid(self) -> Grid:
-        return self.cut(self.problem.cells, self.panels)
+        return self.cut(self.problem.cells, self.problem.panels)
 
     def cut(self, cells: Shape, panels: Panels) -> Grid:
         """The boxes. One panel of a box's dy stays in L1, unless x's planes need long runs."""
@@ -102,16 +92,16 @@ class DirectGradientScheduler:
         room = p.machine.caches.l2 * 0.5 / (taps * p.dtype.itemsize)
         pixels = prod(min(a.down, a.window) for a in p.axes)
         rereads = _REREAD * pixels / taps, _REREAD / taps
-        return choose_blocks(p, self.panels.width, room, rereads, sharers)
+        return choose_blocks(p, p.panels.width, room, rereads, sharers)
 
     @cached_property
     def cycles(self) -> float:
         p, (_, outputs, inputs) = self.problem, self.blocks(1).steps
         rows = round_up(prod(p.window) * inputs, 2) * p.inputs / inputs
-        prefetching = rates.ALU / self.panels.rows
-        arithmetic = rows * (self.panels.cycles(p.outputs) + prefetching) * p.target_pixels
+        prefetching = rates.ALU / p.panels.rows
+        arithmetic = rows * (p.panels.cycles(p.outputs) + prefetching) * p.target_pixels
         arithmetic += rows * self.grid.boxes * rates.PARTIAL_SUM * ceil_div(p.outputs, p.lanes)
-        patch = PatchLayout(p, p.source, p.axes, self.grid.steps, inputs)
+        patch = PatchLayout(p, p.source, self.grid.steps, inputs)
         x = self.grid.boxes * patch.pixels * costs.moving(p, p.source, p.inputs)
         dy = p.target_pixels * costs.moving(p, p.target, p.outputs)
         staging = x * ceil_div(p.outputs, outputs) + dy * ceil_div(p.inputs, inputs)
@@ -125,7 +115,7 @@ class DirectGradientScheduler:
         p, grid = self.problem, self.grid
         splits = choose_splits(p, grid.boxes, self.cycles, packing_cycles(p))
         blocks = self.blocks(sharers(p, self.cycles, splits))
-        return Schedule(self.panels, grid.volume, grid, blocks, splits)
+        return Schedule(p.panels, grid.volume, grid, blocks, splits)
 
     def __str__(self) -> str:
         """The schedule, which is worked out only for a plan that is printed or built."""
@@ -134,8 +124,7 @@ class DirectGradientScheduler:
     def _lies_well(self, name: str, readers: int) -> bool:
         """Whether to read an array in place: not if pixels that are read often share cache sets."""
         p = self.problem
-        step = p.axes[X].down if name == p.source else 1
-        competes = p.strides[name][X] * step * p.dtype.itemsize % _COMPETING_PITCH == 0
+        competes = ArrayLayout(p, name).cell_strides[X] * p.dtype.itemsize % _COMPETING_PITCH == 0
         return p.lies_ready(name) and not (competes and readers >= _MANY_READERS)
 
     def _x_layout(self, grid: Grid, inputs: int, outputs: int) -> ArrayLayout | PatchLayout:
@@ -143,14 +132,14 @@ class DirectGradientScheduler:
         is_unpadded = all(axis.products == axis.targets * axis.window for axis in p.axes)
         has_whole_blocks = p.inputs % inputs == 0 or prod(p.window) == 1
         if is_unpadded and has_whole_blocks and self._lies_well(p.source, outputs):
-            return ArrayLayout(p, p.source, p.axes)
-        return PatchLayout(p, p.source, p.axes, grid.steps, inputs)
+            return ArrayLayout(p, p.source)
+        return PatchLayout(p, p.source, grid.steps, inputs)
 
     def _dy_layout(self, grid: Grid, inputs: int, width: int) -> ArrayLayout | PatchLayout:
-        p, axes = self.problem, target_axes(self.problem)
+        p = self.problem
         if p.outputs % p.lanes == 0 and self._lies_well(p.target, prod(p.window) * inputs):
-            return ArrayLayout(p, p.target, axes)
-        return PatchLayout(p, p.target, axes, grid.steps, width)
+            return ArrayLayout(p, p.target)
+        return PatchLayout(p, p.target, grid.steps, width)
 
     def build(self) -> Program:
         p, s = self.problem, self.schedule
@@ -185,10 +174,7 @@ class DirectGradientScheduler:
             else program.table(rows),
             row_counts=program.local(I64, lists) if lists_rows else None,
             pixels=None if is_row else program.local(I64, _PIXEL_WORDS * grid.volume),
-            arrays=(
-                ArrayLayout(p, p.source, p.axes).source(program).cells,
-                ArrayLayout(p, p.target, target_axes(p)).source(program).cells,
-            ),
+            arrays=tuple(ArrayLayout(p, n).source(program).cells for n in (p.source, p.target)),
             fetches=Fixed(min(panels.vectors, ceil_div(panels.vectors + 1, tiles))),
         )
         return method, taps
@@ -226,7 +212,7 @@ class DirectGradient(NamedTuple):
     row_counts: Pointer | None  # with these, each panel has a list of offsets of its own
     # For each pixel of a box that is not one row: its offsets in x and dy, then in their arrays.
     pixels: Pointer | None
-    arrays: tuple[View, View]
+    arrays: tuple[View, ...]
     fetches: int  # cache lines that each step of a tile asks for
 
     def accumulate(self, k: Kernel, box: Box, following: Box, block: Box, sums: Pointer) -> None:

@@ -49,24 +49,26 @@ class Columns:
     @cached_property
     def counts(self) -> dict[int, int]:
         """The number of columns of each length, over all phases."""
-        axes = self.patch.axes
+        axes = self.patch.problem.axes
         found = Counter(len(taps.offsets) for phase in axes[Y].phases for taps in self._cut(phase))
         return {length: found[length] * axes[Z].taps * axes[X].taps for length in sorted(found)}
 
     @cached_property
     def weight_step(self) -> int:
         """The stride in the weights from one tap of a column to the next."""
-        cuts = (taps for phase in self.patch.axes[Y].phases for taps in self._cut(phase))
+        p = self.patch.problem
+        cuts = (taps for phase in p.axes[Y].phases for taps in self._cut(phase))
         step = next((taps.weights.step for taps in cuts if len(taps.weights) > 1), 0)
-        return step * self.patch.problem.weight_strides[1]
+        return step * p.weight_strides[1]
 
     def table(self, phase: Sequence[int], length: int) -> Array:
         """The offsets in the patch and in the weights of the columns of one length and phase."""
-        z, y, x = (axis.phases[r] for axis, r in zip(self.patch.axes[Z:], phase, strict=True))
+        p = self.patch.problem
+        z, y, x = (axis.phases[r] for axis, r in zip(p.axes[Z:], phase, strict=True))
         tops = [(c.offsets[0], c.weights[0]) for c in self._cut(y) if len(c.offsets) == length]
         total = np.zeros((1, 2), np.int64)
         for axis, taps in (Z, zip(*z, strict=True)), (Y, tops), (X, zip(*x, strict=True)):
-            stride = self.patch.problem.weight_strides[axis - Z]
+            stride = p.weight_strides[axis - Z]
             along = [(self.patch.offset(axis, offset), tap * stride) for offset, tap in taps]
             total = (total[:, None] + np.array(along, np.int64).reshape(-1, 2)).reshape(-1, 2)
         return total

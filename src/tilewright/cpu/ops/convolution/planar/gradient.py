@@ -14,7 +14,7 @@ from tilewright.cpu.blocks.products import add_products
 from tilewright.cpu.gemm.packing import Filters
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
-from tilewright.cpu.ops.convolution.gradient import assemble, choose_splits, target_axes
+from tilewright.cpu.ops.convolution.gradient import assemble, choose_splits
 from tilewright.cpu.ops.convolution.planar.columns import column_cycles, column_uses, longest_column
 from tilewright.cpu.ops.convolution.planar.patch import RowPatch
 from tilewright.cpu.ops.convolution.planar.schedule import PlanarTile, Schedule, reason_to_decline
@@ -92,7 +92,7 @@ def _is_dy_in_place(p: Problem) -> bool:
 
 def _dy_patch(schedule: Schedule) -> RowPatch:
     p, channels = schedule.problem, schedule.blocks.volume * schedule.problem.outputs
-    return RowPatch(p, p.target, target_axes(p), schedule.boxes.steps, channels)
+    return RowPatch(p, p.target, schedule.boxes.steps, channels)
 
 
 def _cycles(schedule: Schedule) -> float:

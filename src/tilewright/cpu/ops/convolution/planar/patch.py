@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -10,31 +9,21 @@ from math import prod
 from tilewright.cpu.gemm.panels import padded_pitch
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import CHANNELS_LAST, N, Problem, X, Z
-from tilewright.cpu.ops.convolution.source import PatchAxis
+from tilewright.cpu.ops.convolution.source import Patch
 from tilewright.kernels.grids import round_up
-from tilewright.kernels.windows import Axis
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.values import ceil_div
-from tilewright.operations.specs import Shape
+from tilewright.operations.specs import Shape, dense_strides
 
 _ALIASING_BYTES = 512  # rows a multiple of this apart crowd into few sets of the cache
 _NESTS = 8  # of loops that staging one box enters: to list its rows, and for its edges and middle
 
 
 @dataclass(frozen=True)
-class RowPatch:
-    """The layout of a patch, which is indexed [n, channel, z run, z, y run, y, x run, x]."""
+class RowPatch(Patch):
+    """A patch that is indexed [n, channel, z run, z, y run, y, x run, x]."""
 
-    problem: Problem
-    name: str
-    axes: Sequence[Axis]
-    steps: Shape
-    channels: int
-
-    @cached_property
-    def patch_axes(self) -> list[PatchAxis]:
-        pairs = zip(self.axes, self.steps, strict=True)
-        return [PatchAxis.choose(axis, step, dense=False, adjacent=True) for axis, step in pairs]
+    has_adjacent_cells = True
 
     @cached_property
     def _shape(self) -> Shape:
@@ -46,23 +35,10 @@ class RowPatch:
         return (*outer, width + has_set_conflicts * self.problem.lanes)
 
     @cached_property
-    def _plane_strides(self) -> Shape:
-        return tuple(prod(self._shape[i + 1 :]) for i in range(len(self._shape)))
-
-    @property
-    def run_strides(self) -> Shape:
-        """The stride from run to run, along each axis."""
-        return (0, *self._plane_strides[::2])
-
-    @cached_property
     def strides(self) -> Shape:
-        """The stride from cell to cell along each axis, then that from channel to channel."""
+        within = dense_strides(self._shape, range(len(self._shape)))
         plane = padded_pitch(prod(self._shape), self.problem.dtype)
-        return (plane * self.channels, *self._plane_strides[1::2], plane)
-
-    @property
-    def size(self) -> int:
-        return self.strides[N] * self.steps[N]
+        return (plane * self.channels, *within[1::2], plane, *within[::2])
 
     @property
     def rows(self) -> int:
@@ -73,7 +49,8 @@ class RowPatch:
     def array_strides(self) -> Shape:
         """The strides of the array that is staged. Rows of one element count as dense."""
         *outer, along_x, along_channels = self.problem.strides[self.name]
-        return (*outer, along_x if self.axes[X].sources > 1 else 1, along_channels)
+        is_wide = self.problem.axes_of(self.name)[X].sources > 1
+        return (*outer, along_x if is_wide else 1, along_channels)
 
     @property
     def pitch(self) -> int:
@@ -83,11 +60,6 @@ class RowPatch:
     @property
     def is_transposed(self) -> bool:
         return is_channels_last(self.problem, self.name) and self.channels > LONGEST_SHUFFLED_STRIDE
-
-    def offset(self, axis: int, tap_offset: int) -> int:
-        """The offset from a cell to one of its taps, in elements."""
-        run, position = self.patch_axes[axis].places[tap_offset]
-        return run * self.run_strides[axis] + position * self.strides[axis]
 
     @property
     def cycles(self) -> float:

@@ -93,7 +93,7 @@ class Schedule:
     def patch(self) -> RowPatch:
         """The layout in which a task stages the source."""
         p = self.problem
-        return RowPatch(p, p.source, p.axes, self.boxes.steps, self.blocks.volume * p.inputs)
+        return RowPatch(p, p.source, self.boxes.steps, self.blocks.volume * p.inputs)
 
     @cached_property
     def columns(self) -> Columns:
@@ -103,7 +103,7 @@ class Schedule:
         """The offset in the source or the target of the next block, or else of the next box."""
         p, (sizes, steps), is_source = self.problem, self.boxes, name == self.problem.source
         if by_blocks and self.blocks.boxes > 1:
-            return p.strides[name][C] * self.blocks.volume * (p.inputs if is_source else p.outputs)
+            return p.strides[name][C] * self.blocks.volume * p.channels(name)
         i = next((i for i in (X, Y, Z) if steps[i] < sizes[i]), N)
         per_cell = min(p.axes[i].down, p.axes[i].sources) if is_source else p.axes[i].up
         return p.strides[name][i] * steps[i] * per_cell

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from tilewright.cpu.blocks.transfer import clear, transfer
 from tilewright.cpu.ops.convolution.planar.patch import RowPatch, is_shuffled
 from tilewright.cpu.ops.convolution.problem import C, N, X, Y, Z
+from tilewright.cpu.ops.convolution.source import Runs
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels import padding as repeats
 from tilewright.kernels.grids import Box, round_up
 from tilewright.kernels.views import View
-from tilewright.kernels.windows import indices_within
+from tilewright.kernels.windows import Axis, indices_within
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
@@ -21,38 +22,26 @@ from tilewright.language.values import Int, Value, ceil_div, maximum, minimum, s
 from tilewright.runtime.arrays import CACHE_LINE
 
 
-class _PaddingPeriod(NamedTuple):
+class _Repeats(NamedTuple):
+    """How the padding of one axis repeats the data."""
+
+    sources: Int
     period: Int
     mirror: Int
     lift: Int  # whole periods, enough to leave no position negative
 
-
-class _Runs(NamedTuple):
-    """One axis of a patch: place i of a run holds the array's position `start + i * step`."""
-
-    sources: Int
-    down: Int
-    step: Int
-    halo: Int
-    runs: Int
-    starts: Pointer
-    stride: Int  # in the patch, from run to run
-    repeats: _PaddingPeriod | None
-
-    def each(self, k: Kernel, first_cell: Int) -> Iterator[tuple[Value, Value]]:
-        """Loop over the runs. Yield each one's offset in the patch, and its first position."""
-        with k.loop(self.runs) as run:
-            yield run * self.stride, self.starts[run] + first_cell * self.down
+    @classmethod
+    def of(cls, axis: Axis, mode: str) -> _Repeats:
+        period = repeats.period(axis.sources, mode)
+        lift = round_up(max(0, -axis.offsets[0]), period or 1)
+        return cls(axis.sources, period, repeats.mirror(axis.sources, mode), lift)
 
     def element(self, k: Kernel, position: Value) -> Value:
-        """The index that a position reads. It lies outside the array only for zero padding."""
-        if self.repeats is None:
-            return position
-        period, mirror, lift = self.repeats
+        """The index in the array that a position reads."""
         element = k.variable(minimum(maximum(position, 0), self.sources - 1))
-        with k.when(element.value.differs(position) & (period > 0)):
-            phase = (position + lift) % period
-            element.value = select(phase < self.sources, phase, mirror - phase)
+        with k.when(element.value.differs(position) & (self.period > 0)):
+            phase = (position + self.lift) % self.period
+            element.value = select(phase < self.sources, phase, self.mirror - phase)
         return element.value
 
 
@@ -82,7 +71,8 @@ class Stager(NamedTuple):
 
     array: View
     cells: View  # the patch
-    axes: tuple[_Runs, ...]  # z, y and x
+    axes: tuple[Runs, ...]  # z, y and x
+    repeats: tuple[_Repeats, ...]  # along those, unless the padding is zeros
     pitch: Int  # the stride in the array along a run
     is_transposed: bool
     offsets: Pointer
@@ -93,22 +83,13 @@ class Stager(NamedTuple):
         """Reserve the patch and `slack` more elements. The next box lies `ahead` in the array."""
         p, pitch = patch.problem, patch.pitch
         mode = p.operation.geometry.padding_mode if patch.name == p.source else "zeros"
-
-        def runs(i: int) -> _Runs:
-            axis, runs, how = patch.axes[i], patch.patch_axes[i], None
-            if mode != "zeros":
-                period = repeats.period(axis.sources, mode)
-                lift = round_up(max(0, -axis.offsets[0]), period or 1)
-                how = _PaddingPeriod(period, repeats.mirror(axis.sources, mode), lift)
-            starts = len(runs.starts), program.table(runs.starts)
-            shape = axis.sources, axis.down, runs.step, runs.halo
-            return _Runs(*shape, *starts, patch.run_strides[i], how)
-
         array = View(program.array(patch.name), patch.array_strides)
+        cells = View(program.local(p.dtype, patch.size + slack), patch.strides[: C + 1])
         return cls(
             array=array.fixing(C) if patch.is_transposed else array,
-            cells=View(program.local(p.dtype, patch.size + slack), patch.strides).fixing(X),
-            axes=tuple(map(runs, (Z, Y, X))),
+            cells=cells.fixing(X),
+            axes=tuple(patch.runs(program, i) for i in (Z, Y, X)),
+            repeats=() if mode == "zeros" else tuple(_Repeats.of(a, mode) for a in p.axes[Z:]),
             pitch=Fixed(pitch) if is_shuffled(pitch) else pitch,
             is_transposed=patch.is_transposed,
             offsets=program.local(I64, 2 * patch.rows),
@@ -123,7 +104,8 @@ class Stager(NamedTuple):
             words = self._list_rows(k, box, channels)
             rows = _Rows(array, self.cells, box.extent[N], channels, self.offsets, words)
             length = box.extent[X] + axis.halo
-            for offset, start in axis.each(k, box.start[X]):
+            with k.loop(axis.runs) as number:
+                offset, start = number * axis.stride, axis.start(number, box.start[X])
                 run = rows._replace(
                     array=array.shifted(0, 0, 0, start), patch=self.cells.moved(offset)
                 )
@@ -138,10 +120,10 @@ class Stager(NamedTuple):
                     self._copy_edge(k, run, _skipping(place, first, stop), low, high)
                 if self.is_transposed:
                     self._transpose(k, run, low, high)
-                if axis.repeats is not None:
+                if self.repeats:
                     with k.loop(length - (high - low)) as margin:
                         place = _skipping(margin, low, high)
-                        element = axis.element(k, start + place * axis.step)
+                        element = self.repeats[-1].element(k, start + place * axis.step)
                         for source, target in run.each(k, element - start, place):
                             target.store(source.read(target.dtype, 1))
         return self.cells
@@ -164,11 +146,11 @@ class Stager(NamedTuple):
         """List the rows that hold data, and clear the others. Give the length of the list."""
         (depth, height, _), words = self.axes, k.variable(0)
 
-        def places(i: int, axis: _Runs) -> Iterator[tuple[Value, Value]]:
-            for offset, start in axis.each(k, box.start[i]):
-                with k.loop(box.extent[i] + axis.halo) as place:
-                    element = axis.element(k, start + place * axis.step)
-                    yield offset + place * self.cells.strides[i], element
+        def places(i: int, axis: Runs) -> Iterator[tuple[Value, Value]]:
+            with k.loop(axis.runs) as run, k.loop(box.extent[i] + axis.halo) as place:
+                position = axis.start(run, box.start[i]) + place * axis.step
+                element = self.repeats[i - Z].element(k, position) if self.repeats else position
+                yield run * axis.stride + place * self.cells.strides[i], element
 
         for outer, z in places(Z, depth):
             for inner, y in places(Y, height):

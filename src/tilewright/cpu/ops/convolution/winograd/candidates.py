@@ -9,7 +9,6 @@ from tilewright.cpu.ops.convolution.problem import Problem, Z
 from tilewright.cpu.ops.convolution.winograd.errors import usual_error
 from tilewright.cpu.ops.convolution.winograd.forward import ForwardScheduler
 from tilewright.cpu.ops.convolution.winograd.gradient import GradientScheduler
-from tilewright.cpu.ops.convolution.winograd.product import ProductPlan
 from tilewright.cpu.ops.convolution.winograd.schemes import Scheme, make_scheme
 from tilewright.cpu.ops.convolution.winograd.tiles import Tiling
 from tilewright.kernels.grids import even_step
@@ -54,8 +53,7 @@ def _schedulers(problem: Problem) -> Iterator[ForwardScheduler | GradientSchedul
 def _forward(tiling: Tiling) -> ForwardScheduler:
     """The schedule with the longest running sums whose error is within bounds."""
     for most in _DEPTHS:
-        depth = even_step(tiling.problem.inputs, most)
-        scheduler = ForwardScheduler(tiling, ProductPlan(tiling.problem, tiling.points, depth))
+        scheduler = ForwardScheduler(tiling, even_step(tiling.problem.inputs, most))
         if _error(scheduler) <= _MOST_ERROR:
             break
     return scheduler

@@ -22,13 +22,7 @@ from tilewright.cpu.gemm.product import Block, PartialSums, Prefetch, batch_redu
 from tilewright.cpu.gemm.schedule import Schedule
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
-from tilewright.cpu.ops.convolution.gradient import (
-    assemble,
-    choose_blocks,
-    choose_splits,
-    sharers,
-    target_axes,
-)
+from tilewright.cpu.ops.convolution.gradient import assemble, choose_blocks, choose_splits, sharers
 from tilewright.cpu.ops.convolution.weights import packing_cycles
 from tilewright.cpu.ops.convolution.winograd.errors import error_in_tolerances
 from tilewright.cpu.ops.convolution.winograd.probe import plan_probe
@@ -39,7 +33,7 @@ from tilewright.cpu.ops.convolution.winograd.second_look import SecondLook
 from tilewright.cpu.ops.convolution.winograd.tiles import Tiling
 from tilewright.cpu.ops.convolution.winograd.transforms import strided, transform
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.grids import Box, Grid, round_up
+from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
@@ -59,11 +53,6 @@ _REREAD = 20  # transforming a channel takes as long as multiplying it by this m
 @dataclass(frozen=True)
 class GradientScheduler:
     tiling: Tiling
-
-    @cached_property
-    def panels(self) -> Panels:
-        p = self.tiling.problem
-        return Panels.choose(p.machine.target, p.dtype, p.outputs)
 
     @cached_property
     def grid(self) -> Grid:
@@ -87,7 +76,7 @@ class GradientScheduler:
         """Large blocks, since each transforms its own x and dy: their sums may lie in L3."""
         p, caches = self.tiling.problem, self.tiling.problem.machine.caches
         room = min(5 * caches.l2, caches.l3 / 4) / (self.tiling.points * p.dtype.itemsize)
-        return choose_blocks(p, self.panels.width, room, (_REREAD, _REREAD), sharers)
+        return choose_blocks(p, p.panels.width, room, (_REREAD, _REREAD), sharers)
 
     @cached_property
     def _finish_cycles(self) -> float:
@@ -103,7 +92,7 @@ class GradientScheduler:
         vectors_in, vectors_out = ceil_div(p.inputs, p.lanes), ceil_div(p.outputs, p.lanes)
         rows = tiling.points * p.inputs
         keeping = self.grid.boxes * vectors_out * (rates.PARTIAL_SUM + rates.LOAD)
-        products = rows * (tiling.tiles * self.panels.cycles(p.outputs) + keeping)
+        products = rows * (tiling.tiles * p.panels.cycles(p.outputs) + keeping)
         x = tiling.tiles * vectors_in * tiling.reading_cycles([s.span for s in tiling.schemes])
         dy = tiling.tiles * vectors_out * tiling.reading_cycles([s.cells for s in tiling.schemes])
         if not p.has_adjacent_channels(p.source):
@@ -115,32 +104,32 @@ class GradientScheduler:
 
     @cached_property
     def schedule(self) -> Schedule:
-        blocks = self._blocks(sharers(self.tiling.problem, self.cycles, self._splits))
-        return Schedule(self.panels, self.depth, self.grid, blocks, self._splits)
+        p = self.tiling.problem
+        blocks = self._blocks(sharers(p, self.cycles, self._splits))
+        return Schedule(p.panels, self.depth, self.grid, blocks, self._splits)
 
     def __str__(self) -> str:
         """The schedule, which is worked out only for a plan that is printed or built."""
         return str(self.schedule)
 
     def build(self) -> Program:
-        tiling, p, grid, width = self.tiling, self.tiling.problem, self.grid, self.panels.width
+        tiling, p, grid = self.tiling, self.tiling.problem, self.grid
         program = Program(p.operation, p.machine.target)
-        splits, blocks = self.schedule.splits, self.schedule.blocks
+        splits, blocks, width = self.schedule.splits, self.schedule.blocks, p.panels.width
         _, outputs, inputs = blocks.steps
-        pitch = padded_pitch(round_up(inputs, p.lanes), p.dtype)
         matrix = padded_pitch((inputs + 1) * width, p.dtype)
-        narrow = self.panels.narrowest(p.machine.target, p.outputs)
+        narrow = p.panels.narrowest(p.machine.target, p.outputs)
         redo = Redo.of(program, p, narrow, grid, blocks, plan_probe(program, p, splits))
-        x = Reader.layout(p, p.source, p.axes, grid, inputs)
-        dy = Reader.layout(p, p.target, target_axes(p), grid, width)
+        x = Reader.layout(p, p.source, grid, inputs)
+        dy = Reader.layout(p, p.target, grid, width)
         method = _WinogradGradient(
             schemes=tiling.schemes,
-            panels=self.panels,
+            panels=p.panels,
             x=Reader.of(program, tiling, x, inputs),
             dy=Reader.of(program, tiling, dy, width),
             inputs=p.inputs,
             outputs=p.outputs,
-            x_points=tiling.scratch(program, self.depth, pitch),
+            x_points=tiling.scratch(program, self.depth, tiling.pitch(inputs)),
             dy_points=tiling.scratch(program, self.depth, width),
             matrix=matrix,
             taps=program.local(p.dtype, prod(p.window) * matrix),

@@ -21,7 +21,7 @@ from tilewright.cpu.ops.convolution.winograd.transforms import (
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.views import View, dot
-from tilewright.kernels.windows import Axis, Windows, indices_within
+from tilewright.kernels.windows import Windows, indices_within
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
@@ -41,18 +41,16 @@ class Reader(NamedTuple):
     fresh: int  # the columns of a tile that the one before it has not read
 
     @staticmethod
-    def layout(
-        problem: Problem, name: str, axes: Sequence[Axis], grid: Grid, channels: int
-    ) -> ArrayLayout | PatchLayout:
+    def layout(problem: Problem, name: str, grid: Grid, channels: int) -> ArrayLayout | PatchLayout:
         if problem.lies_ready(name):
-            return ArrayLayout(problem, name, axes)
-        return PatchLayout(problem, name, axes, grid.steps, channels, dense=True)
+            return ArrayLayout(problem, name)
+        return PatchLayout(problem, name, grid.steps, channels, dense=True)
 
     @classmethod
     def of(
         cls, program: Program, tiling: Tiling, layout: ArrayLayout | PatchLayout, channels: int
     ) -> Reader:
-        axes, is_whole = layout.axes, isinstance(layout, ArrayLayout)
+        axes, is_whole = tiling.problem.axes_of(layout.name), isinstance(layout, ArrayLayout)
         cells = tiling.schemes[-1].cells
         return cls(
             source=layout.source(program),

@@ -14,7 +14,7 @@ from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import N, Problem, Z
 from tilewright.cpu.ops.convolution.winograd.schemes import Scheme, spacing
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.grids import Box, Grid, cut
+from tilewright.kernels.grids import Box, Grid, cut, round_up
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
@@ -56,10 +56,10 @@ class Tiling:
     def tiles(self) -> int:
         return self.count(self.problem.cells)
 
-    def grid(self, tiles: float, least: Shape = (1, 1, 1, 1)) -> Grid:
+    def grid(self, tiles: float) -> Grid:
         """Boxes of about so many tiles."""
         sizes = tuple(map(ceil_div, self.problem.cells, self.periods))
-        steps = cut(sizes, tiles * prod(sizes) / self.tiles, least=least).steps
+        steps = cut(sizes, tiles * prod(sizes) / self.tiles).steps
         columns = zip(steps, self.periods, self.problem.cells, strict=True)
         return Grid(self.problem.cells, tuple(min(n * period, size) for n, period, size in columns))
 
@@ -76,6 +76,10 @@ class Tiling:
     def reading_cycles(self, ends: Sequence[int]) -> float:
         """The cycles of `transform_cycles`, and those to find each source."""
         return self.transform_cycles(ends) + 2 * rates.FMA * self.points
+
+    def pitch(self, channels: int) -> int:
+        """The number of elements from one tile's channels to the next's, at one point."""
+        return padded_pitch(round_up(channels, self.problem.lanes), self.problem.dtype)
 
     def scratch(self, program: Program, tiles: int, pitch: int) -> View:
         """A task's room for [point, tile, channel], and one more element for a tile to overhang."""
