@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, maximum, minimum
 
-_BAND_WORDS, _TAP_WORDS = 5, 2
+_BAND_WORDS, TAP_WORDS = 5, 2
 
 
 class Part(NamedTuple):
@@ -45,12 +45,7 @@ class Bands(NamedTuple):
         ]
         firsts = [0, *accumulate(len(phase.offsets) for phase in axis.phases)]
         bands = [
-            (
-                cells.start,
-                cells.stop,
-                r,
-                *((firsts[r] + t) * _TAP_WORDS for t in (used.start, used.stop)),
-            )
+            (cells.start, cells.stop, r, firsts[r] + used.start, firsts[r] + used.stop)
             for cells, r, used in axis.bands
         ]
         return cls(len(bands), program.table(bands), program.table(taps), axis.up)
@@ -63,8 +58,21 @@ class Bands(NamedTuple):
             with k.when(first < stop):
                 yield Part(first, stop, band[2], (band[3], band[4]))
 
-    @contextmanager
-    def each_tap(self, k: Kernel, taps: tuple[Value, Value]) -> Iterator[tuple[Value, Value]]:
-        """Yields offsets into the source and into the weights."""
-        with k.loop(*taps, _TAP_WORDS) as tap:
-            yield self.taps[tap], self.taps[tap + 1]
+
+def list_taps(
+    k: Kernel, axes: Sequence[Bands], ranges: Sequence[tuple[Value, Value]], table: Pointer
+) -> Value:
+    """List the taps of a window, given their range along each axis. Returns how many there are.
+
+    Each takes `TAP_WORDS` words of the table: its offsets in the source and in the weights.
+    """
+    count = k.variable(0)
+    with ExitStack() as nest:
+        taps = [
+            bands.taps + nest.enter_context(k.loop(first, stop)) * TAP_WORDS
+            for bands, (first, stop) in zip(axes, ranges, strict=True)
+        ]
+        for word in range(TAP_WORDS):
+            table[count.value * TAP_WORDS + word] = sum(tap[word] for tap in taps)
+        count.value += 1
+    return count.value

@@ -66,7 +66,17 @@ class Destination(NamedTuple):
     buffer: View | None
     ups: tuple[Int, ...]
     sizes: tuple[Int, ...]
-    ahead: Int = 0
+    ahead: Int
+
+    @classmethod
+    def of(cls, program: Program, problem: Problem, buffer: View | None) -> Destination:
+        operation, name, strides = problem.operation, problem.target, problem.strides
+        base, epilogue = plan_result(program, operation, name, strides, _BY_CHANNEL)
+        target = View.of(base, strides[name], problem.order(name))
+        if buffer is not None:
+            epilogue = epilogue.with_operands(lambda view: view.fixing(target.fast))
+        ups, sizes = zip(*((axis.up, axis.targets) for axis in problem.axes), strict=True)
+        return cls(target, epilogue, buffer, ups, sizes, prefetch_distance(problem, name))
 
     def open(self, box: Box, channel: Int) -> Writer:
         if self.buffer is not None:
@@ -98,32 +108,14 @@ def plan_destination(
     program: Program, problem: Problem, steps: Shape, channels: int
 ) -> Destination:
     """The destination for boxes of `steps` cells, and `channels` at a time."""
-    target, epilogue = target_and_epilogue(program, problem)
-    ups, sizes = zip(*((axis.up, axis.targets) for axis in problem.axes), strict=True)
     if not is_buffered(problem):
-        flat = epilogue.with_operands(_by_offset)
-        return Destination(target._replace(order=()), flat, None, ups, sizes)
-    shape = [
-        *(min(step * up, size) for step, up, size in zip(steps, ups, sizes, strict=True)),
-        channels,
-    ]
-    strides = dense_strides(shape, CHANNELS_LAST)
+        plain = Destination.of(program, problem, None)
+        flat = plain.epilogue.with_operands(_by_offset)
+        return plain._replace(target=plain.target._replace(order=()), epilogue=flat)
+    shape = [min(n * axis.up, axis.targets) for n, axis in zip(steps, problem.axes, strict=True)]
+    strides = dense_strides([*shape, channels], CHANNELS_LAST)
     buffer = View.of(program.local(problem.dtype, strides[0] * shape[0]), strides, CHANNELS_LAST)
-    return Destination(
-        target,
-        epilogue.with_operands(lambda v: v.fixing(target.fast)),
-        buffer,
-        ups,
-        sizes,
-        prefetch_distance(problem, problem.target),
-    )
-
-
-def target_and_epilogue(program: Program, problem: Problem) -> tuple[View, Epilogue]:
-    """All that follows the sums: the bias, the post-ops and any requantisation."""
-    operation, name, strides = problem.operation, problem.target, problem.strides
-    base, epilogue = plan_result(program, operation, name, strides, _BY_CHANNEL)
-    return View.of(base, strides[name], problem.order(name)), epilogue
+    return Destination.of(program, problem, buffer)
 
 
 def operands_in_place(problem: Problem) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from functools import partial
 from math import prod
 from typing import NamedTuple
 
-from tilewright.cpu.ops.convolution.bands import Bands
+from tilewright.cpu.ops.convolution.bands import TAP_WORDS, Bands, list_taps
 from tilewright.cpu.ops.convolution.destination import Writer
 from tilewright.cpu.ops.convolution.problem import N, Problem, X, Y, Z
 from tilewright.cpu.ops.convolution.source import ArrayLayout, PatchLayout
@@ -64,7 +64,7 @@ class Run(NamedTuple):
     @contextmanager
     def each_tap(self, k: Kernel) -> Iterator[tuple[Int, Int]]:
         """Yields offsets into the source and into a panel's weights."""
-        with k.loop(0, self.taps_end, 2) as tap:
+        with k.loop(0, self.taps_end, TAP_WORDS) as tap:
             yield self.taps[tap], self.taps[tap + 1]
 
     def in_source(self, pixel: Value, rows: int) -> list[Value]:
@@ -129,16 +129,10 @@ class Listed(NamedTuple):
     def each_run(self, k: Kernel) -> Iterator[Run]:
         """Yields each run. Its taps are listed once, so that each tile walks them in one loop."""
         with k.loop(self.number) as number:
-            run, end = self.runs + number * _RUN_WORDS, k.variable(0)
-            with ExitStack() as nest:
-                along = [
-                    nest.enter_context(bands.each_tap(k, (run[2 + 2 * axis], run[3 + 2 * axis])))
-                    for axis, bands in enumerate(self.bands)
-                ]
-                for word, offsets in enumerate(zip(*along, strict=True)):
-                    self.taps[end.value + word] = sum(offsets)
-                end.value += 2
-            yield Run(run[0], run[1], self.pixels, self.taps, end.value)
+            run = self.runs + number * _RUN_WORDS
+            ranges = [(run[word], run[word + 1]) for word in range(2, _RUN_WORDS, 2)]
+            taps = list_taps(k, self.bands, ranges, self.taps)
+            yield Run(run[0], run[1], self.pixels, self.taps, taps * TAP_WORDS)
 
 
 def most_rows(problem: Problem, grid: Grid) -> int:
@@ -161,7 +155,7 @@ def plan_pixels(
         ),
         runs=program.local(I64, _most_runs(p, grid) * _RUN_WORDS),
         pixels=program.local(I64, 2 * most_rows(p, grid)),
-        taps=program.local(I64, 2 * prod(p.window)),
+        taps=program.local(I64, TAP_WORDS * prod(p.window)),
     )
 
 

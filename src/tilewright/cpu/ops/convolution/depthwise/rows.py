@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, cast
 
-from tilewright.cpu.ops.convolution.bands import Bands, Part
+from tilewright.cpu.ops.convolution.bands import TAP_WORDS, Bands, list_taps
 from tilewright.cpu.ops.convolution.depthwise.groups import Groups
 from tilewright.cpu.ops.convolution.problem import N, Problem, X, Y, Z
 from tilewright.cpu.ops.convolution.source import ArrayLayout, InPlace, PatchLayout, Staged
@@ -28,7 +28,6 @@ from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
 from tilewright.operations.specs import Shape
 from tilewright.runtime.arrays import CACHE_LINE
 
-_WINDOW_ROW_WORDS = 2
 _MOST_FETCHED_ROWS = 2
 
 
@@ -155,7 +154,7 @@ class Rows(NamedTuple):
                 Bands.of(program, depth, partial(layout.offset, Z), row * height.window),
                 Bands.of(program, height, partial(layout.offset, Y), row),
             ),
-            window_rows=program.local(I64, depth.window * height.window * _WINDOW_ROW_WORDS),
+            window_rows=program.local(I64, depth.window * height.window * TAP_WORDS),
             usual_window_rows=Fixed(max(1, depth.taps * height.taps // (depth.up * height.up))),
             ahead=tuple(later + layout.offset(Y, offset) for offset in added),
         )
@@ -176,7 +175,7 @@ class Rows(NamedTuple):
             along_z.parts(k, box.start[Z], box.extent[Z]) as slab,
             along_y.parts(k, box.start[Y], box.extent[Y]) as band,
         ):
-            window_rows, phases = self._list_window_rows(k, slab, band), (slab.phase, band.phase)
+            window_rows = list_taps(k, self.bands, (slab.taps, band.taps), self.window_rows)
             with k.loop(slab.first, slab.stop) as z, k.loop(band.first, band.stop) as y:
                 row = cells.at(n, z, y)
                 for x, size in self._cover(k, stops):
@@ -186,7 +185,7 @@ class Rows(NamedTuple):
                         yield RowTile(
                             cell=(n, z, y, x),
                             cells=size,
-                            phases=phases,
+                            phases=(slab.phase, band.phase),
                             vector=vector,
                             groups=held,
                             channel=vector * (per_vector * self.groups.outputs),
@@ -207,7 +206,7 @@ class Rows(NamedTuple):
         with k.loop(tile.window_rows) as row:
             for pixels in wanted:
                 self._prefetch_share(pixels, tile.vector, rotation, row)
-            entry = self.window_rows + row * _WINDOW_ROW_WORDS
+            entry = self.window_rows + row * TAP_WORDS
             yield tile.source + entry[0], entry[1]
 
     def columns(
@@ -232,14 +231,6 @@ class Rows(NamedTuple):
         first = pixels.start + minimum(step * share, pixels.number - share) * pixels.pitch
         for pixel in range(share):
             (first + pixel * pixels.pitch).prefetch()
-
-    def _list_window_rows(self, k: Kernel, slab: Part, band: Part) -> Value:
-        (along_z, along_y), listed = self.bands, k.variable(0)
-        with along_z.each_tap(k, slab.taps) as (dz, wz), along_y.each_tap(k, band.taps) as (dy, wy):
-            entry = self.window_rows + listed.value * _WINDOW_ROW_WORDS
-            entry[0], entry[1] = dz + dy, wz + wy
-            listed.value += 1
-        return listed.value
 
     def _cover(self, k: Kernel, stops: Sequence[Int]) -> Iterator[tuple[Value, int]]:
         """Loop over the tiles of a row. Yield each one's first cell and its width."""

@@ -6,25 +6,19 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import product
 from math import prod
-from operator import mul
 
 import numpy as np
 
 from tilewright.cpu.gemm.panels import padded_pitch
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
-from tilewright.cpu.ops.convolution.destination import (
-    Destination,
-    operands_in_place,
-    target_and_epilogue,
-)
+from tilewright.cpu.ops.convolution.destination import Destination, operands_in_place
 from tilewright.cpu.ops.convolution.planar.columns import column_cycles, longest_column
 from tilewright.cpu.ops.convolution.planar.kernel import LONGEST_RUN, Planar, TileProduct, emit
 from tilewright.cpu.ops.convolution.planar.patch import is_channels_last, strided_cycles
 from tilewright.cpu.ops.convolution.planar.schedule import PlanarTile, Schedule, reason_to_decline
 from tilewright.cpu.ops.convolution.planar.staging import Stager
-from tilewright.cpu.ops.convolution.problem import CHANNELS_FIRST, C, N, Problem, X, Y, Z
-from tilewright.cpu.ops.convolution.source import prefetch_distance
+from tilewright.cpu.ops.convolution.problem import CHANNELS_FIRST, C, Problem, X, Y, Z
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import even_step, round_up
 from tilewright.kernels.views import View
@@ -137,19 +131,17 @@ def _build(schedule: Schedule) -> Program:
 
 
 def _destination(program: Program, schedule: Schedule) -> Destination:
-    p, (target, epilogue) = schedule.problem, target_and_epilogue(program, schedule.problem)
-    ups, sizes = zip(*((axis.up, axis.targets) for axis in p.axes), strict=True)
-    along, buffer = C if _is_buffered(p) else X, None
-    if _is_buffered(p):
-        shape = (*map(mul, schedule.boxes.steps, ups), schedule.blocks.volume * p.outputs)
-        *strides, _ = dense_strides(shape, (C, N, Z, Y, X))
-        plane = padded_pitch(prod(shape[:C]), p.dtype)
-        base = program.local(p.dtype, plane * shape[C])
-        buffer = View.of(base, (*strides, plane), CHANNELS_FIRST)
-    else:
-        target = View(target.base, p.strides[p.target]).fixing(X)
-    epilogue = epilogue.with_operands(lambda view: view.fixing(along))
-    return Destination(target, epilogue, buffer, ups, sizes, prefetch_distance(p, p.target))
+    p = schedule.problem
+    if not _is_buffered(p):
+        plain = Destination.of(program, p, None)
+        target = View(plain.target.base, p.strides[p.target]).fixing(X)
+        epilogue = plain.epilogue.with_operands(lambda view: view.fixing(X))
+        return plain._replace(target=target, epilogue=epilogue)
+    pixels = [step * axis.up for step, axis in zip(schedule.boxes.steps, p.axes, strict=True)]
+    plane = padded_pitch(prod(pixels), p.dtype)
+    base = program.local(p.dtype, plane * schedule.blocks.volume * p.outputs)
+    buffer = View.of(base, (*dense_strides(pixels, range(C)), plane), CHANNELS_FIRST)
+    return Destination.of(program, p, buffer)
 
 
 def _fixed_if_one(count: int) -> int:
