@@ -13,6 +13,7 @@ from tilewright.cpu.ops.convolution.separable import candidate as separable
 from tilewright.cpu.threading.program import Program
 from tilewright.language.target import TARGETS
 from tilewright.operations.resample import Resample
+from tilewright.runtime.sequence import Sequence
 
 ROW = tw.TensorSpec((6,))
 OPERATIONS = {
@@ -82,8 +83,8 @@ def test_separable_passes_over_any_size_share_a_few_kernels(direction):
     """Passes are planned at the first call, so this records their programs in place of a run."""
     with (
         mock.patch.object(separable, "_OVERHEAD", -np.inf),
-        mock.patch.object(Program, "load"),
-        mock.patch.object(Program, "run", autospec=True) as run,
+        mock.patch.object(Program, "load", autospec=True) as load,
+        mock.patch.object(Sequence, "run") as run,
     ):
         for n in SIDES:
             operation = layer((1 + n % 3, 1, n + 1, n), (1, 1, 9, 9), padding=4).operation(
@@ -91,9 +92,10 @@ def test_separable_passes_over_any_size_share_a_few_kernels(direction):
             )
             data, w = (np.empty(spec.shape, spec.dtype) for spec in operation.inputs.values())
             w.fill(0.5)
-            HOST.plans(operation)[0].compile()(data, w)
-    programs = [call.args[0] for call in run.call_args_list]
-    assert len(programs) >= 2 * len(SIDES)
+            (result,) = (np.empty(spec.shape, spec.dtype) for spec in operation.outputs.values())
+            HOST.plans(operation)[0]._routine.run(data, w, result)
+    assert run.call_count >= len(SIDES)
+    programs = [call.args[0] for call in load.call_args_list]
     keys = {(step.emit, step.skeleton) for program in programs for step in program.steps}
     assert len(keys) <= HOST.target.registers * 3 // 4  # they differ in the shape of the tile
 

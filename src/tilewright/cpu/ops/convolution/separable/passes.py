@@ -17,9 +17,8 @@ from tilewright.operations.convolution import Conv, ConvBackwardData, Convolutio
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import TensorSpec, spec_of
 from tilewright.operations.windows import Slide
-from tilewright.runtime import scratch
-from tilewright.runtime.arrays import view_as
-from tilewright.runtime.routine import Routine
+from tilewright.runtime import sequence
+from tilewright.runtime.steps import Step, Temporary, Tensor
 
 _LEAST_DEPTH = 32  # of a slab along the first pass, which reads a halo around it
 
@@ -50,7 +49,7 @@ class Passes:
         self.axes = [axis for axis in slowest_first if self._slides[axis].taps > 1]
         self._cut_axes = [axis for axis in slowest_first if axis not in self.axes[1:]]
         self._sizes = geometry.layout.logical(self._target.shape, 1)
-        self._steps: dict[Hashable, list[tuple[Routine, TensorSpec]]] = {}
+        self._sequences: dict[Hashable, sequence.Sequence] = {}
 
     def __str__(self) -> str:
         slab = (self._slab.get(axis, size) for axis, size in enumerate(self._sizes))
@@ -87,15 +86,9 @@ class Passes:
                 sources[axis], targets[axis], _ = along
             data, result = source[layout.physical(sources)], target[layout.physical(targets)]
             key = (data.shape, result.shape, *(along.padding for along in cuts))
-            if key not in self._steps:
-                self._steps[key] = self._plan(data.shape, factors, result.shape, cuts)
-            *earlier, (last, _) = self._steps[key]
-            blocks = [scratch.borrow(spec.nbytes) for _, spec in earlier]
-            for (routine, spec), factor, block in zip(earlier, factors, blocks, strict=False):
-                routine.run(data, factor, data := view_as(spec, block))
-            last.run(data, factors[-1], result)
-            for block in reversed(blocks):
-                scratch.give_back(block)
+            if key not in self._sequences:
+                self._sequences[key] = self._plan(data.shape, factors, result.shape, cuts)
+            self._sequences[key].run(data, result, *factors)
 
     @lazy
     def _slab(self) -> dict[int, int]:
@@ -136,8 +129,8 @@ class Passes:
         factors: Sequence[Array],
         target_shape: Sequence[int],
         cuts: Sequence[_Cut],
-    ) -> list[tuple[Routine, TensorSpec]]:
-        """The routine and the result of each pass over one slab."""
+    ) -> sequence.Sequence:
+        """The passes over one slab. They take its source, its target and the factors."""
         operation, layout = self._operation, self._operation.geometry.layout
         data = self._source._changed(shape=source_shape, strides=self._source.steps)
         shape, ends = (list(layout.logical(each, 1)) for each in (source_shape, target_shape))
@@ -145,8 +138,9 @@ class Passes:
         # A short axis with no window, such as colours, would put gaps in the rows of later passes.
         short = {layout.axes[i] for i, n in enumerate(ends) if n <= LONGEST_SHUFFLED_STRIDE}
         short -= {layout.axes[axis] for axis in self.axes}
-        order, steps = sorted(self._source.order, key=lambda axis: axis not in short), []
-        for axis, factor in zip(self.axes, factors, strict=True):
+        order, steps = sorted(self._source.order, key=lambda axis: axis not in short), list[Step]()
+        source, target, *weights = arguments = [Tensor() for _ in range(2 + len(factors))]
+        for axis, factor, w in zip(self.axes, factors, weights, strict=True):
             slide = self._slides[axis]
             own = own if axis == self.axes[0] else {axis: (slide.before, slide.after)}
             for each in own:
@@ -156,8 +150,10 @@ class Passes:
                 result = self._target._changed(shape=target_shape, strides=self._target.steps)
             plan = self._context.plan(self._describe(data, spec_of("w", factor), result, own))
             plan._routine.load()
-            steps.append((plan._routine, data := result))
-        return steps
+            written = target if axis == self.axes[-1] else Temporary(result)
+            steps += plan._routine.as_steps([source, w], [written])
+            source, data = written, result
+        return sequence.Sequence(steps, arguments)
 
     def _describe(
         self, data: TensorSpec, w: TensorSpec, result: TensorSpec, own: dict[int, tuple[int, int]]
