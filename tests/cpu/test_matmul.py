@@ -42,6 +42,12 @@ def test_every_form_is_exact_at_the_edges_of_tiles_bands_and_chunks(cpu, rng):
             check(tw.Matmul(Spec((rows, depth)), Spec((depth, 131))), cramped(cpu), rng)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 12, 13, 128, 129])
+def test_each_way_to_read_the_right_side(rows, rng):
+    for columns in (7, 1100):  # a narrow tile takes turns with others, and a wide A is staged
+        check(tw.Matmul(Spec((rows, 263)), Spec((263, columns))), HOST, rng, best=True)
+
+
 @pytest.mark.parametrize("columns", [1, 2, 15, 16, 17, 64, 65, 112])
 def test_the_best_form_is_exact_at_the_edges_of_vectors_and_panels(columns, cpu, rng):
     for rows in (2, 29):
@@ -177,7 +183,7 @@ def test_a_prepared_right_side_serves_any_number_of_rows(rng):
     prepared = primitives[0].prepare("b", b)
     for primitive in primitives:
         a = small_integers(rng, primitive.operation.inputs["a"])
-        assert "b packed ahead" in str(primitive.plan)
+        assert "right packed ahead" in str(primitive.plan)
         np.testing.assert_array_equal(primitive(a, prepared), a @ b)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.cpu.machine import rates
+from tilewright.kernels.grids import even_step
 from tilewright.language.kernel import Kernel
 from tilewright.language.module import DType
 from tilewright.language.target import Target
@@ -15,6 +16,8 @@ from tilewright.runtime.arrays import CACHE_LINE
 # (vectors, rows) by the number of registers, best first. 6 x 4 takes 24 sums, 4 vectors and a
 # broadcast, for 10 loads per 24 FMAs. Rows stop at 8, since each takes a pointer.
 _SHAPES = {32: ((4, 6), (3, 8), (5, 5), (2, 8), (1, 8)), 16: ((2, 6), (3, 4), (1, 8))}
+_FEW_ROWS = 4  # a matrix of no more has a tile of its own height
+_MOST_VECTORS = 4
 TILES_AHEAD = 3  # how far prefetching runs in front
 SHORT_ROWS = 2  # in the tiles that finish a run of rows
 
@@ -28,6 +31,7 @@ class Panels:
     lanes: int
     last: int  # the columns of the last panel
     is_single: bool
+    is_exact: bool = False  # whether the matrix has just the tile's rows
 
     @classmethod
     def choose(cls, target: Target, dtype: DType, columns: int) -> Panels:
@@ -44,6 +48,16 @@ class Panels:
         return cls._of(rows, vectors, lanes, columns)
 
     @classmethod
+    def for_rows(cls, target: Target, dtype: DType, columns: int, rows: int) -> Panels:
+        """Panels whose tile is as tall as a matrix of few rows, and so can be wider."""
+        panels = cls.choose(target, dtype, columns)
+        if rows > _FEW_ROWS:
+            return panels
+        most = min((target.registers - 1) // (rows + 1), _MOST_VECTORS)
+        vectors = even_step(ceil_div(columns, panels.lanes), most)
+        return replace(cls._of(rows, vectors, panels.lanes, columns), is_exact=True)
+
+    @classmethod
     def _of(cls, rows: int, vectors: int, lanes: int, columns: int) -> Panels:
         width = vectors * lanes
         return cls(rows, vectors, lanes, (columns - 1) % width + 1, columns <= width)
@@ -58,6 +72,11 @@ class Panels:
     def width(self) -> int:
         return self.vectors * self.lanes
 
+    @property
+    def chains(self) -> int:
+        """The number of tiles that take turns along the depth, if one has too few sums."""
+        return max(1, rates.SUMS_IN_FLIGHT // (self.rows * self.vectors)) if self.is_exact else 1
+
     def each_width(self, k: Kernel, is_last: Value) -> Iterator[int]:
         """Trace the body for each number of columns that a panel can have."""
         if self.is_single or self.last == self.width:
@@ -69,8 +88,8 @@ class Panels:
     def each_height(self, k: Kernel, first: Int, stop: Value) -> Iterator[tuple[Value, int]]:
         """Cover a run of rows with tiles, as (start, rows). The last may overhang by one row."""
         start = k.variable(first)
-        for rows in (self.rows, SHORT_ROWS):
-            with k.loop(start.value, stop - (rows - SHORT_ROWS), rows) as row:
+        for rows in [self.rows] if self.is_exact else [self.rows, SHORT_ROWS]:
+            with k.loop(start.value, stop - max(0, rows - SHORT_ROWS), rows) as row:
                 yield row, rows
                 start.value = row + rows
 

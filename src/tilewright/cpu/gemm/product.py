@@ -14,6 +14,7 @@ It is the only loop around the register tile. Its users differ in what a row and
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 from tilewright.cpu.gemm.panels import Panels
@@ -27,7 +28,7 @@ MOST_UNROLLED = 4  # steps of a depth that is compiled in
 
 
 class Prefetch(NamedTuple):
-    """A stream of addresses, of which each step of a block asks for one."""
+    """A stream of addresses, of which each round of a block's loop asks for one."""
 
     first: Pointer
     stride: Int = 0
@@ -44,6 +45,7 @@ class Block(NamedTuple):
     offset: Int = 0  # from each pointer of `a` to the first element
     prefetches: Sequence[Prefetch] = ()
     multiplier: Multiplier = OuterProduct()
+    unroll: int = 1  # the steps in one round of the loop
 
 
 class PartialSums(NamedTuple):
@@ -78,7 +80,7 @@ def batch_reduce(
     for row, height in panels.each_height(k, first, k.integer(stop)):
         tile = Tile(k, dtype, height, ceil_div(columns, panels.lanes))
         for block in blocks(row, height):
-            _multiply(k, tile, block)
+            _multiply(k, tile, block, panels.chains)
 
         if partial is None:
             assert finish is not None
@@ -96,18 +98,30 @@ def batch_reduce(
                 tile.store(place, partial.pitch)
 
 
-def _multiply(k: Kernel, tile: Tile, block: Block) -> None:
-    along_a, along_b = block.strides
+def _multiply(k: Kernel, tile: Tile, block: Block, chains: int) -> None:
+    (along_a, along_b), unroll = block.strides, block.unroll
 
-    def step(rows: Sequence[Pointer], offset: Int, i: Int) -> None:
+    def step(tile: Tile, rows: Sequence[Pointer], offset: Int, i: Int) -> None:
         tile.step(block.multiplier, rows, offset + i * along_a, block.b + i * along_b)
+
+    def prefetch(number: Int) -> None:
         for stream in block.prefetches:
-            (stream.first + i * stream.stride).prefetch(stream.level)
+            (stream.first + number * stream.stride).prefetch(stream.level)
 
     if isinstance(block.depth, int) and block.depth <= MOST_UNROLLED:
         for i in range(block.depth):
-            step(block.a, block.offset, i)
+            step(tile, block.a, block.offset, i)
+            prefetch(i)
         return
-    starts = [row + block.offset for row in block.a]
-    with k.loop(block.depth) as number:
-        step(starts, 0, number)
+    starts, rounds = [row + block.offset for row in block.a], block.depth // unroll
+    others = [Tile(k, tile.dtype, tile.rows, tile.vectors) for _ in range(1, min(chains, unroll))]
+    with k.loop(rounds) as number:
+        for i, chain in zip(range(unroll), cycle([tile, *others])):
+            step(chain, starts, 0, number * unroll + i)
+        prefetch(number)
+    for other in others:
+        for r, lane, value in other:
+            tile.sums[r][lane // tile.lanes].value += value
+    if unroll > 1:
+        with k.loop(rounds * unroll, block.depth) as number:
+            step(tile, starts, 0, number)

@@ -13,6 +13,8 @@ from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, minimum, select
 from tilewright.runtime.arrays import CACHE_LINE
 
+_STRIP = 8  # rows of B that are read side by side; the hardware follows about so many streams
+
 
 class Lookahead(NamedTuple):
     """The block that is read next, as runs of memory. Each tile prefetches a line of many runs."""
@@ -24,8 +26,8 @@ class Lookahead(NamedTuple):
     run: Variable  # where the next tile starts
     offset: Variable
 
-    def take(self, k: Kernel, steps: Int) -> Prefetch:
-        """The share of a tile that has so many steps. Once all is taken, it stays on one line."""
+    def take(self, k: Kernel, rounds: Int) -> Prefetch:
+        """The share of a tile that has so many rounds. Once all is taken, it stays on one line."""
         run, offset = self.run.value, self.offset.value
         stream = Prefetch(
             self.first + (minimum(run, self.runs - 1) * self.stride + offset),
@@ -34,7 +36,7 @@ class Lookahead(NamedTuple):
         line = CACHE_LINE // self.first.dtype.itemsize
         is_done = offset >= self.length  # one line more, since runs need not start on a line
         self.offset.value = select(is_done, k.integer(0), offset + line)
-        self.run.value = select(is_done, run + steps, run)
+        self.run.value = select(is_done, run + rounds, run)
         return stream
 
 
@@ -42,43 +44,58 @@ class Staging(NamedTuple):
     """Scratch that a block is copied to. A line is a row of A or a column of B."""
 
     copy: View  # [line, depth] within a panel
-    opened: View  # [first line of a panel, depth]
-    panel: int | None  # its lines; None if the block is not cut into panels
-    size: Int | None  # the elements to clear, if tiles read more than the data fills
-    ahead: Int  # how far in front of the copying to prefetch, in elements
+    panel: tuple[int, Int] | None = None  # its lines and its depth, if the block is cut into such
+    size: Int | None = None  # the elements to clear, if tiles read more than the data fills
 
-    def fill(self, k: Kernel, source: View, lines: Int, depth: Int) -> View:
+    def fill(self, k: Kernel, source: View, lines: Int, depth: Int, prefetches: bool) -> View:
+        """Copy a block, and return it as [first line of a panel, depth]."""
         if self.size is not None:
             clear(k, self.copy.base, self.size)
-        ahead = (self.ahead, None)
+        ahead = (source.strides[source.order[0]] * _STRIP if prefetches else None, None)
         if self.panel is None:
             transfer(k, (lines, depth), source, self.copy, order=source.order, ahead=ahead)
-            return self.opened
+            return self.copy
 
+        width, pitch = self.panel
+        opened, rest = View(self.copy.base, (pitch, width)), lines % width
+        with k.when(rest > 0):
+            clear(k, opened.at(lines - rest), depth * width)
         # Whole rows of the block are read in turn, if they are what lies together.
-        strip = k.lanes(self.copy.base.dtype) if source.fast == 0 else depth
-        with k.loop(0, depth, strip) as first, k.loop(0, lines, self.panel) as line:
-            extents = minimum(lines - line, self.panel), minimum(depth - first, strip)
-            target = self.copy._replace(base=self.opened.at(line, first))
-            with k.when(extents[0] < self.panel):
-                clear(k, target.base, extents[1] * self.panel)
-            transfer(
-                k, extents, source.shifted(line, first), target, order=source.order, ahead=ahead
-            )
-        return self.opened
+        strip = _STRIP if source.fast == 0 else depth
+        with k.loop(0, depth, strip) as first:
+            steps, whole = minimum(depth - first, strip), lines // width
+            origin = _by_panel(source.shifted(0, first), width * source.strides[0])
+            target = _by_panel(self.copy.shifted(0, first), width * pitch)
+            transfer(k, (whole, width, steps), origin, target, order=origin.order, ahead=ahead)
+            with k.when(rest > 0):
+                last = origin.shifted(whole), target.shifted(whole)
+                transfer(k, (1, rest, steps), *last, order=origin.order, ahead=ahead)
+        return opened
+
+
+def _by_panel(view: View, stride: Int) -> View:
+    """A view [line, depth] as [panel, line, depth]."""
+    return View(view.base, (stride, *view.strides), (0, *(axis + 1 for axis in view.order)))
 
 
 class Factor(NamedTuple):
     array: View  # [*batch, row, column, *depth]
     block: View  # [line, depth]: its strides and its order within a block
-    staging: Staging | None
-    is_array: bool  # whether tiles read the caller's memory, and must not pass its end
-    chunk: Int | None  # the depth of a block, if tiles are to prefetch the next
+    staging: Staging | None = None
+    is_packed: bool = False
+    chunk: Int | None = None  # the depth of a block, if tiles are to prefetch the next
+
+    @property
+    def is_array(self) -> bool:
+        """Whether tiles read the caller's memory, and so must not pass its end."""
+        return self.staging is None and not self.is_packed
 
     def open(self, k: Kernel, index: Sequence[Int], lines: Int, depth: Int) -> View:
         """The block [line, depth] that starts at an index."""
         block = self.block._replace(base=self.array.at(*index))
-        return block if self.staging is None else self.staging.fill(k, block, lines, depth)
+        if self.staging is None:
+            return block
+        return self.staging.fill(k, block, lines, depth, prefetches=self.chunk is None)
 
     def lookahead(self, k: Kernel, index: Sequence[Int], lines: Int) -> Lookahead | None:
         """For tiles to prefetch the block that starts at an index."""

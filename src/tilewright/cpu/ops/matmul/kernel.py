@@ -1,7 +1,7 @@
 """The kernel of a matrix product: one box [*batch, row, column] of the result.
 
-For each chunk of the depth, the box's panels of B stay in the second cache while bands of A's rows
-pass them. Every array is a view [*batch, row, column, *depth], with strides of 0 where it lacks
+For each chunk of the depth, the box's panels of B stay in a cache while bands of A's rows pass
+them. Every array is a view [*batch, row, column, *depth], with strides of 0 where it lacks
 an axis.
 """
 
@@ -47,6 +47,7 @@ class Product(NamedTuple):
     columns: Int
     band: Int  # the rows that pass all panels together
     chunks: Grid
+    unroll: int  # the steps in one round of a tile's loop
     partial: View | None  # [row, first column of a panel], if there are several chunks
 
     @property
@@ -117,9 +118,12 @@ class Product(NamedTuple):
             return [*(row + r for r in range(height - 1)), minimum(row + height, rows) - 1]
 
         def blocks(row: Value, height: int) -> Iterator[Block]:
-            block = Block([chunk.a.at(r) for r in tile_rows(row, height)], chunk.b.base)
+            lines, unroll = tile_rows(row, height), self.unroll if height == self.panels.rows else 1
+            with k.when(chunk.is_final):
+                self.result.prefetch(corner, lines, column, width)
+            block = Block([chunk.a.at(r) for r in lines], chunk.b.base, unroll=unroll)
             if chunk.lookahead is not None:
-                block = block._replace(prefetches=[chunk.lookahead.take(k, chunk.depth)])
+                block = block._replace(prefetches=[chunk.lookahead.take(k, chunk.depth // unroll)])
             if self.is_inner:
                 return self._inner_blocks(k, chunk, block)
             return self._outer_blocks(chunk, block, last_lanes)

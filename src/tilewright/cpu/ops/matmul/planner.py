@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
+from operator import attrgetter
 
 from tilewright.cpu.context import Context
 from tilewright.cpu.gemm.dot_products import DotProduct, pack_words
@@ -13,179 +15,160 @@ from tilewright.cpu.gemm.packing import Filters, PanelPacker, pack_panels
 from tilewright.cpu.gemm.panels import padded_pitch
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.matmul.factors import Factor, Staging
+from tilewright.cpu.ops.matmul.form import COLUMN, DEPTH, ROW, Form
 from tilewright.cpu.ops.matmul.kernel import Product, emit
 from tilewright.cpu.ops.matmul.results import Result
-from tilewright.cpu.ops.matmul.schedule import Schedule
+from tilewright.cpu.ops.matmul.schedule import Schedule, Scheduler
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.contraction import BY_COLUMN, contraction_of
 from tilewright.kernels.grids import Grid, round_up
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.memory import Pointer
-from tilewright.language.values import ceil_div
 from tilewright.operations.matmul import Matmul, MatrixProduct
 from tilewright.operations.post_ops import operands
 from tilewright.operations.specs import dense_strides
 from tilewright.runtime.plan import Proposal
 
-_ROW, _COLUMN, _DEPTH = range(3)
-
 
 def propose(operation: MatrixProduct, context: Context) -> Iterator[Proposal]:
     """One proposal for each form of product, in which the other result takes its best."""
-    *others, last = (dict(_schedules(operation, context, name)) for name in operation.outputs)
-    best = [min(forms.values(), key=lambda schedule: schedule.cycles) for forms in others]
+    *others, last = (
+        {name: Scheduler(form) for name, form in _forms(operation, context, result)}
+        for result in operation.outputs
+    )
+    best = [min(forms.values(), key=attrgetter("cycles")) for forms in others]
     for name, own in last.items():
-        schedules = [*best, own]
-        seconds = rates.seconds(sum(schedule.cycles for schedule in schedules))
-        details = {f"schedule of {s.contraction.result}": s for s in schedules}
-        yield Proposal(name, seconds, partial(_build, schedules), details)
+        parts = [*best, own]
+        seconds = rates.seconds(sum(part.cycles for part in parts))
+        details = {f"schedule of {part.form.contraction.result}": part for part in parts}
+        yield Proposal(name, seconds, partial(_build, parts), details)
 
 
-def _schedules(
-    operation: MatrixProduct, context: Context, result: str
-) -> Iterator[tuple[str, Schedule]]:
-    machine, c = context.machine, contraction_of(operation, result)
-    is_prepared = False
+def _forms(operation: MatrixProduct, context: Context, result: str) -> Iterator[tuple[str, Form]]:
+    form = Form(operation, context.machine, contraction_of(operation, result))
+    is_prepared = isinstance(operation, Matmul) and "b" in context.constant
     if isinstance(operation, Matmul):
-        a, b, *_ = (spec.dtype for spec in operation.inputs.values())
-        is_prepared = "b" in context.constant
-        if product := DotProduct.choose(machine.target, a, b, c.depth[-1], operation.sums):
-            yield "dot products", Schedule(operation, machine, c, False, product, True, is_prepared)
+        types, depth = (form.spec("a").dtype, form.spec("b").dtype), form.contraction.depth[-1]
+        if product := DotProduct.choose(form.machine.target, *types, depth, operation.sums):
+            yield "dot products", replace(form, dot_product=product, is_prepared=is_prepared)
         if operation.sums:
             return
-    yield "outer products", Schedule(operation, machine, c, False, None, is_prepared, is_prepared)
-    yield "inner products", Schedule(operation, machine, c, is_inner=True)
-    c = contraction_of(operation, result, transposed=True)
-    yield "outer products, transposed", Schedule(operation, machine, c, is_inner=False)
-    yield "inner products, transposed", Schedule(operation, machine, c, is_inner=True)
+    yield "outer products", replace(form, is_prepared=is_prepared)
+    yield "inner products", replace(form, is_inner=True)
+    form = replace(form, contraction=contraction_of(operation, result, transposed=True))
+    yield "outer products, transposed", form
+    yield "inner products, transposed", replace(form, is_inner=True)
 
 
-def _build(schedules: Sequence[Schedule]) -> Program:
-    operation = schedules[0].operation
-    program = Program(operation, schedules[0].machine.target)
+def _build(parts: Sequence[Scheduler]) -> Program:
+    operation = parts[0].form.operation
+    program = Program(operation, parts[0].form.machine.target)
     program.in_place = tuple(operands(operation.post_ops))
-    for s in schedules:
-        c = s.contraction
-        product = Product(
-            panels=s.panels,
-            dtype=s.dtype,
-            is_inner=s.is_inner,
-            is_ragged=c.columns * s.column_lanes % s.lanes > 0,
-            dot_product=s.dot_product,
-            left=_left(program, s),
-            right=_packed(program, s) if s.is_packed else _right(program, s),
-            result=_result(program, s),
-            columns=c.columns,
-            band=s.band,
-            chunks=Grid(c.depth, (*[Fixed(1)] * len(c.depth[:-1]), s.chunk)),
-            partial=_partial_sums(program, s) if s.is_chunked else None,
-        )
-        program.step(emit, s.grid, product)
+    for part in parts:
+        program.step(emit, part.schedule.grid, _product(program, part.form, part.schedule))
     return program
 
 
-def _factor(s: Schedule, base: Pointer, name: str, line: int) -> Factor:
+def _product(program: Program, f: Form, s: Schedule) -> Product:
+    c = f.contraction
+    return Product(
+        panels=s.panels,
+        dtype=f.dtype,
+        is_inner=f.is_inner,
+        is_ragged=c.columns * f.column_lanes % f.lanes > 0,
+        dot_product=f.dot_product,
+        left=_left(program, f, s),
+        right=_packed(program, f, s) if f.is_packed else _right(program, f, s),
+        result=_result(program, f, s),
+        columns=c.columns,
+        band=s.band,
+        chunks=Grid(c.depth, (*[Fixed(1)] * len(c.depth[:-1]), s.chunk)),
+        unroll=Fixed(s.unroll),
+        partial=_partial_sums(program, f, s) if prod(c.depth) > s.chunk else None,
+    )
+
+
+def _factor(f: Form, base: Pointer, name: str, line: int) -> Factor:
     """An array that is read where it lies."""
-    steps, fast = s.contraction.steps(name), s.fast_axis(name, line, _DEPTH)
-    block = View.of(base, (steps[line], steps[_DEPTH]), (0, 1) if fast == _DEPTH else (1, 0))
-    return Factor(View(base, s.contraction.strides[name]), block, None, True, None)
+    steps, fast = f.contraction.steps(name), f.fast_axis(name, line, DEPTH)
+    block = View.of(base, (steps[line], steps[DEPTH]), (0, 1) if fast == DEPTH else (1, 0))
+    return Factor(View(base, f.contraction.strides[name]), block)
 
 
-def _staged(factor: Factor, staging: Staging) -> Factor:
-    return factor._replace(staging=staging, is_array=False)
-
-
-def _ahead(s: Schedule, factor: Factor) -> int:
-    """Staging prefetches this many elements in front: a vector's worth of its runs."""
-    stride = factor.block.strides[factor.block.order[0]]
-    assert isinstance(stride, int)
-    return stride * s.lanes
-
-
-def _by_lines(program: Program, s: Schedule, factor: Factor, lines: int) -> Staging:
+def _by_lines(program: Program, f: Form, s: Schedule, lines: int) -> Staging:
     """A copy in which each line lies along the depth."""
-    dtype = s.dot_product.element if s.dot_product else s.dtype
-    pitch = padded_pitch(round_up(s.chunk, s.word), dtype)
-    size = round_up(lines * pitch, s.machine.target.lanes(dtype))
+    dtype = f.dot_product.element if f.dot_product else f.dtype
+    pitch = padded_pitch(round_up(s.chunk, f.word), dtype)
+    size = round_up(lines * pitch, f.machine.target.lanes(dtype))
     copy = View.of(program.local(dtype, size), (pitch, 1), (0, 1))
-    is_cleared = s.dot_product and s.contraction.depth[-1] % s.word
-    return Staging(copy, copy, None, size if is_cleared else None, _ahead(s, factor))
+    is_cleared = f.dot_product and f.contraction.depth[-1] % f.word
+    return Staging(copy, size=size if is_cleared else None)
 
 
-def _left(program: Program, s: Schedule) -> Factor:
-    name = s.contraction.left
-    base = program.array(name)
-    factor = _factor(s, base.quantized(None) if s.dot_product else base, name, _ROW)
+def _left(program: Program, f: Form, s: Schedule) -> Factor:
+    base = program.array(name := f.contraction.left)
+    factor = _factor(f, base.quantized(None) if f.dot_product else base, name, ROW)
     if s.left == "in place":
         return factor
-    if s.word > 1 or factor.block.fast == 1:
-        return _staged(factor, _by_lines(program, s, factor, s.band))
-    pitch = padded_pitch(s.band, s.dtype)
-    copy = View.of(program.local(s.dtype, s.chunk * pitch), (1, pitch), (1, 0))
-    return _staged(factor, Staging(copy, copy, None, None, _ahead(s, factor)))
+    return factor._replace(staging=_by_lines(program, f, s, s.band))
 
 
-def _right(program: Program, s: Schedule) -> Factor:
-    name, columns, width = s.contraction.right, s.grid.steps[-1], s.panels.width
-    factor = _factor(s, program.array(name), name, _COLUMN)
-    if s.is_chunked and not s.is_inner:
-        factor = factor._replace(chunk=s.chunk)
+def _right(program: Program, f: Form, s: Schedule) -> Factor:
+    name, columns, width = f.contraction.right, s.grid.steps[-1], s.panels.width
+    factor = _factor(f, program.array(name), name, COLUMN)
     if s.right == "in place":
         return factor
-    if s.is_inner:
-        return _staged(factor, _by_lines(program, s, factor, columns))
-    base = program.local(s.dtype, round_up(columns, width) * s.chunk)
-    copy, opened = View.of(base, (1, width), (1, 0)), View(base, (s.chunk, Fixed(width)))
-    return _staged(factor, Staging(copy, opened, Fixed(width), None, _ahead(s, factor)))
+    if f.is_inner:
+        return factor._replace(staging=_by_lines(program, f, s, columns))
+    base = program.local(f.dtype, round_up(columns, width) * s.chunk)
+    staging = Staging(View.of(base, (1, width), (1, 0)), (Fixed(width), s.chunk))
+    return factor._replace(staging=staging, chunk=s.chunk if s.looks_ahead else None)
 
 
-def _packed(program: Program, s: Schedule) -> Factor:
+def _packed(program: Program, f: Form, s: Schedule) -> Factor:
     """B as [*batch, panel, depth, column], once for each matrix that differs."""
-    c, product, width = s.contraction, s.dot_product, s.panels.width
+    c, product, width = f.contraction, f.dot_product, s.panels.width
     (depth,), (*along_batch, _, along_columns, along_depth) = c.depth, c.strides[c.right]
     batch = [size if stride else 1 for size, stride in zip(c.batch, along_batch, strict=True)]
     strides = (0, 0, 0, along_depth, along_columns, *along_batch)
     filters = Filters.of(program.array(c.right), (1, 1, 1), (depth, c.columns), strides)
-    packer = PanelPacker.of(filters, (*batch, c.columns, depth), width, s.lanes, s.dtype)
+    packer = PanelPacker.of(filters, (*batch, c.columns, depth), width, f.lanes, f.dtype)
     if product:
-        base = pack_words(program, c.right, packer, product, s.operation.sums)
+        base = pack_words(program, c.right, packer, product, f.operation.sums)
     else:
-        base = pack_panels(program, c.right, packer, s.dtype)
+        base = pack_panels(program, c.right, packer, f.dtype)
     rows = product.rows(depth) if product else depth
     shape = (*batch, round_up(c.columns, width), rows)
     *along_batch, _, _ = dense_strides(shape, range(len(shape)))
     along_batch = [stride * (size > 1) for stride, size in zip(along_batch, batch, strict=True)]
-    block = View(base, (rows, Fixed(width // s.word)))
-    return Factor(View(base, (*along_batch, 0, *block.strides)), block, None, False, None)
+    block = View(base, (rows, Fixed(width // f.word)))
+    return Factor(View(base, (*along_batch, 0, *block.strides)), block, is_packed=True)
 
 
-def _partial_sums(program: Program, s: Schedule) -> View:
-    *_, rows, columns = s.grid.steps
-    panels, width = ceil_div(columns, s.panel_columns), s.panels.width
-    base = program.local(s.dtype, panels * (rows + 1) * width)
-    return View(base, (Fixed(width), (rows + 1) * s.column_lanes))
+def _partial_sums(program: Program, f: Form, s: Schedule) -> View:
+    (*_, rows, columns), width = s.grid.steps, s.panels.width
+    base = program.local(f.dtype, round_up(columns * f.column_lanes, width) * (rows + 1))
+    return View(base, (Fixed(width), (rows + 1) * f.column_lanes))
 
 
-def _result(program: Program, s: Schedule) -> Result:
-    c = s.contraction
+def _result(program: Program, f: Form, s: Schedule) -> Result:
+    c = f.contraction
     strides = {name: each[: len(c.batch) + 2] for name, each in c.strides.items()}
-    base, epilogue = plan_result(program, s.operation, c.result, strides, strides[BY_COLUMN])
-    fast = s.fast_axis(c.result, _ROW, _COLUMN) if s.is_buffered else _COLUMN
+    base, epilogue = plan_result(program, f.operation, c.result, strides, strides[BY_COLUMN])
+    fast = f.fast_axis(c.result, ROW, COLUMN) if s.is_buffered else COLUMN
     axis = len(c.batch) + fast
     along_result = (*strides[c.result][:-1], strides[c.result][-1] or 1)
     target = View(base, along_result, (Fixed(1 - fast), Fixed(fast))).fixing(axis)
     epilogue = epilogue.with_operands(lambda view: view.fixing(axis))
     if not s.is_buffered:
-        return Result(target, epilogue, None)
+        return Result(target, epilogue, None, s.fetches_result)
 
     # A tile may overhang the band by a row, or store a whole vector of rows at its end.
-    rows, columns = s.band + (s.lanes if s.is_inner else 1), round_up(s.grid.steps[-1], s.lanes)
-    shape = (
-        (padded_pitch(rows, s.dtype), columns)
-        if s.is_inner
-        else (rows, padded_pitch(columns, s.dtype))
-    )
-    order = (1, 0) if s.is_inner else (0, 1)
-    buffer = View.of(program.local(s.dtype, prod(shape)), dense_strides(shape, order), order)
+    columns = round_up(s.grid.steps[-1], f.lanes)
+    if f.is_inner:
+        shape, order = (padded_pitch(s.band + f.lanes, f.dtype), columns), (1, 0)
+    else:
+        shape, order = (s.band + 1, padded_pitch(columns, f.dtype)), (0, 1)
+    buffer = View.of(program.local(f.dtype, prod(shape)), dense_strides(shape, order), order)
     return Result(target, epilogue, buffer)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from tilewright.cpu.blocks.transfer import transfer
@@ -14,6 +15,7 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import lane_totals
 from tilewright.language.tails import store_first
 from tilewright.language.values import Int, Value
+from tilewright.runtime.arrays import CACHE_LINE
 
 
 class Result(NamedTuple):
@@ -22,6 +24,15 @@ class Result(NamedTuple):
     target: View
     epilogue: Epilogue
     buffer: View | None  # [row, column] of one band; its vectors lie as those of the tiles do
+    is_prefetched: bool = False  # whether a tile takes long enough to fetch its place meanwhile
+
+    def prefetch(self, corner: Sequence[Int], rows: Sequence[Int], column: Int, width: int) -> None:
+        """Fetch the lines that a tile will be stored to, while it is summed."""
+        if self.buffer is None and self.is_prefetched:
+            target = self._at(corner).target
+            lanes = [*range(0, width, CACHE_LINE // target.base.dtype.itemsize), width - 1]
+            for row, lane in product(rows, lanes):
+                target.at(row, column + lane).prefetch()
 
     def take(
         self,
@@ -47,7 +58,7 @@ class Result(NamedTuple):
     def flush(self, k: Kernel, corner: Sequence[Int], rows: Int, columns: Int) -> None:
         """Write the band that starts at an index of the result."""
         if self.buffer is not None:
-            target, epilogue, _ = self._at(corner)
+            target, epilogue, *_ = self._at(corner)
             transfer(k, (rows, columns), self.buffer, target, epilogue)
 
     def _at(self, corner: Sequence[Int]) -> Result:

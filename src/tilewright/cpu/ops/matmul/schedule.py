@@ -1,4 +1,13 @@
-"""The choices behind one matrix product: its tile, what is copied, its blocks, and their cost."""
+"""The choices behind one matrix product: its tile, what is copied, its blocks, and their cost.
+
+How B is read depends on how many rows of A there are to share the cost:
+
+| Rows      | B is read                 | A chunk of the depth | B's block lies in   |
+|-----------|---------------------------|----------------------|---------------------|
+| up to 12  | in place, along its rows  | a few rows of B      | none: it streams    |
+| up to 128 | staged, and fetched ahead | short, for long runs | the second cache    |
+| more      | staged                    | long                 | the third cache     |
+"""
 
 from __future__ import annotations
 
@@ -7,203 +16,229 @@ from math import prod
 from typing import Literal
 
 from tilewright.cpu.gemm.accuracy import LONGEST_SUM
-from tilewright.cpu.gemm.dot_products import DotProduct
 from tilewright.cpu.gemm.epilogue import fits_in_tile
 from tilewright.cpu.gemm.panels import SHORT_ROWS, Panels
 from tilewright.cpu.gemm.sharing import share
 from tilewright.cpu.machine import rates
-from tilewright.cpu.machine.processor import Machine
-from tilewright.kernels.contraction import Contraction
+from tilewright.cpu.ops.matmul.form import COLUMN, DEPTH, ROW, Form
 from tilewright.kernels.grids import Grid, cut, even_step, round_up
-from tilewright.language.module import I32, DType
 from tilewright.language.values import ceil_div
 from tilewright.lazy import lazy
-from tilewright.operations.matmul import MatrixProduct
+from tilewright.runtime.arrays import CACHE_LINE
 
 Reading = Literal["in place", "staged", "packed ahead"]
+
+_STREAMED_ROWS = 12  # for no more rows of A, copying B takes longer than it saves
+_SOME_ROWS = 128  # for no more, the wait for B counts
+_STREAMS = 8  # rows of B read side by side, which is how many lines share a set of the first cache
+_SHORT_CHUNK, _LONG_CHUNK = 64, 256  # steps; after 256, adding to partial sums costs under 2%
+_BAND_SHARE, _BLOCK_SHARE = 0.2, 0.4  # of the second cache, for A's band and for a block of B
+_WIDE_BLOCK = 2.0  # times the second cache, for a block of B that many bands pass
+_MANY_PANELS = 16  # for which a copy of A's band costs about 1%
+_MOST_ROWS = 1024  # of a box; they bound its partial sums
+_INNER_STEP = 1.25  # the time of a step whose every load is a whole unaligned vector
+_UNROLL = 4
 
 
 @dataclass(frozen=True)
 class Schedule:
     """How one contraction is computed. Only `grid` depends on the number of threads."""
 
-    operation: MatrixProduct
-    machine: Machine
-    contraction: Contraction
-    is_inner: bool  # whether vectors lie along the depth, and not along the columns
-    dot_product: DotProduct | None = None
-    is_packed: bool = False  # whether all of B is packed before the products start
-    is_prepared: bool = False
+    panels: Panels
+    left: Reading
+    right: Reading
+    looks_ahead: bool  # whether tiles prefetch B's next block
+    fetches_result: bool  # whether tiles prefetch the places that they are stored to
+    is_buffered: bool  # whether tiles reach the result through scratch
+    unroll: int
+    chunk: int  # the depth of one running sum
+    band: int  # the rows of A that pass all panels of a block together
+    grid: Grid  # [*batch, row, column]
 
-    @property
-    def dtype(self) -> DType:
-        """The type of the sums."""
-        return I32 if self.operation.sums else self.operation.compute_type
+    def __str__(self) -> str:
+        cuts = f"chunks of {self.chunk}, bands of {self.band} rows, boxes of {self.grid.steps}"
+        return f"left {self.left}, right {self.right}, tiles of {self.panels}, {cuts}"
 
-    @property
-    def lanes(self) -> int:
-        return self.machine.target.lanes(self.dtype)
 
-    @property
-    def word(self) -> int:
-        """The depth that one step of the tile takes."""
-        return (
-            self.lanes if self.is_inner else self.dot_product.dot.depth if self.dot_product else 1
+@dataclass(frozen=True)
+class Scheduler:
+    """Makes the schedule of one form of a product, and estimates its cycles."""
+
+    form: Form
+
+    def __str__(self) -> str:
+        return ", ".join(str(part) for part in (self.schedule, self.form.dot_product) if part)
+
+    @lazy
+    def schedule(self) -> Schedule:
+        f, is_long = self.form, self.chunk >= _UNROLL * _STREAMS * self.form.word
+        is_far = f.spec(f.contraction.result).nbytes > f.machine.caches.l2
+        return Schedule(
+            panels=self.panels,
+            left=self.left,
+            right=self.right,
+            looks_ahead=self._is_brief and self._is_chunked,
+            fetches_result=is_long and is_far,
+            is_buffered=self._is_buffered,
+            unroll=_UNROLL if is_long else 1,
+            chunk=self.chunk,
+            band=self.band,
+            grid=self._grid(),
         )
-
-    @property
-    def column_lanes(self) -> int:
-        """The lanes that one column of the result takes in a tile."""
-        return self.lanes if self.is_inner else 1
 
     @lazy
     def panels(self) -> Panels:
-        lanes = round_up(self.contraction.columns * self.column_lanes, self.lanes)
-        return Panels.choose(self.machine.target, self.dtype, lanes)
-
-    @property
-    def panel_columns(self) -> int:
-        return self.panels.width // self.column_lanes
-
-    def stored(self, name: str) -> DType:
-        return (self.operation.inputs.get(name) or self.operation.outputs[name]).dtype
+        f, c = self.form, self.form.contraction
+        shape = f.machine.target, f.dtype, round_up(c.columns * f.column_lanes, f.lanes)
+        # One packed form serves any number of rows.
+        return Panels.choose(*shape) if f.is_packed else Panels.for_rows(*shape, c.rows)
 
     @lazy
     def left(self) -> Reading:
-        c, product = self.contraction, self.dot_product
-        along_depth = c.steps(c.left)[2]
-        if self.is_inner:
+        f, c = self.form, self.form.contraction
+        along_depth = c.steps(c.left)[DEPTH]
+        if f.is_inner:
             is_ready = along_depth == 1
-        elif product:
-            is_whole = along_depth == 1 and c.depth[-1] % self.word == 0
-            is_ready = is_whole and self.stored(c.left) == product.element
+        elif f.dot_product:
+            is_whole = along_depth == 1 and c.depth[-1] % f.word == 0
+            is_ready = is_whole and f.spec(c.left).dtype == f.dot_product.element
         else:
-            is_strided = abs(along_depth) > 16 and c.columns > self.panels.width
-            is_ready = c.left not in self.operation._converted and not is_strided
+            panels = c.columns / self.panels.width
+            is_scattered = self._is_chunked and c.rows > _STREAMED_ROWS and panels >= _MANY_PANELS
+            is_slow = is_scattered or (self._is_left_strided and panels > 1)
+            is_ready = c.left not in f.operation._converted and not is_slow
         return "in place" if is_ready else "staged"
 
     @lazy
     def right(self) -> Reading:
-        c = self.contraction
+        f, c = self.form, self.form.contraction
         _, along_columns, along_depth = c.steps(c.right)
-        if self.is_packed:
+        if f.is_packed:
             return "packed ahead"
-        if self.is_inner:
+        if f.is_inner:
             return "in place" if along_depth == 1 else "staged"
         if along_columns != 1 and c.columns > 1:
             return "staged"
-        is_small = c.depth[-1] * c.columns * self.dtype.itemsize <= self.machine.caches.l1 * 0.5
-        is_small = is_small and c.right not in self.operation._converted
-        return "in place" if is_small or c.rows <= 12 else "staged"
-
-    @property
-    def is_buffered(self) -> bool:
-        """Whether tiles cannot go straight to the result."""
-        c = self.contraction
-        is_adjacent = c.columns == 1 or c.steps(c.result)[1] == 1
-        return self.is_inner or not (is_adjacent and fits_in_tile(self.operation))
+        most_rows = _STREAMED_ROWS * (2 if self._is_right_cached else 1)
+        is_small = self._right_bytes <= f.machine.caches.l1 / 2
+        is_ready = is_small and c.right not in f.operation._converted
+        return "in place" if is_ready or c.rows <= most_rows else "staged"
 
     @lazy
     def chunk(self) -> int:
-        """The depth of one running sum."""
-        c, depth = self.contraction, self.contraction.depth[-1]
-        if self.operation.sums:
-            return depth
-        row_bytes = abs(c.steps(c.right)[2]) * self.stored(c.right).itemsize
-        if self.is_inner:
-            most = 4096
-        elif (
-            self.right == "in place"
-            and row_bytes > 512
-            and depth * row_bytes > self.machine.caches.l1
-        ):
-            most = 16
+        f, c = self.form, self.form.contraction
+        if f.operation.sums:
+            return c.depth[-1]
+        is_by_rows = f.fast_axis(c.right, COLUMN, DEPTH) == COLUMN and not self.panels.is_single
+        # For a tile of few rows, even the second cache is too slow to be read by panels.
+        is_far = self.panels.is_exact and self._right_bytes > f.machine.caches.l1
+        is_streamed = is_by_rows and (is_far or not self._is_right_cached)
+        if f.is_inner:
+            most = LONGEST_SUM
+        elif is_streamed and self.right == "in place":
+            most = _STREAMS
+        elif is_streamed and self._is_brief:
+            most = _SHORT_CHUNK
         else:
-            most = 512 * self.word
-        longest = LONGEST_SUM * self.column_lanes
-        most = min(longest, max(most, ceil_div(prod(c.depth), LONGEST_SUM)))
-        return even_step(depth, most, max(self.word, min(most, self.lanes)))
-
-    @property
-    def is_chunked(self) -> bool:
-        return prod(self.contraction.depth) > self.chunk
+            most = _LONG_CHUNK * f.word
+        most = max(most, ceil_div(prod(c.depth), LONGEST_SUM))
+        most = min(most, LONGEST_SUM * f.column_lanes)
+        return even_step(c.depth[-1], most, max(f.word, min(most, f.lanes)))
 
     @lazy
     def band(self) -> int:
-        """The rows of A that pass all panels of a block together."""
-        rows = self.panels.rows * 8
-        return min(rows, round_up(self.contraction.rows, SHORT_ROWS))
+        c, tile = self.form.contraction, self.panels.rows
+        # A buffered band is kept as well, and is as wide as the box.
+        row = max(self.chunk, _LONG_CHUNK, self._is_buffered * min(c.columns, _MOST_ROWS))
+        rows = self.form.machine.caches.l2 * _BAND_SHARE / (row * self.form.dtype.itemsize)
+        return even_step(c.rows, rows, tile)
 
     @lazy
     def cycles(self) -> float:
-        c, lanes, panels = self.contraction, self.lanes, self.panels
-        width, depth = c.columns * self.column_lanes, prod(c.depth)
-        vectors, chunks = ceil_div(width, lanes), ceil_div(depth, self.chunk)
-        tall, short = divmod(c.rows + 1, panels.rows)
+        f, c, panels = self.form, self.form.contraction, self.panels
+        width, depth = c.columns * f.column_lanes, prod(c.depth)
+        vectors, chunks = ceil_div(width, f.lanes), ceil_div(depth, self.chunk)
+        tall, short = (1, 0) if panels.is_exact else divmod(c.rows + 1, panels.rows)
         step = tall * panels.rows * panels.cycles(width)
         step += short // SHORT_ROWS * SHORT_ROWS * panels.cycles(width, SHORT_ROWS)
-        cycles = step * ceil_div(depth, self.word) + c.rows * vectors * chunks * rates.COPY
-        if self.is_inner:
+        cycles = step * ceil_div(depth, f.word) * (_INNER_STEP if f.is_inner else 1)
+        cycles += c.rows * vectors * chunks * rates.COPY
+        if f.is_inner:
             cycles += c.rows * c.columns * rates.HORIZONTAL / 2
-        if self.is_buffered:
-            cycles += self._moving(c.result, 0, 1, lies_along=0 if self.is_inner else 1)
+        if self._is_buffered:
+            cycles += self._moving(c.result, ROW, COLUMN, ROW if f.is_inner else COLUMN)
         if self.left == "staged":
-            cycles += self._moving(c.left, 0, 2, lies_along=2 if self.word > 1 else None)
-        if self.right != "in place" and not self.is_prepared:
-            cycles += self._moving(c.right, 1, 2, lies_along=2 if self.is_inner else 1)
-        specs = {**self.operation.inputs, **self.operation.outputs}
-        size = sum(specs[name].nbytes for name in (c.left, c.right, c.result))
-        return rates.overlapped(prod(c.batch) * cycles, rates.traffic(self.machine, size))
+            cycles += 2 * self._moving(c.left, ROW, DEPTH, DEPTH)  # no tile hides the wait
+        elif self._is_left_strided:  # each step of a tile waits for a line of its own
+            cycles += ceil_div(c.rows, panels.rows) * depth * rates.STORE
+        if self.right != "in place" and not f.is_prepared:
+            cycles += self._moving(c.right, COLUMN, DEPTH, DEPTH if f.is_inner else COLUMN)
+        size = sum(f.spec(name).nbytes for name in (c.left, c.right, c.result))
+        return rates.overlapped(prod(c.batch) * cycles, rates.traffic(f.machine, size))
 
-    def fast_axis(self, name: str, first: int, second: int) -> int:
-        """Along which of two axes (row, column, depth) an array's elements lie closer together."""
-        c = self.contraction
-        sizes, steps = (c.rows, c.columns, c.depth[-1]), c.steps(name)
-        return min(second, first, key=lambda i: (sizes[i] == 1, abs(steps[i]) or float("inf")))
+    @property
+    def _right_bytes(self) -> int:
+        """The size of one matrix of B, in the type of the sums."""
+        c = self.form.contraction
+        return c.depth[-1] * c.columns * self.form.dtype.itemsize
 
-    def _moving(self, name: str, first: int, second: int, lies_along: int | None) -> float:
+    @property
+    def _is_right_cached(self) -> bool:
+        return self._right_bytes <= self.form.machine.caches.l2 / 2
+
+    @property
+    def _is_left_strided(self) -> bool:
+        """Whether each step along the depth is in another cache line of A."""
+        c = self.form.contraction
+        return abs(c.steps(c.left)[DEPTH]) * self.form.spec(c.left).dtype.itemsize > CACHE_LINE
+
+    @property
+    def _is_brief(self) -> bool:
+        """Whether B is staged for so few rows that the wait for it counts."""
+        is_staged = self.right == "staged" and not self.form.is_inner
+        return is_staged and self.form.contraction.rows <= _SOME_ROWS
+
+    @property
+    def _is_chunked(self) -> bool:
+        return prod(self.form.contraction.depth) > self.chunk
+
+    @property
+    def _is_buffered(self) -> bool:
+        f, c = self.form, self.form.contraction
+        is_adjacent = c.columns == 1 or c.steps(c.result)[COLUMN] == 1
+        return f.is_inner or not (is_adjacent and fits_in_tile(f.operation))
+
+    def _moving(self, name: str, first: int, second: int, lies_along: int) -> float:
         """The cycles to copy a matrix to or from scratch that has its vectors along one axis."""
-        c, fast = self.contraction, self.fast_axis(name, first, second)
-        sizes = (c.rows, c.columns, prod(c.depth))
-        vectors, lines = ceil_div(sizes[fast], self.lanes), sizes[first + second - fast]
-        if lies_along in (fast, None):
+        f, c = self.form, self.form.contraction
+        sizes, fast = (c.rows, c.columns, prod(c.depth)), f.fast_axis(name, first, second)
+        vectors, lines = ceil_div(sizes[fast], f.lanes), sizes[first + second - fast]
+        if lies_along == fast:
             return vectors * lines * rates.COPY
-        return vectors * round_up(lines, self.lanes) * rates.TRANSPOSE
+        return vectors * round_up(lines, f.lanes) * rates.TRANSPOSE
 
-    @lazy
-    def grid(self) -> Grid:
-        """The boxes [*batch, row, column] of the tasks."""
-        c, panels, caches = self.contraction, self.panels, self.machine.caches
-        panel_bytes = ceil_div(self.chunk, self.word) * panels.width * self.dtype.itemsize
-        is_staged = self.right == "staged"
+    def _grid(self) -> Grid:
+        f, c, panels = self.form, self.form.contraction, self.panels
+        panel_bytes = ceil_div(self.chunk, f.word) * panels.width * f.dtype.itemsize
+        sums_bytes = self.band * panels.width * f.dtype.itemsize  # they share the cache
+        is_wide = c.rows > _SOME_ROWS and not f.is_inner
+        block_bytes = f.machine.caches.l2 * (_WIDE_BLOCK if is_wide else _BLOCK_SHARE)
         rows = prod(c.batch) * c.rows
         worthwhile = 2 * rates.LEAST_TASK * rows / self.cycles
+
+        def cut_by(volume: float) -> Grid:
+            granule = self.band if volume > 4 * self.band else panels.rows
+            return cut((*c.batch, c.rows), volume, granule, (1,) * (len(c.batch) + 1))
+
         boxes, blocks = share(
-            self.machine,
+            f.machine,
             panels,
             self.cycles,
-            lambda volume: cut(
-                (*c.batch, c.rows),
-                volume,
-                self.band if volume > 4 * self.band else panels.rows,
-                (1,) * (len(c.batch) + 1),
-            ),
-            (c.columns * self.column_lanes,),
-            most_rows=max(min(rows, 1024), worthwhile),
-            weight_rows=12 if is_staged else 4,
+            cut_by,
+            (c.columns * f.column_lanes,),
+            most_rows=max(min(rows, _MOST_ROWS), worthwhile),
+            weight_rows=12 if self.right == "staged" else 4,
             reading=0.2 if self.left == "staged" else 0.05,
-            most_panels=max(1, int(caches.l2 * 0.4 / panel_bytes)),
+            most_panels=max(1, int(block_bytes / max(panel_bytes, sums_bytes))),
         )
-        return boxes.times(Grid((c.columns,), (blocks.steps[0] // self.column_lanes,)))
-
-    def __str__(self) -> str:
-        c = self.contraction
-        facts = [
-            f"{c.left} {self.left} times {c.right} {self.right}",
-            f"tiles of {self.panels} along the {'depth' if self.is_inner else 'columns'}",
-            *([str(self.dot_product)] if self.dot_product else []),
-            f"boxes of {self.grid.steps}",
-            f"bands of {self.band} rows",
-            f"chunks of {self.chunk}",
-        ]
-        return ", ".join(facts)
+        return boxes.times(Grid((c.columns,), (blocks.steps[0] // f.column_lanes,)))
