@@ -32,13 +32,13 @@ def shortcut(
     def decorate(function: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
         @wraps(function)
         def enter(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Any:
-            parts: list[object] = [function, *keywords]
+            key: tuple[object, ...] = (function, *keywords) if keywords else (function,)
             arrays = []
             value: Any
-            for value in (*arguments, *keywords.values()):
+            for value in (*arguments, *keywords.values()) if keywords else arguments:
                 if (sort := type(value)) is ndarray:
                     arrays.append(value)
-                    parts += value.shape, value.strides, value.dtype
+                    key += value.shape, value.strides, value.dtype
                     continue
                 if sort is tuple:
                     for item in value:
@@ -48,8 +48,8 @@ def shortcut(
                     if sort is not float:
                         return function(*arguments, **keywords)
                     value = value or value.hex()  # or -0.0 would equal 0.0
-                parts += sort, value  # the type tells 1 from 1.0 and True
-            if run := primitives.get(key := tuple(parts)):
+                key += sort, value  # the type tells 1 from 1.0 and True
+            if run := primitives.get(key):
                 return run(arrays)
             result = function(*arguments, **keywords)
             if run is None:

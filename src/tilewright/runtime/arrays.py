@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -19,23 +20,29 @@ _SMALLEST_ALIGNED_BYTES = 1 << 15  # below this, aligning costs more than it sav
 def aligned_bytes(size: int, make: Callable[..., Array] = np.empty) -> Array:
     """Bytes that start on a cache line. Those of `np.zeros` cost nothing until they are used."""
     raw = make(size + CACHE_LINE, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # raw.ctypes is slow
-    start = -address % CACHE_LINE
+    start = _to_next_line(raw)
     return raw[start : start + size]
+
+
+def _to_next_line(raw: Any) -> int:
+    return -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % CACHE_LINE  # raw.ctypes is slow
 
 
 def allocator(spec: TensorSpec) -> Callable[[], Array]:
     """A function that makes uninitialised arrays for the spec."""
     shape, dtype, size = spec.shape, spec.dtype, spec.span * spec.dtype.itemsize
-    is_small, is_plain = (
-        size < _SMALLEST_ALIGNED_BYTES,
-        spec.strides == TensorSpec(shape, dtype).strides,
-    )
-    if is_small and is_plain:
-        return partial(np.empty, shape, dtype)
-    memory = partial(np.empty, size, np.uint8) if is_small else partial(aligned_bytes, size)
+    is_plain = spec.strides == TensorSpec(shape, dtype).strides
     offset, strides = (0, None) if is_plain else placement(spec)
-    return lambda: np.ndarray(shape, dtype, memory(), offset, strides)
+    if size < _SMALLEST_ALIGNED_BYTES:
+        if is_plain:
+            return partial(np.empty, shape, dtype)
+        return lambda: np.ndarray(shape, dtype, np.empty(size, np.uint8), offset, strides)
+
+    def allocate() -> Array:
+        raw = np.empty(size + CACHE_LINE, np.uint8)
+        return np.ndarray(shape, dtype, raw, offset + _to_next_line(raw), strides)
+
+    return allocate
 
 
 def view_as(spec: TensorSpec, memory: Array) -> Array:
