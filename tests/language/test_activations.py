@@ -5,9 +5,10 @@ import pytest
 
 import tilewright as tw
 from tilewright import reference
-from tilewright.cpu.blocks.epilogue import plan_epilogue
 from tilewright.cpu.threading.program import Program
+from tilewright.kernels.epilogue import epilogue_of
 from tilewright.kernels.grids import Grid
+from tilewright.kernels.views import View
 from tilewright.language import compiler
 from tilewright.language.activations import CHEAP, apply_post_op, post_op_gradient
 from tilewright.language.kernel import Kernel
@@ -50,7 +51,7 @@ def run(cpu, x, dy, step):
     """The value and the gradient from one kernel, which takes its result y as a last operand."""
     y, dx = np.full_like(x, np.nan), np.full_like(x, np.nan)
     program = Program(tw.ElementwiseBackward(dy, x, [step, tw.post.add(y)]), cpu.target)
-    epilogue = plan_epilogue(program, tw.Elementwise(x, step), lambda name: (1,))
+    epilogue = epilogue_of(tw.Elementwise(x, step), lambda name: View(program.array(name), (1,)))
     places = [program.array(name) for name in ("x", "dy", "post_ops[1]", "dx")]
     program.step(emit, Grid.each(1), x.size, *places, epilogue)
     program.load()

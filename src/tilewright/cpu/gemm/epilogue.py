@@ -6,9 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tilewright.cpu.blocks.epilogue import plan_epilogue
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.epilogue import Epilogue, Stage, biased_epilogue
+from tilewright.kernels.epilogue import Epilogue, Stage, biased_epilogue, epilogue_of
 from tilewright.kernels.views import View
 from tilewright.language.activations import CHEAP
 from tilewright.language.memory import Pointer
@@ -50,7 +49,7 @@ def _requantization(
     sums, ((name, spec),) = operation.sums, operation.outputs.items()
     assert sums is not None
     dtype = F64 if spec.dtype == I32 else F32
-    stages = list(plan_epilogue(program, operation, strides.__getitem__).stages)
+    stages = list(epilogue_of(operation, lambda n: View(program.array(n), strides[n])).stages)
     bias = None
     if "bias" in operation.inputs:
         bias = View(program.array("bias").quantized(None), strides["bias"])

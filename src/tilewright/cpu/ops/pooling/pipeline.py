@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from tilewright.cpu.blocks.epilogue import plan_epilogue
 from tilewright.cpu.ops.pooling.cursors import SPACE, Data, Scratch
 from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward, Gather, count_terms
 from tilewright.cpu.ops.pooling.integers import on_integers
 from tilewright.cpu.ops.pooling.problem import INDEXING, Problem
 from tilewright.cpu.ops.pooling.stage import Indexing, Stage
 from tilewright.cpu.threading.program import Program
+from tilewright.kernels.epilogue import epilogue_of
 from tilewright.kernels.finalizers import Finalizer, Gradient, NormGradient, Result
 from tilewright.kernels.pooling import Rules, windows_of
 from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, Sum, index_type
@@ -52,7 +52,7 @@ class Pipeline:
 
     def _forward(self) -> Stage:
         problem, operation = self.problem, self.problem.operation
-        epilogue = plan_epilogue(self.program, operation, self._strides)
+        epilogue = epilogue_of(operation, self._view)
         indices = self._view("indices") if problem.finds_argmax else None
         result = self.rules.result(self.dtype, self._view("y"), indices)
         stage = self._pooling(result._replace(epilogue=epilogue))

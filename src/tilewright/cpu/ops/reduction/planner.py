@@ -8,7 +8,6 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from tilewright.cpu.blocks.epilogue import plan_epilogue
 from tilewright.cpu.blocks.streaming import outgrows_caches, streaming_seconds
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.machine.processor import Machine
@@ -18,7 +17,7 @@ from tilewright.cpu.ops.reduction.kernels import Buffer, Partials, Reducing
 from tilewright.cpu.ops.reduction.loops import Band, Loops
 from tilewright.cpu.ops.reduction.nest import plan_nest
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.epilogue import Epilogue, operand_strides
+from tilewright.kernels.epilogue import Epilogue, epilogue_of, operand_strides
 from tilewright.kernels.formulas import PASSES
 from tilewright.kernels.grids import Box, Grid, round_up
 from tilewright.kernels.norms import in_place_inputs
@@ -111,8 +110,7 @@ class _Planner(Planner):
         return Iota(self.nest.strides(_POSITIONS), dtype)
 
     def epilogue(self) -> Epilogue:
-        epilogue = plan_epilogue(self.program, self.operation, self.nest.strides)
-        return epilogue.with_operands(lambda view: view.fixing(self.nest.along))
+        return epilogue_of(self.operation, self.elements)
 
     def reduce(
         self, statistic: Statistic, block: Reducer | None = None, costly: Sequence[DType] = ()
