@@ -17,8 +17,14 @@ from tilewright.cuda.program import Program
 from tilewright.cuda.sweeps import THREADS
 from tilewright.cuda.views import Cursor, Space, View
 from tilewright.kernels.axes import by_stride
-from tilewright.kernels.reducers import Item, Reducer, initial_state
-from tilewright.kernels.states import Accumulator, State, merge_lanes
+from tilewright.kernels.reducers import (
+    Accumulator,
+    Item,
+    Reducer,
+    State,
+    initial_state,
+    merge_lanes,
+)
 from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import WARP, GpuKernel
 from tilewright.language.kernel import Variable

@@ -17,8 +17,7 @@ from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.formulas import PASSES
 from tilewright.kernels.norms import in_place_inputs
 from tilewright.kernels.passes import Broadcast, Formula, Parameters, Planner, Statistic
-from tilewright.kernels.reducers import Reducer, SumAndDot
-from tilewright.kernels.states import State
+from tilewright.kernels.reducers import Reducer, State, SumAndDot
 from tilewright.kernels.statistics import MeanAndVariance, as_pivot
 from tilewright.language.module import F64, I32, DType
 from tilewright.language.values import ceil_div, fma, maximum, minimum

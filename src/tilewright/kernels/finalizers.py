@@ -10,8 +10,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.reducers import limits
-from tilewright.kernels.states import State
+from tilewright.kernels.reducers import State, limits
 from tilewright.kernels.views import AnyView
 from tilewright.kernels.windows import Windows
 from tilewright.language.module import I32, DType

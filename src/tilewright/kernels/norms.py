@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from tilewright.kernels.epilogue import Epilogue, operand_strides
 from tilewright.kernels.passes import AnyIota, Cursor, Parameters, Planner
-from tilewright.kernels.reducers import Item, SumAndDot
-from tilewright.kernels.states import State
+from tilewright.kernels.reducers import Item, State, SumAndDot
 from tilewright.kernels.statistics import add_moments
 from tilewright.kernels.views import AnyView
 from tilewright.language.maths import sqrt

@@ -11,8 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.reducers import Item, Reducer
-from tilewright.kernels.states import State
+from tilewright.kernels.reducers import Item, Reducer, State
 from tilewright.kernels.views import AnyView
 from tilewright.language.kernel import Kernel
 from tilewright.language.module import F64, DType

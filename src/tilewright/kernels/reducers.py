@@ -8,17 +8,17 @@ types and flags, so a kernel that takes one as an argument has it compiled in.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from tilewright.kernels.states import State
-from tilewright.language.kernel import Kernel
+from tilewright.language.kernel import Kernel, Variable
 from tilewright.language.module import I32, I64, DType
 from tilewright.language.values import Value, fma, maximum, minimum, select
 from tilewright.operations.elements import is_float
 
+State: TypeAlias = Sequence[Value]
 Item: TypeAlias = Sequence[Value]
 Identity: TypeAlias = Sequence[tuple[float, DType]]
 
@@ -144,6 +144,30 @@ class ArgExtreme(NamedTuple):
         if self.propagates_nan:
             return ~(new <= old if self.is_max else new >= old) & old.equals(old)
         return new > old if self.is_max else new < old
+
+
+class Accumulator:
+    """A state that is carried through loops."""
+
+    def __init__(self, first: State) -> None:
+        self._variables = [Variable(value) for value in first]
+
+    @property
+    def state(self) -> State:
+        return [variable.value for variable in self._variables]
+
+    def update(self, step: Callable[..., State], *arguments: object) -> None:
+        """Replace the state by `step(state, *arguments)`."""
+        for variable, value in zip(self._variables, step(self.state, *arguments), strict=True):
+            variable.value = value
+
+
+def merge_lanes(state: State, merge: Callable[[State, State], State], lanes: int = 1) -> State:
+    """The state with its lanes merged, half against half, until so many are left."""
+    while (half := state[0].lanes // 2) >= lanes:
+        low, high = ([field.shuffle(range(i, i + half)) for field in state] for i in (0, half))
+        state = merge(low, high)
+    return state
 
 
 def initial_state(k: Kernel, reducer: Reducer, lanes: int) -> State:

@@ -14,12 +14,12 @@ from tilewright.kernels.reducers import (
     ArgExtreme,
     Extreme,
     Item,
+    State,
     Sum,
     SumAndDot,
     index_type,
     limits,
 )
-from tilewright.kernels.states import State
 from tilewright.kernels.views import AnyView
 from tilewright.language.maths import clamp
 from tilewright.language.module import BOOL, BYTE, F32, F64, I32, I64, DType

@@ -10,8 +10,7 @@ from tilewright.cuda.nest import strides_of
 from tilewright.cuda.program import Program
 from tilewright.cuda.reduction import Share, add_reduction
 from tilewright.cuda.views import Cursor
-from tilewright.kernels.reducers import Dot, Reducer, Sum
-from tilewright.kernels.states import State
+from tilewright.kernels.reducers import Dot, Reducer, State, Sum
 from tilewright.language.module import BOOL, DType
 from tilewright.language.values import Value, select
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from tilewright.cuda.reduction import Share
 from tilewright.cuda.views import Cursor, Iota, View
 from tilewright.kernels.finalizers import Divisor, Finalizer, Gradient
-from tilewright.kernels.reducers import ArgExtreme, Item, Reducer
-from tilewright.kernels.states import State
+from tilewright.kernels.reducers import ArgExtreme, Item, Reducer, State
 from tilewright.kernels.views import dot
 from tilewright.kernels.windows import Windows
 from tilewright.language.maths import clamp

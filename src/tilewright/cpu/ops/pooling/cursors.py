@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from tilewright.cpu.blocks.streaming import stream
-from tilewright.kernels.states import State
+from tilewright.kernels.reducers import State
 from tilewright.kernels.views import View, dot
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Region
 from tilewright.cpu.ops.pooling.pixels import Pixels
 from tilewright.cpu.ops.pooling.stage import Stage, positions
-from tilewright.kernels.states import State
+from tilewright.kernels.reducers import State
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Value, minimum

@@ -9,7 +9,7 @@ from operator import add
 
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Cursor, Region, shift_along
 from tilewright.cpu.ops.pooling.stage import Stage, channel_tiles, planes, positions
-from tilewright.kernels.states import Accumulator
+from tilewright.kernels.reducers import Accumulator
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value
 

@@ -15,8 +15,7 @@ from typing import NamedTuple, TypeAlias
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, SPACE, Cursor, Region, shift_along
 from tilewright.cpu.ops.pooling.patterns import Pattern, Segment
 from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
-from tilewright.kernels.reducers import ArgExtreme, Extreme, initial_state
-from tilewright.kernels.states import Accumulator, State
+from tilewright.kernels.reducers import Accumulator, ArgExtreme, Extreme, State, initial_state
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tilewright.cpu.ops.pooling.cursors import SPACE, Cursor, Region, shift_along
 from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward
 from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
-from tilewright.kernels.states import Accumulator, State, merge_lanes
+from tilewright.kernels.reducers import Accumulator, State, merge_lanes
 from tilewright.language.kernel import Kernel
 from tilewright.language.module import I32
 from tilewright.language.values import Int, Value, maximum, minimum, select

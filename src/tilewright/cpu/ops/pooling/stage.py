@@ -10,8 +10,7 @@ from typing import NamedTuple
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Cursor, Data, Region
 from tilewright.cpu.ops.pooling.gathers import Gather
 from tilewright.kernels.finalizers import Finalizer
-from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, Sum, initial_state
-from tilewright.kernels.states import State
+from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, State, Sum, initial_state
 from tilewright.language.kernel import Kernel
 from tilewright.language.module import DType
 from tilewright.language.values import Int, Value, minimum, select

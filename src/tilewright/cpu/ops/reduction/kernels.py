@@ -13,8 +13,7 @@ from tilewright.cpu.ops.reduction.cursor import Cursor
 from tilewright.cpu.ops.reduction.loops import Loops, ResultTile
 from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.passes import Broadcast, Formula, Parameters, Statistic
-from tilewright.kernels.reducers import Reducer, initial_state
-from tilewright.kernels.states import Accumulator, State, merge_lanes
+from tilewright.kernels.reducers import Accumulator, Reducer, State, initial_state, merge_lanes
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
