@@ -22,35 +22,28 @@ _SHORTEST_TRANSPOSED = 8  # elements; a square tile of shorter rows would be mos
 
 
 class Map(NamedTuple):
+    """The post-ops of x or, given dy, their gradient."""
+
     x: View
-    y: Destination
+    result: Destination
     dtype: DType
+    dy: View | None = None
 
     def compute(self, cursor: Cursor) -> None:
-        self.y.write(cursor, cursor.read(self.x, self.dtype))
-
-
-class MapGradient(NamedTuple):
-    dy: View
-    x: View
-    dx: Destination
-    dtype: DType
-
-    def compute(self, cursor: Cursor) -> None:
-        dy, x = cursor.read(self.dy, self.dtype), cursor.read(self.x, self.dtype)
-        cursor.write(self.dx.view, self.dx.epilogue.gradient(dy, x, cursor.read))
+        x, (view, epilogue) = cursor.read(self.x, self.dtype), self.result
+        if self.dy is None:
+            self.result.write(cursor, x)
+        else:
+            cursor.write(view, epilogue.gradient(cursor.read(self.dy, self.dtype), x, cursor.read))
 
 
 def propose(operation: Elementwise | ElementwiseBackward, context: Context) -> list[Offer]:
     def lay_out(program: Program) -> None:
         program.in_place = tuple(operation.inputs)
-        x, shape = program.view("x"), operation.inputs["x"].shape
-        destination, dtype = Destination.of(program, operation), arithmetic_type(operation)
-        if isinstance(operation, Elementwise):
-            _add_map(program, Map(x, destination, dtype), shape)
-        else:
-            gradient = MapGradient(program.view("dy"), x, destination, dtype)
-            add_sweep(program, gradient, shape, destination.view)
+        dy = program.view("dy") if "dy" in operation.inputs else None
+        result = Destination.of(program, operation)
+        body = Map(program.view("x"), result, arithmetic_type(operation), dy)
+        _add_map(program, body, operation.inputs["x"].shape)
 
     return bound_by_memory("sweep", operation, context, lay_out)
 
@@ -63,12 +56,12 @@ def add_copy(program: Program) -> None:
 
 def _add_map(program: Program, body: Map, shape: Shape) -> None:
     axes = [axis for axis, size in enumerate(shape) if size > 1]
-    written = by_stride(strides_of(body.y.view), axes)
+    written = by_stride(strides_of(body.result.view), axes)
     merged, (sizes,) = merge_axes(body, shape, [written])
     last = len(sizes) - 1
     read = by_stride(strides_of(merged.x), range(len(sizes)))[-1]
-    if read == last or min(sizes[read], sizes[last]) < _SHORTEST_TRANSPOSED:
-        add_sweep(program, body, shape, body.y.view)
+    if body.dy or read == last or min(sizes[read], sizes[last]) < _SHORTEST_TRANSPOSED:
+        add_sweep(program, body, shape, body.result.view)
         return
     others = [axis for axis in range(last) if axis != read]
     merged, (outer, (rows,), (columns,)) = merge_axes(merged, sizes, [others, [read], [last]])
@@ -89,4 +82,4 @@ def transpose(k: GpuKernel, body: Map, tiles: Space, rows: Int, columns: Int) ->
     with k.loop(warp, WARP, THREADS // WARP) as row:
         at = (row + top, lane + left)
         with k.when((at[0] < rows) & (at[1] < columns)):
-            body.y.write(Cursor(k, (*index, *at)), square[row * pitch + lane])
+            body.result.write(Cursor(k, (*index, *at)), square[row * pitch + lane])

@@ -61,14 +61,10 @@ class CudaPrimitive(Primitive):
             array if array.dtype == spec.dtype else duplicate(device, array, spec)
             for array, spec in zip(inputs, operation.inputs.values(), strict=True)
         ]
-        outputs = [
-            target
-            if are_new or self._spoils_no_input(target, i, inputs)
-            else DeviceArray(device, dense(spec))
-            for i, (target, spec) in enumerate(
-                zip(targets, operation.outputs.values(), strict=True)
-            )
-        ]
+        outputs = list(targets)
+        for i, spec in enumerate(operation.outputs.values()):
+            if not (are_new or self._spoils_no_input(targets[i], i, inputs)):
+                outputs[i] = DeviceArray(device, dense(spec))
         self._routine.start([*inputs, *outputs])
         for output, target in zip(outputs, targets, strict=True):
             if output is not target:
