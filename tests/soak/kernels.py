@@ -62,9 +62,9 @@ def check_operation(rng, tally, operation):
         again = run_guarded(tw.plan(operation, engine), *arrays)
         for first, second in zip(results, again, strict=True):
             assert _bits(first) == _bits(second), f"the bits change with threads\n{plans[0]}"
-        if "w" in operation.inputs:
-            plan = pick(rng, *engine.plans(operation, frozenset("w"))[:-1] or plans)
-            bounds.check(_with_prepared_weights(plan, arrays), plan.algorithm, plan)
+        for name in {"w", "b"} & set(operation.inputs):
+            plan = pick(rng, *engine.plans(operation, frozenset(name))[:-1] or plans)
+            bounds.check(_with_prepared(name, plan, arrays), plan.algorithm, plan)
         if hasattr(tw, operation.name) and rng.random() < 0.3:
             loosest = max(plans, key=lambda plan: plan.algorithm != "direct").algorithm
             bounds.check(_by_function(rng, operation, arrays, engine), loosest, "the function")
@@ -123,10 +123,10 @@ def _bits(array):
     return np.where(array != array, np.zeros_like(array), array).tobytes()
 
 
-def _with_prepared_weights(plan, arrays):
+def _with_prepared(constant, plan, arrays):
     primitive, operation = plan.compile(), plan.operation
     inputs = [
-        primitive.prepare(name, array) if name == "w" else guarded(spec, array)
+        primitive.prepare(name, array) if name == constant else guarded(spec, array)
         for (name, spec), array in zip(operation.inputs.items(), arrays, strict=True)
     ]
     primitive(*inputs, out=(outputs := tuple(map(guarded, operation.outputs.values()))))

@@ -71,7 +71,7 @@ def random_inputs(rng, operation):
         arrays["indices"] = rng.integers(-1, size + 1, arrays["indices"].shape)
     elif "indices" in arrays:
         arrays["indices"] = _winners(rng, operation)
-    data = arrays.get("x", arrays.get("dy"))
+    data = arrays.get("x", next(iter(arrays.values())))
     if rng.random() < 0.15 and is_float(data.dtype) and data.size:
         places = rng.integers(data.size, size=pick(rng, 1, 1, 5))
         data.flat[places] = pick(rng, np.nan, np.inf, -np.inf)
@@ -181,7 +181,7 @@ class _Draw:
 
 
 _QUANTIZING = (
-    *("conv", "conv_backward_data", "conv_transpose"),
+    *("conv", "conv_backward_data", "conv_transpose", "matmul"),
     *("pool", "batch_norm", "reduce", "elementwise"),
 )
 
@@ -243,6 +243,24 @@ def _convolution(draw):
     if window["padding"] != "same" and "stride" in window:
         window["output_padding"] = draw.rng.integers(window["stride"]).tolist()
     return tw.ConvTranspose(dy, w, draw.vector(groups * depth, 0.5), **window)
+
+
+def _matmul(draw):
+    rows, depth, columns = (draw.pick(*draw.sizes(1), draw.pick(*_CHANNELS)) for _ in range(3))
+    batch = [draw.pick(1, 2, 3, 5) for _ in range(draw.pick(0, 0, 1, 2))]
+
+    def shape(*matrix):
+        own = [draw.pick(size, size, 1) for size in batch][draw.pick(0, 0, 1, 9) :]
+        return (depth,) if draw.chance(0.08) else (*own, *matrix)
+
+    is_bytes = draw.type in ("qint8", "quint8") and draw.chance(0.8)
+    a = draw.tensor(shape(rows, depth))
+    b = draw.tensor(shape(depth, columns), "qint8" if is_bytes else draw.pick(None, "float32"))
+    forward = tw.Matmul(a, b)
+    if draw.chance(0.6):
+        return tw.Matmul(a, b, draw.vector(columns, 0.5 * bool(forward.sizes.columns)))
+    dy, results = draw.tensor(forward.outputs["y"].shape), draw.pick("da", "db", ("da", "db"))
+    return tw.MatmulBackward(dy, a, b, results=results)
 
 
 def _pooling(draw):
@@ -308,7 +326,7 @@ def _resample(draw):
 _FAMILIES = (
     *[_convolution] * 10,
     *[_pooling] * 5,
-    *[_normalization, _reduction] * 3,
+    *[_matmul, _normalization, _reduction] * 3,
     *[_elementwise, _pad] * 2,
     _resample,
 )
