@@ -153,6 +153,25 @@ def test_scales_along_the_depth_go_through_float_copies(rng):
     check(tw.Matmul(Spec((9, 40)), b), HOST, rng, any_values, error=1e-6, best=True)
 
 
+@pytest.mark.parametrize(("layout", "weights"), [("nchw", "oihw"), ("nhwc", "hwio")])
+def test_a_pointwise_convolution_of_few_pixels_reads_its_weights_in_place(layout, weights, rng):
+    def spec(axes, **sizes):
+        return Spec([sizes.get(axis, 1) for axis in axes])
+
+    x, w = spec(layout, n=2, c=37, h=3, w=5), spec(weights, o=21, i=37)
+    by_row = Spec(spec(layout, c=21, h=3).shape[1:])
+    forward = tw.Conv(x, w, Spec((21,)), layout=layout, post_ops=[tw.post.add(by_row), "relu"])
+    for operation in (
+        forward,
+        tw.ConvBackwardData(forward.outputs["y"], w, x.shape, layout=layout),
+    ):
+        (plan,) = (plan for plan in tw.plans(operation) if plan.name == "matmul")
+        assert_matches_reference(plan, *(small_integers(rng, s) for s in operation.inputs.values()))
+
+    row = tw.Conv(spec(layout, c=900), spec(weights, o=900, i=900), layout=layout)
+    assert (tw.plan(row).name, tw.plan(row, constant="w").name) == ("matmul", "pointwise")
+
+
 def test_on_arm(neon, rng):
     check(tw.Matmul(Spec((13, 70)), Spec((70, 37))), cramped(neon), rng)
 

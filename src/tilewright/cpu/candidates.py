@@ -37,7 +37,7 @@ def _deferred(module: str, name: str = "propose") -> Candidate:
 
 
 _CONVOLUTION = [propose_convolution, fft.propose, padding_modes.propose]
-_FILTERING = [with_passes(_CONVOLUTION)]
+_FILTERING = [with_passes(_CONVOLUTION), _deferred("matmul.pointwise")]
 
 CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
     BatchNorm: [_deferred("reduction")],

@@ -29,7 +29,7 @@ from tilewright.runtime.arrays import CACHE_LINE
 Reading = Literal["in place", "staged", "packed ahead"]
 
 _STREAMED_ROWS = 12  # for no more rows of A, copying B takes longer than it saves
-_SOME_ROWS = 128  # for no more, the wait for B counts
+SOME_ROWS = 128  # for no more, the wait for B counts
 _STREAMS = 8  # rows of B read side by side, which is how many lines share a set of the first cache
 _SHORT_CHUNK, _LONG_CHUNK = 64, 256  # steps; after 256, adding to partial sums costs under 2%
 _BAND_SHARE, _BLOCK_SHARE = 0.2, 0.4  # of the second cache, for A's band and for a block of B
@@ -196,7 +196,7 @@ class Scheduler:
     def _is_brief(self) -> bool:
         """Whether B is staged for so few rows that the wait for it counts."""
         is_staged = self.right == "staged" and not self.form.is_inner
-        return is_staged and self.form.contraction.rows <= _SOME_ROWS
+        return is_staged and self.form.contraction.rows <= SOME_ROWS
 
     @property
     def _is_chunked(self) -> bool:
@@ -221,7 +221,7 @@ class Scheduler:
         f, c, panels = self.form, self.form.contraction, self.panels
         panel_bytes = ceil_div(self.chunk, f.word) * panels.width * f.dtype.itemsize
         sums_bytes = self.band * panels.width * f.dtype.itemsize  # they share the cache
-        is_wide = c.rows > _SOME_ROWS and not f.is_inner
+        is_wide = c.rows > SOME_ROWS and not f.is_inner
         block_bytes = f.machine.caches.l2 * (_WIDE_BLOCK if is_wide else _BLOCK_SHARE)
         rows = prod(c.batch) * c.rows
         worthwhile = 2 * rates.LEAST_TASK * rows / self.cycles

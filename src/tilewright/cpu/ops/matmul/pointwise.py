@@ -1,0 +1,56 @@
+"""A pointwise convolution of few pixels, as a matrix product that reads the weights in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
+from operator import attrgetter
+
+from tilewright.cpu.context import Context
+from tilewright.cpu.ops.matmul import planner
+from tilewright.cpu.ops.matmul.schedule import SOME_ROWS
+from tilewright.operations.convolution import Convolution
+from tilewright.operations.layouts import Layout
+from tilewright.operations.matmul import Matmul
+from tilewright.operations.specs import Shape, TensorSpec
+from tilewright.operations.windows import Slide
+from tilewright.runtime.plan import Proposal
+
+_ADVANTAGE = 0.9  # the others' estimates leave out that packing pushes data out of the caches
+
+
+def propose(operation: Convolution, context: Context) -> Iterator[Proposal]:
+    """A program sees only addresses, so the product's runs on the convolution's arrays."""
+    geometry, layout = operation.geometry, operation.geometry.layout
+    is_pointwise = all(s == Slide(s.size, 1, 1, s.dilation, 0, 0, s.size) for s in geometry.slides)
+    if not is_pointwise or geometry.groups > 1 or operation._converted:
+        return
+    pixels = geometry.batch * prod(slide.size for slide in geometry.slides)
+    if "w" in context.constant or pixels > SOME_ROWS:  # packing costs nothing, or little
+        return
+
+    def by_pixel(spec: TensorSpec) -> TensorSpec:
+        return _transposed(spec, layout, (0, *range(2, 2 + layout.rank), 1))
+
+    (data, w, *_), (result,) = operation.inputs.values(), operation.outputs.values()
+    product = Matmul(
+        by_pixel(data),
+        _transposed(w, geometry.weights_layout, (0, 1) if operation._is_adjoint else (1, 0)),
+        operation.inputs.get("bias"),
+        post_ops=[
+            replace(step, operand=step.operand and by_pixel(step.operand))
+            for step in operation.post_ops
+        ],
+        out=by_pixel(result),
+    )
+    best = min(planner.propose(product, context), key=attrgetter("cost"))
+    yield replace(best, name="matmul", cost=best.cost * _ADVANTAGE)
+
+
+def _transposed(spec: TensorSpec, layout: Layout, axes: Shape) -> TensorSpec:
+    """Some logical axes of an array, which may lack its first ones."""
+    missing = layout.ndim - spec.ndim
+    shape = layout.logical((*[1] * missing, *spec.shape), 1)
+    steps = layout.logical((*[0] * missing, *spec.steps), 0)
+    return spec._changed(shape=[shape[i] for i in axes], strides=[steps[i] for i in axes])
