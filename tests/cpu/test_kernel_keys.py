@@ -122,3 +122,17 @@ def test_pooling_has_a_bounded_set_of_kernels(name, is_backward, order, isa):
     known = kernels(range(2, 40 * engine.target.lanes(ROW.dtype)))
     assert len(known) <= (25 if order == "C" else 4)
     assert kernels([*range(1000, 1010), 1920, 2047, 4096, 10_001]) <= known
+
+
+@pytest.mark.parametrize("is_transposed", [False, True], ids=["a@b", "a@b.T"])
+def test_products_of_any_height_have_a_bounded_set_of_kernels(is_transposed):
+    """What does vary: how the factors are read, and the tile, whose lanes may be a's few rows."""
+    b = tw.TensorSpec((384, 1536), order=(1, 0) if is_transposed else (0, 1))
+
+    def kernels(heights):
+        plans = (tw.plan(tw.Matmul(tw.TensorSpec((rows, 384)), b), HOST) for rows in heights)
+        return {step.skeleton for plan in plans for step in plan._routine.steps}
+
+    known = kernels(range(1, 600))
+    assert len(known) <= (48 if is_transposed else 16)
+    assert len(kernels(range(600, 20_000, 97)) - known) <= 2

@@ -172,7 +172,7 @@ MISTAKES = {
     "33,300 products of uint8 and uint8 could reach 2,165,332,500 and overflow int32": (
         lambda: tw.Conv(WIDE, WIDE)
     ),
-    "the scale of the data times that of w": (
+    "the scale of the data times that of the weights": (
         lambda: tw.conv(tw.Quantized(BYTES, 1e-30), tw.Quantized(W.q, 1e-30))
     ),
     "integer sums must be exact": lambda: tw.conv(X, W, algorithm="winograd"),

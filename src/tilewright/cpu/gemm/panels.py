@@ -53,7 +53,8 @@ class Panels:
         panels = cls.choose(target, dtype, columns)
         if rows > _FEW_ROWS:
             return panels
-        most = min((target.registers - 1) // (rows + 1), _MOST_VECTORS)
+        widest = _MOST_VECTORS if rows > 1 else target.registers // 4
+        most = min((target.registers - 1) // (rows + 1), widest)
         vectors = even_step(ceil_div(columns, panels.lanes), most)
         return replace(cls._of(rows, vectors, panels.lanes, columns), is_exact=True)
 

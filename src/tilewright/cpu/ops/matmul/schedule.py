@@ -73,6 +73,8 @@ class Scheduler:
     def schedule(self) -> Schedule:
         f, is_long = self.form, self.chunk >= _UNROLL * _STREAMS * self.form.word
         is_far = f.spec(f.contraction.result).nbytes > f.machine.caches.l2
+        # Processors follow a stream by its load instruction, so each row of B gets its own.
+        is_streamed = self.chunk == _STREAMS and self._is_chunked
         return Schedule(
             panels=self.panels,
             left=self.left,
@@ -80,7 +82,7 @@ class Scheduler:
             looks_ahead=self._is_brief and self._is_chunked,
             fetches_result=is_long and is_far,
             is_buffered=self._is_buffered,
-            unroll=_UNROLL if is_long else 1,
+            unroll=_STREAMS if is_streamed else _UNROLL if is_long else 1,
             chunk=self.chunk,
             band=self.band,
             grid=self._grid(),
