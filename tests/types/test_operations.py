@@ -24,6 +24,10 @@ OPERATIONS = {
     "conv_transpose": lambda s, **more: tw.ConvTranspose(
         s(2, 5, 3, 3), floats(5, 4, 2, 2), floats(4), stride=2, algorithm="direct", **more
     ),
+    "matmul": lambda s, **more: tw.Matmul(s(2, 9, 19), floats(19, 5), floats(5), **more),
+    "matmul_backward": lambda s, **more: tw.MatmulBackward(
+        s(9, 5), s(9, 19), floats(19, 5), **more
+    ),
     "pool, max": lambda s, **more: tw.Pool(s(2, 5, 6, 7), "max", 2, **more),
     "pool, average and l2": lambda s, **more: tw.Pool(s(2, 5, 6, 7), "average", 2, **more),
     "pool_backward": lambda s, **more: tw.PoolBackward(

@@ -29,7 +29,7 @@ from tilewright.cpu.ops.convolution.depthwise.rows import count_tiles
 from tilewright.cpu.ops.convolution.problem import as_problem
 from tilewright.runtime.arrays import view_as
 
-NAMES = ("depthwise", "small-groups")
+NAMES = ("depthwise", "narrow-groups")
 ORDERS = ["channels_first", "channels_last"]
 
 

@@ -29,7 +29,7 @@ _LARGEST_PATCH = 1 << 20  # elements
 
 
 def propose(problem: Problem) -> Iterator[Proposal | Declined]:
-    name = "depthwise" if min(problem.inputs, problem.outputs) == 1 else "small-groups"
+    name = "depthwise" if min(problem.inputs, problem.outputs) == 1 else "narrow-groups"
     scheduler = Scheduler(problem)
     if reason := _reason_to_decline(scheduler):
         yield Declined(name, reason)
