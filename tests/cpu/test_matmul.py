@@ -206,6 +206,17 @@ def test_a_prepared_right_side_serves_any_number_of_rows(rng):
         np.testing.assert_array_equal(primitive(a, prepared), a @ b)
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(1, 3), (1, 100), (40, 1), (40, 7)])
+def test_a_prepared_right_side_gives_the_same_bits_in_any_memory_order(rows, columns, cpu, rng):
+    a, b = (rng.standard_normal(shape, np.float32) for shape in ((rows, 301), (301, columns)))
+    results = []
+    for factor in b, np.asfortranarray(b):
+        check(operation := tw.Matmul(a, factor), cpu, rng, constant=["b"])
+        primitive = tw.plan(operation, cpu, constant="b").compile()
+        results.append(primitive(a, primitive.prepare("b", factor)))
+    np.testing.assert_array_equal(*results)
+
+
 @pytest.mark.slow
 @given(data=st.data())
 def test_any_shapes_and_orders_agree_with_numpy(data):

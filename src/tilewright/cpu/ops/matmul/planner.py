@@ -46,16 +46,20 @@ def propose(operation: MatrixProduct, context: Context) -> Iterator[Proposal]:
 
 
 def _forms(operation: MatrixProduct, context: Context, result: str) -> Iterator[tuple[str, Form]]:
-    form = Form(operation, context.machine, contraction_of(operation, result))
     is_prepared = isinstance(operation, Matmul) and "b" in context.constant
+    contraction = contraction_of(operation, result)
+    form = Form(operation, context.machine, contraction, is_prepared=is_prepared)
     if isinstance(operation, Matmul):
-        types, depth = (form.spec("a").dtype, form.spec("b").dtype), form.contraction.depth[-1]
+        types, depth = (form.spec("a").dtype, form.spec("b").dtype), contraction.depth[-1]
         if product := DotProduct.choose(form.machine.target, *types, depth, operation.sums):
-            yield "dot products", replace(form, dot_product=product, is_prepared=is_prepared)
+            yield "dot products", replace(form, dot_product=product)
         if operation.sums:
             return
-    yield "outer products", replace(form, is_prepared=is_prepared)
-    yield "inner products", replace(form, is_inner=True)
+    yield "outer products", form
+    if not is_prepared or contraction.columns < 2 * form.lanes:  # a wide B has one packed form
+        yield "inner products", replace(form, is_inner=True)
+    if is_prepared:  # it is always packed, so that its memory order cannot change a result
+        return
     form = replace(form, contraction=contraction_of(operation, result, transposed=True))
     yield "outer products, transposed", form
     yield "inner products, transposed", replace(form, is_inner=True)
@@ -128,7 +132,7 @@ def _right(program: Program, f: Form, s: Schedule) -> Factor:
 
 def _packed(program: Program, f: Form, s: Schedule) -> Factor:
     """B as [*batch, panel, depth, column], once for each matrix that differs."""
-    c, product, width = f.contraction, f.dot_product, s.panels.width
+    c, product, width = f.contraction, f.dot_product, 1 if f.is_inner else s.panels.width
     (depth,), (*along_batch, _, along_columns, along_depth) = c.depth, c.strides[c.right]
     batch = [size if stride else 1 for size, stride in zip(c.batch, along_batch, strict=True)]
     strides = (0, 0, 0, along_depth, along_columns, *along_batch)
@@ -142,7 +146,7 @@ def _packed(program: Program, f: Form, s: Schedule) -> Factor:
     shape = (*batch, round_up(c.columns, width), rows)
     *along_batch, _, _ = dense_strides(shape, range(len(shape)))
     along_batch = [stride * (size > 1) for stride, size in zip(along_batch, batch, strict=True)]
-    block = View(base, (rows, Fixed(width // f.word)))
+    block = View(base, (rows, Fixed(1 if f.is_inner else width // f.word)))
     return Factor(View(base, (*along_batch, 0, *block.strides)), block, is_packed=True)
 
 
