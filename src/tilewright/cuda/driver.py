@@ -22,7 +22,7 @@ _ADVICE = {
 }
 
 
-class DeviceMemoryError(DeviceError, MemoryError):
+class DeviceMemoryError(MemoryError, DeviceError):  # in the other order, Dask cannot unpickle it
     """A GPU has too little free memory."""
 
 

@@ -52,11 +52,11 @@ class NotRequired(error, ArgumentError):
     status = status.not_required
 
 
-class OutOfMemory(error, MemoryError):
+class OutOfMemory(MemoryError, error):  # in the other order, Dask cannot unpickle it
     status = status.out_of_memory
 
 
-_KINDS = (InvalidArguments, InvalidShape, InvalidType, Unimplemented, OutOfMemory)
+_KINDS = (InvalidArguments, InvalidShape, InvalidType, Unimplemented)
 
 
 @contextmanager
@@ -66,7 +66,9 @@ def as_mkldnn_errors(subject: str) -> Iterator[None]:
         yield
     except error:
         raise
-    except (Error, MemoryError) as cause:
+    except MemoryError as cause:
+        raise OutOfMemory(f"{subject}: {cause}") from None
+    except Error as cause:
         fitting = (kind for kind in _KINDS if isinstance(cause, kind.__bases__[1]))
         raise next(fitting, InvalidArguments)(f"{subject}: {cause}") from None
 
