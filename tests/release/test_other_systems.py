@@ -22,7 +22,6 @@ from tests.support.symbols import (
     unresolved_in_coff,
     unresolved_in_mach_o,
 )
-from tilewright.cpu.candidates import CANDIDATES
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.threading import launcher
 from tilewright.cpu.threading.pool import pool
@@ -32,6 +31,7 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.module import I64
 from tilewright.language.target import TARGETS
 from tilewright.operations.post_ops import KINDS, MOST_POST_OPS, WITH_OPERAND, PostOp
+from tilewright.reference import _DEFINITIONS
 
 APPLE = replace(
     TARGETS["neon"], triple="arm64-apple-darwin23.0.0", cpu="apple-m2", features="+neon,+dotprod"
@@ -72,8 +72,8 @@ def one_plan_of_each_kind(engines):
     for _ in range(150):
         operation = random_operation(rng)
         for plan in next(engines).plans(operation):
-            plans.setdefault((type(operation), plan.name.split()[0]), plan)
-    assert {kind for kind, name in plans if name != "reference"} == set(CANDIDATES)
+            plans.setdefault((operation.name, plan.name.split()[0]), plan)
+    assert {kind for kind, name in plans if name != "reference"} == set(_DEFINITIONS)
     return plans.values()
 
 

@@ -12,7 +12,7 @@ from tests.soak.operations import random_inputs, random_operation
 from tests.soak.supervisor import CRASH, outcomes
 from tests.support.guards import guarded_bytes
 from tilewright import reference
-from tilewright.cpu.candidates import CANDIDATES
+from tilewright.reference import _DEFINITIONS
 
 
 def read_past_the_end_on_seed_1(seed):
@@ -29,7 +29,9 @@ def test_a_crash_is_reported_with_its_seed_and_the_run_goes_on():
 
 
 def test_every_operation_is_drawn(rng):
-    assert {type(random_operation(rng)) for _ in range(300)} >= set(CANDIDATES)
+    missing = _DEFINITIONS.keys() - {random_operation(rng).name for _ in range(300)}
+
+    assert not missing, "tests/soak/operations.py must draw each operation"
 
 
 def test_one_element_that_is_off_by_a_hundredth_of_the_largest_is_nearly_always_caught(rng):

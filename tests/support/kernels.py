@@ -10,9 +10,7 @@ from tilewright.operations.specs import spec_of
 def program_for(engine, *arrays):
     """An empty program on these arrays, and their addresses in it."""
     specs = {str(i): spec_of("array", array) for i, array in enumerate(arrays)}
-    program = Program(
-        SimpleNamespace(inputs=specs, outputs={}, rounding="half_even"), engine.target
-    )
+    program = Program(SimpleNamespace(_specs=specs, _nbytes=0, rounding="half_even"), engine.target)
     return program, [program.array(name) for name in specs]
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
+from typing import Any
 
-from tilewright.cpu.context import Answers, Candidate, Context
+from tilewright.cpu.context import Candidate, Context
 from tilewright.cpu.ops.convolution import bias_gradient, fft, padding_modes
 from tilewright.cpu.ops.convolution.candidates import propose_convolution
 from tilewright.cpu.ops.convolution.separable import with_passes
@@ -17,45 +18,37 @@ from tilewright.operations.convolution import (
     ConvTranspose,
 )
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
-from tilewright.operations.matmul import Matmul, MatmulBackward
-from tilewright.operations.normalization import BatchNorm, BatchNormBackward
+from tilewright.operations.matmul import MatrixProduct
 from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
-from tilewright.operations.pooling import Pool, PoolBackward
-from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
+from tilewright.operations.pooling import Pooling
+from tilewright.operations.reduction import Reduction
 from tilewright.operations.resample import Resample
+from tilewright.runtime.plan import Declined, Proposal
 
 
-def _deferred(module: str, name: str = "propose") -> Candidate:
+def _deferred(module: str) -> Candidate:
     """A candidate whose module is imported when first asked, to keep `import tilewright` quick."""
-
-    def propose(operation: Operation, context: Context) -> Answers:
-        candidate: Candidate = getattr(import_module(f"tilewright.cpu.ops.{module}"), name)
-        return candidate(operation, context)
-
-    return propose
+    return lambda *asked: import_module(f"tilewright.cpu.ops.{module}").propose(*asked)
 
 
 _CONVOLUTION = [propose_convolution, fft.propose, padding_modes.propose]
-_FILTERING = [with_passes(_CONVOLUTION), _deferred("matmul.pointwise")]
+_POINTWISE = _deferred("matmul.pointwise")
 
-CANDIDATES: Mapping[type[Operation], Sequence[Candidate]] = {
-    BatchNorm: [_deferred("reduction")],
-    BatchNormBackward: [_deferred("reduction")],
-    Moments: [_deferred("reduction")],
-    Reduce: [_deferred("reduction")],
-    ReduceBackward: [_deferred("reduction")],
-    Conv: _FILTERING,
-    ConvBackwardData: _FILTERING,
+# By a class of operation, a base of several, or a union.
+CANDIDATES: dict[Any, Sequence[Candidate]] = {
+    Conv | ConvBackwardData | ConvTranspose: [with_passes(_CONVOLUTION), _POINTWISE],
     ConvBackwardWeights: [*_CONVOLUTION, bias_gradient.propose],
-    ConvTranspose: _FILTERING,
-    Elementwise: [_deferred("elementwise")],
-    ElementwiseBackward: [_deferred("elementwise")],
-    Matmul: [_deferred("matmul.planner")],
-    MatmulBackward: [_deferred("matmul.planner")],
-    Pad: [_deferred("pad")],
-    PadBackward: [_deferred("pad")],
-    Pool: [_deferred("pooling")],
-    PoolBackward: [_deferred("pooling")],
+    Elementwise | ElementwiseBackward: [_deferred("elementwise")],
+    MatrixProduct: [_deferred("matmul.planner")],
+    Pad | PadBackward: [_deferred("pad")],
+    Pooling: [_deferred("pooling")],
+    Reduction: [_deferred("reduction")],
     Resample: [floats_only(_deferred("resample"))],
 }
+
+
+def ask_all(operation: Operation, context: Context) -> Iterator[Proposal | Declined]:
+    for kind, candidates in CANDIDATES.items():
+        for candidate in candidates if isinstance(operation, kind) else ():
+            yield from candidate(operation, context)

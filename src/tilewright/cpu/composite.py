@@ -36,7 +36,7 @@ class Part(NamedTuple):
     @property
     def arrays(self) -> list[tuple[str, TensorSpec]]:
         """Its inputs and then its outputs, under the names that the whole knows them by."""
-        own = (*self.operation.inputs.items(), *self.operation.outputs.items())
+        own = self.operation._specs.items()
         return [(self.renamed.get(name, name), spec) for name, spec in own]
 
 

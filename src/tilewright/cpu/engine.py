@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from tilewright import reference
-from tilewright.cpu.candidates import CANDIDATES
+from tilewright.cpu.candidates import ask_all
 from tilewright.cpu.context import Context
 from tilewright.cpu.machine.processor import Caches, Machine, chosen_target, host_caches
 from tilewright.cpu.ops import widening
@@ -66,9 +66,7 @@ class CpuEngine(Engine):
         self, operation: Operation, constant: frozenset[str]
     ) -> Iterator[Proposal | Declined]:
         definition = Proposal("reference", math.inf, partial(ReferenceRoutine, operation))
-        is_empty = any(
-            not s.size for s in (*operation.inputs.values(), *operation.outputs.values())
-        )
+        is_empty = not all(spec.size for spec in operation._specs.values())
         if is_empty or operation.algorithm == "reference" or self.target is None:
             # With no kernel to run, the definition stands in for whichever algorithm is asked for.
             asked = "reference" if operation.algorithm == "auto" else operation.algorithm
@@ -77,8 +75,7 @@ class CpuEngine(Engine):
         yield replace(definition, algorithm="reference")
         machine = Machine(self.target, self._given_caches or host_caches(), pool.threads)
         context = Context(machine, constant, self)
-        candidates = () if widening.is_only_way(operation) else CANDIDATES.get(type(operation), ())
-        answers = [answer for candidate in candidates for answer in candidate(operation, context)]
+        answers = [] if widening.is_only_way(operation) else list(ask_all(operation, context))
         yield from answers
         offered = {answer.algorithm for answer in answers if isinstance(answer, Proposal)}
         needed = "direct" if operation.algorithm == "auto" else operation.algorithm

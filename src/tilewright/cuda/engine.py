@@ -42,7 +42,7 @@ class CudaEngine(Engine):
     def propose(
         self, operation: Operation, constant: frozenset[str]
     ) -> Iterator[Proposal | Declined]:
-        specs = {**operation.inputs, **operation.outputs}
+        specs = operation._specs
         if not all(spec.size for spec in specs.values()):
             asked = "reference" if operation.algorithm == "auto" else operation.algorithm
             build = partial(WithoutData, self.device, operation)

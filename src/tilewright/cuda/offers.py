@@ -40,13 +40,12 @@ def bound_by_memory(
     name: str, operation: Operation, context: Context, lay_out: Callable[[Program], None]
 ) -> list[Offer]:
     """The answer of a candidate that has one way, which costs about a pass over each array."""
-    size = sum(spec.nbytes for spec in (*operation.inputs.values(), *operation.outputs.values()))
-    return [Offer(name, context.sweep_seconds(size), lay_out)]
+    return [Offer(name, context.sweep_seconds(operation._nbytes), lay_out)]
 
 
 def arithmetic_type(operation: Operation) -> DType:
     """The type to compute in. Float64 sums quantised values exactly, so ties round by the rule."""
-    specs = (*operation.inputs.values(), *operation.outputs.values())
+    specs = operation._specs.values()
     sizes = [spec.dtype.itemsize for spec in specs if spec.quantization]
     needs_float64 = sizes and (operation.rounding != "armnn" or max(sizes) > 2)
     is_wide = any(spec.dtype == F64 for spec in specs)  # as batch norm's vectors may be

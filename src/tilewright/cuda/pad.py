@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from tilewright.cuda.divisors import Divisor
@@ -13,6 +13,7 @@ from tilewright.cuda.program import Program
 from tilewright.cuda.sweeps import add_sweep
 from tilewright.cuda.views import Cursor, Iota, View
 from tilewright.kernels import padding
+from tilewright.language.kernel import nested
 from tilewright.language.maths import clamp
 from tilewright.language.module import BOOL, DType
 from tilewright.language.values import Int, Number, Value, maximum, minimum, select
@@ -94,8 +95,7 @@ class PadGradientBody(NamedTuple):
 
     def compute(self, cursor: Cursor) -> None:
         total = cursor.k.variable(cursor.k.constant(0, self.dtype, cursor.lanes))
-        with ExitStack() as loops:
-            places = [loops.enter_context(border.copies(cursor)) for border in self.borders]
+        with nested(border.copies(cursor) for border in self.borders) as places:
             total.value += cursor.read(self.dy, self.dtype, *places)
         self.dx.write(cursor, total.value)
 

@@ -29,7 +29,7 @@ from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import WARP, GpuKernel
 from tilewright.language.kernel import Variable
 from tilewright.language.memory import Pointer
-from tilewright.language.values import Int, Value, ceil_div, minimum
+from tilewright.language.values import Int, Value, ceil_div, minimum, power_of_two
 from tilewright.operations.specs import TensorSpec
 
 _LONGEST_RUN = 64  # terms that one thread adds up, since the error of a running sum grows with it
@@ -177,8 +177,8 @@ class _Launch(NamedTuple):
         if is_along_rows:
             members = max(needed, WARP)
         else:  # a warp's worth of results lie side by side, if there are so many
-            members = max(min(needed, THREADS // WARP), THREADS // _power_of_two(results))
-        members = _power_of_two(min(members, THREADS, ceil_div(loads, _UNROLLED)))
+            members = max(min(needed, THREADS // WARP), THREADS // power_of_two(results))
+        members = power_of_two(min(members, THREADS, ceil_div(loads, _UNROLLED)))
         splits = min(ceil_div(needed, members), ceil_div(loads, 2 * _UNROLLED * members))
         most = max(1, _MOST_STORED_STATES // results) if may_split else 1
         return cls(results, members, min(splits, most), is_along_rows)
@@ -278,7 +278,3 @@ def _merged_in_team(k: GpuKernel, reducer: Reducer, state: State, teams: Teams) 
             k.barrier()
         running.update(reducer.merge, [other.value for other in theirs])
     return running.state
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

@@ -62,7 +62,7 @@ class Kernels(DeviceRoutine):
     ) -> None:
         super().__init__(device, operation)
         self._lay_out = lay_out
-        self._specs = {**operation.inputs, **operation.outputs}
+        self._specs = operation._specs
         self._programs: BoundedCache[Hashable, Program] = BoundedCache(_PLACEMENTS_KEPT)
         self.planned = self._program([Placed(spec) for spec in self._specs.values()])
         self.in_place = self.planned.in_place

@@ -10,11 +10,12 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.reducers import State, limits
+from tilewright.kernels.reducers import State
 from tilewright.kernels.views import AnyView
 from tilewright.kernels.windows import Windows
 from tilewright.language.module import I32, DType
 from tilewright.language.values import Int, Number, Value, intrinsic, select
+from tilewright.operations.elements import range_of
 
 Outputs: TypeAlias = Sequence[Value]  # a window's number along each spatial axis
 
@@ -106,7 +107,7 @@ class Result(NamedTuple):
 
     def within(self, dtype: DType) -> Result:
         """For planners: the same finalizer, with the nearest numbers that an integer type holds."""
-        low, high = limits(dtype)
+        low, high = range_of(dtype)
 
         def nearest(number: Number) -> int:
             assert isinstance(number, float)

@@ -7,7 +7,6 @@ types and flags, so a kernel that takes one as an argument has it compiled in.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -16,7 +15,7 @@ import numpy as np
 from tilewright.language.kernel import Kernel, Variable
 from tilewright.language.module import I32, I64, DType
 from tilewright.language.values import Value, fma, maximum, minimum, select
-from tilewright.operations.elements import is_float
+from tilewright.operations.elements import is_float, range_of
 
 State: TypeAlias = Sequence[Value]
 Item: TypeAlias = Sequence[Value]
@@ -92,7 +91,7 @@ class Extreme(NamedTuple):
 
     @property
     def identity(self) -> Identity:
-        return [(limits(self.dtype)[not self.is_max], self.dtype)]
+        return [(range_of(self.dtype)[not self.is_max], self.dtype)]
 
     def add(self, state: State, item: Item) -> State:
         return self.merge(state, item)
@@ -173,13 +172,6 @@ def merge_lanes(state: State, merge: Callable[[State, State], State], lanes: int
 def initial_state(k: Kernel, reducer: Reducer, lanes: int) -> State:
     """The reducer's identity, as vectors."""
     return [k.constant(number, dtype, lanes) for number, dtype in reducer.identity]
-
-
-def limits(dtype: DType) -> tuple[float, float]:
-    """The least and the greatest number of a type."""
-    if is_float(dtype):
-        return -math.inf, math.inf
-    return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 def index_type(count: int) -> DType:

@@ -10,22 +10,13 @@ import math
 from typing import NamedTuple
 
 from tilewright.kernels.passes import AnyIota, Cursor, Parameters, Planner
-from tilewright.kernels.reducers import (
-    ArgExtreme,
-    Extreme,
-    Item,
-    State,
-    Sum,
-    SumAndDot,
-    index_type,
-    limits,
-)
+from tilewright.kernels.reducers import ArgExtreme, Extreme, Item, State, Sum, SumAndDot, index_type
 from tilewright.kernels.views import AnyView
 from tilewright.language.maths import clamp
 from tilewright.language.module import BOOL, BYTE, F32, F64, I32, I64, DType
 from tilewright.language.quantizer import Quantizer
 from tilewright.language.values import Number, Value, maximum, minimum, select
-from tilewright.operations.elements import is_float, is_half
+from tilewright.operations.elements import is_float, is_half, range_of
 from tilewright.operations.reduction import EXTREMES, SUMS, Moments, Reduce, ReduceBackward
 
 _FEW = 512  # elements, among which no outlier can do much harm as the pivot of float64 sums
@@ -219,7 +210,7 @@ def _sum_type(planner: Planner) -> DType:
     if is_float(dtype):
         return planner.float_type
     bound = planner.operation.count << 8 * dtype.itemsize
-    return next((total for total in (I32, I64) if bound <= limits(total)[1]), F64)
+    return next((total for total in (I32, I64) if bound <= range_of(total)[1]), F64)
 
 
 def _compared_type(planner: Planner) -> DType:

@@ -14,6 +14,7 @@ from typing import NamedTuple, overload
 
 from tilewright.language.arguments import Fixed
 from tilewright.language.values import Int, Value, ceil_div, maximum, minimum, select
+from tilewright.operations.pooling import geometry
 from tilewright.operations.windows import Slide
 
 
@@ -46,6 +47,11 @@ class Windows(NamedTuple):
     before: Int
     is_adaptive: bool = False
     repeats_edges: bool = False  # whether a tap outside the data reads the nearest element
+
+    @classmethod
+    def of(cls, axis: Slide | geometry.Axis) -> Windows:
+        """The evenly spaced windows of an axis of a convolution or a pooling."""
+        return cls(axis.size, axis.outputs, axis.taps, axis.stride, axis.dilation, axis.before)
 
     @property
     def span(self) -> Int:

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TypeVar
 
 from tilewright.language.hoisting import Hoister
 from tilewright.language.memory import Pointer
-from tilewright.language.module import BOOL, I64, DType, Module, type_name
+from tilewright.language.module import BOOL, I32, I64, DType, Module, type_name
 from tilewright.language.target import Target
 from tilewright.language.values import Int, Number, Value, constant, minimum, unify, vector
+
+T = TypeVar("T")
+
+
+@contextmanager
+def nested(loops: Iterable[AbstractContextManager[T]]) -> Iterator[list[T]]:
+    """Enter each loop inside the one before it, and yield what they yield."""
+    with ExitStack() as nest:
+        yield list(map(nest.enter_context, loops))
 
 
 class Variable:
@@ -117,6 +127,10 @@ class Kernel:
         """A whole register of zeros."""
         return self.constant(0, dtype, self.lanes(dtype))
 
+    def first_lanes(self, lanes: int, count: Int) -> Value:
+        """A mask that holds in the first `count` of so many lanes."""
+        return self.vector(range(lanes), I32) < self.integer(count).cast(I32)
+
     def variable(self, first: Int) -> Variable:
         return Variable(self.integer(first))
 
@@ -139,11 +153,9 @@ class Kernel:
             index.value = following = current + step
             self._branch(following < stop, body, after, then=after)
 
-    @contextmanager
-    def loops(self, *stops: Int) -> Iterator[list[Value]]:
+    def loops(self, *stops: Int) -> AbstractContextManager[list[Value]]:
         """Nested loops from zero, the first outermost."""
-        with ExitStack() as nest:
-            yield [nest.enter_context(self.loop(stop)) for stop in stops]
+        return nested(map(self.loop, stops))
 
     @contextmanager
     def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:

@@ -27,6 +27,17 @@ def lane_totals(vectors: Sequence[Value]) -> Value:
     return vectors[0]
 
 
+def select_lanes(vectors: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value:
+    """A vector of the given (vector, lane) pairs, shuffled in one vector after another."""
+    first, *others = sorted({home for home, _ in picks})
+    result, kept = vectors[first], [lane for _, lane in picks]
+    for other in others:  # a lane keeps its pick until its own vector has come
+        taken = [i + len(picks) * (home == other) for i, (home, _) in zip(kept, picks, strict=True)]
+        result = result.shuffle(taken, vectors[other])
+        kept = [i if home <= other else lane for i, (home, lane) in enumerate(picks)]
+    return result if others else result.shuffle(kept)
+
+
 def any_lane(mask: Value) -> Value:
     """Whether a condition holds in at least one lane."""
     name = f"llvm.vector.reduce.or.v{mask.lanes}i1"

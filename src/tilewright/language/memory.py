@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from tilewright.language.module import BOOL, BYTE, I32, I64, DType, Module, type_name, type_suffix
 from tilewright.language.quantizer import Quantizer
-from tilewright.language.values import Int, Number, Value, constant, is_known, vector
+from tilewright.language.values import Int, Number, Value, constant, is_known, power_of_two, vector
 
-# Up to this stride, a wide masked access and a shuffle beat a gather or a scatter.
+# Up to this stride, a wide masked access and a shuffle beat a gather or a scatter. Its width is a
+# power of two, since LLVM builds a run-time mask of any other width one bit at a time.
 LONGEST_SHUFFLED_STRIDE = 4
 STREAMED_BYTES = 16
 
@@ -96,7 +97,7 @@ class Pointer:
         if is_known(stride, 0):
             return self[0].broadcast(lanes)
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
-            wide = self.load(lanes * _power_of_two(stride), (count - 1) * stride + 1)
+            wide = self.load(lanes * power_of_two(stride), (count - 1) * stride + 1)
             return wide.shuffle(range(0, lanes * stride, stride))
         mask = self._mask(lanes, count)
         if is_known(stride, -1):
@@ -128,7 +129,7 @@ class Pointer:
             return
         mask = self._mask(lanes, count)
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
-            wide = lanes * _power_of_two(stride)
+            wide = lanes * power_of_two(stride)
             picks = [lanes if i % stride else min(i // stride, lanes) for i in range(wide)]
             is_picked = vector(self.module, [pick < lanes for pick in picks], BOOL)
             value, mask = value.shuffle(picks), self._mask(wide, count * stride) & is_picked
@@ -193,8 +194,3 @@ class Pointer:
             return f"{adjacent}.{{}}.p0", [("ptr", self.ir), alignment]
         addresses = self + vector(self.module, range(lanes), I64) * stride
         return f"{apart}.{{}}.v{lanes}p0", [(f"<{lanes} x ptr>", addresses.ir), alignment]
-
-
-def _power_of_two(least: int) -> int:
-    """LLVM builds a run-time mask of any other width one bit at a time."""
-    return 1 << (least - 1).bit_length()

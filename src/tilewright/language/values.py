@@ -303,6 +303,11 @@ def ceil_div(a: Int, b: Int) -> Int:
     return (a + (b - 1)) // b
 
 
+def power_of_two(least: int) -> int:
+    """The first power of two from a number on."""
+    return 1 << (least - 1).bit_length()
+
+
 def is_known(number: Number, known: int) -> bool:
     """Whether a number is a certain integer already while the kernel is traced."""
     return isinstance(number, int) and number == known

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -61,6 +62,13 @@ def compute_type(name: str, dtype: DType) -> DType:
     if dtype.itemsize > FLOAT64.itemsize:
         raise DTypeError(f"{name} has type {dtype}; convert it to float32 or float64")
     return FLOAT32 if dtype.itemsize <= 2 or dtype == FLOAT32 else FLOAT64
+
+
+def range_of(dtype: DType) -> tuple[float, float]:
+    """The least and the greatest number of a type."""
+    if is_float(dtype):
+        return -math.inf, math.inf
+    return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 def lowest(dtype: DType) -> float:

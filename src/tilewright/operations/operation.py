@@ -64,11 +64,20 @@ class Operation:
         self._arguments = MappingProxyType(arguments)
 
     @property
+    def _specs(self) -> dict[str, TensorSpec]:
+        """The inputs, then the outputs."""
+        return {**self.inputs, **self.outputs}
+
+    @property
+    def _nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self._specs.values())
+
+    @property
     def _converted(self) -> dict[str, TensorSpec]:
         """The arrays that a kernel must convert to or from the compute type."""
         return {
             name: spec
-            for name, spec in (*self.inputs.items(), *self.outputs.items())
+            for name, spec in self._specs.items()
             if spec.quantization or (spec.dtype != self.compute_type and name not in self._exact)
         }
 
@@ -99,20 +108,16 @@ class Operation:
 
     def _settled(self) -> Self:
         """The same operation with a memory order for every array."""
-        given = {**self.inputs, **self.outputs}
-        if all(spec.strides is not None for spec in given.values()):
-            return self
-        return self._with_specs(
-            {
-                name: spec._changed(order=self._best_order(name, spec.ndim))
-                for name, spec in given.items()
-                if spec.strides is None
-            }
-        )
+        ordered = {
+            name: spec._changed(order=self._best_order(name, spec.ndim))
+            for name, spec in self._specs.items()
+            if spec.strides is None
+        }
+        return self._with_specs(ordered) if ordered else self
 
     def _with_specs(self, others: Mapping[str, TensorSpec], **changes: Any) -> Self:
         """The same operation, with other specs for some of its arrays."""
-        specs = {**self.inputs, **self.outputs, **others}
+        specs = {**self._specs, **others}
         changes |= {name: specs[name] for name in self._arrays if name in specs}
         results = tuple(specs[name] for name in self.outputs)
         if self.post_ops:

@@ -31,10 +31,6 @@ class Slide(NamedTuple):
     def span(self) -> int:
         return window_span(self.taps, self.dilation)
 
-    def after_padding(self) -> Slide:
-        """The same windows over an input to which the padding has already been added."""
-        return self._replace(size=self.size + self.before + self.after, before=0, after=0)
-
 
 def window_span(taps: int, dilation: int) -> int:
     """The number of input elements from a window's first tap to its last, both included."""

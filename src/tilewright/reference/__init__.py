@@ -10,21 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.operations.convolution import (
-    Conv,
-    ConvBackwardData,
-    ConvBackwardWeights,
-    ConvTranspose,
-)
-from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.intake import Array
-from tilewright.operations.matmul import Matmul, MatmulBackward
-from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.operation import Operation
-from tilewright.operations.pad import Pad, PadBackward
-from tilewright.operations.pooling import Pool, PoolBackward
-from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
-from tilewright.operations.resample import Resample
 from tilewright.reference import (
     convolution,
     elementwise,
@@ -39,26 +26,26 @@ from tilewright.reference.elements import decode, encode
 
 __all__: list[str] = []
 
-# Each takes the operation and its inputs by name, and gives its outputs in order.
-_DEFINITIONS: Mapping[type[Operation], Callable[[Any, Mapping[str, Array]], list[Array]]] = {
-    Conv: convolution.forward,
-    ConvBackwardData: convolution.backward_data,
-    ConvBackwardWeights: convolution.backward_weights,
-    ConvTranspose: convolution.backward_data,
-    BatchNorm: normalization.forward,
-    BatchNormBackward: normalization.backward,
-    Elementwise: elementwise.forward,
-    ElementwiseBackward: elementwise.backward,
-    Matmul: matmul.forward,
-    MatmulBackward: matmul.backward,
-    Pad: pad.forward,
-    PadBackward: pad.backward,
-    Moments: reduction.moments,
-    Pool: pooling.forward,
-    PoolBackward: pooling.backward,
-    Reduce: reduction.forward,
-    ReduceBackward: reduction.backward,
-    Resample: resample.forward,
+# By an operation's name. Each takes it and its inputs by name, and gives its outputs in order.
+_DEFINITIONS: Mapping[str, Callable[[Any, Mapping[str, Array]], list[Array]]] = {
+    "conv": convolution.forward,
+    "conv_backward_data": convolution.backward_data,
+    "conv_backward_weights": convolution.backward_weights,
+    "conv_transpose": convolution.backward_data,
+    "batch_norm": normalization.forward,
+    "batch_norm_backward": normalization.backward,
+    "elementwise": elementwise.forward,
+    "elementwise_backward": elementwise.backward,
+    "matmul": matmul.forward,
+    "matmul_backward": matmul.backward,
+    "pad": pad.forward,
+    "pad_backward": pad.backward,
+    "moments": reduction.moments,
+    "pool": pooling.forward,
+    "pool_backward": pooling.backward,
+    "reduce": reduction.forward,
+    "reduce_backward": reduction.backward,
+    "resample": resample.forward,
 }
 
 
@@ -75,7 +62,7 @@ def evaluate(operation: Operation, *arrays: Array) -> list[Array]:
         for (name, spec), array in zip(operation.inputs.items(), arrays, strict=True)
     }
     with np.errstate(all="ignore"):
-        return _DEFINITIONS[type(operation)](operation, inputs)
+        return _DEFINITIONS[operation.name](operation, inputs)
 
 
 def evaluate_stored(operation: Operation, *arrays: Array) -> list[Array]:

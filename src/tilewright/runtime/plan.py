@@ -64,7 +64,7 @@ class Plan:
     @property
     def specs(self) -> dict[str, TensorSpec]:
         """The inputs, then the outputs, by name. Every order that was "any" is settled."""
-        return {**self.operation.inputs, **self.operation.outputs}
+        return self.operation._specs
 
     @property
     def scratch_bytes(self) -> int:

@@ -21,8 +21,8 @@ def chunked(rng, array, most=16):
 
 def each_result(results):
     """The bare arrays of what a function returned."""
-    results = results if isinstance(results, tuple) else [results]
-    return [result.q if isinstance(result, tw.Quantized) else result for result in results]
+    given = [r for r in (results if isinstance(results, tuple) else [results]) if r is not None]
+    return [result.q if isinstance(result, tw.Quantized) else result for result in given]
 
 
 def computed(results):

@@ -104,4 +104,4 @@ def check_any_operation(seed):
 
 
 def test_every_function_with_any_types_and_keywords(without_kernels):
-    assert len(set(map(check_any_operation, range(150))) - {None}) == 15
+    assert len(set(map(check_any_operation, range(200))) - {None}) == 17

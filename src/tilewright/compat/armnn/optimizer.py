@@ -7,12 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tilewright.compat.armnn.backends import (
-    BackendId,
-    IDeviceSpec,
-    is_available,
-    require_support,
-)
+from tilewright.compat.armnn.backends import BackendId, IDeviceSpec, is_available, require_support
 from tilewright.compat.armnn.dot import as_dot
 from tilewright.compat.armnn.errors import InvalidArgumentException, WrongTypeError, expect
 from tilewright.compat.armnn.network import INetwork

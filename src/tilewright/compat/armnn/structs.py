@@ -13,11 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tilewright.compat.armnn.enums import Enumeration
-from tilewright.compat.armnn.errors import (
-    InvalidArgumentException,
-    OutOfRangeError,
-    WrongTypeError,
-)
+from tilewright.compat.armnn.errors import InvalidArgumentException, OutOfRangeError, WrongTypeError
 from tilewright.operations.parameters import flag, is_sequence, real, show
 
 E = TypeVar("E", bound=Enumeration)

@@ -15,8 +15,7 @@ from tilewright.operations.operation import Operation
 
 def streaming_seconds(operation: Operation) -> float:
     """The estimate for an operation that is bound by memory: one pass over each of its arrays."""
-    specs = *operation.inputs.values(), *operation.outputs.values()
-    return rates.seconds(sum(spec.nbytes for spec in specs) / rates.MEMORY_BYTES)
+    return rates.seconds(operation._nbytes / rates.MEMORY_BYTES)
 
 
 def outgrows_caches(operation: Operation, machine: Machine) -> bool:

@@ -1,3 +1,1 @@
 """The matrix product: its register tile, its packed panels and the loops around them. Private."""
-
-__all__: list[str] = []

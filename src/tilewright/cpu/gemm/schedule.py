@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 
 from tilewright.cpu.gemm.panels import Panels
 from tilewright.kernels.grids import Grid
@@ -24,3 +26,14 @@ class Schedule:
     def __str__(self) -> str:
         cuts = f"chunks of {self.chunk}, boxes of {self.boxes.steps}, blocks of {self.blocks.steps}"
         return f"tiles of {self.panels}, {cuts}" + f", {self.splits} splits" * (self.splits > 1)
+
+
+class Scheduler(ABC):
+    """Estimates a product's cycles. Its schedule is worked out only to print or build a plan."""
+
+    @cached_property
+    @abstractmethod
+    def schedule(self) -> Schedule: ...
+
+    def __str__(self) -> str:
+        return str(self.schedule)

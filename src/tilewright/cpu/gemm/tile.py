@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
-from tilewright.language.module import I32, DType
+from tilewright.language.module import DType
 from tilewright.language.tails import load_first
 from tilewright.language.values import Int, Value, fma, select
 
@@ -55,7 +55,7 @@ class InnerProduct(NamedTuple):
         ]
         if self.lanes is None or line.quantizer is None:
             return columns
-        is_read = tile.k.vector(range(tile.lanes), I32) < tile.k.integer(self.lanes).cast(I32)
+        is_read = tile.k.first_lanes(tile.lanes, self.lanes)
         return [select(is_read, column, 0) for column in columns]
 
     def add(self, total: Value, left: Value, right: Value) -> Value:

@@ -1,3 +1,1 @@
 """What planning knows of the processor: its cores, its caches and its rates. Private."""
-
-__all__: list[str] = []

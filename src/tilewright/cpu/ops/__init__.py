@@ -1,3 +1,1 @@
 """The candidates and kernels of each operation. Private."""
-
-__all__: list[str] = []

@@ -81,7 +81,7 @@ class Program(Routine):
     def __init__(self, operation: Operation, target: Target) -> None:
         self.target = target
         self.steps: list[Step] = []
-        self._specs = {**operation.inputs, **operation.outputs}
+        self._specs = operation._specs
         self._operation = operation
         self._tables: list[Array] = []
         self._sizes = {_SCRATCH: RECORD_BYTES, _LOCAL: 0}
@@ -179,7 +179,7 @@ class Program(Routine):
             if inputs[position].is_prepared:
                 given[position] = Derived(inputs[position], partial(self._packed, name))
                 packed += (name,)
-        work = linking.Linkable(partial(self._words, packed), self._array_bytes)
+        work = linking.Linkable(partial(self._words, packed), self._operation._nbytes)
         return [SequenceStep(work, given, outputs, in_place, linking.link)]
 
     @property
@@ -189,10 +189,6 @@ class Program(Routine):
     @lazy
     def _packed_positions(self) -> list[tuple[str, int]]:
         return [(name, packing.position) for name, packing in self._packings.items()]
-
-    @lazy
-    def _array_bytes(self) -> int:
-        return sum(spec.nbytes for spec in self._specs.values())
 
     @lazy
     def _code(self) -> dict[Step, Code]:

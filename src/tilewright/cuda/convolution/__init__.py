@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from math import prod
 
@@ -37,7 +36,7 @@ _STAGED_PER_SECOND = 1e10
 
 
 def propose(operation: Convolution, context: Context) -> Iterator[Offer | Declined]:
-    launches = count_phases(_unpadded(operation.geometry)) if operation._is_adjoint else 1
+    launches = count_phases(operation.geometry.after_padding()) if operation._is_adjoint else 1
     if launches > MOST_PHASES:
         yield Declined("every kernel", f"the strides make {launches} phases, over {MOST_PHASES}")
         return
@@ -57,8 +56,7 @@ def offer_products(
         yield Declined("every kernel", "none sums quantised bytes exactly")
         return
     groups, rows, columns, depth = sizes
-    size = sum(spec.nbytes for spec in (*operation.inputs.values(), *operation.outputs.values()))
-    moving = context.sweep_seconds(size) + (launches - 1) * LAUNCH_SECONDS
+    moving = context.sweep_seconds(operation._nbytes) + (launches - 1) * LAUNCH_SECONDS
 
     rate = _PRODUCTS_PER_SECOND["direct"] * context.multiprocessors
     seconds = launches * groups * rows * columns * depth / rate
@@ -103,9 +101,10 @@ def _sizes(operation: Convolution, launches: int) -> tuple[int, int, int, int]:
 def _lay_out(operation: Convolution, tile: BlockTile | None, program: Program) -> None:
     """A padding mode other than zeros works on a padded copy of x, or of its gradient."""
     given, dtype = operation.geometry, arithmetic_type(operation)
-    geometry, is_padded = _unpadded(given), given.padding_mode != "zeros"
+    geometry, is_padded = given.after_padding(), given.padding_mode != "zeros"
     first, second, *_ = map(program.view, operation.inputs)
-    destination, padding = Destination.of(program, operation), _padding(given)
+    destination = Destination.of(program, operation)
+    padding = Padding(given.x_shape, given.widths, given.padding_mode)
     if "bias" in operation.inputs:
         stage = Stage("add", (1.0,), _per_channel(given, program.view("bias")))
         destination = destination._replace(epilogue=Epilogue((stage, *destination.epilogue.stages)))
@@ -140,21 +139,6 @@ def _lay_out(operation: Convolution, tile: BlockTile | None, program: Program) -
         dbias = Destination(_per_channel(given, program.view("dbias")))
         others = [axis for axis in range(given.layout.ndim) if axis != given.layout.axes[1]]
         add_reduction(program, Total((Matrix(first),), dbias, dtype), given.y_shape, others, first)
-
-
-def _unpadded(geometry: Geometry) -> Geometry:
-    """The same convolution of an x that its padding mode has already been applied to."""
-    if geometry.padding_mode == "zeros":
-        return geometry
-    slides = (
-        s._replace(size=s.size + s.before + s.after, before=0, after=0) for s in geometry.slides
-    )
-    return replace(geometry, slides=tuple(slides), padding_mode="zeros")
-
-
-def _padding(geometry: Geometry) -> Padding:
-    widths = [(0, 0), (0, 0), *((s.before, s.after) for s in geometry.slides)]
-    return Padding(geometry.x_shape, geometry.layout.physical(widths), geometry.padding_mode)
 
 
 def _per_channel(geometry: Geometry, vector: View) -> View:

@@ -12,15 +12,7 @@ from typing import NamedTuple
 from tilewright.cuda.convolution.direct import Total
 from tilewright.cuda.convolution.multipliers import BlockTile, Multiplier, Plain, TensorCores
 from tilewright.cuda.convolution.products import Matrix, Product
-from tilewright.cuda.convolution.staging import (
-    COLUMNS,
-    DEPTH,
-    ROWS,
-    Axes,
-    Operand,
-    Panel,
-    Stager,
-)
+from tilewright.cuda.convolution.staging import COLUMNS, DEPTH, ROWS, Axes, Operand, Panel, Stager
 from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import merge_axes, strides_of, widest_lanes, with_lanes
 from tilewright.cuda.program import Program

@@ -26,7 +26,7 @@ from tilewright.graph.layers.base import (
     like,
 )
 from tilewright.operations import elementwise
-from tilewright.operations.elements import FLOAT32, is_float, is_half
+from tilewright.operations.elements import FLOAT32, is_float, is_half, range_of
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice
@@ -123,13 +123,6 @@ class Clip(Composite):
             if limit is not None:
                 x = apply(Arithmetic(kind), x, np.array(min(max(limit, least), most), x.dtype))
         return x
-
-
-def range_of(dtype: np.dtype[Any]) -> tuple[float, float]:
-    """The lowest and the highest value of a type."""
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    return (False, True) if dtype.kind == "b" else (-math.inf, math.inf)
 
 
 class ZeroDivisorError(ArgumentError):

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
-from tilewright.graph.layers.arithmetic import range_of
 from tilewright.graph.layers.base import (
     Apply,
     Composite,
@@ -23,7 +22,7 @@ from tilewright.graph.layers.base import (
 )
 from tilewright.graph.layers.views import Expand, Reshape, Slice, Transpose
 from tilewright.operations import pad
-from tilewright.operations.elements import is_float
+from tilewright.operations.elements import is_float, range_of
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec

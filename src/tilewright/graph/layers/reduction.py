@@ -15,7 +15,6 @@ from tilewright.graph.layers.arithmetic import (
     Arithmetic,
     Clip,
     chain,
-    range_of,
     step,
     typed_like,
     widening_halves,
@@ -32,7 +31,7 @@ from tilewright.graph.layers.base import (
 )
 from tilewright.graph.layers.views import Slice
 from tilewright.operations import reduction
-from tilewright.operations.elements import FLOAT64, is_float
+from tilewright.operations.elements import FLOAT64, is_float, range_of
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice

@@ -1,3 +1,1 @@
 """Reads ONNX models. Private, and the only part of the package that needs `onnx`."""
-
-__all__: list[str] = []

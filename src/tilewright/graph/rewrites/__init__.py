@@ -19,8 +19,6 @@ from tilewright.graph.rewrites.recognize_activations import recognize_activation
 from tilewright.graph.structure import Graph
 from tilewright.operations.specs import TensorSpec
 
-__all__: list[str] = []
-
 Rewrite = Callable[[Graph], Graph]
 
 # These leave layers as a person would write them, so that they can be saved and exported.

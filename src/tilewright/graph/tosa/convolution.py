@@ -35,11 +35,10 @@ def lower_convolution(
     batch, channels, *space = geometry.layout.logical(result.shape, 1)
     bias = x.like(np.zeros(channels)) if bias is None else cast(bias, x.dtype).reshape((channels,))
 
-    slides = geometry.slides
     if geometry.padding_mode != "zeros":
-        widths = [_NO_PAD, *((s.before, s.after) for s in slides), _NO_PAD]
+        widths = [_NO_PAD, *((s.before, s.after) for s in geometry.slides), _NO_PAD]
         x = pad(x, widths, mode=geometry.padding_mode)
-        slides = tuple(slide.after_padding() for slide in slides)
+    slides = geometry.after_padding().slides
     if len(slides) == 1:
         x, w = (t.reshape((t.shape[0], 1, *t.shape[1:])) for t in (x, w))
         slides = (_NO_SLIDE, *slides)

@@ -7,11 +7,11 @@ import math
 import numpy as np
 
 from tilewright.errors import UnsupportedError
-from tilewright.graph.layers.arithmetic import range_of
 from tilewright.graph.layers.normalization import BatchNorm
 from tilewright.graph.layers.reduction import Moments, ReduceKernel
 from tilewright.graph.tosa import mlir
 from tilewright.graph.tosa.tensors import Tensor, cast, elementwise, inverse, where, widened
+from tilewright.operations.elements import range_of
 from tilewright.operations.reduction import EXTREMES, POSITIONS, as_axes
 from tilewright.operations.specs import Shape
 

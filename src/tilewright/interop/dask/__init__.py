@@ -89,8 +89,8 @@ class _LazyPrimitive:
             name: with_scale(_checked(operation, name, array), spec.quantization)
             for (name, spec), array in zip(operation.inputs.items(), arrays, strict=True)
         }
-        specs = [*operation.inputs.values(), *operation.outputs.values()]
-        way = _WAYS[operation.name] if all(spec.size for spec in specs) else in_one_block
+        has_data = all(spec.size for spec in operation._specs.values())
+        way = _WAYS.get(operation.name, in_one_block) if has_data else in_one_block
         results = zip(way(operation, tensors), operation.outputs.values(), strict=True)
         return operation._bundle([with_scale(array, spec.quantization) for array, spec in results])
 

@@ -8,7 +8,6 @@ from itertools import product
 from typing import Any
 
 import tilewright as tw
-from tilewright.interop.dask import windows
 from tilewright.interop.dask.boxes import Box, Cuts, Grid, cut_at, grid_of, uncut
 from tilewright.interop.dask.calls import (
     Tensors,
@@ -23,19 +22,20 @@ from tilewright.interop.dask.calls import (
 from tilewright.interop.dask.padding import folded, padded
 from tilewright.interop.dask.tasks import Block, Result, map_boxes
 from tilewright.interop.dask.trees import total
+from tilewright.interop.dask.windows import Sliding
 from tilewright.operations.convolution import ConvBackwardData, Convolution, Geometry
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape
-from tilewright.operations.windows import Pads, Slide
+from tilewright.operations.windows import Pads
 
 
 def forward(operation: Convolution, tensors: Tensors) -> list[Any]:
     geometry = operation.geometry
-    grid = _following(geometry, tensors["x"], geometry.y_shape, windows.output_cuts)
-    x, slides = _with_borders(operation, tensors["x"])
+    grid = _following(geometry, tensors["x"], geometry.y_shape, Sliding.output_cuts)
+    x = _with_borders(operation, tensors["x"])
     blocks = (
         block_for(operation, y_box, {"x": x_box}, padding=pads, padding_mode="zeros")
-        for x_box, y_box, pads in _by_outputs(geometry, slides, grid)
+        for x_box, y_box, pads in _by_outputs(geometry, grid)
     )
     return map_calls(operation, {**tensors, "x": x}, blocks, grid)
 
@@ -45,19 +45,19 @@ def backward_data(operation: Convolution, tensors: Tensors) -> list[Any]:
     geometry, layout = operation.geometry, operation.geometry.layout
     if geometry.padding_mode != "zeros":
         return [_through_borders(operation, tensors)]
-    name = next(iter(tensors))
+    name, axes = next(iter(tensors)), list(map(Sliding, geometry.slides))
 
     def block(x_box: Box) -> Block:
         batch, _, *inputs = layout.logical(x_box, range(1))
-        outputs = list(map(windows.readers_of, geometry.slides, inputs))
+        outputs = list(map(Sliding.readers_of, axes, inputs))
         y_box = layout.physical((batch, range(geometry.groups * geometry.out_channels), *outputs))
-        pads = tuple(map(windows.padding_between, geometry.slides, inputs, outputs))
+        pads = tuple(map(Sliding.padding_between, axes, inputs, outputs))
         size: dict[str, Any] = {"output_padding": 0}
         if isinstance(operation, ConvBackwardData):
             size = {"x_shape": tuple(map(len, x_box))}
         return block_for(operation, x_box, {name: y_box}, padding=pads, **size)
 
-    grid = _following(geometry, tensors[name], geometry.x_shape, windows.input_cuts)
+    grid = _following(geometry, tensors[name], geometry.x_shape, Sliding.input_cuts)
     return map_calls(operation, tensors, map(block, product(*grid)), grid)
 
 
@@ -66,11 +66,11 @@ def backward_weights(operation: Convolution, tensors: Tensors) -> list[Any]:
     if bare(tensors["dy"]).npartitions >= bare(tensors["x"]).npartitions:
         grid = _following(geometry, tensors["dy"], geometry.y_shape, lambda _, cuts: cuts)
     else:
-        grid = _following(geometry, tensors["x"], geometry.y_shape, windows.output_cuts)
-    x, slides = _with_borders(operation, tensors["x"])
+        grid = _following(geometry, tensors["x"], geometry.y_shape, Sliding.output_cuts)
+    x = _with_borders(operation, tensors["x"])
     blocks = [
         Block({"x": x_box, "dy": y_box}, {"padding": pads, "padding_mode": "zeros"})
-        for x_box, y_box, pads in _by_outputs(geometry, slides, grid)
+        for x_box, y_box, pads in _by_outputs(geometry, grid)
     ]
     stack = cut_at(range(len(blocks)), len(blocks))
     results = [Result([stack, *uncut(spec.shape)], operation.compute_type) for spec in specs]
@@ -87,57 +87,47 @@ def _share_of_weights(operation: Convolution, arrays: Tensors, **changes: Any) -
 
 
 def _following(
-    geometry: Geometry, tensor: Any, shape: Shape, follow: Callable[[Slide, Cuts], Cuts]
+    geometry: Geometry, tensor: Any, shape: Shape, follow: Callable[[Sliding, Cuts], Cuts]
 ) -> Grid:
     """The cuts for an array of this shape that go with those of the tensor."""
     layout = geometry.layout
     batch, _, *space = layout.logical(grid_of(bare(tensor).chunks), ())
     channels = layout.logical(uncut(shape), ())[1]
-    return layout.physical((batch, channels, *map(follow, geometry.slides, space)))
+    return layout.physical((batch, channels, *map(follow, map(Sliding, geometry.slides), space)))
 
 
-def _by_outputs(
-    geometry: Geometry, slides: tuple[Slide, ...], grid: Grid
-) -> Iterator[tuple[Box, Box, Pads]]:
+def _by_outputs(geometry: Geometry, grid: Grid) -> Iterator[tuple[Box, Box, Pads]]:
     """For each box of y: the box of x that it reads, itself, and the padding between them."""
     layout, channels = geometry.layout, range(geometry.groups * geometry.in_channels)
+    axes = list(map(Sliding, geometry.after_padding().slides))
     for y_box in product(*grid):
         batch, _, *outputs = layout.logical(y_box, range(1))
-        inputs = [windows.read_by(s, part, s.size) for s, part in zip(slides, outputs, strict=True)]
-        pads = tuple(map(windows.padding_between, slides, inputs, outputs))
+        inputs = list(map(Sliding.read_by, axes, outputs))
+        pads = tuple(map(Sliding.padding_between, axes, inputs, outputs))
         yield layout.physical((batch, channels, *inputs)), y_box, pads
 
 
-def _borders(geometry: Geometry) -> tuple[Pads, tuple[Slide, ...]]:
-    """The widths that a padding mode fills, and the slides over the array that results."""
-    pads = [(slide.before, slide.after) for slide in geometry.slides]
-    slides = tuple(slide.after_padding() for slide in geometry.slides)
-    return geometry.layout.physical([(0, 0), (0, 0), *pads]), slides
-
-
-def _with_borders(operation: Convolution, x: Any) -> tuple[Any, tuple[Slide, ...]]:
+def _with_borders(operation: Convolution, x: Any) -> Any:
     """x with what the padding mode puts around it, which may come from a far chunk."""
     geometry, quantization = operation.geometry, operation.inputs["x"].quantization
     if geometry.padding_mode == "zeros":
-        return x, geometry.slides
-    widths, slides = _borders(geometry)
+        return x
     if quantization and quantization.axis is not None:  # its scales would need padding too
         x, quantization = tw.elementwise(x), None
-    return with_scale(padded(bare(x), widths, geometry.padding_mode), quantization), slides
+    return with_scale(padded(bare(x), geometry.widths, geometry.padding_mode), quantization)
 
 
 def _through_borders(operation: Convolution, tensors: Tensors) -> Any:
     """The gradient for the padded input, folded back onto the elements that it copies."""
     geometry, layout = operation.geometry, operation.geometry.layout
-    widths, _ = _borders(geometry)
     shared = ("stride", "dilation", "groups", "layout", "weights_layout", "algorithm")
     dx = tw.conv_backward_data(
         widened(next(iter(tensors.values()))),
         tensors["w"],
-        [size + sum(pads) for size, pads in zip(geometry.x_shape, widths, strict=True)],
+        geometry.after_padding().x_shape,
         **{name: operation._arguments[name] for name in shared},
     )
-    dx = folded(dx, widths, geometry.padding_mode)
+    dx = folded(dx, geometry.widths, geometry.padding_mode)
     if "bias" in tensors:
         bias = tw.elementwise(tensors["bias"], dtype=dx.dtype)
         dx = dx + bias.reshape(layout.physical((1, -1, *[1] * layout.rank)))

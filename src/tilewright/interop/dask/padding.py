@@ -13,10 +13,10 @@ import tilewright as tw
 from tilewright.interop.dask.boxes import Box, cut_at, edges_of, grid_of, replaced, shape_of
 from tilewright.interop.dask.calls import Tensors, bare, finished, widened
 from tilewright.interop.dask.tasks import Block, Result, map_boxes
+from tilewright.kernels.padding import repeated_elements
 from tilewright.operations.intake import Array
 from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.windows import Pads
-from tilewright.reference.convolution import source_positions
 from tilewright.reference.elements import encode
 
 
@@ -67,21 +67,16 @@ def _border(x: Any, axis: int, positions: range, mode: str, value: Any) -> Any:
     if mode == "zeros":
         shape = replaced(x.shape, axis, len(positions))
         return da.full(shape, value, dtype=x.dtype, chunks=replaced(x.chunks, axis, "auto"))
-    sources, grid = _sources(positions, x.shape[axis], mode), grid_of(x.chunks)
+    sources, grid = repeated_elements(positions, x.shape[axis], mode), grid_of(x.chunks)
     run = range(sources.min(), sources.max() + 1)
     result = Result(replaced(grid, axis, (range(len(positions)),)), x.dtype)
     blocks = (Block({"x": replaced(box, axis, run)}, {}) for box in product(*result.grid))
-    return map_boxes("pad", partial(_take, sources - run.start, axis), {"x": x}, blocks, [result])[
-        0
-    ]
+    take = partial(_take, sources - run.start, axis)
+    return map_boxes("pad", take, {"x": x}, blocks, [result])[0]
 
 
 def _take(places: Array, axis: int, arrays: Tensors) -> list[Array]:
     return [arrays["x"].take(places, axis)]
-
-
-def _sources(positions: range, size: int, mode: str) -> Array:
-    return source_positions(np.arange(positions.start, positions.stop), size, mode)
 
 
 def _folded_along(dy: Any, axis: int, pads: tuple[int, int], mode: str) -> Any:
@@ -94,7 +89,7 @@ def _folded_along(dy: Any, axis: int, pads: tuple[int, int], mode: str) -> Any:
         part = box[axis]
         runs = {"inner": range(max(part.start, inner.start), min(part.stop, inner.stop))}
         for name, border in borders.items():
-            sources = _sources(border, size, mode)
+            sources = repeated_elements(border, size, mode)
             copies = np.flatnonzero((sources >= part.start) & (sources < part.stop))
             runs[name] = border[copies[0] : copies[-1] + 1] if copies.size else range(0)
         shifted = {n: range(run.start + pads[0], run.stop + pads[0]) for n, run in runs.items()}
@@ -116,7 +111,7 @@ def _collect(
         if name == "inner" and run:
             rows[run.start - start : run.stop - start] = shares
         elif run:
-            places = _sources(run, size, mode) - start
+            places = repeated_elements(run, size, mode) - start
             is_here = (places >= 0) & (places < len(rows))
             with np.errstate(all="ignore"):
                 np.add.at(rows, places[is_here], shares[is_here])

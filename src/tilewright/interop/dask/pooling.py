@@ -7,17 +7,7 @@ from itertools import product
 from typing import Any
 
 import tilewright as tw
-from tilewright.interop.dask import windows
-from tilewright.interop.dask.boxes import (
-    Box,
-    Cuts,
-    cut_at,
-    edges_of,
-    grid_of,
-    moved_positions,
-    shape_of,
-    slices_in,
-)
+from tilewright.interop.dask.boxes import Box, grid_of, moved_positions, shape_of, slices_in
 from tilewright.interop.dask.calls import (
     Tensors,
     bare,
@@ -29,9 +19,9 @@ from tilewright.interop.dask.calls import (
     widened,
 )
 from tilewright.interop.dask.tasks import Block
+from tilewright.interop.dask.windows import Adaptive, Sliding
 from tilewright.operations.intake import Array
 from tilewright.operations.pooling import Pooling
-from tilewright.operations.pooling.geometry import Axis
 
 
 def forward(operation: Pooling, tensors: Tensors) -> list[Any]:
@@ -103,55 +93,8 @@ def _hull(first: range, second: range) -> range:
     return range(min(first.start, second.start), max(first.stop, second.stop))
 
 
-class _Sliding:
-    def __init__(self, axis: Axis) -> None:
-        self._axis = axis
-
-    def output_cuts(self, inputs: Cuts) -> Cuts:
-        return windows.output_cuts(self._axis, inputs)
-
-    def input_cuts(self, outputs: Cuts) -> Cuts:
-        return windows.input_cuts(self._axis, outputs)
-
-    def read_by(self, outputs: range) -> range:
-        return windows.read_by(self._axis, outputs, self._axis.stop)
-
-    def readers_of(self, inputs: range) -> range:
-        """The outputs that read some inputs. Windows wholly outside the data may read its ends."""
-        axis, readers = self._axis, windows.readers_of(self._axis, inputs)
-        start = 0 if 0 in inputs else readers.start
-        return range(start, axis.outputs if axis.stop - 1 in inputs else readers.stop)
-
-
-class _Adaptive:
-    """An axis of adaptive windows. They repeat with a period, and are cut only between periods."""
-
-    def __init__(self, axis: Axis) -> None:
-        periods = math.gcd(axis.size, axis.outputs)
-        self._axis = axis
-        self._inputs, self._outputs = axis.size // periods, axis.outputs // periods  # in a period
-
-    def output_cuts(self, inputs: Cuts) -> Cuts:
-        edges = (edge // self._inputs * self._outputs for edge in edges_of(inputs))
-        return cut_at(edges, self._axis.outputs)
-
-    def input_cuts(self, outputs: Cuts) -> Cuts:
-        edges = (edge // self._outputs * self._inputs for edge in edges_of(outputs))
-        return cut_at(edges, self._axis.size)
-
-    def read_by(self, outputs: range) -> range:
-        return _whole_periods(outputs, self._outputs, self._inputs)
-
-    def readers_of(self, inputs: range) -> range:
-        return _whole_periods(inputs, self._inputs, self._outputs)
-
-
-def _whole_periods(part: range, period: int, other_period: int) -> range:
-    return range(part.start // period * other_period, -(-part.stop // period) * other_period)
-
-
-def _axis_maps(operation: Pooling) -> list[_Sliding | _Adaptive]:
-    along = _Adaptive if operation.geometry.is_fitted else _Sliding
+def _axis_maps(operation: Pooling) -> list[Sliding | Adaptive]:
+    along = Adaptive if operation.geometry.is_fitted else Sliding
     return [along(axis) for axis in operation.geometry.axes]
 
 
@@ -161,7 +104,7 @@ def _placement(operation: Pooling, inputs: list[range], outputs: list[range]) ->
         return {"output_size": tuple(map(len, outputs))}
     pads, counted = [], []
     for axis, x, y in zip(operation.geometry.axes, inputs, outputs, strict=True):
-        pads.append((windows.padding_between(axis, x, y)[0], min(0, axis.stop - x.stop)))
+        pads.append((Sliding(axis).padding_between(x, y)[0], min(0, axis.stop - x.stop)))
         counted.append((axis.counted[0] + x.start, axis.counted[1] + max(0, axis.stop - x.stop)))
     return {
         "padding": tuple(pads),

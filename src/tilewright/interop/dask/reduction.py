@@ -12,13 +12,7 @@ import numpy as np
 from dask.array.core import normalize_chunks
 
 import tilewright as tw
-from tilewright.interop.dask.boxes import (
-    Box,
-    broadcast_box,
-    grid_of,
-    moved_positions,
-    shape_of,
-)
+from tilewright.interop.dask.boxes import Box, broadcast_box, grid_of, moved_positions, shape_of
 from tilewright.interop.dask.calls import Tensors, bare, call, finished, map_calls, widened
 from tilewright.interop.dask.tasks import Block, Result, map_boxes
 from tilewright.interop.dask.trees import extreme, merged, per_block, total

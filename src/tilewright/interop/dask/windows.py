@@ -2,55 +2,79 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+import math
 
 from tilewright.interop.dask.boxes import Cuts, cut_at, edges_of
+from tilewright.kernels.windows import Windows
+from tilewright.language.arguments import known
 from tilewright.operations.pooling.geometry import Axis
-from tilewright.operations.windows import Slide, extent
-
-Window: TypeAlias = Slide | Axis
+from tilewright.operations.windows import Slide
 
 
-def output_cuts(window: Window, inputs: Cuts) -> Cuts:
-    """Output chunks that follow the input's. With padding "same" at stride 1 they are equal."""
-    edges = (-((-edge - _shift(window)) // window.stride) for edge in edges_of(inputs))
-    return cut_at(edges, window.outputs)
+class Sliding:
+    """An axis of evenly spaced windows, of a convolution or a pooling."""
+
+    def __init__(self, axis: Slide | Axis) -> None:
+        self._axis, self._stop = axis, axis.stop if isinstance(axis, Axis) else axis.size
+        self._windows = Windows.of(axis)
+        # How far the first window lies from covering the first input.
+        self._shift = axis.before - min(max(axis.before, 0), axis.span - 1)
+
+    def output_cuts(self, inputs: Cuts) -> Cuts:
+        """Output chunks that follow the input's. With padding "same" at stride 1 they are equal."""
+        edges = (-((-edge - self._shift) // self._axis.stride) for edge in edges_of(inputs))
+        return cut_at(edges, self._axis.outputs)
+
+    def input_cuts(self, outputs: Cuts) -> Cuts:
+        edges = (edge * self._axis.stride - self._shift for edge in edges_of(outputs))
+        return cut_at(edges, self._axis.size)
+
+    def read_by(self, outputs: range) -> range:
+        """The inputs under some windows, or the nearest one if they lie wholly on padding."""
+        start, stop = map(known, self._windows.inputs_of(outputs.start, outputs.stop))
+        return _within(start, stop, self._stop)
+
+    def readers_of(self, inputs: range) -> range:
+        """The outputs whose windows reach some inputs, or else the nearest one."""
+        start, stop = map(known, self._windows.outputs_of(inputs.start, inputs.stop))
+        if isinstance(self._axis, Axis):  # a pooling's windows outside the data may read its ends
+            start = 0 if 0 in inputs else start
+            stop = self._axis.outputs if self._stop - 1 in inputs else stop
+        return _within(start, stop, self._axis.outputs)
+
+    def padding_between(self, inputs: range, outputs: range) -> tuple[int, int]:
+        """The padding, perhaps negative, with which just these inputs give just these outputs."""
+        (low, _), (_, high) = map(self._windows.bounds, (outputs[0], outputs[-1]))
+        return inputs.start - known(low), known(high) - inputs.stop
 
 
-def input_cuts(window: Window, outputs: Cuts) -> Cuts:
-    return cut_at(
-        (edge * window.stride - _shift(window) for edge in edges_of(outputs)), window.size
-    )
+def _within(start: int, stop: int, size: int) -> range:
+    start = max(0, min(start, size - 1))
+    return range(start, min(size, max(stop, start + 1)))
 
 
-def read_by(window: Window, outputs: range, size: int) -> range:
-    """The inputs under some windows, or the nearest one if they lie wholly on padding."""
-    return _within(_reach(window, outputs), size)
+class Adaptive:
+    """An axis of adaptive windows. They repeat with a period, and are cut only between periods."""
+
+    def __init__(self, axis: Axis) -> None:
+        periods = math.gcd(axis.size, axis.outputs)
+        self._axis = axis
+        self._inputs, self._outputs = axis.size // periods, axis.outputs // periods  # in a period
+
+    def output_cuts(self, inputs: Cuts) -> Cuts:
+        edges = (edge // self._inputs * self._outputs for edge in edges_of(inputs))
+        return cut_at(edges, self._axis.outputs)
+
+    def input_cuts(self, outputs: Cuts) -> Cuts:
+        edges = (edge // self._outputs * self._inputs for edge in edges_of(outputs))
+        return cut_at(edges, self._axis.size)
+
+    def read_by(self, outputs: range) -> range:
+        return _whole_periods(outputs, self._outputs, self._inputs)
+
+    def readers_of(self, inputs: range) -> range:
+        return _whole_periods(inputs, self._inputs, self._outputs)
 
 
-def readers_of(window: Window, inputs: range) -> range:
-    """The outputs whose windows reach some inputs, or else the nearest one."""
-    first = -((window.span - 1 - inputs.start - window.before) // window.stride)
-    last = (inputs.stop - 1 + window.before) // window.stride
-    return _within(range(first, last + 1), window.outputs)
-
-
-def padding_between(window: Window, inputs: range, outputs: range) -> tuple[int, int]:
-    """The padding, perhaps negative, with which just these inputs give just these outputs."""
-    reach = _reach(window, outputs)
-    return inputs.start - reach.start, reach.stop - inputs.stop
-
-
-def _reach(window: Window, outputs: range) -> range:
-    start = outputs[0] * window.stride - window.before
-    return range(start, start + extent(len(outputs), window.stride, window.span))
-
-
-def _within(part: range, size: int) -> range:
-    start = max(0, min(part.start, size - 1))
-    return range(start, min(size, max(part.stop, start + 1)))
-
-
-def _shift(window: Window) -> int:
-    """How far the first window lies from covering the first input."""
-    return window.before - min(max(window.before, 0), window.span - 1)
+def _whole_periods(part: range, period: int, other_period: int) -> range:
+    return range(part.start // period * other_period, -(-part.stop // period) * other_period)

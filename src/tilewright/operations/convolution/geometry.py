@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.errors import ArgumentError, ShapeError
@@ -14,6 +14,7 @@ from tilewright.operations.specs import Shape
 from tilewright.operations.windows import (
     PADDING_MODES,
     Padding,
+    Pads,
     PerAxis,
     Slide,
     extent,
@@ -47,6 +48,20 @@ class Geometry:
     def y_shape(self) -> Shape:
         sizes = (slide.outputs for slide in self.slides)
         return self.layout.physical((self.batch, self.groups * self.out_channels, *sizes))
+
+    @property
+    def widths(self) -> Pads:
+        """The padding along each axis of x, as `pad` takes it."""
+        return self.layout.physical([(0, 0), (0, 0), *((s.before, s.after) for s in self.slides)])
+
+    def after_padding(self) -> Geometry:
+        """The same convolution of an x to which any padding but zeros has already been added."""
+        if self.padding_mode == "zeros":
+            return self
+        slides = (
+            s._replace(size=s.size + s.before + s.after, before=0, after=0) for s in self.slides
+        )
+        return replace(self, slides=tuple(slides), padding_mode="zeros")
 
 
 class Window:

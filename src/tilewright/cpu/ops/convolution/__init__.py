@@ -3,5 +3,3 @@
 `problem` turns all four operations into one form, which `direct`, `depthwise`, `planar`, `winograd`
 and `fft` each serve in a way of their own.
 """
-
-__all__: list[str] = []

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import NamedTuple
 
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.windows import Axis
-from tilewright.language.kernel import Kernel
+from tilewright.language.kernel import Kernel, nested
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, maximum, minimum
 
@@ -67,11 +67,8 @@ def list_taps(
     Each takes `TAP_WORDS` words of the table: its offsets in the source and in the weights.
     """
     count = k.variable(0)
-    with ExitStack() as nest:
-        taps = [
-            bands.taps + nest.enter_context(k.loop(first, stop)) * TAP_WORDS
-            for bands, (first, stop) in zip(axes, ranges, strict=True)
-        ]
+    with nested(k.loop(first, stop) for first, stop in ranges) as numbers:
+        taps = [bands.taps + i * TAP_WORDS for bands, i in zip(axes, numbers, strict=True)]
         for word in range(TAP_WORDS):
             table[count.value * TAP_WORDS + word] = sum(tap[word] for tap in taps)
         count.value += 1

@@ -15,7 +15,7 @@ from tilewright.cpu.ops.convolution.source import ArrayLayout, PatchLayout
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.views import View
-from tilewright.language.kernel import Kernel
+from tilewright.language.kernel import Kernel, nested
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I64
 from tilewright.language.values import Int, Value, minimum
@@ -96,11 +96,8 @@ class Listed(NamedTuple):
     ) -> Listed:
         """List the box's targets, or only those whose number in wanted[n, z, y, x] is above 0."""
         runs, listed = k.variable(0), k.variable(0)
-        with k.when(wants_any), ExitStack() as nest:
-            parts = [
-                nest.enter_context(bands.parts(k, box.start[axis], box.extent[axis]))
-                for axis, bands in enumerate(self.bands, start=Z)
-            ]
+        along = zip(self.bands, box.start[Z:], box.extent[Z:], strict=True)
+        with k.when(wants_any), nested(bands.parts(k, *cells) for bands, *cells in along) as parts:
             first = listed.value
             with ExitStack() as loops:
                 target = [loops.enter_context(k.loop(box.extent[N]))]

@@ -124,7 +124,7 @@ class Problem:
 
 
 def as_problem(operation: Convolution, machine: Machine, constant: frozenset[str]) -> Problem:
-    geometry, specs = operation.geometry, {**operation.inputs, **operation.outputs}
+    geometry, specs = operation.geometry, operation._specs
     if isinstance(operation, ConvBackwardWeights):
         target, source, weights = "dy", "x", "dw"
     else:

@@ -44,7 +44,6 @@ def propose(operation: Pooling, context: Context) -> Answers:
         return
     problem, machine = Problem.of(operation), context.machine
     program = Program(operation, machine.target)
-    moved = sum(spec.nbytes for spec in (*operation.inputs.values(), *operation.outputs.values()))
     draft = Pipeline(problem, program, partial(_no_scratch, program))
     whole, split = draft.stages(splits=False), draft.stages(splits=True)
     for way, (tiles, reason) in _CANDIDATES.items():
@@ -58,7 +57,7 @@ def propose(operation: Pooling, context: Context) -> Answers:
             cycles, chosen = zip(*(min(each, key=itemgetter(0)) for each in options), strict=True)
             scheduler = Scheduler(problem, stages, chosen, machine)
             schedule = scheduler.schedule()
-            cost = rates.seconds(sum(cycles) + rates.traffic(machine, moved))
+            cost = rates.seconds(sum(cycles) + rates.traffic(machine, operation._nbytes))
             build = partial(_build, scheduler, schedule, splits=stages is split)
             yield Proposal(name, cost, build, schedule.details)
 

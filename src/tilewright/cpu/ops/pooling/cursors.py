@@ -89,7 +89,7 @@ class Cursor(NamedTuple):
         """A state with the filler's fields in the lanes past a run-time count."""
         if not isinstance(self.filled, Value):
             return state
-        exists = self.k.vector(range(self.lanes), I32) < self.filled.cast(I32)
+        exists = self.k.first_lanes(self.lanes, self.filled)
         return [select(exists, *fields) for fields in zip(state, filler, strict=True)]
 
     @property

@@ -26,8 +26,8 @@ class Problem:
     @classmethod
     def of(cls, operation: Pooling) -> Problem:
         geometry = operation.geometry
-        specs = {**operation.inputs, **operation.outputs}
-        steps = {name: spec.steps for name, spec in specs.items()} | operand_strides(operation)
+        steps = {name: spec.steps for name, spec in operation._specs.items()}
+        steps |= operand_strides(operation)
         strides = {name: geometry.layout.logical(steps[name], 0) for name in steps}
         sizes = [axis.size for axis in geometry.axes]
         strides[INDEXING] = (0, 0, *dense_strides(sizes, range(len(sizes))))

@@ -17,6 +17,7 @@ from tilewright.cpu.ops.pooling.patterns import Pattern, Segment
 from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
 from tilewright.kernels.reducers import Accumulator, ArgExtreme, Extreme, State, initial_state
 from tilewright.language.kernel import Kernel
+from tilewright.language.lanes import select_lanes
 from tilewright.language.values import Int, Value, ceil_div, maximum, minimum
 
 Pick: TypeAlias = tuple[int, int] | None  # a vector and a lane of it, or nothing
@@ -214,15 +215,4 @@ def _in_row(cursor: Cursor, row: Sequence[Int]) -> Cursor:
 def _shuffled(items: Sequence[State], filler: State, picks: Sequence[Pick]) -> State:
     """Elements from a run of items. A lane that picks none gets the filler's."""
     filled = [pick or (len(items), lane) for lane, pick in enumerate(picks)]
-    return [_select_lanes(vectors, filled) for vectors in zip(*items, filler, strict=True)]
-
-
-def _select_lanes(vectors: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value:
-    """Shuffle in one vector after another. A lane keeps its pick until its own vector has come."""
-    first, *others = sorted({home for home, _ in picks})
-    result, kept = vectors[first], [lane for _, lane in picks]
-    for other in others:
-        taken = [i + len(picks) * (home == other) for i, (home, _) in zip(kept, picks, strict=True)]
-        result = result.shuffle(taken, vectors[other])
-        kept = [i if home <= other else lane for i, (home, lane) in enumerate(picks)]
-    return result if others else result.shuffle(kept)
+    return [select_lanes(vectors, filled) for vectors in zip(*items, filler, strict=True)]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Cursor, Data, Region
 from tilewright.cpu.ops.pooling.gathers import Gather
 from tilewright.kernels.finalizers import Finalizer
 from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, State, Sum, initial_state
-from tilewright.language.kernel import Kernel
+from tilewright.language.kernel import Kernel, nested
 from tilewright.language.module import DType
 from tilewright.language.values import Int, Value, minimum, select
 
@@ -85,16 +85,13 @@ class Stage(NamedTuple):
     def sources(self, k: Kernel, target: Sequence[Value]) -> Iterator[list[Value]]:
         """Loop over the sources of a target along as many spatial axes as it names."""
         pairs = zip(self.axes, target[SPACE:], strict=False)
-        with ExitStack() as nest:
-            inner = [nest.enter_context(axis.sources(k, position)) for axis, position in pairs]
+        with nested(axis.sources(k, position) for axis, position in pairs) as inner:
             yield [*target[:SPACE], *inner]
 
 
-@contextmanager
-def positions(k: Kernel, region: Region, axes: range) -> Iterator[list[Value]]:
+def positions(k: Kernel, region: Region, axes: range) -> AbstractContextManager[list[Value]]:
     """Nested loops over some axes of a region."""
-    with ExitStack() as nest:
-        yield [nest.enter_context(k.loop(region.starts[i], region.stops[i])) for i in axes]
+    return nested(k.loop(region.starts[i], region.stops[i]) for i in axes)
 
 
 @contextmanager

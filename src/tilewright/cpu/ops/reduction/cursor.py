@@ -10,7 +10,7 @@ from tilewright.cpu.blocks.streaming import stream
 from tilewright.kernels.views import View, dot, find_in
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
-from tilewright.language.module import I32, DType
+from tilewright.language.module import DType
 from tilewright.language.tails import load_first, store_first
 from tilewright.language.values import Int, Value, is_known, select
 from tilewright.runtime.arrays import CACHE_LINE
@@ -89,8 +89,7 @@ class Cursor:
         """`value` in the first `count` lanes, and `otherwise` in the rest."""
         if is_known(self.count, self.lanes):
             return value
-        lane = self.k.vector(range(self.lanes), I32)
-        return select(lane < self.k.integer(self.count).cast(I32), value, otherwise)
+        return select(self.k.first_lanes(self.lanes, self.count), value, otherwise)
 
     def _load(self, view: View) -> Value:
         self._prefetch(view)

@@ -73,7 +73,7 @@ class _Planner(Planner):
     """A tile computes each parameter just once, so none counts as `costly`."""
 
     def __init__(self, operation: Reduction, machine: Machine) -> None:
-        super().__init__(operation, {**operation.inputs, **operation.outputs})
+        super().__init__(operation, operation._specs)
         self.program, self._machine = Program(operation, machine.target), machine
         self.program.in_place = in_place_inputs(operation)
         self._statistic: Statistic | None = None

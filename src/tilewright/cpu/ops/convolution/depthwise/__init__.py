@@ -3,5 +3,3 @@
 Vectors lie along the channels of both arrays. `groups` says how, `rows` walks the source, and
 `kernels` holds the arithmetic of all three directions. `schedule` makes the choices of a plan.
 """
-
-__all__: list[str] = []

@@ -11,7 +11,7 @@ from tilewright.cpu.gemm.accuracy import LONGEST_SUM
 from tilewright.cpu.gemm.dot_products import DotProduct, pack_words
 from tilewright.cpu.gemm.packing import pack_panels
 from tilewright.cpu.gemm.product import MOST_UNROLLED
-from tilewright.cpu.gemm.schedule import Schedule
+from tilewright.cpu.gemm.schedule import Schedule, Scheduler
 from tilewright.cpu.gemm.sharing import share
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
@@ -60,7 +60,7 @@ def _dot_product(p: Problem) -> DotProduct | None:
 
 
 @dataclass(frozen=True)
-class DirectScheduler:
+class DirectScheduler(Scheduler):
     problem: Problem
     dot_product: DotProduct | None
 
@@ -143,10 +143,6 @@ class DirectScheduler:
             reading=0.2 if self.is_staged else 0.05,
         )
         return Schedule(p.panels, self.chunk, boxes, blocks)
-
-    def __str__(self) -> str:
-        """The schedule, which is worked out only for a plan that is printed or built."""
-        return str(self.schedule)
 
     def _layout(self, grid: Grid) -> ArrayLayout | PatchLayout:
         p = self.problem

@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.cpu.gemm.packing import Filters
 from tilewright.cpu.gemm.panels import Panels
 from tilewright.cpu.gemm.product import Block, PartialSums, Prefetch, batch_reduce
-from tilewright.cpu.gemm.schedule import Schedule
+from tilewright.cpu.gemm.schedule import Schedule, Scheduler
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.gradient import assemble, choose_blocks, choose_splits, sharers
@@ -71,7 +71,7 @@ def _swapped(p: Problem) -> Problem:
 
 
 @dataclass(frozen=True)
-class DirectGradientScheduler:
+class DirectGradientScheduler(Scheduler):
     problem: Problem
 
     @cached_property
@@ -116,10 +116,6 @@ class DirectGradientScheduler:
         splits = choose_splits(p, grid.boxes, self.cycles, packing_cycles(p))
         blocks = self.blocks(sharers(p, self.cycles, splits))
         return Schedule(p.panels, grid.volume, grid, blocks, splits)
-
-    def __str__(self) -> str:
-        """The schedule, which is worked out only for a plan that is printed or built."""
-        return str(self.schedule)
 
     def _lies_well(self, name: str, readers: int) -> bool:
         """Whether to read an array in place: not if pixels that are read often share cache sets."""

@@ -31,7 +31,7 @@ def propose(operation: Convolution, context: Context) -> Answers:
         answers = compose(operation, context, [main, *finishing], main)
         return [answer for answer in answers if answer.algorithm == "fft"]
 
-    weights = {**operation.inputs, **operation.outputs}["dw" if "dw" in operation.outputs else "w"]
+    weights = operation._specs["dw" if "dw" in operation.outputs else "w"]
     most = max(_MOST_BYTES, _MOST_TIMES_THE_WEIGHTS * weights.nbytes)
     sizes = [(each.thread_bytes + each.shared_bytes, each) for each in Blocks.options(operation)]
     costs = [

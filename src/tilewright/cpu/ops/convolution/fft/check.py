@@ -200,8 +200,7 @@ class _Kernel(NamedTuple):
         with k.loops(*extent[:-1]) as row:
             for x, count in k.strips(extent[-1], lanes):
                 own = abs(results.at(*row, x).load(lanes, count, pitch))
-                is_inside = k.vector(range(lanes), dtype) < k.real(count, dtype)
-                undecided = ~(own >= needed) & is_inside
+                undecided = ~(own >= needed) & k.first_lanes(lanes, count)
                 with k.when(any_lane(undecided)):
                     window = data + dot((*row, x), self.data.strides)
                     failures = self._sum_largest(k, window, count, filter_, undecided, needed)

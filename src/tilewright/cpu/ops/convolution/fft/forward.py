@@ -12,11 +12,7 @@ from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.fft.blocks import Blocks, slices
 from tilewright.cpu.ops.convolution.fft.check import Check, FilterSummary
 from tilewright.cpu.ops.convolution.fft.lines import Slices, shape_of
-from tilewright.cpu.ops.convolution.fft.patches import (
-    correlate_in_float64,
-    direct,
-    windows_holding,
-)
+from tilewright.cpu.ops.convolution.fft.patches import correlate_in_float64, direct, windows_holding
 from tilewright.cpu.ops.convolution.fft.probe import Block, Probe, is_outlier
 from tilewright.cpu.ops.convolution.fft.routine import FftRoutine, Stack
 from tilewright.cpu.ops.convolution.fft.threads import share

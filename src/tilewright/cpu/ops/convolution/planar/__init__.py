@@ -3,5 +3,3 @@
 A task stages a box of each plane in a `patch`. The window is taken as `columns` of taps, since one
 loaded vector then serves a tap of each of several rows.
 """
-
-__all__: list[str] = []

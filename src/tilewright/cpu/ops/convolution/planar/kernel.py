@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from math import prod
@@ -20,6 +20,7 @@ from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.grids import Box
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
+from tilewright.language.lanes import select_lanes
 from tilewright.language.memory import Pointer
 from tilewright.language.tails import store_first
 from tilewright.language.values import Int, Value, ceil_div, minimum
@@ -161,8 +162,9 @@ class Planar(NamedTuple):
             result = k.stack(dtype, interleaved * size)
             with k.loop(0, size, lanes) as at:
                 vectors = [(by_phase + r * size + at).load(lanes) for r in range(interleaved)]
-                for j, vector in enumerate(_interleave(vectors)):
-                    (result + at * interleaved + j * lanes).store(vector)
+                for first in range(0, interleaved * lanes, lanes):
+                    picks = [divmod(first + lane, interleaved)[::-1] for lane in range(lanes)]
+                    (result + at * interleaved + first).store(select_lanes(vectors, picks))
         return View(result, (tile.rows * width, width, 1))
 
     def _store(
@@ -189,18 +191,6 @@ class Planar(NamedTuple):
                 else:
                     place.write(value, count, pitch)
                 (place + ahead).prefetch(level=2)
-
-
-def _interleave(vectors: Sequence[Value]) -> Iterator[Value]:
-    """Yield vectors that hold the first lane of each vector, then the second, and so on."""
-    lanes, count = vectors[0].lanes, len(vectors)
-    for first in range(0, lanes * count, lanes):
-        origins = [divmod(first + lane, count) for lane in range(lanes)]
-        result = vectors[0].shuffle([lane for lane, _ in origins])
-        for number, vector in enumerate(vectors[1:], start=1):
-            picks = [lanes + lane if own == number else i for i, (lane, own) in enumerate(origins)]
-            result = result.shuffle(picks, vector)
-        yield result
 
 
 def emit(k: Kernel, task: Box, kernel: Planar) -> None:

@@ -110,7 +110,7 @@ class Passes:
     def _cut(self, axis: int, start: int, stop: int) -> _Cut:
         """The cut for a range of targets. Inner ranges come out alike, and share a plan."""
         s, is_adjoint = self._slides[axis], self._operation._is_adjoint
-        windows = Windows(s.size, s.outputs, s.taps, s.stride, s.dilation, s.before)
+        windows = Windows.of(s)
         read = windows.outputs_of(start, stop) if is_adjoint else windows.inputs_of(start, stop)
         (first, end), size = cast(tuple[int, int], read), s.outputs if is_adjoint else s.size
         repeats = self._operation.geometry.padding_mode != "zeros" and max(s.before, s.after) > 0

@@ -7,14 +7,11 @@ from functools import cached_property
 from math import prod
 
 from tilewright.cpu.gemm.panels import SHORT_ROWS
-from tilewright.cpu.gemm.schedule import Schedule
+from tilewright.cpu.gemm.schedule import Schedule, Scheduler
 from tilewright.cpu.gemm.sharing import share
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
-from tilewright.cpu.ops.convolution.destination import (
-    is_buffered,
-    plan_destination,
-)
+from tilewright.cpu.ops.convolution.destination import is_buffered, plan_destination
 from tilewright.cpu.ops.convolution.direct.forward import DirectScheduler
 from tilewright.cpu.ops.convolution.weights import packing_cycles
 from tilewright.cpu.ops.convolution.winograd.guard import Guard
@@ -31,7 +28,7 @@ _LEAST_TILES = 48  # in a box, if all the weights stream past it from beyond L2
 
 
 @dataclass(frozen=True)
-class ForwardScheduler:
+class ForwardScheduler(Scheduler):
     tiling: Tiling
     depth: int  # terms in a running sum; a short one keeps its weights in L1 and its error small
 
@@ -116,10 +113,6 @@ class ForwardScheduler:
             rows_in=tiling.count,
         )
         return Schedule(p.panels, self.depth, boxes, blocks)
-
-    def __str__(self) -> str:
-        """The schedule, which is worked out only for a plan that is printed or built."""
-        return str(self.schedule)
 
     def build(self) -> Program:
         tiling, p, width = self.tiling, self.tiling.problem, self.tiling.problem.panels.width

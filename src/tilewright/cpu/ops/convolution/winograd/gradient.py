@@ -19,7 +19,7 @@ from tilewright.cpu.gemm.accuracy import least_magnitude
 from tilewright.cpu.gemm.packing import Filters
 from tilewright.cpu.gemm.panels import Panels, padded_pitch
 from tilewright.cpu.gemm.product import Block, PartialSums, Prefetch, batch_reduce
-from tilewright.cpu.gemm.schedule import Schedule
+from tilewright.cpu.gemm.schedule import Schedule, Scheduler
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.gradient import assemble, choose_blocks, choose_splits, sharers
@@ -51,7 +51,7 @@ _REREAD = 20  # transforming a channel takes as long as multiplying it by this m
 
 
 @dataclass(frozen=True)
-class GradientScheduler:
+class GradientScheduler(Scheduler):
     tiling: Tiling
 
     @cached_property
@@ -107,10 +107,6 @@ class GradientScheduler:
         p = self.tiling.problem
         blocks = self._blocks(sharers(p, self.cycles, self._splits))
         return Schedule(p.panels, self.depth, self.grid, blocks, self._splits)
-
-    def __str__(self) -> str:
-        """The schedule, which is worked out only for a plan that is printed or built."""
-        return str(self.schedule)
 
     def build(self) -> Program:
         tiling, p, grid = self.tiling, self.tiling.problem, self.grid

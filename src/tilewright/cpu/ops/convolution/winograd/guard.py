@@ -209,7 +209,7 @@ class Guard(NamedTuple):
             verdicts.at(*target).store(verdict)
             failures.value += verdict
         (self.failures + first).store(failures.value)
-        return any_lane((failures.value > 0) & (k.vector(range(lanes), dtype) < count.cast(dtype)))
+        return any_lane((failures.value > 0) & k.first_lanes(lanes, count))
 
     def _mark(self, k: Kernel, box: Box) -> None:
         verdicts = strided(self.verdicts, [s.targets for s in self.schemes])

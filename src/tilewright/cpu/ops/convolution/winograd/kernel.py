@@ -13,10 +13,7 @@ from typing import NamedTuple
 
 from tilewright.cpu.gemm.panels import Panels
 from tilewright.cpu.gemm.product import Block, PartialSums, Prefetch, batch_reduce
-from tilewright.cpu.ops.convolution.destination import (
-    Destination,
-    Writer,
-)
+from tilewright.cpu.ops.convolution.destination import Destination, Writer
 from tilewright.cpu.ops.convolution.direct.kernel import Direct
 from tilewright.cpu.ops.convolution.pixels import Listed
 from tilewright.cpu.ops.convolution.problem import C, N, X, Y, Z
