@@ -142,7 +142,7 @@ def _built(description: Mapping[str, Any], arrays: list[Array]) -> Graph:
     for entry in description["inputs"]:
         graph.input(entry["name"], entry["shape"], entry["dtype"])
     for entry, array in zip(description["constants"], arrays, strict=True):
-        graph._adopt(entry["name"], np.broadcast_to(array, entry["shape"]))
+        graph._fix(graph._define(entry["name"], None), np.broadcast_to(array, entry["shape"]))
     for entry in description["nodes"]:
         if entry["layer"] not in Layer.classes:
             raise FormatError(f"it has a layer {entry['layer']!r}, perhaps of a newer version")

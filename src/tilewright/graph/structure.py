@@ -111,7 +111,7 @@ class Graph:
         """Add a copy of an array."""
         array = as_array(f"constant {name!r}", value)
         native = array.astype(spec_of(f"constant {name!r}", array).dtype)
-        return self._adopt(self._fresh(name), native)
+        return self._adopt(name, native)
 
     def add(self, layer: Layer, *inputs: Any, name: str | None = None) -> str:
         """Add a layer on tensors' names or on arrays, and return its first result."""
@@ -156,9 +156,10 @@ class Graph:
         """Keep `_fresh` from giving out names that are still to come."""
         self._taken = dict.fromkeys(names, 0) | self._taken
 
-    def _adopt(self, name: str, array: Array) -> str:
-        """Add a constant without a copy. Nobody may change the array afterwards."""
-        self._fix(self._define(name, None), array)
+    def _adopt(self, hint: str, array: Array) -> str:
+        """Add a constant with a fresh name and no copy. Nobody may change the array afterwards."""
+        name = self._define(self._fresh(hint), None)
+        self._fix(name, array)
         return name
 
     def _fix(self, name: str, array: Array) -> None:

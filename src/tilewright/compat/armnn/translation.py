@@ -47,9 +47,7 @@ def translate(steps: Sequence[Step], kept: Sequence[str] = ()) -> Graph:
             if step.type == LayerType.Output:
                 graph.output(inputs[0], step.key)
             elif step.computes:
-                inputs += [
-                    graph._adopt(graph._fresh("constant"), array) for array in step.constants
-                ]
+                inputs += [graph._adopt("constant", array) for array in step.constants]
                 tensors[step.key] = _Builder(graph, step).result(inputs)
     for key in kept:
         graph.output(tensors[key], key)
@@ -98,7 +96,7 @@ class _Builder:
     def _parameters(self, dtype: DType, quantization: Quantization) -> list[_Value]:
         (scale,), (offset,) = quantization.scales, quantization.zero_points
         arrays = np.array(scale, np.float32), np.array(offset, dtype)
-        return [self._value(self._graph._adopt(self._graph._fresh("constant"), a)) for a in arrays]
+        return [self._value(self._graph._adopt("constant", a)) for a in arrays]
 
     def _add(self, layer: layers.Layer, *values: _Value) -> _Value:
         name = self._step.name or self._step.type.name

@@ -118,7 +118,7 @@ class Call:
         return self.attribute(name, self.late(position, default))
 
     def constant(self, array: Array | np.generic) -> str:
-        return self.graph._adopt(self.graph._fresh(self.label), np.asarray(array))
+        return self.graph._adopt(self.label, np.asarray(array))
 
     def emit(self, kind: type[Layer], /, *inputs: str, results: int = 1, **fields: Any) -> Any:
         """Add a layer, and give its result or a tuple of several."""

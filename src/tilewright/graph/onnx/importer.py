@@ -65,10 +65,10 @@ class _Importer:
         graph._reserve(value.name for value in source.input)
         for tensor in source.initializer:
             with self._defining("weights", [tensor.name]) as made:
-                made.append(graph._adopt(graph._fresh(tensor.name), self._reader.read(tensor)))
+                made.append(graph._adopt(tensor.name, self._reader.read(tensor)))
         for sparse in source.sparse_initializer:
             with self._defining("weights", [name := sparse.values.name]) as made:
-                made.append(graph._adopt(graph._fresh(name), self._reader.read_sparse(sparse)))
+                made.append(graph._adopt(name, self._reader.read_sparse(sparse)))
         # Older exporters list the weights among the inputs too.
         for value in [value for value in source.input if value.name not in self._tensors]:
             with self._defining("an input", [value.name]) as made:

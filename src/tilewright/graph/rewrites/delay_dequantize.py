@@ -42,6 +42,6 @@ def _swapped(graph: Graph, decoder: Node, node: Node) -> list[Node] | None:
     pieces = tuple(graph._fresh(node.name) for _ in node.outputs)
     nodes = [replace(node, inputs=(q,), outputs=pieces)]
     for result, piece, *arrays in zip(node.outputs, pieces, scales, zero_points, strict=True):
-        names = (graph._adopt(graph._fresh(decoder.name), array) for array in arrays)
+        names = (graph._adopt(decoder.name, array) for array in arrays)
         nodes.append(replace(decoder, inputs=(piece, *names), outputs=(result,)))
     return nodes

@@ -51,4 +51,4 @@ def _tensor(graph: Graph, name: str) -> _Tensor:
 
 
 def _name(graph: Graph, label: str, value: Any) -> str:
-    return value.name if isinstance(value, _Tensor) else graph._adopt(graph._fresh(label), value)
+    return value.name if isinstance(value, _Tensor) else graph._adopt(label, value)

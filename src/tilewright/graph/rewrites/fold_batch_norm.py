@@ -58,7 +58,7 @@ def _folded(graph: Graph, before: Node, node: Node) -> Node | None:
             arrays, layer, kept = [scaled, offsets.astype(w.dtype)], conv, before.inputs[:1]
     if not all(np.isfinite(array).all() for array in arrays):
         return None
-    constants = (graph._adopt(graph._fresh(before.name), array) for array in arrays)
+    constants = (graph._adopt(before.name, array) for array in arrays)
     return replace(before, layer=layer, inputs=(*kept, *constants), outputs=node.outputs[:1])
 
 
