@@ -12,10 +12,10 @@ from tilewright.compat.mkldnn import formats
 from tilewright.compat.mkldnn.attributes import primitive_attr
 from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.engines import engine, engine_for
-from tilewright.compat.mkldnn.enums import data_type, query
+from tilewright.compat.mkldnn.enums import FLOATS, data_type, query
 from tilewright.compat.mkldnn.errors import NotRequired, as_mkldnn_errors, expect
 from tilewright.compat.mkldnn.memories import MemoryDesc, MemoryPrimitiveDesc, as_desc
-from tilewright.compat.mkldnn.translation import Translation
+from tilewright.compat.mkldnn.translation import Place, Translation
 from tilewright.compat.mkldnn.values import Value, register
 from tilewright.errors import ArgumentError, ShapeError, UnsupportedError
 from tilewright.operations.parameters import integer, show
@@ -42,11 +42,6 @@ class OperationDesc(Value):
     def _translate(self, translation: Translation) -> None:
         raise NotImplementedError
 
-    def _define_gradient(self, diff_data_desc: Any, data: MemoryDesc) -> None:
-        if (gradient := as_desc("diff_data_desc", diff_data_desc)).dims != data.dims:
-            raise ShapeError(f"the gradient has dims {gradient.dims}, but the data {data.dims}")
-        self._define(diff_data_desc=gradient)
-
     def _problem(self) -> dict[str, Any]:
         """What a backward pass and its hint must agree on."""
         return {}
@@ -59,6 +54,26 @@ class OperationDesc(Value):
 
     def _plans(self, translation: Translation, on: engine) -> list[Plan]:
         return plans(translation.main.operation, on._engine)
+
+
+class DataDesc(OperationDesc):
+    """The base of operations whose source and result share one descriptor, as do the gradients."""
+
+    data_desc: MemoryDesc
+    diff_data_desc: MemoryDesc  # only in a backward pass
+
+    def _define_gradient(self, diff_data_desc: Any) -> None:
+        gradient, data = as_desc("diff_data_desc", diff_data_desc), self.data_desc
+        if gradient.dims != data.dims:
+            raise ShapeError(f"the gradient has dims {gradient.dims}, but the data {data.dims}")
+        self._define(diff_data_desc=gradient)
+
+    def _gradient_places(self, translation: Translation) -> tuple[Place, Place, Place]:
+        """Check the types of a backward pass, and return the places of dy, x and dx."""
+        require_type("src", self.data_desc, FLOATS, "in a gradient")
+        require_type("diff_dst", self.diff_data_desc, FLOATS, "in a gradient")
+        dy, x = translation.source("diff_dst"), translation.source("src")
+        return dy, x, translation.target("diff_src")
 
 
 @dataclass

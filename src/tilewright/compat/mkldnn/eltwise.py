@@ -6,8 +6,8 @@ from typing import Any
 
 from tilewright.compat.mkldnn import descriptors, enums
 from tilewright.compat.mkldnn.attributes import function
-from tilewright.compat.mkldnn.descriptors import OperationDesc, Tensors, require_type
-from tilewright.compat.mkldnn.enums import FLOATS, FORWARD, family
+from tilewright.compat.mkldnn.descriptors import DataDesc, Tensors
+from tilewright.compat.mkldnn.enums import FORWARD, family
 from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc
 from tilewright.compat.mkldnn.primitives import primitive
 from tilewright.compat.mkldnn.translation import Translation, converting
@@ -16,9 +16,8 @@ from tilewright.operations.elementwise import ElementwiseBackward
 from tilewright.operations.post_ops import PostOp
 
 
-class EltwiseDesc(OperationDesc):
+class EltwiseDesc(DataDesc):
     algorithm: enums.algorithm
-    data_desc: MemoryDesc
     alpha: float
     beta: float
 
@@ -71,8 +70,6 @@ class eltwise_backward(primitive):
     """eltwise_backward(pd, src, diff_dst, diff_src)"""
 
     class desc(EltwiseDesc):
-        diff_data_desc: MemoryDesc
-
         def __init__(
             self,
             algorithm: enums.algorithm | str,
@@ -82,7 +79,7 @@ class eltwise_backward(primitive):
             beta: float = 0.0,
         ) -> None:
             self._define_function(algorithm, data_desc, alpha, beta)
-            self._define_gradient(diff_data_desc, self.data_desc)
+            self._define_gradient(diff_data_desc)
 
         def _inputs(self) -> Tensors:
             return {"src": self.data_desc, "diff_dst": self.diff_data_desc}
@@ -91,13 +88,7 @@ class eltwise_backward(primitive):
             return {"diff_src": self.diff_data_desc}
 
         def _translate(self, translation: Translation) -> None:
-            require_type("src", self.data_desc, FLOATS, "in a gradient")
-            require_type("diff_dst", self.diff_data_desc, FLOATS, "in a gradient")
-            dy, x, dx = (
-                translation.source("diff_dst"),
-                translation.source("src"),
-                translation.target("diff_src"),
-            )
+            dy, x, dx = self._gradient_places(translation)
             operation = ElementwiseBackward(dy.spec, x.spec, self._function, out=dx.spec)
             translation.compute(operation, [dy, x], [dx])
 

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright import post
 from tilewright.compat._members import member
 from tilewright.compat.mkldnn import descriptors, enums
-from tilewright.compat.mkldnn.descriptors import OperationDesc, Tensors, require_type
+from tilewright.compat.mkldnn.descriptors import DataDesc, Tensors, require_type
 from tilewright.compat.mkldnn.enums import FLOATS, FORWARD, data_type
 from tilewright.compat.mkldnn.enums import batch_normalization_flag as Flag
 from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc
@@ -22,11 +22,10 @@ from tilewright.operations.specs import TensorSpec
 _BACKWARD = (enums.prop_kind.backward, enums.prop_kind.backward_data)
 
 
-class NormalizationDesc(OperationDesc):
+class NormalizationDesc(DataDesc):
     """With `fuse_bn_relu`, the workspace holds the shift, from which the mask is found again."""
 
     prop_kind: enums.prop_kind
-    data_desc: MemoryDesc
     epsilon: float
     flags: Flag
 
@@ -132,8 +131,6 @@ class batch_normalization_backward(primitive):
     """
 
     class desc(NormalizationDesc):
-        diff_data_desc: MemoryDesc
-
         def __init__(
             self,
             prop_kind: enums.prop_kind | str,
@@ -144,7 +141,7 @@ class batch_normalization_backward(primitive):
         ) -> None:
             self._define(prop_kind=one_of("prop_kind", prop_kind, _BACKWARD))
             self._define_normalization(data_desc, epsilon, flags)
-            self._define_gradient(diff_data_desc, self.data_desc)
+            self._define_gradient(diff_data_desc)
 
         def _inputs(self) -> Tensors:
             forward = {"src": self.data_desc, **self._vectors("mean", "variance")}
@@ -156,13 +153,7 @@ class batch_normalization_backward(primitive):
             return {"diff_src": self.diff_data_desc, **weights}
 
         def _translate(self, translation: Translation) -> None:
-            require_type("src", self.data_desc, FLOATS, "in a gradient")
-            require_type("diff_dst", self.diff_data_desc, FLOATS, "in a gradient")
-            dy, x, dx = (
-                translation.source("diff_dst"),
-                translation.source("src"),
-                translation.target("diff_src"),
-            )
+            dy, x, dx = self._gradient_places(translation)
             is_fused = Flag.fuse_bn_relu in self.flags
             vectors = {
                 "mean": translation.source("mean"),
