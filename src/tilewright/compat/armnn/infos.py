@@ -22,7 +22,7 @@ NUMPY_TYPES: Mapping[DataType, np.dtype[Any]] = {
     DataType.QSymmS8: np.dtype(np.int8),
     DataType.QAsymmS8: np.dtype(np.int8),
 }
-_QUANTIZED = (DataType.QAsymmU8, DataType.QAsymmS8, DataType.QSymmS8, DataType.QSymmS16)
+QUANTIZED = (DataType.QAsymmU8, DataType.QAsymmS8, DataType.QSymmS8, DataType.QSymmS16)
 
 
 class TensorShape:
@@ -121,7 +121,7 @@ class TensorInfo:
         self._offset = as_int32("the quantisation offset", offset)
 
     def IsQuantized(self) -> bool:
-        return self._type in _QUANTIZED
+        return self._type in QUANTIZED
 
     def IsTypeSpaceMatch(self, other: TensorInfo) -> bool:
         """Whether the types agree and, if quantised, the scales and the offsets too."""

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.compat.armnn.enums import DataType
 from tilewright.compat.armnn.errors import as_armnn_errors
 from tilewright.compat.armnn.expansions import EXPANSIONS
-from tilewright.compat.armnn.infos import TensorInfo
+from tilewright.compat.armnn.infos import QUANTIZED, TensorInfo
 from tilewright.compat.armnn.steps import LayerType, Step
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.graph.layers import Layer
@@ -17,14 +17,13 @@ from tilewright.operations.specs import Shape, TensorSpec
 
 _FLOATS = (DataType.Float32, DataType.Float16)
 _BYTES = (DataType.QAsymmU8, DataType.QAsymmS8, DataType.QSymmS8)
-_QUANTIZED = (*_BYTES, DataType.QSymmS16)
 _COMPUTED = (*_FLOATS, DataType.QAsymmU8, DataType.QAsymmS8, DataType.QSymmS16)
 # The layers that change the type: what they take, and what they give.
 _CONVERSIONS = {
     LayerType.ConvertFp16ToFp32: (_FLOATS, _FLOATS),
     LayerType.ConvertFp32ToFp16: (_FLOATS, _FLOATS),
-    LayerType.Dequantize: (_QUANTIZED, _FLOATS),
-    LayerType.Quantize: (_FLOATS + _QUANTIZED, _QUANTIZED),
+    LayerType.Dequantize: (QUANTIZED, _FLOATS),
+    LayerType.Quantize: (_FLOATS + QUANTIZED, QUANTIZED),
 }
 
 
