@@ -79,6 +79,10 @@ class Call:
         value = getattr(attribute, _FIELDS[kind])
         return [_text(item) for item in value] if kind.endswith("S") else _text(value)
 
+    def fields(self, **attributes: str) -> dict[str, Any]:
+        """Each keyword names a field's attribute. A field whose attribute is absent is left out."""
+        return {f: self.attribute(name) for f, name in attributes.items() if name in self.unread}
+
     def peek(self, name: str, default: Any) -> Any:
         """An attribute's value, left unread for another converter."""
         other = copy(self)

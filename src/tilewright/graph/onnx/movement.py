@@ -24,27 +24,11 @@ _CONSTANTS = {
     "value_ints": np.int64,
 }
 _PADDING_MODES = {"constant": "zeros", "reflect": "reflect", "edge": "edge", "wrap": "wrap"}
-_RESIZE_ATTRIBUTES = {
-    "mode": "mode",
-    "axes": "axes",
-    "coordinate_transformation_mode": "coordinates",
-    "nearest_mode": "rounding",
-    "cubic_coeff_a": "cubic_coefficient",
-    "antialias": "antialias",
-    "exclude_outside": "exclude_outside",
-    "keep_aspect_ratio_policy": "aspect_ratio",
-    "extrapolation_value": "outside_value",
-}
 
 
 def _direct(kind: type[Layer], **fields: str) -> Converter:
     """A converter to one layer on the same inputs. Each keyword names a field's attribute."""
-
-    def convert(call: Call) -> Any:
-        given = {f: call.attribute(name) for f, name in fields.items() if name in call.unread}
-        return call.emit(kind, *call.given, **given)
-
-    return convert
+    return lambda call: call.emit(kind, *call.given, **call.fields(**fields))
 
 
 def _constant(call: Call) -> Any:
@@ -98,8 +82,17 @@ def _pad(call: Call) -> Any:
 def _resize(call: Call) -> Any:
     if call.opset < 11:
         return _upsample(call)
-    named = _RESIZE_ATTRIBUTES.items()
-    fields = {field: call.attribute(name) for name, field in named if name in call.unread}
+    fields = call.fields(
+        mode="mode",
+        axes="axes",
+        coordinates="coordinate_transformation_mode",
+        rounding="nearest_mode",
+        cubic_coefficient="cubic_coeff_a",
+        antialias="antialias",
+        exclude_outside="exclude_outside",
+        aspect_ratio="keep_aspect_ratio_policy",
+        outside_value="extrapolation_value",
+    )
     fields |= {"region": call.late(1), "scales": call.late(2), "sizes": call.late(3)}
     return call.emit(Resize, call[0], **fields)
 

@@ -131,9 +131,7 @@ def _layer_norm(call: Call) -> Any:
 
 
 def _local_response_norm(call: Call) -> Any:
-    given = {
-        name: call.attribute(name) for name in ("alpha", "beta", "bias") if name in call.unread
-    }
+    given = call.fields(alpha="alpha", beta="beta", bias="bias")
     return call.emit(LocalResponseNorm, call[0], size=call.attribute("size"), **given)
 
 
