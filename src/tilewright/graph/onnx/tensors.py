@@ -40,8 +40,8 @@ class TensorReader:
         self._total_bytes = 0
 
     def read(self, tensor: proto.TensorProto) -> Array:
-        dtype, shape = element_type(tensor.data_type), self._shape(tensor.name, tensor.dims)
-        self._count(tensor.name, shape, dtype)
+        dtype = element_type(tensor.data_type)
+        shape = self._counted_shape(tensor.name, tensor.dims, dtype)
         if tensor.data_location == proto.TensorProto.EXTERNAL:
             return self._read_external(tensor, shape, dtype)
         try:
@@ -53,20 +53,18 @@ class TensorReader:
 
     def read_sparse(self, tensor: proto.SparseTensorProto) -> Array:
         values, indices = self.read(tensor.values), self.read(tensor.indices)
-        shape = self._shape(tensor.values.name, tensor.dims)
-        self._count(tensor.values.name, shape, values.dtype)
+        shape = self._counted_shape(tensor.values.name, tensor.dims, values.dtype)
         array = np.zeros(shape, values.dtype)
         flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
         np.put(array, flat, values)
         return array
 
-    @staticmethod
-    def _shape(name: str, sizes: Any) -> Shape:
-        return as_shape(f"the shape of tensor {name!r}", list(sizes))
-
-    def _count(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> None:
+    def _counted_shape(self, name: str, sizes: Any, dtype: np.dtype[Any]) -> Shape:
+        """A tensor's checked shape, once its bytes are known to fit beside those read so far."""
+        shape = as_shape(f"the shape of tensor {name!r}", list(sizes))
         self._total_bytes += math.prod(shape) * dtype.itemsize
         require_memory(f"with tensor {name!r} of shape {shape}, the model", self._total_bytes)
+        return shape
 
     def _read_external(
         self, tensor: proto.TensorProto, shape: Shape, dtype: np.dtype[Any]
