@@ -15,7 +15,6 @@ from tilewright.graph.tosa.movement import broadcast, concatenate, pad, take
 from tilewright.graph.tosa.tensors import Tensor, cast
 from tilewright.graph.tosa.windows import from_channels_last, overhang, to_channels_last
 from tilewright.operations import convolution
-from tilewright.operations.specs import TensorSpec
 from tilewright.operations.windows import Slide, flat, window_span
 
 _NO_SLIDE = Slide(size=1, taps=1, stride=1, dilation=1, before=0, after=0, outputs=1)
@@ -27,7 +26,7 @@ _Kernel = Callable[[Tensor, Tensor, Tensor, Sequence[Slide]], Tensor]
 def lower_convolution(
     layer: Convolution, x: Tensor, w: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    operation = layer.operation_with(TensorSpec(x.shape, x.dtype), TensorSpec(w.shape, w.dtype))
+    operation = layer.operation_with(x.spec, w.spec)
     assert isinstance(operation, convolution.Convolution)
     geometry, result = operation.geometry, operation.outputs["y"]
     x = to_channels_last(cast(x, result.dtype), geometry.layout)

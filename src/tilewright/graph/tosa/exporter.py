@@ -110,7 +110,7 @@ def _apply(function: mlir.Function, layer: Layer, *values: Any) -> Any:
         if isinstance(layer, Composite):
             return layer.expand(partial(_apply, function), *inputs)
         raise UnsupportedError(f"TOSA has nothing for {type(layer).__name__}")
-    specs = layer.infer(*(TensorSpec(x.shape, x.dtype) for x in inputs))
+    specs = layer.infer(*(x.spec for x in inputs))
     steps = layer.post_ops if isinstance(layer, Fusable) else ()
     own = len(inputs) - sum(kind in WITH_OPERAND for kind, _ in steps)
     lowered = lower(layer, *inputs[:own])

@@ -16,7 +16,7 @@ from tilewright.graph.layers.resize import _Resample
 from tilewright.graph.layers.views import Expand, MatrixTranspose, Transpose
 from tilewright.graph.tosa.tensors import Tensor, cast, constant, inverse, where
 from tilewright.operations.intake import Array
-from tilewright.operations.specs import Shape, TensorSpec
+from tilewright.operations.specs import Shape
 
 
 def lower_reshape(layer: View, x: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def lower_expand(layer: Expand, x: Tensor) -> Tensor:
 
 def lower_slices(layer: View, x: Tensor) -> list[Tensor]:
     """The results of a Slice or a Split. Its view of the coordinates tells what each keeps."""
-    pieces = [x] * len(layer.infer(TensorSpec(x.shape, x.dtype)))
+    pieces = [x] * len(layer.infer(x.spec))
     for axis, coordinates in enumerate(np.indices(x.shape, sparse=True)):
         line = tuple(slice(None if other == axis else 1) for other in range(x.ndim))
         views = layer.view(np.broadcast_to(coordinates, x.shape))
@@ -146,4 +146,4 @@ def _resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def _shape_after(layer: View, x: Tensor) -> Shape:
-    return layer.infer(TensorSpec(x.shape, x.dtype))[0].shape
+    return layer.infer(x.spec)[0].shape

@@ -21,14 +21,13 @@ from tilewright.graph.tosa.tensors import Tensor, cast, elementwise, where
 from tilewright.graph.tosa.windows import from_channels_last, overhang, to_channels_last
 from tilewright.operations.intake import Array
 from tilewright.operations.pooling.geometry import Axis, PoolGeometry
-from tilewright.operations.specs import TensorSpec
 from tilewright.operations.windows import extent, flat
 
 
 def lower_pool(layer: Pool, x: Tensor) -> Tensor:
     if layer.return_indices:
         raise UnsupportedError("TOSA's pooling gives no indices")
-    operation = layer.operation_with(TensorSpec(x.shape, x.dtype))
+    operation = layer.operation_with(x.spec)
     geometry = operation.geometry
     x = to_channels_last(cast(x, operation.outputs["y"].dtype), geometry.layout)
     if geometry.kind == "max":

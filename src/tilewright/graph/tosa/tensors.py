@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from tilewright.errors import UnsupportedError
 from tilewright.graph.tosa import mlir
 from tilewright.operations.intake import Array
-from tilewright.operations.specs import Shape
+from tilewright.operations.specs import Shape, TensorSpec
 
 Operand: TypeAlias = "Tensor | ArrayLike"
 
@@ -39,6 +39,10 @@ class Tensor:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.shape, self.dtype)
 
     @property
     def array(self) -> Array | None:
