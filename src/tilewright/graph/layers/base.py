@@ -229,6 +229,11 @@ def like(model: TensorSpec, shape: Sequence[int], dtype: Any = None) -> TensorSp
     return TensorSpec(shape, model.dtype if dtype is None else dtype, order)
 
 
+def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """The shape with these sizes in place of that of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
 def as_axis(axis: Any, rank: int) -> int:
     number = integer("an axis", axis)
     if not -rank <= number < rank:

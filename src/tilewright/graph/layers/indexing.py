@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
-from tilewright.graph.layers.base import Glue, as_axis, as_scalar, like
+from tilewright.graph.layers.base import Glue, as_axis, as_scalar, like, resized
 from tilewright.operations.elements import is_float, is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import choice
@@ -71,8 +71,7 @@ class Gather(Glue):
     def result(self, x: TensorSpec, indices: TensorSpec) -> TensorSpec:
         axis = as_axis(self.axis, x.ndim)
         _require_integers(indices)
-        shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-        return like(x, shape)
+        return like(x, resized(x.shape, axis, *indices.shape))
 
     def compute(self, x: Array, indices: Array, out: Array) -> None:
         axis = self.axis % x.ndim

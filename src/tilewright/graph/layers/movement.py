@@ -19,6 +19,7 @@ from tilewright.graph.layers.base import (
     as_scalar,
     as_tuple,
     like,
+    resized,
 )
 from tilewright.graph.layers.views import Expand, Reshape, Slice, Transpose
 from tilewright.operations import pad
@@ -112,7 +113,7 @@ class Concat(Glue):
         if len(types := {spec.dtype.name for spec in inputs}) > 1:
             raise DTypeError(f"the inputs differ in type: {', '.join(sorted(types))}")
         length = sum(spec.shape[axis] for spec in inputs)
-        return like(largest, (*largest.shape[:axis], length, *largest.shape[axis + 1 :]))
+        return like(largest, resized(largest.shape, axis, length))
 
     def compute(self, *inputs: Array, out: Array) -> None:
         np.concatenate(inputs, self.axis, out=out)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.errors import ShapeError
-from tilewright.graph.layers.base import Bound, Layer, Specs, as_axis, as_scalar
+from tilewright.graph.layers.base import Bound, Layer, Specs, as_axis, as_scalar, resized
 from tilewright.operations.elements import is_float, is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer
@@ -32,7 +32,7 @@ class TopK(Layer):
         axis, k = as_axis(self.axis, x.ndim), integer("k", as_scalar("k", self.k), least=0)
         if k > x.shape[axis]:
             raise ShapeError(f"k is {k}, but axis {axis} of shape {x.shape} has fewer elements")
-        shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
+        shape = resized(x.shape, axis, k)
         return [TensorSpec(shape, x.dtype), TensorSpec(shape, np.int64)]
 
     def bind(

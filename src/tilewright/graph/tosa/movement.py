@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import ShapeError
-from tilewright.graph.layers.base import View, as_axes, as_axis
+from tilewright.graph.layers.base import View, as_axes, as_axis, resized
 from tilewright.graph.layers.indexing import Gather
 from tilewright.graph.layers.movement import Concat, PadKernel
 from tilewright.graph.layers.resize import _Resample
@@ -64,7 +64,7 @@ def lower_gather(layer: Gather, x: Tensor, indices: Tensor) -> Tensor:
         raise ShapeError(f"indices from {known.min()} to {known.max()} do not fit size {size}")
     else:
         picked = take(x, axis, known.ravel() % size)
-    return picked.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    return picked.reshape(resized(x.shape, axis, *indices.shape))
 
 
 def lower_resample(layer: _Resample, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     if not others:
         return first.transpose(inverse(order))
     place = order.index(axis)
-    shape = _resized(first.shape, place, length)
+    shape = resized(first.shape, place, length)
     return first.apply("concat", shape, *others, axis=f"{place} : i32").transpose(inverse(order))
 
 
@@ -120,10 +120,10 @@ def take(x: Tensor, axis: int, indices: Array) -> Tensor:
         return x.like(x.array.take(indices, axis))
     data, place = x.transpose(x.order), x.order.index(axis)
     if not len(indices):  # only a concatenation can make use of it
-        return x.like(np.empty(_resized(x.shape, axis, 0)))
+        return x.like(np.empty(resized(x.shape, axis, 0)))
     if (steps == 1).all():
-        starts = _resized((0,) * x.ndim, place, indices[0])
-        shape = _resized(data.shape, place, len(indices))
+        starts = resized((0,) * x.ndim, place, indices[0])
+        shape = resized(data.shape, place, len(indices))
         picked = data.apply("slice", shape, starts, shape)
     elif (steps == -1).all():
         backwards = data.apply("reverse", data.shape, axis=f"{place} : i32")
@@ -138,11 +138,7 @@ def _gather(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     count = math.prod(indices.shape)
     rows = broadcast(indices.reshape((1, count)), (outer, count))
     picked = x.reshape((outer, x.shape[axis], inner)).apply("gather", (outer, count, inner), rows)
-    return picked.reshape(_resized(x.shape, axis, count))
-
-
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+    return picked.reshape(resized(x.shape, axis, count))
 
 
 def _shape_after(layer: View, x: Tensor) -> Shape:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from tilewright.errors import UnsupportedError
+from tilewright.graph.layers.base import resized
 from tilewright.graph.layers.normalization import BatchNorm
 from tilewright.graph.layers.reduction import Moments, ReduceKernel
 from tilewright.graph.tosa import mlir
@@ -73,7 +74,7 @@ def _reduce(x: Tensor, kind: str, axes: Shape) -> Tensor:
     """Reduce a tensor along some axes, which stay with size 1."""
     y, rules = x.transpose(x.order), {"nan_mode": mlir.nan_mode()} if kind in EXTREMES else {}
     for place in map(x.order.index, axes):
-        shape = (*y.shape[:place], 1, *y.shape[place + 1 :])
+        shape = resized(y.shape, place, 1)
         y = y.apply(f"reduce_{kind}", shape, dtype=None, axis=f"{place} : i32", **rules)
     return y.transpose(inverse(x.order))
 
