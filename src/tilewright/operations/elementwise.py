@@ -9,10 +9,9 @@ from numpy.typing import DTypeLike
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.operations.elements import FLOAT64, INT32, as_dtype, compute_type, is_float
 from tilewright.operations.operation import Operation, each_out, result_spec
-from tilewright.operations.post_ops import PostOps, as_post_ops, resolve_post_ops, type_for_operands
+from tilewright.operations.post_ops import PostOps, as_post_ops, type_for_operands
 from tilewright.operations.promotion import (
     Element,
-    as_rounding,
     chosen_result,
     first_input,
     forward_input,
@@ -60,9 +59,9 @@ class Elementwise(Operation):
         self._define(
             {"y": y},
             x=x,
-            post_ops=resolve_post_ops(self.name, post_ops, y, self.compute_type),
+            post_ops=post_ops,
             **({} if element == usual or y.quantization else {"dtype": y.dtype.name}),
-            **as_rounding(self.name, rounding, y),
+            rounding=rounding,
         )
 
 
@@ -80,5 +79,4 @@ class ElementwiseBackward(Operation):
         if dy.shape != x.shape:
             raise ShapeError(f"{self.name}: dy has shape {dy.shape}, but x has {x.shape}")
         dx = result_spec(self.name, x.shape, element, dy, *each_out(self.name, out, 1))
-        steps = resolve_post_ops(self.name, post_ops, dx, self.compute_type)
-        self._define({"dx": dx}, dy=dy, x=x, post_ops=steps)
+        self._define({"dx": dx}, dy=dy, x=x, post_ops=post_ops)

@@ -12,9 +12,9 @@ from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import each_out, result_spec
 from tilewright.operations.parameters import choice, is_sequence, show
-from tilewright.operations.post_ops import PostOps, resolve_post_ops
+from tilewright.operations.post_ops import PostOps
 from tilewright.operations.products import SumOfProducts
-from tilewright.operations.promotion import as_rounding, first_input, later_input, usual_result
+from tilewright.operations.promotion import first_input, later_input, usual_result
 from tilewright.operations.quantization import Quantize
 from tilewright.operations.specs import Shape, TensorSpec, describe
 from tilewright.operations.sums import IntegerSums
@@ -95,8 +95,8 @@ class Matmul(MatrixProduct):
             a=a,
             b=b,
             bias=bias,
-            post_ops=resolve_post_ops(self.name, post_ops, y, self.compute_type),
-            **as_rounding(self.name, rounding, y),
+            post_ops=post_ops,
+            rounding=rounding,
             algorithm=choice(f"{self.name}: algorithm", algorithm, ALGORITHMS),
         )
 

@@ -10,10 +10,9 @@ from tilewright.operations.elements import FLOAT64
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import each_out, result_spec
 from tilewright.operations.parameters import flag, real
-from tilewright.operations.post_ops import PostOps, resolve_post_ops
+from tilewright.operations.post_ops import PostOps
 from tilewright.operations.promotion import (
     Element,
-    as_rounding,
     chosen_result,
     first_input,
     forward_input,
@@ -125,9 +124,7 @@ class BatchNorm(Normalization):
         outs = each_out(self.name, out, 3)
         element = chosen_result(self.name, usual_result(x, self.compute_type), quantize, outs[0])
         outputs = self._results(("y", "used_mean", "used_variance"), x, element, outs)
-        steps = resolve_post_ops(self.name, post_ops, outputs["y"], self.compute_type)
-        arguments |= as_rounding(self.name, rounding, outputs["y"])
-        self._define(outputs, **arguments, post_ops=steps)
+        self._define(outputs, **arguments, rounding=rounding, post_ops=post_ops)
 
 
 class BatchNormBackward(Normalization):
@@ -167,5 +164,4 @@ class BatchNormBackward(Normalization):
         )
         outs = each_out(self.name, out, 3)
         outputs = self._results(NormalizationGradients._fields, dy, element, outs)
-        steps = resolve_post_ops(self.name, post_ops, outputs["dx"], self.compute_type)
-        self._define(outputs, dy=dy, **arguments, training=self.training, post_ops=steps)
+        self._define(outputs, dy=dy, **arguments, training=self.training, post_ops=post_ops)

@@ -20,8 +20,9 @@ from tilewright.operations.post_ops import (
     numbers_fit_float32,
     operand_name,
     operands,
+    resolve_post_ops,
 )
-from tilewright.operations.promotion import Element, check_quantization, check_range
+from tilewright.operations.promotion import Element, as_rounding, check_quantization, check_range
 from tilewright.operations.specs import Shape, TensorSpec, describe, overlaps_itself
 
 
@@ -50,11 +51,21 @@ class Operation:
     _arguments: Mapping[str, Any]
 
     def _define(self, outputs: Mapping[str, TensorSpec], **arguments: Any) -> None:
-        """Record the outputs and all arguments but `out`, and freeze. Each constructor ends so."""
+        """Record the outputs and all arguments but `out`, and freeze. Each constructor ends so.
+
+        `post_ops` and `rounding` come as the caller gave them, and apply to the first output.
+        """
         arrays = {n: arguments[n] for n in self._arrays if isinstance(arguments[n], TensorSpec)}
         results = tuple(outputs.values())
         arguments["out"] = results[0] if len(results) == 1 else results
-        self.post_ops = arguments.get("post_ops", ())
+        if "post_ops" in arguments:
+            arguments["post_ops"] = self.post_ops = resolve_post_ops(
+                self.name, arguments["post_ops"], results[0], self.compute_type
+            )
+        if "rounding" in arguments:
+            arguments["rounding"] = as_rounding(self.name, arguments["rounding"])
+            if not results[0].quantization:
+                del arguments["rounding"]
         if not numbers_fit_float32(self.post_ops):
             self.compute_type = FLOAT64
         self.algorithm = arguments.get("algorithm", "auto")

@@ -108,12 +108,9 @@ def chosen_result(name: str, usual: Element, quantize: Quantize, out: Any) -> El
     return usual
 
 
-def as_rounding(
-    name: str, given: Any, result: TensorSpec, usual: str = "half_even"
-) -> dict[str, str]:
-    """The `rounding` keyword in normal form. It is left out unless the result is quantised."""
-    rounding = usual if given is None else choice(f"{name}: rounding", given, ROUNDINGS)
-    return {"rounding": rounding} if result.quantization else {}
+def as_rounding(name: str, given: Any) -> str:
+    """The `rounding` keyword in normal form."""
+    return "half_even" if given is None else choice(f"{name}: rounding", given, ROUNDINGS)
 
 
 def check_quantization(name: str, given: Quantization | None, wanted: Quantization | None) -> None:

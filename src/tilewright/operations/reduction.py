@@ -16,7 +16,6 @@ from tilewright.operations.operation import Operation, each_out, result_spec
 from tilewright.operations.parameters import choice, flag, integer, is_sequence, show
 from tilewright.operations.promotion import (
     Element,
-    as_rounding,
     chosen_result,
     first_input,
     kept_result,
@@ -118,7 +117,7 @@ class Reduce(Reduction):
             kind=kind,
             axis=self.axes,
             keepdims=self.keepdims,
-            **as_rounding(self.name, rounding, y),
+            rounding=rounding,
         )
 
 

@@ -12,15 +12,9 @@ from tilewright.operations.convolution.geometry import Window, check_gradient
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import each_out, result_spec
 from tilewright.operations.parameters import flag, per_axis
-from tilewright.operations.post_ops import PostOps, resolve_post_ops
+from tilewright.operations.post_ops import PostOps
 from tilewright.operations.products import SumOfProducts
-from tilewright.operations.promotion import (
-    as_rounding,
-    first_input,
-    later_input,
-    usual_result,
-    weights,
-)
+from tilewright.operations.promotion import first_input, later_input, usual_result, weights
 from tilewright.operations.quantization import Quantize
 from tilewright.operations.specs import Shape, TensorSpec, as_shape, describe
 from tilewright.operations.sums import IntegerSums
@@ -115,8 +109,8 @@ class Conv(Convolution):
             x=x,
             w=w,
             bias=self._bias(bias, x, w, y),
-            post_ops=resolve_post_ops(self.name, post_ops, y, self.compute_type),
-            **as_rounding(self.name, rounding, y),
+            post_ops=post_ops,
+            rounding=rounding,
             **window.arguments(self.geometry),
         )
 
@@ -152,8 +146,8 @@ class ConvBackwardData(Convolution):
             dy=dy,
             w=w,
             x_shape=x_shape,
-            post_ops=resolve_post_ops(self.name, post_ops, dx, self.compute_type),
-            **as_rounding(self.name, rounding, dx),
+            post_ops=post_ops,
+            rounding=rounding,
             **window.arguments(self.geometry),
         )
 
@@ -237,7 +231,7 @@ class ConvTranspose(Convolution):
                 s.size + s.before + s.after - extent(s.outputs, s.stride, s.span)
                 for s in self.geometry.slides
             ),
-            post_ops=resolve_post_ops(self.name, post_ops, y, self.compute_type),
-            **as_rounding(self.name, rounding, y),
+            post_ops=post_ops,
+            rounding=rounding,
             **window.arguments(self.geometry),
         )

@@ -13,9 +13,8 @@ from tilewright.operations.operation import Operation, each_out, result_spec
 from tilewright.operations.parameters import flag
 from tilewright.operations.pooling.conventions import CONVENTIONS, Convention
 from tilewright.operations.pooling.geometry import PoolGeometry, PoolOptions, resolve
-from tilewright.operations.post_ops import PostOps, as_post_ops, resolve_post_ops
+from tilewright.operations.post_ops import PostOps, as_post_ops
 from tilewright.operations.promotion import (
-    as_rounding,
     chosen_result,
     first_input,
     forward_input,
@@ -90,8 +89,8 @@ class Pool(Pooling):
             x=x,
             **arguments,
             return_indices=return_indices,
-            post_ops=resolve_post_ops(self.name, post_ops, outputs["y"], self.compute_type),
-            **as_rounding(self.name, rounding, outputs["y"], convention.rounding),
+            post_ops=post_ops,
+            rounding=convention.rounding if rounding is None else rounding,
         )
 
 
