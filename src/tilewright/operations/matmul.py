@@ -16,7 +16,7 @@ from tilewright.operations.post_ops import PostOps
 from tilewright.operations.products import SumOfProducts
 from tilewright.operations.promotion import first_input, later_input, usual_result
 from tilewright.operations.quantization import Quantize
-from tilewright.operations.specs import Shape, TensorSpec, describe
+from tilewright.operations.specs import Shape, TensorSpec, check_broadcast, describe
 from tilewright.operations.sums import IntegerSums
 
 ALGORITHMS = ("auto", "direct", "reference")
@@ -101,13 +101,8 @@ class Matmul(MatrixProduct):
         )
 
     def _checked_bias(self, bias: Any, a: TensorSpec, b: TensorSpec) -> TensorSpec:
-        spec, result = describe(f"{self.name}: bias", bias), self.sizes.result
-        pairs = zip(spec.shape[::-1], result[::-1], strict=False)
-        if spec.ndim > len(result) or any(size not in (1, whole) for size, whole in pairs):
-            raise ShapeError(
-                f"{self.name}: bias has shape {spec.shape}, "
-                f"which does not broadcast to the result's {result}"
-            )
+        spec = describe(f"{self.name}: bias", bias)
+        check_broadcast(f"{self.name}: bias", spec.shape, self.sizes.result)
         has_steps = (a.quantization or b.quantization) and not is_float(spec.dtype)
         if has_steps and spec.shape != self.sizes.columns:
             raise ShapeError(

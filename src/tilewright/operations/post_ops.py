@@ -7,13 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from tilewright.errors import ArgumentError, ShapeError
+from tilewright.errors import ArgumentError
 from tilewright.operations.elements import DType
 from tilewright.operations.parameters import choice, real, show
 from tilewright.operations.promotion import fits_float32, later_input, widest_type
-from tilewright.operations.specs import TensorSpec, describe
+from tilewright.operations.specs import TensorSpec, check_broadcast, describe
 
 MOST_POST_OPS = 16
 
@@ -139,13 +137,5 @@ def _label(name: str, step: PostOp) -> str:
 
 def _operand(name: str, step: PostOp, result: TensorSpec, dtype: DType) -> TensorSpec:
     spec = later_input(_label(name, step), step.operand, dtype)
-    try:
-        fits = np.broadcast_shapes(spec.shape, result.shape) == result.shape
-    except ValueError:
-        fits = False
-    if not fits:
-        raise ShapeError(
-            f"{_label(name, step)} has shape {spec.shape}, "
-            f"which does not broadcast to the result's {result.shape}"
-        )
+    check_broadcast(_label(name, step), spec.shape, result.shape)
     return spec
