@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any, ClassVar, NoReturn, Self
@@ -18,9 +17,9 @@ from tilewright.operations.post_ops import (
     PostOp,
     bounds,
     numbers_fit_float32,
-    operand_name,
     operands,
     resolve_post_ops,
+    with_operands,
 )
 from tilewright.operations.promotion import Element, as_rounding, check_quantization, check_range
 from tilewright.operations.specs import Shape, TensorSpec, describe, overlaps_itself
@@ -132,10 +131,7 @@ class Operation:
         changes |= {name: specs[name] for name in self._arrays if name in specs}
         results = tuple(specs[name] for name in self.outputs)
         if self.post_ops:
-            changes["post_ops"] = [
-                replace(step, operand=specs.get(operand_name(i)))
-                for i, step in enumerate(self.post_ops)
-            ]
+            changes["post_ops"] = with_operands(self.post_ops, specs)
         return self._replace(out=results[0] if len(results) == 1 else results, **changes)
 
     def __setattr__(self, name: str, value: object) -> None:

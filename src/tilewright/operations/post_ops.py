@@ -118,6 +118,11 @@ def operands(post_ops: Sequence[PostOp]) -> dict[str, Any]:
     return {operand_name(i): op.operand for i, op in enumerate(post_ops) if op.operand is not None}
 
 
+def with_operands(post_ops: Sequence[PostOp], arrays: Mapping[str, Any]) -> list[PostOp]:
+    """The same post-ops with other arrays, which are named as `operands` names them."""
+    return [replace(op, operand=arrays.get(operand_name(i))) for i, op in enumerate(post_ops)]
+
+
 def operand_name(position: int) -> str:
     return f"post_ops[{position}]"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any, TypeAlias
@@ -15,7 +14,7 @@ from tilewright.interop.dask.boxes import Box, Cuts, Grid, broadcast_box, grid_o
 from tilewright.interop.dask.tasks import Block, Result, map_boxes, quantization_in
 from tilewright.operations.elements import FLOAT32, is_half
 from tilewright.operations.operation import Operation
-from tilewright.operations.post_ops import PostOp, operand_name, operands
+from tilewright.operations.post_ops import operands, with_operands
 from tilewright.operations.quantization import Quantization, Quantized
 
 # An operation's inputs by name: Dask arrays or their blocks, perhaps inside a `Quantized`.
@@ -26,8 +25,8 @@ def call(operation: Operation, tensors: Tensors, **changes: Any) -> list[Any]:
     """The results for other arrays and keywords. A quantised one comes as its bare integers."""
     keywords = {**operation._arguments, "out": None, **_quantize(operation)}
     keywords |= {name: tensors[name] for name in operation._arrays if name in tensors}
-    if operation.post_ops and "post_ops" not in changes:
-        keywords["post_ops"] = _post_ops(operation, tensors)
+    if operation.post_ops:
+        keywords["post_ops"] = with_operands(operation.post_ops, tensors)
     results = getattr(tw, operation.name)(**keywords | changes)
     return list(map(bare, results if isinstance(results, tuple) else [results]))
 
@@ -71,7 +70,7 @@ def finished(operation: Operation, values: Any, tensors: Tensors) -> Any:
         storage = _quantize(operation) | {"rounding": operation.rounding}
     elif values.dtype == spec.dtype and not operation.post_ops:
         return values
-    return bare(tw.elementwise(values, _post_ops(operation, tensors), **storage))
+    return bare(tw.elementwise(values, with_operands(operation.post_ops, tensors), **storage))
 
 
 def widened(tensor: Any) -> Any:
@@ -91,11 +90,6 @@ def bare(tensor: Any) -> Any:
 
 def with_scale(array: Any, quantization: Quantization | None) -> Any:
     return Quantized._of(array, quantization) if quantization else array
-
-
-def _post_ops(operation: Operation, tensors: Tensors) -> list[PostOp]:
-    steps = enumerate(operation.post_ops)
-    return [replace(step, operand=tensors.get(operand_name(i))) for i, step in steps]
 
 
 def _quantize(operation: Operation, box: Box | None = None) -> dict[str, Any]:
