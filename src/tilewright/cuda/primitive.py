@@ -14,7 +14,7 @@ from tilewright.operations.intake import as_array, common_gpu
 from tilewright.operations.operation import check_result, each_out
 from tilewright.operations.parameters import choice
 from tilewright.operations.promotion import check_quantization
-from tilewright.operations.quantization import Quantized
+from tilewright.operations.quantization import Quantized, bare
 from tilewright.operations.specs import TensorSpec, dense, spec_of
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.primitive import Primitive, mark_all_written
@@ -71,7 +71,7 @@ class CudaPrimitive(Primitive):
                 copy(device, output, target)
 
     def _is_on_gpu(self, named: Mapping[str, Any]) -> bool:
-        arrays = {n: _bare(a) for n, a in named.items() if not isinstance(a, Prepared | None)}
+        arrays = {n: bare(a) for n, a in named.items() if not isinstance(a, Prepared | None)}
         ordinal, driver = common_gpu(self.operation.name, arrays), self._routine.device.driver
         if ordinal not in (None, driver.ordinal):
             raise ArgumentError(
@@ -81,12 +81,12 @@ class CudaPrimitive(Primitive):
         return ordinal is not None
 
     def _on_gpu(self, name: str, value: Any) -> DeviceView:
-        if gpu_of(_bare(value)) is None:  # a prepared input, or a single number
+        if gpu_of(bare(value)) is None:  # a prepared input, or a single number
             return self._routine.uploaded(name, self._input(name, value))
         label, spec = self._label(name), self.operation.inputs[name]
         if type(value) is Quantized:
             check_quantization(label, value._quantization, spec.quantization)
-        array = self._ready(borrow(label, _bare(value)))
+        array = self._ready(borrow(label, bare(value)))
         if (array.shape, array.dtype) != (spec.shape, spec.dtype):
             self._check_form(name, array)
             if self.operation._rounds(name, array.dtype):
@@ -99,7 +99,7 @@ class CudaPrimitive(Primitive):
             return DeviceArray(self._routine.device, spec)
         if type(given) is Quantized:
             check_quantization(label, given._quantization, spec.quantization)
-        if gpu_of(given := _bare(given)) is None:
+        if gpu_of(given := bare(given)) is None:
             shape = as_array(label, given).shape
             raise ArgumentError(f"{label}, of shape {shape}, must lie on {self.plan.engine} too")
         target = self._ready(borrow_writable(label, given))
@@ -124,10 +124,6 @@ class CudaPrimitive(Primitive):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan.compile, (self.plan,)
-
-
-def _bare(value: Any) -> Any:
-    return value.q if type(value) is Quantized else value
 
 
 def _is_same_view(a: DeviceView, b: DeviceView) -> bool:

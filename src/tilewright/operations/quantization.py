@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,7 @@ from tilewright.operations.elements import DType, as_dtype, is_real
 from tilewright.operations.intake import Array, as_any_array, as_array
 from tilewright.operations.parameters import integer, is_sequence, show
 
+T = TypeVar("T")
 # (scale, zero_point, dtype), or those and an axis.
 Quantize: TypeAlias = tuple[Any, ...] | None
 
@@ -168,6 +169,16 @@ class Quantized:
 
 
 Tensor: TypeAlias = ArrayLike | Quantized
+
+
+def bare(value: Any) -> Any:
+    """The integers of a `Quantized`, or any other value as it is."""
+    return value.q if type(value) is Quantized else value
+
+
+def with_scale(array: T, quantization: Quantization | None) -> T | Quantized:
+    """The inverse of `bare`, for a quantisation that is known to fit."""
+    return Quantized._of(array, quantization) if quantization else array
 
 
 def as_quantize(name: str, given: Any) -> tuple[DType, Quantization]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, Self
 
 from tilewright.operations.intake import Array
-from tilewright.operations.quantization import Quantization, Quantized
+from tilewright.operations.quantization import Quantization, Quantized, with_scale
 from tilewright.runtime.steps import Step, Tensor
 
 
@@ -24,8 +24,7 @@ class Prepared:
     @property
     def _given(self) -> Array | Quantized:
         """The snapshot as a caller would pass it."""
-        quantization = self._quantization
-        return Quantized._of(self._snapshot, quantization) if quantization else self._snapshot
+        return with_scale(self._snapshot, self._quantization)
 
     def _form(self, key: Hashable, make: Callable[[Array], Any]) -> Any:
         if (form := self._forms.get(key)) is None:

@@ -16,9 +16,10 @@ import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from tilewright.interop.dask import convolution, matmul, normalization, padding, pooling, reduction
-from tilewright.interop.dask.calls import Tensors, in_one_block, pointwise, with_scale
+from tilewright.interop.dask.calls import Tensors, in_one_block, pointwise
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.operation import Operation
+from tilewright.operations.quantization import with_scale
 from tilewright.operations.specs import TensorSpec
 from tilewright.planning.lookup import CPU, EngineLike
 from tilewright.planning.plans import plans

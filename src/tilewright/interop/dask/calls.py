@@ -15,7 +15,7 @@ from tilewright.interop.dask.tasks import Block, Result, map_boxes, quantization
 from tilewright.operations.elements import FLOAT32, is_half
 from tilewright.operations.operation import Operation
 from tilewright.operations.post_ops import operands, with_operands
-from tilewright.operations.quantization import Quantization, Quantized
+from tilewright.operations.quantization import bare
 
 # An operation's inputs by name: Dask arrays or their blocks, perhaps inside a `Quantized`.
 Tensors: TypeAlias = Mapping[str, Any]
@@ -82,14 +82,6 @@ def finest_grid(tensors: Iterable[Any], shape: Sequence[int]) -> list[Cuts]:
     """The cuts of whichever array of this shape has most chunks. One from NumPy has just one."""
     alike = [bare(tensor) for tensor in tensors if tensor.shape == shape]
     return grid_of(max(alike, key=lambda array: array.npartitions).chunks)
-
-
-def bare(tensor: Any) -> Any:
-    return tensor.q if isinstance(tensor, Quantized) else tensor
-
-
-def with_scale(array: Any, quantization: Quantization | None) -> Any:
-    return Quantized._of(array, quantization) if quantization else array
 
 
 def _quantize(operation: Operation, box: Box | None = None) -> dict[str, Any]:

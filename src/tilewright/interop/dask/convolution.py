@@ -9,22 +9,14 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.interop.dask.boxes import Box, Cuts, Grid, cut_at, grid_of, uncut
-from tilewright.interop.dask.calls import (
-    Tensors,
-    bare,
-    block_for,
-    call,
-    finished,
-    map_calls,
-    widened,
-    with_scale,
-)
+from tilewright.interop.dask.calls import Tensors, block_for, call, finished, map_calls, widened
 from tilewright.interop.dask.padding import folded, padded
 from tilewright.interop.dask.tasks import Block, Result, map_boxes
 from tilewright.interop.dask.trees import total
 from tilewright.interop.dask.windows import Sliding
 from tilewright.operations.convolution import ConvBackwardData, Convolution, Geometry
 from tilewright.operations.intake import Array
+from tilewright.operations.quantization import bare, with_scale
 from tilewright.operations.specs import Shape
 from tilewright.operations.windows import Pads
 

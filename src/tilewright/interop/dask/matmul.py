@@ -11,9 +11,10 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.interop.dask.boxes import Box, Cuts, broadcast_box, grid_of
-from tilewright.interop.dask.calls import Tensors, bare, block_for, finished, map_calls
+from tilewright.interop.dask.calls import Tensors, block_for, finished, map_calls
 from tilewright.operations.intake import Array
 from tilewright.operations.matmul import Matmul, MatmulBackward
+from tilewright.operations.quantization import bare
 
 
 def forward(operation: Matmul, tensors: Tensors) -> list[Any]:

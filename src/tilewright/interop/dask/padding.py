@@ -11,11 +11,12 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.interop.dask.boxes import Box, cut_at, edges_of, grid_of, replaced, shape_of
-from tilewright.interop.dask.calls import Tensors, bare, finished, widened
+from tilewright.interop.dask.calls import Tensors, finished, widened
 from tilewright.interop.dask.tasks import Block, Result, map_boxes
 from tilewright.kernels.padding import repeated_elements
 from tilewright.operations.intake import Array
 from tilewright.operations.pad import Pad, PadBackward
+from tilewright.operations.quantization import bare
 from tilewright.operations.windows import Pads
 from tilewright.reference.elements import encode
 

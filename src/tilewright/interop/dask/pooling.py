@@ -10,7 +10,6 @@ import tilewright as tw
 from tilewright.interop.dask.boxes import Box, grid_of, moved_positions, shape_of, slices_in
 from tilewright.interop.dask.calls import (
     Tensors,
-    bare,
     block_for,
     call,
     finest_grid,
@@ -22,6 +21,7 @@ from tilewright.interop.dask.tasks import Block
 from tilewright.interop.dask.windows import Adaptive, Sliding
 from tilewright.operations.intake import Array
 from tilewright.operations.pooling import Pooling
+from tilewright.operations.quantization import bare
 
 
 def forward(operation: Pooling, tensors: Tensors) -> list[Any]:

@@ -13,12 +13,12 @@ from dask.array.core import normalize_chunks
 
 import tilewright as tw
 from tilewright.interop.dask.boxes import Box, broadcast_box, grid_of, moved_positions, shape_of
-from tilewright.interop.dask.calls import Tensors, bare, call, finished, map_calls, widened
+from tilewright.interop.dask.calls import Tensors, call, finished, map_calls, widened
 from tilewright.interop.dask.tasks import Block, Result, map_boxes
 from tilewright.interop.dask.trees import extreme, merged, per_block, total
 from tilewright.operations.elements import FLOAT64, DType, is_float
 from tilewright.operations.intake import Array
-from tilewright.operations.quantization import Quantized
+from tilewright.operations.quantization import Quantized, bare
 from tilewright.operations.reduction import EXTREMES, SUMS, Moments, Reduce, ReduceBackward
 from tilewright.operations.specs import Shape
 

@@ -23,7 +23,7 @@ from dask.typing import Key
 from tilewright.interop.dask.boxes import Box, Grid, shape_of, slices_in
 from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array
-from tilewright.operations.quantization import Quantization, Quantized
+from tilewright.operations.quantization import Quantization, Quantized, bare, with_scale
 
 
 class Block(NamedTuple):
@@ -98,14 +98,13 @@ class _Gather(NamedTuple):
             joined = np.empty_like(joined, shape=shape_of(self.box), subok=False)
             for piece, array in zip(self.pieces, arrays, strict=True):
                 joined[slices_in(piece, self.box)] = array
-        return Quantized._of(joined, self.quantization) if self.quantization else joined
+        return with_scale(joined, self.quantization)
 
 
 class _Source:
     def __init__(self, tensor: Any) -> None:
-        is_quantized = isinstance(tensor, Quantized)
-        self.array = tensor.q if is_quantized else tensor
-        self.quantization = tensor._quantization if is_quantized else None
+        self.array = bare(tensor)
+        self.quantization = tensor._quantization if isinstance(tensor, Quantized) else None
         self._edges = [[0, *accumulate(sizes)] for sizes in self.array.chunks]
 
     def read(self, box: Box | None, layer: dict[Key, Any], name: str) -> tuple[_Gather, list[Key]]:
