@@ -44,10 +44,6 @@ class IntegerSums:
         (x_zero_point,), w_zero_points = x.quantization.zero_points, w.quantization.zero_points
         return cls(x_zero_point, w_zero_points * (channels // len(w_zero_points)), scales, largest)
 
-    def quantization(self, axis: int | None) -> Quantization:
-        """The quantisation of an array of these sums whose channels lie along `axis`."""
-        return in_steps(self.scales, axis)
-
     def as_bias(self, name: str, bias: TensorSpec) -> TensorSpec:
         """The spec of a bias. One of int32 takes the sums' scale, unless it has its own."""
         if bias.quantization:
@@ -55,12 +51,12 @@ class IntegerSums:
             is_alike = scales * (len(self.scales) // len(scales)) == self.scales
             if not (bias.dtype == INT32 and is_alike):
                 return bias
-            return bias._changed(quantization=self.quantization(0))
+            return bias._changed(quantization=_in_steps(self.scales))
         return bias_in_steps(name, bias, self.scales)
 
     def takes(self, bias: TensorSpec) -> bool:
         """Whether the bias is added to the integers, rather than to the real numbers."""
-        return bias.dtype == INT32 and bias.quantization == self.quantization(0)
+        return bias.dtype == INT32 and bias.quantization == _in_steps(self.scales)
 
 
 def step_sizes(
@@ -78,11 +74,11 @@ def step_sizes(
     return scales.scales * (channels // len(products))
 
 
-def in_steps(scales: tuple[float, ...], axis: int | None) -> Quantization:
-    """A quantisation with zero points of 0, and a scale for each index along `axis`."""
+def _in_steps(scales: tuple[float, ...]) -> Quantization:
+    """The quantisation of a bias, with zero points of 0 and a scale for each channel."""
     if len(set(scales)) <= 1:
         return Quantization(scales[:1] or (1.0,), (0,))
-    return Quantization(scales, (0,) * len(scales), axis)
+    return Quantization(scales, (0,) * len(scales), axis=0)
 
 
 def bias_in_steps(name: str, bias: TensorSpec, scales: tuple[float, ...] | None) -> TensorSpec:
@@ -102,7 +98,7 @@ def bias_in_steps(name: str, bias: TensorSpec, scales: tuple[float, ...] | None)
             f"{name} has type {bias.dtype}. Beside quantised data and weights it must be "
             "int32, in steps of the product of their scales, or else hold floats."
         )
-    return bias._changed(quantization=in_steps(scales, 0))
+    return bias._changed(quantization=_in_steps(scales))
 
 
 def _reach(spec: TensorSpec, quantization: Quantization) -> int:

@@ -101,7 +101,7 @@ class Conv(Convolution):
     ) -> None:
         x, w = self._factors("x", x, w)
         window = Window(self.name, "x", x.shape, w.shape, **options)
-        self.geometry = window.geometry("x", x.shape)
+        self.geometry = window.geometry()
         self._plan_sums(x, w)
         y = self._result(self.geometry.y_shape, x, x, quantize, out)
         self._define(
@@ -137,7 +137,7 @@ class ConvBackwardData(Convolution):
         dy, w = self._factors("dy", dy, w)
         x_shape = as_shape(f"{self.name}: x_shape", x_shape)
         window = Window(self.name, "x_shape", x_shape, w.shape, **options)
-        self.geometry = window.geometry("x_shape", x_shape)
+        self.geometry = window.geometry()
         check_gradient(self.name, dy.shape, self.geometry)
         self._plan_sums(dy, w)
         dx = self._result(x_shape, dy, dy, quantize, out)
@@ -174,7 +174,7 @@ class ConvBackwardWeights(Convolution):
         w_shape = as_shape(f"{self.name}: w_shape", w_shape)
         with_bias = flag(f"{self.name}: with_bias", with_bias)
         window = Window(self.name, "x", x.shape, w_shape, **options)
-        self.geometry = window.geometry("x", x.shape)
+        self.geometry = window.geometry()
         check_gradient(self.name, dy.shape, self.geometry)
         outs = each_out(self.name, out, 1 + with_bias)
         element = usual_result(dy, self.compute_type)
@@ -219,7 +219,7 @@ class ConvTranspose(Convolution):
         extra = per_axis(
             f"{self.name}: output_padding", output_padding, window.layout.rank, least=0
         )
-        self.geometry = window.transposed_geometry(x.shape, extra)
+        self.geometry = window.transposed_geometry(extra)
         self._plan_sums(x, w)
         y = self._result(self.geometry.x_shape, x, x, quantize, out)
         self._define(

@@ -87,6 +87,7 @@ class Window:
         if unknown:
             raise TypeError(f"{name} got an unexpected keyword argument {next(iter(unknown))!r}")
         self.name, self.padding, self.w_shape = name, padding, w_shape
+        self.data_name, self.data_shape = data_name, data_shape
         self.layout = layouts.data_layout(f"{name}: {data_name}", layout, data_shape)
         self.weights_layout = layouts.weights_layout(name, weights_layout, self.layout)
         self.stride = per_axis(f"{name}: stride", stride, self.layout.rank, least=1)
@@ -112,14 +113,14 @@ class Window:
             raise ShapeError(f"{name}: layout 'spatial' has one channel, unlike {self._weights}")
         self.spans = list(map(window_span, self.taps, self.dilation))
 
-    def geometry(self, x_name: str, x_shape: Shape) -> Geometry:
-        batch, _, *sizes = self._checked(x_name, x_shape, self.depth * self.groups)
+    def geometry(self) -> Geometry:
+        batch, _, *sizes = self._checked(self.depth * self.groups)
         pads = self._pads(sizes)
         columns = zip(sizes, self.taps, self.stride, self.dilation, pads, strict=True)
         return self._of(batch, [slide(self.name, i, *column) for i, column in enumerate(columns)])
 
-    def transposed_geometry(self, y_shape: Shape, output_padding: Shape) -> Geometry:
-        batch, _, *counts = self._checked("x", y_shape, self.filters)
+    def transposed_geometry(self, output_padding: Shape) -> Geometry:
+        batch, _, *counts = self._checked(self.filters)
         same_sizes = [count * stride for count, stride in zip(counts, self.stride, strict=True)]
         is_same = isinstance(self.padding, str) and self.padding.lower() == "same"
         slides = []
@@ -162,7 +163,8 @@ class Window:
             f"{self.name}: padding", self.padding, sizes, self.spans, self.stride
         )
 
-    def _checked(self, name: str, shape: Shape, channels: int) -> Shape:
+    def _checked(self, channels: int) -> Shape:
+        name, shape = self.data_name, self.data_shape
         logical = self.layout.logical(shape, 1)
         if logical[1] != channels:
             grouped = f" in {self.groups} groups" if self.groups > 1 else ""
