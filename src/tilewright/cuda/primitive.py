@@ -16,7 +16,6 @@ from tilewright.operations.parameters import choice
 from tilewright.operations.promotion import check_quantization
 from tilewright.operations.quantization import Quantized, bare
 from tilewright.operations.specs import TensorSpec, dense, spec_of
-from tilewright.runtime.plan import Plan
 from tilewright.runtime.primitive import Primitive, mark_all_written
 from tilewright.runtime.routine import Prepared
 
@@ -121,9 +120,6 @@ class CudaPrimitive(Primitive):
             or (position == 0 and name in self._routine.in_place and _is_same_view(array, target))
             for name, array in zip(self.operation.inputs, inputs, strict=True)
         )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Plan.compile, (self.plan,)
 
 
 def _is_same_view(a: DeviceView, b: DeviceView) -> bool:

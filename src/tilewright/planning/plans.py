@@ -64,9 +64,4 @@ def _pickle_plan(chosen: Plan) -> tuple[Any, ...]:
     return _unpickle_plan, (chosen.operation, chosen.engine, chosen._constant, chosen.name)
 
 
-def _pickle_primitive(primitive: Primitive) -> tuple[Any, ...]:
-    return Plan.compile, (primitive.plan,)
-
-
 copyreg.pickle(Plan, _pickle_plan)
-copyreg.pickle(Primitive, _pickle_primitive)

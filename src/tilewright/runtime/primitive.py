@@ -34,6 +34,8 @@ class Planned(Protocol):
     @property
     def specs(self) -> dict[str, TensorSpec]: ...
 
+    def compile(self) -> Primitive: ...
+
 
 class Primitive:
     """A compiled plan. Call it with the operation's arrays, from any number of threads at once.
@@ -185,6 +187,9 @@ class Primitive:
 
     def _label(self, name: str) -> str:
         return f"{self.operation.name}: {name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self.plan).compile, (self.plan,)
 
     def __repr__(self) -> str:
         return f"<primitive {self.plan.name!r} for {self.operation.name} on {self.plan.engine}>"
