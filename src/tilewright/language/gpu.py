@@ -56,17 +56,14 @@ class GpuKernel(Kernel):
         module.do("ret void")
         module.end()
 
-    def integer(self, number: Int) -> Value:
-        return number if isinstance(number, Value) else self.constant(number, self.index_type)
-
     @property
     def thread(self) -> Value:
         """This thread's number in its block."""
-        return self._intrinsic(I32, "read.ptx.sreg.tid.x").cast(self.index_type)
+        return self._intrinsic("read.ptx.sreg.tid.x").cast(self.index_type)
 
     @property
     def block(self) -> Value:
-        return self._intrinsic(I32, "read.ptx.sreg.ctaid.x").cast(self.index_type)
+        return self._intrinsic("read.ptx.sreg.ctaid.x").cast(self.index_type)
 
     def shared(self, dtype: DType, elements: int) -> Pointer:
         """An uninitialised array that the threads of a block have in common."""
@@ -89,7 +86,7 @@ class GpuKernel(Kernel):
         words, partner = value.bitcast(I32), self.integer(distance).cast(I32)
         everyone, last = self.constant(-1, I32), self.constant(WARP - 1, I32)
         swapped = [
-            self._intrinsic(I32, "shfl.sync.bfly.i32", everyone, word, partner, last)
+            self._intrinsic("shfl.sync.bfly.i32", everyone, word, partner, last)
             for word in lanes_of(words)
         ]
         return joined(swapped).bitcast(value.dtype)
@@ -106,7 +103,7 @@ class GpuKernel(Kernel):
 
     def as_tf32(self, value: Value) -> Value:
         """Float32 values rounded to the ten bits of fraction that tensor cores read."""
-        words = [self._intrinsic(I32, "f2tf32.rna", lane) for lane in lanes_of(value)]
+        words = [self._intrinsic("f2tf32.rna", lane) for lane in lanes_of(value)]
         return joined(words).bitcast(F32)
 
     def multiply_matrices(
@@ -129,8 +126,8 @@ class GpuKernel(Kernel):
         operands += [(lane.type, lane.ir) for lane in lanes_of(sums)]
         return joined(self._four(F32, f"mma.{name}", operands))
 
-    def _intrinsic(self, result: DType, name: str, *operands: Value) -> Value:
-        return self.call(f"llvm.nvvm.{name}", *operands, result=result)
+    def _intrinsic(self, name: str, *operands: Value) -> Value:
+        return self.call(f"llvm.nvvm.{name}", *operands, result=I32)
 
     def _four(self, dtype: DType, name: str, operands: Sequence[tuple[str, str]]) -> list[Value]:
         module, record = self.module, f"{{{', '.join([type_name(dtype)] * 4)}}}"

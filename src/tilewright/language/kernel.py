@@ -47,6 +47,7 @@ class Kernel:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.module = Module(target)
+        self.index_type = I64
         self.is_hot = True  # if False, the code compiles several times faster and runs slower
 
     @contextmanager
@@ -99,7 +100,7 @@ class Kernel:
 
     def call(self, function: str | Value, *arguments: Int, result: DType = I64) -> Value:
         """Call a function by its address, or one that the loader will supply by its name."""
-        values = [a if isinstance(a, Value) else self.integer(a) for a in arguments]
+        values = list(map(self.integer, arguments))
         if isinstance(function, str):
             name = self.module.call(type_name(result), function, [(v.type, v.ir) for v in values])
         else:
@@ -111,7 +112,7 @@ class Kernel:
         return self.target.lanes(dtype)
 
     def integer(self, number: Int) -> Value:
-        return number if isinstance(number, Value) else constant(self.module, number, I64)
+        return number if isinstance(number, Value) else self.constant(number, self.index_type)
 
     def real(self, number: Number, dtype: DType) -> Value:
         """A scalar, known now or only at run time, in a float type."""
