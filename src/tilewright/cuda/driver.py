@@ -122,12 +122,8 @@ class Driver:
         shape = (blocks, 1, 1, threads, 1, 1)
         self._call("cuLaunchKernel", kernel, *shape, 0, self._stream, parameters, 0)
 
-    def finish(self) -> None:
-        """Wait for the work so far."""
-        self._call("cuStreamSynchronize", self._stream)
-
-    def finish_stream(self, stream: int) -> None:
-        """Wait for the work so far on another library's stream."""
+    def finish(self, stream: int = LEGACY_STREAM) -> None:
+        """Wait for the work so far on our stream, or on another library's."""
         self._call("cuStreamSynchronize", self._api.CUstream(stream))
 
     def finish_all_streams(self) -> None:

@@ -109,7 +109,7 @@ class CudaPrimitive(Primitive):
         """The array, once its lender's work on it is done."""
         if array._stream is not None:
             with (driver := self._routine.device.driver).current():
-                driver.finish_stream(array._stream)
+                driver.finish(array._stream)
         return array
 
     def _spoils_no_input(

@@ -64,7 +64,8 @@ class Kernels(DeviceRoutine):
         self._lay_out = lay_out
         self._specs = operation._specs
         self._programs: BoundedCache[Hashable, Program] = BoundedCache(_PLACEMENTS_KEPT)
-        self.planned = self._program([Placed(spec) for spec in self._specs.values()])
+        self._as_planned = [Placed(spec) for spec in self._specs.values()]
+        self.planned = self._program(self._as_planned)
         self.in_place = self.planned.in_place
 
     @property
@@ -78,8 +79,7 @@ class Kernels(DeviceRoutine):
         key = tuple((array.strides, array._address % VECTOR_BYTES == 0) for array in arrays)
         if (program := self._programs.get(key)) is None:
             placed = list(map(_placed, arrays, self._specs.values()))
-            is_as_planned = placed == [Placed(spec) for spec in self._specs.values()]
-            program = self.planned if is_as_planned else self._program(placed)
+            program = self.planned if placed == self._as_planned else self._program(placed)
             self._programs.put(key, program)
         program.run([array._address for array in arrays])
 
