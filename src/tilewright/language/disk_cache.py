@@ -90,7 +90,7 @@ def write(key: str, image: bytes) -> None:
             draft.unlink()
     # Listing a full cache is slow. The name's hash decides when, so short processes share the work.
     if int(path.stem, 16) % _WRITES_PER_TRIM == 0:
-        trim(CAPACITY_BYTES)
+        _trim()
 
 
 def entries() -> dict[Path, os.stat_result]:
@@ -102,12 +102,12 @@ def entries() -> dict[Path, os.stat_result]:
     return found
 
 
-def trim(capacity: int) -> None:
-    """Remove the oldest entries until the rest fit in `capacity` bytes."""
+def _trim() -> None:
+    """Remove the oldest entries until the rest fit in `CAPACITY_BYTES`."""
     total = 0
     for path, status in sorted(entries().items(), key=lambda entry: -entry[1].st_mtime):
         total += status.st_size
-        if total > capacity or not capacity:
+        if total > CAPACITY_BYTES:
             with suppress(OSError):
                 path.unlink()
 
