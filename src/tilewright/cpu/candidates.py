@@ -10,6 +10,7 @@ from tilewright.cpu.context import Candidate, Context
 from tilewright.cpu.ops.convolution import bias_gradient, fft, padding_modes
 from tilewright.cpu.ops.convolution.candidates import propose_convolution
 from tilewright.cpu.ops.convolution.separable import with_passes
+from tilewright.cpu.ops.matmul import pointwise
 from tilewright.cpu.ops.widening import floats_only
 from tilewright.operations.convolution import (
     Conv,
@@ -33,11 +34,10 @@ def _deferred(module: str) -> Candidate:
 
 
 _CONVOLUTION = [propose_convolution, fft.propose, padding_modes.propose]
-_POINTWISE = _deferred("matmul.pointwise")
 
 # By a class of operation, a base of several, or a union.
 CANDIDATES: dict[Any, Sequence[Candidate]] = {
-    Conv | ConvBackwardData | ConvTranspose: [with_passes(_CONVOLUTION), _POINTWISE],
+    Conv | ConvBackwardData | ConvTranspose: [with_passes(_CONVOLUTION), pointwise.propose],
     ConvBackwardWeights: [*_CONVOLUTION, bias_gradient.propose],
     Elementwise | ElementwiseBackward: [_deferred("elementwise")],
     MatrixProduct: [_deferred("matmul.planner")],

@@ -8,8 +8,6 @@ from math import prod
 from operator import attrgetter
 
 from tilewright.cpu.context import Context
-from tilewright.cpu.ops.matmul import planner
-from tilewright.cpu.ops.matmul.schedule import SOME_ROWS
 from tilewright.operations.convolution import Convolution
 from tilewright.operations.layouts import Layout
 from tilewright.operations.matmul import Matmul
@@ -26,8 +24,10 @@ def propose(operation: Convolution, context: Context) -> Iterator[Proposal]:
     is_pointwise = all(s == Slide(s.size, 1, 1, s.dilation, 0, 0, s.size) for s in geometry.slides)
     if not is_pointwise or geometry.groups > 1 or operation._converted:
         return
+    from tilewright.cpu.ops.matmul import planner, schedule  # which other layers need not wait for
+
     pixels = geometry.batch * prod(slide.size for slide in geometry.slides)
-    if "w" in context.constant or pixels > SOME_ROWS:  # packing costs nothing, or little
+    if "w" in context.constant or pixels > schedule.SOME_ROWS:  # packing costs nothing, or little
         return
 
     def by_pixel(spec: TensorSpec) -> TensorSpec:
