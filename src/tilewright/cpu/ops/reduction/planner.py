@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from tilewright.cpu.ops.reduction.nest import plan_nest
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.epilogue import Epilogue, epilogue_of, operand_strides
 from tilewright.kernels.formulas import PASSES
-from tilewright.kernels.grids import Box, Grid, round_up
+from tilewright.kernels.grids import Grid, round_up
 from tilewright.kernels.norms import in_place_inputs
 from tilewright.kernels.passes import Broadcast, Planner, Statistic
 from tilewright.kernels.reducers import Reducer, SumAndDot
@@ -27,7 +26,7 @@ from tilewright.kernels.views import View
 from tilewright.language.arguments import Address, Fixed
 from tilewright.language.memory import STREAMED_BYTES
 from tilewright.language.module import F32, I64, DType
-from tilewright.language.values import Value, ceil_div, maximum
+from tilewright.language.values import ceil_div
 from tilewright.operations.reduction import Reduction
 from tilewright.operations.specs import Shape, dense_strides
 from tilewright.runtime.plan import Proposal
@@ -37,7 +36,6 @@ _LONG_BLOCK = 1024  # terms of any other type
 _BAND_ROWS, _BAND_BYTES = 8, 4 << 10
 # The prefetch distance of all streams together: what memory delivers during its latency, and more.
 _AHEAD_BYTES = 12 << 10
-_STRETCH = 8  # boxes
 _POSITIONS = "positions"
 
 
@@ -45,28 +43,6 @@ def propose(operation: Reduction, context: Context) -> Answers:
     planner = _Planner(operation, context.machine)
     PASSES[type(operation)](operation, planner)
     yield planner.proposal()
-
-
-class _Backwards(NamedTuple):
-    """A grid whose boxes each thread takes backwards, to find in its caches what it reduced last.
-
-    It goes forwards within each stretch of a few, so that one box's prefetches serve the next.
-    """
-
-    grid: Grid
-    threads: int
-
-    @property
-    def boxes(self) -> int:
-        return self.grid.boxes
-
-    def box(self, task: Value) -> Box:
-        tasks, threads = self.boxes, self.threads
-        thread = ((task + 1) * threads - 1) // tasks
-        start, stop = tasks * thread // threads, tasks * (thread + 1) // threads
-        done = task - start
-        stretch = maximum(stop - (done // _STRETCH + 1) * _STRETCH, start)
-        return self.grid.box(stretch + done % _STRETCH)
 
 
 class _Planner(Planner):
@@ -134,10 +110,7 @@ class _Planner(Planner):
             else:
                 self._reduce_in_parts(loops, reducing)
         if broadcast is not None:
-            backwards = _Backwards(grid, min(self._machine.threads, grid.boxes))
-            program.step(
-                kernels.broadcast_results, cast(Grid, backwards), loops, parameters, broadcast
-            )
+            program.step(kernels.broadcast_results, grid, loops, parameters, broadcast)
 
         along = "reduced" if schedule.by_rows else "kept"
         details = {
