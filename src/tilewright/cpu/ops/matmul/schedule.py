@@ -34,6 +34,7 @@ _STREAMS = 8  # rows of B read side by side, which is how many lines share a set
 _SHORT_CHUNK, _LONG_CHUNK = 64, 256  # steps; after 256, adding to partial sums costs under 2%
 _BAND_SHARE, _BLOCK_SHARE = 0.2, 0.4  # of the second cache, for A's band and for a block of B
 _WIDE_BLOCK = 2.0  # times the second cache, for a block of B that many bands pass
+_DEEP_PANEL_SHARE = 0.35  # of the second cache; bands and blocks then take twice their room
 _MANY_PANELS = 16  # for which a copy of A's band costs about 1%
 _MOST_ROWS = 1024  # of a box; they bound its partial sums
 _INNER_STEP = 1.25  # the time of a step whose every load is a whole unaligned vector
@@ -141,6 +142,8 @@ class Scheduler:
             most = _STREAMS
         elif is_streamed and self._is_brief:
             most = _SHORT_CHUNK
+        elif self._is_deep:
+            most = int(f.machine.caches.l2 * _DEEP_PANEL_SHARE / self._panel_pitch)
         else:
             most = _LONG_CHUNK * f.word
         most = max(most, ceil_div(prod(c.depth), LONGEST_SUM))
@@ -152,8 +155,8 @@ class Scheduler:
         c, tile = self.form.contraction, self.panels.rows
         # A buffered band is kept as well, and is as wide as the box.
         row = max(self.chunk, _LONG_CHUNK, self._is_buffered * min(c.columns, _MOST_ROWS))
-        rows = self.form.machine.caches.l2 * _BAND_SHARE / (row * self.form.dtype.itemsize)
-        return even_step(c.rows, rows, tile)
+        room = self.form.machine.caches.l2 * _BAND_SHARE * (1 + self._is_deep)
+        return even_step(c.rows, room / (row * self.form.dtype.itemsize), tile)
 
     @lazy
     def cycles(self) -> float:
@@ -201,6 +204,18 @@ class Scheduler:
         return is_staged and self.form.contraction.rows <= SOME_ROWS
 
     @property
+    def _panel_pitch(self) -> int:
+        """The bytes of a panel for each step of the depth."""
+        return self.panels.width * self.form.dtype.itemsize
+
+    @property
+    def _is_deep(self) -> bool:
+        """Whether panels outgrow the first cache anyway, so that chunks can grow to the second."""
+        f = self.form
+        is_plain = not (f.is_inner or f.dot_product) and f.contraction.rows > SOME_ROWS
+        return is_plain and _LONG_CHUNK * self._panel_pitch >= f.machine.caches.l1
+
+    @property
     def _is_chunked(self) -> bool:
         return prod(self.form.contraction.depth) > self.chunk
 
@@ -221,10 +236,11 @@ class Scheduler:
 
     def _grid(self) -> Grid:
         f, c, panels = self.form, self.form.contraction, self.panels
-        panel_bytes = ceil_div(self.chunk, f.word) * panels.width * f.dtype.itemsize
-        sums_bytes = self.band * panels.width * f.dtype.itemsize  # they share the cache
+        panel_bytes = ceil_div(self.chunk, f.word) * self._panel_pitch
+        sums_bytes = self.band * self._panel_pitch  # they share the cache
         is_wide = c.rows > SOME_ROWS and not f.is_inner
         block_bytes = f.machine.caches.l2 * (_WIDE_BLOCK if is_wide else _BLOCK_SHARE)
+        block_bytes *= 1 + self._is_deep
         rows = prod(c.batch) * c.rows
         worthwhile = 2 * rates.LEAST_TASK * rows / self.cycles
 
