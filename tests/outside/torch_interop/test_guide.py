@@ -36,6 +36,8 @@ def test_pytorch(theirs, ours):
     shapes |= dict.fromkeys(("b", "m", "v", "weight", "bias"), (4,))
     if theirs.startswith("pad"):
         shapes["x"] = (2, 4, 9)
+    if theirs.startswith("linear"):
+        shapes["w"] = (4, 8)
     names = {name: torch.rand(shape, dtype=torch.float64) for name, shape in shapes.items()}
 
     actual = eval(ours, {"tw": functions(), **names})
