@@ -93,5 +93,5 @@ __all__ = [
     "quantize",
     "workload_tensors_to_ndarray",
 ]
-__all__ += [name for name, value in vars(enums).items() if isinstance(value, enums.Enumeration)]
+__all__ += enums.__all__
 __version__ = __arm_ml_version__ = ARMNN_VERSION

@@ -2,6 +2,41 @@
 
 from enum import IntEnum
 
+__all__ = [
+    "ActivationFunction_Abs",
+    "ActivationFunction_BoundedReLu",
+    "ActivationFunction_Elu",
+    "ActivationFunction_HardSwish",
+    "ActivationFunction_LeakyReLu",
+    "ActivationFunction_Linear",
+    "ActivationFunction_ReLu",
+    "ActivationFunction_Sigmoid",
+    "ActivationFunction_SoftReLu",
+    "ActivationFunction_Sqrt",
+    "ActivationFunction_Square",
+    "ActivationFunction_TanH",
+    "DataLayout_NCHW",
+    "DataLayout_NHWC",
+    "DataType_Boolean",
+    "DataType_Float16",
+    "DataType_Float32",
+    "DataType_QAsymmS8",
+    "DataType_QAsymmU8",
+    "DataType_QSymmS8",
+    "DataType_QSymmS16",
+    "DataType_Signed32",
+    "OutputShapeRounding_Ceiling",
+    "OutputShapeRounding_Floor",
+    "PaddingMethod_Exclude",
+    "PaddingMethod_IgnoreValue",
+    "PaddingMode_Constant",
+    "PaddingMode_Reflect",
+    "PaddingMode_Symmetric",
+    "PoolingAlgorithm_Average",
+    "PoolingAlgorithm_L2",
+    "PoolingAlgorithm_Max",
+]
+
 
 class Enumeration(IntEnum):
     """An enumeration whose members print as plain numbers, as in PyArmNN."""
