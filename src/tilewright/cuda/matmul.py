@@ -28,8 +28,9 @@ def propose(operation: MatrixProduct, context: Context) -> Iterator[Offer | Decl
 
 
 def _lay_out(operation: MatrixProduct, tile: BlockTile | None, program: Program) -> None:
+    placed = operation._with_specs(program.specs)
     for result in operation.outputs:
-        product = _product(operation._with_specs(program.specs), result, program)
+        product = _product(placed, result, program)
         if tile is None:
             add_direct(program, product, arithmetic_type(operation), is_window=True)
         else:

@@ -71,6 +71,7 @@ class Executable:
         self.sequence = Sequence(self._all_steps(), arguments, self._kept.values())
         input_bytes = sum(specs[name].nbytes for name in graph.inputs)  # they may need copies
         require_memory("a run", input_bytes + self.sequence.arena.size)
+        self._allocators = [(name, allocator(specs[name])) for name in graph.inputs]
         self._spare: list[Arrays] = []
 
     def where(self, node: Node) -> str:
@@ -89,7 +90,7 @@ class Executable:
             placed = sequence.placed_in(aligned_bytes(sequence.arena.size))
         results = {name: export.allocate() for name, export in self._exports.items()}
         with np.errstate(all="ignore"):
-            given = [_as_planned(name, inputs[name], specs[name]) for name in self.graph.inputs]
+            given = [_as_planned(n, inputs[n], specs[n], new) for n, new in self._allocators]
             if watch:  # steps with no tensors leave the arena as it is
                 sequence = Sequence(self._all_steps(watch), sequence.arguments, sequence.kept)
             arrays = sequence.run_on(placed, [*given, *results.values()])
@@ -191,11 +192,11 @@ def _blaming(node: Node, step: Step) -> Step:
     return step._replace(work=run) if step.link is python_calls else step
 
 
-def _as_planned(name: str, array: Array, spec: TensorSpec) -> Array:
+def _as_planned(name: str, array: Array, spec: TensorSpec, allocate: Callable[[], Array]) -> Array:
     """An input, or a copy of it with the type and the memory order of the spec."""
     if lies_as(array, spec):
         return array
-    copy = allocator(spec)()
+    copy = allocate()
     copy[...] = array
     if not np.can_cast(array.dtype, spec.dtype):
         lost = array[np.isinf(copy) if is_float(spec.dtype) else array != copy]

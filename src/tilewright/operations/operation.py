@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.lazy import lazy
 from tilewright.operations.elements import FLOAT32, FLOAT64, DType
 from tilewright.operations.intake import Array
 from tilewright.operations.post_ops import (
@@ -78,7 +79,7 @@ class Operation:
         """The inputs, then the outputs."""
         return {**self.inputs, **self.outputs}
 
-    @property
+    @lazy
     def _nbytes(self) -> int:
         return sum(spec.nbytes for spec in self._specs.values())
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.outside.dask.chunking import chunked
 from tests.support.outside import require_module
 
 da = require_module("dask.array")
@@ -18,17 +19,13 @@ SHAPES = [
 ]
 
 
-def cut(rng, array):
-    return da.from_array(array, [int(rng.integers(1, size + 1)) for size in array.shape])
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("shapes", SHAPES)
 def test_products_and_gradients(shapes, dtype, rng):
     a, b = (rng.integers(-3, 4, shape).astype(dtype) for shape in shapes)
     dy = rng.integers(-3, 4, np.shape(a @ b)).astype(dtype)
-    y = tw.matmul(cut(rng, a), cut(rng, b), dy, post_ops="relu")
-    gradients = tw.matmul_backward(cut(rng, dy), cut(rng, a), b)
+    y = tw.matmul(chunked(rng, a), chunked(rng, b), dy, post_ops="relu")
+    gradients = tw.matmul_backward(chunked(rng, dy), chunked(rng, a), b)
 
     expected = tw.matmul(a, b, dy, post_ops="relu"), *tw.matmul_backward(dy, a, b)
     for lazy, wanted in zip((y, *gradients), expected, strict=True):
@@ -44,4 +41,4 @@ def test_a_scale_for_each_column(rng):
         factors = tw.Quantized(a, 0.1, 120), tw.Quantized(b, scales, 0, axis=1)
         return tw.matmul(*factors, bias, quantize=(0.5, 0, "int8")).q
 
-    np.testing.assert_array_equal(product(cut(rng, a), da.from_array(b, 3)), product(a, b))
+    np.testing.assert_array_equal(product(chunked(rng, a), da.from_array(b, 3)), product(a, b))

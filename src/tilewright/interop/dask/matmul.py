@@ -12,6 +12,7 @@ import numpy as np
 import tilewright as tw
 from tilewright.interop.dask.boxes import Box, Cuts, broadcast_box, grid_of
 from tilewright.interop.dask.calls import Tensors, block_for, finished, map_calls
+from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array
 from tilewright.operations.matmul import Matmul, MatmulBackward
 from tilewright.operations.quantization import bare
@@ -36,7 +37,7 @@ def forward(operation: Matmul, tensors: Tensors) -> list[Any]:
 def backward(operation: MatmulBackward, tensors: Tensors) -> list[Any]:
     """The sums run along the axes that are cut, so each pair of blocks gives a part of one."""
     sizes = operation.sizes
-    dy, a, b = (tw.elementwise(tensors[n], dtype=operation.compute_type) for n in ("dy", "a", "b"))
+    dy, a, b = (_factor(tensors[n], operation.compute_type) for n in ("dy", "a", "b"))
     dy = dy if sizes.columns else dy[..., None]
     dy = dy if sizes.rows else dy[..., None, :]
     a, b = a if sizes.rows else a[None], b if sizes.columns else b[:, None]
@@ -50,6 +51,12 @@ def backward(operation: MatmulBackward, tensors: Tensors) -> list[Any]:
         total = parts.sum(tuple(axis for axis, size in enumerate(shape) if size == 1))
         results.append(finished(operation, total.reshape(spec.shape), tensors))
     return results
+
+
+def _factor(tensor: Any, dtype: DType) -> Any:
+    """The tensor in a type, and without empty chunks, on which `blockwise` fails."""
+    is_ready = tensor.dtype == dtype and all(map(all, tensor.chunks))
+    return tensor if is_ready else tw.elementwise(tensor, dtype=dtype)
 
 
 def _batch_cuts(batch: tuple[int, ...], *factors: list[Cuts]) -> Iterator[Cuts]:

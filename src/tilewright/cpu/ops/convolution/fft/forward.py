@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.cpu.context import Context
 from tilewright.cpu.machine import rates
-from tilewright.cpu.ops.convolution.fft.blocks import Blocks, slices
+from tilewright.cpu.ops.convolution.fft.blocks import slices
 from tilewright.cpu.ops.convolution.fft.check import Check, FilterSummary
 from tilewright.cpu.ops.convolution.fft.lines import Slices, shape_of
 from tilewright.cpu.ops.convolution.fft.patches import correlate_in_float64, direct, windows_holding
@@ -17,7 +16,7 @@ from tilewright.cpu.ops.convolution.fft.probe import Block, Probe, is_outlier
 from tilewright.cpu.ops.convolution.fft.routine import FftRoutine, Stack
 from tilewright.cpu.ops.convolution.fft.threads import share
 from tilewright.kernels.grids import Grid
-from tilewright.language.module import F64
+from tilewright.language.module import F64, DType
 from tilewright.lazy import lazy
 from tilewright.operations.intake import Array
 from tilewright.runtime import scratch
@@ -29,14 +28,8 @@ _MOST_FAILING, _MOST_FAILING_IN_FLOAT64 = 0.5, 0.2
 
 
 class Forward(FftRoutine):
-    def __init__(self, blocks: Blocks, context: Context) -> None:
-        super().__init__(blocks, context)
-        types, target = {blocks.dtype, F64}, context.machine.target
-        self._checks = {dtype: Check(blocks, dtype, target) for dtype in types}
-        self._probes = {dtype: Probe(blocks, dtype, target) for dtype in types}
-
     def load(self) -> None:
-        self._checks[self._blocks.dtype].program.load()
+        self._check.program.load()
 
     def run(self, *arrays: Any) -> None:
         source, w, target = arrays
@@ -84,8 +77,8 @@ class Forward(FftRoutine):
         self._transform(data, stack.sources)
         _multiply(stack, spectra[groups])
         self._transform_back(stack.targets, stack.results)
-        check, extents = self._checks[data.dtype], map(shape_of, stack.boxes)
-        has_failed, failed = check(data, stack.results, extents, summary.of_groups(groups))
+        extents = map(shape_of, stack.boxes)
+        has_failed, failed = self._check(data, stack.results, extents, summary.of_groups(groups))
         if given is not None:
             has_failed |= ~np.isfinite(given).reshape(*members, -1).all(-1)
         for at in map(tuple, np.argwhere(has_failed).tolist()):
@@ -140,9 +133,22 @@ class Forward(FftRoutine):
         filters[:, :, *blocks.taps] = block.filters
         results = np.array([correlate_in_float64(block.data, own) for own in filters])
         data, stacked = block.data[None, None, None], results[None, None, None]
-        _, failed = self._checks[F64](data, stacked, [shape_of(block.box)], block.summary)
+        _, failed = self._wide_check(data, stacked, [shape_of(block.box)], block.summary)
         block.results[...] = results[:, *blocks.places(block.box)]
         return failed.reshape(failed.shape[3:])
+
+    @lazy
+    def _check(self) -> Check:
+        return Check(self._blocks, self._blocks.dtype, self._context.machine.target)
+
+    @lazy
+    def _wide_check(self) -> Check:
+        return Check(self._blocks, F64, self._context.machine.target)
+
+    @lazy
+    def _probes(self) -> dict[DType, Probe]:
+        blocks, target = self._blocks, self._context.machine.target
+        return {dtype: Probe(blocks, dtype, target) for dtype in {blocks.dtype, F64}}
 
     @lazy
     def _all_direct(self) -> Routine:
