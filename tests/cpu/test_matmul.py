@@ -13,13 +13,13 @@ from tests.support.checks import (
     normal,
     small_integers,
 )
+from tests.support.convolutions import HOST
 from tests.support.threads import same_at_any_thread_count
 from tests.support.types import HALVES, SMALL_INTEGERS, imitating, spec_named
 from tilewright import reference
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine.processor import Caches
 
-HOST = CpuEngine()
 Spec = tw.TensorSpec
 
 

@@ -41,10 +41,6 @@ class Contraction(NamedTuple):
     def shape(self) -> Shape:
         return (*self.batch, self.rows, self.columns, *self.depth)
 
-    @property
-    def products(self) -> int:
-        return prod(self.shape)
-
     def steps(self, name: str) -> tuple[int, int, int]:
         """An array's strides along the rows, the columns and the last axis of the depth."""
         strides, row = self.strides[name], len(self.batch)
@@ -93,7 +89,7 @@ def contraction_of(operation: MatrixProduct, result: str, transposed: bool = Fal
 
 def _strides(operation: MatrixProduct, name: str) -> Shape:
     """An array's strides along the product's batch, rows, columns and depth."""
-    sizes, spec = operation.sizes, operation.inputs.get(name) or operation.outputs[name]
+    sizes, spec = operation.sizes, operation._specs[name]
     rows, columns = [_M] * len(sizes.rows), [_N] * len(sizes.columns)
     own = [*rows, _K] if name in ("a", "da") else [*rows, *columns]
     own = [_K, *columns] if name in ("b", "db") else own

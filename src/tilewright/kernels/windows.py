@@ -13,7 +13,7 @@ from math import gcd
 from typing import NamedTuple, overload
 
 from tilewright.language.arguments import Fixed
-from tilewright.language.values import Int, Value, ceil_div, maximum, minimum, select
+from tilewright.language.values import Int, Value, ceil_div, is_known, maximum, minimum, select
 from tilewright.operations.pooling import geometry
 from tilewright.operations.windows import Slide
 
@@ -61,7 +61,7 @@ class Windows(NamedTuple):
     @property
     def is_dense(self) -> bool:
         """Whether each window is one run of neighbours, each of which it reads once."""
-        return isinstance(self.dilation, int) and self.dilation == 1 and not self.repeats_edges
+        return is_known(self.dilation, 1) and not self.repeats_edges
 
     def extent(self, outputs: Int) -> Int:
         """The number of positions, data or padding, under so many neighbouring windows."""

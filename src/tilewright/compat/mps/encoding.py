@@ -12,7 +12,7 @@ from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.post_ops import PostOp, operands
-from tilewright.operations.quantization import Quantized
+from tilewright.operations.quantization import Quantized, bare
 from tilewright.operations.specs import TensorSpec, dense, describe
 from tilewright.planning.plans import primitive_for
 from tilewright.runtime.engine import Engine
@@ -74,7 +74,7 @@ class Encoder:
     def _tensor(self, data: Data) -> Constant | Temporary:
         if isinstance(data, TensorSpec):
             return self._temporaries[id(data)]
-        return Constant(data.q if isinstance(data, Quantized) else data)
+        return Constant(bare(data))
 
 
 def _is_alike(a: TensorSpec, b: TensorSpec) -> bool:

@@ -107,10 +107,7 @@ class PanelPacker(NamedTuple):
 
     def group(self, piece: Box) -> Int:
         """The number of a piece's group."""
-        number: Int = 0
-        for position, size in zip(piece.start, self.pieces.sizes[:-2], strict=False):
-            number = number * size + position
-        return number
+        return Grid.each(*self.pieces.sizes[:-2]).number(piece.split(-2)[0])
 
     def panel(self, piece: Box) -> Int:
         """The number of a piece's panel, counted through all groups."""

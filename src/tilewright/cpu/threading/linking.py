@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tilewright.cpu.threading.launcher import RECORD_BYTES, Header
 from tilewright.cpu.threading.pool import pool
+from tilewright.kernels.grids import round_up
 from tilewright.lazy import lazy
 from tilewright.runtime import scratch
 from tilewright.runtime.steps import Call, Constant, Step, Tensor
@@ -60,4 +61,4 @@ def scratch_sizes(programs: Sequence[bytes]) -> tuple[int, int]:
         slots += 1 + header[Header.ARRAYS]
         shared = max(shared, header[Header.SHARED_BYTES])
         local = max(local, header[Header.LOCAL_BYTES])
-    return 8 * slots + -8 * slots % RECORD_BYTES + shared, local
+    return round_up(8 * slots, RECORD_BYTES) + shared, local

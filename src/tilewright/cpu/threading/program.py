@@ -20,7 +20,7 @@ from tilewright.cpu.threading import linking
 from tilewright.cpu.threading.launcher import RECORD_BYTES, Header
 from tilewright.cpu.threading.launcher import Step as StepRecord
 from tilewright.cpu.threading.pool import pool
-from tilewright.kernels.grids import Box, Grid
+from tilewright.kernels.grids import Box, Grid, round_up
 from tilewright.language import compiler
 from tilewright.language.arguments import Address, Hole, Leaf, fill, split
 from tilewright.language.kernel import Kernel
@@ -140,7 +140,7 @@ class Program(Routine):
         They run once if the input is prepared, and else first in each call. The other steps must
         read the buffer and not the input. Each of several inputs may have such a block.
         """
-        size = _whole_lines(elements * dtype.itemsize)
+        size = round_up(elements * dtype.itemsize, CACHE_LINE)
         packing = self._packings[name] = _Packing(list(self._specs).index(name), size, [])
         self.prepares = tuple(self._packings)
         others, self.steps = self.steps, packing.steps
@@ -260,9 +260,5 @@ class Program(Routine):
 
     def _reserve(self, region: int, dtype: DType, elements: int) -> Address:
         address = Address(region, dtype, self._sizes[region])
-        self._sizes[region] += _whole_lines(elements * dtype.itemsize)
+        self._sizes[region] += round_up(elements * dtype.itemsize, CACHE_LINE)
         return address
-
-
-def _whole_lines(size: int) -> int:
-    return size + -size % CACHE_LINE

@@ -113,7 +113,6 @@ def assemble(
     stretch = max(1, LONGEST_SUM // 2 // additions)
     task = _Task(
         grid=grid,
-        blocks=blocks,
         splits=splits,
         sums=program.local(problem.dtype, sums_size),
         totals=program.local(problem.dtype, sums_size) if grid.boxes > splits * stretch else None,
@@ -129,7 +128,6 @@ def assemble(
 
 class _Task(NamedTuple):
     grid: Grid
-    blocks: Grid
     splits: Int
     sums: Pointer
     totals: Pointer | None  # for a split so long that its sums must start afresh now and then

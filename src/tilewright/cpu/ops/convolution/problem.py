@@ -46,7 +46,7 @@ class Problem:
         return I32 if self.operation.sums else self.operation.compute_type
 
     def stored(self, name: str) -> DType:
-        return (self.operation.inputs.get(name) or self.operation.outputs[name]).dtype
+        return self.operation._specs[name].dtype
 
     def channels(self, name: str) -> int:
         """The number of channels in one group of the source, or of the target."""

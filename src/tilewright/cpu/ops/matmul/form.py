@@ -49,7 +49,7 @@ class Form:
         return self.lanes if self.is_inner else 1
 
     def spec(self, name: str) -> TensorSpec:
-        return self.operation.inputs.get(name) or self.operation.outputs[name]
+        return self.operation._specs[name]
 
     def fast_axis(self, name: str, first: int, second: int) -> int:
         """Along which of two axes (row, column, depth) an array's elements lie closer together."""

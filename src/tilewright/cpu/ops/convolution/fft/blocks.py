@@ -104,7 +104,7 @@ class Blocks:
     @property
     def groups(self) -> Grid:
         """The groups, cut as the stacks cut them."""
-        return Grid(self.stacks.sizes[2:], self.stacks.steps[2:])
+        return self.stacks.split(2)[1]
 
     @property
     def strips(self) -> Grid:

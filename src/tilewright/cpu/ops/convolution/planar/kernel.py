@@ -23,7 +23,7 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import select_lanes
 from tilewright.language.memory import Pointer
 from tilewright.language.tails import store_first
-from tilewright.language.values import Int, Value, ceil_div, minimum
+from tilewright.language.values import Int, Value, ceil_div, is_known, minimum
 
 LONGEST_RUN = LONGEST_SUM // 4  # products in a run. The runs then have a running sum of their own.
 
@@ -186,7 +186,7 @@ class Planar(NamedTuple):
                 index = (0, 0, y, x, o)
                 place = target.at(*index)
                 value = epilogue.apply(sums.at(o, y, x).load(lanes), partial(read, index, count))
-                if isinstance(pitch, int) and pitch == 1:
+                if is_known(pitch, 1):
                     store_first(k, place, place.encode(value), count)
                 else:
                     place.write(value, count, pitch)
