@@ -12,11 +12,13 @@ from tilewright.cpu.ops.convolution.candidates import propose_convolution
 from tilewright.cpu.ops.convolution.separable import with_passes
 from tilewright.cpu.ops.matmul import pointwise
 from tilewright.cpu.ops.widening import floats_only
+from tilewright.operations.attention import DotProductAttention
 from tilewright.operations.convolution import (
     Conv,
     ConvBackwardData,
     ConvBackwardWeights,
     ConvTranspose,
+    ConvTransposeBackward,
 )
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.matmul import MatrixProduct
@@ -39,6 +41,8 @@ _CONVOLUTION = [propose_convolution, fft.propose, padding_modes.propose]
 CANDIDATES: dict[Any, Sequence[Candidate]] = {
     Conv | ConvBackwardData | ConvTranspose: [with_passes(_CONVOLUTION), pointwise.propose],
     ConvBackwardWeights: [*_CONVOLUTION, bias_gradient.propose],
+    ConvTransposeBackward: [_deferred("convolution.transpose_gradient")],
+    DotProductAttention: [_deferred("attention")],
     Elementwise | ElementwiseBackward: [_deferred("elementwise")],
     MatrixProduct: [_deferred("matmul.planner")],
     Pad | PadBackward: [_deferred("pad")],

@@ -11,7 +11,12 @@ from tilewright.cuda.device import Device
 from tilewright.cuda.offers import Context, Offer
 from tilewright.cuda.primitive import CudaPrimitive
 from tilewright.cuda.routine import Kernels, WithoutData
-from tilewright.operations.convolution import Convolution
+from tilewright.operations.convolution import (
+    Conv,
+    ConvBackwardData,
+    ConvBackwardWeights,
+    ConvTranspose,
+)
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.matmul import MatrixProduct
 from tilewright.operations.operation import Operation
@@ -23,7 +28,7 @@ from tilewright.runtime.plan import Declined, Proposal
 
 # None of them is asked about an empty array.
 _CANDIDATES: Mapping[Any, Callable[[Any, Context], Iterable[Offer | Declined]]] = {
-    Convolution: convolution.propose,
+    Conv | ConvBackwardData | ConvBackwardWeights | ConvTranspose: convolution.propose,
     Elementwise | ElementwiseBackward: elementwise.propose,
     Reduction: statistics.propose,
     Pad | PadBackward: pad.propose,

@@ -1,4 +1,4 @@
-"""Convolution, its two gradients and its transpose."""
+"""Convolution, its transpose, and their gradients."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from tilewright.operations.convolution import (
     ConvBackwardData,
     ConvBackwardWeights,
     ConvTranspose,
+    ConvTransposeBackward,
 )
+from tilewright.operations.operation import Results
 from tilewright.operations.post_ops import PostOps
 from tilewright.operations.quantization import Quantize, Tensor
 from tilewright.operations.windows import Padding, PerAxis
@@ -170,3 +172,38 @@ def conv_transpose(
             be below the stride or the dilation.
     """
     return call(ConvTranspose, locals())
+
+
+@shortcut(ConvTransposeBackward)
+def conv_transpose_backward(
+    dy: Tensor,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    output_padding: PerAxis = 0,
+    post_ops: PostOps = (),
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    layout: str = "channels_first",
+    weights_layout: str | None = None,
+    algorithm: str = "auto",
+    results: Results = ("dx", "dw"),
+    out: Any = None,
+    engine: EngineLike = None,
+) -> Any:
+    """The gradients of `conv_transpose`, as the named (dx, dw).
+
+    The other arguments are those of the forward call: the gradient passes back through its
+    `post_ops`, and `bias` matters only to them. That computes the forward product again.
+
+    Args:
+        dy: The gradient for the forward result. It decides the type, and the memory order of dx.
+        results: "dx" or "dw", to compute only that. The other is then None.
+        out: An array, or a pair of them, for the results that are asked for.
+        engine: Only "cpu" has this operation.
+    """
+    return call(ConvTransposeBackward, locals())

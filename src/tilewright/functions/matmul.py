@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from tilewright.functions.dispatch import call
 from tilewright.functions.shortcut import shortcut
 from tilewright.operations.matmul import Matmul, MatmulBackward
+from tilewright.operations.operation import Results
 from tilewright.operations.post_ops import PostOps
 from tilewright.operations.quantization import Quantize, Tensor
 from tilewright.planning.lookup import EngineLike
@@ -53,7 +53,7 @@ def matmul_backward(
     a: Tensor,
     b: Tensor,
     *,
-    results: str | Sequence[str] = ("da", "db"),
+    results: Results = ("da", "db"),
     algorithm: str = "auto",
     out: Any = None,
     engine: EngineLike = None,

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.errors import ArgumentError, ShapeError
+from tilewright.errors import ShapeError
 from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
-from tilewright.operations.operation import each_out, result_spec
-from tilewright.operations.parameters import choice, is_sequence, show
+from tilewright.operations.operation import Results, result_spec
+from tilewright.operations.parameters import choice
 from tilewright.operations.post_ops import PostOps
 from tilewright.operations.products import SumOfProducts
 from tilewright.operations.promotion import first_input, later_input, usual_result
@@ -117,6 +116,7 @@ class MatmulBackward(MatrixProduct):
 
     name = "matmul_backward"
     _arrays = ("dy", "a", "b")
+    _named_results = MatmulGradients
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class MatmulBackward(MatrixProduct):
         a: Any,
         b: Any,
         *,
-        results: str | Sequence[str] = MatmulGradients._fields,
+        results: Results = MatmulGradients._fields,
         algorithm: str = "auto",
         out: Any = None,
     ) -> None:
@@ -137,23 +137,11 @@ class MatmulBackward(MatrixProduct):
                 f"{self.name}: dy has shape {dy.shape}, but the product of a, {a.shape}, "
                 f"and b, {b.shape}, has {self.sizes.result}"
             )
-        wanted, factors = self._wanted(results), {"da": a, "db": b}
+        factors = {"da": a, "db": b}
         element = usual_result(dy, self.compute_type)
         outputs = {
             name: result_spec(self.name, factors[name].shape, element, factors[name], given)
-            for name, given in zip(wanted, each_out(self.name, out, len(wanted)), strict=True)
+            for name, given in self._asked_for(results, out).items()
         }
         algorithm = choice(f"{self.name}: algorithm", algorithm, ALGORITHMS)
-        self._define(outputs, dy=dy, a=a, b=b, results=wanted, algorithm=algorithm)
-
-    def _wanted(self, results: Any) -> tuple[str, ...]:
-        label, names = f"{self.name}: results", MatmulGradients._fields
-        listed = results[: len(names) + 1] if is_sequence(results) else [results]
-        wanted = tuple(choice(label, name, names) for name in listed)
-        if not wanted or wanted != tuple(name for name in names if name in wanted):
-            raise ArgumentError(f"{label} must be 'da', 'db' or {names}, got {show(results)}")
-        return wanted
-
-    def _bundle(self, results: list[Any]) -> Any:
-        given = dict(zip(self.outputs, results, strict=True))
-        return MatmulGradients(given.get("da"), given.get("db"))
+        self._define(outputs, dy=dy, a=a, b=b, results=tuple(outputs), algorithm=algorithm)

@@ -1,8 +1,9 @@
-"""Batch normalization and its gradient."""
+"""What all normalizations share, and batch normalization with its gradient."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.errors import ArgumentError, ShapeError
@@ -37,39 +38,60 @@ class NormalizationGradients(NamedTuple):
     dshift: Array
 
 
-class Normalization(Reduction):
-    """The base of batch normalization and its gradient, which reduce every axis but `axis`."""
+class Norm(Reduction):
+    """The base of batch, layer and group normalization and their gradients."""
 
-    axis: int
     epsilon: float
-    training: bool  # whether the statistics are those of the batch
+
+    def _gradient_inputs(self, dy: Any, x: Any) -> tuple[TensorSpec, TensorSpec, Element]:
+        """The specs of dy and x, and the type of dx. It sets the compute type."""
+        dy, self.compute_type = first_input(f"{self.name}: dy", dy)
+        element = usual_result(dy, self.compute_type)
+        x, self.compute_type = forward_input(f"{self.name}: x", x, self.compute_type)
+        if dy.shape != x.shape:
+            raise ShapeError(f"{self.name}: dy has shape {dy.shape}, but x has {x.shape}")
+        return dy, x, element
 
     def _shared_arguments(
-        self, x: TensorSpec, axis: Any, epsilon: Any, **vectors: Any
+        self,
+        x: TensorSpec,
+        axis: Any,
+        epsilon: Any,
+        small: Mapping[str, tuple[Any, Sequence[Shape]]],
     ) -> dict[str, Any]:
-        self.x_shape, self.axis = x.shape, as_axis(self.name, axis, x.shape)
-        self.axes = tuple(other for other in range(x.ndim) if other != self.axis)
+        """Epsilon and the small arrays, each given with the shapes that it may have, checked."""
         self.epsilon = real(f"{self.name}: epsilon", epsilon)
         if not 0 <= self.epsilon < math.inf:
             raise ArgumentError(
                 f"{self.name}: epsilon must be finite and not negative, got {self.epsilon}"
             )
-        specs = {name: self._per_channel(name, value, x) for name, value in vectors.items()}
+        specs: dict[str, TensorSpec | None] = dict.fromkeys(small)
+        for name, (value, shapes) in small.items():
+            if value is None:
+                continue
+            spec = describe(label := f"{self.name}: {name}", value)
+            specs[name] = parameter(label, spec, widest_type(self.compute_type, [spec]))
+            if spec.shape not in shapes:
+                raise ShapeError(
+                    f"{label} has shape {spec.shape}, but must have {shapes[0]} to go with axis "
+                    f"{axis} of x {x.shape}. If the channels are elsewhere, set axis."
+                )
         self._exact = tuple(name for name, spec in specs.items() if spec and spec.dtype == FLOAT64)
-        return {"x": x, **specs, "epsilon": self.epsilon, "axis": self.axis}
+        return {**specs, "epsilon": self.epsilon}
 
-    def _per_channel(self, name: str, value: Any, x: TensorSpec) -> TensorSpec | None:
-        if value is None:
-            return None
-        spec = describe(label := f"{self.name}: {name}", value)
-        spec = parameter(label, spec, widest_type(self.compute_type, [spec]))
-        channels = x.shape[self.axis]
-        if spec.shape != (channels,):
-            raise ShapeError(
-                f"{self.name}: {name} has shape {spec.shape}, but must have ({channels},) to go "
-                f"with axis {self.axis} of x {x.shape}. If the channels are elsewhere, set axis."
-            )
-        return spec
+
+class Normalization(Norm):
+    """The base of batch normalization and its gradient, which reduce every axis but `axis`."""
+
+    axis: int
+    training: bool  # whether the statistics are those of the batch
+
+    def _over_batch(self, x: TensorSpec, axis: Any, epsilon: Any, **vectors: Any) -> dict[str, Any]:
+        """Set up the axes, and return the arguments that both directions have."""
+        self.x_shape, self.axis = x.shape, as_axis(self.name, axis, x.shape)
+        self.axes = tuple(other for other in range(x.ndim) if other != self.axis)
+        small = {name: (value, [(x.shape[self.axis],)]) for name, value in vectors.items()}
+        return {"x": x, **self._shared_arguments(x, self.axis, epsilon, small), "axis": self.axis}
 
     def _results(
         self, names: tuple[str, ...], like: TensorSpec, element: Element, outs: tuple[Any, ...]
@@ -118,7 +140,7 @@ class BatchNorm(Normalization):
                 "mean and variance, or neither to use those of the batch"
             )
         self.training = mean is None
-        arguments = self._shared_arguments(
+        arguments = self._over_batch(
             x, axis, epsilon, scale=scale, shift=shift, mean=mean, variance=variance
         )
         outs = each_out(self.name, out, 3)
@@ -149,17 +171,13 @@ class BatchNormBackward(Normalization):
         post_ops: PostOps = (),
         out: Any = None,
     ) -> None:
-        dy, self.compute_type = first_input(f"{self.name}: dy", dy)
-        element = usual_result(dy, self.compute_type)
-        x, self.compute_type = forward_input(f"{self.name}: x", x, self.compute_type)
-        if dy.shape != x.shape:
-            raise ShapeError(f"{self.name}: dy has shape {dy.shape}, but x has {x.shape}")
+        dy, x, element = self._gradient_inputs(dy, x)
         if mean is None or variance is None:
             raise ArgumentError(
                 f"{self.name}: mean and variance must be those that batch_norm returned, not None"
             )
         self.training = flag(f"{self.name}: training", training)
-        arguments = self._shared_arguments(
+        arguments = self._over_batch(
             x, axis, epsilon, mean=mean, variance=variance, scale=scale, shift=shift
         )
         outs = each_out(self.name, out, 3)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.lazy import lazy
 from tilewright.operations.elements import FLOAT32, FLOAT64, DType
 from tilewright.operations.intake import Array
+from tilewright.operations.parameters import choice, is_sequence, show
 from tilewright.operations.post_ops import (
     PostOp,
     bounds,
@@ -25,6 +26,8 @@ from tilewright.operations.post_ops import (
 from tilewright.operations.promotion import Element, as_rounding, check_quantization, check_range
 from tilewright.operations.specs import Shape, TensorSpec, describe, overlaps_itself
 
+Results: TypeAlias = str | Sequence[str]  # the names of the gradients that a caller asks for
+
 
 class Operation:
     """What to compute. It is checked once, cannot change, and is the key of every cache.
@@ -35,7 +38,7 @@ class Operation:
     name: ClassVar[str]  # the name of its one-call function
     _arrays: ClassVar[tuple[str, ...]]  # the parameters that take arrays
     _shapes: ClassVar[tuple[str, ...]] = ()  # the array parameters that take a tuple as a shape
-    _named_results: ClassVar[type[tuple[Any, ...]]]  # what a call returns if it has several results
+    _named_results: ClassVar[Any]  # the named tuple that a call returns if it has several results
 
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
@@ -50,17 +53,20 @@ class Operation:
     # and are what is saved, so that loading repeats every check.
     _arguments: Mapping[str, Any]
 
-    def _define(self, outputs: Mapping[str, TensorSpec], **arguments: Any) -> None:
+    def _define(
+        self, outputs: Mapping[str, TensorSpec], dy: TensorSpec | None = None, /, **arguments: Any
+    ) -> None:
         """Record the outputs and all arguments but `out`, and freeze. Each constructor ends so.
 
-        `post_ops` and `rounding` come as the caller gave them, and apply to the first output.
+        `post_ops` and `rounding` come as the caller gave them, and apply to the first output. A
+        gradient that takes the forward call's post-ops gives `dy`, which has their shape.
         """
         arrays = {n: arguments[n] for n in self._arrays if isinstance(arguments[n], TensorSpec)}
         results = tuple(outputs.values())
         arguments["out"] = results[0] if len(results) == 1 else results
         if "post_ops" in arguments:
             arguments["post_ops"] = self.post_ops = resolve_post_ops(
-                self.name, arguments["post_ops"], results[0], self.compute_type
+                self.name, arguments["post_ops"], dy or results[0], self.compute_type
             )
         if "rounding" in arguments:
             arguments["rounding"] = as_rounding(self.name, arguments["rounding"])
@@ -95,8 +101,20 @@ class Operation:
     def _replace(self, **changes: Any) -> Self:
         return type(self)(**{**self._arguments, **changes})
 
+    def _asked_for(self, results: Any, out: Any) -> dict[str, Any]:
+        """The entry of `out` for each of the results that a caller asks for, by name."""
+        label, names = f"{self.name}: results", self._named_results._fields
+        listed = results[: len(names) + 1] if is_sequence(results) else [results]
+        wanted = [choice(label, name, names) for name in listed]
+        if not wanted or wanted != [name for name in names if name in wanted]:
+            raise ArgumentError(f"{label} must be some of {names}, in order; got {show(results)}")
+        return dict(zip(wanted, each_out(self.name, out, len(wanted)), strict=True))
+
     def _bundle(self, results: list[Any]) -> Any:
         """The return value of a call: its one result, or a named tuple of several."""
+        if "results" in self._arguments:  # those that were not asked for are None
+            given = dict(zip(self.outputs, results, strict=True))
+            return self._named_results._make(map(given.get, self._named_results._fields))
         return results[0] if len(results) == 1 else self._named_results(*results)
 
     def _may_convert(self, name: str, dtype: DType) -> bool:

@@ -14,6 +14,7 @@ from tilewright.operations.elements import FLOAT64, is_float, is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation, each_out, result_spec
 from tilewright.operations.parameters import choice, flag, integer, is_sequence, show
+from tilewright.operations.post_ops import operands
 from tilewright.operations.promotion import (
     Element,
     chosen_result,
@@ -52,6 +53,14 @@ class Reduction(Operation):
     def kept(self) -> Shape:
         """The axes of x that are not reduced."""
         return tuple(axis for axis in range(len(self.x_shape)) if axis not in self.axes)
+
+    def _along(self, name: str, spec: TensorSpec) -> Shape:
+        """An array's strides along `x_shape`. A result of lower rank has only the kept axes."""
+        rank = len(self.x_shape)
+        is_broadcast = spec.ndim == rank or name in operands(self.post_ops)
+        axes = range(rank - spec.ndim, rank) if is_broadcast else self.kept
+        strides = dict(zip(axes, spec.steps, strict=False))
+        return tuple(strides.get(axis, 0) for axis in range(rank))
 
     def _reduced_shape(self, keepdims: bool) -> Shape:
         if keepdims:

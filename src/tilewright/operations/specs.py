@@ -142,11 +142,11 @@ def as_shape(name: str, shape: Any) -> Shape:
         raise ShapeError(f"{name} is {show(shape)}, but {error}") from None
 
 
-def check_broadcast(name: str, shape: Shape, result: Shape) -> None:
+def check_broadcast(name: str, shape: Shape, result: Shape, whose: str = "result's") -> None:
     pairs = zip(shape[::-1], result[::-1], strict=False)
     if len(shape) > len(result) or any(size not in (1, whole) for size, whole in pairs):
         raise ShapeError(
-            f"{name} has shape {shape}, which does not broadcast to the result's {result}"
+            f"{name} has shape {shape}, which does not broadcast to the {whose} {result}"
         )
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.reference import (
+    attention,
     convolution,
     elementwise,
     matmul,
@@ -21,6 +22,7 @@ from tilewright.reference import (
     pooling,
     reduction,
     resample,
+    softmax,
 )
 from tilewright.reference.elements import decode, encode
 
@@ -28,14 +30,21 @@ __all__: list[str] = []
 
 # By an operation's name. Each takes it and its inputs by name, and gives its outputs in order.
 _DEFINITIONS: Mapping[str, Callable[[Any, Mapping[str, Array]], list[Array]]] = {
+    "attention": attention.forward,
+    "attention_backward": attention.backward,
     "conv": convolution.forward,
     "conv_backward_data": convolution.backward_data,
     "conv_backward_weights": convolution.backward_weights,
     "conv_transpose": convolution.backward_data,
+    "conv_transpose_backward": convolution.transpose_backward,
     "batch_norm": normalization.forward,
     "batch_norm_backward": normalization.backward,
     "elementwise": elementwise.forward,
     "elementwise_backward": elementwise.backward,
+    "group_norm": normalization.samples_forward,
+    "group_norm_backward": normalization.samples_backward,
+    "layer_norm": normalization.samples_forward,
+    "layer_norm_backward": normalization.samples_backward,
     "matmul": matmul.forward,
     "matmul_backward": matmul.backward,
     "pad": pad.forward,
@@ -46,6 +55,8 @@ _DEFINITIONS: Mapping[str, Callable[[Any, Mapping[str, Array]], list[Array]]] = 
     "reduce": reduction.forward,
     "reduce_backward": reduction.backward,
     "resample": resample.forward,
+    "softmax": softmax.forward,
+    "softmax_backward": softmax.backward,
 }
 
 

@@ -11,43 +11,36 @@ import numpy as np
 from tilewright.operations.convolution import Convolution, Geometry
 from tilewright.operations.intake import Array
 from tilewright.operations.windows import Slide
-from tilewright.reference.post_ops import apply_post_ops
+from tilewright.reference.post_ops import apply_post_ops, post_ops_gradient
 from tilewright.reference.products import factors, scale_and_add_bias
 
 
 def forward(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
-    geometry = operation.geometry
-    result = np.zeros(geometry.y_shape)
-    data, weights = factors(operation, inputs)
-    x, y, w = _grouped(geometry, data, result, weights)
-    for tap, reads, writes in _taps(geometry):
-        y[writes] += np.einsum("ngi...,goi->ngo...", x[reads], w[tap], optimize=True)
-    return _finish(operation, result, inputs)
+    return _finish(operation, _correlated(operation.geometry, *factors(operation, inputs)), inputs)
 
 
 def backward_data(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
-    geometry = operation.geometry
-    result = np.zeros(geometry.x_shape)
-    dx, dy, w = _grouped(geometry, result, *factors(operation, inputs))
-    for tap, reads, writes in _taps(geometry):
-        share = np.einsum("ngo...,goi->ngi...", dy[writes], w[tap], optimize=True)
-        if geometry.padding_mode == "zeros":
-            dx[reads] += share
-        else:  # several outputs may have read one element
-            np.add.at(dx, reads, share)
-    return _finish(operation, result, inputs)
+    return _finish(operation, _scattered(operation.geometry, *factors(operation, inputs)), inputs)
 
 
 def backward_weights(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
-    geometry = operation.geometry
-    result = np.zeros(operation.outputs["dw"].shape)
-    x, dy, dw = _grouped(geometry, inputs["x"], inputs["dy"], result)
-    space = "zyx"[: len(geometry.slides)]
-    for tap, reads, writes in _taps(geometry):
-        dw[tap] = np.einsum(f"ngo{space},ngi{space}->goi", dy[writes], x[reads], optimize=True)
+    geometry, dy = operation.geometry, inputs["dy"]
+    dw = _weights_gradient(geometry, inputs["x"], dy, operation.outputs["dw"].shape)
     if "dbias" not in operation.outputs:
-        return [result]
-    return [result, dy.sum(axis=(0, *range(3, dy.ndim))).ravel()]
+        return [dw]
+    dy = geometry.layout.view(dy)
+    return [dw, dy.sum(axis=(0, *range(2, dy.ndim)))]
+
+
+def transpose_backward(operation: Convolution, inputs: Mapping[str, Array]) -> list[Array]:
+    geometry, x, w = operation.geometry, inputs["x"], inputs["w"]
+    y = _biased(operation, _scattered(geometry, x, w), inputs)
+    dy = post_ops_gradient(inputs["dy"], y, operation.post_ops, inputs)
+    gradients = {
+        "dx": _correlated(geometry, dy, w),
+        "dw": _weights_gradient(geometry, dy, x, w.shape),
+    }
+    return [gradients[name] for name in operation.outputs]
 
 
 def source_positions(positions: Array, size: int, mode: str) -> Array:
@@ -59,6 +52,36 @@ def source_positions(positions: Array, size: int, mode: str) -> Array:
     period = 2 * size if mode == "symmetric" else max(1, 2 * size - 2)
     folded = positions % period
     return np.where(folded < size, folded, period - folded - (mode == "symmetric"))
+
+
+def _correlated(geometry: Geometry, data: Array, weights: Array) -> Array:
+    result = np.zeros(geometry.y_shape)
+    x, y, w = _grouped(geometry, data, result, weights)
+    for tap, reads, writes in _taps(geometry):
+        y[writes] += np.einsum("ngi...,goi->ngo...", x[reads], w[tap], optimize=True)
+    return result
+
+
+def _scattered(geometry: Geometry, data: Array, weights: Array) -> Array:
+    """The adjoint of `_correlated`."""
+    result = np.zeros(geometry.x_shape)
+    dx, dy, w = _grouped(geometry, result, data, weights)
+    for tap, reads, writes in _taps(geometry):
+        share = np.einsum("ngo...,goi->ngi...", dy[writes], w[tap], optimize=True)
+        if geometry.padding_mode == "zeros":
+            dx[reads] += share
+        else:  # several outputs may have read one element
+            np.add.at(dx, reads, share)
+    return result
+
+
+def _weights_gradient(geometry: Geometry, x: Array, dy: Array, shape: tuple[int, ...]) -> Array:
+    result = np.zeros(shape)
+    x, dy, dw = _grouped(geometry, x, dy, result)
+    space = "zyx"[: len(geometry.slides)]
+    for tap, reads, writes in _taps(geometry):
+        dw[tap] = np.einsum(f"ngo{space},ngi{space}->goi", dy[writes], x[reads], optimize=True)
+    return result
 
 
 def _grouped(geometry: Geometry, x: Array, y: Array, w: Array) -> tuple[Array, Array, Array]:
@@ -92,7 +115,10 @@ def _along(slide: Slide, mode: str) -> Iterator[tuple[int, Any, slice]]:
             yield tap, reads, slice(first, last + 1)
 
 
-def _finish(operation: Convolution, result: Array, inputs: Mapping[str, Array]) -> list[Array]:
-    channels_last = np.moveaxis(operation.geometry.layout.view(result), 1, -1)
-    scale_and_add_bias(operation, channels_last, inputs)
-    return [apply_post_ops(result, operation.post_ops, inputs)]
+def _biased(operation: Convolution, sums: Array, inputs: Mapping[str, Array]) -> Array:
+    scale_and_add_bias(operation, np.moveaxis(operation.geometry.layout.view(sums), 1, -1), inputs)
+    return sums
+
+
+def _finish(operation: Convolution, sums: Array, inputs: Mapping[str, Array]) -> list[Array]:
+    return [apply_post_ops(_biased(operation, sums, inputs), operation.post_ops, inputs)]

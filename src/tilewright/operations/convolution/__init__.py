@@ -1,4 +1,4 @@
-"""Convolution, its two gradients and its transpose."""
+"""Convolution, its transpose, and their gradients."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tilewright.errors import ShapeError
 from tilewright.operations.convolution.geometry import Geometry as Geometry
 from tilewright.operations.convolution.geometry import Window, check_gradient
 from tilewright.operations.intake import Array
-from tilewright.operations.operation import each_out, result_spec
+from tilewright.operations.operation import Results, each_out, result_spec
 from tilewright.operations.parameters import flag, per_axis
 from tilewright.operations.post_ops import PostOps
 from tilewright.operations.products import SumOfProducts
@@ -22,7 +22,7 @@ from tilewright.operations.windows import Padding, PerAxis, extent
 
 
 class WindowOptions(TypedDict, total=False):
-    """The keywords that all four convolutions share."""
+    """The keywords that all convolutions share."""
 
     stride: PerAxis
     padding: Padding
@@ -39,8 +39,13 @@ class WeightGradients(NamedTuple):
     dbias: Array
 
 
+class TransposeGradients(NamedTuple):
+    dx: Array
+    dw: Array
+
+
 class Convolution(SumOfProducts):
-    """The base of convolution, its two gradients and its transpose."""
+    """The base of convolution, its transpose, and their gradients."""
 
     _is_adjoint: ClassVar[bool] = False  # whether it runs from the geometry's y to its x
     geometry: Geometry
@@ -71,6 +76,19 @@ class Convolution(SumOfProducts):
             raise ShapeError(f"{name} has shape {spec.shape}, but needs ({channels},)")
         w_axis = self.geometry.weights_layout.axes[self._is_adjoint]
         return self._typed_bias(spec, data, w, w_axis, channels)
+
+    def _transposed(
+        self, x: TensorSpec, w: TensorSpec, output_padding: PerAxis, options: WindowOptions
+    ) -> dict[str, Any]:
+        """Set the geometry of a transposed convolution, and return the arguments of its window."""
+        window = Window(self.name, "x", x.shape, w.shape, **options)
+        extra = per_axis(f"{self.name}: output_padding", output_padding, window.layout.rank, 0)
+        self.geometry = geometry = window.transposed_geometry(extra)
+        extra = tuple(
+            s.size + s.before + s.after - extent(s.outputs, s.stride, s.span)
+            for s in geometry.slides
+        )
+        return {"output_padding": extra, **window.arguments(geometry)}
 
     def _best_order(self, name: str, rank: int) -> Shape:
         geometry, space = self.geometry, range(2, 2 + self.geometry.layout.rank)
@@ -215,11 +233,7 @@ class ConvTranspose(Convolution):
         **options: Unpack[WindowOptions],
     ) -> None:
         x, w = self._factors("x", x, w)
-        window = Window(self.name, "x", x.shape, w.shape, **options)
-        extra = per_axis(
-            f"{self.name}: output_padding", output_padding, window.layout.rank, least=0
-        )
-        self.geometry = window.transposed_geometry(extra)
+        arguments = self._transposed(x, w, output_padding, options)
         self._plan_sums(x, w)
         y = self._result(self.geometry.x_shape, x, x, quantize, out)
         self._define(
@@ -227,11 +241,45 @@ class ConvTranspose(Convolution):
             x=x,
             w=w,
             bias=self._bias(bias, x, w, y),
-            output_padding=tuple(
-                s.size + s.before + s.after - extent(s.outputs, s.stride, s.span)
-                for s in self.geometry.slides
-            ),
             post_ops=post_ops,
             rounding=rounding,
-            **window.arguments(self.geometry),
+            **arguments,
         )
+
+
+class ConvTransposeBackward(Convolution):
+    """The gradients of `ConvTranspose`, post-ops included, for x and w."""
+
+    name = "conv_transpose_backward"
+    _arrays = ("dy", "x", "w", "bias")
+    _named_results = TransposeGradients
+    _is_adjoint = True  # as the forward call is, whose bias it takes
+
+    def __init__(
+        self,
+        dy: Any,
+        x: Any,
+        w: Any,
+        bias: Any = None,
+        *,
+        output_padding: PerAxis = 0,
+        post_ops: PostOps = (),
+        results: Results = TransposeGradients._fields,
+        out: Any = None,
+        **options: Unpack[WindowOptions],
+    ) -> None:
+        dy, w = self._factors("dy", dy, w)
+        x = later_input(f"{self.name}: x", x, self.compute_type)
+        arguments = self._transposed(x, w, output_padding, options)
+        if dy.shape != self.geometry.x_shape:
+            raise ShapeError(
+                f"{self.name}: dy has shape {dy.shape}, but the forward call on x {x.shape} gives "
+                f"{self.geometry.x_shape}. Pass the same keywords, output_padding too."
+            )
+        element, shapes = usual_result(dy, self.compute_type), {"dx": x.shape, "dw": w.shape}
+        outputs = {
+            name: result_spec(self.name, shapes[name], element, dy if name == "dx" else w, given)
+            for name, given in self._asked_for(results, out).items()
+        }
+        arguments |= {"bias": self._bias(bias, x, w, dy), "post_ops": post_ops}
+        self._define(outputs, dy, dy=dy, x=x, w=w, **arguments, results=tuple(outputs))

@@ -40,6 +40,8 @@ _POSITIONS = "positions"
 
 
 def propose(operation: Reduction, context: Context) -> Answers:
+    if type(operation) not in PASSES:
+        return
     planner = _Planner(operation, context.machine)
     PASSES[type(operation)](operation, planner)
     yield planner.proposal()
