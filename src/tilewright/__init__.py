@@ -26,6 +26,7 @@ from tilewright.functions.normalization import RunningStatistics, batch_norm, ba
 from tilewright.functions.pad import pad, pad_backward
 from tilewright.functions.pooling import pool, pool_backward
 from tilewright.functions.reduction import moments, reduce, reduce_backward
+from tilewright.functions.resize import resize, resize_backward
 from tilewright.functions.sample_norms import (
     group_norm,
     group_norm_backward,
@@ -49,6 +50,7 @@ from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.quantization import Quantized
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward
+from tilewright.operations.resize import Resize, ResizeBackward
 from tilewright.operations.sample_norms import (
     GroupNorm,
     GroupNormBackward,
@@ -98,6 +100,8 @@ __all__ = [
     "Quantized",
     "Reduce",
     "ReduceBackward",
+    "Resize",
+    "ResizeBackward",
     "RunningStatistics",
     "ShapeError",
     "Softmax",
@@ -136,6 +140,8 @@ __all__ = [
     "post",
     "reduce",
     "reduce_backward",
+    "resize",
+    "resize_backward",
     "set_flush_denormals",
     "set_tf32",
     "set_threads",

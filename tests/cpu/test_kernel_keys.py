@@ -12,7 +12,6 @@ from tilewright.cpu.machine.processor import Caches
 from tilewright.cpu.ops.convolution.separable import candidate as separable
 from tilewright.cpu.threading.program import Program
 from tilewright.language.target import TARGETS
-from tilewright.operations.resample import Resample
 from tilewright.runtime.sequence import Sequence
 
 ROW = tw.TensorSpec((6,))
@@ -24,9 +23,6 @@ OPERATIONS = {
     "add a row": lambda x: tw.Elementwise(x, [tw.post.add(tw.TensorSpec(x.shape[3:]))]),
     "reorder": lambda x: tw.Elementwise(x, out=tw.TensorSpec(x.shape, order=(0, 3, 1, 2))),
     "pad": lambda x: tw.Pad(x, 1, mode="reflect"),
-    "resample": lambda x: Resample(
-        x, tw.TensorSpec((2, x.shape[2]), "int64"), tw.TensorSpec((2, x.shape[2])), 3
-    ),
 }
 POOLINGS = {
     "max": {"kind": "max", "size": 3, "stride": 2, "padding": 1},

@@ -12,7 +12,6 @@ from tests.support.types import QUANTIZED, spec_named
 from tilewright import reference
 from tilewright.operations import layouts, post_ops
 from tilewright.operations.elements import is_float
-from tilewright.operations.resample import Resample
 from tilewright.operations.windows import PADDING_MODES
 
 MOST_ELEMENTS = 150_000
@@ -66,10 +65,7 @@ def random_inputs(rng, operation):
     arrays = {name: _values(rng, spec, has_ties) for name, spec in operation.inputs.items()}
     if "variance" in arrays:
         arrays["variance"] = np.abs(arrays["variance"])
-    if isinstance(operation, Resample):
-        size = arrays["x"].shape[operation.axis]
-        arrays["indices"] = rng.integers(-1, size + 1, arrays["indices"].shape)
-    elif "indices" in arrays:
+    if "indices" in arrays:
         arrays["indices"] = _winners(rng, operation)
     data = arrays.get("x", next(iter(arrays.values())))
     if rng.random() < 0.15 and is_float(data.dtype) and data.size:
@@ -317,16 +313,9 @@ def _pad(draw):
     return tw.PadBackward(draw.tensor(forward.outputs["y"].shape), widths, mode=mode)
 
 
-def _resample(draw):
-    x = draw.tensor(shape := (*draw.shape()[:3], *draw.sizes(1)), draw.pick("float32", "float64"))
-    table = tw.TensorSpec((draw.pick(1, 2, 4), *draw.sizes(1)))
-    return Resample(x, table, table, int(draw.rng.integers(len(shape))))
-
-
 _FAMILIES = (
     *[_convolution] * 10,
     *[_pooling] * 5,
     *[_matmul, _normalization, _reduction] * 3,
     *[_elementwise, _pad] * 2,
-    _resample,
 )

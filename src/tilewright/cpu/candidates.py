@@ -11,7 +11,6 @@ from tilewright.cpu.ops.convolution import bias_gradient, fft, padding_modes
 from tilewright.cpu.ops.convolution.candidates import propose_convolution
 from tilewright.cpu.ops.convolution.separable import with_passes
 from tilewright.cpu.ops.matmul import pointwise
-from tilewright.cpu.ops.widening import floats_only
 from tilewright.operations.attention import DotProductAttention
 from tilewright.operations.convolution import (
     Conv,
@@ -26,7 +25,7 @@ from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.pooling import Pooling
 from tilewright.operations.reduction import Reduction
-from tilewright.operations.resample import Resample
+from tilewright.operations.resize import Resizing
 from tilewright.runtime.plan import Declined, Proposal
 
 
@@ -48,7 +47,7 @@ CANDIDATES: dict[Any, Sequence[Candidate]] = {
     Pad | PadBackward: [_deferred("pad")],
     Pooling: [_deferred("pooling")],
     Reduction: [_deferred("reduction")],
-    Resample: [floats_only(_deferred("resample"))],
+    Resizing: [_deferred("resize")],
 }
 
 

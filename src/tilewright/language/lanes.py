@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tilewright.language.values import Value
+from tilewright.language.memory import Pointer
+from tilewright.language.module import BOOL, BYTE, I32, type_name, type_suffix
+from tilewright.language.target import Target
+from tilewright.language.values import Value, vector
 
 _BLOCK_BYTES = 16
 
@@ -36,6 +39,51 @@ def select_lanes(vectors: Sequence[Value], picks: Sequence[tuple[int, int]]) -> 
         result = result.shuffle(taken, vectors[other])
         kept = [i if home <= other else lane for i, (home, lane) in enumerate(picks)]
     return result if others else result.shuffle(kept)
+
+
+def permuted_vectors(target: Target) -> int:
+    """The most vectors that `permute` picks from in one instruction, or 1 if there is none."""
+    return 2 if target.isa in ("avx512", "neon") else 1
+
+
+def permute(vectors: Sequence[Value], picks: Value) -> Value:
+    """Lanes of the concatenated vectors, by int32 picks that are known only at run time.
+
+    The vectors are whole registers of 4 or 8 bytes a lane, `permuted_vectors` at most. There is a
+    pick for every 4 bytes, so a wide lane takes two. A pick out of range gives any value.
+    """
+    first, words = vectors[0], [each.bitcast(I32) for each in vectors]
+    module, isa = first.module, first.module.target.isa
+    if isa == "neon":
+        places = (picks * 0x04040404 + 0x03020100).bitcast(BYTE)
+        name, operands = f"aarch64.neon.tbl{len(words)}.v16i8", [w.bitcast(BYTE) for w in words]
+        operands.append(places)
+    elif isa == "avx512":
+        name = f"x86.avx512.{'permvar.si' if len(words) == 1 else 'vpermi2var.d'}.512"
+        operands = [words[0], picks, *words[1:]]
+    elif isa == "avx2":
+        name, operands = "x86.avx2.permd", [*words, picks]
+    else:
+        (result,), picks = words, picks & (picks.lanes - 1)
+        for lane in range(picks.lanes):
+            word = words[0]._result(
+                f"extractelement {words[0].typed}, {picks.lane(lane).typed}", lanes=1
+            )
+            result = result._result(f"insertelement {result.typed}, {word.typed}, i32 {lane}")
+        return result.bitcast(first.dtype)
+    like = operands[0]
+    picked = module.call(like.type, f"llvm.{name}", [(each.type, each.ir) for each in operands])
+    return Value(module, picked, like.dtype, like.lanes).bitcast(first.dtype)
+
+
+def gather(base: Pointer, offsets: Value) -> Value:
+    """The elements at a vector of offsets."""
+    module, lanes = base.module, offsets.lanes
+    type_, everywhere = type_name(base.dtype, lanes), vector(module, [True] * lanes, BOOL)
+    operands = [(f"<{lanes} x ptr>", (base + offsets).ir), ("i32", "1")]
+    operands += [(everywhere.type, everywhere.ir), (type_, "poison")]
+    name = f"llvm.masked.gather.{type_suffix(base.dtype, lanes)}.v{lanes}p0"
+    return Value(module, module.call(type_, name, operands), base.dtype, lanes)
 
 
 def any_lane(mask: Value) -> Value:

@@ -21,7 +21,7 @@ from tilewright.reference import (
     pad,
     pooling,
     reduction,
-    resample,
+    resize,
     softmax,
 )
 from tilewright.reference.elements import decode, encode
@@ -54,7 +54,8 @@ _DEFINITIONS: Mapping[str, Callable[[Any, Mapping[str, Array]], list[Array]]] = 
     "pool_backward": pooling.backward,
     "reduce": reduction.forward,
     "reduce_backward": reduction.backward,
-    "resample": resample.forward,
+    "resize": resize.forward,
+    "resize_backward": resize.backward,
     "softmax": softmax.forward,
     "softmax_backward": softmax.backward,
 }

@@ -16,7 +16,7 @@ from tilewright.graph.layers.base import Composite, Fusable, Layer, as_results, 
 from tilewright.graph.layers.matmul import Dense
 from tilewright.graph.layers.movement import PadKernel, _NumPyPad
 from tilewright.graph.layers.reduction import Moments, ReduceKernel, _NumPyReduce
-from tilewright.graph.layers.resize import _Resample
+from tilewright.graph.layers.resize import ResizeKernel
 from tilewright.graph.structure import Graph, Node
 from tilewright.graph.tosa import arithmetic, convolution, mlir, movement, pooling, reduction
 from tilewright.graph.tosa.tensors import Tensor, argument, cast, constant, narrowed
@@ -53,7 +53,7 @@ _LOWERINGS: Mapping[type[Layer], Callable[..., Tensor | list[Tensor]]] = {
     _NumPyPad: movement.lower_pad,
     layers.Concat: movement.lower_concat,
     layers.Gather: movement.lower_gather,
-    _Resample: movement.lower_resample,
+    ResizeKernel: movement.lower_resize,
 }
 
 

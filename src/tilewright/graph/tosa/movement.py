@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.errors import ShapeError
+from tilewright.errors import ShapeError, UnsupportedError
+from tilewright.graph.layers.arithmetic import SaturatingCast
 from tilewright.graph.layers.base import View, as_axes, as_axis, resized
 from tilewright.graph.layers.indexing import Gather
 from tilewright.graph.layers.movement import Concat, PadKernel
-from tilewright.graph.layers.resize import _Resample
+from tilewright.graph.layers.resize import ResizeKernel
 from tilewright.graph.layers.views import Expand, MatrixTranspose, Transpose
+from tilewright.graph.tosa.arithmetic import lower_saturating_cast
 from tilewright.graph.tosa.tensors import Tensor, cast, constant, inverse, where
+from tilewright.kernels.resize import taps_by_axis
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape
 
@@ -67,14 +70,24 @@ def lower_gather(layer: Gather, x: Tensor, indices: Tensor) -> Tensor:
     return picked.reshape(resized(x.shape, axis, *indices.shape))
 
 
-def lower_resample(layer: _Resample, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-    """A weighted sum of gathers, since TOSA's resize places and weighs taps in too few ways."""
-    assert indices.array is not None and weights.array is not None
-    terms = []
-    for places, factors in zip(indices.array, weights.array, strict=True):
-        picked, along = take(x, layer.axis, places), (-1, *[1] * (x.ndim - layer.axis - 1))
-        terms.append(picked if (factors == 1).all() else picked * factors.reshape(along))
-    return sum(terms[1:], terms[0])
+def lower_resize(layer: ResizeKernel, x: Tensor) -> Tensor:
+    """Weighted sums of gathers, since TOSA's resize places and weighs taps in too few ways."""
+    operation = layer.operation(x.spec)
+    y = x if layer.mode == "nearest" else cast(x, np.float32)
+    for axis, taps in taps_by_axis(operation).items():
+        if not taps.weights.size:
+            raise UnsupportedError(f"no output of a resizing lies on its input along axis {axis}")
+        terms, along, most = [], (-1, *[1] * (x.ndim - axis - 1)), taps.counts.max()
+        for rank in range(most):
+            # An output with fewer taps splits its last one, since a weight of 0 could give NaN.
+            chosen = np.minimum(taps.starts[:-1] + rank, taps.starts[1:] - 1)
+            shares = np.where(rank + 1 < taps.counts, 1, most + 1 - taps.counts)
+            weights = (taps.weights[chosen] * (taps.counts > 0) / shares).astype(np.float32)
+            picked = take(y, axis, taps.sources[chosen])
+            terms.append(picked if (weights == 1).all() else picked * weights.reshape(along))
+        y = sum(terms[1:], terms[0])
+    is_rounded = x.dtype.kind in "iu" and y.dtype.kind == "f"
+    return lower_saturating_cast(SaturatingCast(x.dtype.name), y) if is_rounded else y
 
 
 def broadcast(x: Tensor, shape: Shape) -> Tensor:

@@ -1,0 +1,146 @@
+"""The pass along outer axes: each row of its result is a weighted sum of whole rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+from tilewright.cpu.ops.resize.elements import write
+from tilewright.cpu.threading.program import Program
+from tilewright.kernels.grids import Box
+from tilewright.kernels.resize import Taps
+from tilewright.kernels.views import View
+from tilewright.language.arguments import Fixed
+from tilewright.language.kernel import Kernel, Variable
+from tilewright.language.memory import Pointer
+from tilewright.language.module import DType
+from tilewright.language.values import Int, Value, fma, minimum
+
+# Up to so many rows are summed by straight code, with their addresses and weights in registers.
+MOST_UNROLLED = 4
+_VECTORS = 4  # that share each tap of a longer sum
+
+
+class Band(NamedTuple):
+    """The taps along one axis, as compressed sparse rows."""
+
+    starts: Pointer
+    offsets: Pointer  # in the source
+    weights: Pointer | None  # None where elements are only copied
+    counts: tuple[int, ...]  # the numbers of taps to unroll; none if a loop takes them
+
+    @classmethod
+    def of(cls, program: Program, taps: Taps, stride: int, dtype: DType) -> Band:
+        least, most = int(taps.counts.min()), int(taps.counts.max())
+        return cls(
+            program.table(taps.starts),
+            program.table(taps.sources * stride),
+            program.constants(taps.weights, dtype) if dtype.kind == "f" else None,
+            tuple(map(Fixed, range(most, least - 1, -1))) if most <= MOST_UNROLLED else (),
+        )
+
+
+class _Term(NamedTuple):
+    row: Pointer
+    weight: Value | None = None  # None for 1
+
+    def moved(self, offset: Int, factor: Value | None = None) -> _Term:
+        if self.weight is None or factor is None:
+            return _Term(self.row + offset, self.weight if factor is None else factor)
+        return _Term(self.row + offset, self.weight * factor)
+
+
+class AcrossRows(NamedTuple):
+    """With several bands, their taps multiply. With none, it copies."""
+
+    source: View
+    target: View
+    bands: tuple[Band | None, ...]  # for each axis outside the row; the others are one run
+    lanes: int  # no row is shorter
+    dtype: DType
+
+    def emit(self, k: Kernel, box: Box) -> None:
+        outer = len(self.bands)
+        first = (*[0] * outer, *box.start[outer:])
+        self._descend(k, box, 0, [_Term(self.source.at(*first))], self.target.at(*first))
+
+    def _descend(
+        self,
+        k: Kernel,
+        box: Box,
+        axis: int,
+        terms: Sequence[_Term],
+        target: Pointer,
+        looped: tuple[Band, Value] | None = None,
+    ) -> None:
+        if axis == len(self.bands):
+            length = k.integer(prod(box.extent[axis:]))
+            if looped:
+                self._long_sums(k, terms[0].row, *looped, target, length)
+            else:
+                self._sums(k, terms, target, length)
+            return
+        with k.loop(box.start[axis], box.start[axis] + box.extent[axis]) as index:
+            target += index * self.target.strides[axis]
+            band = self.bands[axis]
+            if band is None or not terms:
+                offset = index * self.source.strides[axis]
+                moved = [term.moved(offset) for term in terms]
+                self._descend(k, box, axis + 1, moved, target, looped)
+            elif band.counts:
+                for tapped in _tapped(k, band, index, terms):
+                    self._descend(k, box, axis + 1, tapped, target)
+            else:
+                self._descend(k, box, axis + 1, terms, target, (band, index))
+
+    def _sums(self, k: Kernel, terms: Sequence[_Term], target: Pointer, length: Value) -> None:
+        last = length - self.lanes
+        with k.loop(0, length, self.lanes) as start:
+            column = minimum(start, last)  # the last vector overlaps the one before
+            total = k.constant(0, self.dtype, self.lanes)
+            for number, (row, weight) in enumerate(terms):
+                value = self._read(row, column)
+                if weight is None:
+                    total = value
+                else:
+                    total = fma(value, weight, total) if number else value * weight
+            self._write(target, column, total)
+
+    def _long_sums(
+        self, k: Kernel, source: Pointer, band: Band, index: Value, target: Pointer, length: Value
+    ) -> None:
+        assert band.weights is not None
+        first, stop, last = band.starts[index], band.starts[index + 1], length - self.lanes
+        grouped = (length + (self.lanes - 1)) & -(_VECTORS * self.lanes)
+        for vectors, begin, end in ((_VECTORS, 0, grouped), (1, grouped, length)):
+            with k.loop(begin, end, vectors * self.lanes) as start:
+                columns = [start + i * self.lanes for i in range(vectors)]
+                columns[-1] = minimum(columns[-1], last)
+                sums = [Variable(k.constant(0, self.dtype, self.lanes)) for _ in columns]
+                with k.loop(first, stop) as tap:
+                    row, weight = source + band.offsets[tap], band.weights[tap]
+                    for total, column in zip(sums, columns, strict=True):
+                        total.value = fma(self._read(row, column), weight, total.value)
+                for total, column in zip(sums, columns, strict=True):
+                    self._write(target, column, total.value)
+
+    def _read(self, row: Pointer, column: Int) -> Value:
+        stride = self.source.strides[-1]
+        return (row + column * stride).read(self.dtype, self.lanes, stride=stride)
+
+    def _write(self, row: Pointer, column: Int, value: Value) -> None:
+        write(self.target, row + column * self.target.strides[-1], value)
+
+
+def _tapped(k: Kernel, band: Band, index: Value, terms: Sequence[_Term]) -> Iterator[list[_Term]]:
+    """The terms times the taps of one index, in a branch for each number of those."""
+    first = band.starts[index]
+    found = band.starts[index + 1] - first
+    for count in band.counts:
+        with k.when(len(band.counts) == 1 or found.equals(count)):
+            tapped = []
+            for tap in (first + number for number in range(count)):
+                offset, weight = band.offsets[tap], band.weights[tap] if band.weights else None
+                tapped += [term.moved(offset, weight) for term in terms]
+            yield tapped
