@@ -5,6 +5,7 @@ import pytest
 
 import tilewright as tw
 from tests.support.checks import any_values, assert_matches_reference, normal, small_integers
+from tests.support.norms import check_norm, check_softmax
 from tests.support.pooling import pick, random_spec
 from tests.support.types import spec_named
 
@@ -126,3 +127,19 @@ def test_the_first_of_all_the_worst_numbers_wins(either):
     x[1, 200] = 0
     assert tw.reduce(x, "argmax", 1, engine=either).tolist() == [0, 200, 0]
     assert tw.reduce(np.full(70, 255, np.uint8), "argmin", engine=either) == 0
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_softmax(gpu, rng, axis, log):
+    check_softmax(gpu, rng, tw.TensorSpec((9, 132)), axis, log)
+
+
+@pytest.mark.parametrize("order", ["C", "channels_last"])
+@pytest.mark.parametrize("options", [{"axis": 1}, {"center": False}, {"groups": 3}], ids=str)
+def test_layer_and_group_norm(gpu, rng, options, order):
+    kind, spec = (
+        "group" if "groups" in options else "layer",
+        tw.TensorSpec((3, 12, 20), order=order),
+    )
+    check_norm(gpu, rng, kind, spec, post_ops=["silu"], **options)

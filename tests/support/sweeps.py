@@ -1,8 +1,9 @@
-"""Problems that reach every path of the kernels of reductions and batch normalization."""
+"""Problems that reach every path of the kernels of reductions and norms."""
 
+from contextlib import contextmanager
 from unittest import mock
 
-from tilewright.cpu.ops.reduction import nest
+from tilewright.cpu.ops.reduction import blocks, nest
 
 # Shapes with the axes to reduce.
 EDGES = [
@@ -31,10 +32,14 @@ VIEWS = {
 }
 
 
+@contextmanager
 def small_tasks():
     """While this holds, small arrays are cut into many tasks, as large ones are."""
     sizes = {"_TASK_BYTES": 512, "_RUN_BYTES": 256, "_LEAST_DEPTH": 4, "_ENOUGH_TASKS": 4}
-    return mock.patch.multiple(nest, **sizes)
+    sizes |= {"_TILE_BYTES": 1024, "_MOST_TILE_BYTES": 8192, "_LEAST_RUN_BYTES": 64}
+    few = {"_BLOCK_BYTES": 2048, "_RUN_BYTES": 64, "_LEAST_DEPTH": 3, "_MOST_TASKS": 4}
+    with mock.patch.multiple(nest, **sizes), mock.patch.multiple(blocks, **few):
+        yield
 
 
 def slope_along(direction, x, loss, step=1e-6):

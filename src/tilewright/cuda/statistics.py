@@ -1,4 +1,4 @@
-"""Reductions, moments and batch normalization: launches for the passes in `kernels`."""
+"""Reductions, norms and softmax: launches for the passes in `kernels`."""
 
 from __future__ import annotations
 
@@ -7,21 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
 from tilewright.cuda.program import Program
 from tilewright.cuda.reduction import ReductionBody, Share, add_reduction
 from tilewright.cuda.sweeps import add_sweep
 from tilewright.cuda.views import Cursor, Iota, View
-from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.formulas import PASSES
-from tilewright.kernels.norms import in_place_inputs
+from tilewright.kernels.axes import by_stride
+from tilewright.kernels.formulas import PASSES, in_place_inputs
 from tilewright.kernels.passes import Broadcast, Formula, Parameters, Planner, Statistic
 from tilewright.kernels.reducers import Reducer, State, SumAndDot
 from tilewright.kernels.statistics import MeanAndVariance, as_pivot
 from tilewright.language.module import F64, I32, DType
 from tilewright.language.values import ceil_div, fma, maximum, minimum
-from tilewright.operations.normalization import Normalization
+from tilewright.operations.normalization import Norm
 from tilewright.operations.reduction import Reduction
 from tilewright.operations.specs import TensorSpec
 
@@ -96,7 +94,7 @@ def propose(operation: Reduction, context: Context) -> list[Offer]:
         program.in_place = in_place_inputs(operation)
         PASSES[type(operation)](operation, _Planner(operation, program))
 
-    name = "two passes" if isinstance(operation, Normalization) else "fold"
+    name = "two passes" if isinstance(operation, Norm) else "fold"
     return bound_by_memory(name, operation, context, lay_out)
 
 
@@ -107,30 +105,32 @@ class _Planner(Planner):
     def __init__(self, operation: Reduction, program: Program) -> None:
         super().__init__(operation, program.specs)
         self.program, self.float_type = program, arithmetic_type(operation)
-        self._results_shape = operation._reduced_shape(keepdims=True)
+        self._views = {name: program.view(name) for name in self.specs}
+
+    def _allocate(self, name: str, spec: TensorSpec) -> None:
+        self._views[name] = self.program.scratch(spec)
+
+    def _start(self, names: Sequence[str], state: DType, rereads: bool) -> None:
+        self._results_shape = tuple(1 if a in self.axes else n for a, n in enumerate(self.shape))
 
     def elements(self, name: str) -> View:
-        return self.program.view(name)
+        return self._views[name]._replace(strides=self.strides[name])
 
-    def results(self, name: str) -> View:
-        return self.program.view(name)._replace(strides=self.along_x(self.specs[name]))
+    results = elements
 
     def scratch(self, dtype: DType) -> View:
-        order = self.specs[self.swept[0]].order
+        order = by_stride(self.strides[self.swept[0]], range(len(self.shape)))
         return self.program.scratch(TensorSpec(self._results_shape, dtype, order))
 
     def sample(self, name: str, position: int) -> View:
-        view, shape, axes = self.program.view(name), self.operation.x_shape, self.operation.axes
+        view, shape, axes = self.elements(name), self.shape, self.axes
         index = np.unravel_index(position, [shape[axis] for axis in axes])
-        origin = int(np.dot(index, [self.specs[name].steps[axis] for axis in axes]))
+        origin = int(np.dot(index, [self.strides[name][axis] for axis in axes]))
         kept = view.along([None if axis in axes else axis for axis in range(len(shape))])
         return kept._replace(origin=origin)
 
     def positions(self, dtype: DType) -> Iota:
         return Iota(self.position_strides, is_scalar=False)
-
-    def epilogue(self) -> Epilogue:
-        return Destination.of(self.program, self.operation).epilogue
 
     def reduce(
         self, statistic: Statistic, block: Reducer | None = None, costly: Sequence[DType] = ()
@@ -141,12 +141,12 @@ class _Planner(Planner):
         else:
             stored = self._precompute(statistic, costly)
             body = StatisticBody(statistic, stored, block or statistic.reducer)
-        shape, axes = self.operation.x_shape, self.operation.axes
-        add_reduction(self.program, body, shape, axes, self.elements("x"))
+        add_reduction(self.program, body, self.shape, self.axes, self.elements(self.swept[0]))
 
     def broadcast(self, formula: Broadcast, costly: Sequence[DType] = ()) -> None:
         body = BroadcastBody(formula, self._precompute(formula, costly))
-        add_sweep(self.program, body, self.operation.x_shape, self.elements(self.swept[-1]))
+        written = next((n for n in self.swept if n in self.operation.outputs), self.swept[0])
+        add_sweep(self.program, body, self.shape, self.elements(written))
 
     def _precompute(self, formula: Formula, types: Sequence[DType]) -> tuple[View, ...]:
         stored = tuple(map(self.scratch, types))

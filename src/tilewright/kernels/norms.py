@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.kernels.epilogue import Epilogue, operand_strides
+from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.passes import AnyIota, Cursor, Parameters, Planner
 from tilewright.kernels.reducers import Item, State, SumAndDot
 from tilewright.kernels.statistics import add_moments
@@ -15,8 +15,7 @@ from tilewright.kernels.views import AnyView
 from tilewright.language.maths import sqrt
 from tilewright.language.module import F64, I64, DType
 from tilewright.language.values import Number, Value, fma
-from tilewright.operations.normalization import BatchNorm, BatchNormBackward, Normalization
-from tilewright.operations.operation import Operation
+from tilewright.operations.normalization import BatchNorm, BatchNormBackward, Norm
 
 
 class Affine(NamedTuple):
@@ -26,7 +25,7 @@ class Affine(NamedTuple):
     """
 
     x: AnyView
-    mean: AnyView
+    mean: AnyView | None  # None stands for 0, which is then no statistic of x
     variance: AnyView
     scale: AnyView | None
     shift: AnyView | None
@@ -35,7 +34,7 @@ class Affine(NamedTuple):
     dtype: DType  # of the arithmetic on elements
 
     @classmethod
-    def plan(cls, operation: Normalization, planner: Planner, *statistics: AnyView) -> Affine:
+    def plan(cls, operation: Norm, planner: Planner, *statistics: AnyView) -> Affine:
         """`statistics` are the mean and the variance, unless those are the operation's inputs."""
         mean, variance = statistics or map(planner.results, ("mean", "variance"))
         scale, shift = (
@@ -54,9 +53,9 @@ class Affine(NamedTuple):
         if self.scale is not None:
             slope *= results.read(self.scale, F64)
         offset = results.read(self.shift, F64) if self.shift else results.k.constant(0, F64)
-        mean = results.read(self.mean, F64)
+        mean = results.read(self.mean, F64) if self.mean else results.k.constant(0, F64)
         centre = mean.cast(dtype)
-        if self.mean.base.dtype != dtype:  # put back what rounding the mean took away
+        if self.mean and self.mean.base.dtype != dtype:  # put back what rounding the mean took away
             offset -= (mean - centre.cast(F64)) * slope
         return [centre, slope.cast(dtype), offset.cast(dtype)]
 
@@ -135,6 +134,7 @@ class DataGradient(NamedTuple):
         if self.elements is None:
             return affine.coefficients(results)
         level = results.read(self.sums.dshift, F64) / self.elements
+        level = level if affine.mean else results.k.constant(0, F64)
         trend = results.read(self.sums.dscale, F64) / self.elements
         trend *= affine.inverse_deviation(results)
         return [*affine.coefficients(results), level.cast(dtype), (-trend).cast(dtype)]
@@ -149,7 +149,7 @@ class DataGradient(NamedTuple):
 
 def batch_norm(operation: BatchNorm, planner: Planner) -> None:
     dtype = operation.compute_type
-    planner.follow(["x", "y"], F64 if operation.training else dtype)
+    planner.follow(["x", "y", *planner.operands], F64 if operation.training else dtype)
     y = planner.elements("y")
     used = planner.results("used_mean"), planner.results("used_variance")
     if operation.training:
@@ -163,7 +163,7 @@ def batch_norm(operation: BatchNorm, planner: Planner) -> None:
 
 
 def batch_norm_backward(operation: BatchNormBackward, planner: Planner) -> None:
-    planner.follow(["dy", "x", "dx"], F64)
+    planner.follow(["dy", "x", "dx", *planner.operands], F64)
     affine, dtype = Affine.plan(operation, planner), operation.compute_type
     dy, dx = planner.elements("dy"), planner.elements("dx")
     sums = GradientSums(affine, dy, planner.results("dscale"), planner.results("dshift"))
@@ -173,10 +173,3 @@ def batch_norm_backward(operation: BatchNormBackward, planner: Planner) -> None:
         planner.broadcast(DataGradient(sums, dx, float(operation.count)), costly=[dtype] * 5)
     elif not is_one_pass:
         planner.broadcast(DataGradient(sums, dx, None), costly=[dtype] * 3)
-
-
-def in_place_inputs(operation: Operation) -> tuple[str, ...]:
-    """The inputs that may be the very same view as the first output."""
-    if isinstance(operation, BatchNorm):
-        return "x", *operand_strides(operation)
-    return ("dy", "x") if isinstance(operation, BatchNormBackward) else ()

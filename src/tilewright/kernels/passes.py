@@ -6,16 +6,20 @@ its elements. Both are named tuples of views and numbers, which hold the arithme
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol, TypeAlias
 
-from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.axes import by_stride
+from tilewright.kernels.epilogue import Epilogue, epilogue_of
 from tilewright.kernels.reducers import Item, Reducer, State
 from tilewright.kernels.views import AnyView
 from tilewright.language.kernel import Kernel
 from tilewright.language.module import F64, DType
 from tilewright.language.values import Value
+from tilewright.operations.post_ops import operands
 from tilewright.operations.reduction import Reduction
 from tilewright.operations.specs import Shape, TensorSpec, dense_strides
 
@@ -65,7 +69,7 @@ class Broadcast(Formula, Protocol):
 class Planner(ABC):
     """An engine's part: it makes the views for the formulas, and the loops around them.
 
-    Call `follow` first. Then `reduce`, `broadcast`, or both in that order.
+    `follow` starts a sweep. Its passes are any number of `reduce`, and then perhaps a `broadcast`.
     """
 
     float_type = F64  # in which floats are summed
@@ -73,21 +77,73 @@ class Planner(ABC):
     is_sequential = True  # whether a statistic sees each element just once, in rising position
 
     def __init__(self, operation: Reduction, specs: Mapping[str, TensorSpec]) -> None:
-        self.operation, self.specs = operation, specs
+        self.operation, self.specs = operation, dict(specs)
+        self.strides = {name: operation._along(name, spec) for name, spec in specs.items()}
+        self.operands = list(operands(operation.post_ops))  # the names of the post-ops' arrays
+        self.leader = next(iter(specs))  # temporaries and blocks follow its memory order
+        self._temporaries: dict[str, Shape] = {}
 
-    def follow(self, swept: Sequence[str], state: DType, in_c_order: bool = False) -> None:
-        """Name the arrays that have all the elements. Loops follow the first one's memory order.
+    def temporary(self, name: str, dtype: DType, axes: Collection[int]) -> None:
+        """Add an array that has these axes of x, to hand numbers from one sweep to another."""
+        shape = _only(self.operation.x_shape, axes)
+        spec = TensorSpec(shape, dtype, by_stride(self.strides[self.leader], range(len(shape))))
+        self.specs[name], self.strides[name], self._temporaries[name] = spec, spec.steps, shape
+        self._allocate(name, spec)
 
-        `state` is the widest type that the formulas compute with. Positions count in that memory
-        order too, unless `in_c_order`.
+    def follow(
+        self,
+        swept: Sequence[str],
+        state: DType,
+        *,
+        axes: Sequence[int] | None = None,
+        beside: Sequence[str] | None = None,
+        in_c_order: bool = False,
+        rereads: bool = False,
+    ) -> None:
+        """Start a sweep over the elements of the first array, in its memory order.
+
+        Args:
+            swept: The arrays that the formulas use at elements.
+            state: The widest type that the formulas compute with.
+            axes: The axes to reduce, if not the operation's.
+            beside: The arrays that the formulas use at results, if not all the others.
+            in_c_order: Whether positions count in C order, and not in the memory order.
+            rereads: Whether narrow tiles are worth it, so that later passes find theirs cached.
         """
-        self.swept, axes = list(swept), self.operation.axes
-        counted = axes if in_c_order else [a for a in self.specs[swept[0]].order if a in axes]
-        self.position_strides = dense_strides(self.operation.x_shape, counted)
+        self.swept, self.axes = list(swept), self.operation.axes if axes is None else tuple(axes)
+        self.shape = self._temporaries.get(swept[0], self.operation.x_shape)
+        self.count = math.prod(self.shape[axis] for axis in self.axes)  # elements in each result
+        counted = self.axes if in_c_order else by_stride(self.strides[swept[0]], self.axes)
+        self.position_strides = dense_strides(self.shape, counted)
+        self._start([*swept, *(self.specs if beside is None else beside)], state, rereads)
+
+    @contextmanager
+    def in_blocks(self, axes: Collection[int]) -> Iterator[None]:
+        """Let the sweeps within share tasks, each of which has a range of these axes.
+
+        No later sweep within may need results that are reduced along one of them.
+        """
+        yield
+
+    def epilogue(self) -> Epilogue:
+        """The operation's post-ops, for vectors of elements."""
+        return epilogue_of(self.operation, self.elements)
+
+    def stash(self, dtype: DType) -> AnyView | None:
+        """Room for one number for each element, from one pass to the next, if that is cheap."""
+        return None
+
+    @abstractmethod
+    def _allocate(self, name: str, spec: TensorSpec) -> None:
+        """Make room for a temporary."""
+
+    @abstractmethod
+    def _start(self, names: Sequence[str], state: DType, rereads: bool) -> None:
+        """Plan the sweep that `follow` has described, over all these arrays."""
 
     @abstractmethod
     def elements(self, name: str) -> AnyView:
-        """An array that has the shape of x."""
+        """An array that has a number for each element, or is broadcast to them."""
 
     @abstractmethod
     def results(self, name: str) -> AnyView:
@@ -106,10 +162,6 @@ class Planner(ABC):
         """The numbering that `Cursor.position` takes."""
 
     @abstractmethod
-    def epilogue(self) -> Epilogue:
-        """The operation's post-ops, for vectors of elements."""
-
-    @abstractmethod
     def reduce(
         self, statistic: Statistic, block: Reducer | None = None, costly: Sequence[DType] = ()
     ) -> None:
@@ -122,9 +174,6 @@ class Planner(ABC):
     def broadcast(self, formula: Broadcast, costly: Sequence[DType] = ()) -> None:
         """Add a broadcast's pass, which may read what the statistic wrote."""
 
-    def along_x(self, spec: TensorSpec) -> Shape:
-        """An array's strides along the axes of x. One of lower rank has only the kept axes."""
-        rank = len(self.operation.x_shape)
-        axes = range(rank) if spec.ndim == rank else self.operation.kept
-        strides = dict(zip(axes, spec.steps, strict=False))
-        return tuple(strides.get(axis, 0) for axis in range(rank))
+
+def _only(shape: Shape, axes: Collection[int]) -> Shape:
+    return tuple(size if axis in axes else 1 for axis, size in enumerate(shape))

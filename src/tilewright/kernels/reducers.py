@@ -48,6 +48,14 @@ class Sum(NamedTuple):
         return _add_fields(a, b)
 
 
+class TwoSums(Sum):
+    """The sums of a and of b, for items (a, b)."""
+
+    @property
+    def identity(self) -> Identity:
+        return [(0, self.dtype)] * 2
+
+
 class Dot(NamedTuple):
     """The sum of the products of pairs. An item of one value is squared, as for an L2 norm."""
 

@@ -168,16 +168,22 @@ def moments(operation: Moments, planner: Planner) -> None:
 
 def add_moments(planner: Planner, ddof: int, *results: tuple[AnyView, AnyView]) -> None:
     """Add the pass that writes the mean and the variance of x to each pair of views."""
-    count, x = planner.operation.count, planner.specs["x"]
-    is_plain_byte = x.dtype.itemsize == 1 and x.quantization is None  # its blocks are exact
-    dtype = planner.float_type if is_float(x.dtype) else F64
-    dtype = F32 if is_plain_byte or is_half(x.dtype) else dtype
+    count, dtype = planner.count, squaring_type(planner)
     is_safe = count <= _FEW and dtype == F64
     places = [count // 2] if is_safe else [count * n // 7 for n in (1, 4, 6)]
     samples = tuple(planner.sample("x", place) for place in places)
     numbers = float(count), float(max(count - ddof, 0))
     statistic = MeanAndVariance(planner.elements("x"), dtype, samples, results, *numbers)
     planner.reduce(statistic, SumAndDot(dtype))
+
+
+def squaring_type(planner: Planner) -> DType:
+    """The type in which to square the elements of x, and to sum a block of squares."""
+    x = planner.specs["x"]
+    is_plain_byte = x.dtype.itemsize == 1 and x.quantization is None  # its blocks are exact
+    if is_plain_byte or is_half(x.dtype):
+        return F32
+    return planner.float_type if is_float(x.dtype) else F64
 
 
 def as_pivot(element: Value) -> Value:

@@ -38,6 +38,7 @@ class _Format(NamedTuple):
     exp_degree: int  # the degree of the Taylor polynomial for exp
     log_terms: int  # the number of terms of the series for atanh, after the first
     # Chebyshev interpolants, lowest power first.
+    exp2: Sequence[float]  # of 2 ** x, for x within 1/2 of 0
     erf: Sequence[float]  # of erf(x) / x in x * x, for x up to 1
     erfc: Sequence[float]  # of (x + 3) exp(x * x) erfc(x) in (x - 3) / (x + 3), up to erfc_end
     erfc_end: float  # from here on, erfc rounds to zero
@@ -47,6 +48,9 @@ class _Format(NamedTuple):
 _FORMATS = {
     F32: _Format(
         np.dtype(np.uint32), fraction_bits=23, bias=127, exp_degree=7, log_terms=5, erfc_end=11,
+        exp2=(
+            1, 0.693147188, 0.240226508, 0.0555035711, 0.00961808256, 0.00133908634, 0.000154531629,
+        ),
         erf=(
             1.12837917, -0.376126267, 0.112835947, -0.026854212, 0.00518908742, -0.000801686429,
             7.87587506e-05,
@@ -58,6 +62,12 @@ _FORMATS = {
     ),
     F64: _Format(
         np.dtype(np.uint64), fraction_bits=52, bias=1023, exp_degree=13, log_terms=11, erfc_end=28,
+        exp2=(
+            1, 0.6931471805599453, 0.24022650695910097, 0.0555041086648216, 0.009618129107606888,
+            0.0013333558146416936, 0.0001540353044173605, 1.525273382983612e-05,
+            1.321544258792169e-06, 1.0178062445845774e-07, 7.072585949269223e-09,
+            4.4549605981865186e-10,
+        ),
         erf=(
             1.1283791670955126, -0.3761263890318375, 0.11283791670954879, -0.026866170645076792,
             0.0052239776248180145, -0.000854832698083379, 0.0001205533111164271,
@@ -91,6 +101,21 @@ def exp(x: Value, low: Value | None = None) -> Value:
     """e ** (x + low), where `low` holds what was lost in rounding x."""
     excess, first, second = _exp_parts(x, low)
     return fma(excess, first, first) * second
+
+
+def exp_to_one(x: Value, lift: int = 0) -> Value:
+    """e ** x * 2 ** lift, in half of `exp`'s time, for weights that a softmax sums.
+
+    A result below the normal numbers is 0, and x must not be so large that one overflows. Its error
+    is at most that of moving x by a unit in the last place, and two units more.
+    """
+    form, log2_e = _FORMATS[x.dtype], 1 / math.log(2)
+    x = maximum(x, -(form.bias + lift) / log2_e)
+    # Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
+    rounder = 1.5 * 2**form.fraction_bits + form.bias + lift
+    rounded = fma(x, log2_e, rounder)
+    power = (rounded.bitcast(form.word) << form.fraction_bits).bitcast(x.dtype)
+    return _polynomial(fma(x, log2_e, rounder - rounded), form.exp2) * power
 
 
 def expm1(x: Value) -> Value:

@@ -23,6 +23,14 @@ class Iota(NamedTuple):
     dtype: DType
 
 
+class Cached(View):
+    """An array that stays in the caches, and so is neither prefetched nor written past them."""
+
+
+class Local(Cached):
+    """A thread's scratch for one tile. Its base is the tile's first element."""
+
+
 @dataclass(frozen=True)
 class Cursor:
     """The first `count` lanes of a vector that lies along `axis`.
@@ -57,7 +65,13 @@ class Cursor:
 
     def prefetching(self, move: Sequence[Int]) -> Cursor:
         """The cursor whose accesses also prefetch the element that lies so far along each axis."""
-        return replace(self, prefetches={view: dot(move, view.strides) for view in self.places})
+        large = (view for view in self.places if not isinstance(view, Cached))
+        return replace(self, prefetches={view: dot(move, view.strides) for view in large})
+
+    def as_corner(self) -> Cursor:
+        """The cursor as the first of a tile, where local scratch starts."""
+        places = {v: v.base if isinstance(v, Local) else at for v, at in self.places.items()}
+        return replace(self, places=places)
 
     def skewed(self, rows: Value) -> Cursor:
         """The cursor whose lanes are so many steps past the first along the last reduced axis."""
@@ -73,7 +87,7 @@ class Cursor:
 
     def write(self, view: View, value: Value) -> None:
         place, stored = self.places[view], view.base.encode(value).broadcast(self.lanes)
-        if self.streams:
+        if self.streams and not isinstance(view, Cached):
             stream(self.k, place, stored, self.count)
             return
         self._prefetch(view)

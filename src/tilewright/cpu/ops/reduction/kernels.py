@@ -41,45 +41,62 @@ class Buffer(NamedTuple):
             (self.field(i, value.dtype) + slot).store(value)
 
 
-class Reducing(NamedTuple):
-    """A statistic, with what a tile needs to reduce it."""
+class Passes(NamedTuple):
+    """The passes of a sweep, with what a tile needs to run them."""
 
-    statistic: Statistic
-    block: Reducer  # for the terms of one block, in a type that may be narrower
+    loops: Loops
+    # Each with its reducer for the terms of one block, in a type that may be narrower.
+    statistics: tuple[tuple[Statistic, Reducer], ...]
+    broadcast: Broadcast | None
     parameters: Buffer
     states: Buffer
 
 
 class Partials(NamedTuple):
-    """The states of results whose elements are split among several boxes."""
+    """The states of results whose elements are split among several tasks."""
 
-    fields: tuple[View, ...]  # a step along the last axis leads to the next box's state
-    split: Grid  # of the reduced axes
+    fields: tuple[View, ...]  # a step along the last axis leads to the next task's state
+    parts: Int
 
 
-def whole_results(
-    k: Kernel, box: Box, loops: Loops, reducing: Reducing, broadcast: Broadcast | None
-) -> None:
-    """Reduce results that no other box shares, and broadcast them while their data is cached."""
-    for tile in ResultTile.each(k, loops, box, reducing, broadcast):
-        types = _reduce(tile, *reducing)
-        for slot, results in tile.results():
-            parameters = reducing.parameters.load(slot, results.lanes, types)
-            reducing.statistic.finish(_collect(tile, reducing, slot), results, parameters)
-        if broadcast is not None:
-            _broadcast(tile, reducing.parameters, broadcast)
+def whole_results(k: Kernel, box: Box, passes: Passes) -> None:
+    """Run all passes over one tile after another, so that only the first reads from memory."""
+    for tile in ResultTile.each(k, passes.loops, box, passes):
+        for statistic, blockwise in passes.statistics:
+            types = _reduce(tile, statistic, blockwise, passes)
+            for slot, results in tile.results():
+                parameters = passes.parameters.load(slot, results.lanes, types)
+                state = _collect(tile, statistic.reducer, passes.states, slot)
+                statistic.finish(state, results, parameters)
+        if passes.broadcast is not None:
+            _broadcast(tile, passes.parameters, passes.broadcast)
+
+
+def split_results(k: Kernel, box: Box, passes: Passes, partials: Partials, split: Grid) -> None:
+    """Reduce a box's share of its results. `split` is the grid of the reduced axes."""
+    part = split.number(box.split(passes.loops.schedule.column + 1)[1])
+    partial_results(k, box, passes, partials, part)
 
 
 def partial_results(
-    k: Kernel, box: Box, loops: Loops, reducing: Reducing, partials: Partials
+    k: Kernel,
+    box: Box,
+    passes: Passes,
+    partials: Partials,
+    part: Int,
+    is_started: Value | None = None,
 ) -> None:
-    """Reduce a box's share of its results, and leave their states for `merge_partials`."""
-    part = partials.split.number(box.split(loops.schedule.column + 1)[1])
+    """Reduce a box into one part's states, which may have started, for `merge_partials`."""
+    ((statistic, blockwise),) = passes.statistics
     views = [View(v.base + part * v.strides[-1], (*v.strides[:-1], 0)) for v in partials.fields]
-    for tile in ResultTile.each(k, loops, box, reducing, *views):
-        _reduce(tile, *reducing)
+    for tile in ResultTile.each(k, passes.loops, box, passes, *views):
+        _reduce(tile, statistic, blockwise, passes)
         for slot, results in tile.results():
-            for view, field in zip(views, _collect(tile, reducing, slot), strict=True):
+            total = Accumulator(_collect(tile, statistic.reducer, passes.states, slot))
+            if is_started is not None:
+                with k.when(is_started):
+                    total.update(statistic.reducer.merge, list(map(results.read, views)))
+            for view, field in zip(views, total.state, strict=True):
                 results.write(view, field)
 
 
@@ -87,7 +104,7 @@ def merge_partials(
     k: Kernel, box: Box, loops: Loops, statistic: Statistic, partials: Partials
 ) -> None:
     """Finish results from the states of all their boxes, in order."""
-    reducer, parts = statistic.reducer, partials.split.boxes
+    reducer, parts = statistic.reducer, partials.parts
     for tile in ResultTile.each(k, loops, box, statistic, partials):
         for _, results in tile.results():
             total = Accumulator(initial_state(k, reducer, results.lanes))
@@ -95,13 +112,6 @@ def merge_partials(
                 state = list(map(results.moved(-1, part).read, partials.fields))
                 total.update(reducer.merge, state)
             statistic.finish(total.state, results, statistic.parameters(results))
-
-
-def broadcast_results(
-    k: Kernel, box: Box, loops: Loops, buffer: Buffer, broadcast: Broadcast
-) -> None:
-    for tile in ResultTile.each(k, loops, box, broadcast):
-        _broadcast(tile, buffer, broadcast)
 
 
 def _types(reducer: Reducer) -> list[DType]:
@@ -135,7 +145,7 @@ def _broadcast(tile: ResultTile, buffer: Buffer, broadcast: Broadcast) -> None:
 
 
 def _reduce(
-    tile: ResultTile, statistic: Statistic, blockwise: Reducer, buffer: Buffer, states: Buffer
+    tile: ResultTile, statistic: Statistic, blockwise: Reducer, passes: Passes
 ) -> list[DType]:
     """Fill the slots of the states, and return the types of the parameters.
 
@@ -147,6 +157,7 @@ def _reduce(
         return list(map(elements.inside, added, state))
 
     k, schedule, reducer = tile.k, tile.schedule, statistic.reducer
+    buffer, states = passes.parameters, passes.states
     types = _stage(tile, buffer, statistic)
     for slot, is_first_block, cursors in tile.blocks(tile.loops.band):
         parameters = _staged(tile, buffer, slot, types)
@@ -165,9 +176,8 @@ def _reduce(
     return types
 
 
-def _collect(tile: ResultTile, reducing: Reducing, first: Value) -> State:
+def _collect(tile: ResultTile, reducer: Reducer, buffer: Buffer, first: Value) -> State:
     """The states of a group of results, with one result in each lane."""
-    reducer, buffer = reducing.statistic.reducer, reducing.states
     group, types = tile.schedule.group, _types(reducer)
     if not tile.schedule.by_rows:
         total = Accumulator(buffer.load(first, group, types))

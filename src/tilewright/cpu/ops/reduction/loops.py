@@ -82,7 +82,7 @@ class ResultTile:
         first = replace(first, streams=loops.streams).prefetching(loops.ahead)
         with k.loops(*counts[:column]) as outer, k.loop(0, counts[column], schedule.tile) as start:
             width = minimum(counts[column] - start, schedule.tile)
-            yield cls(loops, first.moved(0, *outer, start), counts, width)
+            yield cls(loops, first.moved(0, *outer, start).as_corner(), counts, width)
         if loops.streams:
             k.end_streams()
 

@@ -11,13 +11,13 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright.cpu.ops.reduction.loops import Schedule
-from tilewright.kernels.axes import merge_axes
-from tilewright.kernels.grids import Grid
+from tilewright.kernels.axes import merge_in_order
+from tilewright.kernels.grids import Grid, even_step
 from tilewright.language.arguments import Fixed
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.module import DType
 from tilewright.language.target import Target
-from tilewright.language.values import ceil_div
+from tilewright.language.values import Int, ceil_div
 from tilewright.operations.specs import Shape
 
 _TASK_BYTES = 256 << 10  # far longer than handing a task out takes
@@ -25,8 +25,20 @@ _RUN_BYTES = 8 << 10  # of adjacent memory, so that the processor's prefetcher g
 _LEAST_DEPTH = 256  # elements behind each partial result, to pay for setting it up and merging it
 _ENOUGH_TASKS = 16  # to keep the memory busy without cutting the reduced axes
 _MOST_COLUMNS, _MOST_ROWS = 4096, 256  # results in one tile, whose state should stay near L1
+_TILE_BYTES, _MOST_TILE_BYTES = 128 << 10, 1 << 20  # of a tile that several passes read
+_LEAST_RUN_BYTES = 512  # of adjacent memory in such a tile
 _MOST_GROUP = 16  # lanes in a vector of results
 _LEAST_WIDTH = 256  # elements in a row, to pay for finding its start in each of several arrays
+
+
+class Span(NamedTuple):
+    """How a block sets the range of one axis of a sweep."""
+
+    cuts: tuple[tuple[int, Int], ...] = ()  # each axis of the block in it, and its stride along it
+    rest: Int = 1  # the size of its other parts, which are whole
+
+    def extent(self, extents: Sequence[Int]) -> Int:
+        return math.prod((extents[number] for number, _ in self.cuts), start=self.rest)
 
 
 class Axis(NamedTuple):
@@ -35,6 +47,8 @@ class Axis(NamedTuple):
     size: int
     strides: Mapping[str, int]
     is_reduced: bool
+    members: Sequence[int] = ()  # the operation's axes that it stands for, slowest first
+    span: Span = Span()  # matters only if the sweep is one of several over blocks
 
 
 class Nest(NamedTuple):
@@ -53,26 +67,30 @@ class Nest(NamedTuple):
     def strides(self, name: str) -> Shape:
         return tuple(axis.strides[name] for axis in self.axes)
 
+    def unsplit(self) -> Nest:
+        """The nest whose boxes have all the elements of their results."""
+        kept, reduced = self.grid.split(self.schedule.column + 1)
+        return self._replace(grid=kept.times(Grid(reduced.sizes, reduced.sizes)))
+
 
 def plan_nest(
-    shape: Shape,
-    reduced: Collection[int],
-    strides: Mapping[str, Shape],
+    merged: Sequence[Axis],
+    names: Sequence[str],
     swept: Sequence[str],
     itemsize: int,
     state: DType,
     target: Target,
+    rereads: bool,
 ) -> Nest:
-    """Choose the vectors and the boxes. `swept` and `state` are as for `Planner.follow`.
+    """Choose the vectors and the boxes. `swept`, `state` and `rereads` are `Planner.follow`'s.
 
-    `itemsize` is the size in bytes of an element of the first swept array.
+    `names` are those of all arrays, and `itemsize` is that of the first swept one.
     """
-    leader = swept[0]
-    axes = _merged_axes(shape, reduced, strides, leader)
+    leader, axes = swept[0], list(merged)
     by_rows = _goes_by_rows(axes, leader)
     for is_reduced in (False, True):  # with two of each, most problems share one kernel
         missing = 2 - sum(axis.is_reduced == is_reduced for axis in axes)
-        axes[:0] = [Axis(1, dict.fromkeys(strides, 1), is_reduced)] * missing
+        axes[:0] = [Axis(1, dict.fromkeys(names, 1), is_reduced)] * missing
     column, row = (_last(axes, is_reduced) for is_reduced in (False, True))
 
     register = target.lanes(state)
@@ -95,6 +113,10 @@ def plan_nest(
     group = min(register, _MOST_GROUP)
     units = (group if by_rows else lanes), (lanes if by_rows else replicas)
     steps, tile = _cut(axes, itemsize, units, _MOST_ROWS if by_rows else _MOST_COLUMNS)
+    if rereads:
+        steps, tile = _kept_whole(axes, itemsize, steps, tile, lanes, by_rows) or (steps, tile)
+    if tile < column.size:
+        replicas = 1
     order = sorted(range(len(axes)), key=lambda i: axes[i].is_reduced)
     schedule = Schedule(
         column=Fixed(sum(not axis.is_reduced for axis in axes) - 1),
@@ -110,19 +132,20 @@ def plan_nest(
     return Nest([axes[i] for i in order], grid, schedule)
 
 
-def _merged_axes(
-    shape: Shape, reduced: Collection[int], strides: Mapping[str, Shape], leader: str
+def merged_axes(
+    shape: Shape, reduced: Collection[int], strides: Mapping[str, Shape], order: Sequence[int]
 ) -> list[Axis]:
-    """The axes of more than one element in memory order, broadcast ones first.
+    """The axes of more than one element, in the given order.
 
     Some array must move along the reduced axes alone, which keeps those from joining the others.
     """
-    names = [leader, *(name for name in strides if name != leader)]
-    return [
-        Axis(axis.size, dict(zip(names, axis.strides, strict=True)), axis.origin in reduced)
-        for axis in merge_axes(shape, [strides[name] for name in names])
-        if axis.size > 1
-    ]
+    axes, start = [], 0
+    for size, steps, origin in merge_in_order(shape, list(strides.values()), order):
+        if size > 1:
+            members = order[start : (start := order.index(origin) + 1)]
+            by_name = dict(zip(strides, steps, strict=True))
+            axes.append(Axis(size, by_name, origin in reduced, members))
+    return axes
 
 
 def _last(axes: Sequence[Axis], is_reduced: bool) -> Axis:
@@ -176,4 +199,20 @@ def _cut(
     depth = math.prod(axes[i].size for i in reduced) if boxes >= _ENOUGH_TASKS else _LEAST_DEPTH
     grow(reduced, max(_TASK_BYTES // itemsize, depth * math.prod(steps[i] for i in kept)))
     grow(kept, _TASK_BYTES // itemsize)
+    return steps, tile
+
+
+def _kept_whole(
+    axes: Sequence[Axis], itemsize: int, steps: Sequence[int], tile: int, lanes: int, by_rows: bool
+) -> tuple[list[int], int] | None:
+    """The steps and the tile with which a task has all its results' elements in the cache."""
+    column = max(i for i, axis in enumerate(axes) if not axis.is_reduced)
+    depth = math.prod(axis.size for axis in axes if axis.is_reduced) * itemsize
+    narrowest = 1 if by_rows else _LEAST_RUN_BYTES // itemsize
+    if min(narrowest, axes[column].size) * depth > _MOST_TILE_BYTES:
+        return None
+    steps = [a.size if a.is_reduced else step for a, step in zip(axes, steps, strict=True)]
+    if tile * depth > _TILE_BYTES:
+        widest = max(narrowest, _TILE_BYTES // depth)
+        tile = steps[column] = even_step(axes[column].size, widest, 1 if by_rows else lanes)
     return steps, tile

@@ -1,0 +1,156 @@
+"""The passes of layer normalization and its gradient, for both engines.
+
+They are batch norm's along other axes, with the scale and the shift as the first post-ops. They
+also serve a group norm whose channels have few elements.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.kernels.epilogue import Epilogue, Stage
+from tilewright.kernels.norms import Affine, DataGradient, GradientSums, Normalize
+from tilewright.kernels.passes import Cursor, Parameters, Planner
+from tilewright.kernels.reducers import Dot, Item, State, SumAndDot
+from tilewright.kernels.statistics import add_moments, squaring_type
+from tilewright.kernels.views import AnyView
+from tilewright.language.maths import sqrt
+from tilewright.language.module import F64, DType
+from tilewright.language.values import Number
+from tilewright.operations.sample_norms import SampleNorm
+
+
+class MeanSquare(NamedTuple):
+    """RMS norm's statistics: a mean of 0, and the mean square as the variance."""
+
+    x: AnyView
+    dtype: DType  # of the squares, and of their sums within a block
+    mean: AnyView
+    variances: tuple[AnyView, ...]
+    elements: Number  # in each result
+    reducer: Dot = Dot(F64)
+
+    def parameters(self, results: Cursor) -> Parameters:
+        return []
+
+    def item(self, elements: Cursor, parameters: Parameters) -> Item:
+        return [elements.read(self.x, self.dtype)]
+
+    def finish(self, state: State, results: Cursor, parameters: Parameters) -> None:
+        results.write(self.mean, results.k.constant(0, F64))
+        for variance in self.variances:
+            results.write(variance, state[0] / self.elements)
+
+
+class InverseDeviation(NamedTuple):
+    """1 / sqrt(variance + epsilon), with the statistics as its elements."""
+
+    variance: AnyView
+    inverse: AnyView
+    epsilon: Number
+
+    def parameters(self, results: Cursor) -> Parameters:
+        return []
+
+    def apply(self, elements: Cursor, parameters: Parameters) -> None:
+        elements.write(self.inverse, 1 / sqrt(elements.read(self.variance, F64) + self.epsilon))
+
+
+class ChannelSums(NamedTuple):
+    """dshift = sum(dy) and dscale = sum(dy * z), where each element has statistics of its own."""
+
+    dy: AnyView
+    x: AnyView
+    mean: AnyView | None
+    inverse_deviation: AnyView
+    scaling: Epilogue
+    post_ops: Epilogue
+    gradients: tuple[AnyView | None, AnyView | None]  # dshift and dscale
+    reducer: SumAndDot = SumAndDot(F64)
+
+    def parameters(self, results: Cursor) -> Parameters:
+        return []
+
+    def item(self, elements: Cursor, parameters: Parameters) -> Item:
+        inverse = elements.read(self.inverse_deviation)
+        dy, distance = (elements.read(view, inverse.dtype) for view in (self.dy, self.x))
+        if self.mean is not None:
+            distance -= elements.read(self.mean, inverse.dtype)
+        y = self.scaling.apply(z := distance * inverse, elements.read)
+        return [self.post_ops.gradient(dy, y, elements.read), z]
+
+    def finish(self, state: State, results: Cursor, parameters: Parameters) -> None:
+        for view, total in zip(self.gradients, state, strict=True):
+            if view is not None:
+                results.write(view, total)
+
+
+def layer_norm(operation: SampleNorm, planner: Planner) -> None:
+    planner.follow(["x", "y", *_per_channel(operation), *planner.operands], F64, rereads=True)
+    given = planner.results("mean"), planner.results("variance")
+    mean, variance = planner.scratch(F64) if operation.center else None, planner.scratch(F64)
+    if mean is not None:
+        add_moments(planner, 0, given, (mean, variance))
+    else:
+        x, dtype, count = planner.elements("x"), squaring_type(planner), float(planner.count)
+        planner.reduce(MeanSquare(x, dtype, given[0], (given[1], variance), count), Dot(dtype))
+    affine = _standardizing(operation, planner, mean, variance)
+    planner.broadcast(Normalize(affine, planner.elements("y")), [operation.compute_type] * 3)
+
+
+def layer_norm_backward(operation: SampleNorm, planner: Planner) -> None:
+    if list(operation.outputs) == ["dx"]:
+        _add_data_gradient(operation, planner)
+        return
+    planner.temporary("inverse deviation", operation.compute_type, operation.kept)
+    with planner.in_blocks({*operation.kept} - {*operation.channel_axes}):
+        if "dx" in operation.outputs:
+            _add_data_gradient(operation, planner)
+        planner.follow(["inverse deviation", "variance"], F64, axes=(), beside=[])
+        variance, inverse = map(planner.elements, ("variance", "inverse deviation"))
+        planner.broadcast(InverseDeviation(variance, inverse, operation.epsilon))
+        _add_channel_sums(operation, planner)
+
+
+def _add_data_gradient(operation: SampleNorm, planner: Planner) -> None:
+    dtype, swept = operation.compute_type, ["dy", "x", "dx", *_per_channel(operation)]
+    planner.follow([*swept, *planner.operands], dtype, rereads=True)
+    mean = planner.results("mean") if operation.center else None
+    affine = _standardizing(operation, planner, mean, planner.results("variance"))
+    sums = GradientSums(affine, planner.elements("dy"), planner.scratch(F64), planner.scratch(F64))
+    planner.reduce(sums, SumAndDot(dtype), [dtype] * 3)
+    gradient = DataGradient(sums, planner.elements("dx"), float(planner.count))
+    planner.broadcast(gradient, [dtype] * 5)
+
+
+def _add_channel_sums(operation: SampleNorm, planner: Planner) -> None:
+    dtype, rank = operation.compute_type, len(operation.x_shape)
+    swept = ["dy", "x", "inverse deviation", *["mean"] * operation.center]
+    swept += [*_per_channel(operation), *planner.operands] if operation.post_ops else []
+    others = [axis for axis in range(rank) if axis not in operation.channel_axes]
+    wanted = [name for name in operation.outputs if name != "dx"]
+    planner.follow(swept, dtype, axes=others, beside=wanted)
+    dy, x, inverse = map(planner.elements, swept[:3])
+    mean = planner.elements("mean") if operation.center else None
+    scaling = _scaling(operation, planner) if operation.post_ops else Epilogue()
+    dshift, dscale = (planner.results(n) if n in wanted else None for n in ("dshift", "dscale"))
+    sums = ChannelSums(dy, x, mean, inverse, scaling, planner.epilogue(), (dshift, dscale))
+    planner.reduce(sums, SumAndDot(dtype))
+
+
+def _standardizing(
+    operation: SampleNorm, planner: Planner, mean: AnyView | None, variance: AnyView
+) -> Affine:
+    epilogue = Epilogue((*_scaling(operation, planner).stages, *planner.epilogue().stages))
+    x, dtype = planner.elements("x"), operation.compute_type
+    return Affine(x, mean, variance, None, None, operation.epsilon, epilogue, dtype)
+
+
+def _scaling(operation: SampleNorm, planner: Planner) -> Epilogue:
+    stages = {"scale": Stage("multiply", (), None), "shift": Stage("add", (1.0,), None)}
+    names = _per_channel(operation)
+    return Epilogue(tuple(stages[name]._replace(operand=planner.elements(name)) for name in names))
+
+
+def _per_channel(operation: SampleNorm) -> list[str]:
+    return [name for name in ("scale", "shift") if name in operation.inputs]
