@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.outside import require_module, require_program
+
 
 @pytest.fixture(autouse=True)
 def seeded_on_one_thread(torch):
@@ -9,3 +11,17 @@ def seeded_on_one_thread(torch):
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(params=["inductor", "aot_eager"])
+def backend(request, monkeypatch, tmp_path):
+    """The name of a backend of `torch.compile`."""
+    if request.param == "inductor":
+        require_program("g++")
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+        # Vector headers and the probes for them take most of the C++ compiler's time.
+        config = require_module("torch._inductor.config")
+        monkeypatch.setattr(config.cpp, "simdlen", 1)
+        monkeypatch.setattr(config.cpp, "vec_isa_ok", True)
+        monkeypatch.setattr(config, "cpp_cache_precompile_headers", False)
+    return request.param

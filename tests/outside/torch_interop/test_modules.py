@@ -5,7 +5,7 @@ import io
 
 import pytest
 
-from tests.support.outside import require_module, require_program
+from tests.support.outside import require_module
 from tilewright.planning.lookup import CPU
 from tilewright.planning.plans import primitives
 
@@ -253,16 +253,7 @@ def test_a_resnet18_training_step_has_stock_gradients(dtype, bound):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Using padding=.same.")
-@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
-def test_a_model_compiles_into_one_graph(backend, monkeypatch, tmp_path):
-    if backend == "inductor":
-        require_program("g++")
-        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-        # Vector headers and the probes for them take most of the C++ compiler's time.
-        config = require_module("torch._inductor.config")
-        monkeypatch.setattr(config.cpp, "simdlen", 1)
-        monkeypatch.setattr(config.cpp, "vec_isa_ok", True)
-        monkeypatch.setattr(config, "cpp_cache_precompile_headers", False)
+def test_a_model_compiles_into_one_graph(backend):
     stock = nn.Sequential(
         *small_model(),
         nn.ConvTranspose2d(6, 2, 4, stride=2, padding=1),

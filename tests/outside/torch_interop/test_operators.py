@@ -15,8 +15,15 @@ TorchDispatchMode = require_module("torch.utils._python_dispatch").TorchDispatch
 X, W, BIAS, VECTOR = (2, 4, 3, 4), (2, 2, 3, 2), (2,), (4,)
 
 
-def measured(module, x, scale, shift, **options):
-    return module.batch_norm(x, scale=scale, shift=shift, **options)[0]
+def norm(name, *arguments, **options):
+    def function(module, x, scale=None, shift=None):
+        return getattr(module, name)(x, *arguments, scale=scale, shift=shift, **options)[0]
+
+    return function
+
+
+def masked(module, q, k, v, mask):
+    return module.attention(q, k, v, mask=mask, causal=True, scale=0.7)[0]
 
 
 def given(module, x, scale):
@@ -45,9 +52,20 @@ SMOOTH = {
     "max": (plain("pool", "max", 3, stride=2, padding=1, ceil=True), X),
     "average": (plain("pool", "average", 2, ceil=True, divisor="valid"), X),
     "adaptive": (plain("pool", "average", output_size=(3, None)), X),
-    "batch_norm": (measured, X, VECTOR, VECTOR),
-    "batch_norm last": (partial(measured, axis=-1), (3, 2, 4), VECTOR, VECTOR),
+    "batch_norm": (norm("batch_norm"), X, VECTOR, VECTOR),
+    "batch_norm last": (norm("batch_norm", axis=-1), (3, 2, 4), VECTOR, VECTOR),
     "batch_norm given": (given, X, VECTOR),
+    "batch_norm vector": (norm("batch_norm", axis=0), VECTOR, VECTOR, VECTOR),
+    "layer_norm": (norm("layer_norm", axis=(1, 3)), X, (4, 4), (4, 4)),
+    "layer_norm rms": (norm("layer_norm", center=False, epsilon=0.1), (3, 4), VECTOR),
+    "layer_norm all": (norm("layer_norm", axis=None), (3, 2), (3, 2), (3, 2)),
+    "group_norm": (norm("group_norm", 2), X, VECTOR, VECTOR),
+    "group_norm last": (norm("group_norm", 2, axis=-1), (2, 3, 4)),
+    "group_norm unbatched": (norm("group_norm", 2, axis=0), (4, 3), VECTOR, VECTOR),
+    "softmax": (plain("softmax", 1), X),
+    "softmax log": (plain("softmax", (0, -1), log=True), (2, 3, 4)),
+    "resize": (plain("resize", (5, 3), align_corners=True), X),
+    "resize scaled": (plain("resize", scales=0.7, mode="cubic", antialias=True), (1, 2, 9)),
     "mean": (plain("reduce", "mean", (0, -1)), X),
     "moments": (plain("moments", (0, 2), keepdims=True, ddof=1), X),
     "pad": (plain("pad", (0, 0, (2, -1), 1), mode="wrap"), X),
@@ -55,7 +73,11 @@ SMOOTH = {
 }
 ONCE_DIFFERENTIABLE = {
     "l2": (plain("pool", "l2", 2, ceil=True), X),
-    "batch_norm fused": (partial(measured, post_ops="relu"), X, VECTOR, VECTOR),
+    "batch_norm fused": (norm("batch_norm", post_ops="relu"), X, VECTOR, VECTOR),
+    "layer_norm fused": (norm("layer_norm", post_ops="gelu"), (3, 4), VECTOR, VECTOR),
+    "group_norm fused": (norm("group_norm", 4, post_ops="silu"), (2, 4, 3), VECTOR, VECTOR),
+    "attention": (masked, X, (1, 2, 5, 4), (2, 2, 5, 3), (4, 1, 5)),
+    "attention matrices": (masked, (3, 4), (5, 4), (2, 1, 5, 2), (2, 1, 3, 5)),
     "min": (plain("reduce", "min", 1, keepdims=True), X),
     "elementwise": (plain("elementwise", [tw.post.linear(2, 1), "silu"]), X),
 }
@@ -99,11 +121,20 @@ def test_gradgradcheck(name):
     assert torch.autograd.gradgradcheck(*problem(name), fast_mode=True)
 
 
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_create_graph_leaves_the_gradients_as_they_are(name):
+    function, tensors = problem(name)
+    y = each(function(*tensors))[-1]
+    gradients = partial(torch.autograd.grad, y, tensors, torch.randn_like(y))
+
+    torch.testing.assert_close(gradients(create_graph=True), gradients(), rtol=1e-10, atol=1e-10)
+
+
 @pytest.mark.parametrize("name", ONCE_DIFFERENTIABLE)
 def test_a_second_derivative_that_is_not_offered_is_an_error(name):
     function, tensors = problem(name)
 
-    with pytest.raises(RuntimeError, match=r"second derivative|no autograd formula"):
+    with pytest.raises(tw.UnsupportedError, match="no second derivative"):
         torch.autograd.gradgradcheck(function, tensors, fast_mode=True)
 
 
@@ -142,7 +173,7 @@ def test_opcheck_of_every_operator_that_a_step_calls(name):
     assert calls
 
     for operator, arguments in calls:
-        is_last = "backward" in operator.name() and (name not in SMOOTH or name == "batch_norm")
+        is_last = "backward" in operator.name() and (name not in SMOOTH or "norm" in name)
         fresh = [
             a.detach().clone().requires_grad_(not is_last) if torch.is_tensor(a) else a
             for a in arguments
@@ -150,7 +181,9 @@ def test_opcheck_of_every_operator_that_a_step_calls(name):
         torch.library.opcheck(operator, fresh)
 
 
-@pytest.mark.parametrize("name", ["conv", "max", "batch_norm", "pad"])
+@pytest.mark.parametrize(
+    "name", ["conv", "max", "batch_norm", "layer_norm", "softmax", "resize", "pad"]
+)
 def test_pytorch_copies_no_tensor(name):
     used = {operator.name() for operator, _ in calls_of(name)}
 
@@ -232,6 +265,21 @@ def test_an_average_and_a_sum_let_their_input_change_afterwards():
         (lambda x, w: twt.pool(x, "max", stride=2), tw.ArgumentError, "window size"),
         (lambda x, w: twt.pool(x, "max", output_size=-1), tw.ArgumentError, "at least 0"),
         (lambda x, w: twt.batch_norm(x, axis=4), tw.ShapeError, "no axis 4"),
+        (lambda x, w: twt.layer_norm(x, scale=w), tw.ShapeError, "scale"),
+        (lambda x, w: twt.group_norm(x, 3), tw.ShapeError, "divide into 3 groups"),
+        (lambda x, w: twt.group_norm(x, 1.5), tw.ArgumentError, "groups"),
+        (lambda x, w: twt.softmax(x, (1, -3)), tw.ArgumentError, "twice"),
+        (lambda x, w: twt.softmax(x.long()), tw.DTypeError, "floating-point"),
+        (lambda x, w: twt.attention(x, w, w), tw.ShapeError, "same size"),
+        (lambda x, w: twt.attention(x, x.sum(), x[0, 0, 0]), tw.ShapeError, "heads, length, size"),
+        (lambda x, w: twt.attention(x, x, x.repeat(2, 1, 1, 1)), tw.ShapeError, "broadcast"),
+        (lambda x, w: twt.attention(x, x, x, mask=x[0, 0, 0, :3].long()), tw.DTypeError, "mask"),
+        (lambda x, w: twt.attention(x, x, None), tw.DTypeError, "v must be a torch.Tensor"),
+        (lambda x, w: twt.resize(x), tw.ArgumentError, "needs a size"),
+        (lambda x, w: twt.resize(x, scales=np.nan), tw.ArgumentError, "positive scales"),
+        (lambda x, w: twt.resize(x, (2, 2.5)), tw.ArgumentError, "size"),
+        (lambda x, w: twt.resize(x, -1), tw.ArgumentError, "at least 0"),
+        (lambda x, w: twt.resize(x, 2, mode="bilinear"), tw.ArgumentError, "'linear'"),
         (lambda x, w: twt.pad(x, -3), tw.ShapeError, "take more"),
         (lambda x, w: twt.elementwise(x, tw.post.add(np.ones(1))), tw.UnsupportedError, "array"),
         (lambda x, w: twt.reduce([1.0], "sum"), tw.DTypeError, "x must be a torch.Tensor"),

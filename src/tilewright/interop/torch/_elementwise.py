@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import islice
 
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.errors import UnsupportedError
 from tilewright.interop.torch._bridge import (
     Call,
     Gradients,
@@ -20,10 +18,10 @@ from tilewright.interop.torch._bridge import (
     operator,
     require_tensor,
 )
+from tilewright.interop.torch._post_ops import encode_post_ops
 from tilewright.interop.torch._windows import paired
 from tilewright.operations.pad import resolve_widths
-from tilewright.operations.parameters import choice
-from tilewright.operations.post_ops import KINDS, PostOp, PostOps, as_post_ops
+from tilewright.operations.post_ops import PostOps
 from tilewright.operations.windows import Widths, flat
 
 
@@ -39,31 +37,14 @@ def pad(x: Tensor, widths: Widths, *, mode: str = "zeros", value: float = 0.0) -
     return _pad(x, flat(resolve_widths("pad", widths, x.shape)), mode, value)
 
 
-def encode_post_ops(name: str, post_ops: PostOps) -> tuple[str, list[float]]:
-    """Post-ops as an operator takes them: the kinds in one text, and their numbers in one list."""
-    steps = as_post_ops(name, post_ops)
-    for step in steps:
-        if step.operand is not None:
-            raise UnsupportedError(
-                f"{name}: on tensors, a post-op cannot take an array, as {step.kind!r} does. "
-                "Use PyTorch's own operator for that step."
-            )
-    return " ".join([step.kind for step in steps]), [n for step in steps for n in step.numbers]
-
-
-def decode_post_ops(kinds: str, numbers: Sequence[float]) -> list[PostOp]:
-    rest, names = iter(numbers), [choice("a post-op", kind, KINDS) for kind in kinds.split()]
-    return [PostOp(kind, tuple(islice(rest, len(KINDS[kind])))) for kind in names]
-
-
 @operator
 def _elementwise(x: Tensor, post_ops: str, numbers: Sequence[float]) -> Tensor:
-    return fill(empty_like(x), tw.elementwise, x, decode_post_ops(post_ops, numbers))
+    return fill(empty_like(x), tw.elementwise, **locals())
 
 
 @operator
 def _elementwise_backward(dy: Tensor, x: Tensor, post_ops: str, numbers: Sequence[float]) -> Tensor:
-    return fill(empty_like(x), tw.elementwise_backward, dy, x, decode_post_ops(post_ops, numbers))
+    return fill(empty_like(x), tw.elementwise_backward, **locals())
 
 
 @operator

@@ -1,8 +1,8 @@
-"""Batch normalization."""
+"""Batch, layer and group normalization."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,16 +12,21 @@ import tilewright as tw
 from tilewright.interop.torch._bridge import (
     Call,
     Gradients,
+    compute_type,
+    computed,
     differentiate,
     empty,
     empty_like,
     fill,
+    joint_gradients,
     operator,
     require_tensor,
 )
-from tilewright.interop.torch._elementwise import decode_post_ops, encode_post_ops
+from tilewright.interop.torch._post_ops import encode_post_ops
+from tilewright.interop.torch._reduction import reduce, reduced_shape
+from tilewright.operations.parameters import integer
 from tilewright.operations.post_ops import PostOps
-from tilewright.operations.reduction import as_axis
+from tilewright.operations.reduction import Axes, as_axes, as_axis
 
 
 class Normalized(NamedTuple):
@@ -51,10 +56,46 @@ def batch_norm(
     return Normalized(*_batch_norm(x, scale, shift, mean, variance, epsilon, axis, *steps))
 
 
-def _results(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Uninitialised results: one with the shape of x, and two per-channel vectors."""
-    vector = [x.shape[axis]], False, torch.promote_types(x.dtype, torch.float32)
-    return empty_like(x), empty(x, *vector), empty(x, *vector)
+def layer_norm(
+    x: Tensor,
+    *,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    axis: Axes = -1,
+    epsilon: float = 1e-5,
+    center: bool = True,
+    post_ops: PostOps = (),
+) -> Normalized:
+    """`tw.layer_norm`, with results and post-ops as for `batch_norm`."""
+    require_tensor("layer_norm: x", x)
+    axes, steps = as_axes("layer_norm", axis, x.shape), encode_post_ops("layer_norm", post_ops)
+    return Normalized(*_layer_norm(x, scale, shift, axes, center, epsilon, *steps))
+
+
+def group_norm(
+    x: Tensor,
+    groups: int,
+    *,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+    post_ops: PostOps = (),
+) -> Normalized:
+    """`tw.group_norm`, with results and post-ops as for `batch_norm`."""
+    require_tensor("group_norm: x", x)
+    groups = integer("group_norm: groups", groups, least=1)
+    axis, steps = as_axis("group_norm", axis, x.shape), encode_post_ops("group_norm", post_ops)
+    return Normalized(*_group_norm(x, scale, shift, axis, groups, epsilon, *steps))
+
+
+def _results(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """Uninitialised results: one like x, and two statistics of this shape."""
+    return empty_like(x), _statistic(x, shape), _statistic(x, shape)
+
+
+def _statistic(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return empty(x, shape, False, compute_type(x))
 
 
 @operator
@@ -69,9 +110,7 @@ def _batch_norm(
     post_ops: str,
     numbers: Sequence[float],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    vectors = {"scale": scale, "shift": shift, "mean": mean, "variance": variance}
-    options = {"epsilon": epsilon, "axis": axis, "post_ops": decode_post_ops(post_ops, numbers)}
-    return fill(_results(x, axis), tw.batch_norm, x, **vectors, **options)
+    return fill(_results(x, [x.shape[axis]]), tw.batch_norm, **locals())
 
 
 @operator
@@ -88,40 +127,109 @@ def _batch_norm_backward(
     post_ops: str,
     numbers: Sequence[float],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    vectors = {"scale": scale, "shift": shift, "mean": mean, "variance": variance}
-    options = {"epsilon": epsilon, "axis": axis, "post_ops": decode_post_ops(post_ops, numbers)}
-    results = _results(x, axis)
-    return fill(results, tw.batch_norm_backward, dy, x, **vectors, training=training, **options)
+    return fill(_results(x, [x.shape[axis]]), tw.batch_norm_backward, **locals())
 
 
-@differentiate(_batch_norm, "x", "scale", "shift", constants=1)
+@operator
+def _layer_norm(
+    x: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    axis: Sequence[int],
+    center: bool,
+    epsilon: float,
+    post_ops: str,
+    numbers: Sequence[float],
+) -> tuple[Tensor, Tensor, Tensor]:
+    return fill(_results(x, reduced_shape(x.shape, axis, False)), tw.layer_norm, **locals())
+
+
+@operator
+def _group_norm(
+    x: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    axis: int,
+    groups: int,
+    epsilon: float,
+    post_ops: str,
+    numbers: Sequence[float],
+) -> tuple[Tensor, Tensor, Tensor]:
+    return fill(_results(x, [x.shape[0], groups] if axis else [groups]), tw.group_norm, **locals())
+
+
+_INPUTS = "x", "scale", "shift"
+_ALLOCATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "x": lambda dy, x: empty_like(x),
+    "scale": lambda dy, scale: _statistic(dy, scale.shape),
+    "shift": lambda dy, shift: _statistic(dy, shift.shape),
+}
+_KEPT = "mean", "variance"
+_of_layers = joint_gradients(_layer_norm, tw.layer_norm_backward, _KEPT, **_ALLOCATORS)
+_of_groups = joint_gradients(_group_norm, tw.group_norm_backward, _KEPT, **_ALLOCATORS)
+
+
+@differentiate(_batch_norm, *_INPUTS, constants=1)
 def _(call: Call, dy: Tensor, *_: Tensor) -> Gradients:
-    x, scale, shift, given_mean, _, epsilon, axis, post_ops, numbers = call.arguments
-    (mean, variance), training = call.constants, given_mean is None
+    x, scale, shift, mean, _, epsilon, axis, post_ops, numbers = call.arguments
     if torch.is_grad_enabled() and not post_ops:
-        dx, dscale, dshift = _differentiable(dy, x, scale, mean, variance, training, epsilon, axis)
-    else:
-        dx, dscale, dshift = _batch_norm_backward(
-            dy, x, scale, shift, mean, variance, training, epsilon, axis, post_ops, numbers
-        )
-    return {"x": lambda: dx, "scale": lambda: dscale, "shift": lambda: dshift}
+        others, given = _other_axes(x, [axis]), () if mean is None else call.results
+        return computed(_INPUTS, _composed(dy, x, scale, others, [axis], epsilon, given=given))
+    options = mean is None, epsilon, axis, post_ops, numbers
+    return computed(_INPUTS, _batch_norm_backward(dy, x, scale, shift, *call.results, *options))
 
 
-def _differentiable(
+@differentiate(_layer_norm, *_INPUTS, constants=1)
+def _(call: Call, dy: Tensor, *_: Tensor) -> Gradients:
+    x, scale, _, axes, center, epsilon, post_ops, _ = call.arguments
+    if torch.is_grad_enabled() and not post_ops:
+        return computed(_INPUTS, _composed(dy, x, scale, axes, axes, epsilon, center))
+    return _of_layers(call, dy)
+
+
+@differentiate(_group_norm, *_INPUTS, constants=1)
+def _(call: Call, dy: Tensor, *_: Tensor) -> Gradients:
+    x, scale, _, axis, groups, epsilon, post_ops, _ = call.arguments
+    if torch.is_grad_enabled() and not post_ops:
+        dy, x = (tensor.unflatten(axis, (groups, -1)) for tensor in (dy, x))
+        dx, *vectors = _composed(dy, x, scale, _other_axes(x, [0, axis]), [axis, axis + 1], epsilon)
+        return computed(_INPUTS, [dx.flatten(axis, axis + 1), *map(torch.flatten, vectors)])
+    return _of_groups(call, dy)
+
+
+def _other_axes(x: Tensor, axes: Sequence[int]) -> list[int]:
+    return [axis for axis in range(x.ndim) if axis not in axes]
+
+
+def _composed(
     dy: Tensor,
     x: Tensor,
     scale: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
-    training: bool,
+    axes: Sequence[int],
+    channel_axes: Sequence[int],
     epsilon: float,
-    axis: int,
+    center: bool = True,
+    given: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients by PyTorch's operator, which has second derivatives, for `create_graph`."""
-    data = (tensor.movedim(axis, -1).reshape(-1, len(mean)).to(mean.dtype) for tensor in (dy, x))
-    scale = torch.ones_like(mean) if scale is None else scale.to(mean.dtype)
-    statistics = mean, variance, mean, (variance + epsilon).rsqrt()
-    dx, dscale, dshift = torch.ops.aten.native_batch_norm_backward(
-        *data, scale, *statistics, training, epsilon, [True] * 3
-    )
-    return dx.view(x.movedim(axis, -1).shape).movedim(-1, axis), dscale, dshift
+    """Any norm's gradients in steps that have derivatives themselves, for `create_graph`.
+
+    The statistics are measured along `axes`, unless a mean and a variance are `given`. The scale
+    and the shift vary along `channel_axes`.
+    """
+    dy, x = dy.to(compute_type(x)), x.to(compute_type(x))
+    others = _other_axes(x, channel_axes)
+    channels = reduced_shape(x.shape, others, True)
+
+    def mean(terms: Tensor) -> Tensor:
+        return reduce(terms, "mean", axes, keepdims=True)
+
+    if given:
+        distance, variance = x - given[0].reshape(channels), given[1].reshape(channels)
+    else:
+        distance = x - mean(x) if center else x
+        variance = mean(distance.square())
+    inverse = (variance + epsilon).rsqrt()
+    normal, dnormal = distance * inverse, dy if scale is None else dy * scale.reshape(channels)
+    if not given:  # x also moves its statistics
+        dnormal = dnormal - normal * mean(dnormal * normal) - (mean(dnormal) if center else 0)
+    return dnormal * inverse, reduce(dy * normal, "sum", others), reduce(dy, "sum", others)

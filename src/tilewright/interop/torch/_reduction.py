@@ -13,6 +13,7 @@ import tilewright as tw
 from tilewright.interop.torch._bridge import (
     Call,
     Gradients,
+    compute_type,
     differentiate,
     empty,
     empty_like,
@@ -41,12 +42,12 @@ def moments(x: Tensor, axis: Axes = None, *, keepdims: bool = False, ddof: int =
     return Statistics(*_moments(x, as_axes("moments", axis, x.shape), keepdims, ddof))
 
 
-def _reduced(shape: Sequence[int], axes: Sequence[int], keepdims: bool) -> list[int]:
+def reduced_shape(shape: Sequence[int], axes: Sequence[int], keepdims: bool) -> list[int]:
     return [1 if i in axes else size for i, size in enumerate(shape) if keepdims or i not in axes]
 
 
 def _result(x: Tensor, axes: Sequence[int], keepdims: bool, dtype: torch.dtype) -> Tensor:
-    return empty(x, _reduced(x.shape, axes, keepdims), keepdims and is_channels_last(x), dtype)
+    return empty(x, reduced_shape(x.shape, axes, keepdims), keepdims and is_channels_last(x), dtype)
 
 
 @operator
@@ -62,7 +63,7 @@ def _reduce_backward(dy: Tensor, x: Tensor, kind: str, axes: Sequence[int]) -> T
 
 @operator
 def _moments(x: Tensor, axes: Sequence[int], keepdims: bool, ddof: int) -> tuple[Tensor, Tensor]:
-    dtype = torch.promote_types(x.dtype, torch.float32)
+    dtype = compute_type(x)
     results = _result(x, axes, keepdims, dtype), _result(x, axes, keepdims, dtype)
     return fill(results, tw.moments, x, axes, keepdims=keepdims, ddof=ddof)
 
@@ -73,13 +74,13 @@ def _(call: Call, dy: Tensor) -> Gradients:
     if kind not in SUMS:
         return {"x": lambda: _reduce_backward(dy, x, kind, axes)}
     share = dy if kind == "sum" else dy / math.prod(x.shape[axis] for axis in axes)
-    return {"x": lambda: share.reshape(_reduced(x.shape, axes, True)).expand(x.shape)}
+    return {"x": lambda: share.reshape(reduced_shape(x.shape, axes, True)).expand(x.shape)}
 
 
 @differentiate(_moments, "x")
 def _(call: Call, dmean: Tensor, dvariance: Tensor) -> Gradients:
     x, axes, _, ddof = call.arguments
-    count, shape = math.prod(x.shape[axis] for axis in axes), _reduced(x.shape, axes, True)
+    count, shape = math.prod(x.shape[axis] for axis in axes), reduced_shape(x.shape, axes, True)
     slope = 2 * dvariance.reshape(shape) / torch.sym_max(count - ddof, 1)
     return {
         "x": lambda: dmean.reshape(shape) / count + slope * (x - _reduce(x, "mean", axes, True))
