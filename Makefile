@@ -6,10 +6,13 @@ VENV ?= .venv
 WORKERS ?= auto
 BIN := $(VENV)/bin
 
-.PHONY: demo deblur test test-slow soak release bench api lint
+.PHONY: demo transformer deblur test test-slow soak release bench api lint
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/train.py $(ARGS)
+
+transformer: $(VENV)/has-demo
+	$(BIN)/python examples/transformer.py $(ARGS)
 
 deblur: $(VENV)/has-demo
 	$(BIN)/python examples/deblur.py $(ARGS)

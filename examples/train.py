@@ -1,35 +1,19 @@
 """Train a small convolutional network on handwritten digits, with no framework.
 
-Every layer, the loss and the optimiser are Tilewright calls on NumPy arrays. The data are the 1,797
-images of 8x8 pixels that come with scikit-learn: the test part of "Optical Recognition of
-Handwritten Digits" by E. Alpaydin and C. Kaynak (UCI Machine Learning Repository).
+Every layer, the loss and the optimiser are Tilewright calls on NumPy arrays. digits.py has the data
+and the training loop.
 """
 
-import argparse
 import math
-import time
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from digits import CLASSES, DTYPE, Array, Digits, cross_entropy, fit, parse_arguments
 
 import tilewright as tw
 from tilewright import post
 
-Array = NDArray[Any]
-
-DTYPE = np.float32
-CLASSES = 10
-BATCH = 32
 PEAK_RATE = 0.05
 MOMENTUM = 0.9
-
-
-class Digits(NamedTuple):
-    images: Array  # (count, 1, 8, 8), from 0 to 1
-    labels: Array
 
 
 class Parameter:
@@ -137,91 +121,11 @@ class Network:
             parameter.descend(rate)
         return loss
 
-    def accuracy(self, digits: Digits) -> float:
-        guesses = tw.reduce(self.scores(digits.images), "argmax", axis=1)
-        return float(tw.reduce(guesses == digits.labels, "mean"))
-
-
-def cross_entropy(scores: Array, labels: Array) -> tuple[float, Array]:
-    """The mean loss of a softmax, and its gradient for the scores."""
-    truth, count = np.eye(CLASSES, dtype=DTYPE)[labels], len(labels)
-    shifted = tw.elementwise(scores, post.add(tw.reduce(scores, "max", 1, keepdims=True), -1))
-    totals = tw.reduce(tw.elementwise(shifted, "exp"), "sum", 1, keepdims=True)
-    log_chances = tw.elementwise(shifted, post.add(tw.elementwise(totals, "log"), -1))
-    loss = -tw.reduce(tw.elementwise(log_chances, post.multiply(truth)), "sum") / count
-    gradient = tw.elementwise(log_chances, ["exp", post.add(truth, -1), post.linear(1 / count)])
-    return float(loss), gradient
-
-
-def load_digits(rng: np.random.Generator) -> tuple[Digits, Digits]:
-    """A random three quarters to learn from, and the rest to test on."""
-    from sklearn import datasets
-
-    bundle = datasets.load_digits()
-    images = (bundle.images[:, None] / 16).astype(DTYPE)
-    test, train = np.split(rng.permutation(len(images)), [len(images) // 4])
-    return Digits(images[train], bundle.target[train]), Digits(images[test], bundle.target[test])
-
-
-def batches(digits: Digits, rng: np.random.Generator) -> Iterator[Digits]:
-    """One epoch of whole batches, in a new order."""
-    order = rng.permutation(len(digits.labels))
-    for chosen in order[: len(order) - len(order) % BATCH].reshape(-1, BATCH):
-        yield Digits(digits.images[chosen], digits.labels[chosen])
-
-
-def plot_loss(losses: list[list[float]], title: str, path: Path) -> None:
-    """`losses` has a row for each epoch."""
-    from matplotlib.figure import Figure
-
-    table, figure = np.array(losses), Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(np.arange(table.size) / table.shape[1], table.ravel(), alpha=0.35, label="each batch")
-    axes.plot(np.arange(len(table)) + 0.5, table.mean(axis=1), "o-C0", label="mean of the epoch")
-    axes.set(title=title, xlabel="epoch", ylabel="training loss (cross-entropy)", yscale="log")
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=120)
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    parser.add_argument("--epochs", type=int, default=10, help="passes over the training images")
-    parser.add_argument("--seed", type=int, default=0, help="decides the split and the weights")
-    parser.add_argument("--plot", type=Path, default="build/loss.png", help="where the plot goes")
-    arguments = parser.parse_args()
-    if arguments.epochs < 1 or arguments.seed < 0:
-        parser.error("--epochs must be at least 1, and --seed at least 0")
-    if arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        parser.error(f"--plot must end in .png, .svg or .pdf, got {arguments.plot}")
-    try:
-        arguments.plot.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        parser.error(f"--plot cannot go there: {error}")
-    return arguments
-
 
 def main() -> None:
-    from tqdm import trange
-
-    arguments = parse_arguments()
+    arguments = parse_arguments(__doc__, epochs=10)
     rng = np.random.default_rng(arguments.seed)
-    train, test = load_digits(rng)
-    network, losses, start = Network(rng), [], time.perf_counter()
-    print(
-        f"Training on {len(train.labels):,} handwritten digits. A first run compiles its kernels."
-    )
-    for epoch in (progress := trange(arguments.epochs, unit="epoch")):
-        rate = PEAK_RATE * (1 + math.cos(math.pi * epoch / arguments.epochs)) / 2
-        losses.append([network.learn(batch, rate) for batch in batches(train, rng)])
-        progress.set_postfix(loss=f"{np.mean(losses[-1]):.4f}")
-
-    verdict = f"Test accuracy {network.accuracy(test):.1%} on {len(test.labels)} unseen digits"
-    print(f"{verdict}, after {time.perf_counter() - start:.1f} s.")
-    plot_loss(losses, verdict, arguments.plot)
-    print(f"The loss is plotted in {arguments.plot}")
+    fit(Network(rng), PEAK_RATE, arguments, rng)
 
 
 if __name__ == "__main__":
