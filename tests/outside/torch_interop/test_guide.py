@@ -34,6 +34,10 @@ def functions(**keywords):
 def test_pytorch(theirs, ours):
     shapes = {"x": (2, 4, 9, 8), "w": (4, 4, 3, 3), "dy": (2, 4, 7, 6)}
     shapes |= dict.fromkeys(("b", "m", "v", "weight", "bias"), (4,))
+    if theirs.startswith(("layer_norm", "rms_norm")):
+        shapes |= {"weight": (8,), "bias": (8,)}
+    if "attention" in theirs:
+        shapes |= {"q": (2, 4, 5, 8), "k": (2, 4, 9, 8), "v": (2, 4, 9, 3), "mask": (5, 9)}
     if theirs.startswith("pad"):
         shapes["x"] = (2, 4, 9)
     if theirs.startswith("linear"):
