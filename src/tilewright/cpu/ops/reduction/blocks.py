@@ -17,7 +17,7 @@ from tilewright.language.values import Int, ceil_div
 _BLOCK_BYTES = 256 << 10
 _RUN_BYTES = 2 << 10  # of adjacent memory in each array
 _LARGEST_BYTES = 8 << 20  # of a block, past which even the last cache would not keep one a thread
-_LEAST_BLOCKS = 8  # if they are larger than the second cache
+_LEAST_BLOCKS = 8  # if they are larger than usual
 _LEAST_DEPTH = 16  # of a block along the cut axes, to pay for sums across blocks
 _MOST_TASKS = 128  # each of which leaves a set of such sums
 
@@ -28,6 +28,7 @@ class Blocks(NamedTuple):
     origins: Sequence[int]  # the operation's innermost axis within each
     grid: Grid
     tasks: Grid
+    is_cached: bool  # whether a block stays in the second cache
 
     @classmethod
     def plan(
@@ -37,20 +38,21 @@ class Blocks(NamedTuple):
         outer = [axis for axis in axes if axis.members[-1] in cut]
         total = math.prod(axis.size for axis in axes) * itemsize
         size, steps, run = total // math.prod(axis.size for axis in outer), list[int](), 1
+        aim = min(max(total // 16, _BLOCK_BYTES // 8), _BLOCK_BYTES)
         least = _LEAST_DEPTH if has_sums else 1
         for axis in reversed(axes):
             if axis in outer:
-                wanted = max(_BLOCK_BYTES // size, ceil_div(least, math.prod(steps)))
-                wanted = max(wanted, _RUN_BYTES // (run * itemsize), 1)
+                wanted = max(aim // size, ceil_div(least, math.prod(steps)))
+                wanted = max(wanted, _RUN_BYTES // (run * 4), 1)
                 is_open = all(n == a.size for n, a in zip(steps[::-1], outer[::-1], strict=False))
                 steps.insert(0, even_step(axis.size, wanted) if is_open else 1)
                 size *= steps[0]
             run *= axis.size
         grid = Grid(tuple(axis.size for axis in outer) or (1,), tuple(steps) or (1,))
-        if size > _LARGEST_BYTES or (size > 4 * _BLOCK_BYTES and grid.boxes < _LEAST_BLOCKS):
+        if size > _LARGEST_BYTES or (size > _BLOCK_BYTES and grid.boxes < _LEAST_BLOCKS):
             return None
         together = ceil_div(grid.boxes, _MOST_TASKS) if has_sums else 1
-        return cls([axis.members[-1] for axis in outer], grid, _coarser(grid, together))
+        return cls([axis.members[-1] for axis in outer], grid, _coarser(grid, together), size <= 2 * _BLOCK_BYTES)
 
     def span(self, axis: Axis, shape: Sequence[int]) -> Span:
         cuts, rest, stride = [], axis.size, 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -23,11 +23,7 @@ class Iota(NamedTuple):
     dtype: DType
 
 
-class Cached(View):
-    """An array that stays in the caches, and so is neither prefetched nor written past them."""
-
-
-class Local(Cached):
+class Local(View):
     """A thread's scratch for one tile. Its base is the tile's first element."""
 
 
@@ -64,9 +60,8 @@ class Cursor:
         )
 
     def prefetching(self, move: Sequence[Int]) -> Cursor:
-        """The cursor whose accesses also prefetch the element that lies so far along each axis."""
-        large = (view for view in self.places if not isinstance(view, Cached))
-        return replace(self, prefetches={view: dot(move, view.strides) for view in large})
+        """The cursor that prefetches the elements that lie so far along each axis."""
+        return replace(self, prefetches={view: dot(move, view.strides) for view in self.places})
 
     def as_corner(self) -> Cursor:
         """The cursor as the first of a tile, where local scratch starts."""
@@ -87,11 +82,19 @@ class Cursor:
 
     def write(self, view: View, value: Value) -> None:
         place, stored = self.places[view], view.base.encode(value).broadcast(self.lanes)
-        if self.streams and not isinstance(view, Cached):
+        if self.streams and not isinstance(view, Local):
             stream(self.k, place, stored, self.count)
             return
-        self._prefetch(view)
         store_first(self.k, place, stored, self.count, view.strides[self.axis])
+
+    def prefetch(self, views: Iterable[View]) -> None:
+        """Prefetch the vector that lies ahead in each view."""
+        most = self.count if isinstance(self.count, int) else self.lanes
+        for view in views:
+            later, stride = self.places[view] + self.prefetches[view], view.strides[self.axis]
+            if isinstance(stride, int):
+                for offset in range(0, most * abs(stride), CACHE_LINE // later.dtype.itemsize):
+                    (later + offset).prefetch()
 
     def first_position(self, positions: Iota) -> Value:
         return self.k.integer(self.positions[positions]).cast(positions.dtype)
@@ -106,15 +109,5 @@ class Cursor:
         return select(self.k.first_lanes(self.lanes, self.count), value, otherwise)
 
     def _load(self, view: View) -> Value:
-        self._prefetch(view)
         stride = view.strides[self.axis]
         return load_first(self.k, self.places[view], self.lanes, self.count, stride)
-
-    def _prefetch(self, view: View) -> None:
-        stride = view.strides[self.axis]
-        if view in self.prefetches and isinstance(stride, int):
-            later = self.places[view] + self.prefetches[view]
-            line = CACHE_LINE // later.dtype.itemsize
-            most = self.count if isinstance(self.count, int) else self.lanes
-            for offset in range(0, most * abs(stride), line):
-                (later + offset).prefetch()

@@ -5,7 +5,7 @@ Each lane works on a row of its own, while memory is moved in whole vectors, wit
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.cpu.ops.reduction.cursor import Cursor
@@ -26,6 +26,10 @@ class _Column(Cursor):
         if view not in self.loaded:
             self.loaded[view] = self.rows.read(view)
         return self.loaded[view].shuffle(self.picks)
+
+    def prefetch(self, views: Iterable[View]) -> None:
+        if self.picks[0] == 0:
+            self.rows.prefetch(views)
 
     def write(self, view: View, value: Value) -> None:
         self.written.setdefault(view, []).append(value.broadcast(self.lanes))

@@ -7,7 +7,7 @@ be read in memory order, however many results that touches in turn.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.cpu.ops.reduction.cursor import Cursor
 from tilewright.cpu.ops.reduction.loops import Loops, ResultTile
@@ -41,13 +41,20 @@ class Buffer(NamedTuple):
             (self.field(i, value.dtype) + slot).store(value)
 
 
+class Pass(NamedTuple):
+    """A statistic or a broadcast, with its part of the schedule."""
+
+    formula: Any
+    fetched: tuple[View, ...]  # the arrays that it prefetches, perhaps for another pass
+    blockwise: Reducer | None = None  # a statistic's reducer for one block, which may be narrower
+
+
 class Passes(NamedTuple):
     """The passes of a sweep, with what a tile needs to run them."""
 
     loops: Loops
-    # Each with its reducer for the terms of one block, in a type that may be narrower.
-    statistics: tuple[tuple[Statistic, Reducer], ...]
-    broadcast: Broadcast | None
+    statistics: tuple[Pass, ...]
+    broadcast: Pass | None
     parameters: Buffer
     states: Buffer
 
@@ -62,8 +69,8 @@ class Partials(NamedTuple):
 def whole_results(k: Kernel, box: Box, passes: Passes) -> None:
     """Run all passes over one tile after another, so that only the first reads from memory."""
     for tile in ResultTile.each(k, passes.loops, box, passes):
-        for statistic, blockwise in passes.statistics:
-            types = _reduce(tile, statistic, blockwise, passes)
+        for each in passes.statistics:
+            statistic, types = each.formula, _reduce(tile, each, passes)
             for slot, results in tile.results():
                 parameters = passes.parameters.load(slot, results.lanes, types)
                 state = _collect(tile, statistic.reducer, passes.states, slot)
@@ -87,15 +94,16 @@ def partial_results(
     is_started: Value | None = None,
 ) -> None:
     """Reduce a box into one part's states, which may have started, for `merge_partials`."""
-    ((statistic, blockwise),) = passes.statistics
+    (only,) = passes.statistics
+    reducer = only.formula.reducer
     views = [View(v.base + part * v.strides[-1], (*v.strides[:-1], 0)) for v in partials.fields]
     for tile in ResultTile.each(k, passes.loops, box, passes, *views):
-        _reduce(tile, statistic, blockwise, passes)
+        _reduce(tile, only, passes)
         for slot, results in tile.results():
-            total = Accumulator(_collect(tile, statistic.reducer, passes.states, slot))
+            total = Accumulator(_collect(tile, reducer, passes.states, slot))
             if is_started is not None:
                 with k.when(is_started):
-                    total.update(statistic.reducer.merge, list(map(results.read, views)))
+                    total.update(reducer.merge, list(map(results.read, views)))
             for view, field in zip(views, total.state, strict=True):
                 results.write(view, field)
 
@@ -136,23 +144,25 @@ def _staged(tile: ResultTile, buffer: Buffer, slot: Value, types: Sequence[DType
     return [value.broadcast(lanes) for value in values]
 
 
-def _broadcast(tile: ResultTile, buffer: Buffer, broadcast: Broadcast) -> None:
-    types = _stage(tile, buffer, broadcast)
+def _broadcast(tile: ResultTile, buffer: Buffer, broadcast: Pass) -> None:
+    types = _stage(tile, buffer, broadcast.formula)
     for block in tile.blocks():
         parameters = _staged(tile, buffer, block.slot, types)
         for elements in block.cursors:
-            broadcast.apply(elements, parameters)
+            elements.prefetch(broadcast.fetched)
+            broadcast.formula.apply(elements, parameters)
 
 
-def _reduce(
-    tile: ResultTile, statistic: Statistic, blockwise: Reducer, passes: Passes
-) -> list[DType]:
+def _reduce(tile: ResultTile, current: Pass, passes: Passes) -> list[DType]:
     """Fill the slots of the states, and return the types of the parameters.
 
     Each block starts from the identity, which bounds the error of long sums.
     """
 
+    statistic, blockwise = current.formula, current.blockwise or current.formula.reducer
+
     def add(state: State, elements: Cursor, parameters: Parameters) -> State:
+        elements.prefetch(current.fetched)
         added = blockwise.add(state, statistic.item(elements, parameters))
         return list(map(elements.inside, added, state))
 
@@ -164,9 +174,10 @@ def _reduce(
         running = Accumulator(initial_state(k, blockwise, schedule.lanes))
         for elements in cursors:
             running.update(add, elements, parameters)
-        state: State = list(map(Value.cast, running.state, _types(reducer)))
+        state = running.state
         if schedule.by_rows:
-            state, slot = merge_lanes(state, reducer.merge, schedule.group), slot * schedule.group
+            state, slot = merge_lanes(state, blockwise.merge, schedule.group), slot * schedule.group
+        state = list(map(Value.cast, state, _types(reducer)))
         for is_first in k.cases(is_first_block):
             if is_first:
                 states.store(slot, state)

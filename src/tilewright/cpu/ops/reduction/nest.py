@@ -26,7 +26,8 @@ _LEAST_DEPTH = 256  # elements behind each partial result, to pay for setting it
 _ENOUGH_TASKS = 16  # to keep the memory busy without cutting the reduced axes
 _MOST_COLUMNS, _MOST_ROWS = 4096, 256  # results in one tile, whose state should stay near L1
 _TILE_BYTES, _MOST_TILE_BYTES = 128 << 10, 1 << 20  # of a tile that several passes read
-_LEAST_RUN_BYTES = 512  # of adjacent memory in such a tile
+_ROWS_BYTES = 16 << 10  # of the inputs in a tile of rows, which stays in the first cache
+_LEAST_RUN_BYTES = 1024  # of adjacent memory in such a tile
 _MOST_GROUP = 16  # lanes in a vector of results
 _LEAST_WIDTH = 256  # elements in a row, to pay for finding its start in each of several arrays
 
@@ -57,6 +58,7 @@ class Nest(NamedTuple):
     axes: Sequence[Axis]
     grid: Grid
     schedule: Schedule
+    is_cached: bool  # whether a tile stays in the cache from one pass to the next
 
     @property
     def along(self) -> int:
@@ -113,8 +115,9 @@ def plan_nest(
     group = min(register, _MOST_GROUP)
     units = (group if by_rows else lanes), (lanes if by_rows else replicas)
     steps, tile = _cut(axes, itemsize, units, _MOST_ROWS if by_rows else _MOST_COLUMNS)
-    if rereads:
-        steps, tile = _kept_whole(axes, itemsize, steps, tile, lanes, by_rows) or (steps, tile)
+    large = sum(all(a.strides[name] for a in axes) for name in swept)
+    whole = _kept_whole(axes, itemsize, max(large - 1, 1), tile, lanes, by_rows) if rereads else None
+    steps, tile = whole or (steps, tile)
     if tile < column.size:
         replicas = 1
     order = sorted(range(len(axes)), key=lambda i: axes[i].is_reduced)
@@ -129,7 +132,7 @@ def plan_nest(
         replicas=replicas,
     )
     grid = Grid(tuple(axes[i].size for i in order), tuple(steps[i] for i in order))
-    return Nest([axes[i] for i in order], grid, schedule)
+    return Nest([axes[i] for i in order], grid, schedule, whole is not None)
 
 
 def merged_axes(
@@ -203,7 +206,7 @@ def _cut(
 
 
 def _kept_whole(
-    axes: Sequence[Axis], itemsize: int, steps: Sequence[int], tile: int, lanes: int, by_rows: bool
+    axes: Sequence[Axis], itemsize: int, inputs: int, tile: int, lanes: int, by_rows: bool
 ) -> tuple[list[int], int] | None:
     """The steps and the tile with which a task has all its results' elements in the cache."""
     column = max(i for i, axis in enumerate(axes) if not axis.is_reduced)
@@ -211,8 +214,17 @@ def _kept_whole(
     narrowest = 1 if by_rows else _LEAST_RUN_BYTES // itemsize
     if min(narrowest, axes[column].size) * depth > _MOST_TILE_BYTES:
         return None
-    steps = [a.size if a.is_reduced else step for a, step in zip(axes, steps, strict=True)]
-    if tile * depth > _TILE_BYTES:
-        widest = max(narrowest, _TILE_BYTES // depth)
-        tile = steps[column] = even_step(axes[column].size, widest, 1 if by_rows else lanes)
+    total = math.prod(axis.size for axis in axes) * itemsize
+    task = min(max(total // _ENOUGH_TASKS, _TASK_BYTES // 8), _TASK_BYTES)
+    if by_rows:
+        tile = min(max(_ROWS_BYTES // inputs // depth, 1), _MOST_ROWS)
+        tile -= tile % _MOST_GROUP if tile > _MOST_GROUP else 0
+    else:
+        tile = min(tile, max(narrowest, min(_TILE_BYTES, task) // depth))
+    steps = [axis.size if axis.is_reduced else 1 for axis in axes]
+    tile = even_step(axes[column].size, tile, 1 if by_rows else lanes)
+    for i in reversed(range(column + 1)):
+        if not axes[i].is_reduced:
+            unit = tile if i == column else 1
+            steps[i] = even_step(axes[i].size, task // (math.prod(steps) * itemsize), unit)
     return steps, tile

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from tilewright.cpu.machine.processor import Machine
 from tilewright.cpu.ops.reduction import kernels
 from tilewright.cpu.ops.reduction.blocks import Member
-from tilewright.cpu.ops.reduction.cursor import Cached, Local
-from tilewright.cpu.ops.reduction.kernels import Buffer, Partials, Passes
+from tilewright.cpu.ops.reduction.cursor import Local
+from tilewright.cpu.ops.reduction.kernels import Buffer, Partials, Pass, Passes
 from tilewright.cpu.ops.reduction.loops import Band, Loops
 from tilewright.cpu.ops.reduction.nest import Nest
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Grid, round_up
 from tilewright.kernels.passes import Broadcast, Statistic
 from tilewright.kernels.reducers import Reducer
-from tilewright.kernels.views import View
+from tilewright.kernels.views import View, find_in
 from tilewright.language.arguments import Address, Fixed
 from tilewright.language.memory import STREAMED_BYTES
 from tilewright.language.module import F32, I64, DType
@@ -32,6 +32,7 @@ _LONG_BLOCK = 1024  # terms of any other type
 _BAND_ROWS, _BAND_BYTES = 8, 4 << 10
 # The prefetch distance of all streams together: what memory delivers during its latency, and more.
 _AHEAD_BYTES = 12 << 10
+_LARGEST_FETCH = 256 << 10  # bytes of a tile that is prefetched whole
 _LARGEST_STASH = 2 << 20  # bytes, past which reading it back costs more than computing it again
 
 
@@ -47,6 +48,7 @@ class Sweep:
         written: Sequence[str],
         machine: Machine,
         outgrows_caches: bool,
+        cached: Collection[str],
     ) -> None:
         self.nest, self.schedule = nest, nest.schedule
         self.statistics: list[tuple[Statistic, Reducer]] = []  # each with its reducer for a block
@@ -58,11 +60,11 @@ class Sweep:
         moving = [axis for axis in nest.axes if axis.size > 1]
         self._large = [swept[0], *(n for n in swept[1:] if all(a.strides[n] for a in moving))]
         self._read = [name for name in self._large if name not in written]
+        self._fetched = [name for name in self._large if name not in cached]
         self._streams = outgrows_caches and len(written) == 1 and self._can_stream(*written)
 
     def elements(self, name: str) -> View:
-        kind = View if name in self._large else Cached
-        return kind(self._bases[name], self.nest.strides(name)).fixing(self.nest.along)
+        return View(self._bases[name], self.nest.strides(name)).fixing(self.nest.along)
 
     def results(self, name: str) -> View:
         return self._per_result(self._bases[name], self.nest.strides(name))
@@ -111,7 +113,7 @@ class Sweep:
 
     def add_merge(self, passes: Passes, partials: Partials) -> None:
         """Add the step that finishes the one statistic of these passes from its partial states."""
-        ((statistic, _),), loops = passes.statistics, passes.loops._replace(streams=False)
+        statistic, loops = passes.statistics[0].formula, passes.loops._replace(streams=False)
         unsplit = self._kept.times(Grid(self._split.sizes, self._split.sizes))
         self._program.step(kernels.merge_partials, unsplit, loops, statistic, partials)
 
@@ -130,10 +132,9 @@ class Sweep:
         }
 
     def _partials(self, passes: Passes, parts: int) -> Partials:
-        ((statistic, _),) = passes.statistics
         pitch = round_up(math.prod(self._kept.sizes), 16)  # so that tasks share no cache line
         fields = []
-        for _, dtype in statistic.reducer.identity:
+        for _, dtype in passes.statistics[0].formula.reducer.identity:
             first = self._packed(self._program.shared(dtype, parts * pitch))
             fields.append(View(first.base, (*first.strides[:-1], pitch)))
         return Partials(tuple(fields), parts)
@@ -158,7 +159,30 @@ class Sweep:
         replica_of = self._program.table(np.arange(slots) // schedule.tile)
         loops = Loops(schedule, replica_of, self._band(), segment, self._ahead(), self._streams)
         states = self._buffer(slots * (schedule.group if schedule.by_rows else 1))
-        return Passes(loops, tuple(self.statistics), self.broadcast, self._buffer(slots), states)
+        fetched = [tuple(map(self.elements, names)) for names in self._fetches()]
+        statistics = (Pass(s, views, b) for (s, b), views in zip(self.statistics, fetched, strict=False))
+        broadcast = self.broadcast and Pass(self.broadcast, fetched[-1])
+        return Passes(loops, tuple(statistics), broadcast, self._buffer(slots), states)
+
+    def _fetches(self) -> list[list[str]]:
+        """The arrays that each pass prefetches: those that it does not find in the cache."""
+        wanted = [name for name in self._fetched if name in self._read or not self._streams]
+        if self._fetches_next_tile:
+            return [*[[]] * (len(self.statistics) - 1), wanted, []]
+        fetches = []
+        for formula in (*(statistic for statistic, _ in self.statistics), self.broadcast):
+            used = [view.base for view in find_in(formula, View)]
+            fetches.append([name for name in wanted if self._bases[name] in used])
+            if self.nest.is_cached:
+                wanted = [name for name in wanted if name not in fetches[-1]]
+        return fetches
+
+    @property
+    def _fetches_next_tile(self) -> bool:
+        """Whether the last of several statistics keeps memory busy during its arithmetic."""
+        size = self.schedule.tile * math.prod(self._split.sizes) * self._itemsize
+        is_small = self.nest.is_cached and size <= _LARGEST_FETCH
+        return is_small and self.schedule.by_rows and len(self.statistics) > 1
 
     def _band(self) -> Band:
         """The rows that are reduced together. More make fewer blocks, but crowd the first cache."""
@@ -167,6 +191,7 @@ class Sweep:
         read = self._read
         itemsize = self._itemsize * max(len(read), 1)  # bytes of an element of each input
         least = _BAND_ROWS if len(read) == 1 else max(2, _BAND_ROWS // self._itemsize)
+        least = least if self._fetched else _SHORT_BLOCK // 2
         rows = min(max(_BAND_BYTES // (schedule.wide_row * itemsize), least), _SHORT_BLOCK)
         is_dense = all(row.strides[name] == schedule.tile * column.strides[name] for name in read)
         is_small = rows * schedule.wide_row * itemsize <= self._machine.caches.l1 // 3
@@ -208,4 +233,6 @@ class Sweep:
             if extent >= 4 * step and round_bytes <= 2 * _AHEAD_BYTES:
                 chosen, distance = axis, step * ceil_div(ahead, round_bytes)
             round_bytes *= ceil_div(extent, step)
+        if self._fetches_next_tile:
+            chosen, distance = column, schedule.tile
         return tuple(distance if axis == chosen else 0 for axis in range(row + 1))
