@@ -28,7 +28,9 @@ def test_no_rewrite_changes_the_results_of_random_networks():
                 assert_same(interpret(graph, inputs), expected, f"seed {seed}, {rewrite.__name__}")
 
     of_integers = {rewrites.delay_dequantize, rewrites.fuse_quantization}  # see test_quantization
-    assert min(applied[rewrite] for rewrite in {*every_rewrite} - of_integers) >= 10, applied
+    of_patterns = {rewrites.recognize_norms, rewrites.recognize_attention, rewrites.recognize_views}
+    common = {*every_rewrite} - of_integers - of_patterns  # see test_recognition
+    assert min(applied[rewrite] for rewrite in common) >= 10, applied
 
 
 def check_whole_model(seed, engine):

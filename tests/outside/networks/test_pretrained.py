@@ -1,10 +1,13 @@
-"""timm's pretrained ResNets on real photographs."""
+"""timm's pretrained ResNets on real photographs, and a pretrained text encoder."""
+
+from collections import Counter
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tests.support.networks import PHOTOGRAPHS, imagenet_input, onnxruntime_outputs, pretrained_onnx
+from tests.support.outside import require_model
 
 
 @pytest.fixture(scope="module", params=["resnet18", "resnet50"])
@@ -48,3 +51,18 @@ def test_a_saved_copy_gives_the_same_bits(model, images, tmp_path):
     logits = tw.load_model(tmp_path / "copy.twm").run(images[:1])["logits"]
 
     np.testing.assert_array_equal(logits, model.run(images[:1])["logits"])
+
+
+def test_minilm_is_fused_and_encodes_as_by_onnx_runtime(rng):
+    path = require_model("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    tokens = rng.integers(1000, 30000, (3, 24))
+    mask = np.int64(np.arange(24) < np.array([[24], [7], [0]]))  # the last is padding alone
+    inputs = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * tokens}
+    model = tw.load_model(path)
+
+    (states,) = model.run(inputs).values()
+
+    (expected,) = onnxruntime_outputs(path, inputs).values()
+    np.testing.assert_allclose(states, expected, rtol=0, atol=1e-4)
+    kinds = Counter(layer.layer.partition("(")[0] for layer in model.profile(inputs, 1).layers)
+    assert (kinds["Attention"], kinds["LayerNormKernel"], kinds["Copy"]) == (6, 13, 0)

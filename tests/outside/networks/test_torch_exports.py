@@ -1,5 +1,7 @@
 """Models as both of PyTorch's exporters write them, run at sizes that they were not traced at."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -65,3 +67,24 @@ def test_what_the_default_exporter_writes(rng, tmp_path):
     assert any(tensor.external_data for tensor in weights)
     assert_agrees(model, network, (1, 3, 27, 38), rng)
     assert_agrees(model, network, (2, 3, 16, 16), rng)
+
+
+@pytest.mark.parametrize(
+    ("dynamo", "opset"),
+    [(False, 14), (False, 20), pytest.param(True, None, marks=pytest.mark.slow)],
+)
+def test_attention_and_norms_are_one_kernel_each_with_no_copies(dynamo, opset, rng, tmp_path):
+    require_module("onnxscript")
+    network, shape = models.as_if_trained(models.Transformer), (2, 3, 32, 48)
+    options = {"dynamo": dynamo, "opset_version": opset, "input_names": ["image"], "verbose": False}
+    torch.onnx.export(network, (torch.randn(shape),), tmp_path / "model.onnx", **options)
+    model = tw.load_model(tmp_path / "model.onnx")
+
+    assert_agrees(model, network, shape, rng)
+
+    profile = model.profile(np.zeros(shape, "f4"), repeats=1).layers
+    kinds = Counter(layer.layer.partition("(")[0] for layer in profile)
+    assert (kinds["Attention"], kinds["LayerNormKernel"], kinds["GroupNormKernel"]) == (7, 7, 1)
+    assert sum("causal=True" in layer.layer for layer in profile) == 1
+    copied = [layer.result for layer in profile if layer.layer.startswith(("Copy", "Gather"))]
+    assert all(result.endswith(" 96]") for result in copied), "only masks may be copied"

@@ -248,12 +248,44 @@ def test_normalization_and_matrix_products(cases):
     cases.add(layers.BatchNorm(), x, *vectors[:2], results=3)
     cases.add(layers.GroupNorm(3), x, *vectors[:2])
     cases.add(layers.LayerNorm(), x, cases.normal(5))
+    cases.add(layers.LayerNorm(2), x, cases.normal(5), cases.normal(6, 1, 1), results=3)
+    cases.add(layers.GroupNorm(3), x, *vectors[:2, :3])
     cases.add(layers.Softmax(1), x)
+    cases.add(layers.Softmax(2, trailing=True), x)
     cases.add(layers.Softmax(log=True), x)
     for shape in [(5, 3), (5,), (6, 5, 2)]:
         cases.add(layers.MatMul(), x, cases.normal(*shape))
     cases.add(layers.MatMul(), cases.normal(4), x)
     cases.check()
+
+
+def test_attention_with_shared_heads_and_rows_that_are_masked_whole(cases, rng):
+    q, k, v = (cases.input(cases.normal(*s)) for s in [(2, 4, 3, 5), (2, 2, 6, 5), (2, 6, 7)])
+    kept = rng.random((2, 1, 3, 6)) < 0.6
+    kept[0, 0, 1] = False
+    added = np.where(kept, cases.normal(6), -math.inf)
+    for causal, mask in itertools.product((False, True), ([], [cases.input(kept)], [added])):
+        cases.add(layers.Attention(causal), q, k, v, *mask, results=2)
+    cases.add(
+        layers.Attention(scale=0.7),
+        cases.normal(3, 5),
+        cases.normal(6, 5),
+        cases.input(cases.normal(2, 1, 6, 2)),
+        results=2,
+    )
+    cases.check(engine=Definitions())
+
+
+def test_float16_norms_and_attention_round_only_their_results(cases):
+    x, vectors = (
+        cases.input(np.float16(300 + cases.normal(2, 4, 4))),
+        np.float16(cases.normal(2, 4)),
+    )
+    cases.add(layers.LayerNorm(), x, *vectors)
+    cases.add(layers.GroupNorm(2), x, *vectors)
+    cases.add(layers.Softmax(log=True), x)
+    cases.add(layers.Attention(scale=1e-3), x, x, x)
+    cases.check(1e-3)
 
 
 def test_a_float16_gemm_rounds_only_its_result(cases):

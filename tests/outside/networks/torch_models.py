@@ -104,6 +104,46 @@ class TextRecogniser(nn.Module):
         return self.head(x + attended.transpose(1, 2).reshape(batch, steps, -1)).log_softmax(-1)
 
 
+class Transformer(nn.Module):
+    """Attention in each usual spelling, over an image's patches. The dark ones are masked."""
+
+    def __init__(self, width=16, heads=2):
+        super().__init__()
+        self.heads, self.patches = heads, nn.Conv2d(3, width, 4, 4)
+        self.group_norm, self.norm = nn.GroupNorm(4, width), nn.LayerNorm(width)
+        self.projections = nn.ModuleList(nn.Linear(width, 3 * width) for _ in range(5))
+        self.outputs = nn.ModuleList(nn.Linear(width, width) for _ in range(5))
+        self.blocks = nn.ModuleList(nn.MultiheadAttention(width, heads) for _ in range(2))
+        for vector in (*self.group_norm.parameters(), *self.norm.parameters()):
+            nn.init.uniform_(vector, 0.5, 1.5)
+
+    def forward(self, image):
+        x = functional.silu(self.group_norm(self.patches(image))).flatten(2).transpose(1, 2)
+        hidden = functional.max_pool2d(image[:, :1], 4).flatten(1) < 1.5
+        fused = functional.scaled_dot_product_attention
+
+        def by_hand(q, k, v):
+            scores = q @ k.transpose(-2, -1) * q.shape[-1] ** -0.5
+            return scores.masked_fill(hidden[:, None, None], -torch.inf).softmax(-1) @ v
+
+        spellings = [
+            fused,
+            lambda q, k, v: fused(q, k, v, is_causal=True),
+            lambda q, k, v: fused(q, k, v, ~hidden[:, None, None], scale=0.2),
+            lambda q, k, v: ((q * 0.3) @ k.transpose(-2, -1)).softmax(-1) @ v,  # as in timm
+            by_hand,
+        ]
+        for attend, project, output in zip(spellings, self.projections, self.outputs, strict=True):
+            packed = project(self.norm(x)).unflatten(-1, (3, self.heads, -1))
+            y = attend(*packed.permute(2, 0, 3, 1, 4).unbind(0))
+            x = x + output(y.transpose(1, 2).flatten(2))
+        x = x.transpose(0, 1)
+        for block, need_weights in zip(self.blocks, (False, True), strict=True):
+            x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+            x = x + block(x, x, x, hidden, need_weights)[0]
+        return x
+
+
 def as_if_trained(kind, **sizes):
     """The network in inference mode, with batch statistics that are not the neutral ones."""
     torch.manual_seed(0)

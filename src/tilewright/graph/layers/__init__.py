@@ -1,6 +1,7 @@
 """The layers that a `Graph` is built from. Their arrays are their inputs, not their fields."""
 
 from tilewright.graph.layers.arithmetic import Activation, Arithmetic, Cast, Clip
+from tilewright.graph.layers.attention import Attention
 from tilewright.graph.layers.base import Layer
 from tilewright.graph.layers.convolution import Conv, ConvTranspose
 from tilewright.graph.layers.indexing import Gather
@@ -18,6 +19,7 @@ from tilewright.graph.layers.views import Flatten, Reshape, Slice, Split, Transp
 __all__ = [
     "Activation",
     "Arithmetic",
+    "Attention",
     "BatchNorm",
     "Cast",
     "Clip",

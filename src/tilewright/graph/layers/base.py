@@ -9,12 +9,13 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.errors import ArgumentError, ShapeError
+from tilewright.errors import ArgumentError, ShapeError, UnsupportedError
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import integer, show
 from tilewright.operations.post_ops import WITH_OPERAND, PostOp
 from tilewright.operations.specs import Shape, TensorSpec, spec_of
+from tilewright.planning.lookup import CPU
 from tilewright.planning.plans import primitive_for
 from tilewright.runtime import steps
 from tilewright.runtime.arrays import allocator, copy_as, lies_as
@@ -96,7 +97,7 @@ class Layer(ABC):
 
 @dataclass(frozen=True)
 class Kernel(Layer):
-    """A layer that is one operation."""
+    """A layer that is one operation. It runs on the CPU if the engine has no kernel for that."""
 
     @abstractmethod
     def operation(self, *inputs: Any, out: Any = None) -> Operation: ...
@@ -109,7 +110,13 @@ class Kernel(Layer):
     ) -> Bound:
         operation = self.operation(*inputs, out=tuple(outputs))
         names, wanted = list(operation.inputs), list(operation.inputs.values())
-        primitive = primitive_for(operation, engine, tuple(names[i] for i in constant))
+        try:
+            primitive = primitive_for(operation, engine, tuple(names[i] for i in constant))
+        except UnsupportedError:
+            if engine.name == CPU.name or operation.algorithm != "auto":
+                raise
+            bound = Kernel.bind(self, CPU, inputs, outputs, constant)
+            return bound._replace(where=f"{bound.where} on the CPU")
         routine = primitive._routine
         prepared = [i for i in constant if names[i] in routine.prepares]
         fit = all(i in constant or spec == wanted[i] for i, spec in enumerate(inputs))

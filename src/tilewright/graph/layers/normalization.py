@@ -10,7 +10,6 @@ import numpy as np
 
 from tilewright.errors import ShapeError
 from tilewright.graph.layers.arithmetic import (
-    SUBTRACT,
     Arithmetic,
     chain,
     step,
@@ -19,9 +18,9 @@ from tilewright.graph.layers.arithmetic import (
 )
 from tilewright.graph.layers.base import Apply, Composite, Fusable, as_axis, as_results, bundled
 from tilewright.graph.layers.pooling import Pool
-from tilewright.graph.layers.reduction import Moments, Reduce
-from tilewright.graph.layers.views import Reshape, Transpose
-from tilewright.operations import normalization
+from tilewright.graph.layers.reduction import Reduce
+from tilewright.graph.layers.views import Expand, Reshape, Transpose
+from tilewright.operations import normalization, sample_norms
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import Shape
 
@@ -64,12 +63,28 @@ class LayerNorm(Composite):
     axis: int = -1
     epsilon: float = 1e-5
 
-    @widening_halves
     def expand(self, apply: Apply, x: Any, scale: Any, shift: Any = None) -> Any:
-        axes = tuple(range(as_axis(self.axis, x.ndim), x.ndim))
-        y, mean, factor = _standardized(apply, x, axes, self.epsilon)
-        y = apply(chain("multiply"), y, scale)
-        return y if shift is None else apply(chain("add"), y, shift), mean, factor
+        axis = as_axis(self.axis, x.ndim)
+        arrays = [scale] if shift is None else [scale, shift]
+        post_ops = (step("multiply"), step("add"))[: len(arrays)]
+        kernel = LayerNormKernel(tuple(range(axis, x.ndim)), self.epsilon, post_ops=post_ops)
+        y, mean, variance = apply(kernel, x, *arrays)
+        factor = apply(chain(step("linear", 1.0, self.epsilon), "sqrt", "reciprocal"), variance)
+        kept = Reshape(x.shape[:axis] + (1,) * (x.ndim - axis))
+        return y, apply(kept, mean), apply(kept, factor)
+
+
+@dataclass(frozen=True)
+class LayerNormKernel(Fusable, is_saved=False):
+    """`tw.layer_norm` of x. A scale and a shift are post-ops, so that they broadcast freely."""
+
+    axis: Shape = ()
+    epsilon: float = 1e-5
+    center: bool = True
+
+    def operation_with(self, x: Any, **options: Any) -> Operation:
+        options |= {"axis": self.axis, "epsilon": self.epsilon, "center": self.center}
+        return sample_norms.LayerNorm(x, **options)
 
 
 @dataclass(frozen=True)
@@ -82,16 +97,30 @@ class GroupNorm(Composite):
     groups: int | None = None
     epsilon: float = 1e-5
 
-    @widening_halves
     def expand(self, apply: Apply, x: Any, scale: Any, shift: Any) -> Any:
-        batch, channels, *space = x.shape
+        channels = x.shape[as_axis(1, x.ndim)]
         groups = channels if self.groups is None else self.groups
         if groups < 1 or channels % groups:
             raise ShapeError(f"{channels} channels do not divide into {groups} groups")
-        grouped = apply(Reshape((batch, groups, channels // groups, math.prod(space))), x)
-        y = _standardized(apply, grouped, (2, 3), self.epsilon)[0]
-        vectors = (apply(Reshape((groups, -1, 1)), vector) for vector in (scale, shift))
-        return apply(Reshape(x.shape), apply(chain("multiply", "add"), y, *vectors))
+
+        def per_channel(vector: Any) -> Any:
+            rows = apply(Reshape((groups, -1)), vector)
+            return apply(Reshape((channels,)), apply(Expand((groups, channels // groups)), rows))
+
+        kernel = GroupNormKernel(groups, self.epsilon)
+        return apply(kernel, x, per_channel(scale), per_channel(shift))[0]
+
+
+@dataclass(frozen=True)
+class GroupNormKernel(Fusable, is_saved=False):
+    """`tw.group_norm` of x, a scale and a shift."""
+
+    groups: int
+    epsilon: float = 1e-5
+
+    def operation_with(self, x: Any, scale: Any, shift: Any, **options: Any) -> Operation:
+        options |= {"scale": scale, "shift": shift, "epsilon": self.epsilon}
+        return sample_norms.GroupNorm(x, self.groups, **options)
 
 
 @dataclass(frozen=True)
@@ -128,9 +157,3 @@ class LocalResponseNorm(Composite):
             chain(step("power", -self.beta, self.alpha, self.bias), "multiply"), means, pixels
         )
         return typed_like(apply, apply(Reshape(x.shape), apply(Transpose((0, 2, 1)), y)), x)
-
-
-def _standardized(apply: Apply, x: Any, axes: Shape, epsilon: float) -> tuple[Any, Any, Any]:
-    mean, variance = apply(Moments(axes), x)
-    factor = apply(chain(step("linear", 1.0, epsilon), "sqrt", "reciprocal"), variance)
-    return apply(chain(SUBTRACT, "multiply"), x, mean, factor), mean, factor

@@ -1,4 +1,4 @@
-"""Reductions, and the softmax that is built on them."""
+"""Reductions, running sums and softmax."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from tilewright.graph.layers.arithmetic import (
     Arithmetic,
     Clip,
     chain,
-    step,
     typed_like,
     widening_halves,
 )
@@ -30,7 +29,7 @@ from tilewright.graph.layers.base import (
     like,
 )
 from tilewright.graph.layers.views import Slice
-from tilewright.operations import reduction
+from tilewright.operations import reduction, softmax
 from tilewright.operations.elements import FLOAT64, is_float, range_of
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
@@ -113,17 +112,6 @@ class ReduceKernel(Kernel):
 
 
 @dataclass(frozen=True)
-class Moments(Kernel):
-    """`tw.moments`, with the axes kept."""
-
-    axis: Shape = ()
-
-    def operation(self, *inputs: Any, out: Any = None) -> Operation:
-        (x,) = inputs
-        return reduction.Moments(x, self.axis, keepdims=True, out=out)
-
-
-@dataclass(frozen=True)
 class _NumPyReduce(Glue):
     """The reductions that kernels lack: products, exact integer sums, and extremes of nothing."""
 
@@ -175,40 +163,20 @@ class RunningSum(Glue):
 
 
 @dataclass(frozen=True)
-class Softmax(Composite):
+class Softmax(Kernel):
     """exp(x) over its sum along `axis`, or the `log` of that. `trailing` adds all later axes."""
 
     axis: int = -1
     log: bool = False
     trailing: bool = False
 
-    @widening_halves
-    def expand(self, apply: Apply, x: Any) -> Any:
-        axis = as_axis(self.axis, x.ndim)
-        axes = tuple(range(axis, x.ndim if self.trailing else axis + 1))
-        largest = apply(Reduce("max", axes, True), x)
-        powers = apply(chain(SUBTRACT, "exp"), x, largest)
-        summed = Reduce("sum", axes, True)
-        if not self.log:
-            return apply(chain("divide"), powers, apply(summed, powers))
-        # The largest power is 1, and would swamp the others in a plain sum.
-        ones = _is_one(apply, powers)
-        others = apply(summed, apply(chain(SUBTRACT), powers, ones))
-        excess = apply(chain(step("linear", 1.0, -1.0), "add"), apply(summed, ones), others)
-        return apply(chain(SUBTRACT, SUBTRACT), x, largest, _log1p(apply, excess))
+    def axes(self, rank: int) -> Shape:
+        axis = as_axis(self.axis, rank)
+        return tuple(range(axis, rank if self.trailing else axis + 1))
 
-
-def _is_one(apply: Apply, x: Any) -> Any:
-    """1 where x is 1, and 0 where it is less: a ramp that is narrower than x's last place."""
-    slope = 2 / float(np.finfo(x.dtype).eps)
-    return apply(chain(step("linear", slope, 1 - slope), "relu"), x)
-
-
-def _log1p(apply: Apply, x: Any) -> Any:
-    """log(1 + x), corrected for what rounding 1 + x loses."""
-    total = apply(chain(step("linear", 1.0, 1.0)), x)
-    lost = apply(chain(step("linear", -1.0, 1.0), "add", "divide"), total, x, total)
-    return apply(chain("log", "add"), total, lost)
+    def operation(self, *inputs: Any, out: Any = None) -> Operation:
+        (x,) = inputs
+        return softmax.Softmax(x, self.axes(x.ndim), log=bool(self.log), out=out)
 
 
 def _accumulator(x: Array) -> np.dtype[Any]:

@@ -16,6 +16,9 @@ from tilewright.graph.rewrites.fuse_quantization import fuse_quantization
 from tilewright.graph.rewrites.join_in_place import join_in_place
 from tilewright.graph.rewrites.lower_arithmetic import lower_arithmetic
 from tilewright.graph.rewrites.recognize_activations import recognize_activations
+from tilewright.graph.rewrites.recognize_attention import recognize_attention
+from tilewright.graph.rewrites.recognize_norms import recognize_norms
+from tilewright.graph.rewrites.recognize_views import recognize_views
 from tilewright.graph.structure import Graph
 from tilewright.operations.specs import TensorSpec
 
@@ -25,6 +28,9 @@ Rewrite = Callable[[Graph], Graph]
 FOLDS: Sequence[Rewrite] = (fold_batch_norm, fold_pad)
 # These turn them into kernels. An activation that is spelled out can only fuse once it has a name.
 LOWERINGS: Sequence[Rewrite] = (
+    recognize_norms,
+    recognize_attention,
+    recognize_views,
     expand_composites,
     lower_arithmetic,
     fuse_post_ops,

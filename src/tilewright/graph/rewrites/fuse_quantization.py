@@ -17,10 +17,10 @@ from tilewright.graph.layers.base import Kernel
 from tilewright.graph.layers.convolution import Convolution
 from tilewright.graph.layers.matmul import Dense
 from tilewright.graph.layers.movement import PadKernel
-from tilewright.graph.layers.normalization import BatchNorm
+from tilewright.graph.layers.normalization import BatchNorm, GroupNormKernel, LayerNormKernel
 from tilewright.graph.layers.pooling import Pool
 from tilewright.graph.layers.quantization import Dequantize, OnIntegers, Quantize
-from tilewright.graph.layers.reduction import ReduceKernel
+from tilewright.graph.layers.reduction import ReduceKernel, Softmax
 from tilewright.graph.rewrites.fold_constants import Folder
 from tilewright.graph.rewrites.quantizations import quantization_of
 from tilewright.graph.structure import Graph, Node
@@ -30,7 +30,8 @@ from tilewright.operations.promotion import Element
 from tilewright.operations.quantization import Quantization
 
 _PRODUCTS = (Convolution, Dense)
-_SWEEPS = (Elementwise, Pool, BatchNorm, ReduceKernel, PadKernel)
+_NORMS = (BatchNorm, LayerNormKernel, GroupNormKernel, Softmax)
+_SWEEPS = (*_NORMS, Elementwise, Pool, ReduceKernel, PadKernel)
 _DATA, _WEIGHTS, _BIAS = range(3)
 
 

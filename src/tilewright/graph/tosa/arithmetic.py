@@ -63,14 +63,14 @@ def _leaky_relu(x: Tensor, slope: Operand) -> Tensor:
     return where(x >= 0, x, x * slope)
 
 
-def _log1p(x: Tensor) -> Tensor:
+def log1p(x: Tensor) -> Tensor:
     """log(1 + x). The second factor undoes the rounding of 1 + x."""
     rounded = x + 1 - 1
     return where(_equal(rounded, 0), x, _log(x + 1) * _divide(x, rounded))
 
 
 def _softplus(x: Tensor) -> Tensor:
-    return _clip(x, 0) + _log1p(_exp(-_abs(x)))
+    return _clip(x, 0) + log1p(_exp(-_abs(x)))
 
 
 def _power(x: Tensor, exponent: Operand) -> Tensor:
@@ -154,7 +154,7 @@ _ON_NUMBERS: Mapping[str, Callable[..., Tensor]] = {
 }
 _ON_REALS: Mapping[str, Callable[..., Tensor]] = {
     **{name: partial(elementwise, name) for name in ("floor", "ceil", "sin", "cos")},
-    "log1p": _log1p,
+    "log1p": log1p,
 }
 
 

@@ -15,10 +15,11 @@ from tilewright.graph.layers.arithmetic import Elementwise, SaturatingCast
 from tilewright.graph.layers.base import Composite, Fusable, Layer, as_results, bundled
 from tilewright.graph.layers.matmul import Dense
 from tilewright.graph.layers.movement import PadKernel, _NumPyPad
-from tilewright.graph.layers.reduction import Moments, ReduceKernel, _NumPyReduce
+from tilewright.graph.layers.normalization import GroupNormKernel, LayerNormKernel
+from tilewright.graph.layers.reduction import ReduceKernel, _NumPyReduce
 from tilewright.graph.layers.resize import ResizeKernel
 from tilewright.graph.structure import Graph, Node
-from tilewright.graph.tosa import arithmetic, convolution, mlir, movement, pooling, reduction
+from tilewright.graph.tosa import arithmetic, convolution, mlir, movement, norms, pooling, reduction
 from tilewright.graph.tosa.tensors import Tensor, argument, cast, constant, narrowed
 from tilewright.operations.post_ops import WITH_OPERAND
 from tilewright.operations.specs import TensorSpec
@@ -33,10 +34,13 @@ _LOWERINGS: Mapping[type[Layer], Callable[..., Tensor | list[Tensor]]] = {
     layers.MatMul: convolution.lower_matmul,
     Dense: convolution.lower_matmul,
     layers.Pool: pooling.lower_pool,
-    layers.BatchNorm: reduction.lower_batch_norm,
+    layers.BatchNorm: norms.lower_batch_norm,
+    LayerNormKernel: norms.lower_layer_norm,
+    GroupNormKernel: norms.lower_group_norm,
+    layers.Softmax: norms.lower_softmax,
+    layers.Attention: norms.lower_attention,
     ReduceKernel: reduction.lower_reduce,
     _NumPyReduce: reduction.lower_reduce,
-    Moments: reduction.lower_moments,
     layers.Arithmetic: arithmetic.lower_arithmetic,
     layers.Cast: lambda layer, x: x,  # every result is given its layer's type
     SaturatingCast: arithmetic.lower_saturating_cast,

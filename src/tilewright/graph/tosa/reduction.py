@@ -1,4 +1,4 @@
-"""Reductions, which TOSA takes one axis at a time, and batch normalization."""
+"""Reductions, which TOSA takes one axis at a time."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import numpy as np
 
 from tilewright.errors import UnsupportedError
 from tilewright.graph.layers.base import resized
-from tilewright.graph.layers.normalization import BatchNorm
-from tilewright.graph.layers.reduction import Moments, ReduceKernel
+from tilewright.graph.layers.reduction import ReduceKernel
 from tilewright.graph.tosa import mlir
 from tilewright.graph.tosa.tensors import Tensor, cast, elementwise, inverse, where, widened
 from tilewright.operations.elements import range_of
@@ -22,35 +21,18 @@ def lower_reduce(layer: ReduceKernel, x: Tensor) -> Tensor:
     if kind in POSITIONS:
         y = _position(widened(x), kind, axes)
     elif kind == "mean":
-        y = _mean(x, axes) if x.dtype.kind == "f" else _integer_mean(x, axes)
+        y = averaged(x, axes) if x.dtype.kind == "f" else _integer_mean(x, axes)
     elif kind == "product" and x.dtype.kind != "f":
         raise UnsupportedError("TOSA has no product of integers along an axis")
     else:
-        y = _reduce(cast(x, np.float32) if x.dtype.kind == "f" else widened(x), kind, axes)
+        y = reduced(cast(x, np.float32) if x.dtype.kind == "f" else widened(x), kind, axes)
     sizes = enumerate(x.shape)
     return y.reshape([1 if i in axes else n for i, n in sizes if layer.keepdims or i not in axes])
 
 
-def lower_moments(layer: Moments, x: Tensor) -> list[Tensor]:
-    mean = _mean(x, layer.axis)
-    distance = cast(x, mean.dtype) - mean
-    return [mean, _mean(distance * distance, layer.axis)]
-
-
-def lower_batch_norm(layer: BatchNorm, x: Tensor, *vectors: Tensor) -> list[Tensor]:
-    axis = layer.axis % x.ndim
-    others = tuple(other for other in range(x.ndim) if other != axis)
-    per_channel = [1 if other in others else size for other, size in enumerate(x.shape)]
-    x = cast(x, np.float32)
-    scale, shift, *given = (cast(vector, x.dtype).reshape(per_channel) for vector in vectors)
-    mean, variance = given or lower_moments(Moments(others), x)
-    y = (x - mean) * (elementwise("rsqrt", variance + layer.epsilon) * scale) + shift
-    return [y, mean.reshape((x.shape[axis],)), variance.reshape((x.shape[axis],))]
-
-
-def _mean(x: Tensor, axes: Shape) -> Tensor:
+def averaged(x: Tensor, axes: Shape) -> Tensor:
     count = math.prod(x.shape[axis] for axis in axes)
-    return _reduce(cast(x, np.float32), "sum", axes) * (1 / max(count, 1))
+    return reduced(cast(x, np.float32), "sum", axes) * (1 / max(count, 1))
 
 
 def _integer_mean(x: Tensor, axes: Shape) -> Tensor:
@@ -63,14 +45,14 @@ def _integer_mean(x: Tensor, axes: Shape) -> Tensor:
         quotient = elementwise("intdiv", dividend, count)
         return quotient, dividend - quotient * count
 
-    quotients, remainders = (_reduce(part, "sum", axes) for part in divided(widened(x)))
+    quotients, remainders = (reduced(part, "sum", axes) for part in divided(widened(x)))
     carry, rest = divided(remainders)
     mean = quotients + carry
     if_positive, if_negative = where(rest < 0, mean - 1, mean), where(rest > 0, mean + 1, mean)
     return where(mean > 0, if_positive, where(mean < 0, if_negative, mean))
 
 
-def _reduce(x: Tensor, kind: str, axes: Shape) -> Tensor:
+def reduced(x: Tensor, kind: str, axes: Shape) -> Tensor:
     """Reduce a tensor along some axes, which stay with size 1."""
     y, rules = x.transpose(x.order), {"nan_mode": mlir.nan_mode()} if kind in EXTREMES else {}
     for place in map(x.order.index, axes):
@@ -82,7 +64,7 @@ def _reduce(x: Tensor, kind: str, axes: Shape) -> Tensor:
 def _position(x: Tensor, kind: str, axes: Shape) -> Tensor:
     """The argmin or argmax along some axes, as a one-dimensional tensor."""
     if x.dtype.kind != "f":  # TOSA's argmax takes no 32-bit integers
-        x = cast(elementwise("equal", x, _reduce(x, kind.removeprefix("arg"), axes)), np.int8)
+        x = cast(elementwise("equal", x, reduced(x, kind.removeprefix("arg"), axes)), np.int8)
     elif kind == "argmin":
         x = -x
     kept = [axis for axis in range(x.ndim) if axis not in axes]

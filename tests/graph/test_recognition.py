@@ -1,0 +1,295 @@
+"""Attention and norms that are spelled out become one kernel, but only where that is the same."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tests.support.graphs import DEFINITIONS, assert_same, interpret
+from tilewright.graph import Graph, Model, layers, rewrites
+from tilewright.graph.layers.base import View
+
+LOWEST = np.finfo("f4").min
+
+
+class Network:
+    """A graph with its inputs. A layer that is given as text is arithmetic."""
+
+    def __init__(self, rng, dtype="f8"):
+        self.rng, self.dtype, self.graph, self.inputs = rng, dtype, Graph(), {}
+
+    def normal(self, *shape):
+        return self.input(self.rng.standard_normal(shape).astype(self.dtype))
+
+    def input(self, array):
+        self.inputs[name := f"x{len(self.inputs)}"] = array
+        return self.graph.input(name, array.shape, array.dtype)
+
+    def __call__(self, layer, *inputs):
+        layer = layers.Arithmetic(layer) if isinstance(layer, str) else layer
+        typed = (np.array(x, self.dtype) if isinstance(x, int | float) else x for x in inputs)
+        return self.graph.add(layer, *typed)
+
+    def scores(self, q=(2, 3, 4, 5), k=(2, 3, 5, 6)):
+        return self(layers.MatMul(), self.normal(*q), self.normal(*k))
+
+    def attend(self, scores, v=(2, 3, 6, 7), *, guarded=False):
+        weights = self(layers.Softmax(), scores)
+        if guarded:
+            weights = self("where", self("isnan", weights), 0, weights)
+        return self(layers.MatMul(), weights, self.normal(*v))
+
+    def check(self, *outputs):
+        """The layers that run, views aside. Their results must be those of the graph as written."""
+        for tensor in outputs:
+            self.graph.output(tensor)
+        is_exact = self.dtype == "f8"
+        model = Model(self.graph, DEFINITIONS if is_exact else "cpu")
+        self.results, expected = model.run(self.inputs), interpret(self.graph, self.inputs)
+        if is_exact:
+            assert_same(self.results, expected, str(model))
+        for name, wanted in expected.items():
+            np.testing.assert_allclose(self.results[name], wanted, 1e-5, 1e-5, strict=True)
+        return [n.layer for n in model._newest.graph.nodes if not isinstance(n.layer, View)]
+
+
+@pytest.fixture
+def net(rng):
+    return Network(rng)
+
+
+def kinds(found):
+    return Counter(type(layer).__name__ for layer in found)
+
+
+def with_an_empty_row(rng):
+    kept = rng.random((2, 1, 4, 6)) < 0.6
+    kept[..., 0], kept[1, 0, 2] = True, False
+    return kept
+
+
+def test_the_scales_of_q_k_and_the_scores_become_one(net):
+    q, k = net("multiply", 0.5, net.normal(3, 4, 5)), net("multiply", net.normal(3, 5, 6), 3)
+    scores = net("divide", net(layers.MatMul(), q, k), 4)
+
+    assert net.check(net.attend(scores, (3, 6, 7))) == [layers.Attention(scale=0.375)]
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+@pytest.mark.parametrize("fill", [-math.inf, float(LOWEST)])
+@pytest.mark.parametrize("spelling", ["add", "add to", "keep", "hide"])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_row_that_is_masked_whole_keeps_its_result(dtype, spelling, fill, guarded, rng):
+    """It is NaN after -inf, zeros if guarded too, and the mean of v after a finite number."""
+    net, kept = Network(rng, dtype), with_an_empty_row(rng)
+    scores, mask = net.scores(), np.where(kept, 0, fill).astype(dtype)
+    masked = {
+        "add": lambda: net("add", scores, net.input(mask)),
+        "add to": lambda: net("add", mask, scores),
+        "keep": lambda: net("where", net.input(kept), scores, fill),
+        "hide": lambda: net("where", ~kept, fill, scores),
+    }[spelling]()
+
+    found = kinds(net.check(y := net.attend(masked, guarded=guarded)))
+
+    assert (found["Attention"], found["Softmax"]) == (1, 0)
+    assert np.isnan(net.results[y][1, :, 2]).all() == (fill == -math.inf and not guarded)
+
+
+def test_a_selection_still_hides_nan(net):
+    scores = net.scores()
+    net.inputs["x1"][..., 2] = math.nan
+
+    found = net.check(y := net.attend(net("where", np.arange(6) != 2, scores, float(LOWEST))))
+
+    assert kinds(found) == {"Attention": 1}
+    assert np.isfinite(net.results[y]).all()
+
+
+@pytest.mark.parametrize(("diagonal", "causal"), [(0, True), (1, False), (-1, False)])
+def test_a_constant_triangle_makes_it_causal(diagonal, causal, net):
+    kept = np.tri(4, 6, diagonal, dtype=bool)
+    added = net.attend(net("add", net.scores(), np.where(kept, 0, -math.inf)))
+    finite = net.attend(net("add", net.scores(), np.where(kept, 0, float(LOWEST))))
+    selected = net.attend(net("where", kept, net.scores(), float(LOWEST)))
+
+    assert net.check(added, finite, selected) == [layers.Attention(causal, 1.0)] * 3
+
+
+def test_blocks_share_the_work_on_their_mask(net):
+    mask = net.normal(2, 1, 1, 6)
+
+    found = kinds(net.check(*(net.attend(net("add", net.scores(), mask)) for _ in range(3))))
+
+    assert (found["Attention"], found["ReduceKernel"]) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda n, s: n(layers.Softmax(2), s),
+        lambda n, s: n(layers.Softmax(2, trailing=True), s),
+        lambda n, s: n(layers.Softmax(log=True), s),
+        lambda n, s: n(layers.Softmax(), n("multiply", s, n.normal(6))),
+        lambda n, s: n(layers.Softmax(), n("divide", 2, s)),
+        lambda n, s: n(layers.Softmax(), n("divide", s, 0)),
+        lambda n, s: n(layers.Softmax(), n("add", s, n.input(np.arange(6) > 2))),
+        lambda n, s: n(layers.Softmax(), n("where", np.arange(6) > 2, s, -3)),
+        lambda n, s: n("where", n("isnan", p := n(layers.Softmax(), s)), 1, p),
+        lambda n, s: n("where", n("isnan", n.normal(6)), 0, n(layers.Softmax(), s)),
+    ],
+)
+def test_what_only_resembles_attention_stays(weights, net):
+    y = net(layers.MatMul(), weights(net, net.scores()), net.normal(6, 7))
+
+    assert not kinds(net.check(y))["Attention"]
+
+
+@pytest.mark.parametrize("shown", range(4))
+def test_attention_stays_if_a_step_is_read_elsewhere(shown, net):
+    steps = [net.scores()]
+    steps.append(net("divide", steps[-1], 2))
+    steps.append(net("add", steps[-1], net.normal(6)))
+    steps.append(net(layers.Softmax(), steps[-1]))
+    y = net(layers.MatMul(), steps[-1], net.normal(2, 3, 6, 7))
+
+    assert not kinds(net.check(y, steps[shown]))["Attention"]
+
+
+def test_no_broadcast_changes_the_result_of_attention(rng):
+    def some(*shape):
+        sizes = [1 if rng.random() < 0.15 else size for size in shape]
+        return sizes[rng.choice([0, 0, 0, 1, 2]) :]
+
+    fused = 0
+    for _ in range(60):
+        net = Network(rng)
+        scores = net.scores((*some(2, 3), 4, 5), (*some(2, 3), 5, 6))
+        scores = net("multiply", scores, np.full((1,) * rng.integers(6), 0.3))
+        scores = net("add", scores, net.normal(*some(2, 3, 4, 6)))
+        fused += kinds(net.check(net.attend(scores, (*some(2, 3), 6, 7))))["Attention"]
+
+    assert 10 < fused < 50
+
+
+@pytest.mark.parametrize("merges_heads", [False, True])
+def test_heads_are_views_of_one_projection(merges_heads, net):
+    """As `nn.MultiheadAttention` has it, with a length of 5, 2 images and 3 heads of size 4."""
+    packed = net(layers.Transpose((2, 0, 1, 3)), net.normal(5, 2, 3, 12))
+
+    def heads(index):
+        x = net(layers.Reshape((5, 6, 4)), net(layers.Gather(0), packed, np.int64(index)))
+        x = net(layers.Transpose((1, 0, 2)), x)
+        return x if merges_heads else net(layers.Reshape((2, 3, 5, 4)), x)
+
+    swap, back = ((0, 2, 1), (1, 0, 2)) if merges_heads else ((0, 1, 3, 2), (2, 0, 1, 3))
+    scores = net(layers.MatMul(), heads(0), net(layers.Transpose(swap), heads(1)))
+    y = net(layers.MatMul(), net(layers.Softmax(), scores), heads(-1))
+    y = net(layers.Reshape((10, 12)), net(layers.Transpose(back), y))
+
+    assert kinds(net.check(y)) == {"Attention": 1}
+
+
+def test_no_chain_of_reshapes_and_transposes_changes_its_result(rng):
+    def factors(size):
+        sizes = [1] * rng.integers(1, 3)
+        for prime in (2, 2, 2, 3, 3):
+            if size % prime == 0:
+                size //= prime
+                sizes[rng.integers(len(sizes))] *= prime
+        return sizes
+
+    changed = 0
+    for _ in range(100):
+        net = Network(rng)
+        y = net(
+            layers.Reshape([n for size in factors(72) for n in factors(size)]), net.normal(8, 9)
+        )
+        for _ in range(rng.integers(1, 3)):
+            rank = net.graph.specs[y].ndim
+            y = net(layers.Transpose(rng.permutation(rank) - rank if rng.integers(4) else None), y)
+        sizes = net.graph.specs[y].shape if rng.integers(4) else [72]
+        net.check(net(layers.Reshape([n for size in sizes for n in factors(size)]), y))
+        changed += rewrites.recognize_views(net.graph).nodes != net.graph.nodes
+
+    assert 50 < changed < 100
+
+
+def spelled_norm(net, x, axis=-1, *, center=True, spelling=0, variance_axis=None):
+    """The result, and the steps on the way to it."""
+    mean = net(layers.Reduce("mean", axis, True), x)
+    d = net("subtract", x, mean) if center else x
+    square = [("power", d, 2), ("multiply", d, d), (layers.Activation("square"), d)][spelling]
+    variance = net(layers.Reduce("mean", variance_axis or axis, True), net(*square))
+    root = net(layers.Activation("sqrt"), net("add", 0.25, variance))
+    y = [
+        ("divide", d, root),
+        ("multiply", d, net("divide", 1, root)),
+        ("multiply", net(layers.Activation("reciprocal"), root), d),
+    ][spelling]
+    return net(*y), (mean, d, variance, root)
+
+
+@pytest.mark.parametrize("spelling", range(3))
+@pytest.mark.parametrize("center", [False, True])
+@pytest.mark.parametrize(("axis", "shape"), [(-1, (5,)), (1, (3, 1, 1)), ((2, 3), (4, 5))])
+def test_a_spelled_norm_is_one_kernel(axis, shape, center, spelling, net):
+    y, _ = spelled_norm(net, net.normal(2, 3, 4, 5), axis, center=center, spelling=spelling)
+    y = net("add", net("multiply", net.normal(*shape), y), net.normal(*shape))
+
+    (norm,) = net.check(net(layers.Activation("relu"), y))
+
+    assert (norm.center, norm.epsilon, norm.post_ops[-1]) == (center, 0.25, ("relu", ()))
+
+
+@pytest.mark.parametrize(("shown", "centers"), [(0, [False]), (1, [False]), (2, []), (3, [])])
+def test_a_norm_absorbs_no_step_that_is_read_elsewhere(shown, centers, net):
+    y, steps = spelled_norm(net, net.normal(3, 5))
+
+    found = net.check(y, steps[shown])
+
+    assert [layer.center for layer in found if hasattr(layer, "center")] == centers
+
+
+def test_a_mean_along_other_axes_is_no_part_of_the_norm(net):
+    found = net.check(spelled_norm(net, net.normal(4, 4), 0, variance_axis=1)[0])
+
+    assert (found[-1].axis, found[-1].center) == ((1,), False)
+
+
+def test_a_spelled_norm_of_integers_keeps_its_rounding(net):
+    y, _ = spelled_norm(net, net.input(np.arange(12).reshape(3, 4) ** 2), spelling=1)
+
+    assert not kinds(net.check(y))["LayerNormKernel"]
+
+
+@pytest.mark.parametrize(
+    ("grouped", "is_found"), [((2, 3, -1), True), ((2, 4, -1), False), ((1, 3, -1), False)]
+)
+def test_a_reshaped_instance_norm_is_a_group_norm_that_keeps_channels_last(grouped, is_found, net):
+    x = net(layers.Conv(), net.normal(2, 3, 4, 5), net.rng.standard_normal((6, 3, 1, 1)))
+    vectors = net.rng.standard_normal((2, grouped[1]))
+    y = net(layers.GroupNorm(), net(layers.Reshape(grouped), x), *vectors)
+    y = net("multiply", net(layers.Reshape((2, 6, 4, 5)), y), net.rng.standard_normal((6, 1, 1)))
+    y = net("add", y, net.rng.standard_normal((6, 1, 1)))
+
+    found = net.check(net("multiply", y, net(layers.Activation("sigmoid"), y)))
+
+    assert (kinds(found) == {"Conv": 1, "GroupNormKernel": 1}) == is_found
+
+
+@pytest.mark.parametrize(
+    ("inner", "shape", "post_ops"),
+    [((1, 0), (6, 1), 0), ((2, 0), (6, 1), 2), ((1, 1), (6, 1), 2), ((1, 0), (6,), 2)],
+)
+def test_a_group_norm_takes_the_scale_and_the_shift_of_each_channel(inner, shape, post_ops, net):
+    grouped = net(layers.Reshape((2, 3, -1)), net.normal(2, 6, 6))
+    y = net(layers.GroupNorm(), grouped, *(np.full(3, float(number)) for number in inner))
+    scale, shift = net.rng.standard_normal((2, *shape))
+
+    (norm,) = net.check(
+        net("add", net("multiply", net(layers.Reshape((2, 6, 6)), y), scale), shift)
+    )
+
+    assert (norm.groups, len(norm.post_ops)) == (3, post_ops)
