@@ -36,8 +36,8 @@ VIEWS = {
 def small_tasks():
     """While this holds, small arrays are cut into many tasks, as large ones are."""
     sizes = {"_TASK_BYTES": 512, "_RUN_BYTES": 256, "_LEAST_DEPTH": 4, "_ENOUGH_TASKS": 4}
-    sizes |= {"_TILE_BYTES": 1024, "_MOST_TILE_BYTES": 8192, "_LEAST_RUN_BYTES": 64}
-    few = {"_BLOCK_BYTES": 2048, "_RUN_BYTES": 64, "_LEAST_DEPTH": 3, "_MOST_TASKS": 4}
+    sizes |= {"_ROWS_BYTES": 1024, "_MOST_TILE_BYTES": 8192, "_LEAST_RUN_BYTES": 64}
+    few = {"_BLOCK_BYTES": 2048, "_LEAST_RUN": 16, "_LEAST_DEPTH": 3, "_MOST_TASKS": 4}
     with mock.patch.multiple(nest, **sizes), mock.patch.multiple(blocks, **few):
         yield
 

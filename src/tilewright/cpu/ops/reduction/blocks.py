@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from operator import mul
 from typing import NamedTuple
 
 from tilewright.cpu.ops.reduction.kernels import Partials, Passes, partial_results, whole_results
-from tilewright.cpu.ops.reduction.nest import Axis, Span
+from tilewright.cpu.ops.reduction.nest import Axis, Span, task_bytes
 from tilewright.kernels.grids import Box, Grid, even_step
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, ceil_div
+from tilewright.operations.specs import Shape
 
 # Sizes count the bytes of all inputs. Like those in `nest`, they decide the order of sums.
 _BLOCK_BYTES = 256 << 10
-_RUN_BYTES = 2 << 10  # of adjacent memory in each array
+_LEAST_RUN = 512  # adjacent elements
 _LARGEST_BYTES = 8 << 20  # of a block, past which even the last cache would not keep one a thread
 _LEAST_BLOCKS = 8  # if they are larger than usual
 _LEAST_DEPTH = 16  # of a block along the cut axes, to pay for sums across blocks
@@ -34,25 +36,26 @@ class Blocks(NamedTuple):
     def plan(
         cls, axes: Sequence[Axis], cut: Collection[int], itemsize: int, has_sums: bool
     ) -> Blocks | None:
-        """Blocks of the merged axes, or None if they would be too large or too few."""
+        """Blocks of the merged axes, or None if they would be too large or too few.
+
+        `itemsize` counts the bytes of an element of all inputs. `has_sums` says whether a sweep
+        sums across blocks.
+        """
         outer = [axis for axis in axes if axis.members[-1] in cut]
-        total = math.prod(axis.size for axis in axes) * itemsize
-        size, steps, run = total // math.prod(axis.size for axis in outer), list[int](), 1
-        aim = min(max(total // 16, _BLOCK_BYTES // 8), _BLOCK_BYTES)
-        least = _LEAST_DEPTH if has_sums else 1
-        for axis in reversed(axes):
-            if axis in outer:
-                wanted = max(aim // size, ceil_div(least, math.prod(steps)))
-                wanted = max(wanted, _RUN_BYTES // (run * 4), 1)
-                is_open = all(n == a.size for n, a in zip(steps[::-1], outer[::-1], strict=False))
-                steps.insert(0, even_step(axis.size, wanted) if is_open else 1)
-                size *= steps[0]
-            run *= axis.size
-        grid = Grid(tuple(axis.size for axis in outer) or (1,), tuple(steps) or (1,))
+        sizes, total = tuple(a.size for a in outer), math.prod(a.size for a in axes) * itemsize
+        each = total // math.prod(sizes)  # the bytes at one index along all the cut axes
+        wanted = max(task_bytes(total, _BLOCK_BYTES) // each, _LEAST_DEPTH if has_sums else 1)
+        if outer:
+            run = math.prod(axis.size for axis in axes[axes.index(outer[-1]) + 1 :])
+            wanted = max(wanted, min(_LEAST_RUN // run, sizes[-1]))
+        grid = _runs(sizes or (1,), wanted)
+        size = each * grid.volume
         if size > _LARGEST_BYTES or (size > _BLOCK_BYTES and grid.boxes < _LEAST_BLOCKS):
             return None
-        together = ceil_div(grid.boxes, _MOST_TASKS) if has_sums else 1
-        return cls([axis.members[-1] for axis in outer], grid, _coarser(grid, together), size <= 2 * _BLOCK_BYTES)
+        counts = tuple(map(ceil_div, grid.sizes, grid.steps))
+        together = _runs(counts, ceil_div(grid.boxes, _MOST_TASKS) if has_sums else 1).steps
+        tasks = Grid(grid.sizes, tuple(map(mul, grid.steps, together)))
+        return cls([axis.members[-1] for axis in outer], grid, tasks, size <= 2 * _BLOCK_BYTES)
 
     def span(self, axis: Axis, shape: Sequence[int]) -> Span:
         cuts, rest, stride = [], axis.size, 1
@@ -92,10 +95,7 @@ def sweep_blocks(
                     partial_results(k, own, member.passes, member.partials, part, number > 0)
 
 
-def _coarser(grid: Grid, boxes: int) -> Grid:
-    """The grid whose boxes each hold about so many of this one's."""
-    steps = list(grid.steps)
-    for axis in reversed(range(len(steps))):
-        taken = min(boxes, ceil_div(grid.sizes[axis], steps[axis]))
-        steps[axis], boxes = steps[axis] * taken, ceil_div(boxes, taken)
-    return Grid(grid.sizes, tuple(steps))
+def _runs(sizes: Shape, volume: int) -> Grid:
+    """Boxes of about this volume whose indices are consecutive in C order."""
+    inner = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    return Grid(sizes, tuple(even_step(n, volume // i) for n, i in zip(sizes, inner, strict=True)))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tilewright.cpu.ops.reduction.cursor import Cursor
 from tilewright.cpu.ops.reduction.loops import Loops, ResultTile
 from tilewright.kernels.grids import Box, Grid
-from tilewright.kernels.passes import Broadcast, Formula, Parameters, Statistic
+from tilewright.kernels.passes import Formula, Parameters, Statistic
 from tilewright.kernels.reducers import Accumulator, Reducer, State, initial_state, merge_lanes
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel

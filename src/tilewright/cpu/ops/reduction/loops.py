@@ -32,6 +32,7 @@ class Schedule(NamedTuple):
     column: int  # the number of the last kept axis
     by_rows: bool  # whether vectors lie along the last reduced axis, or else the last kept one
     has_short_rows: bool  # whether such a row fits in one vector
+    has_long_rows: bool  # whether it may need several blocks
     interleaved_rows: int | None  # the length of rows that are shuffled into columns
     lanes: int  # in a vector of elements; several registers hide the latency of a sum
     group: int  # the lanes in a vector of results
@@ -116,6 +117,9 @@ class ResultTile:
             row = corner.moved(self.schedule.column, slot)
             if self.schedule.has_short_rows:
                 yield Block(slot, is_first, [replace(row, count=self._height)])
+                return
+            if not self.schedule.has_long_rows:
+                yield Block(slot, is_first, (cursor for _, cursor in _cover(row, self._height)))
                 return
             with self.k.loop(0, self._height, self.loops.segment) as start:
                 length = minimum(self._height - start, self.loops.segment)

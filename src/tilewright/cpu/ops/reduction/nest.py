@@ -25,9 +25,11 @@ _RUN_BYTES = 8 << 10  # of adjacent memory, so that the processor's prefetcher g
 _LEAST_DEPTH = 256  # elements behind each partial result, to pay for setting it up and merging it
 _ENOUGH_TASKS = 16  # to keep the memory busy without cutting the reduced axes
 _MOST_COLUMNS, _MOST_ROWS = 4096, 256  # results in one tile, whose state should stay near L1
-_TILE_BYTES, _MOST_TILE_BYTES = 128 << 10, 1 << 20  # of a tile that several passes read
-_ROWS_BYTES = 16 << 10  # of the inputs in a tile of rows, which stays in the first cache
-_LEAST_RUN_BYTES = 1024  # of adjacent memory in such a tile
+# Sizes of a tile that several passes read.
+_ROWS_BYTES = 16 << 10  # of all its inputs, if it has rows: they stay in the first cache
+_LEAST_RUN_BYTES = 512  # of adjacent memory, if it has columns
+_MOST_TILE_BYTES = 1 << 20
+_LONG_ROW = 32  # registers
 _MOST_GROUP = 16  # lanes in a vector of results
 _LEAST_WIDTH = 256  # elements in a row, to pay for finding its start in each of several arrays
 
@@ -115,16 +117,19 @@ def plan_nest(
     group = min(register, _MOST_GROUP)
     units = (group if by_rows else lanes), (lanes if by_rows else replicas)
     steps, tile = _cut(axes, itemsize, units, _MOST_ROWS if by_rows else _MOST_COLUMNS)
-    large = sum(all(a.strides[name] for a in axes) for name in swept)
-    whole = _kept_whole(axes, itemsize, max(large - 1, 1), tile, lanes, by_rows) if rereads else None
+    inputs = max(sum(all(axis.strides[name] for axis in axes) for name in swept) - 1, 1)
+    whole = _kept_whole(axes, itemsize, inputs, lanes, by_rows) if rereads else None
     steps, tile = whole or (steps, tile)
-    if tile < column.size:
+    if tile < column.size:  # narrow rows are no longer adjacent
         replicas = 1
+    if whole and by_rows:  # tiles have few results, whose states cost less to gather in fours
+        group = min(group, 8 if row.size <= lanes else 4)
     order = sorted(range(len(axes)), key=lambda i: axes[i].is_reduced)
     schedule = Schedule(
         column=Fixed(sum(not axis.is_reduced for axis in axes) - 1),
         by_rows=by_rows,
         has_short_rows=by_rows and row.size <= lanes,
+        has_long_rows=by_rows and row.size >= _LONG_ROW * register,
         interleaved_rows=Fixed(row.size) if is_interleaved else None,
         lanes=Fixed(lanes),
         group=Fixed(group),
@@ -165,7 +170,7 @@ def _goes_by_rows(axes: Sequence[Axis], leader: str) -> bool:
 
 def _registers_for_row(registers: int) -> int:
     """The registers in a vector. More run faster, but cost more to merge at the end of a row."""
-    return 4 if registers >= 32 else 2 if registers >= 2 else 1
+    return 4 if registers >= _LONG_ROW else 2 if registers >= 2 else 1
 
 
 def _replicas(width: int, rows: int, lanes: int, least: int) -> int:
@@ -206,25 +211,30 @@ def _cut(
 
 
 def _kept_whole(
-    axes: Sequence[Axis], itemsize: int, inputs: int, tile: int, lanes: int, by_rows: bool
+    axes: Sequence[Axis], itemsize: int, inputs: int, lanes: int, by_rows: bool
 ) -> tuple[list[int], int] | None:
-    """The steps and the tile with which a task has all its results' elements in the cache."""
-    column = max(i for i, axis in enumerate(axes) if not axis.is_reduced)
+    """The steps of a box that has all its results' elements, and a tile that stays in the cache."""
+    kept = [i for i, axis in enumerate(axes) if not axis.is_reduced]
     depth = math.prod(axis.size for axis in axes if axis.is_reduced) * itemsize
-    narrowest = 1 if by_rows else _LEAST_RUN_BYTES // itemsize
-    if min(narrowest, axes[column].size) * depth > _MOST_TILE_BYTES:
-        return None
-    total = math.prod(axis.size for axis in axes) * itemsize
-    task = min(max(total // _ENOUGH_TASKS, _TASK_BYTES // 8), _TASK_BYTES)
+    columns = axes[kept[-1]].size
+    task = task_bytes(depth * math.prod(axes[i].size for i in kept), _TASK_BYTES)
     if by_rows:
-        tile = min(max(_ROWS_BYTES // inputs // depth, 1), _MOST_ROWS)
-        tile -= tile % _MOST_GROUP if tile > _MOST_GROUP else 0
+        most = _ROWS_BYTES // (inputs * depth)
+        least, most = 1, min(max(most, min(4, 2 * _ROWS_BYTES // (inputs * depth))), _MOST_ROWS)
     else:
-        tile = min(tile, max(narrowest, min(_TILE_BYTES, task) // depth))
+        least, most = _LEAST_RUN_BYTES // itemsize, min(task // depth, _RUN_BYTES // itemsize)
+    if min(least, columns) * depth > _MOST_TILE_BYTES:
+        return None
+    if not by_rows and 2 * least * depth <= _TASK_BYTES:
+        least *= 2
+    tile = even_step(columns, max(least, most), 1 if by_rows else lanes)
     steps = [axis.size if axis.is_reduced else 1 for axis in axes]
-    tile = even_step(axes[column].size, tile, 1 if by_rows else lanes)
-    for i in reversed(range(column + 1)):
-        if not axes[i].is_reduced:
-            unit = tile if i == column else 1
-            steps[i] = even_step(axes[i].size, task // (math.prod(steps) * itemsize), unit)
+    for i in reversed(kept):
+        wanted = task // (math.prod(steps) * itemsize)
+        steps[i] = even_step(axes[i].size, wanted, tile if i == kept[-1] else 1)
     return steps, tile
+
+
+def task_bytes(total: int, most: int) -> int:
+    """The share of a task that reads its data several times, and so is worth it when smaller."""
+    return min(max(total // _ENOUGH_TASKS, most // 8), most)

@@ -160,7 +160,9 @@ class Sweep:
         loops = Loops(schedule, replica_of, self._band(), segment, self._ahead(), self._streams)
         states = self._buffer(slots * (schedule.group if schedule.by_rows else 1))
         fetched = [tuple(map(self.elements, names)) for names in self._fetches()]
-        statistics = (Pass(s, views, b) for (s, b), views in zip(self.statistics, fetched, strict=False))
+        statistics = (
+            Pass(s, views, b) for (s, b), views in zip(self.statistics, fetched, strict=False)
+        )
         broadcast = self.broadcast and Pass(self.broadcast, fetched[-1])
         return Passes(loops, tuple(statistics), broadcast, self._buffer(slots), states)
 
@@ -191,7 +193,8 @@ class Sweep:
         read = self._read
         itemsize = self._itemsize * max(len(read), 1)  # bytes of an element of each input
         least = _BAND_ROWS if len(read) == 1 else max(2, _BAND_ROWS // self._itemsize)
-        least = least if self._fetched else _SHORT_BLOCK // 2
+        if self.nest.is_cached or not self._fetched:
+            least = _BAND_ROWS if self._fetched else _SHORT_BLOCK // 2
         rows = min(max(_BAND_BYTES // (schedule.wide_row * itemsize), least), _SHORT_BLOCK)
         is_dense = all(row.strides[name] == schedule.tile * column.strides[name] for name in read)
         is_small = rows * schedule.wide_row * itemsize <= self._machine.caches.l1 // 3
