@@ -1,9 +1,11 @@
 """Random resizings, over every keyword, type and way of lying in memory."""
 
 import numpy as np
+from numpy.testing import assert_allclose
 
 import tilewright as tw
 from tests.support.pooling import pick
+from tilewright import reference
 from tilewright.operations.resize.conventions import CONVENTIONS
 from tilewright.operations.resize.geometry import COORDINATES, NEAREST
 
@@ -61,3 +63,25 @@ def random_operation(rng):
     (result,) = operation.outputs.values()
     out = random_spec(rng, result.shape, result.dtype)
     return operation._replace(out=out) if rng.random() < 0.25 else operation
+
+
+def sampled_result(number, operation, x, period=10):
+    """From the kernel for some problems, and from the reference, which compiles nothing, for most."""
+    if number % period:
+        return reference.evaluate_stored(operation, x)[0]
+    result = tw.plan(operation).compile()(x)
+    return result.q if isinstance(result, tw.Quantized) else result
+
+
+def assert_agrees(actual, expected, operation):
+    """Nearest picks the same elements. Else the other system's float32 places set the error."""
+    assert actual.dtype == expected.dtype
+    geometry = operation.geometry
+    if type(operation) is tw.Resize and geometry.filter.mode == "nearest":
+        error = 0
+    elif actual.dtype.kind in "iu":
+        error = 1
+    else:
+        longest = max(max(axis.size, axis.outputs) for axis in geometry.axes)
+        error = 4 * np.finfo(actual.dtype).eps * (longest + 4) * max(1, abs(expected).max())
+    assert_allclose(np.float64(actual), np.float64(expected), 0, error, err_msg=str(operation))

@@ -45,15 +45,24 @@ class Taps(NamedTuple):
         order = np.argsort(self.sources, kind="stable")
         return Taps(self.sources[order], self.targets[order], self.weights[order], self.shape[::-1])
 
-    def interleaved(self, channels: int) -> Taps:
-        """The taps for a row of pixels whose channels lie side by side."""
+    @classmethod
+    def identity(cls, size: int) -> Taps:
+        return cls(np.arange(size), np.arange(size), np.ones(size), (size, size))
+
+    def times(self, inner: Taps) -> Taps:
+        """The Kronecker product: the taps for this axis and the next, flattened into one."""
         targets, sources = (
-            (pixels[:, None] * channels + np.arange(channels)).ravel()
-            for pixels in (self.targets, self.sources)
+            np.add.outer(self[side] * inner.shape[side], inner[side]).ravel() for side in (0, 1)
         )
+        weights = np.outer(self.weights, inner.weights).ravel()
         order = np.argsort(targets, kind="stable")
-        shape = self.shape[0] * channels, self.shape[1] * channels
-        return Taps(targets[order], sources[order], self.weights[order // channels], shape)
+        shape = self.shape[0] * inner.shape[0], self.shape[1] * inner.shape[1]
+        return Taps(targets[order], sources[order], weights[order], shape)
+
+    def first(self, targets: int) -> Taps:
+        """The taps of the first so many targets."""
+        stop, shape = np.searchsorted(self.targets, targets), (targets, self.shape[1])
+        return Taps(self.targets[:stop], self.sources[:stop], self.weights[:stop], shape)
 
 
 def taps_by_axis(operation: Resizing) -> dict[int, Taps]:
@@ -70,7 +79,7 @@ def _forward_taps(axis: ResizedAxis, filter_: Filter) -> Taps:
     shape, last = (axis.outputs, axis.size), axis.size - 1
     if filter_.mode == "nearest":
         picked = _nearest(axis, filter_).clip(0, last).astype(np.int64)
-        return Taps(np.arange(axis.outputs), picked, np.ones(axis.outputs), shape)
+        return Taps.identity(axis.outputs)._replace(sources=picked, shape=shape)
     reach, places = filter_.reach(axis), axis.places()[:, None]
     sources = np.floor(places - reach) + np.arange(1, math.ceil(2 * reach) + 1)
     weights = _weights(abs(sources - places), axis, filter_)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tilewright.language.memory import Pointer
-from tilewright.language.module import BOOL, BYTE, I32, type_name, type_suffix
+from tilewright.language.module import BYTE, I32, type_name, type_suffix
 from tilewright.language.target import Target
-from tilewright.language.values import Value, vector
+from tilewright.language.values import Value, select
 
 _BLOCK_BYTES = 16
 
@@ -50,38 +50,41 @@ def permute(vectors: Sequence[Value], picks: Value) -> Value:
     """Lanes of the concatenated vectors, by int32 picks that are known only at run time.
 
     The vectors are whole registers of 4 or 8 bytes a lane, `permuted_vectors` at most. There is a
-    pick for every 4 bytes, so a wide lane takes two. A pick out of range gives any value.
+    pick for every 4 bytes, so a wide lane takes two. A pick of -1 gives 0.
     """
-    first, words = vectors[0], [each.bitcast(I32) for each in vectors]
-    module, isa = first.module, first.module.target.isa
+    dtype, words = vectors[0].dtype, [each.bitcast(I32) for each in vectors]
+    isa = picks.module.target.isa
     if isa == "neon":
-        places = (picks * 0x04040404 + 0x03020100).bitcast(BYTE)
-        name, operands = f"aarch64.neon.tbl{len(words)}.v16i8", [w.bitcast(BYTE) for w in words]
-        operands.append(places)
-    elif isa == "avx512":
-        name = f"x86.avx512.{'permvar.si' if len(words) == 1 else 'vpermi2var.d'}.512"
-        operands = [words[0], picks, *words[1:]]
+        places = picks * 0x04040404 + 0x03020100
+        tables = [each.bitcast(BYTE) for each in (*words, places)]
+        return _intrinsic(f"aarch64.neon.tbl{len(words)}.v16i8", *tables).bitcast(dtype)
+    if isa == "avx512":
+        name = "permvar.si" if len(words) == 1 else "vpermi2var.d"
+        picked = _intrinsic(f"x86.avx512.{name}.512", words[0], picks, *words[1:])
     elif isa == "avx2":
-        name, operands = "x86.avx2.permd", [*words, picks]
+        picked = _intrinsic("x86.avx2.permd", *words, picks)
     else:
-        (result,), picks = words, picks & (picks.lanes - 1)
+        picked, places = words[0], picks & (picks.lanes - 1)
         for lane in range(picks.lanes):
-            word = words[0]._result(
-                f"extractelement {words[0].typed}, {picks.lane(lane).typed}", lanes=1
+            word = picked._result(
+                f"extractelement {words[0].typed}, {places.lane(lane).typed}", lanes=1
             )
-            result = result._result(f"insertelement {result.typed}, {word.typed}, i32 {lane}")
-        return result.bitcast(first.dtype)
-    like = operands[0]
-    picked = module.call(like.type, f"llvm.{name}", [(each.type, each.ir) for each in operands])
-    return Value(module, picked, like.dtype, like.lanes).bitcast(first.dtype)
+            picked = picked._result(f"insertelement {picked.typed}, {word.typed}, i32 {lane}")
+    return select(picks >= 0, picked, 0).bitcast(dtype)
+
+
+def _intrinsic(name: str, first: Value, *others: Value) -> Value:
+    operands = [(each.type, each.ir) for each in (first, *others)]
+    result = first.module.call(first.type, f"llvm.{name}", operands)
+    return Value(first.module, result, first.dtype, first.lanes)
 
 
 def gather(base: Pointer, offsets: Value) -> Value:
-    """The elements at a vector of offsets."""
-    module, lanes = base.module, offsets.lanes
-    type_, everywhere = type_name(base.dtype, lanes), vector(module, [True] * lanes, BOOL)
+    """The elements at a vector of offsets. A negative offset reads nothing, and gives 0."""
+    module, lanes, is_read = base.module, offsets.lanes, offsets >= 0
+    type_ = type_name(base.dtype, lanes)
     operands = [(f"<{lanes} x ptr>", (base + offsets).ir), ("i32", "1")]
-    operands += [(everywhere.type, everywhere.ir), (type_, "poison")]
+    operands += [(is_read.type, is_read.ir), (type_, "zeroinitializer")]
     name = f"llvm.masked.gather.{type_suffix(base.dtype, lanes)}.v{lanes}p0"
     return Value(module, module.call(type_, name, operands), base.dtype, lanes)
 

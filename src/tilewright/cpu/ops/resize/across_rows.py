@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
+from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.resize.elements import write
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box
@@ -15,11 +16,11 @@ from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel, Variable
 from tilewright.language.memory import Pointer
 from tilewright.language.module import DType
-from tilewright.language.values import Int, Value, fma, minimum
+from tilewright.language.values import Int, Value, ceil_div, fma, maximum, minimum
 
 # Up to so many rows are summed by straight code, with their addresses and weights in registers.
 MOST_UNROLLED = 4
-_VECTORS = 4  # that share each tap of a longer sum
+_MOST_VECTORS, _USUAL_VECTORS = 8, 4  # that share each tap
 
 
 class Band(NamedTuple):
@@ -41,6 +42,17 @@ class Band(NamedTuple):
         )
 
 
+def group_size(vectors: int) -> int:
+    """The vectors to compute together in a row of so many. Short rows take equal groups."""
+    if vectors > 2 * _MOST_VECTORS:
+        return _USUAL_VECTORS
+    return ceil_div(vectors, ceil_div(vectors, _MOST_VECTORS))
+
+
+def row_cycles(vectors: int, terms: float) -> float:
+    return 2 * rates.LOOP + terms + vectors * (1 + terms * rates.LOAD)
+
+
 class _Term(NamedTuple):
     row: Pointer
     weight: Value | None = None  # None for 1
@@ -58,6 +70,7 @@ class AcrossRows(NamedTuple):
     target: View
     bands: tuple[Band | None, ...]  # for each axis outside the row; the others are one run
     lanes: int  # no row is shorter
+    vectors: int  # in a group, of which only the last can hang over the shortest row
     dtype: DType
 
     def emit(self, k: Kernel, box: Box) -> None:
@@ -94,36 +107,40 @@ class AcrossRows(NamedTuple):
             else:
                 self._descend(k, box, axis + 1, terms, target, (band, index))
 
+    def _groups(self, k: Kernel, length: Value) -> Iterator[list[Value]]:
+        """The columns of each group of vectors. The last ones overlap, so none needs a mask."""
+        width = self.vectors * self.lanes
+        last_group, last_vector = maximum(length - width, 0), length - self.lanes
+        with k.loop(0, length, width) as start:
+            first = minimum(start, last_group)
+            *columns, last = (first + i * self.lanes for i in range(self.vectors))
+            yield [*columns, minimum(last, last_vector)]
+
     def _sums(self, k: Kernel, terms: Sequence[_Term], target: Pointer, length: Value) -> None:
-        last = length - self.lanes
-        with k.loop(0, length, self.lanes) as start:
-            column = minimum(start, last)  # the last vector overlaps the one before
-            total = k.constant(0, self.dtype, self.lanes)
-            for number, (row, weight) in enumerate(terms):
-                value = self._read(row, column)
-                if weight is None:
-                    total = value
-                else:
-                    total = fma(value, weight, total) if number else value * weight
-            self._write(target, column, total)
+        for columns in self._groups(k, length):
+            for column in columns:
+                total = k.constant(0, self.dtype, self.lanes)
+                for number, (row, weight) in enumerate(terms):
+                    value = self._read(row, column)
+                    if weight is None:
+                        total = value
+                    else:
+                        total = fma(value, weight, total) if number else value * weight
+                self._write(target, column, total)
 
     def _long_sums(
         self, k: Kernel, source: Pointer, band: Band, index: Value, target: Pointer, length: Value
     ) -> None:
         assert band.weights is not None
-        first, stop, last = band.starts[index], band.starts[index + 1], length - self.lanes
-        grouped = (length + (self.lanes - 1)) & -(_VECTORS * self.lanes)
-        for vectors, begin, end in ((_VECTORS, 0, grouped), (1, grouped, length)):
-            with k.loop(begin, end, vectors * self.lanes) as start:
-                columns = [start + i * self.lanes for i in range(vectors)]
-                columns[-1] = minimum(columns[-1], last)
-                sums = [Variable(k.constant(0, self.dtype, self.lanes)) for _ in columns]
-                with k.loop(first, stop) as tap:
-                    row, weight = source + band.offsets[tap], band.weights[tap]
-                    for total, column in zip(sums, columns, strict=True):
-                        total.value = fma(self._read(row, column), weight, total.value)
+        first, stop = band.starts[index], band.starts[index + 1]
+        for columns in self._groups(k, length):
+            sums = [Variable(k.constant(0, self.dtype, self.lanes)) for _ in columns]
+            with k.loop(first, stop) as tap:
+                row, weight = source + band.offsets[tap], band.weights[tap]
                 for total, column in zip(sums, columns, strict=True):
-                    self._write(target, column, total.value)
+                    total.value = fma(self._read(row, column), weight, total.value)
+            for total, column in zip(sums, columns, strict=True):
+                self._write(target, column, total.value)
 
     def _read(self, row: Pointer, column: Int) -> Value:
         stride = self.source.strides[-1]

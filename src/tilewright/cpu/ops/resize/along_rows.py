@@ -6,7 +6,9 @@ permutes it once for each of a few terms. Where taps lie too far apart for that,
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from itertools import product
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -23,12 +25,12 @@ from tilewright.language.lanes import gather, permute, permuted_vectors
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, DType
 from tilewright.language.target import Target
-from tilewright.language.values import Int, Value, ceil_div, fma, maximum, minimum, select
+from tilewright.language.values import Value, ceil_div, fma, minimum
 from tilewright.operations.intake import Array
 
-_ROWS = 4  # that share each load of the tables
-_TERMS = (1, 2, 4)
-_SAMPLED_TAPS = 1 << 13  # enough to tell which shape of step suits a row
+_WIDEST_GATHER = 1 << 29  # its offsets are int32
+_TERMS = (1, 2, 3, 4)
+_SAMPLED_VECTORS = 48  # enough to tell which shape of step suits a row
 
 
 class Step(NamedTuple):
@@ -38,141 +40,142 @@ class Step(NamedTuple):
     terms: int
 
     def cycles(self, lanes: int) -> float:
-        picking = 2 * rates.FMA if self.registers else lanes * rates.SPLIT_LOAD
-        return 1 + self.registers * rates.SPLIT_LOAD + self.terms * picking
+        if not self.registers:
+            return lanes * 2 * rates.SPLIT_LOAD
+        return 0.5 + rates.overlapped(self.registers * rates.SPLIT_LOAD, self.terms)
 
 
-class _Windows(NamedTuple):
-    """The place of each tap among windows that tile the sources of each vector."""
+def most_rows(target: Target) -> int:
+    """The rows that share each load of the tables. Their sums take a quarter of the registers."""
+    return target.registers // 4
 
-    vectors: Array
-    lanes: Array
-    sources: Array
-    weights: Array
-    bases: Array  # the first source in its window
-    ranks: Array  # among the taps of its lane in that window
-    numbers: Array  # of its window
 
-    @classmethod
-    def of(cls, taps: Taps, lanes: int, width: int) -> _Windows:
-        """Vectors follow each other, but the last overlaps the one before. Width 0 has no end."""
-        count, size = ceil_div(taps.shape[0], lanes), taps.shape[0]
-        whole, tail = np.searchsorted(taps.targets, [(count - 1) * lanes, size - lanes])
-        chosen = np.r_[:whole, tail : len(taps.targets)]
-        places, sources = taps.targets[chosen], taps.sources[chosen]
-        places[whole:] += count * lanes - size
-        vectors = places // lanes
-        firsts = np.full(count, taps.shape[1])
-        np.minimum.at(firsts, vectors, sources)
-        width = width or taps.shape[1]
-        bases = sources - (sources - firsts[vectors]) % width
-        order = np.arange(len(chosen))
-        is_first = (np.diff(places, prepend=-1) != 0) | (np.diff(bases, prepend=-1) != 0)
-        ranks = order - np.maximum.accumulate(order * is_first)
-        _, numbers = np.unique(vectors * taps.shape[1] + bases, return_inverse=True)
-        return cls(vectors, places % lanes, sources, taps.weights[chosen], bases, ranks, numbers)
+def _rounds(taps: Taps, lanes: int, width: int, terms: int) -> Iterator[tuple[Array, Array, Array]]:
+    """The first step of every vector, then the second, and so on.
 
-    def steps(self, terms: int) -> Array:
-        """The number of steps in each window."""
-        counts = np.zeros(self.numbers.max(initial=-1) + 1, np.int64)
-        np.maximum.at(counts, self.numbers, self.ranks // terms + 1)
-        return counts
+    A window starts at its vector's least source that is left, and each lane takes its next taps
+    there. Yields the vectors, their windows' starts, and taps as [vector, term, lane], or else -1.
+    """
+    size, starts = taps.shape[0], taps.starts
+    targets = np.minimum(np.arange(0, size, lanes), size - lanes)[:, None] + np.arange(lanes)
+    vectors, nexts, stops = np.arange(len(targets)), starts[targets], starts[targets + 1]
+    while (has_more := (nexts < stops).any(1)).any():
+        vectors, nexts, stops = vectors[has_more], nexts[has_more], stops[has_more]
+        chosen = nexts[:, None] + np.arange(terms)[:, None]
+        is_left = chosen < stops[:, None]
+        sources = np.where(is_left, taps.sources.take(chosen, mode="clip"), taps.shape[1])
+        bases = sources.min((1, 2))
+        is_taken = is_left & (sources < bases[:, None, None] + width)
+        nexts += is_taken.sum(1)
+        yield vectors, bases, np.where(is_taken, chosen, -1)
 
 
 def best_step(taps: Taps, lanes: int, target: Target, dtype: DType) -> tuple[Step, float]:
     """The quickest shape of step, and its cycles for each vector of the result."""
-    if len(taps.targets) > _SAMPLED_TAPS:
-        size = min(taps.shape[0], max(4 * lanes, int(taps.targets[_SAMPLED_TAPS])))
-        stop = np.searchsorted(taps.targets, size)
-        taps = Taps(
-            taps.targets[:stop], taps.sources[:stop], taps.weights[:stop], (size, taps.shape[1])
-        )
-    cycles, vectors = {}, ceil_div(taps.shape[0], lanes)
-    for registers in range(permuted_vectors(target) + 1):
-        windows = _Windows.of(taps, lanes, registers * target.lanes(dtype))
-        for terms in _TERMS if registers else (1,):
-            step = Step(registers, terms)
-            cycles[step] = float(windows.steps(terms).sum()) * step.cycles(lanes) / vectors
-    return min(cycles.items(), key=lambda item: item[1])
+    taps = taps.first(min(taps.shape[0], _SAMPLED_VECTORS * lanes))
+    most, vectors = int(taps.counts.max()), ceil_div(taps.shape[0], lanes)
+    best = Step(0, 1)
+    least = most * best.cycles(lanes)
+    for step in map(Step._make, product(range(1, permuted_vectors(target) + 1), _TERMS[:most])):
+        cycles = 0.0
+        for served, _, _ in _rounds(taps, lanes, step.registers * target.lanes(dtype), step.terms):
+            if (cycles := cycles + len(served) / vectors * step.cycles(lanes)) >= least:
+                break
+        else:
+            best, least = step, cycles
+    return best, least + rates.COPY
 
 
 class Tables(NamedTuple):
     starts: Pointer  # the first step of each vector
-    bases: Pointer  # where each step's window starts in the row
-    picks: Pointer  # [step, term, word of a register], negative for a lane with no tap
-    weights: Pointer | None  # [step, term, lane]; None where elements are only copied
+    steps: Pointer  # for each, where its window starts in the row, and then its pattern
+    picks: Pointer  # [pattern, term, word of a register], -1 for a lane with no tap
+    weights: Pointer | None  # [pattern, term, lane]; None where elements are only copied
     step: Step
 
     @classmethod
     def of(cls, program: Program, taps: Taps, step: Step, lanes: int, dtype: DType) -> Tables:
+        """Windows stay inside a row that is long enough for one."""
         register, words = program.target.lanes(dtype), dtype.itemsize // I32.itemsize
-        windows = _Windows.of(taps, lanes, step.registers * register)
-        counts = windows.steps(step.terms)
-        steps = (counts.cumsum() - counts)[windows.numbers] + windows.ranks // step.terms
-        place, total = (steps, windows.ranks % step.terms, windows.lanes), counts.sum()
-        vectors, bases = np.zeros((2, total), np.int64)
-        vectors[steps], bases[steps] = windows.vectors, windows.bases
-        picks = np.full((total, step.terms, register, words), -1, np.int32)
-        picks[place] = (windows.sources - windows.bases)[:, None] * words + np.arange(words)
-        weights = np.zeros((total, step.terms, register), dtype)
-        weights[place] = windows.weights
+        width = step.registers * register or _WIDEST_GATHER
+        found = zip(*_rounds(taps, lanes, width, step.terms), strict=True)
+        vectors, bases, chosen = map(np.concatenate, found)
+        if step.registers:
+            bases = bases.clip(max=max(0, taps.shape[1] - width))
+        chosen = np.pad(chosen, [(0, 0), (0, 0), (0, register - lanes)], constant_values=-1)
+        firsts = (taps.sources[chosen] - bases[:, None, None])[..., None] * words
+        picks = np.where(chosen[..., None] < 0, -1, firsts + np.arange(words)).astype(np.int32)
+        weights = np.where(chosen < 0, 0, taps.weights[chosen]).astype(dtype)
+
+        # Under a simple ratio the steps repeat, and their tables then stay in the first cache.
+        both = np.concatenate([a.reshape(len(a), -1).view(np.uint8) for a in (picks, weights)], 1)
+        _, kept, patterns = np.unique(both.view(f"V{both.shape[1]}").ravel(), True, True)
+        order = np.argsort(vectors, kind="stable")
+        starts = np.searchsorted(vectors[order], np.arange(ceil_div(taps.shape[0], lanes) + 1))
         return cls(
-            program.table(np.searchsorted(vectors, np.arange(ceil_div(taps.shape[0], lanes) + 1))),
-            program.table(bases),
-            program.constants(picks, I32),
-            program.constants(weights, dtype) if dtype.kind == "f" else None,
+            program.table(starts),
+            program.table(np.stack([bases, patterns], 1)[order]),
+            program.constants(picks[kept], I32),
+            program.constants(weights[kept], dtype) if dtype.kind == "f" else None,
             Step(*map(Fixed, step)),
         )
 
 
 class AlongRows(NamedTuple):
-    """The source is scratch, since a window may hang over the end of its row."""
+    """The source's elements are adjacent. For gathers and for rows shorter than a window, it is scratch."""
 
     source: View
     target: View
     tables: Tables
+    outer: int  # the number of axes outside the rows; those between are one run of rows
+    rows: int  # in a group; no run has fewer
     lanes: int  # of a vector of the result; no row is shorter
+    dtype: DType
 
     def emit(self, k: Kernel, box: Box) -> None:
-        *outer, (top, bottom), columns = ((s, s + e) for s, e in zip(*box, strict=True))
-        grouped = top + (box.extent[-2] & -_ROWS)
-        with nested(k.loop(*bounds) for bounds in outer) as index:
-            for rows, begin, end in ((_ROWS, top, grouped), (1, grouped, bottom)):
-                with k.loop(begin, end, rows) as row:
-                    self._fill_rows(k, [(*index, row + i) for i in range(rows)], *columns)
+        outer, views = self.outer, (self.source, self.target)
+        height, left, width = prod(box.extent[outer:-1]), box.start[-1], box.extent[-1]
+        loops = (
+            k.loop(start, start + extent)
+            for start, extent in zip(*box.split(outer)[0], strict=True)
+        )
+        with nested(loops) as index, k.loop(0, height, self.rows) as row:
+            top = minimum(row, height - self.rows)  # the last group overlaps the one before
+            source, target = (
+                view.at(*index, *box.start[outer:-1]) + top * view.strides[-2] for view in views
+            )
+            with k.loop(left, left + width, self.lanes) as start:
+                sums = self._sums(k, source, start // self.lanes)
+                place = target + minimum(start, left + width - self.lanes) * self.target.strides[-1]
+                for total in sums:
+                    write(self.target, place, total.shuffle(range(self.lanes)))
+                    place += self.target.strides[-2]
 
-    def _fill_rows(self, k: Kernel, rows: Sequence[Sequence[Int]], left: Int, right: Int) -> None:
-        sources, targets = ([view.at(*row) for row in rows] for view in (self.source, self.target))
-        starts, last = self.tables.starts, right - self.lanes
-        with k.loop(left, right, self.lanes) as start:
-            sums = [Variable(k.zeros(self.source.base.dtype)) for _ in rows]
-            vector = start // self.lanes
-            with k.loop(starts[vector], starts[vector + 1]) as step:
-                self._add_step(k, step, sources, sums)
-            offset = minimum(start, last) * self.target.strides[-1]
-            for target, total in zip(targets, sums, strict=True):
-                write(self.target, target + offset, total.value.shuffle(range(self.lanes)))
-
-    def _add_step(
-        self, k: Kernel, step: Value, sources: Sequence[Pointer], sums: Sequence[Variable]
-    ) -> None:
-        tables, dtype = self.tables, self.source.base.dtype
-        (registers, terms), lanes, words = tables.step, k.lanes(dtype), k.lanes(I32)
-        base = tables.bases[step]
-        windows = [
-            [(source + base + i * lanes).load(lanes) for i in range(registers)]
-            for source in sources
-        ]
-        for term in (step * terms + number for number in range(terms)):
-            picks = (tables.picks + term * words).load(words)
-            offsets = picks.shuffle(range(0, words, words // lanes)) >> (words // lanes - 1)
-            has_tap = picks.bitcast(np.dtype(f"i{dtype.itemsize}")) >= 0
-            weights = (tables.weights + term * lanes).load(lanes) if tables.weights else None
-            for source, window, total in zip(sources, windows, sums, strict=True):
-                picked = (
-                    permute(window, picks) if window else gather(source + base, maximum(offsets, 0))
+    def _sums(self, k: Kernel, source: Pointer, vector: Value) -> list[Value]:
+        tables, dtype = self.tables, self.dtype
+        (registers, count), lanes, words = tables.step, k.lanes(dtype), k.lanes(I32)
+        sums = [Variable(k.zeros(dtype)) for _ in range(self.rows)]
+        with k.loop(tables.starts[vector], tables.starts[vector + 1]) as step:
+            row, pattern = source + tables.steps[2 * step], tables.steps[2 * step + 1]
+            terms = [
+                (
+                    (tables.picks + term * words).load(words),
+                    (tables.weights + term * lanes).load(lanes) if tables.weights else None,
                 )
-                if weights is None:
-                    total.value = select(has_tap, picked, total.value)
-                else:
-                    total.value = fma(select(has_tap, picked, 0), weights, total.value)
+                for term in (pattern * count + number for number in range(count))
+            ]
+            for total in sums:
+                window = [(row + i * lanes).read(dtype, lanes) for i in range(registers)]
+                for picks, weights in terms:
+                    if window:
+                        picked = permute(window, picks)
+                    else:
+                        each = words // lanes
+                        picked = gather(row, picks.shuffle(range(0, words, each)) >> (each - 1))
+                    total.value = (
+                        picked | total.value
+                        if weights is None
+                        else fma(picked, weights, total.value)
+                    )
+                row += self.source.strides[-2]
+        return [total.value for total in sums]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from operator import mul
 from typing import NamedTuple
 
 from tilewright.kernels.axes import by_stride, merge_in_order
@@ -11,7 +13,8 @@ from tilewright.language.target import Target
 from tilewright.operations.resize import Resize, Resizing
 
 SOURCE, TARGET = 0, 1
-_MOST_INTERLEAVED_TAPS = 1 << 22
+# The most taps of a flattened axis: of pixels and their channels, and of a small plane.
+_MOST_INTERLEAVED, _MOST_PLANAR = 1 << 22, 1 << 14
 
 
 class Axis(NamedTuple):
@@ -36,7 +39,8 @@ class Problem(NamedTuple):
         return len(self.axes) - 1
 
 
-def describe(operation: Resizing, target: Target) -> Problem:
+def problems(operation: Resizing, target: Target) -> Iterator[Problem]:
+    """The nest, and then the same with its last axes flattened while they are short."""
     source, result = operation._specs.values()
     dtype = operation.compute_type
     is_same = (source.dtype, source.quantization) == (result.dtype, result.quantization)
@@ -53,21 +57,21 @@ def describe(operation: Resizing, target: Target) -> Problem:
             result.shape, [source.steps, result.steps], order, apart=taps
         )
     ]
-    if len(axes) > 1 and (row := _interleaved(axes[-2], axes[-1], lanes)):
+    while True:
+        yield Problem((*[Axis((1, 1), (0, 0))] * (len(axes) == 1), *axes), dtype, lanes)
+        if len(axes) == 1 or not (row := _flattened(axes[-2], axes[-1], lanes)):
+            return
         axes[-2:] = [row]
-    if len(axes) == 1:
-        axes.insert(0, Axis((1, 1), (0, 0)))
-    return Problem(tuple(axes), dtype, lanes)
 
 
-def _interleaved(pixels: Axis, channels: Axis, lanes: int) -> Axis | None:
-    """One axis for both, if a pixel has too few channels to fill a vector."""
-    count = channels.sizes[SOURCE]
-    if not pixels.taps or channels.taps or count >= lanes:
+def _flattened(outer: Axis, inner: Axis, lanes: int) -> Axis | None:
+    """One axis for both, if the inner one is too short to be worth a loop."""
+    sides = zip(outer.sizes, outer.strides, inner.sizes, inner.strides, strict=True)
+    nests = all(size == 1 or stride == count * step for size, stride, count, step in sides)
+    if not outer.taps or not nests or min(inner.sizes) >= 2 * lanes:
         return None
-    sides = zip(pixels.sizes, pixels.strides, channels.strides, strict=True)
-    nests = all(size == 1 or outer == inner * count for size, outer, inner in sides)
-    if not nests or len(pixels.taps.weights) * count > _MOST_INTERLEAVED_TAPS:
+    taps = inner.taps or Taps.identity(inner.sizes[SOURCE])
+    limit = _MOST_PLANAR if inner.taps else _MOST_INTERLEAVED
+    if len(outer.taps.weights) * len(taps.weights) > limit:
         return None
-    taps = pixels.taps.interleaved(count)
-    return Axis(taps.shape[::-1], channels.strides, taps)
+    return Axis(tuple(map(mul, outer.sizes, inner.sizes)), inner.strides, outer.taps.times(taps))
