@@ -120,6 +120,21 @@ def test_pooling_has_a_bounded_set_of_kernels(name, is_backward, order, isa):
     assert kernels([*range(1000, 1010), 1920, 2047, 4096, 10_001]) <= known
 
 
+@pytest.mark.parametrize("order", ["C", "channels_last"])
+@pytest.mark.parametrize("factor", [2, 0.6])
+def test_resizing_has_a_bounded_set_of_kernels(factor, order):
+    """What does vary: the vectors in a short row, the shape of a step, and prefetching."""
+
+    def kernels(widths):
+        specs = (tw.TensorSpec((1 + n % 3, 32, n + 1, n), order=order) for n in widths)
+        operations = (tw.Resize(x, [int(n * factor) for n in x.shape[2:]]) for x in specs)
+        return {tw.plan(operation, HOST)._routine.steps[0].skeleton for operation in operations}
+
+    known = kernels(range(40, 700, 11))
+    assert len(known) <= 20
+    assert len(kernels(range(1000, 4000, 311)) - known) <= 1
+
+
 @pytest.mark.parametrize("is_transposed", [False, True], ids=["a@b", "a@b.T"])
 def test_products_of_any_height_have_a_bounded_set_of_kernels(is_transposed):
     """What does vary: how the factors are read, and the tile, whose lanes may be a's few rows."""

@@ -148,6 +148,30 @@ def test_quantised_arrays(given, quantize, rng):
         assert_matches_reference(plan, q, error=1e-6)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_region_that_misses_the_input_gives_zeros(axis, rng):
+    crop = {"coordinates": "tf_crop_and_resize", "region": [(2, 3)], "exclude_outside": True}
+    check_both_ways(tw.Resize(tw.TensorSpec((9, 20)), 18, axes=axis, **crop), CpuEngine(), rng)
+
+
+@pytest.mark.parametrize("order", ["C", "channels_last"])
+def test_small_planes_and_volumes(order, cpu, rng):
+    check_both_ways(tw.Resize(tw.TensorSpec((3, 5, 7, 7), order=order), 14), cpu, rng)
+    volume = tw.TensorSpec((1, 17, 3, 4, 37), order=order)
+    check_both_ways(tw.Resize(volume, (5, 3, 50), mode="nearest"), cpu, rng)
+
+
+def test_the_number_of_threads_changes_no_bit(rng):
+    x, threads, results = rng.standard_normal((2, 3, 300, 200), np.float32), tw.get_threads(), []
+    try:
+        for count in (1, 7):
+            tw.set_threads(count)
+            results.append(CpuEngine().plans(tw.Resize(x, (451, 77), mode="cubic"))[0].compile()(x))
+    finally:
+        tw.set_threads(threads)
+    assert_array_equal(*results)
+
+
 def check_random_operations(count, engine, rng):
     for _ in range(count):
         operation = random_operation(rng)

@@ -66,7 +66,7 @@ def random_operation(rng):
 
 
 def sampled_result(number, operation, x, period=10):
-    """From the kernel for some problems, and from the reference, which compiles nothing, for most."""
+    """From the kernel for some problems, and for most from the reference, which is quicker."""
     if number % period:
         return reference.evaluate_stored(operation, x)[0]
     result = tw.plan(operation).compile()(x)

@@ -63,6 +63,14 @@ class _Term(NamedTuple):
         return _Term(self.row + offset, self.weight * factor)
 
 
+class Prefetch(NamedTuple):
+    """How many elements past each access to prefetch, in an array that is not scratch."""
+
+    source: Int | None = None
+    fresh_taps: int | None = None  # if only the last so many taps of a row are new to the caches
+    target: Int | None = None
+
+
 class AcrossRows(NamedTuple):
     """With several bands, their taps multiply. With none, it copies."""
 
@@ -72,6 +80,7 @@ class AcrossRows(NamedTuple):
     lanes: int  # no row is shorter
     vectors: int  # in a group, of which only the last can hang over the shortest row
     dtype: DType
+    ahead: Prefetch
 
     def emit(self, k: Kernel, box: Box) -> None:
         outer = len(self.bands)
@@ -117,11 +126,12 @@ class AcrossRows(NamedTuple):
             yield [*columns, minimum(last, last_vector)]
 
     def _sums(self, k: Kernel, terms: Sequence[_Term], target: Pointer, length: Value) -> None:
+        stale = len(terms) - (self.ahead.fresh_taps or len(terms))
         for columns in self._groups(k, length):
             for column in columns:
                 total = k.constant(0, self.dtype, self.lanes)
                 for number, (row, weight) in enumerate(terms):
-                    value = self._read(row, column)
+                    value = self._read(row, column, is_fresh=number >= stale)
                     if weight is None:
                         total = value
                     else:
@@ -133,21 +143,31 @@ class AcrossRows(NamedTuple):
     ) -> None:
         assert band.weights is not None
         first, stop = band.starts[index], band.starts[index + 1]
+        loops = [(first, stop, True)]
+        if self.ahead.fresh_taps:
+            fresh = maximum(first, stop - self.ahead.fresh_taps)
+            loops = [(first, fresh, False), (fresh, stop, True)]
         for columns in self._groups(k, length):
             sums = [Variable(k.constant(0, self.dtype, self.lanes)) for _ in columns]
-            with k.loop(first, stop) as tap:
-                row, weight = source + band.offsets[tap], band.weights[tap]
-                for total, column in zip(sums, columns, strict=True):
-                    total.value = fma(self._read(row, column), weight, total.value)
+            for begin, end, is_fresh in loops:
+                with k.loop(begin, end) as tap:
+                    row, weight = source + band.offsets[tap], band.weights[tap]
+                    for total, column in zip(sums, columns, strict=True):
+                        total.value = fma(self._read(row, column, is_fresh), weight, total.value)
             for total, column in zip(sums, columns, strict=True):
                 self._write(target, column, total.value)
 
-    def _read(self, row: Pointer, column: Int) -> Value:
-        stride = self.source.strides[-1]
-        return (row + column * stride).read(self.dtype, self.lanes, stride=stride)
+    def _read(self, row: Pointer, column: Int, is_fresh: bool) -> Value:
+        place = row + column * self.source.strides[-1]
+        if is_fresh and self.ahead.source is not None:
+            (place + self.ahead.source).prefetch()
+        return place.read(self.dtype, self.lanes, stride=self.source.strides[-1])
 
     def _write(self, row: Pointer, column: Int, value: Value) -> None:
-        write(self.target, row + column * self.target.strides[-1], value)
+        place = row + column * self.target.strides[-1]
+        write(place, value, self.target.strides[-1])
+        if self.ahead.target is not None:
+            (place + self.ahead.target).prefetch()
 
 
 def _tapped(k: Kernel, band: Band, index: Value, terms: Sequence[_Term]) -> Iterator[list[_Term]]:

@@ -25,7 +25,7 @@ from tilewright.language.lanes import gather, permute, permuted_vectors
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, DType
 from tilewright.language.target import Target
-from tilewright.language.values import Value, ceil_div, fma, minimum
+from tilewright.language.values import Int, Value, ceil_div, fma, minimum
 from tilewright.operations.intake import Array
 
 _WIDEST_GATHER = 1 << 29  # its offsets are int32
@@ -89,16 +89,19 @@ def best_step(taps: Taps, lanes: int, target: Target, dtype: DType) -> tuple[Ste
 class Tables(NamedTuple):
     starts: Pointer  # the first step of each vector
     steps: Pointer  # for each, where its window starts in the row, and then its pattern
-    picks: Pointer  # [pattern, term, word of a register], -1 for a lane with no tap
+    picks: Pointer  # [pattern, term, pick], -1 for a lane with no tap
     weights: Pointer | None  # [pattern, term, lane]; None where elements are only copied
     step: Step
+    width: int  # the picks in a term
 
     @classmethod
     def of(cls, program: Program, taps: Taps, step: Step, lanes: int, dtype: DType) -> Tables:
         """Windows stay inside a row that is long enough for one."""
-        register, words = program.target.lanes(dtype), dtype.itemsize // I32.itemsize
+        register = program.target.lanes(dtype)
+        words = dtype.itemsize // I32.itemsize if step.registers else 1  # picks for each lane
         width = step.registers * register or _WIDEST_GATHER
-        found = zip(*_rounds(taps, lanes, width, step.terms), strict=True)
+        none = np.zeros(0, int), np.zeros(0, int), np.zeros((0, step.terms, lanes), int)
+        found = zip(none, *_rounds(taps, lanes, width, step.terms), strict=True)
         vectors, bases, chosen = map(np.concatenate, found)
         if step.registers:
             bases = bases.clip(max=max(0, taps.shape[1] - width))
@@ -108,7 +111,9 @@ class Tables(NamedTuple):
         weights = np.where(chosen < 0, 0, taps.weights[chosen]).astype(dtype)
 
         # Under a simple ratio the steps repeat, and their tables then stay in the first cache.
-        both = np.concatenate([a.reshape(len(a), -1).view(np.uint8) for a in (picks, weights)], 1)
+        both = np.hstack(
+            [a.reshape(-1, prod(a.shape[1:])).view(np.uint8) for a in (picks, weights)]
+        )
         _, kept, patterns = np.unique(both.view(f"V{both.shape[1]}").ravel(), True, True)
         order = np.argsort(vectors, kind="stable")
         starts = np.searchsorted(vectors[order], np.arange(ceil_div(taps.shape[0], lanes) + 1))
@@ -118,11 +123,21 @@ class Tables(NamedTuple):
             program.constants(picks[kept], I32),
             program.constants(weights[kept], dtype) if dtype.kind == "f" else None,
             Step(*map(Fixed, step)),
+            Fixed(register * words),
         )
+
+    def term(self, k: Kernel, pattern: Value, number: int) -> tuple[Value, Value | None]:
+        """The picks and the weights of one term of a step."""
+        term = pattern * self.step.terms + number
+        picks = (self.picks + term * self.width).load(self.width)
+        if self.weights is None:
+            return picks, None
+        lanes = k.lanes(self.weights.dtype)
+        return picks, (self.weights + term * lanes).load(lanes)
 
 
 class AlongRows(NamedTuple):
-    """The source's elements are adjacent. For gathers and for rows shorter than a window, it is scratch."""
+    """The source is scratch, unless its rows have adjacent elements and hold a whole window."""
 
     source: View
     target: View
@@ -131,51 +146,47 @@ class AlongRows(NamedTuple):
     rows: int  # in a group; no run has fewer
     lanes: int  # of a vector of the result; no row is shorter
     dtype: DType
+    ahead: Int | None  # how many elements past each window to prefetch
 
     def emit(self, k: Kernel, box: Box) -> None:
-        outer, views = self.outer, (self.source, self.target)
-        height, left, width = prod(box.extent[outer:-1]), box.start[-1], box.extent[-1]
-        loops = (
-            k.loop(start, start + extent)
-            for start, extent in zip(*box.split(outer)[0], strict=True)
-        )
+        planes, run = box.split(self.outer)
+        height, left, right = prod(run.extent[:-1]), run.start[-1], run.start[-1] + run.extent[-1]
+        loops = (k.loop(start, start + extent) for start, extent in zip(*planes, strict=True))
+        pitch, stride = self.target.strides[-2:]
         with nested(loops) as index, k.loop(0, height, self.rows) as row:
             top = minimum(row, height - self.rows)  # the last group overlaps the one before
             source, target = (
-                view.at(*index, *box.start[outer:-1]) + top * view.strides[-2] for view in views
+                view.at(*index, *run.start[:-1]) + top * view.strides[-2]
+                for view in (self.source, self.target)
             )
-            with k.loop(left, left + width, self.lanes) as start:
-                sums = self._sums(k, source, start // self.lanes)
-                place = target + minimum(start, left + width - self.lanes) * self.target.strides[-1]
-                for total in sums:
-                    write(self.target, place, total.shuffle(range(self.lanes)))
-                    place += self.target.strides[-2]
+            with k.loop(left, right, self.lanes) as start:
+                place = target + minimum(start, right - self.lanes) * stride
+                for total in self._sums(k, source, start // self.lanes):
+                    write(place, total.shuffle(range(self.lanes)), stride)
+                    place += pitch
 
     def _sums(self, k: Kernel, source: Pointer, vector: Value) -> list[Value]:
-        tables, dtype = self.tables, self.dtype
-        (registers, count), lanes, words = tables.step, k.lanes(dtype), k.lanes(I32)
-        sums = [Variable(k.zeros(dtype)) for _ in range(self.rows)]
+        """One vector of each row of a group."""
+        tables = self.tables
+        sums = [Variable(k.zeros(self.dtype)) for _ in range(self.rows)]
         with k.loop(tables.starts[vector], tables.starts[vector + 1]) as step:
             row, pattern = source + tables.steps[2 * step], tables.steps[2 * step + 1]
-            terms = [
-                (
-                    (tables.picks + term * words).load(words),
-                    (tables.weights + term * lanes).load(lanes) if tables.weights else None,
-                )
-                for term in (pattern * count + number for number in range(count))
-            ]
+            terms = [tables.term(k, pattern, number) for number in range(tables.step.terms)]
             for total in sums:
-                window = [(row + i * lanes).read(dtype, lanes) for i in range(registers)]
+                window = self._window(k, row)
                 for picks, weights in terms:
-                    if window:
-                        picked = permute(window, picks)
+                    picked = permute(window, picks) if window else gather(row, picks)
+                    if weights is None:  # a copied lane has one tap, and the others give 0
+                        total.value |= picked
                     else:
-                        each = words // lanes
-                        picked = gather(row, picks.shuffle(range(0, words, each)) >> (each - 1))
-                    total.value = (
-                        picked | total.value
-                        if weights is None
-                        else fma(picked, weights, total.value)
-                    )
+                        total.value = fma(picked, weights, total.value)
                 row += self.source.strides[-2]
         return [total.value for total in sums]
+
+    def _window(self, k: Kernel, start: Pointer) -> list[Value]:
+        lanes = k.lanes(self.dtype)
+        places = [start + i * lanes for i in range(self.tables.step.registers)]
+        if self.ahead is not None:
+            for place in places:
+                (place + self.ahead).prefetch()
+        return [place.read(self.dtype, lanes) for place in places]

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilewright.kernels.views import View
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BOOL, I32, DType
 from tilewright.language.quantizer import Quantizer
-from tilewright.language.values import Value, fma, maximum, minimum, select
+from tilewright.language.values import Int, Value, fma, maximum, minimum, select
 from tilewright.operations.resize import Resizing
 
 _ROUNDING_ERRORS = 4  # in units of the last place, after a pass along each axis
@@ -26,14 +25,14 @@ def typed(operation: Resizing, dtype: DType, source: Pointer, target: Pointer) -
     return [source, target]
 
 
-def write(row: View, place: Pointer, value: Value) -> None:
-    """Store a vector along a view's last axis."""
+def write(place: Pointer, value: Value, stride: Int) -> None:
+    """Store a vector, rounded and saturated if the array holds integers."""
     rounding = place.quantizer and place.quantizer.rounding
     if rounding == "down":  # or a flat area would lose 1 wherever its weights round down
         value = fma(abs(value), _ROUNDING_ERRORS * float(np.finfo(value.dtype).eps), value)
     if rounding and place.dtype.itemsize >= I32.itemsize:
         value = _long_integers(value, place.dtype, rounding)
-    place.write(value, stride=row.strides[-1])
+    place.write(value, stride=stride)
 
 
 def _long_integers(value: Value, dtype: DType, rounding: str) -> Value:

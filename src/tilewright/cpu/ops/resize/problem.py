@@ -24,6 +24,15 @@ class Axis(NamedTuple):
     strides: tuple[int, ...]
     taps: Taps | None = None
 
+    @property
+    def growth(self) -> float:
+        return self.sizes[TARGET] / self.sizes[SOURCE]
+
+    @property
+    def most_taps(self) -> int:
+        """The most taps that one element of the target has, and 1 at least."""
+        return int(self.taps.counts.max(initial=1)) if self.taps else 1
+
 
 class Problem(NamedTuple):
     axes: tuple[Axis, ...]  # the outermost first, two at least; vectors lie along the last

@@ -1,0 +1,75 @@
+"""The boxes of the result that tasks fill, and the parts of the source that those need."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from tilewright.cpu.machine import rates
+from tilewright.cpu.machine.processor import Machine
+from tilewright.cpu.ops.resize.along_rows import most_rows
+from tilewright.cpu.ops.resize.problem import SOURCE, TARGET, Problem
+from tilewright.cpu.ops.resize.schedule import Schedule, sides_after
+from tilewright.kernels.grids import even_step
+from tilewright.language.values import ceil_div
+from tilewright.operations.intake import Array
+from tilewright.operations.specs import Shape
+
+_RUN_BYTES = 8 << 10  # shorter runs of memory lose the prefetcher
+_TASK_BYTES = 512 << 10  # of the larger array; smaller tasks spend too long starting
+_HALOS = 16  # a box is this many times as deep as the halo that its neighbour computes again
+
+
+def choose_box(schedule: Schedule, machine: Machine) -> Shape:
+    """Outer axes are cut first, until the scratch fits the second cache and tasks are enough."""
+    cycles, problem, passes, _ = schedule
+    axes, scratches = problem.axes, list(sides_after(problem, passes))[:-1]
+    steps, halos = [axis.sizes[TARGET] for axis in axes], [axis.most_taps - 1 for axis in axes]
+
+    def volume(sides: Sequence[int], first: int = 0) -> float:
+        """The bytes of a box along the axes from one on."""
+        return problem.dtype.itemsize * prod(
+            min(axes[i].sizes[SOURCE], steps[i] / axes[i].growth + halos[i])
+            if sides[i] == SOURCE
+            else steps[i]
+            for i in range(first, len(axes))
+        )
+
+    def moved(first: int = 0) -> float:
+        return max(volume([side] * len(axes), first) for side in (SOURCE, TARGET))
+
+    most_moved = min(_TASK_BYTES, moved() / rates.wanted_tasks(machine, cycles))
+    for i, axis in enumerate(axes):
+        granule = problem.lanes if i == problem.last else 1
+        least = max(1, steps[i] * _RUN_BYTES / moved(i))
+        if i not in passes[0]:
+            least = max(least, _HALOS * halos[i] * axis.growth)
+        if axes[-1].taps and i < problem.last:  # keep a whole group of rows
+            granule = ceil_div(most_rows(machine.target), prod(steps[i + 1 : -1]))
+            least = max(least, granule * max(1, axis.growth))
+        while steps[i] >= 2 * least and (
+            moved() > most_moved or sum(map(volume, scratches)) > machine.caches.l2 / 4
+        ):
+            steps[i] = ceil_div(steps[i], 2)
+        steps[i] = even_step(axis.sizes[TARGET], steps[i], granule)
+    return tuple(steps)
+
+
+def parts(problem: Problem, number: int, step: int) -> Array:
+    """The ranges of an axis that boxes take, as [part, source or target, start or extent].
+
+    A sliver at the end joins the part before it, and no range of a row is shorter than a vector.
+    """
+    axis, least = problem.axes[number], problem.lanes if number == problem.last else 1
+    inputs, outputs = axis.sizes
+    starts = np.arange(0, max(outputs - max(least, ceil_div(step, 2)), 0) + 1, step)
+    sources = targets = np.stack([starts, np.diff(starts, append=outputs)], 1)
+    if axis.taps:
+        owners = np.minimum(axis.taps.targets // step, len(starts) - 1)
+        firsts, stops = np.full(len(starts), max(inputs - least, 0)), np.zeros_like(starts)
+        np.minimum.at(firsts, owners, axis.taps.sources)
+        np.maximum.at(stops, owners, axis.taps.sources + 1)
+        sources = np.stack([firsts, np.maximum(stops - firsts, min(least, inputs))], 1)
+    return np.stack([sources, targets], 1)
