@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.soak.operations import random_operation
+from tests.soak.operations import some_of_every_kind
 from tests.support.symbols import (
     COFF_WHOLE_ADDRESS,
     coff_relocations,
@@ -69,8 +69,7 @@ def objects_of(plan):
 
 def one_plan_of_each_kind(engines):
     rng, plans = np.random.default_rng(0), {}
-    for _ in range(150):
-        operation = random_operation(rng)
+    for operation in some_of_every_kind(rng, 200):
         for plan in next(engines).plans(operation):
             plans.setdefault((operation.name, plan.name.split()[0]), plan)
     assert {kind for kind, name in plans if name != "reference"} == set(_DEFINITIONS)

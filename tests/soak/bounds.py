@@ -12,11 +12,12 @@ from unittest import mock
 import numpy as np
 
 import tilewright as tw
+from tests.soak import magnitudes
 from tests.support.checks import comparable
 from tilewright import reference
 from tilewright.operations.normalization import Normalization
 from tilewright.operations.reduction import Reduction
-from tilewright.reference import post_ops
+from tilewright.reference import post_ops, resize
 
 # Roundings allowed, by algorithm.
 _ROUNDINGS = {"direct": 16, "winograd": 128, "fft": 128}
@@ -28,11 +29,18 @@ _NUDGES = ((1,), (-1,), (1, -1), (-1, 1))
 class Bounds:
     def __init__(self, operation, arrays):
         self._operation, self._evaluate = operation, partial(reference.evaluate, operation, *arrays)
-        self._wanted, self._magnitudes = self._evaluate(), self._measure()
+        with mock.patch.object(resize, "_integers", lambda numbers, *_: numbers):
+            self._wanted = self._evaluate()
+            self._magnitudes, self._before_post_ops = self._measure(arrays)
         self._limits = {}
 
     def check(self, results, algorithm, context):
         """Returns how many elements were compared. Those at a pole or an overflow are not."""
+        if (
+            self._operation.name == "conv_transpose_backward"
+            and self._operation.algorithm == "auto"
+        ):
+            algorithm = "winograd"  # a plan names the algorithm of only its last step
         if algorithm not in self._limits:
             with np.errstate(all="ignore"):
                 self._limits[algorithm] = list(self._find(_ROUNDINGS[algorithm]))
@@ -51,7 +59,15 @@ class Bounds:
             compared += actual.size - np.count_nonzero(is_open)
         return compared
 
-    def _measure(self):
+    def _measure(self, arrays):
+        """The sums of magnitudes in each result, and in the input of the first post-op."""
+        if measured := magnitudes.by_formula(self._operation, arrays):
+            return measured
+        sizes = self._largest_sums()
+        is_backward = self._operation.name in ("elementwise_backward", "batch_norm_backward")
+        return sizes, 1 if is_backward else sizes[0]
+
+    def _largest_sums(self):
         """For each result, the largest sum of magnitudes before any post-op."""
         operation, decode = self._operation, reference.decode
         with mock.patch.object(post_ops, "_chain", lambda *_: []):
@@ -84,17 +100,17 @@ class Bounds:
                 is_open |= ~is_same & ~np.isfinite(other - wanted)
                 slack = np.fmax(slack, 4 * abs(other - wanted))
             slack = np.where(np.isfinite(wanted), slack, 0)
-            low, high = (
-                comparable(reference.encode(bound, spec, operation.rounding))
-                for bound in (wanted - slack, wanted + slack)
-            )
-            yield low, high, is_open
+            yield self._stored(wanted - slack, spec), self._stored(wanted + slack, spec), is_open
+
+    def _stored(self, numbers, spec):
+        if spec.dtype.kind in "iu" and not spec.quantization and self._operation.name == "resize":
+            return resize._integers(numbers, spec.dtype, self._operation.rounding)
+        return comparable(reference.encode(numbers, spec, self._operation.rounding))
 
     def _nudged(self, signs, error):
         """The results if each post-op's input is off by the error, in a kernel's range."""
         chain, compute_type = post_ops._chain, self._operation.compute_type
-        is_backward = self._operation.name in ("elementwise_backward", "batch_norm_backward")
-        first = 1 if is_backward else self._magnitudes[0]
+        first = self._before_post_ops
 
         def off(function, step):
             def call(x, *parameters):

@@ -6,8 +6,10 @@ from importlib.util import find_spec
 import numpy as np
 
 import tilewright as tw
+from tests.support import resizing
 from tests.support.checks import any_values
 from tests.support.pooling import KINDS, pick, random_keywords
+from tests.support.problems import forward_results
 from tests.support.types import QUANTIZED, spec_named
 from tilewright import reference
 from tilewright.operations import layouts, post_ops
@@ -25,11 +27,27 @@ _TYPES = (
 # Around vectors, tiles and blocks.
 _CHANNELS = (1, 1, 2, 3, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 130)
 _SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 14, 15, 16, 17, 23, 28, 31, 33, 49, 65, 130, 700)
+# Ties would put many of their terms on a post-op's kink, where either slope is right.
+_SUMS_OVER_KINKS = (
+    tw.BatchNormBackward | tw.LayerNormBackward | tw.GroupNormBackward | tw.ConvTransposeBackward
+)
 
 
 def random_operation(rng):
     family = pick(rng, *_FAMILIES)
     return _small_operation(rng, lambda draw: draw.finish(family(draw)))
+
+
+def some_of_every_kind(rng, count):
+    """So many random operations, then one of each kind that was not among them."""
+    missing = set(reference._DEFINITIONS)
+    for number in range(2000):
+        if (operation := random_operation(rng)).name in missing or number < count:
+            missing.discard(operation.name)
+            yield operation
+        if number >= count and not missing:
+            return
+    raise AssertionError(f"tests/soak/operations.py never draws {missing}")
 
 
 def random_convolution(rng):
@@ -61,16 +79,24 @@ def is_small(operation):
 
 def random_inputs(rng, operation):
     """Now and then with many ties, or with a few values that are not finite."""
-    has_ties = rng.random() < 0.3 and not isinstance(operation, tw.BatchNormBackward)
+    has_ties = rng.random() < 0.3 and not isinstance(operation, _SUMS_OVER_KINKS)
     arrays = {name: _values(rng, spec, has_ties) for name, spec in operation.inputs.items()}
     if "variance" in arrays:
         arrays["variance"] = np.abs(arrays["variance"])
     if "indices" in arrays:
         arrays["indices"] = _winners(rng, operation)
+    if "mask" in arrays and arrays["mask"].dtype != bool:
+        arrays["mask"][rng.random(arrays["mask"].shape) < pick(rng, 0, 0.3, 0.9)] = -np.inf
+    if isinstance(operation, tw.SoftmaxBackward):
+        arrays["y"] = _probabilities(rng, operation)
     data = arrays.get("x", next(iter(arrays.values())))
+    if "q" in arrays:
+        data = pick(rng, *(arrays[n] for n in ("dy", "q", "k", "v", "mask") if n in arrays))
     if rng.random() < 0.15 and is_float(data.dtype) and data.size:
         places = rng.integers(data.size, size=pick(rng, 1, 1, 5))
         data.flat[places] = pick(rng, np.nan, np.inf, -np.inf)
+    if isinstance(operation, tw.AttentionBackward):
+        arrays |= forward_results(operation, arrays)
     return list(arrays.values())
 
 
@@ -88,6 +114,13 @@ def _winners(rng, operation):
         x := rng.standard_normal(operation.geometry.x_shape), return_indices=True, **keywords
     )
     return reference.evaluate(forward, x)[1]
+
+
+def _probabilities(rng, operation):
+    spec = operation.inputs["y"]
+    x = 3 * rng.standard_normal(spec.shape)
+    (y,) = reference.evaluate(tw.Softmax(x, operation.axes, log=operation.log), x)
+    return np.array(reference.encode(y, spec, "half_even"))
 
 
 class _Draw:
@@ -141,6 +174,12 @@ class _Draw:
     def vector(self, size, share=1.0):
         return self.tensor((size,), "float32") if self.chance(share) else None
 
+    def axes(self, rank):
+        return [axis for axis in range(rank) if self.chance(0.5)]
+
+    def results(self, *names):
+        return [name for name in names if self.chance(0.7)] or names
+
     def post_ops(self, shape, share=0.4):
         count = self.pick(1, 1, 2, 3) if self.chance(share) else 0
         return [self._post_op(shape) for _ in range(count)]
@@ -157,6 +196,8 @@ class _Draw:
     def finish(self, operation):
         """Add post-ops, a quantised result and views for results, where the operation has them."""
         changes, shape = {"out": None}, next(iter(operation.outputs.values())).shape
+        if "results" in operation._arguments:  # whose post-ops are the forward call's
+            shape = operation.inputs["dy"].shape
         if "post_ops" in operation._arguments:
             is_the_point = operation.name.startswith("elementwise")
             changes["post_ops"] = self.post_ops(shape, 0.9 if is_the_point else 0.4)
@@ -179,6 +220,7 @@ class _Draw:
 _QUANTIZING = (
     *("conv", "conv_backward_data", "conv_transpose", "matmul"),
     *("pool", "batch_norm", "reduce", "elementwise"),
+    *("softmax", "layer_norm", "group_norm", "resize"),
 )
 
 
@@ -191,7 +233,7 @@ def _images(draw, channels):
     return layout, layout.physical((draw.pick(1, 1, 2, 3, 9), channels, *draw.sizes(rank)))
 
 
-def _convolution(draw):
+def _convolution(draw, directions="ffffdddwwwt"):
     groups, depth, filters = 1, draw.pick(*_CHANNELS), draw.pick(*_CHANNELS)
     style = draw.pick("plain", "plain", "3x3", "3x3", "grouped", "depthwise", "filter")
     if style == "grouped":
@@ -229,7 +271,7 @@ def _convolution(draw):
     y_shape = tw.Conv(x, w, **window).outputs["y"].shape
     if math.prod(y_shape) * depth * math.prod(taps) > 200 * MOST_ELEMENTS:
         raise tw.ShapeError("the reference would take too long")
-    dy, direction = draw.tensor(y_shape), draw.pick(*"ffffdddwwwt")
+    dy, direction = draw.tensor(y_shape), draw.pick(*directions)
     if direction == "f":
         return tw.Conv(x, w, draw.vector(groups * filters, 0.5), **window)
     if direction == "d":
@@ -237,8 +279,17 @@ def _convolution(draw):
     if direction == "w":
         return tw.ConvBackwardWeights(dy, x, w_shape, with_bias=draw.chance(0.5), **window)
     if window["padding"] != "same" and "stride" in window:
-        window["output_padding"] = draw.rng.integers(window["stride"]).tolist()
-    return tw.ConvTranspose(dy, w, draw.vector(groups * depth, 0.5), **window)
+        limits = np.maximum(window["stride"], window["dilation"])
+        window["output_padding"] = draw.rng.integers(limits).tolist()
+    forward = tw.ConvTranspose(dy, w, bias := draw.vector(groups * depth, 0.5), **window)
+    if direction == "t":
+        return forward
+    gradient, results = draw.tensor(forward.outputs["y"].shape), draw.results("dx", "dw")
+    return tw.ConvTransposeBackward(gradient, dy, w, bias, results=results, **window)
+
+
+def _transpose_gradient(draw):
+    return _convolution(draw, "g")._replace(algorithm=draw.pick("auto", "direct"))
 
 
 def _matmul(draw):
@@ -286,9 +337,105 @@ def _normalization(draw):
     return tw.BatchNormBackward(dy, x, training=draw.chance(0.6), **keywords, **statistics)
 
 
+def _sample_norm(draw):
+    shape, keywords = draw.shape(), {"epsilon": draw.pick(1e-5, 0.01, 1.0)}
+    if draw.chance(0.5):
+        kinds = tw.LayerNorm, tw.LayerNormBackward
+        keywords |= {"axis": _row_axes(draw, shape), "center": draw.chance(0.6)}
+    else:
+        kinds, groups = (tw.GroupNorm, tw.GroupNormBackward), draw.pick(*_CHANNELS[:12])
+        axis = min(draw.pick(0, 1, 1, 1, 3), len(shape := shape[:3]))
+        shape = (*shape[:axis], groups * draw.pick(*_CHANNELS[:12]), *shape[axis:])
+        keywords |= {"axis": axis, "groups": groups}
+    plain = kinds[0](x := draw.tensor(shape), **keywords)
+
+    def small(shape):
+        return draw.tensor(shape, draw.pick("float32", "float32", "float64", None))
+
+    keywords |= {n: small(plain._channels_shape) for n in ("scale", "shift") if draw.chance(0.7)}
+    if draw.chance(0.5):
+        return kinds[0](x, **keywords)
+    statistics = plain._reduced_shape(keepdims="center" in keywords and draw.chance(0.3))
+    keywords |= {n: draw.tensor(statistics, plain.compute_type.name) for n in ("mean", "variance")}
+    results = draw.results("dx", "dscale", "dshift")
+    return kinds[1](draw.tensor(shape), x, results=results, **keywords)
+
+
+def _row_axes(draw, shape):
+    rank = len(shape)
+    return draw.pick(-1, int(draw.rng.integers(rank)), draw.axes(rank)) if rank else None
+
+
+def _softmax(draw):
+    x, log = draw.tensor(shape := draw.shape()), draw.chance(0.4)
+    forward = tw.Softmax(x, axes := _row_axes(draw, shape), log=log)
+    if draw.chance(0.5):
+        return forward
+    y = draw.tensor(shape, draw.pick(*[forward.outputs["y"].dtype.name] * 4, "float64", "qint8"))
+    return tw.SoftmaxBackward(draw.tensor(shape), y, axes, log=log)
+
+
+def _attention(draw):
+    batch = [draw.pick(1, 2, 3) for _ in range(draw.pick(0, 0, 1, 1, 2))]
+    shared, group = draw.pick(1, 1, 2, 3), draw.pick(1, 1, 2, 3)
+    (queries, keys), (size, value_size) = draw.sizes(2), draw.each(2, *_CHANNELS)
+    if math.prod([*batch, shared, group, queries, keys, size + value_size]) > 40 * MOST_ELEMENTS:
+        raise tw.ShapeError("the reference would take too long")
+
+    def tensor(heads, *matrix):
+        own = [draw.pick(n, n, n, 1) for n in batch][draw.pick(0, 0, 0, 1, 9) :]
+        return draw.tensor((*own, heads, *matrix)[heads == 1 and not own and draw.chance(0.5) :])
+
+    q = tensor(shared * group, queries, size)
+    k, v = tensor(shared, keys, size), tensor(shared, keys, value_size)
+    forward, keywords = tw.Attention(q, k, v), {"causal": draw.chance(0.4)}
+    # In scores of millions, as integers would give, float32 has no digit left for the exponential.
+    if (reach := _reach(q) * _reach(k)) > 1 or draw.chance(0.4):
+        keywords["scale"] = draw.pick(1, 1, 0.3, 3, -1, 0) * forward.scale / reach
+    if draw.chance(0.5):
+        shape = [draw.pick(n, n, 1) for n in (*forward.sizes.rows, keys)][draw.pick(0, 0, 1, 2) :]
+        name = draw.pick("bool", "bool", "bool", "float32", "float32", "float64", "float16")
+        keywords["mask"] = draw.tensor(tuple(shape), name)
+    if draw.chance(0.5):
+        return tw.Attention(q, k, v, **keywords)
+    dy = draw.tensor(forward.sizes.result)
+    keywords["y"] = draw.tensor(dy.shape, forward.outputs["y"].dtype.name)
+    keywords["log_sum"] = draw.tensor(forward.sizes.rows, forward.compute_type.name)
+    return tw.AttentionBackward(dy, q, k, v, results=draw.results("dq", "dk", "dv"), **keywords)
+
+
+def _reach(tensor):
+    """The usual magnitude of the numbers that `_values` gives a tensor."""
+    if tensor.dtype.kind not in "iu":
+        return 1
+    most = min(np.iinfo(tensor.dtype).max, 50 if tensor.dtype.itemsize > 2 else math.inf)
+    return most * (float(np.mean(tensor.scale)) if isinstance(tensor, tw.Quantized) else 1)
+
+
+def _resizing(draw):
+    layout, shape = _images(draw, draw.pick(*_CHANNELS))
+    keywords, axes = {"layout": layout.name}, layout.order(range(2, 2 + layout.rank))
+    if draw.chance(0.2):
+        axes = draw.rng.permutation(len(shape))[: draw.pick(1, 2, 3)].tolist()
+        keywords = {"axes": axes}
+    ratios = draw.each(len(axes), None, None, 1, 2, 2, 3, 1 / 2, 1 / 3)
+    size = [
+        math.ceil(shape[axis] * ratio) if ratio else draw.sizes(1)[0]
+        for axis, ratio in zip(axes, ratios, strict=True)
+    ]
+    keywords |= resizing.random_keywords(draw.rng, len(axes))
+    keywords["align_corners"] = not keywords["coordinates"] and draw.chance(0.3)
+    keywords["index_arithmetic"] = draw.pick(None, None, "exact", "float32_scale", "float64_step")
+    keywords["cubic_coefficient"] = draw.pick(None, None, -0.5, -1)
+    forward = tw.Resize(draw.tensor(shape), size, **keywords)
+    if draw.chance(0.55):
+        return forward._replace(rounding=draw.pick(None, None, "half_even", "down"))
+    return tw.ResizeBackward(draw.tensor(forward.outputs["y"].shape), shape, **keywords)
+
+
 def _reduction(draw):
     x, keepdims = draw.tensor(shape := draw.shape()), draw.chance(0.5)
-    axes = [axis for axis in range(len(shape)) if draw.chance(0.5)]
+    axes = draw.axes(len(shape))
     if draw.chance(0.25):
         return tw.Moments(x, axes, keepdims=keepdims, ddof=draw.pick(0, 1))
     kind = draw.pick("sum", "mean", "min", "max", "argmin", "argmax")
@@ -316,6 +463,8 @@ def _pad(draw):
 _FAMILIES = (
     *[_convolution] * 10,
     *[_pooling] * 5,
-    *[_matmul, _normalization, _reduction] * 3,
-    *[_elementwise, _pad] * 2,
+    *[_sample_norm] * 4,
+    *[_matmul, _normalization, _reduction, _attention, _resizing] * 3,
+    *[_elementwise, _pad, _softmax] * 2,
+    _transpose_gradient,
 )

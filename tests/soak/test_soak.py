@@ -2,13 +2,15 @@
 
 import ctypes
 import os
+from collections import defaultdict
 
 import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.soak import magnitudes
 from tests.soak.bounds import Bounds
-from tests.soak.operations import random_inputs, random_operation
+from tests.soak.operations import random_inputs, random_operation, some_of_every_kind
 from tests.soak.supervisor import CRASH, outcomes
 from tests.support.guards import guarded_bytes
 from tilewright import reference
@@ -29,9 +31,7 @@ def test_a_crash_is_reported_with_its_seed_and_the_run_goes_on():
 
 
 def test_every_operation_is_drawn(rng):
-    missing = _DEFINITIONS.keys() - {random_operation(rng).name for _ in range(300)}
-
-    assert not missing, "tests/soak/operations.py must draw each operation"
+    assert {operation.name for operation in some_of_every_kind(rng, 0)} == set(_DEFINITIONS)
 
 
 def test_one_element_that_is_off_by_a_hundredth_of_the_largest_is_nearly_always_caught(rng):
@@ -53,6 +53,29 @@ def test_one_element_that_is_off_by_a_hundredth_of_the_largest_is_nearly_always_
                 caught.append(True)
 
     assert sum(caught) >= 38
+
+
+@pytest.mark.parametrize("name", [*magnitudes._FORMULAS, "resize", "resize_backward"])
+def test_bounds_by_formula_are_usually_narrow(name, drawn, rng):
+    widths = []
+    for operation in drawn[name][:9]:
+        bounds = Bounds(operation, random_inputs(rng, operation))
+        with np.errstate(all="ignore"):
+            low, high, _ = next(bounds._find(16))
+            widths.append(np.max(high - low) / np.max(abs(high)))
+
+    assert np.nanmedian(widths) < (1e-3 if name == "attention_backward" else 1e-4)
+
+
+@pytest.fixture(scope="module")
+def drawn():
+    """Small operations with a result of float32, by name."""
+    rng, operations = np.random.default_rng(0), defaultdict(list)
+    for _ in range(2500):
+        result = next(iter((operation := random_operation(rng)._settled()).outputs.values()))
+        if result.dtype == np.float32 and 10 < result.size < 3000:
+            operations[operation.name].append(operation)
+    return operations
 
 
 def test_a_result_that_was_never_written_is_caught():

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import tilewright as tw
+from tilewright import reference
 from tilewright.operations.post_ops import operand_name
 
 
@@ -17,6 +18,17 @@ def three_directions(x, w, **window):
     )
 
 
+def forward_results(operation, arrays):
+    """The y and the log_sum that go with the other arrays of an `AttentionBackward`."""
+    names = ("q", "k", "v", "mask", "causal", "scale")
+    forward = tw.Attention(**{name: operation._arguments[name] for name in names})
+    results = reference.evaluate(forward, *(arrays[name] for name in forward.inputs))
+    return {
+        name: reference.encode(result, operation.inputs[name], "half_even")
+        for name, result in zip(forward.outputs, results, strict=True)
+    }
+
+
 def call_function(operation, arrays, **options):
     """What the operation's function gives. Quantised inputs come as their bare integers."""
     specs = operation.inputs.values()
@@ -27,8 +39,8 @@ def call_function(operation, arrays, **options):
             replace(step, operand=given.get(operand_name(i)))
             for i, step in enumerate(operation.post_ops)
         ]
-    if "rounding" in keywords:
-        result = with_scale(*[next(iter(operation.outputs.values()))] * 2)
+    if "rounding" in keywords and (first := next(iter(operation.outputs.values()))).quantization:
+        result = with_scale(first, first)
         keywords["quantize"] = (result.scale, result.zero_point, result.dtype, result.axis)
     return getattr(tw, operation.name)(**keywords | {"out": None} | options)
 

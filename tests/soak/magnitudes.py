@@ -1,0 +1,108 @@
+"""The sum of the magnitudes of each element's terms, to which its rounding error is proportional.
+
+These are the operations for which the reference does not give that when it is run on magnitudes,
+since they subtract or are not linear. Numbers that are not finite count as 0.
+"""
+
+import numpy as np
+
+from tilewright import reference
+from tilewright.reference import attention, convolution, normalization
+from tilewright.reference.post_ops import post_ops_gradient
+
+
+def by_formula(operation, arrays):
+    """The sums for each result and those for the first post-op's input, or None if no formula."""
+    if not (formula := _FORMULAS.get(operation.name)):
+        return None
+    pairs = zip(operation.inputs.items(), arrays, strict=True)
+    inputs = {
+        n: a if n == "mask" and a.dtype == bool else reference.decode(a, s) for (n, s), a in pairs
+    }
+    with np.errstate(all="ignore"):
+        sums = formula(operation, inputs)
+    results = [_size(sums[name]).reshape(spec.shape) for name, spec in operation.outputs.items()]
+    return results, _size(sums.get("y", 0))
+
+
+def _size(array):
+    return np.where(np.isfinite(array), abs(array), 0)
+
+
+def _softmax(operation, inputs):
+    """An exponential turns the absolute error of its argument into a relative one."""
+    axes, smallest = operation.axes, np.finfo(operation.compute_type).smallest_normal
+    if "x" in inputs:
+        (y,) = reference.softmax.forward(operation, inputs)
+        return {"y": np.ones_like(y) if operation.log else y * (1 + _size(np.log(y))) + smallest}
+    dy, y = _size(inputs["dy"]), inputs["y"]
+    if operation.log:
+        return {"dx": dy + np.exp(y) * (1 + _size(y)) * dy.sum(axes, keepdims=True)}
+    return {"dx": abs(y) * (dy + np.sum(dy * abs(y), axes, keepdims=True)) + smallest}
+
+
+def _sample_norm(operation, inputs):
+    axes, shape, sums = operation.axes, operation.x_shape, {}
+
+    def average(array):
+        return array.reshape(shape).sum(axes, keepdims=True) / operation.count
+
+    if "dy" not in inputs:
+        _, mean, variance = normalization.samples_forward(operation, inputs)
+        inputs = inputs | {"mean": mean, "variance": variance}
+        sums = {"mean": average(_size(inputs["x"])), "variance": average(_size(inputs["x"]) ** 2)}
+    sizes = {name: -abs(array) if name == "mean" else abs(array) for name, array in inputs.items()}
+    z, deviation, scale, sums["y"] = map(_size, normalization._normalize_samples(operation, sizes))
+    if "dy" not in inputs:
+        return sums
+    *_, y = normalization._normalize_samples(operation, inputs)
+    dy = _size(post_ops_gradient(inputs["dy"], y, operation.post_ops, inputs)).reshape(shape)
+    others = tuple(set(range(len(shape))) - set(operation.channel_axes))
+    dx = (dy * scale + average(dy * scale) + z * average(dy * scale * z)) / deviation
+    return sums | {"dx": dx, "dscale": np.sum(dy * z, others), "dshift": np.sum(dy, others)}
+
+
+def _attention(operation, inputs):
+    """A weight's relative error is the absolute error of its score and of its row's log_sum."""
+    weights, log_sum = map(_size, attention._weights(operation, inputs))
+    inputs = {name: np.where(np.isfinite(array), array, 0) for name, array in inputs.items()}
+    q, (k, v) = inputs["q"], (attention._for_each_head(operation, inputs[name]) for name in "kv")
+    scores = _dot_error(q, k) * abs(operation.scale) + abs(inputs.get("mask", 0))
+    rows = 1 + log_sum + np.sum(weights * scores, -1)
+    weights = weights * (scores + rows[..., None])
+    if "dy" not in inputs:
+        return {"y": weights @ abs(v), "log_sum": rows}
+    dy = inputs["dy"]
+    level = _dot_error(dy[..., None, :], inputs["y"][..., None, :])[..., 0]
+    dscores = weights * (_dot_error(dy, v) + level) * abs(operation.scale)
+    shared = {"dk": dscores.mT @ abs(q), "dv": weights.mT @ abs(dy)}
+    sums = {name: attention._for_each_group(operation, array) for name, array in shared.items()}
+    sums["dq"] = dscores @ abs(k)
+    return {n: attention._summed_to(sums[n], spec.shape) for n, spec in operation.outputs.items()}
+
+
+def _dot_error(a, b):
+    """The size of the partial sums of a @ b.T. With magnitudes, the bounds would be far looser."""
+    return abs(a @ b.mT) + np.sqrt(a**2 @ b.mT**2)
+
+
+def _transpose_gradient(operation, inputs):
+    """Each element has the largest sum, since the fast algorithms spread errors over a tile."""
+    geometry, x, w = operation.geometry, inputs["x"], inputs["w"]
+    y = convolution._biased(operation, convolution._scattered(geometry, x, w), inputs)
+    dy = _size(post_ops_gradient(inputs["dy"], y, operation.post_ops, inputs))
+    sums = {
+        "y": convolution._scattered(geometry, _size(x), _size(w)) + _size(y),
+        "dx": convolution._correlated(geometry, dy, _size(w)),
+        "dw": convolution._weights_gradient(geometry, dy, _size(x), w.shape),
+    }
+    return {name: np.full_like(array, array.max(initial=0)) for name, array in sums.items()}
+
+
+_FORMULAS = {
+    **dict.fromkeys(["attention", "attention_backward"], _attention),
+    **dict.fromkeys(["group_norm", "group_norm_backward"], _sample_norm),
+    **dict.fromkeys(["layer_norm", "layer_norm_backward"], _sample_norm),
+    **dict.fromkeys(["softmax", "softmax_backward"], _softmax),
+    "conv_transpose_backward": _transpose_gradient,
+}
