@@ -30,6 +30,16 @@ MERGES = {
     "global max": lambda x: tw.pool(x, "max", return_indices=True),
     "batch norm": tw.batch_norm,
     "its gradient": lambda x: tw.batch_norm_backward(x, x, mean=ONE, variance=ONE, training=True),
+    "dscale": lambda x: tw.layer_norm_backward(x, x, mean=x, variance=x, axis=1),
+    "dw": lambda x: tw.conv_transpose_backward(x, x, W, padding=1, post_ops="relu"),
+    "dk": lambda x: tw.attention_backward(
+        rows := x[0, 0, :, :, None, None],
+        rows,
+        W[0, 0, :, :1],
+        W[0, 0, :, :1],
+        y=rows,
+        log_sum=rows[..., 0],
+    ),
 }
 
 

@@ -8,7 +8,7 @@ import pytest
 import tilewright as tw
 from tests.outside.dask.chunking import chunked, computed, each_result
 from tests.soak.bounds import Bounds
-from tests.soak.operations import random_inputs, random_operation
+from tests.soak.operations import random_inputs, some_of_every_kind
 from tests.support.pooling import pick, random_keywords
 from tests.support.problems import call_function
 from tilewright.operations.windows import PADDING_MODES
@@ -83,11 +83,7 @@ def test_the_kernels_give_the_same_on_blocks(check, rng):
     check(rng, 2)
 
 
-def check_any_operation(seed):
-    rng = np.random.default_rng(seed)
-    operation = random_operation(rng)
-    if not hasattr(tw, operation.name):
-        return None
+def check_any_operation(rng, operation):
     arrays = random_inputs(rng, operation := operation._settled())
     lazy = rng.integers(len(arrays))
     given = [
@@ -99,9 +95,9 @@ def check_any_operation(seed):
     assert [(r.shape, r.dtype) for r in results] == [
         (spec.shape, spec.dtype) for spec in operation.outputs.values()
     ]
-    Bounds(operation, arrays).check(results, "winograd", f"seed {seed}: {operation}")
-    return operation.name
+    Bounds(operation, arrays).check(results, "winograd", operation)
 
 
-def test_every_function_with_any_types_and_keywords(without_kernels):
-    assert len(set(map(check_any_operation, range(200))) - {None}) == 17
+def test_every_function_with_any_types_and_keywords(without_kernels, rng):
+    for operation in some_of_every_kind(rng, 250):
+        check_any_operation(rng, operation)

@@ -15,8 +15,17 @@ import dask.array as da
 import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from tilewright.interop.dask import convolution, matmul, normalization, padding, pooling, reduction
-from tilewright.interop.dask.calls import Tensors, in_one_block, pointwise
+from tilewright.interop.dask import (
+    convolution,
+    matmul,
+    normalization,
+    padding,
+    pooling,
+    reduction,
+    splits,
+)
+from tilewright.interop.dask.blockwise import Split, blockwise
+from tilewright.interop.dask.calls import Tensors, in_one_block
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.operation import Operation
 from tilewright.operations.quantization import with_scale
@@ -26,16 +35,30 @@ from tilewright.planning.plans import plans
 
 __all__: list[str] = []
 
+_SPLITS: Mapping[str, Callable[[Any], Split]] = {
+    "attention": splits.attention,
+    "attention_backward": splits.attention,
+    "elementwise": splits.elementwise,
+    "elementwise_backward": splits.elementwise,
+    "group_norm": splits.group_norm,
+    "group_norm_backward": splits.group_norm,
+    "layer_norm": splits.layer_norm,
+    "layer_norm_backward": splits.layer_norm,
+    "matmul": splits.matmul,
+    "resize": splits.resize,
+    "resize_backward": splits.resize,
+    "softmax": splits.softmax,
+    "softmax_backward": splits.softmax,
+}
 _WAYS: Mapping[str, Callable[[Any, Tensors], list[Any]]] = {
+    **{name: partial(blockwise, split) for name, split in _SPLITS.items()},
     "batch_norm": normalization.forward,
     "batch_norm_backward": normalization.backward,
     "conv": convolution.forward,
     "conv_backward_data": convolution.backward_data,
     "conv_backward_weights": convolution.backward_weights,
     "conv_transpose": convolution.backward_data,
-    "elementwise": pointwise,
-    "elementwise_backward": pointwise,
-    "matmul": matmul.forward,
+    "conv_transpose_backward": convolution.transpose_backward,
     "matmul_backward": matmul.backward,
     "moments": reduction.moments,
     "pad": padding.forward,

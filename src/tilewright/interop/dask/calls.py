@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import product
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 import tilewright as tw
 from tilewright.interop.dask.boxes import Box, Cuts, Grid, broadcast_box, grid_of, uncut
 from tilewright.interop.dask.tasks import Block, Result, map_boxes, quantization_in
-from tilewright.operations.elements import FLOAT32, is_half
+from tilewright.operations.elements import FLOAT32, DType, is_half
 from tilewright.operations.operation import Operation
 from tilewright.operations.post_ops import operands, with_operands
 from tilewright.operations.quantization import bare
@@ -23,12 +22,13 @@ Tensors: TypeAlias = Mapping[str, Any]
 
 def call(operation: Operation, tensors: Tensors, **changes: Any) -> list[Any]:
     """The results for other arrays and keywords. A quantised one comes as its bare integers."""
-    keywords = {**operation._arguments, "out": None, **_quantize(operation)}
+    keywords = {**operation._arguments, "out": None, **quantize_keyword(operation)}
     keywords |= {name: tensors[name] for name in operation._arrays if name in tensors}
     if operation.post_ops:
         keywords["post_ops"] = with_operands(operation.post_ops, tensors)
     results = getattr(tw, operation.name)(**keywords | changes)
-    return list(map(bare, results if isinstance(results, tuple) else [results]))
+    listed = results if isinstance(results, tuple) else [results]
+    return [bare(result) for result in listed if result is not None]
 
 
 def map_calls(
@@ -48,13 +48,7 @@ def block_for(operation: Operation, box: Box, reads: Mapping[str, Box], **change
     shares = {
         name: broadcast_box(box, spec.shape) for name, spec in operands(operation.post_ops).items()
     }
-    return Block({**shares, **reads}, _quantize(operation, box) | changes)
-
-
-def pointwise(operation: Operation, tensors: Tensors) -> list[Any]:
-    grid = finest_grid(tensors.values(), next(iter(operation.outputs.values())).shape)
-    blocks = (block_for(operation, box, {"x": box, "dy": box}) for box in product(*grid))
-    return map_calls(operation, tensors, blocks, grid)
+    return Block({**shares, **reads}, quantize_keyword(operation, box) | changes)
 
 
 def in_one_block(operation: Operation, tensors: Tensors) -> list[Any]:
@@ -67,10 +61,14 @@ def finished(operation: Operation, values: Any, tensors: Tensors) -> Any:
     spec = next(iter(operation.outputs.values()))
     storage: dict[str, Any] = {"dtype": spec.dtype}
     if spec.quantization:
-        storage = _quantize(operation) | {"rounding": operation.rounding}
+        storage = quantize_keyword(operation) | {"rounding": operation.rounding}
     elif values.dtype == spec.dtype and not operation.post_ops:
         return values
     return bare(tw.elementwise(values, with_operands(operation.post_ops, tensors), **storage))
+
+
+def as_type(tensor: Any, dtype: DType) -> Any:
+    return tensor if tensor.dtype == dtype else tw.elementwise(tensor, dtype=dtype)
 
 
 def widened(tensor: Any) -> Any:
@@ -84,7 +82,7 @@ def finest_grid(tensors: Iterable[Any], shape: Sequence[int]) -> list[Cuts]:
     return grid_of(max(alike, key=lambda array: array.npartitions).chunks)
 
 
-def _quantize(operation: Operation, box: Box | None = None) -> dict[str, Any]:
+def quantize_keyword(operation: Operation, box: Box | None = None) -> dict[str, Any]:
     """The keyword that asks for the operation's result, or for one box of it."""
     spec = next(iter(operation.outputs.values()))
     quantization = spec.quantization if box is None else quantization_in(box, spec.quantization)

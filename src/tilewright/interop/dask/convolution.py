@@ -9,13 +9,27 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.interop.dask.boxes import Box, Cuts, Grid, cut_at, grid_of, uncut
-from tilewright.interop.dask.calls import Tensors, block_for, call, finished, map_calls, widened
+from tilewright.interop.dask.calls import (
+    Tensors,
+    as_type,
+    block_for,
+    call,
+    finished,
+    map_calls,
+    widened,
+)
 from tilewright.interop.dask.padding import folded, padded
 from tilewright.interop.dask.tasks import Block, Result, map_boxes
 from tilewright.interop.dask.trees import total
 from tilewright.interop.dask.windows import Sliding
-from tilewright.operations.convolution import ConvBackwardData, Convolution, Geometry
+from tilewright.operations.convolution import (
+    ConvBackwardData,
+    Convolution,
+    ConvTransposeBackward,
+    Geometry,
+)
 from tilewright.operations.intake import Array
+from tilewright.operations.post_ops import with_operands
 from tilewright.operations.quantization import bare, with_scale
 from tilewright.operations.specs import Shape
 from tilewright.operations.windows import Pads
@@ -72,6 +86,21 @@ def backward_weights(operation: Convolution, tensors: Tensors) -> list[Any]:
         tw.elementwise(total(share, (0,))[0], dtype=spec.dtype)
         for share, spec in zip(shares, specs, strict=True)
     ]
+
+
+def transpose_backward(operation: ConvTransposeBackward, tensors: Tensors) -> list[Any]:
+    """Two convolutions, each cut in its own way. Nothing is rounded between the steps."""
+    real = {name: as_type(tensor, operation.compute_type) for name, tensor in tensors.items()}
+    dy, x, w, window = real["dy"], real["x"], real["w"], operation._plain_window
+    if operation.post_ops:
+        y = tw.conv_transpose(x, w, real.get("bias"), **operation._forward_window)
+        dy = tw.elementwise_backward(dy, y, with_operands(operation.post_ops, real))
+    gradients = {
+        "dx": partial(tw.conv, dy, w),
+        "dw": partial(tw.conv_backward_weights, x, dy, w.shape),
+    }
+    outputs = operation.outputs.items()
+    return [as_type(gradients[name](**window), spec.dtype) for name, spec in outputs]
 
 
 def _share_of_weights(operation: Convolution, arrays: Tensors, **changes: Any) -> list[Array]:

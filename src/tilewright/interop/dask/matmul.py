@@ -1,37 +1,17 @@
-"""Matrix products, cut along the batch, the rows and the columns."""
+"""The gradients of a matrix product."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import product
 from typing import Any
 
 import dask.array as da
 import numpy as np
 
 import tilewright as tw
-from tilewright.interop.dask.boxes import Box, Cuts, broadcast_box, grid_of
-from tilewright.interop.dask.calls import Tensors, block_for, finished, map_calls
+from tilewright.interop.dask.calls import Tensors, finished
 from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array
-from tilewright.operations.matmul import Matmul, MatmulBackward
-from tilewright.operations.quantization import bare
-
-
-def forward(operation: Matmul, tensors: Tensors) -> list[Any]:
-    """Each task reads the whole depth of its rows and its columns."""
-    sizes, shapes = operation.sizes, {name: spec.shape for name, spec in operation.inputs.items()}
-    a, b = (grid_of(bare(tensors[name]).chunks) for name in "ab")
-    grid = [*_batch_cuts(sizes.batch, a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:]]
-    depth, rows = range(sizes.depth), len(sizes.batch) + len(sizes.rows)
-
-    def reads(box: Box) -> dict[str, Box]:
-        batch = box[: len(sizes.batch)]
-        boxes = {"a": (*box[:rows], depth), "b": (*batch, depth, *box[rows:]), "bias": box}
-        return {name: broadcast_box(boxes[name], shapes[name]) for name in boxes if name in shapes}
-
-    blocks = (block_for(operation, box, reads(box)) for box in product(*grid))
-    return map_calls(operation, tensors, blocks, grid)
+from tilewright.operations.matmul import MatmulBackward
 
 
 def backward(operation: MatmulBackward, tensors: Tensors) -> list[Any]:
@@ -57,13 +37,6 @@ def _factor(tensor: Any, dtype: DType) -> Any:
     """The tensor in a type, and without empty chunks, on which `blockwise` fails."""
     is_ready = tensor.dtype == dtype and all(map(all, tensor.chunks))
     return tensor if is_ready else tw.elementwise(tensor, dtype=dtype)
-
-
-def _batch_cuts(batch: tuple[int, ...], *factors: list[Cuts]) -> Iterator[Cuts]:
-    """Along each axis, the finest cuts of a factor that is not broadcast there."""
-    for axis in range(-len(batch), 0):
-        found = (cuts[axis] for cuts in factors if len(cuts) >= -axis)
-        yield max(found, key=lambda cuts: (cuts[-1].stop, len(cuts)))
 
 
 def _partial_products(left: Any, right: Any, algorithm: str) -> Any:

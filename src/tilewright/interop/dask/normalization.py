@@ -11,11 +11,10 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.interop.dask.boxes import Grid
-from tilewright.interop.dask.calls import Tensors, block_for, call, finest_grid
+from tilewright.interop.dask.calls import Tensors, as_type, block_for, call, finest_grid
 from tilewright.interop.dask.reduction import mean_and_squares
 from tilewright.interop.dask.tasks import Block, Result, map_boxes
 from tilewright.interop.dask.trees import per_block, total
-from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array
 from tilewright.operations.normalization import Normalization
 
@@ -72,7 +71,7 @@ def _gradient(operation: Normalization, arrays: Tensors) -> list[Array]:
     """One block of dx. The batch's statistics add a term linear in x, itself a batch norm."""
     if not operation.training:
         return call(operation, arrays)[:1]
-    dy = _as_type(arrays["dy"], operation.compute_type)
+    dy = as_type(arrays["dy"], operation.compute_type)
     direct, *_ = call(operation, arrays, dy=dy, training=False)
     statistics = {name: arrays[name] for name in ("mean", "variance")}
     variance, scale = (
@@ -90,8 +89,4 @@ def _gradient(operation: Normalization, arrays: Tensors) -> list[Array]:
         axis=operation.axis,
         post_ops=tw.post.add(direct),
     ).y
-    return [_as_type(dx, operation.outputs["dx"].dtype)]
-
-
-def _as_type(array: Any, dtype: DType) -> Any:
-    return array if array.dtype == dtype else tw.elementwise(array, dtype=dtype)
+    return [as_type(dx, operation.outputs["dx"].dtype)]

@@ -283,3 +283,18 @@ class ConvTransposeBackward(Convolution):
         }
         arguments |= {"bias": self._bias(bias, x, w, dy), "post_ops": post_ops}
         self._define(outputs, dy, dy=dy, x=x, w=w, **arguments, results=tuple(outputs))
+
+    @property
+    def _forward_window(self) -> dict[str, Any]:
+        """The keywords that place the windows of the forward call."""
+        names = (*WindowOptions.__annotations__, "output_padding")
+        return {name: self._arguments[name] for name in names}
+
+    @property
+    def _plain_window(self) -> dict[str, Any]:
+        """The keywords of the `Conv` that takes dy to dx."""
+        window = self._forward_window
+        # Output padding of a stride or more would give that convolution windows that x lacks.
+        slides = zip(self.geometry.slides, window.pop("output_padding"), strict=True)
+        padding = [(s.before, s.after - cells + cells % s.stride) for s, cells in slides]
+        return window | {"padding": padding}

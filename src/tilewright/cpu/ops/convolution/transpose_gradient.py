@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from tilewright.cpu.composite import Part, compose
 from tilewright.cpu.context import Answers, Context
+from tilewright.errors import UnsupportedError
 from tilewright.operations.convolution import (
     Conv,
     ConvBackwardWeights,
     ConvTranspose,
     ConvTransposeBackward,
-    WindowOptions,
 )
 from tilewright.operations.elements import is_half
 from tilewright.operations.elementwise import ElementwiseBackward
@@ -22,21 +22,19 @@ def propose(operation: ConvTransposeBackward, context: Context) -> Answers:
     is_plain_half = is_half(dy.dtype) and dy.dtype == x.dtype == w.dtype and not operation.post_ops
     if operation._converted and not is_plain_half:
         return [Declined("two convolutions", "they would round between their steps")]
-    window = {name: operation._arguments[name] for name in WindowOptions.__annotations__}
-    extra, parts, gradient = operation._arguments["output_padding"], [], "dy"
+    window, parts, gradient = operation._plain_window, [], "dy"
     if operation.post_ops:
         y, bias, gradient = dense(dy), operation.inputs.get("bias"), "dy before the post-ops"
-        parts.append(Part(ConvTranspose(x, w, bias, output_padding=extra, out=y, **window), {}))
+        parts.append(Part(ConvTranspose(x, w, bias, out=y, **operation._forward_window), {}))
         undoing = ElementwiseBackward(dy, y, operation.post_ops, out=y)
         parts.append(Part(undoing, {"x": "y", "dx": gradient}))
         dy = y
-
-    # Output padding of a stride or more would give the plain convolution windows that x lacks.
-    slides = zip(operation.geometry.slides, extra, strict=True)
-    window["padding"] = [(s.before, s.after - cells + cells % s.stride) for s, cells in slides]
     if dx := operation.outputs.get("dx"):
         parts.append(Part(Conv(dy, w, out=dx, **window), {"x": gradient, "y": "dx"}))
     if dw := operation.outputs.get("dw"):
         weights = ConvBackwardWeights(x, dy, w.shape, out=dw, **window)
         parts.append(Part(weights, {"dy": "x", "x": gradient}))
-    return compose(operation, context, parts, parts[-1])
+    try:
+        return list(compose(operation, context, parts, parts[-1]))
+    except UnsupportedError as error:  # a step lacks the algorithm that was asked for
+        return [Declined("two convolutions", str(error), operation.algorithm)]
