@@ -96,6 +96,27 @@ def test_every_function_can_be_a_problem():
     assert {"conv_backward_weights", "pool", "batch_norm", "moments"} <= OPERATIONS.keys()
 
 
+@pytest.mark.parametrize(
+    "problem",
+    [
+        "softmax x=4x9 axis=0 log=true",
+        "layer_norm_backward dy=4x9 x=4x9 mean=none variance=4 center=false results=dx,dscale",
+        "group_norm x=2x6x5x5 groups=3 scale=6 post_ops=silu order=channels_last",
+        "attention q=2x9x8 k=1x7x8 v=1x7x4 mask=9x7 scale=0.5 dtype=float16",
+        "attention_backward dy=9x4 q=9x8 k=7x8 v=7x4 y=9x4 log_sum=9 causal=true dtype=float64",
+        "resize x=1x3x8x8 scales=2,0.5 mode=cubic",
+        "resize_backward dy=1x3x8x8 x_shape=1x3x4x4",
+        "conv_transpose_backward dy=1x2x8 x=1x3x4 w=3x2x2 stride=2 post_ops=multiply",
+    ],
+    ids=lambda problem: problem.split()[0],
+)
+def test_other_operations_are_explained_and_timed(problem):
+    explained, timed = facts_of("explain", problem), facts_of("bench", problem, "--seconds", 0.001)
+
+    assert explained["operation"] == timed["operation"] == problem.split()[0]
+    assert explained["plans"][0]["name"] == timed["plans"][0]["name"]
+
+
 def test_explain_lists_the_plans_of_a_problem():
     plans = tw.plans(parse_problem(CONV), constant=("w",))
 

@@ -22,6 +22,8 @@ OPERATIONS: Mapping[str, type[Operation]] = {
     for kind in _PUBLIC
     if isinstance(kind, type) and issubclass(kind, Operation) and kind is not Operation
 }
+_NOT_DATA = ("w", "scale", "shift", "mask", "log_sum")  # which `order` leaves alone
+_OWN_TYPES = {"indices": "int64", "log_sum": "float32"}  # the operation widens floats as needed
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -42,10 +44,10 @@ def parse_problem(words: Sequence[str]) -> Operation:
     post_ops = texts.pop("post_ops", None)
     arguments: dict[str, Any] = {}
     for key, text in texts.items():
-        if key in kind._arrays:
+        if key in kind._arrays and text.lower() != "none":
             shape = _shape(name, key, text)
-            is_data = key != "w" and len(shape) > 1
-            element = "int64" if key == "indices" else dtype
+            is_data = key not in _NOT_DATA and len(shape) > 1
+            element = _OWN_TYPES.get(key, dtype)
             arguments[key] = TensorSpec(shape, element, order if is_data else "C")
         else:
             arguments[key] = _shape(name, key, text) if key.endswith("_shape") else _value(text)
@@ -53,6 +55,8 @@ def parse_problem(words: Sequence[str]) -> Operation:
     if post_ops is None:
         return operation
     result = next(iter(operation.outputs.values()))
+    if "results" in operation._arguments:  # the post-ops are the forward call's
+        result = operation.inputs["dy"]
     steps = [_post_op(text, result) for text in post_ops.split(",")]
     return _built(kind, {**arguments, "post_ops": steps})
 
