@@ -1,5 +1,6 @@
 """Batch and image sizes arrive at run time, so many of them share a few kernels."""
 
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import tilewright as tw
 from tests.support.convolutions import DIRECTIONS, HOST, layer, plans_named
+from tilewright.cpu.composite import ComposedRoutine
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine.processor import Caches
 from tilewright.cpu.ops.convolution.separable import candidate as separable
@@ -47,6 +49,84 @@ def test_only_rows_shorter_than_a_vector_have_their_length_compiled_in(cpu):
     specs = (tw.TensorSpec((2, 6, 9, n)) for n in range(lanes, lanes + 40))
     plans = [tw.plan(OPERATIONS["add a row"](x), cpu) for x in specs]
     assert len({plan._routine.steps[0].skeleton for plan in plans}) <= 2
+
+
+def with_gradient(forward, backward, x, **options):
+    _, mean, variance = (operation := forward(x, **options)).outputs.values()
+    return operation, backward(x, x, mean=mean, variance=variance, **options)
+
+
+def attention_pair(x, **options):
+    y, log_sum = (forward := tw.Attention(x, x, x, **options)).outputs.values()
+    return forward, tw.AttentionBackward(y, x, x, x, y=y, log_sum=log_sum, **options)
+
+
+def resize_pair(x, size, **options):
+    forward = tw.Resize(x, size, **options)
+    return forward, tw.ResizeBackward(forward.outputs["y"], x.shape, **options)
+
+
+def transposed_pair(x):
+    forward = tw.ConvTranspose(x, w := tw.TensorSpec((x.shape[1], 16, 2, 2)), stride=2)
+    return forward, tw.ConvTransposeBackward(forward.outputs["y"], x, w, stride=2)
+
+
+def tokens(n):
+    return tw.TensorSpec((1 + n % 3, 4, n, 64))
+
+
+def rows(n):
+    return tw.TensorSpec((5 + n % 7, n + 1, n))
+
+
+def images(n, order="C"):
+    return tw.TensorSpec((1 + n % 3, 32, n + 1, n), order=order)
+
+
+GROUP_NORM = partial(with_gradient, tw.GroupNorm, tw.GroupNormBackward, groups=8)
+# Each gives an operation and its gradient for a size. Beside it is the most kernels of the two.
+PAIRS = {
+    "softmax": (lambda n: (tw.Softmax(rows(n)), tw.SoftmaxBackward(rows(n), rows(n))), 8),
+    "softmax of channels": (
+        lambda n: (tw.Softmax(x := images(n), 1), tw.SoftmaxBackward(x, x, 1)),
+        6,
+    ),
+    "layer norm": (
+        lambda n: with_gradient(
+            tw.LayerNorm, tw.LayerNormBackward, rows(n), scale=tw.TensorSpec((n,))
+        ),
+        14,
+    ),
+    "group norm": (lambda n: GROUP_NORM(images(n)), 28),
+    "group norm, channels last": (lambda n: GROUP_NORM(images(n, "channels_last")), 26),
+    "attention": (lambda n: attention_pair(tokens(n)), 12),
+    "causal attention": (lambda n: attention_pair(tokens(n), causal=True), 12),
+    "masked attention": (lambda n: attention_pair(tokens(n), mask=tw.TensorSpec((n,), bool)), 12),
+    "doubling": (lambda n: resize_pair(images(n), (2 * n + 2, 2 * n)), 15),
+    "resizing to one size": (lambda n: resize_pair(images(n), 224, antialias=True), 23),
+    "resizing, channels last": (lambda n: resize_pair(images(n, "channels_last"), 224), 18),
+    "transposed convolution": (lambda n: transposed_pair(images(n, "channels_last")), 8),
+}
+
+
+def kernels_of(routine):
+    if isinstance(routine, ComposedRoutine):
+        return {key for _, part in routine._parts for key in kernels_of(part)}
+    return {(step.emit, step.skeleton) for step in routine.steps}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_other_operations_and_their_gradients_have_a_bounded_set_of_kernels(name):
+    describe, most = PAIRS[name]
+    engine = CpuEngine(TARGETS["avx2"], Caches(l1=32 << 10, l2=1 << 20, l3=8 << 20))
+
+    def kernels(sizes):
+        plans = (tw.plan(operation, engine) for n in sizes for operation in describe(n))
+        return {key for plan in plans for key in kernels_of(plan._routine)}
+
+    known = kernels([*SIDES, *range(60, 1500, 83)])
+    assert len(known) <= most
+    assert len(kernels(range(1500, 4000, 283)) - known) <= 2
 
 
 SIDES = [*range(17, 57), *range(57, 1500, 97)]

@@ -3,12 +3,15 @@
 import array
 import ctypes
 from collections import deque
+from functools import partial
+from itertools import cycle
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tilewright as tw
+from tilewright import reference
 
 X = np.arange(2 * 3 * 4 * 5, dtype=np.float32).reshape(2, 3, 4, 5) % 7
 W = np.arange(2 * 3 * 2 * 2, dtype=np.float32).reshape(2, 3, 2, 2) % 5
@@ -61,6 +64,70 @@ def test_any_form_of_array_is_read_rightly(form):
 
         assert (type(y), y.dtype) == (np.ndarray, np.float32)
         np.testing.assert_array_equal(y, expected(X, W))
+
+
+def by_name(function, *names, **options):
+    """The function with these keywords as its last positional parameters."""
+
+    def call(*arrays, **more):
+        keywords = dict(zip(names, arrays[-len(names) :], strict=True))
+        return function(*arrays[: -len(names)], **keywords, **options, **more)
+
+    return call
+
+
+def each(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+A, B, C, D, E = np.random.default_rng(0).uniform(0.5, 2, (5, 2, 4, 4, 4)).astype(np.float32)
+ROWS, GROUPS, VECTOR = A[..., 0].copy(), B[:, :2, 0, 0].copy(), C[0, 0, 0].copy()
+ATTENDED = reference.evaluate_stored(tw.Attention(B, C, D, mask=E), B, C, D, E)
+# Other functions, each with its arrays.
+CALLS = {
+    "softmax": (tw.softmax, [A]),
+    "softmax_backward": (tw.softmax_backward, [A, B]),
+    "layer_norm": (by_name(tw.layer_norm, "scale", "shift"), [A, VECTOR, -VECTOR]),
+    "layer_norm_backward": (
+        by_name(tw.layer_norm_backward, "mean", "variance", "scale"),
+        [A, B, -ROWS, ROWS, VECTOR],
+    ),
+    "group_norm": (by_name(tw.group_norm, "scale", "shift", groups=2), [A, VECTOR, -VECTOR]),
+    "group_norm_backward": (
+        by_name(tw.group_norm_backward, "mean", "variance", "scale", groups=2),
+        [A, B, -GROUPS, GROUPS, VECTOR],
+    ),
+    "attention": (by_name(tw.attention, "mask"), [B, C, D, E]),
+    "attention_backward": (
+        by_name(tw.attention_backward, "y", "log_sum", "mask"),
+        [A, B, C, D, *ATTENDED, E],
+    ),
+    "resize": (partial(tw.resize, size=4, scales=1.5), [A]),
+    "resize_backward": (partial(tw.resize_backward, x_shape=A.shape, scales=1.5), [A]),
+    "conv_transpose_backward": (
+        partial(tw.conv_transpose_backward, padding=1, algorithm="direct"),
+        [A, B, (np.arange(144, dtype=np.float32) % 5).reshape(4, 4, 3, 3)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_function_reads_any_form_of_array(name):
+    """The forms take turns, so that one call mixes several."""
+    (function, arrays), forms = CALLS[name], cycle(FORMS.values())
+    wanted = each(function(*arrays))
+    for _ in range(0, len(FORMS), len(arrays)):
+        results = each(function(*(next(forms)(array) for array in arrays)))
+        for result, right in zip(results, wanted, strict=True):
+            np.testing.assert_allclose(result, right, 1e-5, 1e-5, strict=True)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_function_names_the_array_that_it_cannot_read(name):
+    function, arrays = CALLS[name]
+    for i, given in enumerate(arrays):
+        with pytest.raises(tw.DTypeError, match=rf"{name}: \w+ must hold real numbers"):
+            function(*arrays[:i], given.astype(complex), *arrays[i + 1 :])
 
 
 def test_broadcast_and_overlapping_inputs():

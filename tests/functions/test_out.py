@@ -1,13 +1,14 @@
 """The rules of `out=`, which are the same for a function and for a primitive."""
 
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import tilewright as tw
-from tests.functions.test_inputs import FORMS, W, X, expected, read_only
+from tests.functions.test_inputs import CALLS, FORMS, W, X, each, expected, read_only
 
 SHAPE = (2, 2, 3, 4)
 
@@ -100,3 +101,32 @@ def test_results_may_not_overlap_each_other():
             np.ones(SHAPE, np.float32), X, W.shape, with_bias=True, out=(dw, dw.ravel()[:2])
         )
     assert not dw.any()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_result_of_any_function_may_go_to_a_view(name):
+    function, arrays = CALLS[name]
+    wanted = each(function(*arrays))
+    canvases = [np.full((*result.shape, 2), np.nan, np.float32) for result in wanted]
+    out = tuple(np.flip(canvas[..., 0]) for canvas in canvases)
+
+    for result, target, canvas, right in zip(
+        each(function(*arrays, out=out)), out, canvases, wanted, strict=True
+    ):
+        assert result is target
+        np.testing.assert_allclose(result, right, 1e-5, 1e-5)
+        assert np.isnan(canvas[..., 1]).all()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_any_result_may_overwrite_any_input_of_its_shape(name):
+    function, arrays = CALLS[name]
+    wanted = each(function(*arrays))
+    places = product(enumerate(wanted), enumerate(arrays))
+    pairs = [(i, j) for (i, result), (j, array) in places if result.shape == array.shape]
+    assert pairs
+    for i, j in pairs:
+        copies = [array.copy() for array in arrays]
+        out = tuple(copies[j] if position == i else None for position in range(len(wanted)))
+        for result, right in zip(each(function(*copies, out=out)), wanted, strict=True):
+            np.testing.assert_allclose(result, right, 1e-5, 1e-5, err_msg=f"{i} over {j}")

@@ -16,7 +16,7 @@ from tests.support.fuzzing import places_in
 from tilewright import TensorSpec, hooks, reference
 from tilewright.planning import saving
 
-# Written by the first release. It must load for ever, so never write it anew.
+# Each line is by the first release that had its operation. It must load for ever: only add lines.
 VERSION_1 = Path(__file__).with_name("saved_version_1.jsonl").read_text().splitlines()
 
 OPERATIONS = [
@@ -47,6 +47,44 @@ OPERATIONS = [
         TensorSpec((1, 2, 3, 3, 3)), TensorSpec((2, 4, 2, 2, 2)), stride=2, output_padding=1
     ),
 ]
+X, HEADS, ROW = TensorSpec((2, 6, 5), "float16"), TensorSpec((4, 3, 8)), TensorSpec((6,))
+OPERATIONS += [
+    tw.Softmax(X, (2, 0), log=True, quantize=(0.1, 3, "int8"), rounding="down"),
+    tw.SoftmaxBackward(X, X, 1),
+    tw.LayerNorm(X, scale=ROW, axis=1, epsilon=1e-3, center=False, post_ops="gelu"),
+    tw.LayerNormBackward(
+        X, X, mean=None, variance=TensorSpec((2, 6, 1)), center=False, results=("dx", "dshift")
+    ),
+    tw.GroupNorm(X, 3, shift=ROW, post_ops=tw.post.add(TensorSpec((6, 1)))),
+    tw.GroupNormBackward(
+        X, X, 2, mean=TensorSpec((2, 2)), variance=TensorSpec((2, 2)), results="dscale"
+    ),
+    tw.Attention(HEADS, *[TensorSpec((2, 5, 8))] * 2, mask=TensorSpec((5,), bool), causal=True),
+    tw.AttentionBackward(
+        *[HEADS] * 4, y=HEADS, log_sum=TensorSpec((4, 3)), scale=-0.5, results=("dk", "dv")
+    ),
+    tw.Resize(
+        TensorSpec((1, 4, 5, 3), "uint8"),
+        scales=(1.5, 0.7),
+        convention="opencv",
+        antialias=True,
+        layout="channels_last",
+    ),
+    tw.ResizeBackward(
+        X, (2, 6, 9), mode="cubic", coordinates="tf_crop_and_resize", region=[(0.25, 1)]
+    ),
+    tw.ConvTransposeBackward(
+        TensorSpec((2, 4, 10)),
+        X,
+        TensorSpec((6, 2, 2)),
+        TensorSpec((4,)),
+        dilation=3,
+        output_padding=2,
+        groups=2,
+        post_ops="relu",
+        results="dw",
+    ),
+]
 SMALL = tw.Conv(TensorSpec((1, 2, 6, 6)), TensorSpec((3, 2, 3, 3), order="channels_last"))
 
 
@@ -67,10 +105,10 @@ def edited(**changes):
 
 
 def test_what_the_first_version_saved_still_loads():
-    *operations, primitive = map(tw.loads, VERSION_1)
+    loaded = list(map(tw.loads, VERSION_1))
 
-    assert [*operations, primitive.operation] == OPERATIONS
-    assert isinstance(primitive, tw.Primitive)
+    assert isinstance(primitive := loaded[3], tw.Primitive)
+    assert [*loaded[:3], primitive.operation, *loaded[4:]] == OPERATIONS
 
 
 @pytest.mark.parametrize("travel", [through_json, through_pickle, copy.deepcopy])
@@ -98,6 +136,13 @@ def test_a_primitive_comes_back_ready_to_run(travel, rng):
     np.testing.assert_array_equal(
         travel(plan.compile())(*arrays), reference.evaluate(SMALL, *arrays)[0]
     )
+
+
+@pytest.mark.parametrize("operation", OPERATIONS[4:], ids=lambda operation: operation.name)
+def test_a_plan_of_any_operation_comes_back_the_same(operation):
+    plan = tw.plan(operation)
+    for other in through_json(plan), through_pickle(plan):
+        assert (other.operation, str(other)) == (operation, str(plan))
 
 
 def test_pickling_keeps_the_candidate_that_was_chosen():
@@ -146,9 +191,9 @@ def test_damaged_or_newer_data_is_refused(data, message):
         tw.loads(data)
 
 
-@settings(max_examples=300)
+@settings(max_examples=600)
 @given(
-    st.sampled_from(VERSION_1[:3]),
+    st.sampled_from(VERSION_1[:3] + VERSION_1[4:]),
     st.integers(0, 1000),
     st.sampled_from([None, True, -1, 2**70, 1.5, "", "float", [], [[]], [None, 2], {}, "delete"]),
 )

@@ -8,6 +8,7 @@ import pytest
 import tilewright as tw
 from tests.support.checks import any_values, assert_matches_reference
 from tests.support.manual import table_in
+from tests.support.problems import forward_results
 from tests.support.types import dtype_named, spec_named
 
 # Each takes a way to make the spec of a shape in the type under test, and any further options.
@@ -24,6 +25,9 @@ OPERATIONS = {
     "conv_transpose": lambda s, **more: tw.ConvTranspose(
         s(2, 5, 3, 3), floats(5, 4, 2, 2), floats(4), stride=2, algorithm="direct", **more
     ),
+    "conv_transpose_backward": lambda s, **more: tw.ConvTransposeBackward(
+        s(2, 4, 6, 6), s(2, 5, 3, 3), floats(5, 4, 2, 2), stride=2, algorithm="direct", **more
+    ),
     "matmul": lambda s, **more: tw.Matmul(s(2, 9, 19), floats(19, 5), floats(5), **more),
     "matmul_backward": lambda s, **more: tw.MatmulBackward(
         s(9, 5), s(9, 19), floats(19, 5), **more
@@ -37,6 +41,23 @@ OPERATIONS = {
     "batch_norm_backward": lambda s, **more: tw.BatchNormBackward(
         s(9, 19), s(9, 19), mean=floats(19), variance=floats(19), training=True, epsilon=9, **more
     ),
+    "layer_norm": lambda s, **more: tw.LayerNorm(s(9, 19), scale=floats(19), **more),
+    "layer_norm_backward": lambda s, **more: tw.LayerNormBackward(
+        s(9, 19), s(9, 19), mean=floats(9), variance=floats(9), epsilon=9, **more
+    ),
+    "group_norm": lambda s, **more: tw.GroupNorm(s(2, 6, 19), 3, scale=floats(6), **more),
+    "group_norm_backward": lambda s, **more: tw.GroupNormBackward(
+        s(2, 6, 19), s(2, 6, 19), 3, mean=floats(2, 3), variance=floats(2, 3), epsilon=9, **more
+    ),
+    "softmax": lambda s, **more: tw.Softmax(s(9, 19), **more),
+    "softmax_backward": lambda s, **more: tw.SoftmaxBackward(s(9, 19), floats(9, 19), **more),
+    "attention": lambda s, **more: tw.Attention(*attended(s), **tamed(s), **more),
+    "attention_backward": lambda s, **more: tw.AttentionBackward(
+        s(2, 9, 7), *attended(s), y=floats(2, 9, 7), log_sum=floats(2, 9), **tamed(s), **more
+    ),
+    "resize": lambda s, **more: tw.Resize(s(2, 5, 6, 7), (12, 14), **more),
+    "resize, nearest": lambda s, **more: tw.Resize(s(2, 5, 6, 7), 9, mode="nearest", **more),
+    "resize_backward": lambda s, **more: tw.ResizeBackward(s(2, 5, 9, 4), (2, 5, 6, 7), **more),
     "moments": lambda s, **more: tw.Moments(s(9, 19), 0, **more),
     "reduce, sum": lambda s, **more: tw.Reduce(s(9, 19), "sum", 1, **more),
     "reduce, mean": lambda s, **more: tw.Reduce(s(9, 19), "mean", 1, **more),
@@ -63,6 +84,17 @@ QUANTIZE = (0.11, -3, "int8")
 
 def floats(*shape):
     return tw.TensorSpec(shape)
+
+
+def attended(s):
+    return s(2, 9, 5), s(1, 19, 5), s(1, 19, 7)
+
+
+def tamed(s):
+    """A scale that keeps the scores of integers near 1, where float32 resolves their powers."""
+    spec = s(1)
+    is_plain_integer = spec.dtype.kind in "iu" and not isinstance(spec, tw.Quantized)
+    return {"scale": 0.2 / (np.iinfo(spec.dtype).max ** 2 if is_plain_integer else 2)}
 
 
 def operation_in(name, type_name, **more):
@@ -94,6 +126,7 @@ def test_the_manuals_table_is_true():
             for type_name in type_names:
                 is_kept = name == "pad" and type_name.endswith("int64")  # as the text below it says
                 expected = "same" if is_kept or row[column] == type_name else row[column]
+                expected = "float32" if (name, type_name) == ("resize", "bool") else expected
                 assert result_type(operation_in(name, type_name)) == expected, (name, type_name)
 
 
@@ -101,6 +134,10 @@ def check(operation, rng):
     plan = tw.plan(operation)
     assert plan.name != "reference"
     arrays = [any_values(rng, spec) for spec in operation.inputs.values()]
+    if isinstance(operation, tw.AttentionBackward):
+        arrays[-2:] = forward_results(
+            operation, dict(zip(operation.inputs, arrays, strict=True))
+        ).values()
     assert_matches_reference(plan, *arrays, error=2e-6)
     assert tw.loads(tw.dumps(operation)) == operation == pickle.loads(pickle.dumps(operation))
 
@@ -124,7 +161,21 @@ def test_a_quantised_result_matches_the_reference(name, rng):
     check(operation_in(name, "quint8", quantize=QUANTIZE), rng)
 
 
-@pytest.mark.parametrize("name", ["conv", "pool, max", "reduce, min and max", "elementwise", "pad"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "conv",
+        "pool, max",
+        "reduce, min and max",
+        "elementwise",
+        "pad",
+        "softmax",
+        "layer_norm",
+        "group_norm",
+        "attention",
+        "resize",
+    ],
+)
 def test_scales_along_an_axis_match_the_reference(name, rng):
     def spec(*shape):
         scales, zero_points = rng.uniform(0.01, 0.1, shape[-1]), rng.integers(-9, 9, shape[-1])

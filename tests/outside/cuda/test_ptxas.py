@@ -79,6 +79,24 @@ def statistics():
         yield from chosen(tw.BatchNormBackward(x, x, mean=row, variance=row, training=False))
 
 
+def softmax_and_sample_norms():
+    for name, order in product(("float32", "float16", "float64"), ORDERS):
+        x, row = spec_named(name, (32, 64, 56, 56), order=order), tw.TensorSpec((64,))
+        for log in False, True:
+            yield from chosen(tw.Softmax(x, 1, log=log), tw.SoftmaxBackward(x, x, 1, log=log))
+        norms = (
+            (tw.LayerNorm, tw.LayerNormBackward, {"axis": 1, "shift": row, "post_ops": "gelu"}),
+            (tw.LayerNorm, tw.LayerNormBackward, {"axis": 1, "center": False}),
+            (tw.GroupNorm, tw.GroupNormBackward, {"groups": 8, "shift": row, "post_ops": "silu"}),
+        )
+        for norm, gradient, options in norms:
+            forward = norm(x, scale=row, **options)
+            _, mean, variance = forward.outputs.values()
+            yield from chosen(
+                forward, gradient(x, x, mean=mean, variance=variance, scale=row, **options)
+            )
+
+
 def sweeps():
     x = tw.TensorSpec((8, 64, 56, 56))
     for kind, defaults in KINDS.items():
@@ -95,9 +113,10 @@ def huge():
     x = tw.TensorSpec((1024, 64, 224, 224), order="channels_last")
     yield from chosen(*three_directions(x, tw.TensorSpec((128, 64, 3, 3)), padding=1))
     yield from chosen(tw.Reduce(x, "argmax"), tw.Pool(x, "average", 3), tw.BatchNorm(x))
+    yield from chosen(tw.Softmax(x, 1), tw.LayerNorm(x, axis=1), tw.GroupNorm(x, 8))
 
 
-FAMILIES = [tiles, networks, pooling, statistics, sweeps, huge]
+FAMILIES = [tiles, networks, pooling, statistics, softmax_and_sample_norms, sweeps, huge]
 
 
 @cache
