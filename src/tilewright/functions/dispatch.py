@@ -96,7 +96,10 @@ def _take(
         quantized[name], value = value._quantization, value.q
     if type(value) is np.ndarray or _is_dask(value):
         return value  # type: ignore[no-any-return]
-    return as_any_array(f"{kind.name}: {name}", value)
+    array = as_any_array(f"{kind.name}: {name}", value)
+    if name == "mask" and isinstance(value, list | tuple):  # other lists of flags count as numbers
+        return np.asarray(value)
+    return array
 
 
 def _engine_for(

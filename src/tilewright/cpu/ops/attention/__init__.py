@@ -1,8 +1,10 @@
-"""Attention and its gradient, a block of scores at a time."""
+"""Attention and its gradient, a block of scores at a time.
 
-from tilewright.cpu.context import Answers, Context
-from tilewright.operations.attention import DotProductAttention
+The queries of all the heads that share a head of k and v are the rows of one matrix, in the order
+of their positions. `planner` chooses the blocks, and `forward` and `backward` loop over them.
+`scores` makes and masks one, from the copies in `matrices` and the products in `products`.
+"""
 
+from tilewright.cpu.ops.attention.planner import propose
 
-def propose(operation: DotProductAttention, context: Context) -> Answers:
-    return []
+__all__ = ["propose"]

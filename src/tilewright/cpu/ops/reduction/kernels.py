@@ -174,10 +174,9 @@ def _reduce(tile: ResultTile, current: Pass, passes: Passes) -> list[DType]:
         running = Accumulator(initial_state(k, blockwise, schedule.lanes))
         for elements in cursors:
             running.update(add, elements, parameters)
-        state = running.state
+        state: State = list(map(Value.cast, running.state, _types(reducer)))
         if schedule.by_rows:
-            state, slot = merge_lanes(state, blockwise.merge, schedule.group), slot * schedule.group
-        state = list(map(Value.cast, state, _types(reducer)))
+            state, slot = merge_lanes(state, reducer.merge, schedule.group), slot * schedule.group
         for is_first in k.cases(is_first_block):
             if is_first:
                 states.store(slot, state)

@@ -60,12 +60,9 @@ class _Planner(Planner):
         nest = plan_nest(axes, list(strides), self.swept, itemsize, state, target, rereads)
         written = [name for name in self.swept if name in self.operation.outputs]
         streams = outgrows_caches(self.operation, self._machine)
-        cached = (
-            [n for sweep in self._sweeps for n in sweep._large]
-            if blocks and blocks.is_cached
-            else []
-        )
-        cached += list(self._temporaries) if blocks else []
+        cached = list(self._temporaries) if blocks else []
+        if blocks and blocks.is_cached:
+            cached += [name for sweep in self._sweeps for name in sweep.large]
         arguments = self._program, self._bases, self.swept, written, self._machine
         self._sweeps.append(Sweep(nest.unsplit() if blocks else nest, *arguments, streams, cached))
 

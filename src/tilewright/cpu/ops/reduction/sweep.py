@@ -58,9 +58,9 @@ class Sweep:
         self._itemsize = bases[swept[0]].dtype.itemsize
         # The arrays with a number of their own for each element. The others stay in the cache.
         moving = [axis for axis in nest.axes if axis.size > 1]
-        self._large = [swept[0], *(n for n in swept[1:] if all(a.strides[n] for a in moving))]
-        self._read = [name for name in self._large if name not in written]
-        self._fetched = [name for name in self._large if name not in cached]
+        self.large = [swept[0], *(n for n in swept[1:] if all(a.strides[n] for a in moving))]
+        self._read = [name for name in self.large if name not in written]
+        self._fetched = [name for name in self.large if name not in cached]
         self._streams = outgrows_caches and len(written) == 1 and self._can_stream(*written)
 
     def elements(self, name: str) -> View:
@@ -160,10 +160,9 @@ class Sweep:
         loops = Loops(schedule, replica_of, self._band(), segment, self._ahead(), self._streams)
         states = self._buffer(slots * (schedule.group if schedule.by_rows else 1))
         fetched = [tuple(map(self.elements, names)) for names in self._fetches()]
-        statistics = (
-            Pass(s, views, b) for (s, b), views in zip(self.statistics, fetched, strict=False)
-        )
-        broadcast = self.broadcast and Pass(self.broadcast, fetched[-1])
+        pairs = zip(self.statistics, fetched, strict=False)
+        statistics = (Pass(statistic, views, block) for (statistic, block), views in pairs)
+        broadcast = Pass(self.broadcast, fetched[-1]) if self.broadcast else None
         return Passes(loops, tuple(statistics), broadcast, self._buffer(slots), states)
 
     def _fetches(self) -> list[list[str]]:
@@ -230,7 +229,7 @@ class Sweep:
         loops += [(column, steps[column], schedule.tile)]
         loops += [(axis, steps[axis], 1) for axis in range(column - 1, -1, -1)]
 
-        ahead = _AHEAD_BYTES // len(self._large)
+        ahead = _AHEAD_BYTES // len(self.large)
         chosen, distance, round_bytes = row, 0, self._itemsize
         for axis, extent, step in loops:
             if extent >= 4 * step and round_bytes <= 2 * _AHEAD_BYTES:
