@@ -33,8 +33,8 @@ _BLOCK_ROWS = 48  # a multiple of every tile's
 _BLOCK_KEYS = 256
 _KEYS_BYTES = 128 << 10  # of a block's keys and values, unless one panel of them has more
 _TASK_ROWS = 480  # over which packing the keys is spread, in the forward direction
-_TASKS, _NARROW_TASKS = 32, 8  # of a gradient; parts cost 16-bit results a float32 copy
-_PART_ROWS = 256  # the fewest that pay for packing the keys again in each round
+_TASKS, _NARROW_TASKS = 16, 8  # of a gradient; parts cost 16-bit results a float32 copy
+_PART_ROWS = 384  # the fewest that pay for packing the keys again in each round
 _FEW_ROWS = 8  # for which keys and values are read where they lie
 _COPY_ELEMENTS = 1 << 15
 
