@@ -1,4 +1,7 @@
-"""Resizing and its gradient, in both memory orders, as plain calls on NumPy's own arrays."""
+"""Resizing and its gradient, in both memory orders, as plain calls on NumPy's own arrays.
+
+`moving` allocates nothing, so compare it with the side that passes `out`.
+"""
 
 from __future__ import annotations
 

@@ -12,6 +12,7 @@ from tests.support.checks import (
     kernel_plans,
     normal,
     run_guarded,
+    small_integers,
 )
 from tests.support.resizing import backward_of, random_operation
 from tilewright import reference
@@ -82,8 +83,8 @@ def test_boxes_cut_every_resized_axis(shape, size, order, rng):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_on_every_processor(dtype, any_cpu, rng):
-    x = tw.TensorSpec((1, 2, 5, 19), dtype)
-    for size in ((8, 33), (3, 9)):
+    for width, size in ((19, (8, 33)), (19, (3, 9)), (400, (5, 6))):
+        x = tw.TensorSpec((1, 2, 5, width), dtype)
         check(tw.Resize(x, size), any_cpu, normal(rng, x))
 
 
@@ -159,6 +160,23 @@ def test_small_planes_and_volumes(order, cpu, rng):
     check_both_ways(tw.Resize(tw.TensorSpec((3, 5, 7, 7), order=order), 14), cpu, rng)
     volume = tw.TensorSpec((1, 17, 3, 4, 37), order=order)
     check_both_ways(tw.Resize(volume, (5, 3, 50), mode="nearest"), cpu, rng)
+
+
+@pytest.mark.parametrize("width", [50, 1200])  # windows, then gathers
+@pytest.mark.parametrize(("mode", "dtype"), [("nearest", "bool"), ("linear", "float32")])
+def test_shrinking_rows_are_blended_as_they_are_read(mode, dtype, width, cpu, rng):
+    x = tw.TensorSpec((2, 1, 37, width), dtype)
+    operation = tw.Resize(x, (19, 21), mode=mode, align_corners=True)
+
+    check(operation, cpu, any_values(rng, x))
+
+
+def test_the_gradient_of_doubling_sums_squares_of_four(cpu, rng):
+    dy = small_integers(rng, tw.TensorSpec((1, 2, 18, 140)))
+
+    dx = tw.resize_backward(dy, (1, 2, 9, 70), mode="nearest", engine=cpu)
+
+    assert_array_equal(dx, dy.reshape(1, 2, 9, 2, 70, 2).sum((3, 5)))
 
 
 def test_the_number_of_threads_changes_no_bit(rng):

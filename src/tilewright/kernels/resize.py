@@ -59,6 +59,17 @@ class Taps(NamedTuple):
         shape = self.shape[0] * inner.shape[0], self.shape[1] * inner.shape[1]
         return Taps(targets[order], sources[order], weights[order], shape)
 
+    def padded(self) -> tuple[Array, Array]:
+        """The sources and the weights as [target, tap], with as many taps for every target.
+
+        A target with fewer splits its last tap, since a weight of 0 would bring in a NaN.
+        """
+        counts, starts = self.counts[:, None], self.starts[:, None]
+        ranks = np.arange(counts.max())
+        chosen = np.minimum(starts[:-1] + ranks, starts[1:] - 1)
+        shares = np.where(ranks + 1 < counts, 1, len(ranks) + 1 - counts)
+        return self.sources[chosen], self.weights[chosen] * (counts > 0) / shares
+
     def first(self, targets: int) -> Taps:
         """The taps of the first so many targets."""
         stop, shape = np.searchsorted(self.targets, targets), (targets, self.shape[1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tilewright.language.memory import Pointer
-from tilewright.language.module import BYTE, I32, type_name, type_suffix
+from tilewright.language.module import BOOL, BYTE, I32, type_name, type_suffix
 from tilewright.language.target import Target
 from tilewright.language.values import Value, select
 
@@ -81,6 +81,8 @@ def _intrinsic(name: str, first: Value, *others: Value) -> Value:
 
 def gather(base: Pointer, offsets: Value) -> Value:
     """The elements at a vector of offsets. A negative offset reads nothing, and gives 0."""
+    if base.dtype == BOOL:  # LLVM's booleans are bits, and NumPy's any byte
+        return gather(base.cast(BYTE), offsets).cast(BOOL)
     module, lanes, is_read = base.module, offsets.lanes, offsets >= 0
     type_ = type_name(base.dtype, lanes)
     operands = [(f"<{lanes} x ptr>", (base + offsets).ir), ("i32", "1")]

@@ -77,13 +77,10 @@ def lower_resize(layer: ResizeKernel, x: Tensor) -> Tensor:
     for axis, taps in taps_by_axis(operation).items():
         if not taps.weights.size:
             raise UnsupportedError(f"no output of a resizing lies on its input along axis {axis}")
-        terms, along, most = [], (-1, *[1] * (x.ndim - axis - 1)), taps.counts.max()
-        for rank in range(most):
-            # An output with fewer taps splits its last one, since a weight of 0 could give NaN.
-            chosen = np.minimum(taps.starts[:-1] + rank, taps.starts[1:] - 1)
-            shares = np.where(rank + 1 < taps.counts, 1, most + 1 - taps.counts)
-            weights = (taps.weights[chosen] * (taps.counts > 0) / shares).astype(np.float32)
-            picked = take(y, axis, taps.sources[chosen])
+        terms, along = [], (-1, *[1] * (x.ndim - axis - 1))
+        sources, factors = taps.padded()
+        for places, weights in zip(sources.T, factors.T.astype(np.float32), strict=True):
+            picked = take(y, axis, places)
             terms.append(picked if (weights == 1).all() else picked * weights.reshape(along))
         y = sum(terms[1:], terms[0])
     is_rounded = x.dtype.kind in "iu" and y.dtype.kind == "f"

@@ -6,7 +6,7 @@ permutes it once for each of a few terms. Where taps lie too far apart for that,
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from tilewright.cpu.ops.resize.elements import write
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box
 from tilewright.kernels.resize import Taps
-from tilewright.kernels.views import View
+from tilewright.kernels.views import View, dot
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel, Variable, nested
 from tilewright.language.lanes import gather, permute, permuted_vectors
@@ -39,10 +39,11 @@ class Step(NamedTuple):
     registers: int  # in a window; 0 for a gather
     terms: int
 
-    def cycles(self, lanes: int) -> float:
+    def cycles(self, lanes: int, blended: int = 1) -> float:
+        """The cycles for one row, whose elements are the sums of so many rows of the source."""
         if not self.registers:
-            return lanes * 2 * rates.SPLIT_LOAD
-        return 0.5 + rates.overlapped(self.registers * rates.SPLIT_LOAD, self.terms)
+            return blended * lanes * 2 * rates.SPLIT_LOAD
+        return 0.5 + rates.overlapped(blended * self.registers * rates.SPLIT_LOAD, self.terms)
 
 
 def most_rows(target: Target) -> int:
@@ -71,19 +72,18 @@ def _rounds(taps: Taps, lanes: int, width: int, terms: int) -> Iterator[tuple[Ar
 
 
 def best_step(taps: Taps, lanes: int, target: Target, dtype: DType) -> tuple[Step, float]:
-    """The quickest shape of step, and its cycles for each vector of the result."""
+    """The quickest shape of step, and the number of steps for each vector of the result."""
     taps = taps.first(min(taps.shape[0], _SAMPLED_VECTORS * lanes))
     most, vectors = int(taps.counts.max()), ceil_div(taps.shape[0], lanes)
-    best = Step(0, 1)
-    least = most * best.cycles(lanes)
+    best = Step(0, 1), float(most)
     for step in map(Step._make, product(range(1, permuted_vectors(target) + 1), _TERMS[:most])):
-        cycles = 0.0
+        count, limit = 0.0, best[1] * best[0].cycles(lanes) / step.cycles(lanes)
         for served, _, _ in _rounds(taps, lanes, step.registers * target.lanes(dtype), step.terms):
-            if (cycles := cycles + len(served) / vectors * step.cycles(lanes)) >= least:
+            if (count := count + len(served) / vectors) >= limit:
                 break
         else:
-            best, least = step, cycles
-    return best, least + rates.COPY
+            best = step, count
+    return best
 
 
 class Tables(NamedTuple):
@@ -136,12 +136,41 @@ class Tables(NamedTuple):
         return picks, (self.weights + term * lanes).load(lanes)
 
 
+class Blend(NamedTuple):
+    """The taps of the axis outside the rows, where the pass applies them to each window it loads.
+
+    That saves a pass through scratch, and reads nothing but the windows.
+    """
+
+    offsets: Pointer  # [row, tap], in the source
+    weights: Pointer | None  # likewise; None where each row is a copy of one
+    taps: int
+
+    @classmethod
+    def of(cls, program: Program, taps: Taps, pitch: int, dtype: DType) -> Blend:
+        sources, weights = taps.padded()
+        copies = sources.shape[1] == 1 and (weights == 1).all()
+        beyond = [(0, most_rows(program.target)), (0, 0)]  # for prefetching
+        return cls(
+            program.table(np.pad(sources * pitch, beyond, "edge")),
+            None if copies else program.constants(weights, dtype),
+            Fixed(sources.shape[1]),
+        )
+
+
+class _Row(NamedTuple):
+    start: Pointer
+    weight: Pointer | None = None
+    ahead: Pointer | None = None  # the row to prefetch in
+
+
 class AlongRows(NamedTuple):
     """The source is scratch, unless its rows have adjacent elements and hold a whole window."""
 
     source: View
     target: View
     tables: Tables
+    blend: Blend | None
     outer: int  # the number of axes outside the rows; those between are one run of rows
     rows: int  # in a group; no run has fewer
     lanes: int  # of a vector of the result; no row is shorter
@@ -155,38 +184,62 @@ class AlongRows(NamedTuple):
         pitch, stride = self.target.strides[-2:]
         with nested(loops) as index, k.loop(0, height, self.rows) as row:
             top = minimum(row, height - self.rows)  # the last group overlaps the one before
-            source, target = (
-                view.at(*index, *run.start[:-1]) + top * view.strides[-2]
-                for view in (self.source, self.target)
-            )
+            source, target = (view.at(*index) for view in (self.source, self.target))
+            rows = [self._source_rows(source, run, top + i) for i in range(self.rows)]
+            target += dot(run.start[:-1], self.target.strides[self.outer :]) + top * pitch
             with k.loop(left, right, self.lanes) as start:
                 place = target + minimum(start, right - self.lanes) * stride
-                for total in self._sums(k, source, start // self.lanes):
+                for total in self._sums(k, rows, start // self.lanes):
                     write(place, total.shuffle(range(self.lanes)), stride)
                     place += pitch
 
-    def _sums(self, k: Kernel, source: Pointer, vector: Value) -> list[Value]:
+    def _source_rows(self, plane: Pointer, run: Box, number: Value) -> list[_Row]:
+        """The rows of the source that one row of a run is made from."""
+        if self.blend is None:
+            strides = self.source.strides[self.outer :]
+            start = plane + dot(run.start[:-1], strides) + number * strides[-2]
+            return [_Row(start, ahead=None if self.ahead is None else start + self.ahead)]
+        offsets, weights, count = self.blend
+        return [
+            _Row(
+                plane + offsets[tap],
+                weights and weights + tap,
+                None if self.ahead is None else plane + offsets[tap + self.rows * count],
+            )
+            for tap in ((run.start[0] + number) * count + rank for rank in range(count))
+        ]
+
+    def _sums(self, k: Kernel, group: Sequence[Sequence[_Row]], vector: Value) -> list[Value]:
         """One vector of each row of a group."""
-        tables = self.tables
-        sums = [Variable(k.zeros(self.dtype)) for _ in range(self.rows)]
+        tables, lanes = self.tables, k.lanes(self.dtype)
+        sums = [Variable(k.zeros(self.dtype)) for _ in group]
         with k.loop(tables.starts[vector], tables.starts[vector + 1]) as step:
-            row, pattern = source + tables.steps[2 * step], tables.steps[2 * step + 1]
+            base, pattern = tables.steps[2 * step], tables.steps[2 * step + 1]
             terms = [tables.term(k, pattern, number) for number in range(tables.step.terms)]
-            for total in sums:
-                window = self._window(k, row)
+            for total, rows in zip(sums, group, strict=True):
+                columns = (base + i * lanes for i in range(tables.step.registers))
+                window = [self._read(k, rows, column) for column in columns]
                 for picks, weights in terms:
-                    picked = permute(window, picks) if window else gather(row, picks)
+                    picked = permute(window, picks) if window else self._read(k, rows, base, picks)
                     if weights is None:  # a copied lane has one tap, and the others give 0
                         total.value |= picked
                     else:
                         total.value = fma(picked, weights, total.value)
-                row += self.source.strides[-2]
         return [total.value for total in sums]
 
-    def _window(self, k: Kernel, start: Pointer) -> list[Value]:
-        lanes = k.lanes(self.dtype)
-        places = [start + i * lanes for i in range(self.tables.step.registers)]
-        if self.ahead is not None:
-            for place in places:
-                (place + self.ahead).prefetch()
-        return [place.read(self.dtype, lanes) for place in places]
+    def _read(
+        self, k: Kernel, rows: Sequence[_Row], column: Value, picks: Value | None = None
+    ) -> Value:
+        """A register of the rows' weighted sum from a column on, or the elements at some picks."""
+        total = None
+        for start, weight, ahead in rows:
+            place = start + column
+            stored = place.load(k.lanes(self.dtype)) if picks is None else gather(place, picks)
+            value = place.decode(stored, self.dtype)
+            if weight is not None:
+                value = value * weight[0] if total is None else fma(value, weight[0], total)
+            total = value
+            if ahead is not None:
+                (ahead + column).prefetch()
+        assert total is not None
+        return total

@@ -15,7 +15,7 @@ from tilewright.cpu.ops.resize.across_rows import (
     Prefetch,
     group_size,
 )
-from tilewright.cpu.ops.resize.along_rows import AlongRows, Step, Tables, most_rows
+from tilewright.cpu.ops.resize.along_rows import AlongRows, Blend, Step, Tables, most_rows
 from tilewright.cpu.ops.resize.boxes import parts
 from tilewright.cpu.ops.resize.elements import typed
 from tilewright.cpu.ops.resize.problem import SOURCE, TARGET, Problem
@@ -77,7 +77,7 @@ def build(operation: Resizing, machine: Machine, schedule: Schedule, box: Shape)
         layout = _Layout(program, problem, source, target, extents)
         kernel: AcrossRows | AlongRows
         if schedule.step and problem.last in axes:
-            kernel = layout.along_rows(schedule.step, is_first)
+            kernel = layout.along_rows(schedule.step, len(axes) > 1, is_first)
         else:
             kernel = layout.across_rows(
                 axes, is_first, is_last and outgrows_caches(operation, machine)
@@ -111,17 +111,19 @@ class _Layout(NamedTuple):
     target: View
     extents: Sequence[Array]  # of its result in each box, along each axis
 
-    def along_rows(self, step: Step, prefetches: bool) -> AlongRows:
+    def along_rows(self, step: Step, blends: bool, prefetches: bool) -> AlongRows:
         program, problem, source, target, _ = self
-        taps = problem.axes[-1].taps
+        across, taps = (axis.taps for axis in problem.axes[-2:])
         assert taps is not None
-        outer, height = self._run(0, problem.last - 1)
+        pitch = known(source.strides[-2])
+        blend = Blend.of(program, across, pitch, problem.dtype) if across and blends else None
+        outer, height = self._run(problem.last - 1 if blend else 0, problem.last - 1)
         rows = min(most_rows(program.target), 1 << (height.bit_length() - 1))
         lanes = widest_vector(problem, taps.shape[0])
         tables = Tables.of(program, taps, step, lanes, problem.dtype)
         ahead = _ahead(source, problem.last - 1, rows) if prefetches else None
         sizes = Fixed(outer), Fixed(rows), Fixed(lanes)
-        return AlongRows(source, target, tables, *sizes, problem.dtype, ahead)
+        return AlongRows(source, target, tables, blend, *sizes, problem.dtype, ahead)
 
     def across_rows(self, axes: Sequence[int], prefetches: bool, writes_memory: bool) -> AcrossRows:
         program, problem, source, target, _ = self

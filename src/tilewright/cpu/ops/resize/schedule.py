@@ -15,6 +15,8 @@ from tilewright.language.values import ceil_div
 
 Passes = tuple[tuple[int, ...], ...]  # the axes that each pass resizes; one with none copies
 
+_MOST_BLENDED = 2  # rows in a window of a pass along rows
+
 
 class Schedule(NamedTuple):
     cycles: float
@@ -24,15 +26,15 @@ class Schedule(NamedTuple):
 
 
 def schedules(problem: Problem, target: Target) -> Iterator[Schedule]:
-    step, step_cycles, needs_staging, row = None, 0.0, False, problem.axes[-1]
+    step, steps, needs_staging, row = None, 0.0, False, problem.axes[-1]
     if row.taps:
         lanes = widest_vector(problem, row.sizes[TARGET])
-        step, step_cycles = best_step(row.taps, lanes, target, problem.dtype)
-        holds_window = 0 < step.registers * problem.lanes <= row.sizes[SOURCE]
-        needs_staging = not holds_window or row.strides[SOURCE] != 1
+        step, steps = best_step(row.taps, lanes, target, problem.dtype)
+        is_short = row.sizes[SOURCE] < step.registers * problem.lanes
+        needs_staging = is_short or row.strides[SOURCE] != 1
     for passes in _orders(problem):
         staged = ((), *passes) if needs_staging and problem.last in passes[0] else passes
-        yield Schedule(_cycles(problem, staged, step_cycles), problem, staged, step)
+        yield Schedule(_cycles(problem, staged, step, steps), problem, staged, step)
 
 
 def widest_vector(problem: Problem, length: int) -> int:
@@ -67,28 +69,40 @@ def _orders(problem: Problem) -> Iterator[Passes]:
 
 
 def _fused(problem: Problem, order: Sequence[int]) -> list[tuple[int, ...]]:
-    """One pass for neighbours whose taps are still few when they multiply."""
     passes: list[tuple[int, ...]] = []
     for number in order:
         joint = (*passes[-1], number) if passes else ()
-        taps = prod(problem.axes[each].most_taps for each in joint)
-        if joint and problem.last not in joint and taps <= MOST_UNROLLED:
+        if joint and _share_a_pass(problem, joint):
             passes[-1] = joint
         else:
             passes.append((number,))
     return passes
 
 
-def _cycles(problem: Problem, passes: Passes, step_cycles: float) -> float:
+def _share_a_pass(problem: Problem, axes: Sequence[int]) -> bool:
+    """Whether their taps are still few when they multiply."""
+    if problem.last not in axes:
+        return prod(problem.axes[number].most_taps for number in axes) <= MOST_UNROLLED
+    across = problem.axes[-2]
+    if not across.taps or sorted(axes) != [problem.last - 1, problem.last]:
+        return False
+    return across.growth < 1 and across.most_taps <= _MOST_BLENDED and all(across.taps.counts)
+
+
+def _cycles(problem: Problem, passes: Passes, step: Step | None, steps: float) -> float:
     total = 0.0
     for axes, sides in zip(passes, sides_after(problem, passes), strict=True):
         sizes = [axis.sizes[side] for axis, side in zip(problem.axes, sides, strict=True)]
         first = problem.last if problem.last in axes else first_of_run(problem, axes)
         length = prod(sizes[first:])
         vectors = ceil_div(length, widest_vector(problem, length))
-        bands = [taps for number in axes if (taps := problem.axes[number].taps)]
-        terms = prod(len(taps.weights) / taps.shape[0] for taps in bands)
-        row = vectors * step_cycles if problem.last in axes else row_cycles(vectors, terms)
+        if step and problem.last in axes:
+            blended = problem.axes[-2].most_taps if len(axes) > 1 else 1
+            each = step.cycles(widest_vector(problem, length), blended)
+            row = vectors * (steps * each + rates.COPY)
+        else:
+            bands = [taps for number in axes if (taps := problem.axes[number].taps)]
+            row = row_cycles(vectors, prod(len(taps.weights) / taps.shape[0] for taps in bands))
         total += prod(sizes) / length * row
     return total + _touched_bytes(problem, passes[0]) / rates.L3_BYTES
 
