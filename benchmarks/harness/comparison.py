@@ -27,18 +27,21 @@ class Comparison:
     rivals: tuple[str, ...] = ()
     # Whether a group is one piece of work, whose cases' times add up.
     summed: bool = False
+    # A side, and the yardstick whose time it should stay near. The yardstick is then no peer.
+    bound: tuple[str, ...] = ()
 
     def run(self, settings: Settings) -> Report:
         rows, versions = measure(selected(self.cases(), settings), self.sides, settings)
         ours, *others = (side.name for side in self.sides)
-        peers: list[summary.Peer] = [(name,) for name in others if name in versions]
+        peers: list[summary.Peer] = [
+            (name,) for name in others if name in versions and name not in self.bound
+        ]
         if rivals := tuple(name for name in self.rivals if name in versions):
             peers = list(dict.fromkeys([rivals, *peers]))
         if ours not in versions:
             peers = []
-        return replace(
-            summary.report(self.title, rows, ours, peers, self.summed), versions=versions
-        )
+        report = summary.report(self.title, rows, ours, peers, self.summed, self.bound)
+        return replace(report, versions=versions)
 
 
 def selected(cases: Sequence[Case], settings: Settings) -> list[Case]:

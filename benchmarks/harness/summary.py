@@ -11,7 +11,14 @@ from benchmarks.harness.tables import failures, figure, milliseconds, table
 Peer = tuple[str, ...]  # the fastest of these sides, case by case
 
 
-def report(title: str, rows: list[Row], ours: str, peers: Sequence[Peer], summed: bool) -> Report:
+def report(
+    title: str,
+    rows: list[Row],
+    ours: str,
+    peers: Sequence[Peer],
+    summed: bool,
+    bound: Sequence[str],
+) -> Report:
     if not rows:
         return Report(title, "Nothing ran: no case or no side was selected.")
     speeds = {" or ".join(peer): _speeds(rows, ours, peer, summed) for peer in peers}
@@ -25,6 +32,12 @@ def report(title: str, rows: list[Row], ours: str, peers: Sequence[Peer], summed
         remarks.append(
             f"Speed over {name}: geometric mean {mean:.2f}, minimum {least:.2f} "
             f"({sum(speed.cases for speed in found)} of {len(rows)} cases)"
+        )
+    pairs = [pair for row in rows if bound and (pair := _times(row, bound[0], (bound[1],)))]
+    if ratios := [mine / least for mine, least in pairs]:
+        remarks.append(
+            f"Time of {bound[0]} over {bound[1]}: geometric mean {geometric_mean(ratios):.2f}, "
+            f"maximum {max(ratios):.2f}"
         )
     if any(measured.reused for row in rows for measured in row.sides.values()):
         remarks.append("* Reused from an earlier run: good for tuning, not for publishing.")

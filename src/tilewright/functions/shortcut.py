@@ -74,8 +74,12 @@ def _runner(
     names = [name for name in passed if type(bound.arguments[name]) is ndarray]
     (primitive, takes_arrays_as_they_are), _ = resolve(kind, dict(bound.arguments))
     inputs = list(primitive.operation.inputs)
-    if takes_arrays_as_they_are and names == inputs:
+    if not takes_arrays_as_they_are or {*names} - {"out"} != {*inputs}:
+        return None
+    if names == inputs:
         return primitive._run
-    if takes_arrays_as_they_are and names == [*inputs, "out"]:
-        return lambda arrays: primitive._run_into(arrays[:-1], arrays[-1])
-    return None
+    places = [names.index(name) for name in inputs]
+    if "out" not in names:
+        return lambda arrays: primitive._run([arrays[i] for i in places])
+    out = names.index("out")
+    return lambda arrays: primitive._run_into([arrays[i] for i in places], arrays[out])
