@@ -12,7 +12,7 @@ from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box
 from tilewright.kernels.resize import Taps
 from tilewright.kernels.views import View
-from tilewright.language.arguments import Fixed
+from tilewright.language.arguments import Fixed, known
 from tilewright.language.kernel import Kernel, Variable
 from tilewright.language.memory import Pointer
 from tilewright.language.module import DType
@@ -20,7 +20,7 @@ from tilewright.language.values import Int, Value, ceil_div, fma, maximum, minim
 
 # Up to so many rows are summed by straight code, with their addresses and weights in registers.
 MOST_UNROLLED = 4
-_MOST_VECTORS, _USUAL_VECTORS = 8, 4  # that share each tap
+_MOST_VECTORS = 8  # that share each tap
 
 
 class Band(NamedTuple):
@@ -44,8 +44,8 @@ class Band(NamedTuple):
 
 def group_size(vectors: int) -> int:
     """The vectors to compute together in a row of so many. Short rows take equal groups."""
-    if vectors > 2 * _MOST_VECTORS:
-        return _USUAL_VECTORS
+    if vectors > 4 * _MOST_VECTORS:
+        return _MOST_VECTORS
     return ceil_div(vectors, ceil_div(vectors, _MOST_VECTORS))
 
 
@@ -67,7 +67,7 @@ class Prefetch(NamedTuple):
     """How many elements past each access to prefetch, in an array that is not scratch."""
 
     source: Int | None = None
-    fresh_taps: int | None = None  # if only the last so many taps of a row are new to the caches
+    fresh_taps: Int | None = None  # if only the last so many taps of a row are new to the caches
     target: Int | None = None
 
 
@@ -81,11 +81,19 @@ class AcrossRows(NamedTuple):
     vectors: int  # in a group, of which only the last can hang over the shortest row
     dtype: DType
     ahead: Prefetch
+    block: Int  # the columns to take through all the rows before the next ones
 
     def emit(self, k: Kernel, box: Box) -> None:
         outer = len(self.bands)
-        first = (*[0] * outer, *box.start[outer:])
-        self._descend(k, box, 0, [_Term(self.source.at(*first))], self.target.at(*first))
+        first, length = (*[0] * outer, *box.start[outer:]), k.integer(prod(box.extent[outer:]))
+        least = minimum(length, self.vectors * self.lanes)
+        with k.loop(0, length, self.block) as start:
+            block = maximum(minimum(length - start, self.block), least)
+            column = minimum(start, length - block)
+            source, target = (
+                view.at(*first) + column * view.strides[-1] for view in (self.source, self.target)
+            )
+            self._replace(block=block)._descend(k, box, 0, [_Term(source)], target)
 
     def _descend(
         self,
@@ -97,7 +105,7 @@ class AcrossRows(NamedTuple):
         looped: tuple[Band, Value] | None = None,
     ) -> None:
         if axis == len(self.bands):
-            length = k.integer(prod(box.extent[axis:]))
+            length = k.integer(self.block)
             if looped:
                 self._long_sums(k, terms[0].row, *looped, target, length)
             else:
@@ -126,7 +134,7 @@ class AcrossRows(NamedTuple):
             yield [*columns, minimum(last, last_vector)]
 
     def _sums(self, k: Kernel, terms: Sequence[_Term], target: Pointer, length: Value) -> None:
-        stale = len(terms) - (self.ahead.fresh_taps or len(terms))
+        stale = 0 if self.ahead.fresh_taps is None else len(terms) - known(self.ahead.fresh_taps)
         for columns in self._groups(k, length):
             for column in columns:
                 total = k.constant(0, self.dtype, self.lanes)
@@ -144,7 +152,7 @@ class AcrossRows(NamedTuple):
         assert band.weights is not None
         first, stop = band.starts[index], band.starts[index + 1]
         loops = [(first, stop, True)]
-        if self.ahead.fresh_taps:
+        if self.ahead.fresh_taps is not None:
             fresh = maximum(first, stop - self.ahead.fresh_taps)
             loops = [(first, fresh, False), (fresh, stop, True)]
         for columns in self._groups(k, length):

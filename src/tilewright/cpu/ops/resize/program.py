@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from math import ceil, prod
 from typing import NamedTuple
 
+import numpy as np
+
 from tilewright.cpu.blocks.streaming import outgrows_caches
-from tilewright.cpu.machine.processor import Machine
+from tilewright.cpu.machine.processor import Caches, Machine
 from tilewright.cpu.ops.resize.across_rows import (
     MOST_UNROLLED,
     AcrossRows,
@@ -26,7 +28,7 @@ from tilewright.cpu.ops.resize.schedule import (
     widest_vector,
 )
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.grids import Box, Grid, round_up
+from tilewright.kernels.grids import Box, Grid, even_step, round_up
 from tilewright.kernels.views import View, dot
 from tilewright.language.arguments import Fixed, known
 from tilewright.language.kernel import Kernel
@@ -39,6 +41,7 @@ from tilewright.operations.specs import Shape
 
 _START, _EXTENT = 0, 1
 _PREFETCH_BYTES = 2 << 10
+_BLOCK_BYTES = (2 << 10, 4 << 10)  # the least and the most of a row to take at a time
 
 
 class _Pass(NamedTuple):
@@ -74,7 +77,7 @@ def build(operation: Resizing, machine: Machine, schedule: Schedule, box: Shape)
         extents = [table[:, side, _EXTENT] for table, side in zip(ranges, sides, strict=True)]
         is_first, is_last = not passes, len(passes) + 1 == len(schedule.passes)
         target = result if is_last else _scratch(program, problem, extents, is_dense=not axes)
-        layout = _Layout(program, problem, source, target, extents)
+        layout = _Layout(program, problem, source, target, extents, machine.caches)
         kernel: AcrossRows | AlongRows
         if schedule.step and problem.last in axes:
             kernel = layout.along_rows(schedule.step, len(axes) > 1, is_first)
@@ -110,9 +113,10 @@ class _Layout(NamedTuple):
     source: View
     target: View
     extents: Sequence[Array]  # of its result in each box, along each axis
+    caches: Caches
 
     def along_rows(self, step: Step, blends: bool, prefetches: bool) -> AlongRows:
-        program, problem, source, target, _ = self
+        program, problem, source, target, *_ = self
         across, taps = (axis.taps for axis in problem.axes[-2:])
         assert taps is not None
         pitch = known(source.strides[-2])
@@ -126,7 +130,7 @@ class _Layout(NamedTuple):
         return AlongRows(source, target, tables, blend, *sizes, problem.dtype, ahead)
 
     def across_rows(self, axes: Sequence[int], prefetches: bool, writes_memory: bool) -> AcrossRows:
-        program, problem, source, target, _ = self
+        program, problem, source, target, extents, caches = self
         outer, length = self._run(first_of_run(problem, axes), problem.last)
         bands = tuple(
             Band.of(program, axis.taps, known(source.strides[number]), problem.dtype)
@@ -139,11 +143,20 @@ class _Layout(NamedTuple):
             leading = min(axes, default=problem.last)
             rows = ceil(1 / problem.axes[leading].growth)
             ahead = ahead._replace(source=_ahead(source, leading, rows))
-            if len(axes) == 1 and rows < MOST_UNROLLED:
-                ahead = ahead._replace(fresh_taps=Fixed(rows))
+            if len(axes) == 1:
+                is_unrolled = problem.axes[leading].most_taps <= MOST_UNROLLED
+                fresh = Fixed(min(rows, MOST_UNROLLED)) if is_unrolled else rows
+                ahead = ahead._replace(fresh_taps=fresh)
         lanes = widest_vector(problem, length)
         vectors = group_size(ceil_div(length, lanes))
-        return AcrossRows(source, target, bands, Fixed(lanes), Fixed(vectors), problem.dtype, ahead)
+        block = prod(int(sizes.max()) for sizes in extents[outer:])
+        if len(axes) == 1:  # rows that several results need stay in the first cache
+            taps = problem.axes[axes[0]].most_taps
+            fitting = np.clip(caches.l1 // 2 // taps, *_BLOCK_BYTES) // problem.dtype.itemsize
+            if taps > 1 and block > 1.5 * fitting:
+                block = even_step(block, fitting, vectors * lanes)
+        sizes = Fixed(lanes), Fixed(vectors)
+        return AcrossRows(source, target, bands, *sizes, problem.dtype, ahead, block)
 
     def _run(self, first: int, last: int) -> tuple[int, int]:
         """From which of these axes on they are one run in both views, and its least length."""
