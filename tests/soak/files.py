@@ -1,6 +1,7 @@
 """Cases that damage what `loads` and `load_model` read. What still loads must also run."""
 
 import json
+import math
 import tempfile
 from functools import cache
 from importlib.util import find_spec
@@ -8,11 +9,13 @@ from pathlib import Path
 
 import tilewright as tw
 from tests.soak.kernels import check_operation, random_engine
-from tests.soak.operations import is_small, random_operation
+from tests.soak.operations import MOST_ELEMENTS, is_small, random_operation
 from tests.support.fuzzing import change_a_value, damaged_copies, load_and_run, redescribed
 from tests.support.graphs import DEFINITIONS, random_graph
 from tests.support.pooling import pick
 from tilewright.graph import Model
+from tilewright.operations.attention import DotProductAttention
+from tilewright.operations.resize import Resizing
 from tilewright.operations.specs import overlaps_itself
 
 _COPIES = 25
@@ -91,4 +94,9 @@ def _is_quick(operation):
     specs = operation._settled().inputs.values()
     if not is_small(operation) or any(map(overlaps_itself, specs)):
         return False
+    if isinstance(operation, Resizing):
+        reach = operation.geometry.filter.reach
+        return all(reach(axis) * axis.outputs < MOST_ELEMENTS for axis in axes)
+    if isinstance(operation, DotProductAttention):
+        return math.prod(operation.sizes.rows) * operation.sizes.keys < 40 * MOST_ELEMENTS
     return all(axis.taps < _MOST_TAPS for axis in axes)

@@ -48,9 +48,9 @@ def _sample_norm(operation, inputs):
         return array.reshape(shape).sum(axes, keepdims=True) / operation.count
 
     if "dy" not in inputs:
-        _, mean, variance = normalization.samples_forward(operation, inputs)
-        inputs = inputs | {"mean": mean, "variance": variance}
         sums = {"mean": average(_size(inputs["x"])), "variance": average(_size(inputs["x"]) ** 2)}
+        *_, variance = normalization.samples_forward(operation, inputs)
+        inputs = inputs | {"mean": sums["mean"], "variance": variance}
     sizes = {name: -abs(array) if name == "mean" else abs(array) for name, array in inputs.items()}
     z, deviation, scale, sums["y"] = map(_size, normalization._normalize_samples(operation, sizes))
     if "dy" not in inputs:

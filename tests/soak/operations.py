@@ -90,6 +90,8 @@ def random_inputs(rng, operation):
     if isinstance(operation, tw.SoftmaxBackward):
         arrays["y"] = _probabilities(rng, operation)
     data = arrays.get("x", next(iter(arrays.values())))
+    if isinstance(operation, tw.ConvTransposeBackward):  # whose x may be multiplied by padding
+        data = arrays["dy"]
     if "q" in arrays:
         data = pick(rng, *(arrays[n] for n in ("dy", "q", "k", "v", "mask") if n in arrays))
     if rng.random() < 0.15 and is_float(data.dtype) and data.size:

@@ -83,6 +83,15 @@ def test_the_kernels_give_the_same_on_blocks(check, rng):
     check(rng, 2)
 
 
+@pytest.mark.parametrize("mode", ["zeros", "wrap"])
+def test_output_padding_of_more_than_a_stride(mode, rng, without_kernels):
+    window = {"stride": 2, "dilation": 4, "output_padding": 3, "padding": 2, "padding_mode": mode}
+    x, w = integers(rng, 2, 3, 9), integers(rng, 3, 2, 3)
+
+    y = assert_equal_in_chunks(rng, tw.conv_transpose, x, w, **window)
+    assert_equal_in_chunks(rng, tw.conv_transpose_backward, y, x, w, post_ops="relu", **window)
+
+
 def check_any_operation(rng, operation):
     arrays = random_inputs(rng, operation := operation._settled())
     lazy = rng.integers(len(arrays))

@@ -146,6 +146,7 @@ def _through_borders(operation: Convolution, tensors: Tensors) -> Any:
         widened(next(iter(tensors.values()))),
         tensors["w"],
         geometry.after_padding().x_shape,
+        padding=geometry.after_padding().plain_padding,
         **{name: operation._arguments[name] for name in shared},
     )
     dx = folded(dx, geometry.widths, geometry.padding_mode)

@@ -293,8 +293,5 @@ class ConvTransposeBackward(Convolution):
     @property
     def _plain_window(self) -> dict[str, Any]:
         """The keywords of the `Conv` that takes dy to dx."""
-        window = self._forward_window
-        # Output padding of a stride or more would give that convolution windows that x lacks.
-        slides = zip(self.geometry.slides, window.pop("output_padding"), strict=True)
-        padding = [(s.before, s.after - cells + cells % s.stride) for s, cells in slides]
-        return window | {"padding": padding}
+        window = {name: self._arguments[name] for name in WindowOptions.__annotations__}
+        return window | {"padding": self.geometry.plain_padding}

@@ -54,6 +54,18 @@ class Geometry:
         """The padding along each axis of x, as `pad` takes it."""
         return self.layout.physical([(0, 0), (0, 0), *((s.before, s.after) for s in self.slides)])
 
+    @property
+    def plain_padding(self) -> Pads:
+        """The padding with which `conv` turns x into y, along each spatial axis.
+
+        An output padding of a stride or more leaves room for windows that y lacks. That is cut off.
+        """
+        rooms = (
+            s.size + s.before + s.after - extent(s.outputs, s.stride, s.span) for s in self.slides
+        )
+        pairs = zip(self.slides, rooms, strict=True)
+        return tuple((s.before, s.after - room + room % s.stride) for s, room in pairs)
+
     def after_padding(self) -> Geometry:
         """The same convolution of an x to which any padding but zeros has already been added."""
         if self.padding_mode == "zeros":
