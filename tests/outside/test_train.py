@@ -4,6 +4,7 @@ import importlib
 import re
 import sys
 import time
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -63,19 +64,15 @@ def transformer_twin(demo, torch):
             return head(norm(blocks(x)).mean(1))
 
     options = {"dropout": 0, "activation": "gelu", "batch_first": True, "norm_first": True}
-    layers = demo.DEPTH * [[width, demo.HEADS, 4 * width]]
-    blocks = nn.Sequential(*(nn.TransformerEncoderLayer(*sizes, **options) for sizes in layers))
-    patches, norm, head = (
-        nn.Conv2d(1, width, 4, 2, 1, bias=False),
-        nn.LayerNorm(width),
-        nn.Linear(width, 10),
-    )
+    block = partial(nn.TransformerEncoderLayer, width, demo.HEADS, 4 * width, **options)
+    patches = nn.Conv2d(1, width, 4, stride=2, padding=1, bias=False).double()
     positions = nn.Parameter(torch.empty(demo.TOKENS, width, dtype=torch.float64))
+    blocks = nn.Sequential(*(block() for _ in range(demo.DEPTH)))
+    norm, head = nn.LayerNorm(width), nn.Linear(width, 10)
+
     names = "norm1", "self_attn", "norm2", "linear1", "linear2"
-    parts = nn.ModuleList(
-        [*(getattr(block, name) for block in blocks for name in names), norm, head]
-    )
-    parameters = [patches.double().weight, positions, *parts.double().parameters()]
+    parts = nn.Sequential(*(getattr(each, name) for each in blocks for name in names), norm, head)
+    parameters = [patches.weight, positions, *parts.double().parameters()]
     return Twin(), torch.optim.AdamW(parameters, demo.PEAK_RATE, demo.BETAS, 1e-8, demo.DECAY)
 
 
