@@ -19,10 +19,10 @@ import tilewright as tw
 from tilewright import post
 
 TOKENS = 16
-WIDTH = 64
+WIDTH = 128
 HEADS = 4
-DEPTH = 3
-PEAK_RATE = 0.002
+DEPTH = 2
+PEAK_RATE = 0.001
 BETAS = 0.9, 0.99
 DECAY = 0.1
 
