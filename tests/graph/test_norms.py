@@ -41,6 +41,11 @@ def test_a_group_norm_takes_a_number_for_each_group_or_channel(scales, shifts, r
     np.testing.assert_allclose(y, z * scale + shift, atol=1e-12)
 
 
+def test_a_group_norm_refuses_any_other_number_of_scales():
+    with pytest.raises(tw.ShapeError, match=r"shape \(4,\).* 6 channels .* 2 groups"):
+        run_layer(layers.GroupNorm(2), np.ones((1, 6, 3)), np.ones(4), np.ones(6))
+
+
 def test_channels_stay_last_with_no_copy_and_activations_fuse(rng):
     graph, x, vectors = Graph(), rng.standard_normal((2, 3, 4, 5)), rng.standard_normal((2, 6))
     y = graph.add(layers.Conv(), graph.input("x", x.shape, "f8"), rng.standard_normal((6, 3, 1, 1)))

@@ -104,6 +104,11 @@ class GroupNorm(Composite):
             raise ShapeError(f"{channels} channels do not divide into {groups} groups")
 
         def per_channel(vector: Any) -> Any:
+            if math.prod(vector.shape) not in (groups, channels):
+                raise ShapeError(
+                    f"a scale or a shift of shape {vector.shape} has a number neither for each of "
+                    f"{channels} channels nor for each of {groups} groups"
+                )
             rows = apply(Reshape((groups, -1)), vector)
             return apply(Reshape((channels,)), apply(Expand((groups, channels // groups)), rows))
 
