@@ -104,3 +104,9 @@ def cut(sizes: Shape, volume: float, granule: int = 1, least: Shape = (1, 1, 1, 
         steps.insert(0, even_step(sizes[axis], most, 1 if steps else granule))
         volume /= steps[0]
     return Grid(sizes, tuple(steps))
+
+
+def runs(sizes: Shape, volume: int) -> Grid:
+    """Boxes of about this volume whose indices are consecutive in C order."""
+    inner = [prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    return Grid(sizes, tuple(even_step(n, volume // i) for n, i in zip(sizes, inner, strict=True)))

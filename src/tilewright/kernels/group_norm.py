@@ -10,13 +10,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.kernels.layer_norm import layer_norm, layer_norm_backward
+from tilewright.kernels.layer_norm import (
+    PARTIAL_SUMS,
+    add_channel_totals,
+    layer_norm,
+    layer_norm_backward,
+)
 from tilewright.kernels.norms import Affine, GradientSums, Normalize
 from tilewright.kernels.passes import Cursor, Parameters, Planner
-from tilewright.kernels.reducers import Item, State, Sum, SumAndDot, TwoSums
-from tilewright.kernels.statistics import Reduced, add_moments, as_pivot
+from tilewright.kernels.reducers import Item, State, SumAndDot, TwoSums
+from tilewright.kernels.statistics import add_moments, as_pivot
 from tilewright.kernels.views import AnyView
-from tilewright.language.module import F64, DType
+from tilewright.language.module import F64
 from tilewright.language.values import Number, fma, maximum
 from tilewright.operations.sample_norms import SampleNorm
 from tilewright.operations.specs import Shape
@@ -24,7 +29,7 @@ from tilewright.operations.specs import Shape
 _LEAST_PIXELS = 16  # in a channel, to pay for its own sums
 # Temporaries with a number for each channel of each sample.
 _MOMENTS = ("channel mean", "channel variance")
-_SUMS = {"dscale": "channel dscale", "dshift": "channel dshift"}
+_SUMS = tuple(PARTIAL_SUMS.values())
 _SHARES = ("group dscale", "group dshift")
 
 
@@ -135,31 +140,26 @@ def group_norm_backward(operation: SampleNorm, planner: Planner) -> None:
     if _has_few_pixels(operation):
         layer_norm_backward(operation, planner)
         return
-    _add_temporaries(operation, planner, [*_MOMENTS, *_SUMS.values(), *_SHARES])
+    _add_temporaries(operation, planner, [*_MOMENTS, *_SUMS, *_SHARES])
     with planner.in_blocks(operation.kept):
         _follow_groups(operation, planner, _MOMENTS, beside=["mean", "variance"])
         given = planner.results("mean"), planner.results("variance")
         planner.broadcast(HandBack(given, tuple(map(planner.elements, _MOMENTS))))
 
-        affine = _follow_channels(operation, planner, ["dy", "x"], beside=[*_SUMS.values()])
-        dscale, dshift = map(planner.results, _SUMS.values())
+        affine = _follow_channels(operation, planner, ["dy", "x"], beside=_SUMS)
+        dscale, dshift = map(planner.results, _SUMS)
         sums = GradientSums(affine, planner.elements("dy"), dscale, dshift)
         planner.reduce(sums, SumAndDot(affine.dtype), [affine.dtype] * 3)
         if "dx" in operation.outputs:
             _add_data_gradient(operation, planner)
-
-    batch = [axis for axis in operation.kept if axis not in operation.channel_axes]
-    if wanted := [name for name in _SUMS if name in operation.outputs]:
-        planner.follow([_SUMS[name] for name in wanted], F64, axes=batch, beside=wanted)
-        for name in wanted:
-            channels, total = planner.elements(_SUMS[name]), planner.results(name)
-            planner.reduce(Reduced(channels, total, Sum(F64), F64, None, None))
+    add_channel_totals(operation, planner)
 
 
 def _add_data_gradient(operation: SampleNorm, planner: Planner) -> None:
     scales = ["scale"] * ("scale" in operation.inputs)
-    _follow_groups(operation, planner, [*_SUMS.values(), *_SHARES, *scales], beside=[])
-    sums, totals = tuple(map(planner.elements, _SUMS.values())), _scratch(planner, F64)
+    _follow_groups(operation, planner, [*_SUMS, *_SHARES, *scales], beside=[])
+    sums = tuple(map(planner.elements, _SUMS))
+    totals = planner.scratch(F64), planner.scratch(F64)
     planner.reduce(MergedSums(sums, planner.elements("scale") if scales else None, totals))
     planner.broadcast(HandBack(totals, tuple(map(planner.elements, _SHARES))))
 
@@ -167,10 +167,6 @@ def _add_data_gradient(operation: SampleNorm, planner: Planner) -> None:
     dy, dx = planner.elements("dy"), planner.elements("dx")
     shares, count = tuple(map(planner.results, _SHARES)), float(operation.count)
     planner.broadcast(GroupGradient(affine, dy, dx, shares, count), [affine.dtype] * 5)
-
-
-def _scratch(planner: Planner, dtype: DType) -> tuple[AnyView, AnyView]:
-    return planner.scratch(dtype), planner.scratch(dtype)
 
 
 def _follow_channels(

@@ -10,14 +10,17 @@ from typing import NamedTuple
 
 from tilewright.kernels.epilogue import Epilogue, Stage
 from tilewright.kernels.norms import Affine, DataGradient, GradientSums, Normalize
-from tilewright.kernels.passes import Cursor, Parameters, Planner
-from tilewright.kernels.reducers import Dot, Item, State, SumAndDot
-from tilewright.kernels.statistics import add_moments, squaring_type
+from tilewright.kernels.passes import Cursor, Parameters, Planner, Statistic
+from tilewright.kernels.reducers import Dot, Item, State, Sum, SumAndDot
+from tilewright.kernels.statistics import Reduced, add_moments, squaring_type
 from tilewright.kernels.views import AnyView
 from tilewright.language.maths import sqrt
 from tilewright.language.module import F64, DType
-from tilewright.language.values import Number
+from tilewright.language.values import Number, fma
 from tilewright.operations.sample_norms import SampleNorm
+
+# By a gradient, the temporary with its sums over parts of the batch.
+PARTIAL_SUMS = {"dscale": "parts of dscale", "dshift": "parts of dshift"}
 
 
 class MeanSquare(NamedTuple):
@@ -85,6 +88,35 @@ class ChannelSums(NamedTuple):
                 results.write(view, total)
 
 
+class TallyingSums(NamedTuple):
+    """The sums for dx, which add each element to its channel's dshift and dscale on the way."""
+
+    sums: GradientSums
+    scaling: Epilogue
+    post_ops: Epilogue
+    tallies: tuple[AnyView | None, AnyView | None]  # of dshift and dscale
+    reducer: SumAndDot = SumAndDot(F64)
+
+    def parameters(self, results: Cursor) -> Parameters:
+        return self.sums.parameters(results)
+
+    def item(self, elements: Cursor, parameters: Parameters) -> Item:
+        affine = self.sums.affine
+        distance, z = affine.apply(elements, parameters)
+        y, dy = self.scaling.apply(z, elements.read), elements.read(self.sums.dy, affine.dtype)
+        dy = self.post_ops.gradient(dy, y, elements.read)
+        item = [self.scaling.gradient(dy, z, elements.read), distance]
+        dshift, dscale = self.tallies
+        if dshift is not None:
+            elements.write(dshift, elements.read(dshift) + dy)
+        if dscale is not None:
+            elements.write(dscale, fma(dy, z, elements.read(dscale)))
+        return item
+
+    def finish(self, state: State, results: Cursor, parameters: Parameters) -> None:
+        self.sums.finish(state, results, parameters)
+
+
 def layer_norm(operation: SampleNorm, planner: Planner) -> None:
     planner.follow(["x", "y", *_per_channel(operation), *planner.operands], F64, rereads=True)
     given = planner.results("mean"), planner.results("variance")
@@ -99,28 +131,57 @@ def layer_norm(operation: SampleNorm, planner: Planner) -> None:
 
 
 def layer_norm_backward(operation: SampleNorm, planner: Planner) -> None:
-    if list(operation.outputs) == ["dx"]:
-        _add_data_gradient(operation, planner)
-        return
-    planner.temporary("inverse deviation", operation.compute_type, operation.kept)
+    dtype, wanted = (
+        operation.compute_type,
+        [name for name in PARTIAL_SUMS if name in operation.outputs],
+    )
+    if "dx" in operation.outputs:
+        sums, names = _follow_samples(operation, planner), [PARTIAL_SUMS[name] for name in wanted]
+        if not wanted:
+            _add_data_gradient(planner, sums, sums)
+            return
+        if operation.axes == operation.channel_axes and (views := planner.tallies(names, dtype)):
+            found = dict(zip(wanted, views, strict=True))
+            epilogues = _scaling(operation, planner), planner.epilogue()
+            tallying = TallyingSums(sums, *epilogues, (found.get("dshift"), found.get("dscale")))
+            _add_data_gradient(planner, sums, tallying)
+            add_channel_totals(operation, planner)
+            return
+
+    # Otherwise the channels' sums take a sweep of their own, while a block is still in the cache.
+    planner.temporary("inverse deviation", dtype, operation.kept)
     with planner.in_blocks({*operation.kept} - {*operation.channel_axes}):
         if "dx" in operation.outputs:
-            _add_data_gradient(operation, planner)
+            _add_data_gradient(planner, sums := _follow_samples(operation, planner), sums)
         planner.follow(["inverse deviation", "variance"], F64, axes=(), beside=[])
         variance, inverse = map(planner.elements, ("variance", "inverse deviation"))
         planner.broadcast(InverseDeviation(variance, inverse, operation.epsilon))
         _add_channel_sums(operation, planner)
 
 
-def _add_data_gradient(operation: SampleNorm, planner: Planner) -> None:
-    dtype, swept = operation.compute_type, ["dy", "x", "dx", *_per_channel(operation)]
-    planner.follow([*swept, *planner.operands], dtype, rereads=True)
+def add_channel_totals(operation: SampleNorm, planner: Planner) -> None:
+    """Add the sweep that sums dscale and dshift from their temporaries in `PARTIAL_SUMS`."""
+    if wanted := [name for name in PARTIAL_SUMS if name in operation.outputs]:
+        batch = [axis for axis in operation.kept if axis not in operation.channel_axes]
+        planner.follow([PARTIAL_SUMS[name] for name in wanted], F64, axes=batch, beside=wanted)
+        for name in wanted:
+            parts, total = planner.elements(PARTIAL_SUMS[name]), planner.results(name)
+            planner.reduce(Reduced(parts, total, Sum(F64), F64, None, None))
+
+
+def _follow_samples(operation: SampleNorm, planner: Planner) -> GradientSums:
+    """Start the sweep for dx, and return its statistic."""
+    swept = ["dy", "x", "dx", *_per_channel(operation), *planner.operands]
+    planner.follow(swept, operation.compute_type, rereads=True)
     mean = planner.results("mean") if operation.center else None
     affine = _standardizing(operation, planner, mean, planner.results("variance"))
-    sums = GradientSums(affine, planner.elements("dy"), planner.scratch(F64), planner.scratch(F64))
-    planner.reduce(sums, SumAndDot(dtype), [dtype] * 3)
-    gradient = DataGradient(sums, planner.elements("dx"), float(planner.count))
-    planner.broadcast(gradient, [dtype] * 5)
+    return GradientSums(affine, planner.elements("dy"), planner.scratch(F64), planner.scratch(F64))
+
+
+def _add_data_gradient(planner: Planner, sums: GradientSums, statistic: Statistic) -> None:
+    dtype = sums.affine.dtype
+    planner.reduce(statistic, SumAndDot(dtype), [dtype] * 3)
+    planner.broadcast(DataGradient(sums, planner.elements("dx"), float(planner.count)), [dtype] * 5)
 
 
 def _add_channel_sums(operation: SampleNorm, planner: Planner) -> None:

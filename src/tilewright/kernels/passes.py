@@ -85,9 +85,12 @@ class Planner(ABC):
 
     def temporary(self, name: str, dtype: DType, axes: Collection[int]) -> None:
         """Add an array that has these axes of x, to hand numbers from one sweep to another."""
-        shape = _only(self.operation.x_shape, axes)
-        spec = TensorSpec(shape, dtype, by_stride(self.strides[self.leader], range(len(shape))))
-        self.specs[name], self.strides[name], self._temporaries[name] = spec, spec.steps, shape
+        shape = tuple(n if a in axes else 1 for a, n in enumerate(self.operation.x_shape))
+        order = by_stride(self.strides[self.leader], range(len(shape)))
+        self._add_temporary(name, TensorSpec(shape, dtype, order))
+
+    def _add_temporary(self, name: str, spec: TensorSpec) -> None:
+        self.specs[name], self.strides[name], self._temporaries[name] = spec, spec.steps, spec.shape
         self._allocate(name, spec)
 
     def follow(
@@ -133,6 +136,14 @@ class Planner(ABC):
         """Room for one number for each element, from one pass to the next, if that is cheap."""
         return None
 
+    def tallies(self, names: Sequence[str], dtype: DType) -> Sequence[AnyView] | None:
+        """Sums along the kept axes that a pass adds its elements to, if the engine can do that.
+
+        Each task has its own, which start as zeros. They are temporaries of these names, with an
+        index along a kept axis for each task.
+        """
+        return None
+
     @abstractmethod
     def _allocate(self, name: str, spec: TensorSpec) -> None:
         """Make room for a temporary."""
@@ -173,7 +184,3 @@ class Planner(ABC):
     @abstractmethod
     def broadcast(self, formula: Broadcast, costly: Sequence[DType] = ()) -> None:
         """Add a broadcast's pass, which may read what the statistic wrote."""
-
-
-def _only(shape: Shape, axes: Collection[int]) -> Shape:
-    return tuple(size if axis in axes else 1 for axis, size in enumerate(shape))

@@ -14,8 +14,8 @@ import numpy as np
 
 from tilewright.language.module import F32, F64, DType
 from tilewright.language.values import (
+    Number,
     Value,
-    constant,
     fma,
     intrinsic,
     maximum,
@@ -37,8 +37,8 @@ class _Format(NamedTuple):
     bias: int
     exp_degree: int  # the degree of the Taylor polynomial for exp
     log_terms: int  # the number of terms of the series for atanh, after the first
-    # Chebyshev interpolants, lowest power first.
-    exp2: Sequence[float]  # of 2 ** x, for x within 1/2 of 0
+    # Nearly minimax polynomials, lowest power first.
+    exp2: Sequence[float]  # of (2 ** x - 1) / x, for x within 1/2 of 0
     erf: Sequence[float]  # of erf(x) / x in x * x, for x up to 1
     erfc: Sequence[float]  # of (x + 3) exp(x * x) erfc(x) in (x - 3) / (x + 3), up to erfc_end
     erfc_end: float  # from here on, erfc rounds to zero
@@ -48,9 +48,7 @@ class _Format(NamedTuple):
 _FORMATS = {
     F32: _Format(
         np.dtype(np.uint32), fraction_bits=23, bias=127, exp_degree=7, log_terms=5, erfc_end=11,
-        exp2=(
-            1, 0.693147188, 0.240226508, 0.0555035711, 0.00961808256, 0.00133908634, 0.000154531629,
-        ),
+        exp2=(0.693146978, 0.240222421, 0.0555073374, 0.00967151265, 0.00132647276),
         erf=(
             1.12837917, -0.376126267, 0.112835947, -0.026854212, 0.00518908742, -0.000801686429,
             7.87587506e-05,
@@ -63,7 +61,7 @@ _FORMATS = {
     F64: _Format(
         np.dtype(np.uint64), fraction_bits=52, bias=1023, exp_degree=13, log_terms=11, erfc_end=28,
         exp2=(
-            1, 0.6931471805599453, 0.24022650695910097, 0.0555041086648216, 0.009618129107606888,
+            0.6931471805599453, 0.24022650695910097, 0.0555041086648216, 0.009618129107606888,
             0.0013333558146416936, 0.0001540353044173605, 1.525273382983612e-05,
             1.321544258792169e-06, 1.0178062445845774e-07, 7.072585949269223e-09,
             4.4549605981865186e-10,
@@ -115,7 +113,10 @@ def exp_to_one(x: Value, lift: int = 0) -> Value:
     rounder = 1.5 * 2**form.fraction_bits + form.bias + lift
     rounded = fma(x, log2_e, rounder)
     power = (rounded.bitcast(form.word) << form.fraction_bits).bitcast(x.dtype)
-    return _polynomial(fma(x, log2_e, rounder - rounded), form.exp2) * power
+    rest, pairs = fma(x, log2_e, rounder - rounded), range(0, len(form.exp2), 2)
+    # Taking the terms in pairs shortens the chain, on which a short row has to wait.
+    series = _polynomial(rest * rest, [_polynomial(rest, form.exp2[i : i + 2]) for i in pairs])
+    return fma(series, rest * power, power)
 
 
 def expm1(x: Value) -> Value:
@@ -176,8 +177,8 @@ def normal_cdf(x: Value) -> Value:
     return select(x < 0, tail, 1 - tail)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = constant(x.module, coefficients[-1], x.dtype, x.lanes)
+def _polynomial(x: Value, coefficients: Sequence[Number]) -> Value:
+    total = unify(x, coefficients[-1])[1]
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
     return total

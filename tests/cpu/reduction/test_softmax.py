@@ -79,14 +79,25 @@ def test_infinities_and_nan_stay_in_their_rows(log, cpu, rng):
     np.testing.assert_allclose(y, wanted, 1e-6)
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_results_may_replace_their_inputs_even_past_the_caches(axis, rng):
+@pytest.mark.parametrize(("axis", "columns"), [(0, 200), (1, 200), (1, 197)])
+def test_results_may_replace_their_inputs_even_past_the_caches(axis, columns, rng):
     engine = CpuEngine(caches=Caches(l3=1000))
-    x, dy = rng.standard_normal((2, 300, 200), np.float32)
+    x, dy = rng.standard_normal((2, 300, columns), np.float32)
     y = tw.softmax(x, axis)
     dx = tw.softmax_backward(dy, y, axis)
     np.testing.assert_array_equal(tw.softmax(x, axis, out=x, engine=engine), y)
     np.testing.assert_array_equal(tw.softmax_backward(dy, y, axis, out=dy, engine=engine), dx)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_odd_rows_stream_at_every_alignment(dtype, cpu, rng):
+    engine, spec = CpuEngine(cpu.target, Caches(l3=1000)), tw.TensorSpec((101, 49), dtype)
+    check_softmax(engine, rng, spec, 1)
+    dy, y = rng.standard_normal((2, *spec.shape)).astype(dtype)
+    wanted, room = tw.softmax_backward(dy, y, engine=cpu), np.zeros(spec.nbytes + 64, np.uint8)
+    for start in range(64):
+        dx = np.ndarray(spec.shape, dtype, room, start)
+        np.testing.assert_array_equal(tw.softmax_backward(dy, y, out=dx, engine=engine), wanted)
 
 
 def test_bits_do_not_depend_on_the_threads(rng):

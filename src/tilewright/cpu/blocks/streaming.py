@@ -9,8 +9,9 @@ from tilewright.cpu.machine.processor import Machine
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import STREAMED_BYTES, Pointer
 from tilewright.language.module import BOOL
-from tilewright.language.values import Int, Value
+from tilewright.language.values import Int, Value, minimum, select
 from tilewright.operations.operation import Operation
+from tilewright.runtime.arrays import CACHE_LINE
 
 
 def streaming_seconds(operation: Operation) -> float:
@@ -56,3 +57,19 @@ def stream(k: Kernel, place: Pointer, value: Value, count: Int) -> None:
     widest = min(k.target.vector_bytes, value.lanes * itemsize)
     has_wide = isinstance(count, int) and widest > STREAMED_BYTES
     attempt([widest] * has_wide + [STREAMED_BYTES] * (widest >= STREAMED_BYTES))
+
+
+def stream_run(k: Kernel, source: Pointer, target: Pointer, size: Int) -> None:
+    """Copy adjacent elements, past the caches wherever they fill a line.
+
+    `Kernel.end_streams` must follow.
+    """
+    lanes, itemsize = k.lanes(source.dtype), source.dtype.itemsize
+    start = minimum((-target.address & (CACHE_LINE - 1)) // itemsize, size)
+    start = select(target.address % itemsize > 0, size, start)  # no element then starts a line
+    stop = size - (size - start) % (CACHE_LINE // itemsize)
+    with k.loop(start, stop, lanes) as i:
+        (target + i).stream((source + i).load(lanes))
+    for first, count in (0, start), (stop, size - stop):
+        for i, part in k.strips(count, lanes):
+            (target + (first + i)).store((source + (first + i)).load(lanes, part), part)

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from tilewright.cpu.ops.reduction.kernels import Partials, Passes, partial_results, whole_results
 from tilewright.cpu.ops.reduction.nest import Axis, Span, task_bytes
-from tilewright.kernels.grids import Box, Grid, even_step
+from tilewright.kernels.grids import Box, Grid, runs
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, ceil_div
-from tilewright.operations.specs import Shape
 
 # Sizes count the bytes of all inputs. Like those in `nest`, they decide the order of sums.
 _BLOCK_BYTES = 256 << 10
@@ -48,12 +47,12 @@ class Blocks(NamedTuple):
         if outer:
             run = math.prod(axis.size for axis in axes[axes.index(outer[-1]) + 1 :])
             wanted = max(wanted, min(_LEAST_RUN // run, sizes[-1]))
-        grid = _runs(sizes or (1,), wanted)
+        grid = runs(sizes or (1,), wanted)
         size = each * grid.volume
         if size > _LARGEST_BYTES or (size > _BLOCK_BYTES and grid.boxes < _LEAST_BLOCKS):
             return None
         counts = tuple(map(ceil_div, grid.sizes, grid.steps))
-        together = _runs(counts, ceil_div(grid.boxes, _MOST_TASKS) if has_sums else 1).steps
+        together = runs(counts, ceil_div(grid.boxes, _MOST_TASKS) if has_sums else 1).steps
         tasks = Grid(grid.sizes, tuple(map(mul, grid.steps, together)))
         return cls([axis.members[-1] for axis in outer], grid, tasks, size <= 2 * _BLOCK_BYTES)
 
@@ -93,9 +92,3 @@ def sweep_blocks(
                 else:
                     part = tasks.number(box)
                     partial_results(k, own, member.passes, member.partials, part, number > 0)
-
-
-def _runs(sizes: Shape, volume: int) -> Grid:
-    """Boxes of about this volume whose indices are consecutive in C order."""
-    inner = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
-    return Grid(sizes, tuple(even_step(n, volume // i) for n, i in zip(sizes, inner, strict=True)))

@@ -27,6 +27,10 @@ class Local(View):
     """A thread's scratch for one tile. Its base is the tile's first element."""
 
 
+class Tally(View):
+    """Sums that a task adds its elements to."""
+
+
 @dataclass(frozen=True)
 class Cursor:
     """The first `count` lanes of a vector that lies along `axis`.
@@ -82,7 +86,7 @@ class Cursor:
 
     def write(self, view: View, value: Value) -> None:
         place, stored = self.places[view], view.base.encode(value).broadcast(self.lanes)
-        if self.streams and not isinstance(view, Local):
+        if self.streams and not isinstance(view, Local | Tally):
             stream(self.k, place, stored, self.count)
             return
         store_first(self.k, place, stored, self.count, view.strides[self.axis])

@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewright.cpu.ops.reduction.cursor import Cursor
+from tilewright.cpu.blocks.streaming import stream_run
+from tilewright.cpu.blocks.transfer import clear
+from tilewright.cpu.ops.reduction.cursor import Cursor, Tally
 from tilewright.cpu.ops.reduction.loops import Loops, ResultTile
 from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.passes import Formula, Parameters, Statistic
 from tilewright.kernels.reducers import Accumulator, Reducer, State, initial_state, merge_lanes
-from tilewright.kernels.views import View
+from tilewright.kernels.views import View, changed_in, find_in
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import DType
@@ -55,6 +57,7 @@ class Passes(NamedTuple):
     loops: Loops
     statistics: tuple[Pass, ...]
     broadcast: Pass | None
+    staged: tuple[View, View] | None  # scratch that the broadcast writes, and where that goes
     parameters: Buffer
     states: Buffer
 
@@ -77,6 +80,18 @@ def whole_results(k: Kernel, box: Box, passes: Passes) -> None:
                 statistic.finish(state, results, parameters)
         if passes.broadcast is not None:
             _broadcast(tile, passes.parameters, passes.broadcast)
+        if passes.staged:
+            stream_run(k, passes.staged[0].base, *tile.run_in(passes.staged[1]))
+    if passes.staged:
+        k.end_streams()
+
+
+def tallied_results(k: Kernel, box: Box, passes: Passes, grid: Grid, size: Int) -> None:
+    """`whole_results` with this task's tallies, of so many elements each, cleared first."""
+    passes = changed_in(passes, lambda view: view.moved(grid.number(box) * size), Tally)
+    for view in find_in(passes, Tally):
+        clear(k, view.base, size)
+    whole_results(k, box, passes)
 
 
 def split_results(k: Kernel, box: Box, passes: Passes, partials: Partials, split: Grid) -> None:

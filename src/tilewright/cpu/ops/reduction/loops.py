@@ -9,10 +9,14 @@ from typing import NamedTuple
 from tilewright.cpu.ops.reduction.cursor import Cursor
 from tilewright.cpu.ops.reduction.interleaved import columns_of_rows
 from tilewright.kernels.grids import Box
+from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I64
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
+
+SHORT_BLOCK = 48  # terms, whose sum in float32 is within 2e-6 even at worst
+LONG_BLOCK = 1024  # terms of any other type
 
 
 class Band(NamedTuple):
@@ -91,6 +95,10 @@ class ResultTile:
     def replicas(self) -> Int:
         """The number of slots that each result has, where vectors lie along a kept axis."""
         return minimum(self.schedule.replicas, self._height)
+
+    def run_in(self, view: View) -> tuple[Pointer, Int]:
+        """The start and the length of the tile's elements, in a view whose rows lie end to end."""
+        return self._corner.places[view], self.width * self._height
 
     def results(self) -> Iterator[tuple[Value, Cursor]]:
         """Loops over the results, a group at a time, and gives the number of its first too."""

@@ -68,6 +68,11 @@ class Nest(NamedTuple):
         is_reduced = self.schedule.by_rows or self.schedule.interleaved_rows
         return len(self.axes) - 1 if is_reduced else self.schedule.column
 
+    @property
+    def depth(self) -> int:
+        """The number of elements of each result."""
+        return math.prod(self.grid.sizes[self.schedule.column + 1 :])
+
     def strides(self, name: str) -> Shape:
         return tuple(axis.strides[name] for axis in self.axes)
 
@@ -80,17 +85,16 @@ class Nest(NamedTuple):
 def plan_nest(
     merged: Sequence[Axis],
     names: Sequence[str],
-    swept: Sequence[str],
-    itemsize: int,
+    swept: Mapping[str, int],
     state: DType,
     target: Target,
     rereads: bool,
 ) -> Nest:
-    """Choose the vectors and the boxes. `swept`, `state` and `rereads` are `Planner.follow`'s.
+    """Choose the vectors and the boxes. `state` and `rereads` are as for `Planner.follow`.
 
-    `names` are those of all arrays, and `itemsize` is that of the first swept one.
+    `names` are those of all arrays. `swept` has the bytes of an element of each swept one.
     """
-    leader, axes = swept[0], list(merged)
+    (leader, itemsize), axes = next(iter(swept.items())), list(merged)
     by_rows = _goes_by_rows(axes, leader)
     for is_reduced in (False, True):  # with two of each, most problems share one kernel
         missing = 2 - sum(axis.is_reduced == is_reduced for axis in axes)

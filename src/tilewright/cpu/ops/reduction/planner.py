@@ -13,9 +13,11 @@ from tilewright.cpu.ops.reduction.blocks import Blocks, sweep_blocks
 from tilewright.cpu.ops.reduction.cursor import Iota
 from tilewright.cpu.ops.reduction.nest import merged_axes, plan_nest
 from tilewright.cpu.ops.reduction.sweep import POSITIONS, Sweep
+from tilewright.cpu.ops.reduction.traffic import Traffic
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.axes import by_stride
 from tilewright.kernels.formulas import PASSES, in_place_inputs
+from tilewright.kernels.grids import round_up
 from tilewright.kernels.passes import Broadcast, Planner, Statistic
 from tilewright.kernels.reducers import Reducer
 from tilewright.kernels.views import View
@@ -23,6 +25,7 @@ from tilewright.language.arguments import known
 from tilewright.language.module import DType
 from tilewright.operations.reduction import Reduction
 from tilewright.operations.specs import TensorSpec
+from tilewright.runtime.arrays import CACHE_LINE
 from tilewright.runtime.plan import Proposal
 
 
@@ -45,26 +48,28 @@ class _Planner(Planner):
         self._details: dict[str, object] = {}
 
     def _allocate(self, name: str, spec: TensorSpec) -> None:
-        self._bases[name] = self._program.shared(spec.dtype, spec.size)
+        self._bases[name] = self._program.shared(spec.dtype, spec.span)
 
     def _start(self, names: Sequence[str], state: DType, rereads: bool) -> None:
         strides = {name: self.strides[name] for name in names} | {POSITIONS: self.position_strides}
-        leader, blocks = self.swept[0], self._blocks
-        order = self._order(self.leader if blocks else leader)
+        machine, blocks = self._machine, self._blocks
+        order = self._order(self.leader if blocks else self.swept[0])
         axes = merged_axes(self.shape, self.axes, strides, order)
         if blocks is not None:
             spans = [blocks.span(axis, self.shape) for axis in axes]
             sizes = [known(span.extent(blocks.grid.steps)) for span in spans]
             axes = [a._replace(size=n, span=s) for a, n, s in zip(axes, sizes, spans, strict=True)]
-        itemsize, target = self.specs[leader].dtype.itemsize, self._machine.target
-        nest = plan_nest(axes, list(strides), self.swept, itemsize, state, target, rereads)
-        written = [name for name in self.swept if name in self.operation.outputs]
-        streams = outgrows_caches(self.operation, self._machine)
+        itemsizes = {name: self.specs[name].dtype.itemsize for name in self.swept}
+        nest = plan_nest(axes, list(strides), itemsizes, state, machine.target, rereads)
+        nest = nest.unsplit() if blocks else nest
+
+        written = next((name for name in self.swept if name in self.operation.outputs), None)
         cached = list(self._temporaries) if blocks else []
         if blocks and blocks.is_cached:
-            cached += [name for sweep in self._sweeps for name in sweep.large]
-        arguments = self._program, self._bases, self.swept, written, self._machine
-        self._sweeps.append(Sweep(nest.unsplit() if blocks else nest, *arguments, streams, cached))
+            cached += [name for sweep in self._sweeps for name in sweep.traffic.large]
+        is_large = outgrows_caches(self.operation, machine)
+        traffic = Traffic(nest, itemsizes, written, cached, machine.caches, is_large)
+        self._sweeps.append(Sweep(nest, traffic, self._program, self._bases))
 
     @contextmanager
     def in_blocks(self, axes: Collection[int]) -> Iterator[None]:
@@ -101,6 +106,17 @@ class _Planner(Planner):
     def stash(self, dtype: DType) -> View | None:
         return self._sweeps[-1].stash(dtype)
 
+    def tallies(self, names: Sequence[str], dtype: DType) -> Sequence[View] | None:
+        sweep, shape, kept = self._sweeps[-1], self.shape, self.operation.kept
+        if not (kept and sweep.schedule.by_rows and sweep.nest.is_cached):
+            return None
+        tasks, size = sweep.cut_for_tallies(), round_up(self.count, CACHE_LINE // dtype.itemsize)
+        shape = tuple(tasks if a == kept[0] else 1 if a in kept else n for a, n in enumerate(shape))
+        strides = [size if axis == kept[0] else n for axis, n in enumerate(self.position_strides)]
+        for name in names:
+            self._add_temporary(name, TensorSpec(shape, dtype, strides=strides))
+        return [sweep.tally(self._bases[name], size) for name in names]
+
     def sample(self, name: str, position: int) -> View:
         return self._sweeps[-1].sample(name, position)
 
@@ -121,6 +137,7 @@ class _Planner(Planner):
         return Proposal("sweep", streaming_seconds(self.operation), lambda: program, self._details)
 
     def _add_steps(self) -> None:
+        self._sweeps = [sweep for sweep in self._sweeps if sweep.statistics or sweep.broadcast]
         if self._sweeps and not self._details:
             self._details = self._widest.details
         for sweep in self._sweeps:

@@ -1,38 +1,33 @@
-"""One sweep over the elements: its views, the rest of its schedule, and its steps."""
+"""One sweep over the elements: its views, its scratch and its steps."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tilewright.cpu.machine.processor import Machine
 from tilewright.cpu.ops.reduction import kernels
 from tilewright.cpu.ops.reduction.blocks import Member
-from tilewright.cpu.ops.reduction.cursor import Local
+from tilewright.cpu.ops.reduction.cursor import Local, Tally
 from tilewright.cpu.ops.reduction.kernels import Buffer, Partials, Pass, Passes
-from tilewright.cpu.ops.reduction.loops import Band, Loops
+from tilewright.cpu.ops.reduction.loops import LONG_BLOCK, SHORT_BLOCK, Loops
 from tilewright.cpu.ops.reduction.nest import Nest
+from tilewright.cpu.ops.reduction.traffic import Traffic
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.grids import Grid, round_up
+from tilewright.kernels.grids import Grid, round_up, runs
 from tilewright.kernels.passes import Broadcast, Statistic
 from tilewright.kernels.reducers import Reducer
-from tilewright.kernels.views import View, find_in
+from tilewright.kernels.views import View, changed_in, find_in
 from tilewright.language.arguments import Address, Fixed
-from tilewright.language.memory import STREAMED_BYTES
 from tilewright.language.module import F32, I64, DType
 from tilewright.language.values import ceil_div
-from tilewright.operations.specs import Shape, dense_strides
+from tilewright.operations.specs import dense_strides
 
 POSITIONS = "positions"  # the name of the strides that number the elements of each result
 
-_SHORT_BLOCK = 48  # terms, whose sum in float32 is within 2e-6 even at worst
-_LONG_BLOCK = 1024  # terms of any other type
-_BAND_ROWS, _BAND_BYTES = 8, 4 << 10
-# The prefetch distance of all streams together: what memory delivers during its latency, and more.
-_AHEAD_BYTES = 12 << 10
-_LARGEST_FETCH = 256 << 10  # bytes of a tile that is prefetched whole
+_TALLY_TERMS = 64  # the most that a tally sums, in the compute type
+_LEAST_TALLIES = 16  # tasks, even if each then has few terms
 _LARGEST_STASH = 2 << 20  # bytes, past which reading it back costs more than computing it again
 
 
@@ -40,28 +35,13 @@ class Sweep:
     """Passes over one nest: any number of statistics, and then perhaps a broadcast."""
 
     def __init__(
-        self,
-        nest: Nest,
-        program: Program,
-        bases: Mapping[str, Address],
-        swept: Sequence[str],
-        written: Sequence[str],
-        machine: Machine,
-        outgrows_caches: bool,
-        cached: Collection[str],
+        self, nest: Nest, traffic: Traffic, program: Program, bases: Mapping[str, Address]
     ) -> None:
-        self.nest, self.schedule = nest, nest.schedule
+        self.nest, self.schedule, self.traffic = nest, nest.schedule, traffic
         self.statistics: list[tuple[Statistic, Reducer]] = []  # each with its reducer for a block
         self.broadcast: Broadcast | None = None
-        self._program, self._bases, self._machine = program, bases, machine
+        self._program, self._bases, self._tally_size = program, bases, 0
         self._kept, self._split = nest.grid.split(self.schedule.column + 1)
-        self._itemsize = bases[swept[0]].dtype.itemsize
-        # The arrays with a number of their own for each element. The others stay in the cache.
-        moving = [axis for axis in nest.axes if axis.size > 1]
-        self.large = [swept[0], *(n for n in swept[1:] if all(a.strides[n] for a in moving))]
-        self._read = [name for name in self.large if name not in written]
-        self._fetched = [name for name in self.large if name not in cached]
-        self._streams = outgrows_caches and len(written) == 1 and self._can_stream(*written)
 
     def elements(self, name: str) -> View:
         return View(self._bases[name], self.nest.strides(name)).fixing(self.nest.along)
@@ -76,15 +56,21 @@ class Sweep:
         return Local(*self._per_result(self._program.local(dtype, self.schedule.tile), strides))
 
     def stash(self, dtype: DType) -> View | None:
-        """A tile's elements, in the order of its loops."""
-        schedule, column = self.schedule, self.schedule.column
-        sizes = (*[1] * column, schedule.tile, *self._split.sizes)
-        if self._split.boxes > 1 or math.prod(sizes) * dtype.itemsize > _LARGEST_STASH:
-            return None
-        order = [axis for axis in range(len(sizes)) if axis != column]
-        order.insert(len(order) - bool(schedule.by_rows or schedule.interleaved_rows), column)
-        base = self._program.local(dtype, math.prod(sizes))
-        return Local(base, dense_strides(sizes, order)).fixing(self.nest.along)
+        size = self.schedule.tile * self.nest.depth * dtype.itemsize
+        return None if self._split.boxes > 1 or size > _LARGEST_STASH else self._tile_scratch(dtype)
+
+    def cut_for_tallies(self) -> int:
+        """Give each task as many results as a tally may sum, and return the number of tasks."""
+        results = math.prod(self._kept.sizes)
+        least = min(_TALLY_TERMS // 2, ceil_div(results, _LEAST_TALLIES))
+        self._kept = runs(self._kept.sizes, min(max(self._kept.volume, least), _TALLY_TERMS))
+        self.nest = self.nest._replace(grid=self._kept.times(self._split))
+        return self._kept.boxes
+
+    def tally(self, base: Address, size: int) -> View:
+        """A task's sums, one for each position. The next task's lie `size` further."""
+        self._tally_size = size
+        return Tally(base, self.nest.strides(POSITIONS)).fixing(self.nest.along)
 
     def sample(self, name: str, position: int) -> View:
         index, strides = np.unravel_index(position, self._split.sizes), self.nest.strides(name)
@@ -101,7 +87,9 @@ class Sweep:
                 program.step(kernels.split_results, grid, alone, partials, self._split)
                 self.add_merge(alone, partials)
             passes = passes._replace(statistics=())
-        if passes.statistics or passes.broadcast:
+        if self._tally_size:
+            program.step(kernels.tallied_results, grid, passes, grid, self._tally_size)
+        elif passes.statistics or passes.broadcast:
             program.step(kernels.whole_results, grid, passes)
 
     def as_member(self, tasks: Grid) -> Member:
@@ -128,7 +116,7 @@ class Sweep:
             "tasks": f"{grid.boxes}, of which {self._split.boxes} share each result",
             "tile": f"{schedule.tile} results",
             "vectors": f"{schedule.lanes} lanes along a {along} axis",
-            "past the caches": self._streams,
+            "past the caches": self.traffic.streams,
         }
 
     def _partials(self, passes: Passes, parts: int) -> Partials:
@@ -147,94 +135,43 @@ class Sweep:
         sizes = self._kept.sizes
         return self._per_result(base, dense_strides(sizes, range(len(sizes))))
 
+    def _tile_scratch(self, dtype: DType) -> View:
+        """Room for a tile's elements, in the order of its loops."""
+        schedule, column = self.schedule, self.schedule.column
+        sizes = (*[1] * column, schedule.tile, *self._split.sizes)
+        order = [axis for axis in range(len(sizes)) if axis != column]
+        order.insert(len(order) - bool(schedule.by_rows or schedule.interleaved_rows), column)
+        base = self._program.local(dtype, math.prod(sizes))
+        return Local(base, dense_strides(sizes, order)).fixing(self.nest.along)
+
     def _buffer(self, slots: int) -> Buffer:
         pitch = round_up(slots, 8)
         return Buffer(self._program.local(I64, kernels.MOST_FIELDS * pitch), pitch)
 
     def _passes(self) -> Passes:
-        schedule = self.schedule
+        schedule, traffic, count = self.schedule, self.traffic, len(self.statistics)
         slots = schedule.wide_row + schedule.lanes
-        is_narrow = any(b.identity[0] == (0, F32) for _, b in self.statistics)
-        segment = schedule.lanes * (_SHORT_BLOCK if is_narrow else _LONG_BLOCK)
+        is_narrow = any(block.identity[0] == (0, F32) for _, block in self.statistics)
+        segment = schedule.lanes * (SHORT_BLOCK if is_narrow else LONG_BLOCK)
         replica_of = self._program.table(np.arange(slots) // schedule.tile)
-        loops = Loops(schedule, replica_of, self._band(), segment, self._ahead(), self._streams)
+        ahead = traffic.ahead(count)
+        loops = Loops(schedule, replica_of, traffic.band, segment, ahead, traffic.streams)
+
+        formulas = [*(statistic for statistic, _ in self.statistics), self.broadcast]
+        fetches = traffic.fetches([self._arrays_in(formula) for formula in formulas])
+        *fetched, last = (tuple(map(self.elements, names)) for names in fetches)
+        pairs = zip(self.statistics, fetched, strict=True)
+        statistics = tuple(Pass(statistic, views, block) for (statistic, block), views in pairs)
+        broadcast, staged = Pass(self.broadcast, last) if self.broadcast else None, None
+        if traffic.written and traffic.stages(count):
+            result = self.elements(traffic.written)
+            stash = self._tile_scratch(result.base.dtype)
+            stash = stash._replace(base=stash.base.quantized(result.base.quantizer))
+            staged = stash, result
+            broadcast = changed_in(broadcast, lambda view: stash if view == result else view, View)
         states = self._buffer(slots * (schedule.group if schedule.by_rows else 1))
-        fetched = [tuple(map(self.elements, names)) for names in self._fetches()]
-        pairs = zip(self.statistics, fetched, strict=False)
-        statistics = (Pass(statistic, views, block) for (statistic, block), views in pairs)
-        broadcast = Pass(self.broadcast, fetched[-1]) if self.broadcast else None
-        return Passes(loops, tuple(statistics), broadcast, self._buffer(slots), states)
+        return Passes(loops, statistics, broadcast, staged, self._buffer(slots), states)
 
-    def _fetches(self) -> list[list[str]]:
-        """The arrays that each pass prefetches: those that it does not find in the cache."""
-        wanted = [name for name in self._fetched if name in self._read or not self._streams]
-        if self._fetches_next_tile:
-            return [*[[]] * (len(self.statistics) - 1), wanted, []]
-        fetches = []
-        for formula in (*(statistic for statistic, _ in self.statistics), self.broadcast):
-            used = [view.base for view in find_in(formula, View)]
-            fetches.append([name for name in wanted if self._bases[name] in used])
-            if self.nest.is_cached:
-                wanted = [name for name in wanted if name not in fetches[-1]]
-        return fetches
-
-    @property
-    def _fetches_next_tile(self) -> bool:
-        """Whether the last of several statistics keeps memory busy during its arithmetic."""
-        size = self.schedule.tile * math.prod(self._split.sizes) * self._itemsize
-        is_small = self.nest.is_cached and size <= _LARGEST_FETCH
-        return is_small and self.schedule.by_rows and len(self.statistics) > 1
-
-    def _band(self) -> Band:
-        """The rows that are reduced together. More make fewer blocks, but crowd the first cache."""
-        schedule, row = self.schedule, self.nest.axes[-1]
-        column = self.nest.axes[schedule.column]
-        read = self._read
-        itemsize = self._itemsize * max(len(read), 1)  # bytes of an element of each input
-        least = _BAND_ROWS if len(read) == 1 else max(2, _BAND_ROWS // self._itemsize)
-        if self.nest.is_cached or not self._fetched:
-            least = _BAND_ROWS if self._fetched else _SHORT_BLOCK // 2
-        rows = min(max(_BAND_BYTES // (schedule.wide_row * itemsize), least), _SHORT_BLOCK)
-        is_dense = all(row.strides[name] == schedule.tile * column.strides[name] for name in read)
-        is_small = rows * schedule.wide_row * itemsize <= self._machine.caches.l1 // 3
-        if is_dense and is_small and not schedule.by_rows:
-            return Band(rows, True, _AHEAD_BYTES // itemsize)
-        return Band(rows, False, min(_AHEAD_BYTES // (rows * itemsize), schedule.wide_row))
-
-    def _can_stream(self, name: str) -> bool:
-        """Whether an array has the long aligned runs that writing past the caches needs."""
-        piece = STREAMED_BYTES // self._bases[name].dtype.itemsize
-        others = list(self.nest.axes)
-        along = others.pop(self.nest.along)
-        run = along.size
-        if self.schedule.interleaved_rows:
-            run *= others.pop(self.schedule.column).size
-        counts = [run, *(axis.strides[name] for axis in others if axis.members)]
-        is_aligned = all(count % piece == 0 for count in (*counts, self.schedule.lanes))
-        return is_aligned and along.strides[name] == 1
-
-    def _ahead(self) -> Shape:
-        """The prefetch distance along each axis.
-
-        Only one is not zero: that of the outermost loop that is long enough to gain, and whose
-        rounds are short enough for what is fetched to stay in the first cache.
-        """
-        schedule, steps = self.schedule, self.nest.grid.steps
-        column, row = schedule.column, len(steps) - 1
-        # From the inside, as `ResultTile` nests them: each loop's axis, its extent and its step.
-        loops = [(row, steps[row], 1), (column, schedule.tile, 1)]
-        if not (schedule.by_rows or schedule.interleaved_rows):
-            loops = [(row, schedule.replicas, 1), loops[1], (row, steps[row], schedule.replicas)]
-        loops += [(axis, steps[axis], 1) for axis in range(row - 1, column, -1)]
-        loops += [(column, steps[column], schedule.tile)]
-        loops += [(axis, steps[axis], 1) for axis in range(column - 1, -1, -1)]
-
-        ahead = _AHEAD_BYTES // len(self.large)
-        chosen, distance, round_bytes = row, 0, self._itemsize
-        for axis, extent, step in loops:
-            if extent >= 4 * step and round_bytes <= 2 * _AHEAD_BYTES:
-                chosen, distance = axis, step * ceil_div(ahead, round_bytes)
-            round_bytes *= ceil_div(extent, step)
-        if self._fetches_next_tile:
-            chosen, distance = column, schedule.tile
-        return tuple(distance if axis == chosen else 0 for axis in range(row + 1))
+    def _arrays_in(self, formula: object) -> list[str]:
+        used = [view.base for view in find_in(formula, View)]
+        return [name for name, base in self._bases.items() if base in used]
