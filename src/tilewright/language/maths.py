@@ -38,7 +38,7 @@ class _Format(NamedTuple):
     exp_degree: int  # the degree of the Taylor polynomial for exp
     log_terms: int  # the number of terms of the series for atanh, after the first
     # Nearly minimax polynomials, lowest power first.
-    exp2: Sequence[float]  # of (2 ** x - 1) / x, for x within 1/2 of 0
+    exp: Sequence[float]  # of (exp(x) - 1) / x, for x within log(2) / 2 of 0
     erf: Sequence[float]  # of erf(x) / x in x * x, for x up to 1
     erfc: Sequence[float]  # of (x + 3) exp(x * x) erfc(x) in (x - 3) / (x + 3), up to erfc_end
     erfc_end: float  # from here on, erfc rounds to zero
@@ -48,7 +48,7 @@ class _Format(NamedTuple):
 _FORMATS = {
     F32: _Format(
         np.dtype(np.uint32), fraction_bits=23, bias=127, exp_degree=7, log_terms=5, erfc_end=11,
-        exp2=(0.693146978, 0.240222421, 0.0555073374, 0.00967151265, 0.00132647276),
+        exp=(0.999999708, 0.499991496, 0.166676362, 0.0418979293, 0.00829031497),
         erf=(
             1.12837917, -0.376126267, 0.112835947, -0.026854212, 0.00518908742, -0.000801686429,
             7.87587506e-05,
@@ -60,11 +60,10 @@ _FORMATS = {
     ),
     F64: _Format(
         np.dtype(np.uint64), fraction_bits=52, bias=1023, exp_degree=13, log_terms=11, erfc_end=28,
-        exp2=(
-            0.6931471805599453, 0.24022650695910097, 0.0555041086648216, 0.009618129107606888,
-            0.0013333558146416936, 0.0001540353044173605, 1.525273382983612e-05,
-            1.321544258792169e-06, 1.0178062445845774e-07, 7.072585949269223e-09,
-            4.4549605981865186e-10,
+        exp=(
+            1.0, 0.5000000000000006, 0.1666666666666667, 0.04166666666657314, 0.008333333333326141,
+            0.0013888888932488599, 0.00019841269874800493, 2.4801504346997686e-05,
+            2.7557255425746435e-06, 2.7626357241447223e-07, 2.510520637395701e-08,
         ),
         erf=(
             1.1283791670955126, -0.3761263890318375, 0.11283791670954879, -0.026866170645076792,
@@ -102,21 +101,21 @@ def exp(x: Value, low: Value | None = None) -> Value:
 
 
 def exp_to_one(x: Value, lift: int = 0) -> Value:
-    """e ** x * 2 ** lift, in half of `exp`'s time, for weights that a softmax sums.
+    """e ** x * 2 ** lift, with fewer steps than `exp`, for the weights that a softmax sums.
 
-    A result below the normal numbers is 0, and x must not be so large that one overflows. Its error
-    is at most that of moving x by a unit in the last place, and two units more.
+    A result below the normal numbers may be 0, and x must not be so large that one overflows.
     """
-    form, log2_e = _FORMATS[x.dtype], 1 / math.log(2)
-    x = maximum(x, -(form.bias + lift) / log2_e)
+    form = _FORMATS[x.dtype]
+    x = maximum(x, -(form.bias + lift) * math.log(2))
     # Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
     rounder = 1.5 * 2**form.fraction_bits + form.bias + lift
-    rounded = fma(x, log2_e, rounder)
-    power = (rounded.bitcast(form.word) << form.fraction_bits).bitcast(x.dtype)
-    rest, pairs = fma(x, log2_e, rounder - rounded), range(0, len(form.exp2), 2)
+    rounded = fma(x, 1 / math.log(2), rounder)
+    n, bits = rounded - rounder, rounded.bitcast(form.word)
+    power = (bits << form.fraction_bits).bitcast(x.dtype)
+    rest = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
     # Taking the terms in pairs shortens the chain, on which a short row has to wait.
-    series = _polynomial(rest * rest, [_polynomial(rest, form.exp2[i : i + 2]) for i in pairs])
-    return fma(series, rest * power, power)
+    pairs = [_polynomial(rest, form.exp[i : i + 2]) for i in range(0, len(form.exp), 2)]
+    return fma(_polynomial(rest * rest, pairs), rest * power, power)
 
 
 def expm1(x: Value) -> Value:

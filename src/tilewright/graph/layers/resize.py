@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.errors import ArgumentError
 from tilewright.graph.layers.arithmetic import Arithmetic, SaturatingCast, typed_like
-from tilewright.graph.layers.base import Apply, Bound, Composite, Kernel, Layer, Specs, as_axes
+from tilewright.graph.layers.base import Apply, Composite, Kernel, Layer, as_axes
 from tilewright.operations import resize
 from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
@@ -21,7 +21,6 @@ from tilewright.operations.resize.conventions import CONVENTIONS
 from tilewright.operations.resize.geometry import DECIMALS
 from tilewright.operations.specs import Shape, TensorSpec
 from tilewright.planning.lookup import CPU
-from tilewright.runtime.engine import Engine
 
 _LARGEST_DENOMINATOR = 1000
 _POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
@@ -45,11 +44,6 @@ class ResizeKernel(Kernel, is_saved=False):
     def operation(self, *inputs: Any, out: Any = None) -> resize.Resize:
         (x,) = inputs
         return resize.Resize(x, **vars(self), convention="onnx", index_arithmetic="exact", out=out)
-
-    def bind(
-        self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
-    ) -> Bound:
-        return super().bind(CPU, inputs, outputs, constant)  # no other engine has this kernel
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from tilewright.language.values import Int, ceil_div
 
 # Sizes count the bytes of all inputs. Like those in `nest`, they decide the order of sums.
 _BLOCK_BYTES = 256 << 10
-_LEAST_RUN = 512  # adjacent elements
+_LEAST_RUN = 512  # adjacent elements, or a quarter of that in a block of the usual size
 _LARGEST_BYTES = 8 << 20  # of a block, past which even the last cache would not keep one a thread
 _LEAST_BLOCKS = 8  # if they are larger than usual
 _LEAST_DEPTH = 16  # of a block along the cut axes, to pay for sums across blocks
@@ -41,15 +41,17 @@ class Blocks(NamedTuple):
         sums across blocks.
         """
         outer = [axis for axis in axes if axis.members[-1] in cut]
-        sizes, total = tuple(a.size for a in outer), math.prod(a.size for a in axes) * itemsize
+        sizes = tuple(axis.size for axis in outer) or (1,)
+        total = math.prod(axis.size for axis in axes) * itemsize
         each = total // math.prod(sizes)  # the bytes at one index along all the cut axes
         wanted = max(task_bytes(total, _BLOCK_BYTES) // each, _LEAST_DEPTH if has_sums else 1)
-        if outer:
-            run = math.prod(axis.size for axis in axes[axes.index(outer[-1]) + 1 :])
-            wanted = max(wanted, min(_LEAST_RUN // run, sizes[-1]))
-        grid = runs(sizes or (1,), wanted)
-        size = each * grid.volume
-        if size > _LARGEST_BYTES or (size > _BLOCK_BYTES and grid.boxes < _LEAST_BLOCKS):
+        inside = math.prod(a.size for a in axes[axes.index(outer[-1]) + 1 :]) if outer else 1
+        for run, largest in (_LEAST_RUN, _LARGEST_BYTES), (_LEAST_RUN // 4, _BLOCK_BYTES):
+            grid = runs(sizes, max(wanted, min(run // inside, sizes[-1])))
+            size = each * grid.volume
+            if size <= _BLOCK_BYTES or (size <= largest and grid.boxes >= _LEAST_BLOCKS):
+                break
+        else:
             return None
         counts = tuple(map(ceil_div, grid.sizes, grid.steps))
         together = runs(counts, ceil_div(grid.boxes, _MOST_TASKS) if has_sums else 1).steps

@@ -189,7 +189,10 @@ def _reduce(tile: ResultTile, current: Pass, passes: Passes) -> list[DType]:
         running = Accumulator(initial_state(k, blockwise, schedule.lanes))
         for elements in cursors:
             running.update(add, elements, parameters)
-        state: State = list(map(Value.cast, running.state, _types(reducer)))
+        state = running.state
+        if schedule.has_short_rows:  # a lane has one term, so it has room for four
+            state = merge_lanes(state, blockwise.merge, max(schedule.group, schedule.lanes // 4))
+        state = list(map(Value.cast, state, _types(reducer)))
         if schedule.by_rows:
             state, slot = merge_lanes(state, reducer.merge, schedule.group), slot * schedule.group
         for is_first in k.cases(is_first_block):

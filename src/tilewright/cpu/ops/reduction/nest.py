@@ -17,7 +17,7 @@ from tilewright.language.arguments import Fixed
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.module import DType
 from tilewright.language.target import Target
-from tilewright.language.values import Int, ceil_div
+from tilewright.language.values import Int, ceil_div, power_of_two
 from tilewright.operations.specs import Shape
 
 _TASK_BYTES = 256 << 10  # far longer than handing a task out takes
@@ -126,7 +126,7 @@ def plan_nest(
     steps, tile = whole or (steps, tile)
     if tile < column.size:  # narrow rows are no longer adjacent
         replicas = 1
-    if whole and by_rows:  # tiles have few results, whose states cost less to gather in fours
+    if by_rows and (whole or row.size <= lanes):  # narrower states cost less to gather
         group = min(group, 8 if row.size <= lanes else 4)
     order = sorted(range(len(axes)), key=lambda i: axes[i].is_reduced)
     schedule = Schedule(
@@ -173,8 +173,11 @@ def _goes_by_rows(axes: Sequence[Axis], leader: str) -> bool:
 
 
 def _registers_for_row(registers: int) -> int:
-    """The registers in a vector. More run faster, but cost more to merge at the end of a row."""
-    return 4 if registers >= _LONG_ROW else 2 if registers >= 2 else 1
+    """The registers in a vector. More run faster, but cost more to merge at the end of a row.
+
+    A row that fits in one vector needs no loop.
+    """
+    return 4 if registers >= _LONG_ROW else power_of_two(registers) if registers <= 4 else 2
 
 
 def _replicas(width: int, rows: int, lanes: int, least: int) -> int:

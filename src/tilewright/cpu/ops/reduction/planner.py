@@ -67,7 +67,9 @@ class _Planner(Planner):
         cached = list(self._temporaries) if blocks else []
         if blocks and blocks.is_cached:
             cached += [name for sweep in self._sweeps for name in sweep.traffic.large]
+        # Several passes hide some of the wait for lines that are written, so streams pay later.
         is_large = outgrows_caches(self.operation, machine)
+        is_large &= self.operation._nbytes > machine.caches.l3 * 7 // 8
         traffic = Traffic(nest, itemsizes, written, cached, machine.caches, is_large)
         self._sweeps.append(Sweep(nest, traffic, self._program, self._bases))
 
