@@ -381,6 +381,7 @@ def _attention(draw):
     batch = [draw.pick(1, 2, 3) for _ in range(draw.pick(0, 0, 1, 1, 2))]
     shared, group = draw.pick(1, 1, 2, 3), draw.pick(1, 1, 2, 3)
     (queries, keys), (size, value_size) = draw.sizes(2), draw.each(2, *_CHANNELS)
+    queries = 1 if draw.chance(0.15) else queries  # as in decoding
     if math.prod([*batch, shared, group, queries, keys, size + value_size]) > 40 * MOST_ELEMENTS:
         raise tw.ShapeError("the reference would take too long")
 

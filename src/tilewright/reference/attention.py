@@ -42,7 +42,7 @@ def _weights(operation: DotProductAttention, inputs: Mapping[str, Array]) -> tup
     scores = np.where(is_kept, scores, -np.inf)
     largest = np.max(scores, -1, keepdims=True, initial=np.finfo(np.float64).min)
     total = np.sum(powers := np.exp(scores - largest), -1, keepdims=True)
-    return np.where(is_kept & (total != 0), powers / total, 0), (largest + np.log(total))[..., 0]
+    return np.where(scores == -np.inf, 0, powers / total), (largest + np.log(total))[..., 0]
 
 
 def _weighted(weights: Array, rows: Array) -> Array:
