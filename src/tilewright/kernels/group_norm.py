@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewright.kernels.axes import merge_axes
 from tilewright.kernels.layer_norm import (
     PARTIAL_SUMS,
     add_channel_totals,
@@ -26,7 +27,9 @@ from tilewright.language.values import Number, fma, maximum
 from tilewright.operations.sample_norms import SampleNorm
 from tilewright.operations.specs import Shape
 
-_LEAST_PIXELS = 16  # in a channel, to pay for its own sums
+_LEAST_PIXELS = 4  # in a channel, to pay for its own sums
+_LONG_RUN = 64  # adjacent elements of a group, whose moments can then be summed directly
+_RETURNED, _GROUP_MOMENTS = ("mean", "variance"), ("group mean", "group variance")
 # Temporaries with a number for each channel of each sample.
 _MOMENTS = ("channel mean", "channel variance")
 _SUMS = tuple(PARTIAL_SUMS.values())
@@ -120,18 +123,21 @@ def group_norm(operation: SampleNorm, planner: Planner) -> None:
         layer_norm(operation, planner)
         return
     _add_temporaries(operation, planner, _MOMENTS)
+    for name in _GROUP_MOMENTS:
+        planner.temporary(name, F64, operation.kept)
     with planner.in_blocks(operation.kept):
-        planner.follow(["x"], F64, axes=_pixel_axes(operation), beside=_MOMENTS)
-        add_moments(planner, 0, (planner.results(_MOMENTS[0]), planner.results(_MOMENTS[1])))
-
-        _follow_groups(operation, planner, _MOMENTS, beside=["mean", "variance"])
-        means, variances = map(planner.elements, _MOMENTS)
-        exact = planner.scratch(F64), planner.scratch(F64)
-        results = (planner.results("mean"), planner.results("variance")), exact
-        pivot, count = planner.sample(_MOMENTS[0], 0), float(planner.count)
-        planner.reduce(MergedMoments(means, variances, pivot, results, count))
-        planner.broadcast(HandBack(exact, (means, variances)))
-
+        if _has_long_runs(operation, planner):
+            planner.follow(["x"], F64, beside=[*_RETURNED, *_GROUP_MOMENTS])
+            add_moments(planner, 0, *_pairs(planner, _RETURNED, _GROUP_MOMENTS))
+        else:
+            planner.follow(["x"], F64, axes=_pixel_axes(operation), beside=_MOMENTS)
+            add_moments(planner, 0, *_pairs(planner, _MOMENTS))
+            _follow_groups(operation, planner, _MOMENTS, beside=[*_RETURNED, *_GROUP_MOMENTS])
+            means, variances = map(planner.elements, _MOMENTS)
+            pivot, count = planner.sample(_MOMENTS[0], 0), float(planner.count)
+            results = _pairs(planner, _RETURNED, _GROUP_MOMENTS)
+            planner.reduce(MergedMoments(means, variances, pivot, results, count))
+        _hand_back(operation, planner, _GROUP_MOMENTS)
         affine = _follow_channels(operation, planner, ["x", "y"], beside=[])
         planner.broadcast(Normalize(affine, planner.elements("y")), [affine.dtype] * 3)
 
@@ -142,10 +148,7 @@ def group_norm_backward(operation: SampleNorm, planner: Planner) -> None:
         return
     _add_temporaries(operation, planner, [*_MOMENTS, *_SUMS, *_SHARES])
     with planner.in_blocks(operation.kept):
-        _follow_groups(operation, planner, _MOMENTS, beside=["mean", "variance"])
-        given = planner.results("mean"), planner.results("variance")
-        planner.broadcast(HandBack(given, tuple(map(planner.elements, _MOMENTS))))
-
+        _hand_back(operation, planner, _RETURNED)
         affine = _follow_channels(operation, planner, ["dy", "x"], beside=_SUMS)
         dscale, dshift = map(planner.results, _SUMS)
         sums = GradientSums(affine, planner.elements("dy"), dscale, dshift)
@@ -167,6 +170,16 @@ def _add_data_gradient(operation: SampleNorm, planner: Planner) -> None:
     dy, dx = planner.elements("dy"), planner.elements("dx")
     shares, count = tuple(map(planner.results, _SHARES)), float(operation.count)
     planner.broadcast(GroupGradient(affine, dy, dx, shares, count), [affine.dtype] * 5)
+
+
+def _hand_back(operation: SampleNorm, planner: Planner, moments: Sequence[str]) -> None:
+    """Add the sweep that gives each channel its group's mean and variance."""
+    _follow_groups(operation, planner, _MOMENTS, beside=moments)
+    planner.broadcast(HandBack(*_pairs(planner, moments), tuple(map(planner.elements, _MOMENTS))))
+
+
+def _pairs(planner: Planner, *names: Sequence[str]) -> tuple[tuple[AnyView, AnyView], ...]:
+    return tuple((planner.results(mean), planner.results(variance)) for mean, variance in names)
 
 
 def _follow_channels(
@@ -197,3 +210,8 @@ def _pixel_axes(operation: SampleNorm) -> Shape:
 
 def _has_few_pixels(operation: SampleNorm) -> bool:
     return math.prod(operation.x_shape[axis] for axis in _pixel_axes(operation)) < _LEAST_PIXELS
+
+
+def _has_long_runs(operation: SampleNorm, planner: Planner) -> bool:
+    fastest = merge_axes(operation.x_shape, [planner.strides["x"], planner.strides["mean"]])[-1]
+    return fastest.origin in operation.axes and fastest.size >= _LONG_RUN

@@ -106,7 +106,7 @@ class LogSum(NamedTuple):
 
     def finish(self, state: State, results: Cursor, parameters: Parameters) -> None:
         others, ties = (total * 2.0**-self.powers.lift for total in state)
-        results.write(self.log_sum, log1p(others + (ties - 1)))
+        results.write(self.log_sum, log1p((others + (ties - 1)).cast(self.powers.dtype)))
 
 
 class LogProbabilities(NamedTuple):

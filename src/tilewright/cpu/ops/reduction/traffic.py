@@ -13,6 +13,7 @@ from tilewright.language.values import ceil_div
 from tilewright.operations.specs import Shape
 
 _BAND_ROWS, _BAND_BYTES = 8, 4 << 10
+_NEAR_BYTES = 16 << 20  # of arrays that a cache serves, which minds many rows less than memory does
 # The prefetch distance of all streams together: what memory delivers during its latency, and more.
 _AHEAD_BYTES = 12 << 10
 # The largest tiles that are prefetched whole: during one statistic, and during the last of several.
@@ -45,8 +46,8 @@ class Traffic:
         self.large = [leader, *(name for name in others if all(a.strides[name] for a in moving))]
         self._fetched = [name for name in self.large if name not in cached]
         self._itemsize = itemsizes[leader]
-        size = math.prod(nest.grid.sizes) * sum(itemsizes[name] for name in self.large)
-        self._is_in_memory = outgrows_caches and size > caches.l3
+        self._size = math.prod(nest.grid.sizes) * sum(itemsizes[name] for name in self.large)
+        self._is_in_memory = outgrows_caches and self._size > caches.l3
         self.streams = bool(outgrows_caches and written and self._is_aligned(written, itemsizes))
 
     def stages(self, statistics: int) -> bool:
@@ -85,7 +86,7 @@ class Traffic:
         itemsize = self._itemsize * max(len(read), 1)  # bytes of an element of each input
         if not self._fetched:
             least = SHORT_BLOCK // 2
-        elif len(read) == 1 or self._nest.is_cached:
+        elif len(read) == 1 or self._nest.is_cached or self._size <= _NEAR_BYTES:
             least = _BAND_ROWS
         else:
             least = max(2, _BAND_ROWS // self._itemsize)
