@@ -175,7 +175,8 @@ def _add_data_gradient(operation: SampleNorm, planner: Planner) -> None:
 def _hand_back(operation: SampleNorm, planner: Planner, moments: Sequence[str]) -> None:
     """Add the sweep that gives each channel its group's mean and variance."""
     _follow_groups(operation, planner, _MOMENTS, beside=moments)
-    planner.broadcast(HandBack(*_pairs(planner, moments), tuple(map(planner.elements, _MOMENTS))))
+    groups, channels = map(planner.results, moments), map(planner.elements, _MOMENTS)
+    planner.broadcast(HandBack(tuple(groups), tuple(channels)))
 
 
 def _pairs(planner: Planner, *names: Sequence[str]) -> tuple[tuple[AnyView, AnyView], ...]:

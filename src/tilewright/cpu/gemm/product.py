@@ -5,6 +5,7 @@ It is the only loop around the register tile. Its users differ in what a row and
 | User                           | A row of C       | A block      | The depth of a block |
 |--------------------------------|------------------|--------------|----------------------|
 | matmul                         | a row            | a chunk      | part of a's columns  |
+| attention                      | a query or key   | just one     | features, or weights |
 | direct convolution             | a pixel          | a tap        | input channels       |
 | its gradient of the weights    | a tap and input  | a pixel, row | 1, or a row's pixels |
 | Winograd                       | a tile           | a chunk      | input channels       |
