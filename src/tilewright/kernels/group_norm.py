@@ -2,6 +2,7 @@
 
 Each channel of each sample takes batch norm's passes, in whichever memory order. Between those,
 short sweeps over the channels' sums merge each group's, and hand the result back to its channels.
+Where a group's elements lie together, its moments are summed directly.
 """
 
 from __future__ import annotations
@@ -106,11 +107,8 @@ class GroupGradient(NamedTuple):
     def parameters(self, results: Cursor) -> Parameters:
         inverse, dtype = self.affine.inverse_deviation(results), self.affine.dtype
         trend, level = (results.read(view) * (inverse / -self.elements) for view in self.totals)
-        return [
-            *self.affine.coefficients(results),
-            level.cast(dtype),
-            (trend * inverse).cast(dtype),
-        ]
+        shares = level.cast(dtype), (trend * inverse).cast(dtype)
+        return [*self.affine.coefficients(results), *shares]
 
     def apply(self, elements: Cursor, parameters: Parameters) -> None:
         dy, distance = self.affine.gradient(self.dy, elements, parameters[:3])

@@ -1,8 +1,8 @@
 """Attention and its gradient, a block of scores at a time.
 
 The queries of all the heads that share a head of k and v are the rows of one matrix, in the order
-of their positions. `planner` chooses the blocks, and `forward` and `backward` loop over them.
-`scores` makes and masks one, from the copies in `matrices` and the products in `products`.
+of their positions. `arrays` finds those matrices, `planner` chooses the blocks, and `forward` and
+`backward` loop over them. `scores` makes and masks one, with `matrices` and `products`.
 """
 
 from tilewright.cpu.ops.attention.planner import propose
