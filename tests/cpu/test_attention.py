@@ -62,6 +62,18 @@ def test_causal_groups_on_every_instruction_set(any_cpu, rng):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_few_queries_on_every_instruction_set(dtype, any_cpu, rng):
+    for queries in (1, 2, 3, 8):
+        check(any_cpu, rng, problem(queries, 43, 19, dtype=dtype), results="dq")
+
+
+def test_a_list_of_flags_is_a_mask(rng):
+    q, k, v = rng.standard_normal((3, 3, 4))
+    np.testing.assert_allclose(tw.attention(q, k, v, mask=[False, True, False]).y, v[[1, 1, 1]])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("causal", [False, True])
 def test_every_length_around_the_tiles_and_the_blocks(causal, cpu, rng):
     for queries, keys in zip(

@@ -123,7 +123,7 @@ class _Planner:
         if self.packs:
             keys = self._packed(batches.rows("k"))
         else:
-            widest = self._few_rows(2 * self.panels.width)
+            widest = self._few_rows(self.lanes**2)  # so that the scores of a tile fit one vector
             keys = KeysInPlace(batches.rows("k")._replace(size=Fixed(size)), widest)
         mask = batches.rows("mask") if "mask" in self.arrays else None
         block = self._matrix(*self.steps)
