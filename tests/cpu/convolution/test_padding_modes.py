@@ -141,3 +141,10 @@ def test_a_plan_lists_the_steps_of_its_parts_too():
     plans = tw.plans(tw.ConvBackwardWeights(x, x, (4, 4, 3, 3), with_bias=True, **window))
 
     assert any("steps: pad, conv_backward_weights, reduce" in str(plan) for plan in plans)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_margins_with_an_output_padding_of_a_whole_stride(mode, rng):
+    window = {"dilation": 2, "output_padding": 1, "padding": 2, "padding_mode": mode}
+    operation = tw.ConvTranspose(Spec((1, 2, 20, 21)), Spec((2, 3, 2, 2)), **window)
+    check(operation, rng, CpuEngine(caches=host_caches()._replace(l3=1000)))

@@ -106,12 +106,13 @@ def _margin_parts(
     geometry, (source, dy) = operation.geometry, next(iter(operation.inputs.items()))
     ((name, result),), layout = operation.outputs.items(), geometry.layout
     pairs = list(zip(geometry.slides, widths, strict=True))
+    pads = zip(geometry.plain_padding, widths, strict=True)
     sizes = (s.size + sum(pair) for s, pair in pairs)
     shape = layout.physical([*layout.logical(result.shape, 1)[:2], *sizes])
     margin = TensorSpec(shape, result.dtype, result.order)
     window = {key: operation._arguments[key] for key in WindowOptions.__annotations__}
     window |= {
-        "padding": [(s.before - before, s.after - after) for s, (before, after) in pairs],
+        "padding": [(own[0] - before, own[1] - after) for own, (before, after) in pads],
         "padding_mode": "zeros",
         "algorithm": "direct" if operation.algorithm == "winograd" else operation.algorithm,
     }
