@@ -93,8 +93,27 @@ def test_a_row_that_is_masked_whole_keeps_its_result(dtype, spelling, fill, guar
 
     found = kinds(net.check(y := net.attend(masked, guarded=guarded)))
 
-    assert (found["Attention"], found["Softmax"]) == (1, 0)
+    assert (found["GuardedAttention" if guarded else "Attention"], found["Softmax"]) == (1, 0)
     assert np.isnan(net.results[y][1, :, 2]).all() == (fill == -math.inf and not guarded)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_guard_zeroes_every_row_whose_weights_are_nan(bad, dtype, rng):
+    net = Network(rng, dtype)
+    scores = net("add", net.scores(k=(2, 3, 5, 600)), net.normal(4, 600))  # several blocks of keys
+    y = net.attend(scores, (2, 3, 600, 7), guarded=True)
+    q, k, mask, _ = net.inputs.values()
+    q[0, 0, 1, 0] = k[0, 1, :, 2] = mask[3, 400] = bad
+
+    assert kinds(net.check(y)) == {"GuardedAttention": 1}
+    assert not net.results[y][0, 0, 1::2].any()
+
+
+def test_a_vector_of_scores_is_no_attention(net):
+    scores = net("add", net.scores((5,), (5, 6)), np.ones(6))
+
+    assert kinds(net.check(net.attend(scores, (6, 7))))["Softmax"] == 1
 
 
 def test_a_selection_still_hides_nan(net):
@@ -143,7 +162,7 @@ def test_blocks_share_the_work_on_their_mask(net):
 def test_what_only_resembles_attention_stays(weights, net):
     y = net(layers.MatMul(), weights(net, net.scores()), net.normal(6, 7))
 
-    assert not kinds(net.check(y))["Attention"]
+    assert kinds(net.check(y))["Softmax"] == 1
 
 
 @pytest.mark.parametrize("shown", range(4))

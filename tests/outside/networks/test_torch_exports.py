@@ -84,7 +84,8 @@ def test_attention_and_norms_are_one_kernel_each_with_no_copies(dynamo, opset, r
 
     profile = model.profile(np.zeros(shape, "f4"), repeats=1).layers
     kinds = Counter(layer.layer.partition("(")[0] for layer in profile)
-    assert (kinds["Attention"], kinds["LayerNormKernel"], kinds["GroupNormKernel"]) == (7, 7, 1)
+    assert kinds["Attention"] + kinds["GuardedAttention"] == 7
+    assert (kinds["LayerNormKernel"], kinds["GroupNormKernel"]) == (7, 1)
     assert sum("causal=True" in layer.layer for layer in profile) == 1
     copied = [layer.result for layer in profile if layer.layer.startswith(("Copy", "Gather"))]
     assert all(result.endswith(" 96]") for result in copied), "only masks may be copied"

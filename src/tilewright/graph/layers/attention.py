@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tilewright.errors import ArgumentError
-from tilewright.graph.layers.base import Kernel
+from tilewright.graph.layers.base import Bound, Kernel, Specs
 from tilewright.operations import attention
+from tilewright.runtime.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -21,5 +26,24 @@ class Attention(Kernel):
         if len(inputs) not in (3, 4):
             raise ArgumentError(f"it takes q, k, v and perhaps a mask, got {len(inputs)} inputs")
         q, k, v, mask = (*inputs, None)[:4]
-        options: dict[str, Any] = {"causal": self.causal, "scale": self.scale}
-        return attention.Attention(q, k, v, mask=mask, out=out, **options)
+        return attention.Attention(
+            q, k, v, mask=mask, causal=self.causal, scale=self.scale, out=out
+        )
+
+
+@dataclass(frozen=True)
+class GuardedAttention(Attention, is_saved=False):
+    """An attention that gives zeros for each query whose weights are NaN."""
+
+    def bind(
+        self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
+    ) -> Bound:
+        bound = super().bind(engine, inputs, outputs, constant)
+
+        def run(*arrays: Any) -> None:
+            bound.run(*arrays)
+            y, log_sum = arrays[-2:]
+            if math.isnan(log_sum.max()):
+                y[np.isnan(log_sum)] = 0
+
+        return bound._replace(run=run)

@@ -75,14 +75,16 @@ class Term:
         value = self.terms.graph._scalar(self.name)
         return None if value is None else float(value)
 
-    def hides_all_after(self, *sources: Term) -> bool:
+    def can_absorb_steps_from(self, *sources: Term) -> bool:
         """Whether nothing else reads the tensors that lie between these sources and itself."""
         reads, waiting = Counter[str](), [self]
         while waiting:
             for term in waiting.pop().inputs:
-                if term not in sources and term.array is None:
-                    waiting += [] if reads[term.name] else [term]
-                    reads[term.name] += 1
+                if term in sources or term.array is not None:
+                    continue
+                if term.name not in reads:
+                    waiting.append(term)
+                reads[term.name] += 1
         return all(count == self.terms.reads[name] for name, count in reads.items())
 
     @property

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.graph.layers.arithmetic import Arithmetic
-from tilewright.graph.layers.attention import Attention
+from tilewright.graph.layers.attention import Attention, GuardedAttention
 from tilewright.graph.layers.reduction import Reduce
 from tilewright.graph.layers.views import Reshape, Transpose
 from tilewright.graph.rewrites.patterns import Substitute, Term, substituted
@@ -20,30 +21,46 @@ _ABSORBING = np.float64(-1e30)
 _ROW_MAXIMA = Reduce("max", -1, keepdims=True)
 
 
+class _Masked(NamedTuple):
+    """The input of a softmax, seen as scores plus a mask."""
+
+    scores: Term
+    mask: Term | None = None
+    sources: tuple[Term, ...] = ()  # the graph's tensors that the mask is made from
+
+
 def recognize_attention(graph: Graph) -> Graph:
     return substituted(graph, _attention)
 
 
 def _attention(y: Term) -> Substitute | None:
-    if y.kind != "MatMul" or not is_float(dtype := y.spec.dtype):
+    if y.kind != "MatMul" or not is_float(y.spec.dtype):
         return None
     weights, v = y.inputs
-    softmax, last = _unguarded(weights), len(weights.shape) - 1
-    if softmax.kind != "Softmax" or softmax.layer.log or softmax.layer.axes(last + 1) != (last,):
+    softmax = _unguarded(weights)
+    if not _is_softmax_of_rows(softmax):
         return None
-    for scores, mask, mask_source in _masked(softmax.inputs[0]):
+    for scores, mask, sources in _masked(softmax.inputs[0]):
         product, scale = _unscaled(scores)
         if product.kind != "MatMul":
             continue
         (q, q_scale), (k, k_scale) = map(_unscaled, product.inputs)
-        is_typed_alike = all(term.spec.dtype == dtype for term in (q, k, v, mask or v))
-        if is_typed_alike and y.hides_all_after(q, k, v, mask_source or v):
-            causal = mask is not None and _is_causal(mask, weights)
-            inputs = [q, _transposed(k), v]
-            if mask is not None and not causal:
-                inputs.append(_nan_if_all_masked(mask) if softmax == weights else mask)
-            return _with_heads_apart(y, Attention(causal, scale * q_scale * k_scale), inputs)
+        is_typed_alike = all(term.spec.dtype == y.spec.dtype for term in (q, k, v, mask) if term)
+        if not is_typed_alike or not y.can_absorb_steps_from(q, k, v, *sources):
+            continue
+        is_guarded, is_causal = softmax != weights, bool(mask and _is_causal(mask, weights))
+        inputs = [q, _transposed(k), v]
+        if mask and not is_causal:
+            inputs.append(mask if is_guarded else _nan_if_all_masked(mask))
+        kind = GuardedAttention if is_guarded else Attention
+        return _with_heads_apart(y, kind(is_causal, scale * q_scale * k_scale), inputs)
     return None
+
+
+def _is_softmax_of_rows(term: Term) -> bool:
+    if term.kind != "Softmax" or (rank := len(term.shape)) < 2:
+        return False
+    return not term.layer.log and term.layer.axes(rank) == (rank - 1,)
 
 
 def _unguarded(weights: Term) -> Term:
@@ -55,18 +72,18 @@ def _unguarded(weights: Term) -> Term:
     return weights
 
 
-def _masked(term: Term) -> Iterator[tuple[Term, Term | None, Term | None]]:
-    """Each way to see a term as scores plus a mask, with the tensor that the mask is made from."""
-    yield term, None, None
+def _masked(term: Term) -> Iterator[_Masked]:
+    """Each way to see a term as scores plus a mask."""
+    yield _Masked(term)
     match term:
         case Term("add", [a, b]):
-            yield from [(a, b, b), (b, a, a)]
+            yield from [_Masked(a, b, (b,)), _Masked(b, a, (a,))]
         case Term("where", [condition, a, b]):
             for scores, fill in ((a, b), (b, a)):
                 if fill.number is not None and fill.number <= _ABSORBING:
                     zero = term.terms.constant(0, term.spec.dtype)
                     choices = (zero, fill) if scores == a else (fill, zero)
-                    yield scores, _selecting(condition, *choices), condition
+                    yield _Masked(scores, _selecting(condition, *choices), (condition,))
 
 
 def _selecting(condition: Term, a: Term, b: Term) -> Term:
@@ -80,14 +97,12 @@ def _selecting(condition: Term, a: Term, b: Term) -> Term:
 def _unscaled(term: Term) -> tuple[Term, float]:
     """A tensor, and the constant factor that takes it to the term."""
     scale = 1.0
-    while True:
-        match term:
-            case Term("multiply" | "divide", [x, Term(number=float(number))]) if (
-                number and x.spec == term.spec and term.terms.reads[term.name] == 1
-            ):
-                term, scale = x, scale * number if term.kind == "multiply" else scale / number
-            case _:
-                return term, scale
+    while term.kind in ("multiply", "divide") and term.terms.reads[term.name] == 1:
+        x, factor = term.inputs
+        if not factor.number or x.spec != term.spec:
+            break
+        term, scale = x, scale * factor.number if term.kind == "multiply" else scale / factor.number
+    return term, scale
 
 
 def _is_causal(mask: Term, weights: Term) -> bool:
@@ -113,12 +128,14 @@ def _with_heads_apart(y: Term, layer: Attention, inputs: list[Term]) -> Substitu
     """`nn.MultiheadAttention` merges the batch with the heads, which would copy q, k and v."""
     match inputs[0]:
         case Term("Transpose", [Term("Reshape", [Term(shape=(_, batch, _))])], shape=(heads, _, _)):
-            if heads % batch == 0 and y.shape[:-2] == (heads,):
-                split = [
-                    y.terms.apply(Reshape((batch, -1, *term.shape[1:])), term)
-                    if term.shape[:-2] == (heads,)
-                    else term
-                    for term in inputs
-                ]
+            if batch and heads % batch == 0 and y.shape[:-2] == (heads,):
+                split = [_with_batch(term, batch, heads) for term in inputs]
                 return Reshape(y.shape), [y.terms.apply(layer, *split)]
     return layer, inputs
+
+
+def _with_batch(term: Term, batch: int, heads: int) -> Term:
+    """The term with its heads divided among a batch, unless all heads share it."""
+    if term.shape[:-2] != (heads,):
+        return term
+    return term.terms.apply(Reshape((batch, heads // batch, *term.shape[1:])), term)

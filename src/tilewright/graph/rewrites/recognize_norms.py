@@ -23,7 +23,7 @@ def _layer_norm(y: Term) -> Substitute | None:
     """
     match _quotient(y):
         case d, Term("sqrt", [Term("add", [Term("mean", [square]) as variance, epsilon])]):
-            if epsilon.number is None or _root(square) != d or d.spec != y.spec:
+            if epsilon.number is None or _base(square) != d or d.spec != y.spec:
                 return None
         case _:
             return None
@@ -32,10 +32,10 @@ def _layer_norm(y: Term) -> Substitute | None:
     axes = tuple(axis for axis, size in enumerate(d.shape) if size != variance.shape[axis])
     match d:
         case Term("subtract", [x, Term("mean", [averaged]) as mean]):
-            if averaged == x and mean.spec == variance.spec and y.hides_all_after(x):
+            if averaged == x and mean.spec == variance.spec and y.can_absorb_steps_from(x):
                 return LayerNormKernel(axes, epsilon.number), [x]
     rms_norm = LayerNormKernel(axes, epsilon.number, center=False)
-    return (rms_norm, [d]) if y.hides_all_after(d) else None
+    return (rms_norm, [d]) if y.can_absorb_steps_from(d) else None
 
 
 def _quotient(y: Term) -> tuple[Term, Term] | None:
@@ -51,7 +51,8 @@ def _quotient(y: Term) -> tuple[Term, Term] | None:
     return None
 
 
-def _root(square: Term) -> Term | None:
+def _base(square: Term) -> Term | None:
+    """The term that this one is the square of."""
     match square:
         case Term("square", [x]) | Term("power", [x, Term(number=2)]) if x.spec == square.spec:
             return x
@@ -64,8 +65,9 @@ def _group_norm(y: Term) -> Substitute | None:
     """An instance norm of x reshaped to (batch, groups, -1), and reshaped back."""
     match y:
         case Term("Reshape", [Term("GroupNorm", [Term("Reshape", [x]), *vectors]) as norm]):
-            is_of_images = x.shape == y.shape and x.shape[:1] == norm.shape[:1] and x.shape[1:]
-            if norm.layer.groups is None and is_of_images and y.hides_all_after(x, *vectors):
+            is_instance_norm = norm.layer.groups is None
+            keeps_samples = len(x.shape) > 1 and x.shape == y.shape and x.shape[0] == norm.shape[0]
+            if is_instance_norm and keeps_samples and y.can_absorb_steps_from(x, *vectors):
                 return replace(norm.layer, groups=norm.shape[1]), [x, *vectors]
     return None
 
@@ -78,6 +80,6 @@ def _scaled_group_norm(y: Term) -> Substitute | None:
             per_channel = (x.shape[1], *[1] * (len(x.shape) - 2))
             is_neutral = np.all(ones.array == 1) and np.all(zeros.array == 0)
             is_per_channel = scale.shape == shift.shape == per_channel
-            if is_neutral and is_per_channel and y.hides_all_after(x, scale, shift):
+            if is_neutral and is_per_channel and y.can_absorb_steps_from(x, scale, shift):
                 return layer, [x, scale, shift]
     return None

@@ -8,6 +8,7 @@ from operator import mul
 
 import numpy as np
 
+from tilewright.graph.layers.base import as_axes
 from tilewright.graph.layers.views import Reshape, Slice, Squeeze, Transpose
 from tilewright.graph.rewrites.patterns import Substitute, Term, substituted
 from tilewright.graph.structure import Graph
@@ -32,14 +33,24 @@ def _split_before_transposing(y: Term) -> Substitute | None:
     """Axes that a reshape merges, only for one after a transpose to split them, stay apart."""
     if y.kind != "Reshape" or (turned := y.inputs[0]).kind != "Transpose":
         return None
-    merged, axes = turned, np.arange(len(turned.shape))
-    while merged.kind == "Transpose":
-        axes = np.ravel(merged.layer.axes or range(len(axes))[::-1])[axes] % len(axes)
-        (merged,) = merged.inputs
-    whole, parts = (list(accumulate(term.shape, mul)) for term in (turned, y))
-    if merged.kind != "Reshape" or not whole or not {*whole} <= {*parts}:
+    merged, axes = _untransposed(turned)
+    # An axis ends at the product of the sizes so far. A reshape that only splits keeps every end.
+    ends, split_ends = (list(accumulate(term.shape, mul)) for term in (turned, y))
+    if merged.kind != "Reshape" or not ends or not {*ends} <= {*split_ends}:
         return None
-    (x,) = merged.inputs
-    order = np.argsort([axes[bisect_left(whole, part)] for part in parts], kind="stable")
+    if not y.can_absorb_steps_from(x := merged.inputs[0]):
+        return None
+    origins = [axes[bisect_left(ends, end)] for end in split_ends]  # among the axes of `merged`
+    order = np.argsort(origins, kind="stable")
     split = y.terms.apply(Reshape([y.shape[axis] for axis in order]), x)
-    return (Transpose(np.argsort(order).tolist()), [split]) if y.hides_all_after(x) else None
+    return Transpose(np.argsort(order).tolist()), [split]
+
+
+def _untransposed(term: Term) -> tuple[Term, list[int]]:
+    """What a chain of transposes starts from, and the axis there for each of the term's axes."""
+    rank = len(term.shape)
+    axes = list(range(rank))
+    while term.kind == "Transpose":
+        order = as_axes(term.layer.axes, rank) if term.layer.axes else range(rank)[::-1]
+        term, axes = term.inputs[0], [order[axis] for axis in axes]
+    return term, axes
