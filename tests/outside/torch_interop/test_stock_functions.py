@@ -206,6 +206,13 @@ def test_what_is_masked_moves_no_gradient_of_the_mask():
     assert_close(step(ours, q, k, v, bias), expected)
 
 
+def test_a_scale_that_requires_a_gradient_is_refused():
+    x = torch.randn(Q)
+
+    with pytest.raises(tw.UnsupportedError, match="scale has no gradient"):
+        twt.attention(x, x, x, scale=torch.ones((), requires_grad=True))
+
+
 def test_a_mask_alone_has_second_derivatives():
     q, k, v, bias = torch.randn(4, 2, 3, 3, dtype=torch.float64)
 

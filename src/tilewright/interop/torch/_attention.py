@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from tilewright.errors import UnsupportedError
 from tilewright.interop.torch._bridge import (
     Call,
     Gradients,
@@ -46,11 +47,14 @@ def attention(
     """
     for name, tensor in {"q": q, "k": k, "v": v}.items():
         require_tensor(f"attention: {name}", tensor)
+    if isinstance(scale, Tensor) and scale.requires_grad:  # the operator would take its value alone
+        raise UnsupportedError("attention: scale has no gradient. To learn one, multiply q by it.")
     return Attended(*_attention(q, k, v, mask, causal, scale))
 
 
 def _rows(q: Tensor, k: Tensor, v: Tensor) -> list[int]:
     """The shape of log_sum. Shapes that do not fit each other are for the operation to refuse."""
+    # The rows have the heads and the length of q, and a batch to which k and v contribute.
     batches = [(*shared.shape[:-3], 1, 1)[: shared.ndim - 1] for shared in (k, v)]
     axes = zip_longest(*map(reversed, [q.shape[:-1], *batches]), fillvalue=1)
     return [next((size for size in sizes if size != 1), 1) for sizes in axes][::-1]
@@ -77,7 +81,7 @@ def _attention(
     return fill(results, tw.attention, q, k, v, mask=mask, causal=causal, scale=scale)
 
 
-_ALLOCATORS = dict.fromkeys("qkv", _empty_gradient)
+_ALLOCATORS = dict.fromkeys(["q", "k", "v"], _empty_gradient)
 _fused = joint_gradients(_attention, tw.attention_backward, ("y", "log_sum"), **_ALLOCATORS)
 
 
