@@ -45,7 +45,7 @@ class Operation:
     post_ops: tuple[PostOp, ...] = ()
     algorithm: str = "auto"
     compute_type: DType  # float32 or float64
-    rounding: str = "half_even"  # how a quantised result is rounded
+    rounding: str = "half_even"  # how a result is rounded to its integers
     # The arrays that are used in their own types: indices, integers that are only compared or
     # copied, and batch norm's vectors of float64.
     _exact: tuple[str, ...] = ()
@@ -70,7 +70,7 @@ class Operation:
             )
         if "rounding" in arguments:
             arguments["rounding"] = as_rounding(self.name, arguments["rounding"])
-            if not results[0].quantization:
+            if not self._is_rounded(results[0]):
                 del arguments["rounding"]
         if not numbers_fit_float32(self.post_ops):
             self.compute_type = FLOAT64
@@ -79,6 +79,10 @@ class Operation:
         self.inputs = MappingProxyType(arrays | operands(self.post_ops))
         self.outputs = MappingProxyType(dict(outputs))
         self._arguments = MappingProxyType(arguments)
+
+    def _is_rounded(self, result: TensorSpec) -> bool:
+        """Whether `rounding` bears on a result. If not, it is left out of the identity."""
+        return result.quantization is not None
 
     @property
     def _specs(self) -> dict[str, TensorSpec]:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from types import MappingProxyType
 from typing import Any, Unpack
 
 from tilewright.errors import ShapeError
 from tilewright.operations.operation import Operation, each_out, result_spec
 from tilewright.operations.promotion import (
-    as_rounding,
     chosen_result,
     first_input,
     kept_result,
@@ -22,7 +20,7 @@ from tilewright.operations.resize.geometry import (
     resized_axes,
     resolve,
 )
-from tilewright.operations.specs import Shape, as_shape
+from tilewright.operations.specs import Shape, TensorSpec, as_shape
 from tilewright.operations.windows import PerAxis
 
 
@@ -62,17 +60,16 @@ class Resize(Resizing):
         element = chosen_result(self.name, usual(x, self.compute_type), quantize, out)
         has_integers = element.dtype.kind in "biu" and not element.quantization
         self._exact = ("x", "y") if picks and has_integers else ()
-        rounding = as_rounding(self.name, convention.rounding if rounding is None else rounding)
         self._define(
             {"y": result_spec(self.name, self.geometry.y_shape, element, x, out)},
             x=x,
             size=tuple(axis.outputs for axis in self.geometry.axes),
             **arguments,
-            rounding=rounding,
+            rounding=convention.rounding if rounding is None else rounding,
         )
-        if has_integers and not picks:  # other operations round only quantised results
-            kept = MappingProxyType({**self._arguments, "rounding": rounding})
-            vars(self).update(rounding=rounding, _arguments=kept)
+
+    def _is_rounded(self, result: TensorSpec) -> bool:
+        return result.dtype.kind in "iu" and not self._exact
 
 
 class ResizeBackward(Resizing):
