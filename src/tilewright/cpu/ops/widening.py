@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.cpu.composite import Part, compose
-from tilewright.cpu.context import Answers, Candidate, Context
+from tilewright.cpu.context import Context
 from tilewright.operations.elements import FLOAT64, DType, is_float
 from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.operation import Operation
@@ -21,17 +21,6 @@ from tilewright.operations.sums import IntegerSums
 from tilewright.runtime.plan import Declined, Proposal
 
 _NAME = "float copies"
-
-
-def floats_only(candidate: Candidate) -> Candidate:
-    """The candidate, made to decline any array that is not in the type of the arithmetic."""
-
-    def propose(operation: Operation, context: Context) -> Answers:
-        for name, spec in operation._converted.items():
-            return [Declined("converting in registers", f"{name} has type {spec.dtype}")]
-        return candidate(operation, context)
-
-    return propose
 
 
 def is_only_way(operation: Operation) -> bool:
