@@ -122,4 +122,5 @@ SUITE = Comparison(
         Side("with out", partial(_tilewright, reuses=True), versions.tilewright),
         MOVING,
     ),
+    bound=("with out", "moving"),
 )

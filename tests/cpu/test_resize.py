@@ -18,6 +18,9 @@ from tests.support.resizing import backward_of, random_operation
 from tilewright import reference
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine.processor import Caches
+from tilewright.cpu.ops import resize
+from tilewright.cpu.ops.resize.schedule import schedules
+from tilewright.kernels.resize import TAPS_AT_A_TIME
 from tilewright.operations.elements import is_half
 
 FILTERS = {
@@ -64,7 +67,9 @@ def test_channels_last(channels, cpu, rng):
     check_both_ways(tw.Resize(x, (11, 9)), cpu, rng)
 
 
-@pytest.mark.parametrize(("width", "outputs"), [(1, 5), (7, 3), (3, 1), (900, 17), (20, 700)])
+@pytest.mark.parametrize(
+    ("width", "outputs"), [(1, 5), (7, 3), (3, 1), (900, 17), (20, 700), (2500, 1)]
+)
 def test_short_rows_and_taps_far_apart(width, outputs, cpu, rng):
     x = tw.TensorSpec((1, 5, width), "float64" if width % 2 else "float32")
     check_both_ways(tw.Resize(x, outputs, antialias=width > 100), cpu, rng)
@@ -169,6 +174,25 @@ def test_shrinking_rows_are_blended_as_they_are_read(mode, dtype, width, cpu, rn
     operation = tw.Resize(x, (19, 21), mode=mode, align_corners=True)
 
     check(operation, cpu, any_values(rng, x))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_blended_rows_that_have_no_taps_stay_zero_beside_a_nan(mode, cpu, rng, monkeypatch):
+    def single_passes(*arguments):
+        return (schedule for schedule in schedules(*arguments) if len(schedule.passes) == 1)
+
+    monkeypatch.setattr(resize, "schedules", single_passes)
+    backward = backward_of(tw.Resize(tw.TensorSpec((2, 1, 41, 470)), (17, 400), mode=mode))
+    dy = normal(rng, *backward.inputs.values())
+    dy[0], dy[1, 0, 3] = np.nan, np.inf
+
+    check(backward, cpu, dy)
+
+
+@pytest.mark.parametrize("outputs", [2 * TAPS_AT_A_TIME + 3, 5000])
+def test_tables_that_are_made_in_parts(outputs, rng):
+    forward = tw.Resize(tw.TensorSpec((1, 1, 20011)), outputs, antialias=True)
+    check_both_ways(forward, CpuEngine(), rng)
 
 
 def test_the_gradient_of_doubling_sums_squares_of_four(cpu, rng):

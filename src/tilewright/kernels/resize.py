@@ -11,6 +11,7 @@ from tilewright.operations.intake import Array
 from tilewright.operations.resize import ResizeBackward, Resizing
 from tilewright.operations.resize.geometry import DECIMALS, Filter, ResizedAxis
 
+TAPS_AT_A_TIME = 1 << 14  # while tables are made, so that NumPy's temporaries stay in the caches
 _TINY = 0.5 * 10.0**-DECIMALS
 _TIE = 1e-6  # ONNX Runtime takes a place this near to a half for a tie
 
@@ -70,10 +71,13 @@ class Taps(NamedTuple):
         shares = np.where(ranks + 1 < counts, 1, len(ranks) + 1 - counts)
         return self.sources[chosen], self.weights[chosen] * (counts > 0) / shares
 
-    def first(self, targets: int) -> Taps:
-        """The taps of the first so many targets."""
-        stop, shape = np.searchsorted(self.targets, targets), (targets, self.shape[1])
-        return Taps(self.targets[:stop], self.sources[:stop], self.weights[:stop], shape)
+    def part(self, first: int, stop: int) -> Taps:
+        """The taps of a range of the targets, which are numbered from 0 again."""
+        taps, shape = (
+            slice(*self.targets.searchsorted([first, stop])),
+            (stop - first, self.shape[1]),
+        )
+        return Taps(self.targets[taps] - first, self.sources[taps], self.weights[taps], shape)
 
 
 def taps_by_axis(operation: Resizing) -> dict[int, Taps]:
@@ -87,11 +91,25 @@ def taps_by_axis(operation: Resizing) -> dict[int, Taps]:
 
 
 def _forward_taps(axis: ResizedAxis, filter_: Filter) -> Taps:
-    shape, last = (axis.outputs, axis.size), axis.size - 1
+    shape = axis.outputs, axis.size
     if filter_.mode == "nearest":
-        picked = _nearest(axis, filter_).clip(0, last).astype(np.int64)
+        picked = _nearest(axis, filter_).clip(0, axis.size - 1).astype(np.int64)
         return Taps.identity(axis.outputs)._replace(sources=picked, shape=shape)
-    reach, places = filter_.reach(axis), axis.places()[:, None]
+    places, width = axis.places(), math.ceil(2 * filter_.reach(axis))
+    columns = [np.empty(axis.outputs * width, kind) for kind in (np.int64, np.int64, np.float64)]
+    count, outputs = 0, max(1, TAPS_AT_A_TIME // width)
+    for first in range(0, axis.outputs, outputs):
+        targets, *others = _taps_around(places[first : first + outputs, None], axis, filter_)
+        for column, part in zip(columns, (targets + first, *others), strict=True):
+            column[count : count + len(part)] = part
+        count += len(targets)
+    targets, sources, weights = (column[:count] for column in columns)
+    return Taps(targets, sources, weights, shape)
+
+
+def _taps_around(places: Array, axis: ResizedAxis, filter_: Filter) -> tuple[Array, Array, Array]:
+    """The targets, sources and weights for a column of samples."""
+    reach, last = filter_.reach(axis), axis.size - 1
     sources = np.floor(places - reach) + np.arange(1, math.ceil(2 * reach) + 1)
     weights = _weights(abs(sources - places), axis, filter_)
     if filter_.exclude_outside:
@@ -104,7 +122,7 @@ def _forward_taps(axis: ResizedAxis, filter_: Filter) -> Taps:
     weights = np.add.reduceat(weights.ravel(), np.flatnonzero(is_new))
     targets, used = is_new.nonzero()[0], weights != 0
     weights /= np.where(totals == 0, 1, totals)[targets]
-    return Taps(targets[used], sources[is_new][used], weights[used], shape)
+    return targets[used], sources[is_new][used], weights[used]
 
 
 def _weights(distances: Array, axis: ResizedAxis, filter_: Filter) -> Array:

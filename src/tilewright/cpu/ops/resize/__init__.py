@@ -20,18 +20,18 @@ from tilewright.runtime.plan import Proposal
 
 
 def propose(operation: Resizing, context: Context) -> Answers:
-    target = context.machine.target
+    machine = context.machine
     found = (
         schedule
-        for problem in problems(operation, target)
-        for schedule in schedules(problem, target)
+        for problem in problems(operation, machine.target)
+        for schedule in schedules(problem, machine)
     )
     schedule = min(found, key=attrgetter("cycles"))
-    box = choose_box(schedule, context.machine)
+    box = choose_box(schedule, machine)
     shape = tuple(axis.sizes[TARGET] for axis in schedule.problem.axes)
     yield Proposal(
         "taps",
         streaming_seconds(operation),
-        partial(build, operation, context.machine, schedule, box),
+        partial(build, operation, machine, schedule, box),
         {"merged shape": shape, "passes": schedule.passes, "box": box, "step": schedule.step},
     )

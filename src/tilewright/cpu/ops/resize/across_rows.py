@@ -17,6 +17,7 @@ from tilewright.language.kernel import Kernel, Variable
 from tilewright.language.memory import Pointer
 from tilewright.language.module import DType
 from tilewright.language.values import Int, Value, ceil_div, fma, maximum, minimum
+from tilewright.runtime.arrays import CACHE_LINE
 
 # Up to so many rows are summed by straight code, with their addresses and weights in registers.
 MOST_UNROLLED = 4
@@ -67,7 +68,7 @@ class Prefetch(NamedTuple):
     """How many elements past each access to prefetch, in an array that is not scratch."""
 
     source: Int | None = None
-    fresh_taps: Int | None = None  # if only the last so many taps of a row are new to the caches
+    fresh_taps: Int = Fixed(0)  # the last so many taps of a row are new to the caches
     target: Int | None = None
 
 
@@ -105,11 +106,10 @@ class AcrossRows(NamedTuple):
         looped: tuple[Band, Value] | None = None,
     ) -> None:
         if axis == len(self.bands):
-            length = k.integer(self.block)
             if looped:
-                self._long_sums(k, terms[0].row, *looped, target, length)
+                self._long_sums(k, terms[0].row, *looped, target)
             else:
-                self._sums(k, terms, target, length)
+                self._sums(k, terms, target)
             return
         with k.loop(box.start[axis], box.start[axis] + box.extent[axis]) as index:
             target += index * self.target.strides[axis]
@@ -124,58 +124,68 @@ class AcrossRows(NamedTuple):
             else:
                 self._descend(k, box, axis + 1, terms, target, (band, index))
 
-    def _groups(self, k: Kernel, length: Value) -> Iterator[list[Value]]:
+    def _groups(self, k: Kernel) -> Iterator[list[Value]]:
         """The columns of each group of vectors. The last ones overlap, so none needs a mask."""
-        width = self.vectors * self.lanes
-        last_group, last_vector = maximum(length - width, 0), length - self.lanes
+        length, width = k.integer(self.block), self.vectors * self.lanes
+        last_group, last_vector = (
+            ceil_div(length, self.lanes) * self.lanes - width,
+            length - self.lanes,
+        )
         with k.loop(0, length, width) as start:
             first = minimum(start, last_group)
             *columns, last = (first + i * self.lanes for i in range(self.vectors))
             yield [*columns, minimum(last, last_vector)]
 
-    def _sums(self, k: Kernel, terms: Sequence[_Term], target: Pointer, length: Value) -> None:
-        stale = 0 if self.ahead.fresh_taps is None else len(terms) - known(self.ahead.fresh_taps)
-        for columns in self._groups(k, length):
+    def _sums(self, k: Kernel, terms: Sequence[_Term], target: Pointer) -> None:
+        fresh = terms[::-1][: known(self.ahead.fresh_taps)]
+        for columns in self._groups(k):
+            for row, _ in fresh:
+                self._prefetch(row, self.ahead.source, self.source, columns)
             for column in columns:
                 total = k.constant(0, self.dtype, self.lanes)
                 for number, (row, weight) in enumerate(terms):
-                    value = self._read(row, column, is_fresh=number >= stale)
+                    value = self._read(row, column)
                     if weight is None:
                         total = value
                     else:
                         total = fma(value, weight, total) if number else value * weight
                 self._write(target, column, total)
+            self._prefetch(target, self.ahead.target, self.target, columns)
 
     def _long_sums(
-        self, k: Kernel, source: Pointer, band: Band, index: Value, target: Pointer, length: Value
+        self, k: Kernel, source: Pointer, band: Band, index: Value, target: Pointer
     ) -> None:
         assert band.weights is not None
         first, stop = band.starts[index], band.starts[index + 1]
-        loops = [(first, stop, True)]
-        if self.ahead.fresh_taps is not None:
+        loops: list[tuple[Int, Int, Int | None]] = [(first, stop, None)]
+        if self.ahead.source is not None:
             fresh = maximum(first, stop - self.ahead.fresh_taps)
-            loops = [(first, fresh, False), (fresh, stop, True)]
-        for columns in self._groups(k, length):
+            loops = [(first, fresh, None), (fresh, stop, self.ahead.source)]
+        for columns in self._groups(k):
             sums = [Variable(k.constant(0, self.dtype, self.lanes)) for _ in columns]
-            for begin, end, is_fresh in loops:
+            for begin, end, ahead in loops:
                 with k.loop(begin, end) as tap:
                     row, weight = source + band.offsets[tap], band.weights[tap]
+                    self._prefetch(row, ahead, self.source, columns)
                     for total, column in zip(sums, columns, strict=True):
-                        total.value = fma(self._read(row, column, is_fresh), weight, total.value)
+                        total.value = fma(self._read(row, column), weight, total.value)
             for total, column in zip(sums, columns, strict=True):
                 self._write(target, column, total.value)
+            self._prefetch(target, self.ahead.target, self.target, columns)
 
-    def _read(self, row: Pointer, column: Int, is_fresh: bool) -> Value:
-        place = row + column * self.source.strides[-1]
-        if is_fresh and self.ahead.source is not None:
-            (place + self.ahead.source).prefetch()
-        return place.read(self.dtype, self.lanes, stride=self.source.strides[-1])
+    def _read(self, row: Pointer, column: Int) -> Value:
+        stride = self.source.strides[-1]
+        return (row + column * stride).read(self.dtype, self.lanes, stride=stride)
 
     def _write(self, row: Pointer, column: Int, value: Value) -> None:
-        place = row + column * self.target.strides[-1]
-        write(place, value, self.target.strides[-1])
-        if self.ahead.target is not None:
-            (place + self.ahead.target).prefetch()
+        stride = self.target.strides[-1]
+        write(row + column * stride, value, stride)
+
+    def _prefetch(self, row: Pointer, ahead: Int | None, view: View, columns: list[Value]) -> None:
+        """One prefetch for each cache line of a group."""
+        if ahead is not None:
+            for column in columns[:: CACHE_LINE // (self.lanes * row.dtype.itemsize) or 1]:
+                (row + ahead + column * view.strides[-1]).prefetch()
 
 
 def _tapped(k: Kernel, band: Band, index: Value, terms: Sequence[_Term]) -> Iterator[list[_Term]]:

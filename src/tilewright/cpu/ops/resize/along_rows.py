@@ -17,16 +17,17 @@ from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.resize.elements import write
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box
-from tilewright.kernels.resize import Taps
+from tilewright.kernels.resize import TAPS_AT_A_TIME, Taps
 from tilewright.kernels.views import View, dot
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel, Variable, nested
 from tilewright.language.lanes import gather, permute, permuted_vectors
 from tilewright.language.memory import Pointer
-from tilewright.language.module import I32, DType
+from tilewright.language.module import BYTE, I32, DType
 from tilewright.language.target import Target
-from tilewright.language.values import Int, Value, ceil_div, fma, minimum
+from tilewright.language.values import Int, Value, ceil_div, fma, minimum, select
 from tilewright.operations.intake import Array
+from tilewright.runtime.arrays import CACHE_LINE
 
 _WIDEST_GATHER = 1 << 29  # its offsets are int32
 _TERMS = (1, 2, 3, 4)
@@ -42,8 +43,9 @@ class Step(NamedTuple):
     def cycles(self, lanes: int, blended: int = 1) -> float:
         """The cycles for one row, whose elements are the sums of so many rows of the source."""
         if not self.registers:
-            return blended * lanes * 2 * rates.SPLIT_LOAD
-        return 0.5 + rates.overlapped(blended * self.registers * rates.SPLIT_LOAD, self.terms)
+            return blended * lanes * 3 * rates.LOAD
+        loads = blended * self.registers * rates.SPLIT_LOAD + (blended > 1) * blended * rates.LOAD
+        return 0.5 + rates.overlapped(loads, self.terms)
 
 
 def most_rows(target: Target) -> int:
@@ -73,7 +75,7 @@ def _rounds(taps: Taps, lanes: int, width: int, terms: int) -> Iterator[tuple[Ar
 
 def best_step(taps: Taps, lanes: int, target: Target, dtype: DType) -> tuple[Step, float]:
     """The quickest shape of step, and the number of steps for each vector of the result."""
-    taps = taps.first(min(taps.shape[0], _SAMPLED_VECTORS * lanes))
+    taps = taps.part(0, min(taps.shape[0], _SAMPLED_VECTORS * lanes))
     most, vectors = int(taps.counts.max()), ceil_div(taps.shape[0], lanes)
     best = Step(0, 1), float(most)
     for step in map(Step._make, product(range(1, permuted_vectors(target) + 1), _TERMS[:most])):
@@ -86,54 +88,90 @@ def best_step(taps: Taps, lanes: int, target: Target, dtype: DType) -> tuple[Ste
     return best
 
 
+def _steps(
+    taps: Taps, lanes: int, width: int, terms: int
+) -> Iterator[tuple[Array, Array, Array, Array]]:
+    """The steps of a row in order, some at a time.
+
+    Yields the number of each vector's steps, their windows' starts, and picks and weights as
+    [step, term, lane]. Windows stay inside a row that is long enough for one.
+    """
+    size, length = taps.shape
+    span = lanes * ceil_div(TAPS_AT_A_TIME * size, lanes * max(len(taps.weights), size))
+    for first in range(0, size, span):
+        part = taps.part(min(first, size - lanes), min(first + span, size))
+        none = np.zeros(0, int), np.zeros(0, int), np.zeros((0, terms, lanes), int)
+        vectors, bases, chosen = map(
+            np.concatenate, zip(none, *_rounds(part, lanes, width, terms), strict=True)
+        )
+        order = np.argsort(vectors, kind="stable")
+        bases, chosen = bases[order], chosen[order]
+        if width < _WIDEST_GATHER:
+            bases = bases.clip(max=max(0, length - width))
+        picks = np.where(chosen < 0, -1, part.sources[chosen] - bases[:, None, None])
+        weights = np.where(chosen < 0, 0, part.weights[chosen])
+        yield np.bincount(vectors, minlength=ceil_div(part.shape[0], lanes)), bases, picks, weights
+
+
+def _numbered(patterns: Array, known: dict[bytes, int]) -> list[int]:
+    """The number of each pattern among those that are known, which new ones join."""
+    size = prod(patterns.shape[1:]) * patterns.itemsize
+    keys = np.frombuffer(patterns.tobytes(), f"V{size}").tolist()
+    return [known.setdefault(key, len(known)) for key in keys]
+
+
 class Tables(NamedTuple):
+    """Steps share their patterns, which under a simple ratio then stay in the first cache."""
+
     starts: Pointer  # the first step of each vector
-    steps: Pointer  # for each, where its window starts in the row, and then its pattern
+    steps: Pointer  # for each, where its window starts in the row, and its two patterns
     picks: Pointer  # [pattern, term, pick], -1 for a lane with no tap
     weights: Pointer | None  # [pattern, term, lane]; None where elements are only copied
     step: Step
     width: int  # the picks in a term
+    length: int  # the steps in a row
 
     @classmethod
     def of(cls, program: Program, taps: Taps, step: Step, lanes: int, dtype: DType) -> Tables:
-        """Windows stay inside a row that is long enough for one."""
         register = program.target.lanes(dtype)
         words = dtype.itemsize // I32.itemsize if step.registers else 1  # picks for each lane
-        width = step.registers * register or _WIDEST_GATHER
-        none = np.zeros(0, int), np.zeros(0, int), np.zeros((0, step.terms, lanes), int)
-        found = zip(none, *_rounds(taps, lanes, width, step.terms), strict=True)
-        vectors, bases, chosen = map(np.concatenate, found)
-        if step.registers:
-            bases = bases.clip(max=max(0, taps.shape[1] - width))
-        chosen = np.pad(chosen, [(0, 0), (0, 0), (0, register - lanes)], constant_values=-1)
-        firsts = (taps.sources[chosen] - bases[:, None, None])[..., None] * words
-        picks = np.where(chosen[..., None] < 0, -1, firsts + np.arange(words)).astype(np.int32)
-        weights = np.where(chosen < 0, 0, taps.weights[chosen]).astype(dtype)
-
-        # Under a simple ratio the steps repeat, and their tables then stay in the first cache.
-        both = np.hstack(
-            [a.reshape(-1, prod(a.shape[1:])).view(np.uint8) for a in (picks, weights)]
+        window, unused = step.registers * register or _WIDEST_GATHER, (0, register - lanes)
+        counts, steps, all_picks, all_weights = (
+            [np.zeros(1, int)],
+            [],
+            dict[bytes, int](),
+            dict[bytes, int](),
         )
-        _, kept, patterns = np.unique(both.view(f"V{both.shape[1]}").ravel(), True, True)
-        order = np.argsort(vectors, kind="stable")
-        starts = np.searchsorted(vectors[order], np.arange(ceil_div(taps.shape[0], lanes) + 1))
+        for count, bases, picks, weights in _steps(taps, lanes, window, step.terms):
+            picks = np.pad(picks, [(0, 0), (0, 0), unused], constant_values=-1)[..., None]
+            picks = np.where(picks < 0, -1, picks * words + np.arange(words)).astype(I32)
+            weights = np.pad(weights, [(0, 0), (0, 0), unused]).astype(dtype)
+            counts.append(count)
+            steps.append(
+                np.column_stack(
+                    [bases, _numbered(picks, all_picks), _numbered(weights, all_weights)]
+                )
+            )
         return cls(
-            program.table(starts),
-            program.table(np.stack([bases, patterns], 1)[order]),
-            program.constants(picks[kept], I32),
-            program.constants(weights[kept], dtype) if dtype.kind == "f" else None,
+            program.table(np.concatenate(counts).cumsum()),
+            program.table(np.concatenate(steps)),
+            program.constants(np.frombuffer(b"".join(all_picks), I32), I32),
+            program.constants(np.frombuffer(b"".join(all_weights), dtype), dtype)
+            if dtype.kind == "f"
+            else None,
             Step(*map(Fixed, step)),
             Fixed(register * words),
+            sum(map(len, steps)),
         )
 
-    def term(self, k: Kernel, pattern: Value, number: int) -> tuple[Value, Value | None]:
+    def term(self, k: Kernel, step: Value, number: int) -> tuple[Value, Value | None]:
         """The picks and the weights of one term of a step."""
-        term = pattern * self.step.terms + number
-        picks = (self.picks + term * self.width).load(self.width)
+        first, second = (self.steps[3 * step + i] * self.step.terms + number for i in (1, 2))
+        picks = (self.picks + first * self.width).load(self.width)
         if self.weights is None:
             return picks, None
         lanes = k.lanes(self.weights.dtype)
-        return picks, (self.weights + term * lanes).load(lanes)
+        return picks, (self.weights + second * lanes).load(lanes)
 
 
 class Blend(NamedTuple):
@@ -145,6 +183,7 @@ class Blend(NamedTuple):
     offsets: Pointer  # [row, tap], in the source
     weights: Pointer | None  # likewise; None where each row is a copy of one
     taps: int
+    has_gaps: bool  # rows with no taps, whose weights are 0
 
     @classmethod
     def of(cls, program: Program, taps: Taps, pitch: int, dtype: DType) -> Blend:
@@ -155,6 +194,7 @@ class Blend(NamedTuple):
             program.table(np.pad(sources * pitch, beyond, "edge")),
             None if copies else program.constants(weights, dtype),
             Fixed(sources.shape[1]),
+            not taps.counts.all(),
         )
 
 
@@ -162,6 +202,18 @@ class _Row(NamedTuple):
     start: Pointer
     weight: Pointer | None = None
     ahead: Pointer | None = None  # the row to prefetch in
+
+
+class Stream(NamedTuple):
+    """Prefetches that go through a dense array in order, while a pass goes along several rows."""
+
+    ahead: Int  # the elements from the start of a group's first row to the first prefetch
+    pace: Int  # the bytes for each step
+
+    def emit(self, k: Kernel, row: Pointer, step: Value) -> None:
+        start = (row + self.ahead).cast(BYTE) + step * self.pace
+        with k.loop(0, self.pace, CACHE_LINE) as offset:
+            (start + offset).prefetch()
 
 
 class AlongRows(NamedTuple):
@@ -176,6 +228,7 @@ class AlongRows(NamedTuple):
     lanes: int  # of a vector of the result; no row is shorter
     dtype: DType
     ahead: Int | None  # how many elements past each window to prefetch
+    streams: tuple[Stream | None, ...]  # through the source, and through the target
 
     def emit(self, k: Kernel, box: Box) -> None:
         planes, run = box.split(self.outer)
@@ -189,7 +242,7 @@ class AlongRows(NamedTuple):
             target += dot(run.start[:-1], self.target.strides[self.outer :]) + top * pitch
             with k.loop(left, right, self.lanes) as start:
                 place = target + minimum(start, right - self.lanes) * stride
-                for total in self._sums(k, rows, start // self.lanes):
+                for total in self._sums(k, rows, target, start // self.lanes):
                     write(place, total.shuffle(range(self.lanes)), stride)
                     place += pitch
 
@@ -199,7 +252,7 @@ class AlongRows(NamedTuple):
             strides = self.source.strides[self.outer :]
             start = plane + dot(run.start[:-1], strides) + number * strides[-2]
             return [_Row(start, ahead=None if self.ahead is None else start + self.ahead)]
-        offsets, weights, count = self.blend
+        offsets, weights, count, _ = self.blend
         return [
             _Row(
                 plane + offsets[tap],
@@ -209,13 +262,18 @@ class AlongRows(NamedTuple):
             for tap in ((run.start[0] + number) * count + rank for rank in range(count))
         ]
 
-    def _sums(self, k: Kernel, group: Sequence[Sequence[_Row]], vector: Value) -> list[Value]:
+    def _sums(
+        self, k: Kernel, group: Sequence[Sequence[_Row]], target: Pointer, vector: Value
+    ) -> list[Value]:
         """One vector of each row of a group."""
         tables, lanes = self.tables, k.lanes(self.dtype)
         sums = [Variable(k.zeros(self.dtype)) for _ in group]
         with k.loop(tables.starts[vector], tables.starts[vector + 1]) as step:
-            base, pattern = tables.steps[2 * step], tables.steps[2 * step + 1]
-            terms = [tables.term(k, pattern, number) for number in range(tables.step.terms)]
+            base = tables.steps[3 * step]
+            terms = [tables.term(k, step, number) for number in range(tables.step.terms)]
+            for stream, row in zip(self.streams, (group[0][0].start, target), strict=True):
+                if stream:
+                    stream.emit(k, row, step)
             for total, rows in zip(sums, group, strict=True):
                 columns = (base + i * lanes for i in range(tables.step.registers))
                 window = [self._read(k, rows, column) for column in columns]
@@ -242,4 +300,6 @@ class AlongRows(NamedTuple):
             if ahead is not None:
                 (ahead + column).prefetch()
         assert total is not None
+        if weight is not None and self.blend and self.blend.has_gaps:  # 0 times a NaN is not 0
+            return select(weight[0].broadcast(total.lanes).equals(0), 0, total)
         return total

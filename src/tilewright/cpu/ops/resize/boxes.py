@@ -18,20 +18,22 @@ from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape
 
 _RUN_BYTES = 8 << 10  # shorter runs of memory lose the prefetcher
+_STREAMED_ROW_BYTES = 32 << 10  # rows are not cut into less, since only whole ones have a `Stream`
 _TASK_BYTES = 512 << 10  # of the larger array; smaller tasks spend too long starting
-_HALOS = 16  # a box is this many times as deep as the halo that its neighbour computes again
+# A box is so many times as deep as the halo that its neighbour reads again, or computes again.
+_HALOS = 8, 16
 
 
 def choose_box(schedule: Schedule, machine: Machine) -> Shape:
     """Outer axes are cut first, until the scratch fits the second cache and tasks are enough."""
     cycles, problem, passes, _ = schedule
     axes, scratches = problem.axes, list(sides_after(problem, passes))[:-1]
-    steps, halos = [axis.sizes[TARGET] for axis in axes], [axis.most_taps - 1 for axis in axes]
+    steps = [axis.sizes[TARGET] for axis in axes]
 
     def volume(sides: Sequence[int], first: int = 0) -> float:
         """The bytes of a box along the axes from one on."""
         return problem.dtype.itemsize * prod(
-            min(axes[i].sizes[SOURCE], steps[i] / axes[i].growth + halos[i])
+            min(axes[i].sizes[SOURCE], steps[i] / axes[i].growth + axes[i].halo)
             if sides[i] == SOURCE
             else steps[i]
             for i in range(first, len(axes))
@@ -43,9 +45,9 @@ def choose_box(schedule: Schedule, machine: Machine) -> Shape:
     most_moved = min(_TASK_BYTES, moved() / rates.wanted_tasks(machine, cycles))
     for i, axis in enumerate(axes):
         granule = problem.lanes if i == problem.last else 1
-        least = max(1, steps[i] * _RUN_BYTES / moved(i))
-        if i not in passes[0]:
-            least = max(least, _HALOS * halos[i] * axis.growth)
+        is_streamed = i == problem.last and axis.taps and not scratches
+        least = max(1, steps[i] * (_STREAMED_ROW_BYTES if is_streamed else _RUN_BYTES) / moved(i))
+        least = max(least, _HALOS[i not in passes[0]] * axis.halo * axis.growth)
         if axes[-1].taps and i < problem.last:  # keep a whole group of rows
             granule = ceil_div(most_rows(machine.target), prod(steps[i + 1 : -1]))
             least = max(least, granule * max(1, axis.growth))
@@ -65,11 +67,12 @@ def parts(problem: Problem, number: int, step: int) -> Array:
     axis, least = problem.axes[number], problem.lanes if number == problem.last else 1
     inputs, outputs = axis.sizes
     starts = np.arange(0, max(outputs - max(least, ceil_div(step, 2)), 0) + 1, step)
-    sources = targets = np.stack([starts, np.diff(starts, append=outputs)], 1)
+    targets = np.stack([starts, np.diff(starts, append=outputs)], 1)
+    sources = targets.copy()
     if axis.taps:
-        owners = np.minimum(axis.taps.targets // step, len(starts) - 1)
-        firsts, stops = np.full(len(starts), max(inputs - least, 0)), np.zeros_like(starts)
-        np.minimum.at(firsts, owners, axis.taps.sources)
-        np.maximum.at(stops, owners, axis.taps.sources + 1)
-        sources = np.stack([firsts, np.maximum(stops - firsts, min(least, inputs))], 1)
+        for part, tapped in enumerate(
+            np.split(axis.taps.sources, axis.taps.targets.searchsorted(starts[1:]))
+        ):
+            first = tapped.min(initial=max(inputs - least, 0))
+            sources[part] = first, max(tapped.max(initial=0) + 1 - first, min(least, inputs))
     return np.stack([sources, targets], 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from tilewright.language.arguments import Fixed
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BOOL, I32, DType
 from tilewright.language.quantizer import Quantizer
@@ -11,6 +12,7 @@ from tilewright.language.values import Int, Value, fma, maximum, minimum, select
 from tilewright.operations.resize import Resizing
 
 _ROUNDING_ERRORS = 4  # in units of the last place, after a pass along each axis
+_ALMOST_HALF = 0.5 - 2.0**-25
 
 
 def typed(operation: Resizing, dtype: DType, source: Pointer, target: Pointer) -> list[Pointer]:
@@ -21,17 +23,21 @@ def typed(operation: Resizing, dtype: DType, source: Pointer, target: Pointer) -
         steps = source.quantizer._replace(scale=None)
         return [source.quantized(steps), target.quantized(steps)]
     if target.dtype.kind in "iu" and not target.quantizer:
-        return [source, target.quantized(Quantizer(rounding=operation.rounding))]
+        return [source, target.quantized(Quantizer(None, Fixed(0), operation.rounding))]
     return [source, target]
 
 
 def write(place: Pointer, value: Value, stride: Int) -> None:
     """Store a vector, rounded and saturated if the array holds integers."""
-    rounding = place.quantizer and place.quantizer.rounding
+    _, zero_point, rounding = place.quantizer or Quantizer(rounding="")
     if rounding == "down":  # or a flat area would lose 1 wherever its weights round down
         value = fma(abs(value), _ROUNDING_ERRORS * float(np.finfo(value.dtype).eps), value)
     if rounding and place.dtype.itemsize >= I32.itemsize:
         value = _long_integers(value, place.dtype, rounding)
+    elif place.dtype == np.uint8 and rounding == "armnn" and isinstance(zero_point, int):
+        # Plain pixels give no NaN, so the instructions that pack bytes can also saturate them.
+        whole = (value + _ALMOST_HALF).cast(I32)
+        value = minimum(maximum(whole, 0), 255).cast(place.dtype)
     place.write(value, stride=stride)
 
 

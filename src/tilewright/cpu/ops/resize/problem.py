@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import prod
 from operator import mul
 from typing import NamedTuple
 
@@ -13,8 +14,9 @@ from tilewright.language.target import Target
 from tilewright.operations.resize import Resize, Resizing
 
 SOURCE, TARGET = 0, 1
-# The most taps of a flattened axis: of pixels and their channels, and of a small plane.
+# The most taps or elements in a flattened axis: of pixels and their channels, and of a small plane.
 _MOST_INTERLEAVED, _MOST_PLANAR = 1 << 22, 1 << 14
+_MOST_ALONG = 2048  # taps of a target in a pass along rows; the tables for more take seconds
 
 
 class Axis(NamedTuple):
@@ -32,6 +34,11 @@ class Axis(NamedTuple):
     def most_taps(self) -> int:
         """The most taps that one element of the target has, and 1 at least."""
         return int(self.taps.counts.max(initial=1)) if self.taps else 1
+
+    @property
+    def halo(self) -> float:
+        """About how many elements of the source two neighbouring boxes share."""
+        return max(0, self.most_taps - max(1, 1 / self.growth))
 
 
 class Problem(NamedTuple):
@@ -66,6 +73,8 @@ def problems(operation: Resizing, target: Target) -> Iterator[Problem]:
             result.shape, [source.steps, result.steps], order, apart=taps
         )
     ]
+    if axes[-1].most_taps > _MOST_ALONG:
+        axes.append(Axis((1, 1), (1, 1)))
     while True:
         yield Problem((*[Axis((1, 1), (0, 0))] * (len(axes) == 1), *axes), dtype, lanes)
         if len(axes) == 1 or not (row := _flattened(axes[-2], axes[-1], lanes)):
@@ -79,8 +88,10 @@ def _flattened(outer: Axis, inner: Axis, lanes: int) -> Axis | None:
     nests = all(size == 1 or stride == count * step for size, stride, count, step in sides)
     if not outer.taps or not nests or min(inner.sizes) >= 2 * lanes:
         return None
+    if outer.most_taps * inner.most_taps > _MOST_ALONG:
+        return None
     taps = inner.taps or Taps.identity(inner.sizes[SOURCE])
     limit = _MOST_PLANAR if inner.taps else _MOST_INTERLEAVED
-    if len(outer.taps.weights) * len(taps.weights) > limit:
+    if prod(max(len(each.weights), *each.shape) for each in (outer.taps, taps)) > limit:
         return None
     return Axis(tuple(map(mul, outer.sizes, inner.sizes)), inner.strides, outer.taps.times(taps))

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.cpu.blocks.streaming import outgrows_caches
 from tilewright.cpu.machine.processor import Caches, Machine
 from tilewright.cpu.ops.resize.across_rows import (
     MOST_UNROLLED,
@@ -17,7 +16,7 @@ from tilewright.cpu.ops.resize.across_rows import (
     Prefetch,
     group_size,
 )
-from tilewright.cpu.ops.resize.along_rows import AlongRows, Blend, Step, Tables, most_rows
+from tilewright.cpu.ops.resize.along_rows import AlongRows, Blend, Step, Stream, Tables, most_rows
 from tilewright.cpu.ops.resize.boxes import parts
 from tilewright.cpu.ops.resize.elements import typed
 from tilewright.cpu.ops.resize.problem import SOURCE, TARGET, Problem
@@ -40,7 +39,7 @@ from tilewright.operations.resize import Resizing
 from tilewright.operations.specs import Shape
 
 _START, _EXTENT = 0, 1
-_PREFETCH_BYTES = 2 << 10
+_PREFETCH_BYTES = 4 << 10
 _BLOCK_BYTES = (2 << 10, 4 << 10)  # the least and the most of a row to take at a time
 
 
@@ -77,14 +76,14 @@ def build(operation: Resizing, machine: Machine, schedule: Schedule, box: Shape)
         extents = [table[:, side, _EXTENT] for table, side in zip(ranges, sides, strict=True)]
         is_first, is_last = not passes, len(passes) + 1 == len(schedule.passes)
         target = result if is_last else _scratch(program, problem, extents, is_dense=not axes)
-        layout = _Layout(program, problem, source, target, extents, machine.caches)
+        layout = _Layout(
+            program, problem, source, target, extents, machine.caches, (is_first, is_last)
+        )
         kernel: AcrossRows | AlongRows
         if schedule.step and problem.last in axes:
-            kernel = layout.along_rows(schedule.step, len(axes) > 1, is_first)
+            kernel = layout.along_rows(schedule.step, len(axes) > 1)
         else:
-            kernel = layout.across_rows(
-                axes, is_first, is_last and outgrows_caches(operation, machine)
-            )
+            kernel = layout.across_rows(axes)
         passes.append(_Pass(kernel, tuple(map(Fixed, sides))))
         source = target
     grid = Grid.each(*map(len, ranges))
@@ -114,8 +113,9 @@ class _Layout(NamedTuple):
     target: View
     extents: Sequence[Array]  # of its result in each box, along each axis
     caches: Caches
+    in_memory: tuple[bool, bool]  # whether its source, and its target, are not scratch
 
-    def along_rows(self, step: Step, blends: bool, prefetches: bool) -> AlongRows:
+    def along_rows(self, step: Step, blends: bool) -> AlongRows:
         program, problem, source, target, *_ = self
         across, taps = (axis.taps for axis in problem.axes[-2:])
         assert taps is not None
@@ -125,12 +125,29 @@ class _Layout(NamedTuple):
         rows = min(most_rows(program.target), 1 << (height.bit_length() - 1))
         lanes = widest_vector(problem, taps.shape[0])
         tables = Tables.of(program, taps, step, lanes, problem.dtype)
-        ahead = _ahead(source, problem.last - 1, rows) if prefetches else None
+        streams = [self._stream(side, rows, blends, tables.length) for side in (SOURCE, TARGET)]
+        by_window = self.in_memory[SOURCE] and not streams[SOURCE]
+        ahead = _ahead(source, problem.last - 1, rows) if by_window else None
         sizes = Fixed(outer), Fixed(rows), Fixed(lanes)
-        return AlongRows(source, target, tables, blend, *sizes, problem.dtype, ahead)
+        return AlongRows(
+            source, target, tables, blend, *sizes, problem.dtype, ahead, tuple(streams)
+        )
 
-    def across_rows(self, axes: Sequence[int], prefetches: bool, writes_memory: bool) -> AcrossRows:
-        program, problem, source, target, extents, caches = self
+    def _stream(self, side: int, rows: int, blends: bool, steps: int) -> Stream | None:
+        """The prefetches for the next group of rows, if it needs most of what it spans."""
+        view, (across, along) = (self.source, self.target)[side], self.problem.axes[-2:]
+        pitch, itemsize, halo = known(view.strides[-2]), view.base.dtype.itemsize, 0
+        is_dense = len(self.extents[-1]) == 1 and 0 < pitch < 2 * along.sizes[side]
+        if across.taps and blends and side == SOURCE:
+            rows, halo = ceil(rows / across.growth), across.most_taps - 1
+            is_dense &= len(np.unique(across.taps.sources)) == across.sizes[SOURCE]
+        if not (self.in_memory[side] and is_dense and steps):
+            return None
+        ahead = (rows + halo) * pitch + _PREFETCH_BYTES // itemsize
+        return Stream(ahead, ceil_div(rows * pitch * itemsize, steps))
+
+    def across_rows(self, axes: Sequence[int]) -> AcrossRows:
+        program, problem, source, target, extents, caches, _ = self
         outer, length = self._run(first_of_run(problem, axes), problem.last)
         bands = tuple(
             Band.of(program, axis.taps, known(source.strides[number]), problem.dtype)
@@ -138,25 +155,29 @@ class _Layout(NamedTuple):
             else None
             for number, axis in enumerate(problem.axes[:outer])
         )
-        ahead = Prefetch(target=_ahead(target, problem.last, 1) if writes_memory else None)
-        if prefetches:
-            leading = min(axes, default=problem.last)
-            rows = ceil(1 / problem.axes[leading].growth)
-            ahead = ahead._replace(source=_ahead(source, leading, rows))
-            if len(axes) == 1:
-                is_unrolled = problem.axes[leading].most_taps <= MOST_UNROLLED
-                fresh = Fixed(min(rows, MOST_UNROLLED)) if is_unrolled else rows
-                ahead = ahead._replace(fresh_taps=fresh)
+        taps = prod(problem.axes[number].most_taps for number in axes)
         lanes = widest_vector(problem, length)
         vectors = group_size(ceil_div(length, lanes))
         block = prod(int(sizes.max()) for sizes in extents[outer:])
         if len(axes) == 1:  # rows that several results need stay in the first cache
-            taps = problem.axes[axes[0]].most_taps
             fitting = np.clip(caches.l1 // 2 // taps, *_BLOCK_BYTES) // problem.dtype.itemsize
             if taps > 1 and block > 1.5 * fitting:
                 block = even_step(block, fitting, vectors * lanes)
         sizes = Fixed(lanes), Fixed(vectors)
-        return AcrossRows(source, target, bands, *sizes, problem.dtype, ahead, block)
+        return AcrossRows(
+            source, target, bands, *sizes, problem.dtype, self._prefetch(axes, taps), block
+        )
+
+    def _prefetch(self, axes: Sequence[int], taps: int) -> Prefetch:
+        """The same columns of later rows. The processor does better on rows that are read once."""
+        first, last = (pick(axes, default=self.problem.last) for pick in (min, max))
+        growths = [self.problem.axes[number].growth for number in sorted(axes)]
+        target = _ahead(self.target, last, 1) if self.in_memory[TARGET] else None
+        fresh = ceil(1 / prod(growths))
+        if not self.in_memory[SOURCE] or fresh >= taps:
+            return Prefetch(target=target)
+        source = _ahead(self.source, first, ceil(1 / growths[0]))
+        return Prefetch(source, Fixed(fresh) if taps <= MOST_UNROLLED else fresh, target)
 
     def _run(self, first: int, last: int) -> tuple[int, int]:
         """From which of these axes on they are one run in both views, and its least length."""

@@ -7,15 +7,16 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.machine import rates
+from tilewright.cpu.machine.processor import Machine
 from tilewright.cpu.ops.resize.across_rows import MOST_UNROLLED, row_cycles
 from tilewright.cpu.ops.resize.along_rows import Step, best_step
 from tilewright.cpu.ops.resize.problem import SOURCE, TARGET, Problem
-from tilewright.language.target import Target
 from tilewright.language.values import ceil_div
 
 Passes = tuple[tuple[int, ...], ...]  # the axes that each pass resizes; one with none copies
 
-_MOST_BLENDED = 2  # rows in a window of a pass along rows
+
+_MOST_BLENDED = 3  # rows in a window of a pass along rows
 
 
 class Schedule(NamedTuple):
@@ -25,16 +26,19 @@ class Schedule(NamedTuple):
     step: Step | None  # of the pass along the rows
 
 
-def schedules(problem: Problem, target: Target) -> Iterator[Schedule]:
+def schedules(problem: Problem, machine: Machine) -> Iterator[Schedule]:
     step, steps, needs_staging, row = None, 0.0, False, problem.axes[-1]
     if row.taps:
         lanes = widest_vector(problem, row.sizes[TARGET])
-        step, steps = best_step(row.taps, lanes, target, problem.dtype)
+        step, steps = best_step(row.taps, lanes, machine.target, problem.dtype)
         is_short = row.sizes[SOURCE] < step.registers * problem.lanes
         needs_staging = is_short or row.strides[SOURCE] != 1
     for passes in _orders(problem):
         staged = ((), *passes) if needs_staging and problem.last in passes[0] else passes
-        yield Schedule(_cycles(problem, staged, step, steps), problem, staged, step)
+        if any(_blends_gaps(problem, axes) for axes in staged[1:]):
+            continue  # such a row reads some other, which may not be in the scratch
+        cycles = _cycles(problem, staged, step, steps, machine)
+        yield Schedule(cycles, problem, staged, step)
 
 
 def widest_vector(problem: Problem, length: int) -> int:
@@ -83,33 +87,48 @@ def _share_a_pass(problem: Problem, axes: Sequence[int]) -> bool:
     """Whether their taps are still few when they multiply."""
     if problem.last not in axes:
         return prod(problem.axes[number].most_taps for number in axes) <= MOST_UNROLLED
-    across = problem.axes[-2]
-    if not across.taps or sorted(axes) != [problem.last - 1, problem.last]:
+    taps = problem.axes[-2].taps
+    if not taps or sorted(axes) != [problem.last - 1, problem.last]:
         return False
-    return across.growth < 1 and across.most_taps <= _MOST_BLENDED and all(across.taps.counts)
+    return bool(0 < taps.counts.max() <= _MOST_BLENDED)
 
 
-def _cycles(problem: Problem, passes: Passes, step: Step | None, steps: float) -> float:
+def _blends_gaps(problem: Problem, axes: Sequence[int]) -> bool:
+    """Whether a pass along rows also makes rows that have no taps."""
+    taps = problem.axes[-2].taps
+    return bool(taps and problem.last in axes and len(axes) > 1 and not taps.counts.all())
+
+
+def _cycles(
+    problem: Problem, passes: Passes, step: Step | None, steps: float, machine: Machine
+) -> float:
+    """Only the first pass reads memory and only the last writes it, so no other hides the wait."""
+    read = _elements_read(problem, passes[0]) * problem.dtype.itemsize
+    written = prod(axis.sizes[TARGET] for axis in problem.axes) * problem.dtype.itemsize
     total = 0.0
-    for axes, sides in zip(passes, sides_after(problem, passes), strict=True):
+    for number, (axes, sides) in enumerate(zip(passes, sides_after(problem, passes), strict=True)):
         sizes = [axis.sizes[side] for axis, side in zip(problem.axes, sides, strict=True)]
-        first = problem.last if problem.last in axes else first_of_run(problem, axes)
-        length = prod(sizes[first:])
-        vectors = ceil_div(length, widest_vector(problem, length))
+        length = prod(
+            sizes[problem.last if problem.last in axes else first_of_run(problem, axes) :]
+        )
+        lanes = widest_vector(problem, length)
+        vectors = ceil_div(length, lanes)
         if step and problem.last in axes:
             blended = problem.axes[-2].most_taps if len(axes) > 1 else 1
-            each = step.cycles(widest_vector(problem, length), blended)
-            row = vectors * (steps * each + rates.COPY)
+            row = vectors * (steps * step.cycles(lanes, blended) + rates.COPY)
         else:
-            bands = [taps for number in axes if (taps := problem.axes[number].taps)]
+            bands = [taps for axis in axes if (taps := problem.axes[axis].taps)]
             row = row_cycles(vectors, prod(len(taps.weights) / taps.shape[0] for taps in bands))
-        total += prod(sizes) / length * row
-    return total + _touched_bytes(problem, passes[0]) / rates.L3_BYTES
+        is_last, rows = number + 1 == len(passes), prod(sizes) / length
+        moved = read * (number == 0) + 2 * written * is_last  # a line is read before it is written
+        total += rates.overlapped(rows * row, rates.traffic(machine, moved, (read + written) / 2))
+        total += 0 if is_last else rows * vectors * rates.COPY
+    return total
 
 
-def _touched_bytes(problem: Problem, first_pass: Sequence[int]) -> int:
-    """The bytes of the source in the rows that the first pass has taps on."""
-    return problem.dtype.itemsize * prod(
+def _elements_read(problem: Problem, first_pass: Sequence[int]) -> int:
+    """The elements of the source in the rows that the first pass has taps on."""
+    return prod(
         min(axis.sizes[SOURCE], len(axis.taps.sources))
         if axis.taps and number in first_pass and number != problem.last
         else axis.sizes[SOURCE]
