@@ -41,6 +41,17 @@ def test_a_group_norm_takes_a_number_for_each_group_or_channel(scales, shifts, r
     np.testing.assert_allclose(y, z * scale + shift, atol=1e-12)
 
 
+def test_an_epsilon_may_be_negative(rng):
+    x, scale, shift = rng.standard_normal((2, 6, 6)), *rng.standard_normal((2, 6))
+
+    by_layer = run_layer(layers.LayerNorm(-1, -1e-3), x, scale, shift)
+    by_group = run_layer(layers.GroupNorm(None, -1e-3), x, scale, shift)
+
+    z = standardized(x, 2, -1e-3)[0]
+    np.testing.assert_allclose(by_layer, z * scale + shift, atol=1e-12)
+    np.testing.assert_allclose(by_group, z * scale[:, None] + shift[:, None], atol=1e-12)
+
+
 def test_a_group_norm_refuses_any_other_number_of_scales():
     with pytest.raises(tw.ShapeError, match=r"shape \(4,\).* 6 channels .* 2 groups"):
         run_layer(layers.GroupNorm(2), np.ones((1, 6, 3)), np.ones(4), np.ones(6))

@@ -32,3 +32,9 @@ def test_nan_reaches_only_the_outputs_that_give_it_weight():
     y = run_layer(resize, np.float32([1, np.nan, 3]))
 
     np.testing.assert_array_equal(y, [1, np.nan, np.nan, np.nan, 3])
+
+
+def test_booleans_are_true_wherever_a_true_one_has_weight():
+    resize = layers.Resize("linear", sizes=(5,), coordinates="align_corners")
+
+    assert run_layer(resize, np.array([True, False, False])).tolist() == [1, 1, 0, 0, 0]

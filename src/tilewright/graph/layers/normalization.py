@@ -67,8 +67,13 @@ class LayerNorm(Composite):
         axis = as_axis(self.axis, x.ndim)
         arrays = [scale] if shift is None else [scale, shift]
         post_ops = (step("multiply"), step("add"))[: len(arrays)]
-        kernel = LayerNormKernel(tuple(range(axis, x.ndim)), self.epsilon, post_ops=post_ops)
-        y, mean, variance = apply(kernel, x, *arrays)
+        axes = tuple(range(axis, x.ndim))
+        if self.epsilon < 0:
+            y, mean, variance = _with_negative_epsilon(apply, x, axes, self.epsilon)
+            y = apply(chain(*post_ops), y, *arrays)
+        else:
+            kernel = LayerNormKernel(axes, self.epsilon, post_ops=post_ops)
+            y, mean, variance = apply(kernel, x, *arrays)
         factor = apply(chain(step("linear", 1.0, self.epsilon), "sqrt", "reciprocal"), variance)
         kept = Reshape(x.shape[:axis] + (1,) * (x.ndim - axis))
         return y, apply(kept, mean), apply(kept, factor)
@@ -112,8 +117,13 @@ class GroupNorm(Composite):
             rows = apply(Reshape((groups, -1)), vector)
             return apply(Reshape((channels,)), apply(Expand((groups, channels // groups)), rows))
 
-        kernel = GroupNormKernel(groups, self.epsilon)
-        return apply(kernel, x, per_channel(scale), per_channel(shift))[0]
+        vectors = per_channel(scale), per_channel(shift)
+        if self.epsilon >= 0:
+            return apply(GroupNormKernel(groups, self.epsilon), x, *vectors)[0]
+        grouped = apply(Reshape((x.shape[0], groups, -1)), x)
+        y = apply(Reshape(x.shape), _with_negative_epsilon(apply, grouped, (2,), self.epsilon)[0])
+        columns = (apply(Reshape((channels, *[1] * (x.ndim - 2))), vector) for vector in vectors)
+        return apply(chain("multiply", "add"), y, *columns)
 
 
 @dataclass(frozen=True)
@@ -162,3 +172,11 @@ class LocalResponseNorm(Composite):
             chain(step("power", -self.beta, self.alpha, self.bias), "multiply"), means, pixels
         )
         return typed_like(apply, apply(Reshape(x.shape), apply(Transpose((0, 2, 1)), y)), x)
+
+
+def _with_negative_epsilon(apply: Apply, x: Any, axes: Shape, epsilon: float) -> tuple[Any, ...]:
+    """A layer norm of the last axes, with an epsilon that files may hold but operations refuse."""
+    y, mean, variance = apply(LayerNormKernel(axes, 0.0), x)
+    ratio = apply(chain(step("linear", 1.0, epsilon), "divide", "sqrt"), variance, variance)
+    ratio = apply(Reshape(ratio.shape + (1,) * len(axes)), ratio)
+    return apply(chain("divide"), y, ratio), mean, variance

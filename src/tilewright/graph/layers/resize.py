@@ -123,8 +123,8 @@ def _as_meant(number: float) -> float:
 
 
 def _stored_like(apply: Apply, y: Any, x: Any) -> Any:
-    """y in the type of x. Integers and booleans saturate."""
-    if is_float(y.dtype) and not is_float(x.dtype):
+    """y in the type of x. Integers saturate."""
+    if is_float(y.dtype) and x.dtype.kind in "iu":
         return apply(SaturatingCast(x.dtype.name), y)
     return typed_like(apply, y, x)
 

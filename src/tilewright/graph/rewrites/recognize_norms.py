@@ -23,7 +23,12 @@ def _layer_norm(y: Term) -> Substitute | None:
     """
     match _quotient(y):
         case d, Term("sqrt", [Term("add", [Term("mean", [square]) as variance, epsilon])]):
-            if epsilon.number is None or _base(square) != d or d.spec != y.spec:
+            if (
+                epsilon.number is None
+                or epsilon.number < 0
+                or _base(square) != d
+                or d.spec != y.spec
+            ):
                 return None
         case _:
             return None
