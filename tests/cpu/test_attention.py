@@ -68,6 +68,19 @@ def test_few_queries_on_every_instruction_set(dtype, any_cpu, rng):
         check(any_cpu, rng, problem(queries, 43, 19, dtype=dtype), results="dq")
 
 
+def test_keys_and_values_that_are_given_as_transposes(rng):
+    q, _, _ = problem(40, 70)
+    k = tw.TensorSpec((2, 70, 20), order=(0, 2, 1))
+    for blocks in (nullcontext(), small_blocks()):
+        with blocks:
+            check(HOST, rng, [q, k, k])
+
+
+def test_a_float64_bias_past_the_range_of_float32_stays_finite(rng):
+    q, k, v = rng.standard_normal((3, 3, 4), np.float32)
+    np.testing.assert_array_equal(tw.attention(q, k, v, mask=np.array([0, 1e39, 0])).y, v[[1] * 3])
+
+
 def test_a_list_of_flags_is_a_mask(rng):
     q, k, v = rng.standard_normal((3, 3, 4))
     np.testing.assert_allclose(tw.attention(q, k, v, mask=[False, True, False]).y, v[[1, 1, 1]])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
-from tilewright.operations.elements import FLOAT64, DType, is_float
+from tilewright.operations.elements import FLOAT64, DType, compute_type, is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation, Results, each_out, result_spec
 from tilewright.operations.parameters import flag, real
@@ -101,6 +101,7 @@ class DotProductAttention(Operation):
                 f"{label} has type {spec.dtype}, so its meaning is unclear. Pass booleans, which "
                 "keep what is true, or floats, which are added to the scores."
             )
+        compute_type(label, spec.dtype)  # which refuses floats that no kernel reads
         check_broadcast(label, spec.shape, (*self.sizes.rows, self.sizes.keys), "scores'")
         return spec
 

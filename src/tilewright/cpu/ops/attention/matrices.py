@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from tilewright.cpu.blocks.transfer import transfer
+from tilewright.kernels.epilogue import Epilogue, Stage
 from tilewright.kernels.views import View, changed_in
 from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import any_lane
@@ -40,6 +42,10 @@ class Rows(NamedTuple):
     def at(self, row: Int) -> Pointer:
         position, head = row // self.group, row % self.group
         return self.view.base + (position * self.pitch + head * self.view.strides[-2])
+
+    def block(self, first: Int) -> View:
+        """The rows of k, v or their gradients from one on, as a matrix."""
+        return View(self.at(first), (self.pitch, self.step), self.view.order)
 
     def read(self, k: Kernel, row: Pointer, dtype: DType, column: Int, count: Int) -> Value:
         """A vector of a row. Lanes past `count` are 0."""
@@ -81,6 +87,13 @@ class Matrix(NamedTuple):
     def store(self, k: Kernel, rows: Rows, first: Int, count: Int, adds: bool) -> None:
         """Copy the first rows out to an array, or add them to what it holds."""
         dtype = self.base.dtype
+        if rows.view.fast == 0:  # the array is a transpose
+            turned = rows.block(first)
+            earlier = Epilogue((Stage("add", (1.0,), turned),) * adds)
+            transfer(
+                k, (count, rows.size), View(self.base, (self.pitch, 1), (0, 1)), turned, earlier
+            )
+            return
         with k.loop(count) as row:
             target = rows.at(first + row)
             for column, lanes in k.whole_strips(rows.size, k.lanes(dtype)):

@@ -29,10 +29,9 @@ class PackedKeys(NamedTuple):
         rows, width = self.rows, self.panels.width
         ahead = 2 * ROWS_AHEAD * rows.pitch, None
         with k.loop(0, count, width) as key:
-            source = View(rows.at(first + key), (rows.pitch, rows.step), rows.view.order)
             target = View(self.packed + key * rows.size, (1, width), (1, 0))
             extents = minimum(count - key, width), rows.size
-            transfer(k, extents, source, target, order=(0, 1), ahead=ahead)
+            transfer(k, extents, rows.block(first + key), target, order=(0, 1), ahead=ahead)
 
     def multiply(self, k: Kernel, left: Matrix, box: Box, product: Matrix) -> None:
         """product = left @ keys.T, in whole vectors, for a box whose keys are loaded."""

@@ -12,6 +12,7 @@ from tilewright.cpu.ops.attention.products import KeysInPlace, PackedKeys
 from tilewright.kernels.grids import Box
 from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import any_lane
+from tilewright.language.maths import clamp
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BOOL, F32, F64
 from tilewright.language.tails import load_first
@@ -76,5 +77,6 @@ class Scores(NamedTuple):
         if stored.dtype == BOOL:
             return stored, None
         if stored.dtype == F64 and dtype == F32:  # a finite bias stays finite
-            return stored.differs(-math.inf), maximum(stored, np.finfo(F32).min).cast(dtype)
+            most = float(np.finfo(F32).max)
+            stored = select(abs(stored) < math.inf, clamp(stored, -most, most), stored)
         return (bias := stored.cast(dtype)).differs(-math.inf), bias
