@@ -1,9 +1,12 @@
 """Layer norm and group norm."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.lib.stride_tricks import sliding_window_view
 
 import tilewright as tw
 from tests.support.checks import normal, relative_error
@@ -34,6 +37,34 @@ def test_both_orders(kind, order, rng):
 def test_every_instruction_set(kind, order, any_cpu, rng):
     spec = tw.TensorSpec((3, 21, 5, 7), order=order)
     check_norm(any_cpu, rng, kind, spec, post_ops=["silu"], **NORMS[kind])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", list(permutations(range(4))), ids=str)
+def test_blocks_in_every_memory_order(order, rng):
+    """A sweep must not merge an axis that blocks cut with one that lies outside it."""
+    spec = tw.TensorSpec((37, 6, 3, 5), "float64", order)
+    with small_tasks():
+        check_norm(CpuEngine(), rng, "layer", spec, axis=1)
+        for groups in (1, 2):
+            check_norm(CpuEngine(), rng, "group", spec, affine=False, groups=groups)
+
+
+def test_a_batch_that_lies_inside_the_channels(rng):
+    check_norm(CpuEngine(), rng, "group", tw.TensorSpec((64, 16, 49), order=(1, 0, 2)), groups=1)
+
+
+def test_sliding_windows_whose_hop_is_the_width_of_a_block(rng):
+    signal = rng.standard_normal((2, 101 * 399 + 301), np.float32)
+    x = sliding_window_view(signal, 301, axis=1)[:, ::101]
+    y, wanted = (tw.group_norm(array, 301, axis=-1).y for array in (x, x.copy()))
+    np.testing.assert_allclose(y, wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", NORMS)
+def test_dy_in_another_memory_order_than_x(kind, rng):
+    spec, dy_spec = (tw.TensorSpec((4, 21, 40, 40), order=o) for o in ("C", "channels_last"))
+    check_norm(CpuEngine(), rng, kind, spec, dy_spec=dy_spec, **NORMS[kind])
 
 
 def test_rms_norm(rng):

@@ -13,6 +13,7 @@ from tilewright.kernels.grids import Box, Grid, runs
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, ceil_div
+from tilewright.operations.specs import Shape, dense_strides
 
 # Sizes count the bytes of all inputs. Like those in `nest`, they decide the order of sums.
 _BLOCK_BYTES = 256 << 10
@@ -26,7 +27,7 @@ _MOST_TASKS = 128  # each of which leaves a set of such sums
 class Blocks(NamedTuple):
     """A cut along some axes, slowest first, that leaves the others whole."""
 
-    origins: Sequence[int]  # the operation's innermost axis within each
+    members: Sequence[Sequence[int]]  # the operation's axes within each, slowest first
     grid: Grid
     tasks: Grid
     is_cached: bool  # whether a block stays in the second cache
@@ -56,13 +57,20 @@ class Blocks(NamedTuple):
         counts = tuple(map(ceil_div, grid.sizes, grid.steps))
         together = runs(counts, ceil_div(grid.boxes, _MOST_TASKS) if has_sums else 1).steps
         tasks = Grid(grid.sizes, tuple(map(mul, grid.steps, together)))
-        return cls([axis.members[-1] for axis in outer], grid, tasks, size <= 2 * _BLOCK_BYTES)
+        return cls([axis.members for axis in outer], grid, tasks, size <= 2 * _BLOCK_BYTES)
+
+    def strides(self, shape: Sequence[int], order: Sequence[int]) -> Shape:
+        """Strides that keep an axis that is cut in parts from merging with a slower one."""
+        cuts = zip(self.members, *self.grid, strict=False)
+        parted = [members[0] for members, size, step in cuts if step < size]
+        return dense_strides([n + (axis in parted) for axis, n in enumerate(shape)], order)
 
     def span(self, axis: Axis, shape: Sequence[int]) -> Span:
+        origins = [members[-1] for members in self.members]
         cuts, rest, stride = [], axis.size, 1
         for member in reversed(axis.members):
-            if member in self.origins:
-                cuts.append((Fixed(number := self.origins.index(member)), stride))
+            if member in origins:
+                cuts.append((Fixed(number := origins.index(member)), stride))
                 rest //= self.grid.sizes[number]
             stride *= shape[member]
         return Span(tuple(cuts), rest)

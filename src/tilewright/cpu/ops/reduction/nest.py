@@ -52,6 +52,7 @@ class Axis(NamedTuple):
     is_reduced: bool
     members: Sequence[int] = ()  # the operation's axes that it stands for, slowest first
     span: Span = Span()  # matters only if the sweep is one of several over blocks
+    is_part: bool = False  # whether `size` is a block's share, of which the last may have less
 
 
 class Nest(NamedTuple):
@@ -113,7 +114,9 @@ def plan_nest(
         lanes = min(2 * register, most)
     elif by_rows:
         lanes = min(register * _registers_for_row(ceil_div(row.size, register)), most)
-    elif all(row.strides[name] == column.size * column.strides[name] for name in swept):
+    elif not column.is_part and all(
+        row.strides[name] == column.size * column.strides[name] for name in swept
+    ):
         replicas = _replicas(column.size, row.size, lanes, _LEAST_WIDTH if len(swept) > 1 else 1)
     if not by_rows and column.size * replicas < lanes:
         lanes = min(register * (1 if column.size <= register else 2), lanes)

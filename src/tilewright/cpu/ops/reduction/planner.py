@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from tilewright.cpu.blocks.streaming import outgrows_caches, streaming_seconds
+from tilewright.cpu.composite import Part, compose
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.machine.processor import Machine
 from tilewright.cpu.ops.reduction.blocks import Blocks, sweep_blocks
@@ -23,16 +24,40 @@ from tilewright.kernels.reducers import Reducer
 from tilewright.kernels.views import View
 from tilewright.language.arguments import known
 from tilewright.language.module import DType
+from tilewright.operations.elements import is_float
+from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.reduction import Reduction
-from tilewright.operations.specs import TensorSpec
+from tilewright.operations.specs import TensorSpec, overlaps_itself
 from tilewright.runtime.arrays import CACHE_LINE
 from tilewright.runtime.plan import Proposal
 
+_LEAST_COPIED = 1 << 12  # elements
+
 
 def propose(operation: Reduction, context: Context) -> Answers:
+    if copies := _reordered(operation):
+        specs = {name: copy.outputs["y"] for name, copy in copies.items()}
+        main = Part(operation._with_specs(specs), {name: f"copy of {name}" for name in copies})
+        parts = [Part(copy, {"x": n, "y": main.renamed[n]}) for n, copy in copies.items()]
+        return compose(operation, context, [*parts, main], main)
     planner = _Planner(operation, context.machine)
     PASSES[type(operation)](operation, planner)
-    yield planner.proposal()
+    return [planner.proposal()]
+
+
+def _reordered(operation: Reduction) -> dict[str, Elementwise]:
+    """Copies of the large inputs that lie across the first, which a sweep would have to gather."""
+    (_, first), *others = operation.inputs.items()
+
+    def fastest(spec: TensorSpec) -> int:
+        return by_stride(spec.steps, [axis for axis, n in enumerate(spec.shape) if n > 1])[-1]
+
+    return {
+        name: Elementwise(spec, out=spec._changed(order=first.order))
+        for name, spec in others
+        if spec.shape == first.shape and spec.size >= _LEAST_COPIED and is_float(spec.dtype)
+        if not (overlaps_itself(first) or overlaps_itself(spec)) and fastest(spec) != fastest(first)
+    }
 
 
 class _Planner(Planner):
@@ -54,11 +79,16 @@ class _Planner(Planner):
         strides = {name: self.strides[name] for name in names} | {POSITIONS: self.position_strides}
         machine, blocks = self._machine, self._blocks
         order = self._order(self.leader if blocks else self.swept[0])
+        if blocks is not None:
+            strides["blocks"] = blocks.strides(self.shape, order)
         axes = merged_axes(self.shape, self.axes, strides, order)
         if blocks is not None:
             spans = [blocks.span(axis, self.shape) for axis in axes]
             sizes = [known(span.extent(blocks.grid.steps)) for span in spans]
-            axes = [a._replace(size=n, span=s) for a, n, s in zip(axes, sizes, spans, strict=True)]
+            axes = [
+                axis._replace(size=size, span=span, is_part=size < axis.size)
+                for axis, size, span in zip(axes, sizes, spans, strict=True)
+            ]
         itemsizes = {name: self.specs[name].dtype.itemsize for name in self.swept}
         nest = plan_nest(axes, list(strides), itemsizes, state, machine.target, rereads)
         nest = nest.unsplit() if blocks else nest
