@@ -16,7 +16,7 @@ from tilewright.cpu.ops.resize.across_rows import (
     Prefetch,
     group_size,
 )
-from tilewright.cpu.ops.resize.along_rows import AlongRows, Blend, Step, Stream, Tables, most_rows
+from tilewright.cpu.ops.resize.along_rows import AlongRows, Blend, Stream, most_rows
 from tilewright.cpu.ops.resize.boxes import parts
 from tilewright.cpu.ops.resize.elements import typed
 from tilewright.cpu.ops.resize.problem import SOURCE, TARGET, Problem
@@ -26,6 +26,7 @@ from tilewright.cpu.ops.resize.schedule import (
     sides_after,
     widest_vector,
 )
+from tilewright.cpu.ops.resize.steps import Step, Tables
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid, even_step, round_up
 from tilewright.kernels.views import View, dot

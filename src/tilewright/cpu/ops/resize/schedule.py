@@ -9,8 +9,8 @@ from typing import NamedTuple
 from tilewright.cpu.machine import rates
 from tilewright.cpu.machine.processor import Machine
 from tilewright.cpu.ops.resize.across_rows import MOST_UNROLLED, row_cycles
-from tilewright.cpu.ops.resize.along_rows import Step, best_step
 from tilewright.cpu.ops.resize.problem import SOURCE, TARGET, Problem
+from tilewright.cpu.ops.resize.steps import Step, best_step
 from tilewright.language.values import ceil_div
 
 Passes = tuple[tuple[int, ...], ...]  # the axes that each pass resizes; one with none copies
