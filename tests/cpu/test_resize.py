@@ -165,6 +165,7 @@ def test_small_planes_and_volumes(order, cpu, rng):
     check_both_ways(tw.Resize(tw.TensorSpec((3, 5, 7, 7), order=order), 14), cpu, rng)
     volume = tw.TensorSpec((1, 17, 3, 4, 37), order=order)
     check_both_ways(tw.Resize(volume, (5, 3, 50), mode="nearest"), cpu, rng)
+    check_both_ways(tw.Resize(tw.TensorSpec((1, 40, 9, 8, 6), order=order), (3, 4, 2)), cpu, rng)
 
 
 @pytest.mark.parametrize("width", [50, 1200])  # windows, then gathers

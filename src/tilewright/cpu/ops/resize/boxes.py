@@ -43,6 +43,7 @@ def choose_box(schedule: Schedule, machine: Machine) -> Shape:
         return max(volume([side] * len(axes), first) for side in (SOURCE, TARGET))
 
     most_moved = min(_TASK_BYTES, moved() / rates.wanted_tasks(machine, cycles))
+    most_moved = max(most_moved, moved() * rates.LEAST_TASK / cycles)  # if much is skipped
     for i, axis in enumerate(axes):
         granule = problem.lanes if i == problem.last else 1
         is_streamed = i == problem.last and axis.taps and not scratches

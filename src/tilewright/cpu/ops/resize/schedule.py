@@ -84,9 +84,13 @@ def _fused(problem: Problem, order: Sequence[int]) -> list[tuple[int, ...]]:
 
 
 def _share_a_pass(problem: Problem, axes: Sequence[int]) -> bool:
-    """Whether their taps are still few when they multiply."""
+    """Whether their taps are still few when they multiply. If no row is read twice, more pay."""
     if problem.last not in axes:
-        return prod(problem.axes[number].most_taps for number in axes) <= MOST_UNROLLED
+        counts = [problem.axes[number].most_taps for number in axes]
+        rereads = any(problem.axes[number].halo for number in axes)
+        return max(counts) <= MOST_UNROLLED and prod(counts) <= MOST_UNROLLED * (
+            1 if rereads else 2
+        )
     taps = problem.axes[-2].taps
     if not taps or sorted(axes) != [problem.last - 1, problem.last]:
         return False
