@@ -16,6 +16,7 @@ from tilewright.language.values import ceil_div
 Passes = tuple[tuple[int, ...], ...]  # the axes that each pass resizes; one with none copies
 
 
+_MOST_STREAMS = 16  # distant rows that a processor prefetches at once
 _MOST_BLENDED = 3  # rows in a window of a pass along rows
 
 
@@ -107,7 +108,10 @@ def _cycles(
     problem: Problem, passes: Passes, step: Step | None, steps: float, machine: Machine
 ) -> float:
     """Only the first pass reads memory and only the last writes it, so no other hides the wait."""
-    read = _elements_read(problem, passes[0]) * problem.dtype.itemsize
+    read: float = _elements_read(problem, passes[0]) * problem.dtype.itemsize
+    distant = (problem.axes[axis] for axis in passes[0] if axis != problem.resized[-1])
+    if any(axis.most_taps > _MOST_STREAMS for axis in distant):
+        read *= 1.1  # enough to break a tie in favour of reading in order
     written = prod(axis.sizes[TARGET] for axis in problem.axes) * problem.dtype.itemsize
     total = 0.0
     for number, (axes, sides) in enumerate(zip(passes, sides_after(problem, passes), strict=True)):
