@@ -116,6 +116,7 @@ class Planner(ABC):
         self.swept, self.axes = list(swept), self.operation.axes if axes is None else tuple(axes)
         self.shape = self._temporaries.get(swept[0], self.operation.x_shape)
         self.count = math.prod(self.shape[axis] for axis in self.axes)  # elements in each result
+        self.in_c_order = in_c_order
         counted = self.axes if in_c_order else by_stride(self.strides[swept[0]], self.axes)
         self.position_strides = dense_strides(self.shape, counted)
         self._start([*swept, *(self.specs if beside is None else beside)], state, rereads)

@@ -17,7 +17,7 @@ from tilewright.language.arguments import Fixed
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.module import DType
 from tilewright.language.target import Target
-from tilewright.language.values import Int, ceil_div, power_of_two
+from tilewright.language.values import Int, ceil_div
 from tilewright.operations.specs import Shape
 
 _TASK_BYTES = 256 << 10  # far longer than handing a task out takes
@@ -90,10 +90,12 @@ def plan_nest(
     state: DType,
     target: Target,
     rereads: bool,
+    searches: bool,
 ) -> Nest:
     """Choose the vectors and the boxes. `state` and `rereads` are as for `Planner.follow`.
 
     `names` are those of all arrays. `swept` has the bytes of an element of each swept one.
+    `searches` says whether states have positions, which make their lanes slow to merge.
     """
     (leader, itemsize), axes = next(iter(swept.items())), list(merged)
     by_rows = _goes_by_rows(axes, leader)
@@ -113,7 +115,7 @@ def plan_nest(
     if is_interleaved:
         lanes = min(2 * register, most)
     elif by_rows:
-        lanes = min(register * _registers_for_row(ceil_div(row.size, register)), most)
+        lanes = min(register * _registers_for_row(ceil_div(row.size, register), searches), most)
     elif not column.is_part and all(
         row.strides[name] == column.size * column.strides[name] for name in swept
     ):
@@ -129,7 +131,9 @@ def plan_nest(
     steps, tile = whole or (steps, tile)
     if tile < column.size:  # narrow rows are no longer adjacent
         replicas = 1
-    if by_rows and (whole or row.size <= lanes):  # narrower states cost less to gather
+    if (
+        by_rows and not searches and (whole or row.size <= lanes)
+    ):  # narrower states cost less to gather
         group = min(group, 8 if row.size <= lanes else 4)
     order = sorted(range(len(axes)), key=lambda i: axes[i].is_reduced)
     schedule = Schedule(
@@ -175,12 +179,11 @@ def _goes_by_rows(axes: Sequence[Axis], leader: str) -> bool:
     return not (kept and 0 < kept[-1].strides[leader] <= LONGEST_SHUFFLED_STRIDE)
 
 
-def _registers_for_row(registers: int) -> int:
-    """The registers in a vector. More run faster, but cost more to merge at the end of a row.
-
-    A row that fits in one vector needs no loop.
-    """
-    return 4 if registers >= _LONG_ROW else power_of_two(registers) if registers <= 4 else 2
+def _registers_for_row(registers: int, searches: bool) -> int:
+    """The registers in a vector. More run faster, but cost more to merge at the end of a row."""
+    if 2 < registers <= 4 and not searches:  # a row that fits in one vector needs no loop
+        return 4
+    return 4 if registers >= _LONG_ROW else min(registers, 2)
 
 
 def _replicas(width: int, rows: int, lanes: int, least: int) -> int:

@@ -27,6 +27,8 @@ from tilewright.language.module import DType
 from tilewright.operations.elements import is_float
 from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.reduction import Reduction
+from tilewright.operations.sample_norms import SampleNorm
+from tilewright.operations.softmax import Softmax, SoftmaxBackward
 from tilewright.operations.specs import TensorSpec, overlaps_itself
 from tilewright.runtime.arrays import CACHE_LINE
 from tilewright.runtime.plan import Proposal
@@ -90,16 +92,19 @@ class _Planner(Planner):
                 for axis, size, span in zip(axes, sizes, spans, strict=True)
             ]
         itemsizes = {name: self.specs[name].dtype.itemsize for name in self.swept}
-        nest = plan_nest(axes, list(strides), itemsizes, state, machine.target, rereads)
+        nest = plan_nest(
+            axes, list(strides), itemsizes, state, machine.target, rereads, self.in_c_order
+        )
         nest = nest.unsplit() if blocks else nest
 
         written = next((name for name in self.swept if name in self.operation.outputs), None)
         cached = list(self._temporaries) if blocks else []
         if blocks and blocks.is_cached:
             cached += [name for sweep in self._sweeps for name in sweep.traffic.large]
-        # Several passes hide some of the wait for lines that are written, so streams pay later.
         is_large = outgrows_caches(self.operation, machine)
-        is_large &= self.operation._nbytes > machine.caches.l3 * 7 // 8
+        if isinstance(self.operation, SampleNorm | Softmax | SoftmaxBackward):
+            # These were up to 30% faster without streams, until their arrays nearly fill the cache.
+            is_large &= self.operation._nbytes > machine.caches.l3 * 7 // 8
         traffic = Traffic(nest, itemsizes, written, cached, machine.caches, is_large)
         self._sweeps.append(Sweep(nest, traffic, self._program, self._bases))
 
