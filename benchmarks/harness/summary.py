@@ -17,7 +17,7 @@ def report(
     ours: str,
     peers: Sequence[Peer],
     summed: bool,
-    bound: Sequence[str],
+    bound: Sequence[str] = (),
 ) -> Report:
     if not rows:
         return Report(title, "Nothing ran: no case or no side was selected.")

@@ -37,7 +37,7 @@ def _compare(
     for measured in (measured for row in rows for measured in row.sides.values()):
         measured.seconds = measured.seconds and measured.seconds / BURST
     peers = [(name,) for name in versions if name != TILEWRIGHT.name]
-    return replace(summary.report("", rows, TILEWRIGHT.name, peers, summed, ()), versions=versions)
+    return replace(summary.report("", rows, TILEWRIGHT.name, peers, summed), versions=versions)
 
 
 SUITE = Suite()

@@ -89,6 +89,14 @@ def test_speed_is_over_the_fastest_rival_and_sums_use_the_counts(summed, mean, l
     assert list(report.figures.values()) == pytest.approx([mean, least])
 
 
+def test_a_side_is_held_to_its_yardstick():
+    rows = [row("a", 1, ours=9, out=4, least=1), row("b", 1, ours=9, out=1, least=1)]
+
+    report = summary.report("", rows, "ours", [], False, bound=("out", "least"))
+
+    assert "Time of out over least: geometric mean 2.00, maximum 4.00" in report.text
+
+
 def test_the_chart_shows_a_loss(tmp_path):
     report = summary.report("", [row("a", 1, ours=2, peer=1)], "ours", [("peer",)], summed=False)
     results, picture = tmp_path / "results.json", tmp_path / "chart.svg"

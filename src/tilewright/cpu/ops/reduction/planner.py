@@ -103,7 +103,7 @@ class _Planner(Planner):
             cached += [name for sweep in self._sweeps for name in sweep.traffic.large]
         is_large = outgrows_caches(self.operation, machine)
         if isinstance(self.operation, SampleNorm | Softmax | SoftmaxBackward):
-            # These were up to 30% faster without streams, until their arrays nearly fill the cache.
+            # These are up to 30% faster without streams, until their arrays nearly fill the cache.
             is_large &= self.operation._nbytes > machine.caches.l3 * 7 // 8
         traffic = Traffic(nest, itemsizes, written, cached, machine.caches, is_large)
         self._sweeps.append(Sweep(nest, traffic, self._program, self._bases))
