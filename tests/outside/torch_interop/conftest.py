@@ -16,12 +16,12 @@ def seeded_on_one_thread(torch):
 @pytest.fixture(params=["inductor", "aot_eager"])
 def backend(request, monkeypatch, tmp_path):
     """The name of a backend of `torch.compile`."""
-    if request.param == "inductor":
-        require_program("g++")
-        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-        # Vector headers and the probes for them take most of the C++ compiler's time.
-        config = require_module("torch._inductor.config")
-        monkeypatch.setattr(config.cpp, "simdlen", 1)
-        monkeypatch.setattr(config.cpp, "vec_isa_ok", True)
-        monkeypatch.setattr(config, "cpp_cache_precompile_headers", False)
-    return request.param
+    if request.param != "inductor":
+        yield request.param
+        return
+    require_program("g++")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    # Vector headers and the probes for them take most of the C++ compiler's time.
+    quick = {"cpp.simdlen": 1, "cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
+    with require_module("torch._inductor.config").patch(quick):
+        yield request.param
