@@ -12,8 +12,10 @@ import stat
 import sys
 import threading
 from contextlib import suppress
+from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 CAPACITY_BYTES = 64 << 20
 _SUFFIX = ".kernel"
@@ -93,23 +95,38 @@ def write(key: str, image: bytes) -> None:
         _trim()
 
 
-def entries() -> dict[Path, os.stat_result]:
-    found = {}
-    with suppress(OSError):
-        for path in home.glob(f"{'[0-9a-f]' * 64}*{_SUFFIX}") if (home := folder()) else ():
-            with suppress(OSError):  # another process removed it
-                found[path] = path.stat()
+class Entry(NamedTuple):
+    """A file of the cache. Thousands are listed at once, so it keeps no `Path` and no status."""
+
+    path: str
+    size: int
+    modified: float
+
+    def remove(self) -> None:
+        Path(self.path).unlink(missing_ok=True)
+
+
+def entries() -> list[Entry]:
+    if (home := folder()) is None:
+        return []
+    found = []
+    with suppress(OSError), os.scandir(home) as files:
+        for file in files:
+            if fnmatch(file.name, f"{'[0-9a-f]' * 64}*{_SUFFIX}"):
+                with suppress(OSError):  # another process removed it
+                    status = file.stat()
+                    found.append(Entry(file.path, status.st_size, status.st_mtime))
     return found
 
 
 def _trim() -> None:
     """Remove the oldest entries until the rest fit in `CAPACITY_BYTES`."""
     total = 0
-    for path, status in sorted(entries().items(), key=lambda entry: -entry[1].st_mtime):
-        total += status.st_size
+    for entry in sorted(entries(), key=lambda entry: -entry.modified):
+        total += entry.size
         if total > CAPACITY_BYTES:
             with suppress(OSError):
-                path.unlink()
+                entry.remove()
 
 
 @cache

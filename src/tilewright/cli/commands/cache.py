@@ -27,15 +27,15 @@ def execute(options: Namespace) -> Answer:
     if options.action == "show":
         return before
     doomed = disk_cache.entries()
-    for path in doomed:
-        path.unlink(missing_ok=True)
+    for entry in doomed:
+        entry.remove()
     after = contents()
     text = f"removed {len(doomed)} kernels\n{after.text}"
     return Answer(text, {**after.facts, "removed": len(doomed)})
 
 
 def contents() -> Answer:
-    folder, sizes = disk_cache.folder(), [entry.st_size for entry in disk_cache.entries().values()]
+    folder, sizes = disk_cache.folder(), [entry.size for entry in disk_cache.entries()]
     facts = {
         "folder": folder and str(folder),
         "kernels": len(sizes),
