@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tilewright.language.memory import Pointer
-from tilewright.language.module import BOOL, BYTE, I32, type_name, type_suffix
+from tilewright.language.module import BYTE, I32
 from tilewright.language.target import Target
 from tilewright.language.values import Value, select
 
@@ -77,18 +76,6 @@ def _intrinsic(name: str, first: Value, *others: Value) -> Value:
     operands = [(each.type, each.ir) for each in (first, *others)]
     result = first.module.call(first.type, f"llvm.{name}", operands)
     return Value(first.module, result, first.dtype, first.lanes)
-
-
-def gather(base: Pointer, offsets: Value) -> Value:
-    """The elements at a vector of offsets. A negative offset reads nothing, and gives 0."""
-    if base.dtype == BOOL:  # LLVM's booleans are bits, and NumPy's any byte
-        return gather(base.cast(BYTE), offsets).cast(BOOL)
-    module, lanes, is_read = base.module, offsets.lanes, offsets >= 0
-    type_ = type_name(base.dtype, lanes)
-    operands = [(f"<{lanes} x ptr>", (base + offsets).ir), ("i32", "1")]
-    operands += [(is_read.type, is_read.ir), (type_, "zeroinitializer")]
-    name = f"llvm.masked.gather.{type_suffix(base.dtype, lanes)}.v{lanes}p0"
-    return Value(module, module.call(type_, name, operands), base.dtype, lanes)
 
 
 def any_lane(mask: Value) -> Value:

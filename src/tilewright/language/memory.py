@@ -102,12 +102,18 @@ class Pointer:
         mask = self._mask(lanes, count)
         if is_known(stride, -1):
             backwards = range(lanes - 1, -1, -1)
-            return (self + (1 - lanes))._load_masked(mask.shuffle(backwards), 1).shuffle(backwards)
-        return self._load_masked(mask, stride)
+            return (self + (1 - lanes))._load_masked(mask.shuffle(backwards)).shuffle(backwards)
+        return self._load_masked(mask, self._offsets(lanes, stride))
 
-    def _load_masked(self, mask: Value, stride: Int) -> Value:
+    def gather(self, offsets: Value) -> Value:
+        """The elements at a vector of offsets. A negative offset reads nothing, and gives 0."""
+        if self.dtype == BOOL:
+            return self.cast(BYTE).gather(offsets).cast(BOOL)
+        return self._load_masked(offsets >= 0, offsets)
+
+    def _load_masked(self, mask: Value, offsets: Value | None = None) -> Value:
         module, lanes, type_ = self.module, mask.lanes, type_name(self.dtype, mask.lanes)
-        kind, where = self._places(lanes, stride, "load", "gather")
+        kind, where = self._places(offsets, "load", "gather")
         name = f"llvm.masked.{kind.format(type_suffix(self.dtype, lanes))}"
         loaded = module.call(
             type_, name, [*where, (mask.type, mask.ir), (type_, "zeroinitializer")]
@@ -134,7 +140,7 @@ class Pointer:
             is_picked = vector(self.module, [pick < lanes for pick in picks], BOOL)
             value, mask = value.shuffle(picks), self._mask(wide, count * stride) & is_picked
             stride = 1
-        kind, where = self._places(value.lanes, stride, "store", "scatter")
+        kind, where = self._places(self._offsets(value.lanes, stride), "store", "scatter")
         name = f"llvm.masked.{kind.format(type_suffix(self.dtype, value.lanes))}"
         self.module.call("void", name, [(value.type, value.ir), *where, (mask.type, mask.ir)])
 
@@ -185,12 +191,16 @@ class Pointer:
             return count
         return vector(self.module, range(lanes), I32) < count.cast(I32)
 
+    def _offsets(self, lanes: int, stride: Int) -> Value | None:
+        """Each lane's offset, or None if the elements are adjacent."""
+        return None if is_known(stride, 1) else vector(self.module, range(lanes), I64) * stride
+
     def _places(
-        self, lanes: int, stride: Int, adjacent: str, apart: str
+        self, offsets: Value | None, adjacent: str, apart: str
     ) -> tuple[str, list[tuple[str, str]]]:
         """The name and the address operands of a masked intrinsic."""
         alignment = ("i32", "1")
-        if is_known(stride, 1):
+        if offsets is None:
             return f"{adjacent}.{{}}.p0", [("ptr", self.ir), alignment]
-        addresses = self + vector(self.module, range(lanes), I64) * stride
+        addresses, lanes = self + offsets, offsets.lanes
         return f"{apart}.{{}}.v{lanes}p0", [(f"<{lanes} x ptr>", addresses.ir), alignment]

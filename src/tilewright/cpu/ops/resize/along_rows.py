@@ -16,7 +16,7 @@ from tilewright.kernels.resize import Taps
 from tilewright.kernels.views import View, dot
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel, Variable, nested
-from tilewright.language.lanes import gather, permute
+from tilewright.language.lanes import permute
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BYTE, DType
 from tilewright.language.target import Target
@@ -147,7 +147,7 @@ class AlongRows(NamedTuple):
         total = None
         for start, weight, ahead in rows:
             place = start + column
-            stored = place.load(k.lanes(self.dtype)) if picks is None else gather(place, picks)
+            stored = place.load(k.lanes(self.dtype)) if picks is None else place.gather(picks)
             value = place.decode(stored, self.dtype)
             if weight is not None:
                 value = value * weight[0] if total is None else fma(value, weight[0], total)
