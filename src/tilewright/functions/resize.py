@@ -68,7 +68,7 @@ def resize(
         rounding: How an integer result is rounded: "half_even", "armnn" (halves away from zero)
             or "down".
         out: An array for the result. It may overlap `x`.
-        engine: "cpu" or "cuda". By default, where the inputs lie.
+        engine: Only "cpu" has this operation.
     """
     return call(Resize, locals())
 
