@@ -39,7 +39,7 @@ SUITE = Comparison(
         Side(
             "numpy", _numpy, partial(versions.of_module, "numpy"), _OWN_CHOICES, obeys_isa_cap=False
         ),
-        Side("pytorch", _pytorch, partial(versions.of_module, "torch"), obeys_isa_cap=False),
+        Side("pytorch", _pytorch, versions.pytorch, obeys_isa_cap=False),
     ),
     rivals=("numpy", "pytorch"),
 )

@@ -118,7 +118,7 @@ SUITE = Comparison(
     cases=cases,
     sides=(
         Side("tilewright", _tilewright, versions.tilewright),
-        Side("pytorch", _pytorch, partial(versions.of_module, "torch"), obeys_isa_cap=False),
+        Side("pytorch", _pytorch, versions.pytorch, obeys_isa_cap=False),
         Side("with out", partial(_tilewright, reuses=True), versions.tilewright),
         MOVING,
     ),

@@ -15,6 +15,7 @@ from tests.support.checks import (
     small_integers,
 )
 from tests.support.resizing import backward_of, random_operation
+from tests.support.threads import same_at_any_thread_count
 from tilewright import reference
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine.processor import Caches
@@ -205,14 +206,10 @@ def test_the_gradient_of_doubling_sums_squares_of_four(cpu, rng):
 
 
 def test_the_number_of_threads_changes_no_bit(rng):
-    x, threads, results = rng.standard_normal((2, 3, 300, 200), np.float32), tw.get_threads(), []
-    try:
-        for count in (1, 7):
-            tw.set_threads(count)
-            results.append(CpuEngine().plans(tw.Resize(x, (451, 77), mode="cubic"))[0].compile()(x))
-    finally:
-        tw.set_threads(threads)
-    assert_array_equal(*results)
+    x = rng.standard_normal((2, 3, 300, 200), np.float32)
+    operation = tw.Resize(x, (451, 77), mode="cubic")
+
+    same_at_any_thread_count(lambda: [CpuEngine().plans(operation)[0].compile()(x)])
 
 
 def check_random_operations(count, engine, rng):

@@ -20,7 +20,7 @@ def using_threads(count):
 def same_at_any_thread_count(compute):
     """`compute` gives some arrays, whose bits must not change."""
     runs = []
-    for count in (1, 2, 5):
+    for count in (1, 2, 5, 7):
         with using_threads(count):
             runs.append([np.asarray(result).tobytes() for result in compute()])
-    assert runs[0] == runs[1] == runs[2]
+    assert all(run == runs[0] for run in runs)
