@@ -17,6 +17,7 @@ from tilewright.kernels.layer_norm import (
     add_channel_totals,
     layer_norm,
     layer_norm_backward,
+    scale_and_shift,
 )
 from tilewright.kernels.norms import Affine, GradientSums, Normalize
 from tilewright.kernels.passes import Cursor, Parameters, Planner
@@ -25,12 +26,12 @@ from tilewright.kernels.statistics import add_moments, as_pivot
 from tilewright.kernels.views import AnyView
 from tilewright.language.module import F64
 from tilewright.language.values import Number, fma, maximum
-from tilewright.operations.sample_norms import SampleNorm
+from tilewright.operations.sample_norms import STATISTICS, SampleNorm
 from tilewright.operations.specs import Shape
 
 _LEAST_PIXELS = 4  # in a channel, to pay for its own sums
 _LONG_RUN = 64  # adjacent elements of a group, whose moments can then be summed directly
-_RETURNED, _GROUP_MOMENTS = ("mean", "variance"), ("group mean", "group variance")
+_GROUP_MOMENTS = ("group mean", "group variance")
 # Temporaries with a number for each channel of each sample.
 _MOMENTS = ("channel mean", "channel variance")
 _SUMS = tuple(PARTIAL_SUMS.values())
@@ -125,15 +126,15 @@ def group_norm(operation: SampleNorm, planner: Planner) -> None:
         planner.temporary(name, F64, operation.kept)
     with planner.in_blocks(operation.kept):
         if _has_long_runs(operation, planner):
-            planner.follow(["x"], F64, beside=[*_RETURNED, *_GROUP_MOMENTS])
-            add_moments(planner, 0, *_pairs(planner, _RETURNED, _GROUP_MOMENTS))
+            planner.follow(["x"], F64, beside=[*STATISTICS, *_GROUP_MOMENTS])
+            add_moments(planner, 0, *_pairs(planner, STATISTICS, _GROUP_MOMENTS))
         else:
             planner.follow(["x"], F64, axes=_pixel_axes(operation), beside=_MOMENTS)
             add_moments(planner, 0, *_pairs(planner, _MOMENTS))
-            _follow_groups(operation, planner, _MOMENTS, beside=[*_RETURNED, *_GROUP_MOMENTS])
+            _follow_groups(operation, planner, _MOMENTS, beside=[*STATISTICS, *_GROUP_MOMENTS])
             means, variances = map(planner.elements, _MOMENTS)
             pivot, count = planner.sample(_MOMENTS[0], 0), float(planner.count)
-            results = _pairs(planner, _RETURNED, _GROUP_MOMENTS)
+            results = _pairs(planner, STATISTICS, _GROUP_MOMENTS)
             planner.reduce(MergedMoments(means, variances, pivot, results, count))
         _hand_back(operation, planner, _GROUP_MOMENTS)
         affine = _follow_channels(operation, planner, ["x", "y"], beside=[])
@@ -146,7 +147,7 @@ def group_norm_backward(operation: SampleNorm, planner: Planner) -> None:
         return
     _add_temporaries(operation, planner, [*_MOMENTS, *_SUMS, *_SHARES])
     with planner.in_blocks(operation.kept):
-        _hand_back(operation, planner, _RETURNED)
+        _hand_back(operation, planner, STATISTICS)
         affine = _follow_channels(operation, planner, ["dy", "x"], beside=_SUMS)
         dscale, dshift = map(planner.results, _SUMS)
         sums = GradientSums(affine, planner.elements("dy"), dscale, dshift)
@@ -185,7 +186,7 @@ def _follow_channels(
     operation: SampleNorm, planner: Planner, swept: Sequence[str], beside: Sequence[str]
 ) -> Affine:
     """Start a sweep over the pixels of each channel, and return the channels' formula."""
-    beside = [*beside, *_MOMENTS, *(n for n in ("scale", "shift") if n in operation.inputs)]
+    beside = [*beside, *_MOMENTS, *scale_and_shift(operation)]
     swept, dtype = [*swept, *planner.operands], operation.compute_type
     planner.follow(swept, dtype, axes=_pixel_axes(operation), beside=beside)
     return Affine.plan(operation, planner, *map(planner.results, _MOMENTS))

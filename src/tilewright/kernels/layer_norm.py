@@ -118,7 +118,7 @@ class TallyingSums(NamedTuple):
 
 
 def layer_norm(operation: SampleNorm, planner: Planner) -> None:
-    planner.follow(["x", "y", *_per_channel(operation), *planner.operands], F64, rereads=True)
+    planner.follow(["x", "y", *scale_and_shift(operation), *planner.operands], F64, rereads=True)
     given = planner.results("mean"), planner.results("variance")
     mean, variance = planner.scratch(F64) if operation.center else None, planner.scratch(F64)
     if mean is not None:
@@ -131,10 +131,7 @@ def layer_norm(operation: SampleNorm, planner: Planner) -> None:
 
 
 def layer_norm_backward(operation: SampleNorm, planner: Planner) -> None:
-    dtype, wanted = (
-        operation.compute_type,
-        [name for name in PARTIAL_SUMS if name in operation.outputs],
-    )
+    dtype, wanted = operation.compute_type, _channel_gradients(operation)
     if "dx" in operation.outputs:
         sums, names = _follow_samples(operation, planner), [PARTIAL_SUMS[name] for name in wanted]
         if not wanted:
@@ -161,7 +158,7 @@ def layer_norm_backward(operation: SampleNorm, planner: Planner) -> None:
 
 def add_channel_totals(operation: SampleNorm, planner: Planner) -> None:
     """Add the sweep that sums dscale and dshift from their temporaries in `PARTIAL_SUMS`."""
-    if wanted := [name for name in PARTIAL_SUMS if name in operation.outputs]:
+    if wanted := _channel_gradients(operation):
         batch = [axis for axis in operation.kept if axis not in operation.channel_axes]
         planner.follow([PARTIAL_SUMS[name] for name in wanted], F64, axes=batch, beside=wanted)
         for name in wanted:
@@ -171,7 +168,7 @@ def add_channel_totals(operation: SampleNorm, planner: Planner) -> None:
 
 def _follow_samples(operation: SampleNorm, planner: Planner) -> GradientSums:
     """Start the sweep for dx, and return its statistic."""
-    swept = ["dy", "x", "dx", *_per_channel(operation), *planner.operands]
+    swept = ["dy", "x", "dx", *scale_and_shift(operation), *planner.operands]
     planner.follow(swept, operation.compute_type, rereads=True)
     mean = planner.results("mean") if operation.center else None
     affine = _standardizing(operation, planner, mean, planner.results("variance"))
@@ -187,9 +184,9 @@ def _add_data_gradient(planner: Planner, sums: GradientSums, statistic: Statisti
 def _add_channel_sums(operation: SampleNorm, planner: Planner) -> None:
     dtype, rank = operation.compute_type, len(operation.x_shape)
     swept = ["dy", "x", "inverse deviation", *["mean"] * operation.center]
-    swept += [*_per_channel(operation), *planner.operands] if operation.post_ops else []
+    swept += [*scale_and_shift(operation), *planner.operands] if operation.post_ops else []
     others = [axis for axis in range(rank) if axis not in operation.channel_axes]
-    wanted = [name for name in operation.outputs if name != "dx"]
+    wanted = _channel_gradients(operation)
     planner.follow(swept, dtype, axes=others, beside=wanted)
     dy, x, inverse = map(planner.elements, swept[:3])
     mean = planner.elements("mean") if operation.center else None
@@ -209,9 +206,14 @@ def _standardizing(
 
 def _scaling(operation: SampleNorm, planner: Planner) -> Epilogue:
     stages = {"scale": Stage("multiply", (), None), "shift": Stage("add", (1.0,), None)}
-    names = _per_channel(operation)
+    names = scale_and_shift(operation)
     return Epilogue(tuple(stages[name]._replace(operand=planner.elements(name)) for name in names))
 
 
-def _per_channel(operation: SampleNorm) -> list[str]:
+def _channel_gradients(operation: SampleNorm) -> list[str]:
+    return [name for name in PARTIAL_SUMS if name in operation.outputs]
+
+
+def scale_and_shift(operation: SampleNorm) -> list[str]:
+    """The names of those of the two that the operation has."""
     return [name for name in ("scale", "shift") if name in operation.inputs]

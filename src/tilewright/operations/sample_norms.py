@@ -14,8 +14,8 @@ from tilewright.operations.quantization import Quantize
 from tilewright.operations.reduction import Axes, as_axes, as_axis
 from tilewright.operations.specs import Shape, TensorSpec
 
-_PER_CHANNEL = ("scale", "shift", "dscale", "dshift")
-_STATISTICS = ("mean", "variance")
+PER_CHANNEL = ("scale", "shift", "dscale", "dshift")
+STATISTICS = ("mean", "variance")
 
 
 class SampleNorm(Norm):
@@ -56,7 +56,7 @@ class SampleNorm(Norm):
         outs = each_out(self.name, out, 3)
         element = chosen_result(self.name, usual_result(x, self.compute_type), quantize, outs[0])
         outputs = {"y": result_spec(self.name, x.shape, element, x, outs[0])}
-        for name, given in zip(_STATISTICS, outs[1:], strict=True):
+        for name, given in zip(STATISTICS, outs[1:], strict=True):
             outputs[name] = self._statistic_spec(x, given)
         self._define(outputs, x=x, **self._checked(x, arguments))
 
@@ -85,8 +85,8 @@ class SampleNorm(Norm):
         axis = arguments["axis"]
         statistics = [self._reduced_shape(keepdims=False)]
         statistics += [self._reduced_shape(keepdims=True)] * (self._split_axis is None)
-        shapes = dict.fromkeys(_STATISTICS, statistics)
-        shapes |= {name: [self._channels_shape] for name in _PER_CHANNEL}
+        shapes = dict.fromkeys(STATISTICS, statistics)
+        shapes |= {name: [self._channels_shape] for name in PER_CHANNEL}
         vectors = {name: (arguments[name], shapes[name]) for name in shapes if name in arguments}
         return arguments | self._shared_arguments(x, axis, arguments["epsilon"], vectors)
 
@@ -96,10 +96,10 @@ class SampleNorm(Norm):
         return self._reduced_spec(like, False, Element(self.compute_type), out)
 
     def _along(self, name: str, spec: TensorSpec) -> Shape:
-        if name in _STATISTICS:
+        if name in STATISTICS:
             return super()._along(name, spec)
         rank, split = len(self.x_shape) - (self._split_axis is not None), self._split_axis
-        axes = self.channel_axes if name in _PER_CHANNEL else range(rank - spec.ndim, rank)
+        axes = self.channel_axes if name in PER_CHANNEL else range(rank - spec.ndim, rank)
         own = dict(zip(axes, spec.steps, strict=False))
         strides = [own.get(axis, 0) for axis in range(rank)]
         if split is not None:

@@ -31,6 +31,11 @@ class Slide(NamedTuple):
     def span(self) -> int:
         return window_span(self.taps, self.dilation)
 
+    @property
+    def unread(self) -> int:
+        """The number of positions, data or padding, past the last window."""
+        return self.size + self.before + self.after - extent(self.outputs, self.stride, self.span)
+
 
 def window_span(taps: int, dilation: int) -> int:
     """The number of input elements from a window's first tap to its last, both included."""

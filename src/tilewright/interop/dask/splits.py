@@ -16,10 +16,7 @@ from tilewright.operations.matmul import Matmul
 from tilewright.operations.operation import Operation
 from tilewright.operations.reduction import Reduction
 from tilewright.operations.resize import Resizing
-from tilewright.operations.sample_norms import SampleNorm
-
-_PER_CHANNEL = ("scale", "shift", "dscale", "dshift")
-_STATISTICS = ("mean", "variance")
+from tilewright.operations.sample_norms import PER_CHANNEL, STATISTICS, SampleNorm
 
 
 def elementwise(operation: Operation) -> Split:
@@ -44,8 +41,8 @@ def softmax(operation: Reduction) -> Split:
 
 def layer_norm(operation: SampleNorm) -> Split:
     kept, specs = operation.kept, operation._specs
-    axes = {name: kept for name in _STATISTICS if name in specs and specs[name].ndim == len(kept)}
-    axes |= dict.fromkeys(_PER_CHANNEL, operation.axes)
+    axes = {name: kept for name in STATISTICS if name in specs and specs[name].ndim == len(kept)}
+    axes |= dict.fromkeys(PER_CHANNEL, operation.axes)
     return Split(operation._reduced_shape(keepdims=True), axes)
 
 
@@ -53,7 +50,7 @@ def group_norm(operation: SampleNorm) -> Split:
     """Along the channels, a unit is a group."""
     axis, within = operation.channel_axes
     units = operation._reduced_shape(keepdims=True)
-    axes = dict.fromkeys(_STATISTICS, operation.kept) | dict.fromkeys(_PER_CHANNEL, (axis,))
+    axes = dict.fromkeys(STATISTICS, operation.kept) | dict.fromkeys(PER_CHANNEL, (axis,))
     return Split(units[:within] + units[within + 1 :], axes, _own_groups)
 
 

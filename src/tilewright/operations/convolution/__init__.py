@@ -18,7 +18,7 @@ from tilewright.operations.promotion import first_input, later_input, usual_resu
 from tilewright.operations.quantization import Quantize
 from tilewright.operations.specs import Shape, TensorSpec, as_shape, describe
 from tilewright.operations.sums import IntegerSums
-from tilewright.operations.windows import Padding, PerAxis, extent
+from tilewright.operations.windows import Padding, PerAxis
 
 
 class WindowOptions(TypedDict, total=False):
@@ -84,10 +84,7 @@ class Convolution(SumOfProducts):
         window = Window(self.name, "x", x.shape, w.shape, **options)
         extra = per_axis(f"{self.name}: output_padding", output_padding, window.layout.rank, 0)
         self.geometry = geometry = window.transposed_geometry(extra)
-        extra = tuple(
-            s.size + s.before + s.after - extent(s.outputs, s.stride, s.span)
-            for s in geometry.slides
-        )
+        extra = tuple(slide.unread for slide in geometry.slides)
         return {"output_padding": extra, **window.arguments(geometry)}
 
     def _best_order(self, name: str, rank: int) -> Shape:

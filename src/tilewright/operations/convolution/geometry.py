@@ -60,11 +60,7 @@ class Geometry:
 
         An output padding of a stride or more leaves room for windows that y lacks. That is cut off.
         """
-        rooms = (
-            s.size + s.before + s.after - extent(s.outputs, s.stride, s.span) for s in self.slides
-        )
-        pairs = zip(self.slides, rooms, strict=True)
-        return tuple((s.before, s.after - room + room % s.stride) for s, room in pairs)
+        return tuple((s.before, s.after - s.unread + s.unread % s.stride) for s in self.slides)
 
     def after_padding(self) -> Geometry:
         """The same convolution of an x to which any padding but zeros has already been added."""

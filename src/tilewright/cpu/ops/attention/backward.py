@@ -11,6 +11,7 @@ turn, a part of the keys meets another part of the rows, so no two tasks add to 
 from __future__ import annotations
 
 import math
+import operator
 from typing import NamedTuple
 
 from tilewright.cpu.blocks.transfer import clear
@@ -22,7 +23,7 @@ from tilewright.kernels.grids import Box
 from tilewright.language.kernel import Kernel
 from tilewright.language.lanes import fold
 from tilewright.language.maths import exp_to_one, log
-from tilewright.language.values import Int, Value, fma, maximum, minimum, select
+from tilewright.language.values import Int, fma, maximum, minimum, select
 
 # A larger log sum has lost too many digits, as under a mask of -1e9 along a whole row.
 _LARGEST_LOG_SUM = 256
@@ -136,7 +137,7 @@ def measure_rows(
             a, b = (array.read(k, place, dtype, column, count) for array, place in pairs)
             total.value = fma(a, b, total.value)
         log_sum, place = log_sums.at(row).read(dtype, 1), statistics.at(row)
-        place[0], place[1], place[2] = log_sum, 0, fold(total.value, Value.__add__)
+        place[0], place[1], place[2] = log_sum, 0, fold(total.value, operator.add)
         largest.value = maximum(largest.value, select(log_sum > -math.inf, abs(log_sum), 0))
 
     with k.when(largest.value > _LARGEST_LOG_SUM):

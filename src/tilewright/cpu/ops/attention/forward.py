@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +74,7 @@ class RunningSoftmax(NamedTuple):
                     if values and block:
                         Weights.of(scores.block, box).combine(k, block, values.sums.below(top))
         with k.loop(rows) as row:
-            self.totals[row] = fold(self.partial_totals.at(row).load(k.lanes(dtype)), Value.__add__)
+            self.totals[row] = fold(self.partial_totals.at(row).load(k.lanes(dtype)), operator.add)
 
     def _raise_pivots(self, k: Kernel, top: Int, box: Box) -> None:
         dtype, (rows, keys) = self.pivots.dtype, box.extent

@@ -125,15 +125,13 @@ def plan_nest(
 
     group = min(register, _MOST_GROUP)
     units = (group if by_rows else lanes), (lanes if by_rows else replicas)
-    steps, tile = _cut(axes, itemsize, units, _MOST_ROWS if by_rows else _MOST_COLUMNS)
     inputs = max(sum(all(axis.strides[name] for axis in axes) for name in swept) - 1, 1)
     whole = _kept_whole(axes, itemsize, inputs, lanes, by_rows) if rereads else None
-    steps, tile = whole or (steps, tile)
+    steps, tile = whole or _cut(axes, itemsize, units, _MOST_ROWS if by_rows else _MOST_COLUMNS)
     if tile < column.size:  # narrow rows are no longer adjacent
         replicas = 1
-    if (
-        by_rows and not searches and (whole or row.size <= lanes)
-    ):  # narrower states cost less to gather
+    # Narrower states cost less to gather.
+    if by_rows and not searches and (whole or row.size <= lanes):
         group = min(group, 8 if row.size <= lanes else 4)
     order = sorted(range(len(axes)), key=lambda i: axes[i].is_reduced)
     schedule = Schedule(

@@ -102,7 +102,7 @@ class Sweep:
     def add_merge(self, passes: Passes, partials: Partials) -> None:
         """Add the step that finishes the one statistic of these passes from its partial states."""
         statistic, loops = passes.statistics[0].formula, passes.loops._replace(streams=False)
-        unsplit = self._kept.times(Grid(self._split.sizes, self._split.sizes))
+        unsplit = self.nest.unsplit().grid
         self._program.step(kernels.merge_partials, unsplit, loops, statistic, partials)
 
     @property
