@@ -18,7 +18,6 @@ REFUSED = {
     r"(?i)float[468]e|int[24]|e4m3|e5m2": "8-bit real numbers and narrower types are not supported",
     r"_string|_sequence$|identity_opt": "only tensors of numbers are supported",
     r"training_dropout": "it may draw random numbers, which inference never does",
-    r"lstm_with_peepholes": "no common exporter writes peepholes",
     r"scatter.*_mean": "the mean is not among the supported reductions",
 }
 # Cases that are not run.

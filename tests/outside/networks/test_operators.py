@@ -17,9 +17,35 @@ def assert_agrees(operator, x, *constants, **options):
         np.testing.assert_allclose(actual[name], expected, rtol=1e-4, atol=2e-5, strict=True)
 
 
+UNUSUAL_ACTIVATIONS = {
+    "activations": [
+        "HardSigmoid",
+        "ScaledTanh",
+        "Softplus",
+        "Sigmoid",
+        "ThresholdedRelu",
+        "Affine",
+    ],
+    "activation_alpha": [0.3, 1.5, 0.1, 0.4],
+    "activation_beta": [0.4, 0.7, -0.1],
+}
+
+
 @pytest.mark.parametrize(
     ("operator", "gates", "attributes"),
-    [("RNN", 1, {}), ("GRU", 3, {}), ("GRU", 3, {"linear_before_reset": 1}), ("LSTM", 4, {})],
+    [
+        ("RNN", 1, {}),
+        ("RNN", 1, {"activations": ["Relu", "Softsign"], "clip": 0.7}),
+        ("GRU", 3, {}),
+        ("GRU", 3, {"linear_before_reset": 1}),
+        ("GRU", 3, {"clip": 0.5, "activations": ["HardSigmoid", "Elu", "Sigmoid", "LeakyRelu"]}),
+        ("LSTM", 4, {}),
+        ("LSTM", 4, {"clip": 0.4}),
+        ("LSTM", 4, {"input_forget": 1}),
+        ("LSTM", 4, {"peepholes": True}),
+        ("LSTM", 4, {"peepholes": True, "input_forget": 1, "clip": 0.6}),
+        ("LSTM", 4, UNUSUAL_ACTIVATIONS),
+    ],
 )
 def test_sequences_of_several_lengths_in_both_directions(operator, gates, attributes, rng):
     def random(*shape):
@@ -29,8 +55,9 @@ def test_sequences_of_several_lengths_in_both_directions(operator, gates, attrib
     weights = random(2, width, 4), random(2, width, 9), random(2, 2 * width)
     attributes = {"direction": "bidirectional", "hidden_size": 9, **attributes}
 
-    x, lengths = random(6, 3, 4), np.int32([6, 2, 4])
-    assert_agrees(operator, x, *weights, lengths, *states, results=1 + len(states), **attributes)
+    peepholes = [random(2, 27)] if attributes.pop("peepholes", False) else []
+    x, others = random(6, 3, 4), (np.int32([6, 2, 4]), *states, *peepholes)
+    assert_agrees(operator, x, *weights, *others, results=1 + len(states), **attributes)
 
 
 @pytest.mark.parametrize("is_channels_last", [False, True])

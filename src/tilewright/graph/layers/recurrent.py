@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
+from inspect import signature
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilewright.errors import ShapeError
+from tilewright.errors import ArgumentError, ShapeError
 from tilewright.graph.layers.arithmetic import Cast, chain, typed_like
-from tilewright.graph.layers.base import Apply, Bound, Composite, Layer, Specs
+from tilewright.graph.layers.base import Apply, Bound, Composite, Layer, Specs, Step
 from tilewright.graph.layers.matmul import Dense, MatMul
 from tilewright.graph.layers.movement import Concat
 from tilewright.graph.layers.views import Expand, Split, Transpose
 from tilewright.operations.elements import is_half
 from tilewright.operations.intake import Array
-from tilewright.operations.parameters import choice
+from tilewright.operations.parameters import choice, real, show
 from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.engine import Engine
 
@@ -24,30 +26,52 @@ _Callback: TypeAlias = Callable[[Array], object]
 
 _GATES = {"rnn": 1, "gru": 3, "lstm": 4}
 _BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+_USUAL_ACTIVATIONS = {"rnn": "tanh", "gru": "sigmoid tanh", "lstm": "sigmoid tanh tanh"}
+# Each takes its numbers, then x.
+_ACTIVATIONS: Mapping[str, Callable[..., Any]] = {
+    "sigmoid": lambda x: np.tanh(x / 2) / 2 + 0.5,
+    "tanh": lambda x: np.tanh(x),
+    "relu": lambda x: np.maximum(x, 0),
+    "softsign": lambda x: x / (1 + abs(x)),
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "leaky_relu": lambda slope, x: np.where(x < 0, slope * x, x),
+    "thresholded_relu": lambda threshold, x: np.where(x <= threshold, 0, x),
+    "elu": lambda alpha, x: np.where(x < 0, alpha * np.expm1(np.minimum(x, 0)), x),
+    "linear": lambda scale, shift, x: scale * x + shift,
+    "hard_sigmoid": lambda scale, shift, x: np.clip(scale * x + shift, 0, 1),
+    "scaled_tanh": lambda outer, inner, x: outer * np.tanh(inner * x),
+}
 
 
 @dataclass(frozen=True)
 class Recurrent(Composite):
-    """ONNX's RNN, GRU or LSTM, with their usual activations, and with time as the first axis.
+    """ONNX's RNN, GRU or LSTM, with time as the first axis.
 
-    It takes x, w, r, the biases, the sequences' lengths, and the first h and c. The last four
-    broadcast. It gives the sequence of h, the last h and the last c.
+    It takes x, w, r, the biases, the sequences' lengths, the first h and c, and perhaps an LSTM's
+    peepholes. All after r broadcast. It gives the sequence of h, the last h and the last c.
+
+    `activations` are pairs of a kind and its numbers, such as `("leaky_relu", (0.1,))`, for one
+    direction or for each. `clip` bounds the gates' sums. With `input_forget`, an LSTM's forget gate
+    is one minus its input gate.
     """
 
     cell: str = "lstm"
     direction: str = "forward"
     linear_before_reset: bool = False
+    activations: tuple[Step, ...] = ()
+    clip: float | None = None
+    input_forget: bool = False
 
-    def expand(
-        self, apply: Apply, x: Any, w: Any, r: Any, biases: Any, lengths: Any, h: Any, c: Any
-    ) -> Any:
+    def expand(self, apply: Apply, x: Any, *inputs: Any) -> Any:
+        if len(inputs) != 6 and (len(inputs), self.cell) != (7, "lstm"):
+            raise ArgumentError(f"it takes 7 inputs, or 8 with peepholes, got {1 + len(inputs)}")
+        w, r, biases, lengths, h, c, *peepholes = inputs
         if is_half(x.dtype):  # the state is a sum over time, which would stall in 16 bits
-            wide, w, r, biases, h, c = (apply(Cast("float32"), t) for t in (x, w, r, biases, h, c))
-            results = self.expand(apply, wide, w, r, biases, lengths, h, c)
-            return tuple(typed_like(apply, result, x) for result in results)
-        backwards = _BACKWARDS[choice("direction", self.direction, _BACKWARDS)]
-        directions, hidden = len(backwards), r.shape[-1]
-        width = _GATES[choice("cell", self.cell, _GATES)] * hidden
+            wide = (t if t is lengths else apply(Cast("float32"), t) for t in (x, *inputs))
+            return tuple(typed_like(apply, result, x) for result in self.expand(apply, *wide))
+        loops = self._loops()
+        directions, hidden = len(loops), r.shape[-1]
+        width = _GATES[self.cell] * hidden
         if (
             x.ndim != 3
             or w.shape != (directions, width, x.shape[2])
@@ -66,16 +90,36 @@ class Recurrent(Composite):
             each_direction(w, x.shape[2], width),
             each_direction(r, hidden, width),
             each_direction(biases, 2 * width),
+            *(each_direction(tensor, 3 * hidden) for tensor in peepholes),
             *(each_direction(state, x.shape[1], hidden) for state in (h, c)),
         )
         results = []
-        for is_backward, own_w, own_r, own_biases, *states in zip(backwards, *columns, strict=True):
+        for layer, own_w, own_r, own_biases, *others in zip(loops, *columns, strict=True):
             w_bias, r_bias = apply(Split(axis=1, parts=2), own_biases)
             projected_x = apply(chain("add"), apply(MatMul(), x, own_w), w_bias)
-            layer = _Recurrence(self.cell, is_backward, self.linear_before_reset)
-            results.append(apply(layer, projected_x, own_r, r_bias, lengths, *states))
+            results.append(apply(layer, projected_x, own_r, r_bias, lengths, *others))
         joined = zip((1, 0, 0), zip(*results, strict=True), strict=True)
         return tuple(apply(Concat(axis), *parts) for axis, parts in joined)
+
+    def _loops(self) -> list[_Recurrence]:
+        """The time loop of each direction."""
+        backwards = _BACKWARDS[choice("direction", self.direction, _BACKWARDS)]
+        usual = _USUAL_ACTIVATIONS[choice("cell", self.cell, _GATES)].split()
+        count, steps = len(usual), self.activations or tuple((kind, ()) for kind in usual)
+        if len(steps) not in (count, 2 * count):
+            raise ArgumentError(f"it takes {count} activations for a direction, got {len(steps)}")
+        for kind, numbers in steps:
+            function = _ACTIVATIONS[choice("an activation", kind, _ACTIVATIONS)]
+            *names, _ = signature(function).parameters
+            if len([real(f"a number of {kind}", number) for number in numbers]) != len(names):
+                raise ArgumentError(f"{kind} takes ({', '.join(names)}), got {show(numbers)}")
+        if self.clip is not None and not self.clip > 0:
+            raise ArgumentError(f"clip must be positive, got {self.clip}")
+        options = self.linear_before_reset, self.clip, self.input_forget
+        return [
+            _Recurrence(self.cell, is_backward, own, *options)
+            for is_backward, own in zip(backwards, (steps[:count], steps[-count:]), strict=False)
+        ]
 
 
 @dataclass(frozen=True)
@@ -84,7 +128,10 @@ class _Recurrence(Layer, is_saved=False):
 
     cell: str
     is_backward: bool
-    linear_before_reset: bool
+    activations: tuple[Step, ...]
+    linear_before_reset: bool = False
+    clip: float | None = None
+    input_forget: bool = False
 
     def infer(self, *inputs: TensorSpec) -> Specs:
         projected_x, h = inputs[0], inputs[-1]
@@ -114,9 +161,9 @@ class _Recurrence(Layer, is_saved=False):
         self, recur: _Callback, sums: Array, projected_x: Array, lengths: Array, *states: Array
     ) -> None:
         """Run the time loop. `recur(h)` writes the recurrent projection h @ r + bias to `sums`."""
-        first_h, first_c, sequence, h, c = states
+        *peepholes, first_h, first_c, sequence, h, c = states
         h[...], c[...] = first_h, first_c
-        advance = _CELLS[self.cell](self, recur, sums, h, c)
+        advance = _CELLS[self.cell](self, recur, sums, h, c, *peepholes)
         shortest = lengths.min(initial=len(projected_x))
         for time in range(len(projected_x))[:: -1 if self.is_backward else 1]:
             if time < shortest:
@@ -134,24 +181,48 @@ class _Recurrence(Layer, is_saved=False):
 
 
 def _rnn(layer: _Recurrence, recur: _Callback, sums: Array, h: Array, c: Array) -> _Callback:
-    def advance(projected_x: Array) -> None:
-        recur(h)
-        np.tanh(np.add(sums, projected_x, out=sums), out=h)
-
-    return advance
-
-
-def _lstm(layer: _Recurrence, recur: _Callback, sums: Array, h: Array, c: Array) -> _Callback:
-    input_gate, output_gate, forget_gate, candidate = np.split(sums, 4, axis=-1)
-    activate_gates = _sigmoid_of(sums[..., : 3 * h.shape[-1]])
+    activate = _activation(layer.activations[0], layer.clip, sums, h)
 
     def advance(projected_x: Array) -> None:
         recur(h)
         np.add(sums, projected_x, out=sums)
-        activate_gates()
-        np.multiply(np.tanh(candidate, out=candidate), input_gate, out=candidate)
+        activate()
+
+    return advance
+
+
+def _lstm(
+    layer: _Recurrence, recur: _Callback, sums: Array, h: Array, c: Array, *peepholes: Array
+) -> _Callback:
+    input_gate, output_gate, forget_gate, candidate = np.split(sums, 4, axis=-1)
+    for_gates, for_candidate, for_state = layer.activations
+    activate_candidate = _activation(for_candidate, layer.clip, candidate, candidate)
+    activate_state = _activation(for_state, None, c, h)
+
+    def peeping(gate: Array, weights: Array) -> Callable[[], object]:
+        activate = _activation(for_gates, layer.clip, gate, gate)
+        return lambda: (np.add(gate, weights * c, out=gate), activate())
+
+    if peepholes:  # the output gate sees the new c, and the others the old one
+        parts = np.split(peepholes[0], 3, axis=-1)
+        first, last, second = map(peeping, (input_gate, output_gate, forget_gate), parts)
+        early, late = [first, second], [last]
+    else:
+        gates = sums[..., : 3 * h.shape[-1]]
+        early, late = [_activation(for_gates, layer.clip, gates, gates)], []
+    if layer.input_forget:
+        early.append(partial(np.subtract, 1, input_gate, out=forget_gate))
+
+    def advance(projected_x: Array) -> None:
+        recur(h)
+        np.add(sums, projected_x, out=sums)
+        for activate in early:
+            activate()
+        np.multiply(activate_candidate(), input_gate, out=candidate)
         np.add(np.multiply(c, forget_gate, out=c), candidate, out=c)
-        np.multiply(np.tanh(c, out=h), output_gate, out=h)
+        for activate in late:
+            activate()
+        np.multiply(activate_state(), output_gate, out=h)
 
     return advance
 
@@ -159,7 +230,9 @@ def _lstm(layer: _Recurrence, recur: _Callback, sums: Array, h: Array, c: Array)
 def _gru(layer: _Recurrence, recur: _Callback, sums: Array, h: Array, c: Array) -> _Callback:
     total = np.empty_like(sums)
     update_gate, reset, candidate = np.split(total, 3, axis=-1)
-    past, activate_gates = sums[..., 2 * h.shape[-1] :], _sigmoid_of(total[..., : 2 * h.shape[-1]])
+    past, gates = sums[..., 2 * h.shape[-1] :], total[..., : 2 * h.shape[-1]]
+    activate_gates = _activation(layer.activations[0], layer.clip, gates, gates)
+    activate_candidate = _activation(layer.activations[1], layer.clip, candidate, candidate)
 
     def advance(projected_x: Array) -> None:
         recur(h)
@@ -169,20 +242,27 @@ def _gru(layer: _Recurrence, recur: _Callback, sums: Array, h: Array, c: Array) 
             np.multiply(past, reset, out=past)
         else:
             recur(np.multiply(reset, h, order="C"))
-        np.tanh(np.add(projected_x[..., 2 * h.shape[-1] :], past, out=candidate), out=candidate)
+        np.add(projected_x[..., 2 * h.shape[-1] :], past, out=candidate)
+        activate_candidate()
         np.add(update_gate * (h - candidate), candidate, out=h)
 
     return advance
 
 
-def _sigmoid_of(gates: Array) -> Callable[[], None]:
-    half = np.array(0.5, gates.dtype)
+def _activation(step: Step, clip: float | None, x: Array, out: Array) -> Callable[[], Any]:
+    """The function that writes the activation of x to `out`, and returns that."""
+    (kind, numbers), half = step, np.array(0.5, x.dtype)
 
-    def apply() -> None:
-        np.tanh(np.multiply(gates, half, out=gates), out=gates)
-        np.add(np.multiply(gates, half, out=gates), half, out=gates)
+    def sigmoid() -> Any:
+        np.tanh(np.multiply(x, half, out=out), out=out)
+        return np.add(np.multiply(out, half, out=out), half, out=out)
 
-    return apply
+    def any_other() -> Array:
+        out[...] = _ACTIVATIONS[kind](*numbers, x if clip is None else x.clip(-clip, clip))
+        return out
+
+    in_place: dict[str, Any] = {"sigmoid": sigmoid, "tanh": partial(np.tanh, x, out=out)}
+    return in_place[kind] if clip is None and kind in in_place else any_other
 
 
-_CELLS = {"rnn": _rnn, "gru": _gru, "lstm": _lstm}
+_CELLS: Mapping[str, Callable[..., _Callback]] = {"rnn": _rnn, "gru": _gru, "lstm": _lstm}

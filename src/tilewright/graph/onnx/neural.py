@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewright.errors import UnsupportedError
 from tilewright.graph.layers.arithmetic import Activation, CastLike
+from tilewright.graph.layers.base import Step
 from tilewright.graph.layers.convolution import SAME_LOWER, Conv, ConvTranspose
 from tilewright.graph.layers.indexing import ShapeOf
 from tilewright.graph.layers.matmul import Gemm, MatMul
@@ -29,10 +30,15 @@ from tilewright.graph.onnx.arithmetic import scaled
 from tilewright.graph.onnx.call import Call, Converter, Late
 
 _AUTOMATIC_PADS = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same"}
-_USUAL_ACTIVATIONS = {
-    "rnn": ["Tanh"],
-    "gru": ["Sigmoid", "Tanh"],
-    "lstm": ["Sigmoid", "Tanh", "Tanh"],
+# The kind of each activation of a recurrent layer, with the defaults of its alpha and beta.
+_GATE_ACTIVATIONS: Mapping[str, tuple[str, tuple[float, ...]]] = {
+    **{name: (name, ()) for name in ("sigmoid", "tanh", "relu", "softsign", "softplus")},
+    "leakyrelu": ("leaky_relu", (0.01,)),
+    "thresholdedrelu": ("thresholded_relu", (1.0,)),
+    "elu": ("elu", (1.0,)),
+    "affine": ("linear", (1.0, 0.0)),
+    "hardsigmoid": ("hard_sigmoid", (0.2, 0.5)),
+    "scaledtanh": ("scaled_tanh", (1.0, 1.0)),
 }
 
 
@@ -157,12 +163,18 @@ def _dropout(call: Call) -> Any:
     return call[0], call.emit(Expand, kept, shape=Late(call.emit(ShapeOf, call[0])))
 
 
+def _gate_activations(call: Call) -> Iterator[Step]:
+    """Each activation takes the next alpha and the next beta, if it has a use for them."""
+    supplies = [iter(call.attribute(f"activation_{name}", [])) for name in ("alpha", "beta")]
+    for name in map(str, call.attribute("activations", [])):
+        if name.lower() not in _GATE_ACTIVATIONS:
+            raise UnsupportedError(f"activation {name!r}")
+        kind, defaults = _GATE_ACTIVATIONS[name.lower()]
+        yield kind, tuple(map(next, supplies, defaults))
+
+
 def _recurrent(cell: str, call: Call) -> Any:
     call.ignore("hidden_size")
-    call.require("activations", _USUAL_ACTIVATIONS[cell], _USUAL_ACTIVATIONS[cell] * 2)
-    call.require("input_forget", 0)
-    if call.optional(7):
-        raise UnsupportedError("peepholes")
     is_batch_first = call.flag("layout")
 
     def arranged(tensor: str, *axes: int) -> Any:
@@ -175,10 +187,14 @@ def _recurrent(cell: str, call: Call) -> Any:
     sequence, *last = call.emit(
         Recurrent,
         *(arranged(call[0], 1, 0, 2), call[1], call[2], biases, lengths, *states),
+        *filter(None, [call.optional(7)]),
         results=3,
         cell=cell,
         direction=call.attribute("direction", "forward"),
         linear_before_reset=call.flag("linear_before_reset"),
+        activations=tuple(_gate_activations(call)),
+        clip=call.attribute("clip", None),
+        input_forget=call.flag("input_forget"),
     )
     return arranged(sequence, 2, 0, 1, 3), *(arranged(state, 1, 0, 2) for state in last)
 
@@ -204,5 +220,5 @@ OPERATORS: Mapping[str, Converter] = {
     "Softmax": partial(_softmax, False),
     "LogSoftmax": partial(_softmax, True),
     "Dropout": _dropout,
-    **{cell.upper(): partial(_recurrent, cell) for cell in _USUAL_ACTIVATIONS},
+    **{cell.upper(): partial(_recurrent, cell) for cell in ("rnn", "gru", "lstm")},
 }
