@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from functools import cache
 
-from tilewright.errors import ShapeError
+from tilewright.errors import FormatError, ShapeError
 from tilewright.operations.specs import LARGEST_BYTES
 
-MOST_LAYERS = 100_000
+MOST_LAYERS = 100_000  # with those of subgraphs, and of each use of a function
+DEEPEST_NESTING = 24  # of subgraphs and functions within each other
 LONGEST_PARAMETER = 1 << 16  # in elements, of a tensor that holds sizes, axes or the like
 
 
@@ -19,6 +20,11 @@ def require_memory(what: str, size: int) -> None:
             f"{what} needs {size / 2**30:,.1f} GiB, "
             f"but this machine has {_installed_bytes() / 2**30:,.1f} GiB of memory"
         )
+
+
+def require_shallow(depth: int) -> None:
+    if depth > DEEPEST_NESTING:
+        raise FormatError(f"its subgraphs and functions nest over {DEEPEST_NESTING} deep")
 
 
 @cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -33,18 +33,23 @@ class Late(NamedTuple):
     tensor: str
 
 
+class Scope(Protocol):
+    """The graph or function body that a node stands in."""
+
+    graph: Graph
+    opset: int
+    reader: TensorReader
+
+    def expand(self, node: proto.NodeProto) -> Sequence[str]:
+        """Add the standard's function body for a node, and give its results."""
+
+
 class Call:
     """One node of an ONNX model. Its `inputs` are tensors of the graph, or None if left out."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        node: proto.NodeProto,
-        inputs: Sequence[str | None],
-        opset: int,
-        reader: TensorReader,
-    ) -> None:
-        self.graph, self.inputs, self.opset, self._reader = graph, inputs, opset, reader
+    def __init__(self, scope: Scope, node: proto.NodeProto, inputs: Sequence[str | None]) -> None:
+        self.scope, self._node, self.inputs = scope, node, inputs
+        self.graph, self.opset, self._reader = scope.graph, scope.opset, scope.reader
         self.label = str(node.name or next(filter(None, node.output), node.op_type))
         self.results = max((i + 1 for i, name in enumerate(node.output) if name), default=1)
         # Whatever a converter leaves here might change the answer, so it is refused.
@@ -131,6 +136,14 @@ class Call:
         outputs = tuple(self.graph._fresh(self.label) for _ in range(results))
         self.graph._append(Node(self.label, layer, inputs, outputs, late))
         return bundled(outputs)
+
+    def body(self) -> Any:
+        """Add the operator's function body, for a form of it that its converter does not serve.
+
+        The body gets the node as the file has it, whichever attributes have been read.
+        """
+        self.unread.clear()
+        return bundled(self.scope.expand(self._node))
 
 
 # Adds an operator's layers to the graph, and gives its result or a tuple of several.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -13,12 +13,21 @@ from google.protobuf.message import DecodeError
 from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.layers.base import as_results
 from tilewright.graph.layers.views import Squeeze
-from tilewright.graph.limits import MOST_LAYERS
+from tilewright.graph.limits import MOST_LAYERS, require_shallow
 from tilewright.graph.onnx import arithmetic, movement, neural, quantization
 from tilewright.graph.onnx.call import Call, Converter, Late
+from tilewright.graph.onnx.functions import (
+    Opsets,
+    domain_of,
+    instantiated,
+    opsets_of,
+    standard_body,
+    subgraphs,
+)
 from tilewright.graph.onnx.messages import proto
 from tilewright.graph.onnx.tensors import TensorReader, element_type
-from tilewright.graph.structure import Graph
+from tilewright.graph.onnx.types import Types
+from tilewright.graph.structure import Graph, Input
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 OPERATORS: Mapping[str, Converter] = {
@@ -31,7 +40,6 @@ _CONVERTERS = {
     **OPERATORS,
     **{f"com.microsoft.{name}": each for name, each in quantization.RUNTIME_OPERATORS.items()},
 }
-_DOMAINS = ("", "ai.onnx")
 _SQUEEZING_BRANCHES = ([["Squeeze"], ["Identity"]], [["Constant", "Squeeze"], ["Identity"]])
 
 
@@ -46,87 +54,140 @@ def parse(data: bytes) -> proto.ModelProto:
 
 def to_graph(model: proto.ModelProto, path: Path | None = None) -> Graph:
     """The graph of an ONNX model. Its external data lies beside `path`, where it was read."""
-    versions = [entry.version for entry in model.opset_import if entry.domain in _DOMAINS]
     if not model.opset_import or not model.graph.output:
         raise FormatError("it names no opset or no output: it is truncated, or is no ONNX model")
-    if len(model.graph.node) > MOST_LAYERS:
-        raise FormatError(f"it has {len(model.graph.node):,} nodes, over {MOST_LAYERS:,}")
-    return _Importer(max(versions, default=NEWEST_OPSET), TensorReader(path)).convert(model.graph)
+    source, graph, whole = model.graph, Graph(), _Import(model, path)
+    scope = _Scope(whole, graph, opsets_of(model))
+    graph._reserve(value.name for value in source.input)
+    scope.add_weights(source)
+    # Older exporters list the weights among the inputs too.
+    for value in [value for value in source.input if value.name not in scope.tensors]:
+        with scope.defining("an input", [value.name]) as made:
+            made.append(graph.input(value.name, *_declared(value)))
+            whole.types.declare(value.name, value.type, is_checked=True)
+    scope.add_nodes(source.node, [*source.value_info, *source.output])
+    if counts := sorted(whole.unsupported.items()):
+        listed = ", ".join(what if n == 1 else f"{what} ({n} times)" for what, n in counts)
+        raise UnsupportedError(f"the model uses what Tilewright does not support: {listed}")
+    for name in dict.fromkeys(value.name for value in source.output):
+        graph.output(scope.find(name, "the model returns"), name)
+    return graph
 
 
-class _Importer:
-    def __init__(self, opset: int, reader: TensorReader) -> None:
-        self._opset, self._reader, self._graph = opset, reader, Graph()
-        self._tensors: dict[str, str] = {}  # the graph's name for each of the model's
-        self._unsupported: Counter[str] = Counter()
+class _Import:
+    """What the scopes of one model share."""
 
-    def convert(self, source: proto.GraphProto) -> Graph:
-        graph, nodes = self._graph, _in_order(source.node)
-        graph._reserve(value.name for value in source.input)
+    def __init__(self, model: proto.ModelProto, path: Path | None) -> None:
+        self.reader, self.types = TensorReader(path), Types()
+        self.unsupported: Counter[str] = Counter()
+        self.nodes = 0  # converted so far
+        self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
+        self._sizes: dict[int, int] = {}
+        _require_few(self._size(model.graph.node, 0))  # at once, and not after converting that many
+
+    def function(self, node: proto.NodeProto) -> proto.FunctionProto | None:
+        """The model's own function that a node calls."""
+        return self._functions.get((domain_of(node.domain), node.op_type, node.overload))
+
+    def _size(self, nodes: Sequence[proto.NodeProto], depth: int) -> int:
+        """The number of nodes, with those of the model's own functions at each use."""
+        require_shallow(depth)
+        count = len(nodes)
+        for function in filter(None, map(self.function, nodes if self._functions else ())):
+            if id(function) not in self._sizes:
+                self._sizes[id(function)] = self._size(function.node, depth + 1)
+            count += self._sizes[id(function)]
+        return count
+
+
+class _Scope:
+    """Converts the nodes of one graph, or of one use of a function."""
+
+    def __init__(
+        self, whole: _Import, graph: Graph, opsets: Opsets, depth: int = 0, place: str = ""
+    ) -> None:
+        require_shallow(depth)
+        self.graph, self.opset, self.reader = graph, opsets.get("", NEWEST_OPSET), whole.reader
+        self.tensors: dict[str, str] = {}  # the graph's name for each of the scope's
+        self._whole, self._opsets, self._depth, self._place = whole, opsets, depth, place
+
+    def add_weights(self, source: proto.GraphProto) -> None:
         for tensor in source.initializer:
-            with self._defining("weights", [tensor.name]) as made:
-                made.append(graph._adopt(tensor.name, self._reader.read(tensor)))
+            with self.defining("weights", [tensor.name]) as made:
+                made.append(self.graph._adopt(tensor.name, self.reader.read(tensor)))
         for sparse in source.sparse_initializer:
-            with self._defining("weights", [name := sparse.values.name]) as made:
-                made.append(graph._adopt(name, self._reader.read_sparse(sparse)))
-        # Older exporters list the weights among the inputs too.
-        for value in [value for value in source.input if value.name not in self._tensors]:
-            with self._defining("an input", [value.name]) as made:
-                made.append(self._input(value))
-        for node in nodes:
-            name = node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
-            with self._defining(name, node.output) as made:
-                made += self._node(name, node)
-        if self._unsupported:
-            counts = sorted(self._unsupported.items())
-            listed = ", ".join(what if n == 1 else f"{what} ({n} times)" for what, n in counts)
-            raise UnsupportedError(f"the model uses what Tilewright does not support: {listed}")
-        for name in dict.fromkeys(value.name for value in source.output):
-            graph.output(self._find(name, "the model returns"), name)
-        return graph
+            with self.defining("weights", [name := sparse.values.name]) as made:
+                made.append(self.graph._adopt(name, self.reader.read_sparse(sparse)))
+
+    def add_nodes(
+        self, nodes: Sequence[proto.NodeProto], declared: Iterable[proto.ValueInfoProto]
+    ) -> None:
+        whole = self._whole
+        types = {value.name: value.type for value in declared}
+        for node in _in_order(nodes):
+            whole.nodes += 1
+            _require_few(whole.nodes)
+            with self.defining(_operator(node), node.output) as made:
+                made += self._node(node)
+            if not domain_of(node.domain) and not subgraphs(node):
+                whole.types.follow(self.graph, node, self.opset, self.tensors)
+            for name in types.keys() & filter(None, node.output):
+                whole.types.declare(self.tensors[name], types[name])
+
+    def expand(self, node: proto.NodeProto) -> Sequence[str]:
+        def input_types() -> list[proto.TypeProto]:
+            return [self._whole.types.of(self.graph, tensor) for tensor in self._inputs(node)]
+
+        if subgraphs(node):
+            raise UnsupportedError
+        function = self._whole.function(node) or standard_body(node, self._opsets, input_types)
+        inputs, opsets = self._inputs(node), {**self._opsets, **opsets_of(function)}
+        if len(inputs) > len(function.input) or any(node.output[len(function.output) :]):
+            raise FormatError("it has more inputs or results than its function")
+        place = self._place or f" in {_operator(node)}"
+        inner = _Scope(self._whole, self.graph, opsets, self._depth + 1, place)
+        inner.tensors = {name: t for name, t in zip(function.input, inputs, strict=False) if t}
+        inner.add_nodes(instantiated(function, node), function.value_info)
+        pairs = zip(function.output, node.output, strict=False)
+        return [name and inner.find(formal, "its function returns") for formal, name in pairs]
 
     @contextmanager
-    def _defining(self, what: str, names: Sequence[str]) -> Iterator[list[str]]:
+    def defining(self, what: str, names: Sequence[str]) -> Iterator[list[str]]:
         """Names the tensors that the block makes. What is unsupported is noted, to go on."""
         made: list[str] = []
         try:
             yield made
         except UnsupportedError as error:
-            self._unsupported[f"{what} with {error}" if str(error) else what] += 1
-            made = [self._graph.input(self._graph._fresh("unknown"), None) for _ in names]
+            reason = f"{what} with {error}" if str(error) else what
+            self._whole.unsupported[reason + self._place] += 1
+            made = [self.graph._define(self.graph._fresh("unknown"), None) for _ in names]
         for position, name in enumerate(names):
-            if name in self._tensors:
+            if name in self.tensors:
                 raise FormatError(f"tensor {name!r} is defined twice")
             if name and position >= len(made):
                 raise FormatError(f"{what} has {len(made)} results, not {len(names)}")
             if name:
-                self._tensors[name] = made[position]
+                self.tensors[name] = made[position]
 
-    def _input(self, value: proto.ValueInfoProto) -> str:
-        if (kind := value.type.WhichOneof("value")) != "tensor_type":
-            raise UnsupportedError(kind or "no type")
-        tensor = value.type.tensor_type
-        sizes = [
-            size.dim_value
-            if size.HasField("dim_value") and size.dim_value >= 0
-            else size.dim_param or None
-            for size in tensor.shape.dim
-        ]
-        shape = sizes if tensor.HasField("shape") else None
-        return self._graph.input(value.name, shape, element_type(tensor.elem_type))
+    def find(self, name: str, role: str) -> str:
+        if name not in self.tensors:
+            raise FormatError(f"{role} {name!r}, which nothing defines")
+        return self.tensors[name]
 
-    def _node(self, operator: str, node: proto.NodeProto) -> Sequence[str]:
+    def _inputs(self, node: proto.NodeProto) -> list[str | None]:
+        role = f"{_operator(node)} node {node.name!r} reads"
+        return [self.find(name, role) if name else None for name in node.input]
+
+    def _node(self, node: proto.NodeProto) -> Sequence[str]:
+        operator = _operator(node)
         if operator == "If":
             return self._squeeze_if(node)
-        if operator not in _CONVERTERS:
-            raise UnsupportedError
-        if operator in OPERATORS and _may_have_changed(operator, self._opset):
-            raise UnsupportedError(f"opset {self._opset}")
-        role = f"{operator} node {node.name!r} reads"
-        inputs = [self._find(name, role) if name else None for name in node.input]
-        call = Call(self._graph, node, inputs, self._opset, self._reader)
+        converter = None if self._whole.function(node) else _CONVERTERS.get(operator)
+        if converter and operator in OPERATORS and _may_have_changed(operator, self.opset):
+            raise UnsupportedError(f"opset {self.opset}")
+        call = Call(self, node, self._inputs(node))
         try:
-            results = as_results(_CONVERTERS[operator](call))
+            results = as_results((converter or Call.body)(call))
         except (ValueError, TypeError, LookupError) as error:
             raise FormatError(f"{operator} node {call.label!r} is invalid: {error}") from error
         if call.unread:
@@ -143,16 +204,33 @@ class _Importer:
         *constants, squeeze = then.node
         if squeeze.input[0] != otherwise.node[0].input[0]:
             raise UnsupportedError
-        inner = {each.output[0]: self._node("Constant", each)[0] for each in constants}
-        inputs = [inner.get(name) or self._find(name, "a branch reads") for name in squeeze.input]
-        call = Call(self._graph, squeeze, inputs, self._opset, self._reader)
-        condition = Late(self._find(node.input[0], "a branch depends on"))
+        inner = {each.output[0]: self._node(each)[0] for each in constants}
+        inputs = [inner.get(name) or self.find(name, "a branch reads") for name in squeeze.input]
+        call = Call(self, squeeze, inputs)
+        condition = Late(self.find(node.input[0], "a branch depends on"))
         return [call.emit(Squeeze, call[0], axes=call.parameter("axes", 1), condition=condition)]
 
-    def _find(self, name: str, role: str) -> str:
-        if name not in self._tensors:
-            raise FormatError(f"{role} {name!r}, which nothing defines")
-        return self._tensors[name]
+
+def _operator(node: proto.NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else node.op_type
+
+
+def _require_few(nodes: int) -> None:
+    if nodes > MOST_LAYERS:
+        raise FormatError(f"it has {nodes:,} nodes or more, over {MOST_LAYERS:,}")
+
+
+def _declared(value: proto.ValueInfoProto) -> Input:
+    if (kind := value.type.WhichOneof("value")) != "tensor_type":
+        raise UnsupportedError(kind or "no type")
+    tensor = value.type.tensor_type
+    sizes = tuple(
+        size.dim_value
+        if size.HasField("dim_value") and size.dim_value >= 0
+        else size.dim_param or None
+        for size in tensor.shape.dim
+    )
+    return Input(sizes if tensor.HasField("shape") else None, element_type(tensor.elem_type))
 
 
 def _returns_last(branch: proto.GraphProto) -> bool:
