@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.language.test_batches import load_and_check
 from tests.support.command import error_of, facts_of, save_detector, save_echo, text_of
 from tests.support.outside import CHECKOUT
 from tests.support.processes import run_python
@@ -247,7 +248,8 @@ def test_an_interrupt_ends_the_command_with_one_line(monkeypatch):
     assert error_of("info", status=130).endswith("interrupted")
 
 
-def test_a_terminal_gets_a_progress_bar_that_is_wiped_afterwards(monkeypatch):
+def drawn_on_a_terminal(monkeypatch, text):
+    """Make a terminal of standard error. The event is set once the text is on it."""
     drawn = threading.Event()
 
     class Terminal(io.StringIO):
@@ -255,11 +257,25 @@ def test_a_terminal_gets_a_progress_bar_that_is_wiped_afterwards(monkeypatch):
             return True
 
         def flush(self):
-            if "50%" in self.getvalue():
+            if text in self.getvalue():
                 drawn.set()
 
     monkeypatch.setattr(sys, "stderr", Terminal())
     monkeypatch.setattr(progress, "_PATIENCE_SECONDS", 0)
+    return drawn
+
+
+def test_the_progress_bar_counts_kernels_while_they_compile(monkeypatch):
+    drawn = drawn_on_a_terminal(monkeypatch, "compiling: 1 of 4 kernels")
+    monkeypatch.setenv("TILEWRIGHT_CACHE", "off")
+    with progress.Progress():
+        load_and_check(range(1000, 1004), lambda n: n == 1001 and drawn.wait(60), threads=1)
+
+    assert drawn.is_set()
+
+
+def test_a_terminal_gets_a_progress_bar_that_is_wiped_afterwards(monkeypatch):
+    drawn = drawn_on_a_terminal(monkeypatch, "50%")
     with progress.Progress() as bar:
         bar.show("cat\x1b.jpg", 0.5)
         assert drawn.wait(60)

@@ -10,7 +10,7 @@ X, W, DY = np.ones((1, 4, 6, 6)), np.ones((2, 4, 3, 3)), np.ones((1, 2, 4, 4))
 
 @pytest.fixture(autouse=True)
 def no_machine_code(monkeypatch):
-    monkeypatch.setattr(compiler, "load", lambda *arguments: pytest.fail("a kernel was loaded"))
+    monkeypatch.setattr(compiler, "load_all", lambda *arguments: pytest.fail("a kernel was loaded"))
 
 
 @pytest.mark.parametrize(

@@ -85,12 +85,12 @@ class Emulator:
         symbols = [f"--defsym=IMAGE={_IMAGE}", f"--defsym=PAGE={_PAGE}"]
         self._tool(self._assembler, *symbols, "-o", "start.o", _START)
 
-    def load(self, step, target):
+    def load(self, request):
         """Compile a step. A negative number stands in for the address of its code."""
-        key = (step.emit, step.skeleton, target)
+        key = (request.trace.__self__.emit, request.key)
         if key not in self._numbers:
             name = f"kernel{len(self._numbers) + 1}"
-            self._compile(name, lambda k: step.trace(k, name), target)
+            self._compile(name, lambda k: request.trace(k, name), request.target)
             self._numbers[key] = len(self._numbers) + 1
         return {"kernel": -self._numbers[key]}
 
@@ -139,20 +139,27 @@ class Emulator:
 @contextmanager
 def emulated_engine(folder):
     """Any other engine for Linux on Arm is emulated too meanwhile, and the rest compile as ever."""
-    emulator, native_load, native_call = Emulator(folder), program.Step.load, linking.native_call
+    emulator, native_load, native_call = Emulator(folder), compiler.load_all, linking.native_call
 
-    def load(step, target):
-        return (emulator.load if target.triple == NEON.triple else native_load)(step, target)
+    def load_all(requests, threads=1):
+        return [
+            emulator.load(each) if _is_emulated(each) else native_load([each])[0]
+            for each in requests
+        ]
 
     def emulating_call(programs):
         is_emulated = any(any(_functions(np.frombuffer(p, np.int64)) < 0) for p in programs)
         return emulator.launch if is_emulated else native_call(programs)
 
     with (
-        mock.patch.object(program.Step, "load", load),
+        mock.patch.object(compiler, "load_all", load_all),
         mock.patch.object(linking, "native_call", emulating_call),
     ):
         yield CpuEngine(NEON)
+
+
+def _is_emulated(request):
+    return request.target.triple == NEON.triple and request.name != launcher.__name__
 
 
 def _functions(words):

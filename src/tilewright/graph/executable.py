@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from tilewright.cpu.threading.program import loading_together
 from tilewright.errors import ArgumentError, DTypeError
 from tilewright.graph.layers.base import View
 from tilewright.graph.layers.copying import Copy, Joined
@@ -62,9 +63,10 @@ class Executable:
         self._unplanned = [node for node in graph.nodes if node.outputs[0] not in specs]
         self._where: dict[str, str] = {}  # by the node's first result
         self._tensors = tensors = _tensors(graph, self._planned)
-        self._steps = [self._steps_of(node) for node in self._planned]
-        outputs = graph.outputs.items()
-        self._exports = {name: _export(tensors[t], specs[t]) for name, t in outputs if t in specs}
+        outputs = [(name, t) for name, t in graph.outputs.items() if t in specs]
+        with loading_together():
+            self._steps = [self._steps_of(node) for node in self._planned]
+            self._exports = {name: _export(tensors[t], specs[t]) for name, t in outputs}
         self._kept = {t: tensors[t] for n in self._unplanned for t in n.reads if t in tensors}
         arguments = [tensors[name] for name in graph.inputs]
         arguments += [export.result for export in self._exports.values()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 from functools import cache
@@ -25,3 +26,32 @@ def binding() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm
+
+
+def emit(machine: Any, module: Any, *, assembly: bool) -> bytes:
+    """An object file or its assembly, while other threads may generate code too.
+
+    llvmlite lets one thread at a time into LLVM. That is needless here, as long as no other thread
+    uses this machine or this module's context.
+    """
+    ffi = binding().ffi
+    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    with ffi.OutputString() as error:
+        if not (buffer := getattr(locked, "_cfn", locked)(machine, module, not assembly, error)):
+            raise RuntimeError(str(error))
+    try:
+        start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+def serves_other_threads() -> bool:
+    """Whether this thread may wait for another's work in llvmlite.
+
+    Not if it holds llvmlite's own lock, which a Ctrl-C at the wrong moment leaves held for ever.
+    """
+    try:
+        return not binding().ffi.lib._lock._lock._is_owned()
+    except AttributeError:
+        return False

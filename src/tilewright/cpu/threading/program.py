@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, count
@@ -63,8 +64,33 @@ class Step(KernelCall):
             grid, arguments, keywords = fill(self.skeleton, supply)
             self.emit(k, grid.box(task), *arguments, **dict(keywords))
 
-    def load(self, target: Target) -> Code:
-        return compiler.load(self.name, self.skeleton, target, self.trace, ["kernel"])
+    def request(self, target: Target) -> compiler.Request:
+        return compiler.Request(self.name, self.skeleton, target, self.trace, ["kernel"])
+
+
+# The programs whose loading is put off until the end of a block of `loading_together`.
+_postponed: ContextVar[list[Program]] = ContextVar("postponed")
+
+
+@contextmanager
+def loading_together() -> Iterator[None]:
+    """Programs that are loaded in this block are compiled at its end, as one batch."""
+    token = _postponed.set(programs := list[Program]())
+    try:
+        yield
+    finally:
+        _postponed.reset(token)
+    _load(programs)
+
+
+def _load(programs: Sequence[Program]) -> None:
+    """Give the programs their code. Each keeps its first, since encoded words hold addresses."""
+    steps = [(p, step) for p in programs for step in (*p.packing_steps, *p.steps)]
+    if not (steps := [(p, step) for p, step in steps if step not in p._code]):
+        return
+    codes = compiler.load_all([step.request(p.target) for p, step in steps], pool.threads)
+    for (program, step), code in zip(steps, codes, strict=True):
+        program._code.setdefault(step, code)
 
 
 class _Packing(NamedTuple):
@@ -87,6 +113,7 @@ class Program(Routine):
         self._sizes = {_SCRATCH: RECORD_BYTES, _LOCAL: 0}
         self._array_count = len(self._specs)
         self._packings: dict[str, _Packing] = {}
+        self._code: dict[Step, Code] = {}
         # By the names of the inputs that are passed in their packed form.
         self._encoded: dict[tuple[str, ...], bytes] = {}
         self._calls: dict[tuple[str, ...], Callable[..., None]] = {}
@@ -158,7 +185,10 @@ class Program(Routine):
 
     def load(self) -> None:
         pool.start()
-        _ = self._code
+        if (postponed := _postponed.get(None)) is None:
+            _load([self])
+        else:
+            postponed.append(self)
 
     def prepare(self, name: str, prepared: Prepared) -> None:
         self._packed(name, prepared)
@@ -189,11 +219,6 @@ class Program(Routine):
     @lazy
     def _packed_positions(self) -> list[tuple[str, int]]:
         return [(name, packing.position) for name, packing in self._packings.items()]
-
-    @lazy
-    def _code(self) -> dict[Step, Code]:
-        """The code of each step. It is loaded only once, since encoded words hold its addresses."""
-        return {step: step.load(self.target) for step in (*self.packing_steps, *self.steps)}
 
     def _call(self, packed: tuple[str, ...]) -> Callable[..., None]:
         words = self._words(packed)
@@ -242,6 +267,7 @@ class Program(Routine):
         self, steps: Sequence[Step], buffers: Mapping[str, _Place], arrays: int, shared_bytes: int
     ) -> bytes:
         """The words that the launcher reads: header, steps, tables, then each step's arguments."""
+        _load([self])
         tables_at = len(Header) + len(steps) * len(StepRecord)
         arguments_at = tables_at + sum(len(table) for table in self._tables)
         places: dict[Hashable, _Place] = {_PROGRAM: (_PROGRAM, 8 * tables_at)}
