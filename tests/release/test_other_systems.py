@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.soak.operations import some_of_every_kind
+from tests.soak.operations import PUBLIC_NAMES, some_of_every_kind
 from tests.support.symbols import (
     COFF_WHOLE_ADDRESS,
     coff_relocations,
@@ -31,7 +31,6 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.module import I64
 from tilewright.language.target import TARGETS
 from tilewright.operations.post_ops import KINDS, MOST_POST_OPS, WITH_OPERAND, PostOp
-from tilewright.reference import _DEFINITIONS
 
 APPLE = replace(
     TARGETS["neon"], triple="arm64-apple-darwin23.0.0", cpu="apple-m2", features="+neon,+dotprod"
@@ -72,7 +71,7 @@ def one_plan_of_each_kind(engines):
     for operation in some_of_every_kind(rng, 200):
         for plan in next(engines).plans(operation):
             plans.setdefault((operation.name, plan.name.split()[0]), plan)
-    assert {kind for kind, name in plans if name != "reference"} == set(_DEFINITIONS)
+    assert {kind for kind, name in plans if name != "reference"} == PUBLIC_NAMES
     return plans.values()
 
 

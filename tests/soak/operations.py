@@ -17,6 +17,8 @@ from tilewright.operations.elements import is_float
 from tilewright.operations.windows import PADDING_MODES
 
 MOST_ELEMENTS = 150_000
+# The others serve only networks, and are tested with those.
+PUBLIC_NAMES = frozenset(name for name in reference._DEFINITIONS if hasattr(tw, name))
 
 _BFLOAT16 = "bfloat16" if find_spec("ml_dtypes") else "float16"
 _TYPES = (
@@ -40,7 +42,7 @@ def random_operation(rng):
 
 def some_of_every_kind(rng, count):
     """So many random operations, then one of each kind that was not among them."""
-    missing = set(reference._DEFINITIONS)
+    missing = set(PUBLIC_NAMES)
     for number in range(2000):
         if (operation := random_operation(rng)).name in missing or number < count:
             missing.discard(operation.name)

@@ -10,11 +10,10 @@ import pytest
 import tilewright as tw
 from tests.soak import magnitudes
 from tests.soak.bounds import Bounds
-from tests.soak.operations import random_inputs, random_operation, some_of_every_kind
+from tests.soak.operations import PUBLIC_NAMES, random_inputs, random_operation, some_of_every_kind
 from tests.soak.supervisor import CRASH, outcomes
 from tests.support.guards import guarded_bytes
 from tilewright import reference
-from tilewright.reference import _DEFINITIONS
 
 
 def read_past_the_end_on_seed_1(seed):
@@ -31,7 +30,7 @@ def test_a_crash_is_reported_with_its_seed_and_the_run_goes_on():
 
 
 def test_every_operation_is_drawn(rng):
-    assert {operation.name for operation in some_of_every_kind(rng, 0)} == set(_DEFINITIONS)
+    assert {operation.name for operation in some_of_every_kind(rng, 0)} == PUBLIC_NAMES
 
 
 def test_one_element_that_is_off_by_a_hundredth_of_the_largest_is_nearly_always_caught(rng):

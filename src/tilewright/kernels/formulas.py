@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tilewright.kernels import group_norm, layer_norm, norms, softmax, statistics
+from tilewright.kernels import dynamic_quantization, group_norm, layer_norm, norms, softmax, statistics
 from tilewright.kernels.passes import Planner
+from tilewright.operations.dynamic_quantization import DynamicQuantize
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward
 from tilewright.operations.post_ops import operands
 from tilewright.operations.reduction import Moments, Reduce, ReduceBackward, Reduction
@@ -21,6 +22,7 @@ from tilewright.operations.softmax import Softmax, SoftmaxBackward
 PASSES: Mapping[type[Reduction], Callable[[Any, Planner], None]] = {
     BatchNorm: norms.batch_norm,
     BatchNormBackward: norms.batch_norm_backward,
+    DynamicQuantize: dynamic_quantization.dynamic_quantize,
     GroupNorm: group_norm.group_norm,
     GroupNormBackward: group_norm.group_norm_backward,
     LayerNorm: layer_norm.layer_norm,

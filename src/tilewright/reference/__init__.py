@@ -15,6 +15,7 @@ from tilewright.operations.operation import Operation
 from tilewright.reference import (
     attention,
     convolution,
+    dynamic_quantization,
     elementwise,
     matmul,
     normalization,
@@ -39,6 +40,7 @@ _DEFINITIONS: Mapping[str, Callable[[Any, Mapping[str, Array]], list[Array]]] = 
     "conv_transpose_backward": convolution.transpose_backward,
     "batch_norm": normalization.forward,
     "batch_norm_backward": normalization.backward,
+    "dynamic_quantize": dynamic_quantization.forward,
     "elementwise": elementwise.forward,
     "elementwise_backward": elementwise.backward,
     "group_norm": normalization.samples_forward,

@@ -19,6 +19,7 @@ from tests.support.gpu.ptxas import assert_assembles_without_spills
 from tests.support.problems import three_directions
 from tests.support.types import spec_named
 from tilewright.language import compiler
+from tilewright.operations.dynamic_quantization import DynamicQuantize
 from tilewright.operations.post_ops import KINDS, WITH_OPERAND, PostOp
 from tilewright.operations.windows import PADDING_MODES
 
@@ -77,6 +78,7 @@ def statistics():
         yield from chosen(tw.Reduce(x, "mean", 1), tw.ReduceBackward(row, x, "max", (0, 2, 3)))
         yield from chosen(tw.Reduce(x, "min", 1), tw.ReduceBackward(row, x, "mean", (0, 2, 3)))
         yield from chosen(tw.BatchNormBackward(x, x, mean=row, variance=row, training=False))
+    yield from chosen(DynamicQuantize(tw.TensorSpec((8, 128, 384))))
 
 
 def softmax_and_sample_norms():

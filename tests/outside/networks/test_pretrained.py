@@ -9,6 +9,8 @@ import tilewright as tw
 from tests.support.networks import PHOTOGRAPHS, imagenet_input, onnxruntime_outputs, pretrained_onnx
 from tests.support.outside import require_model
 
+MINILM = "Xenova/all-MiniLM-L6-v2"
+
 
 @pytest.fixture(scope="module", params=["resnet18", "resnet50"])
 def path(request, tmp_path_factory):
@@ -53,16 +55,54 @@ def test_a_saved_copy_gives_the_same_bits(model, images, tmp_path):
     np.testing.assert_array_equal(logits, model.run(images[:1])["logits"])
 
 
+def sentences(rng, *lengths):
+    tokens = rng.integers(1000, 30000, (len(lengths), max(lengths)))
+    mask = np.int64(np.arange(max(lengths)) < np.array(lengths)[:, None])
+    return {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * tokens}
+
+
+def kinds_of_layers(model, inputs):
+    return Counter(layer.layer.partition("(")[0] for layer in model.profile(inputs, 1).layers)
+
+
 def test_minilm_is_fused_and_encodes_as_by_onnx_runtime(rng):
-    path = require_model("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    tokens = rng.integers(1000, 30000, (3, 24))
-    mask = np.int64(np.arange(24) < np.array([[24], [7], [0]]))  # the last is padding alone
-    inputs = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * tokens}
+    path = require_model(MINILM, "onnx/model.onnx")
+    inputs = sentences(rng, 24, 7, 0)  # the last is padding alone
     model = tw.load_model(path)
 
     (states,) = model.run(inputs).values()
 
     (expected,) = onnxruntime_outputs(path, inputs).values()
     np.testing.assert_allclose(states, expected, rtol=0, atol=1e-4)
-    kinds = Counter(layer.layer.partition("(")[0] for layer in model.profile(inputs, 1).layers)
+    kinds = kinds_of_layers(model, inputs)
     assert (kinds["Attention"], kinds["LayerNormKernel"], kinds["Copy"]) == (6, 13, 0)
+
+
+def assert_quantised_alike(model, path, rng):
+    """Two runtimes agree to float32's error until one value rounds to another byte.
+
+    That spreads, until at worst they round independently. Each is then as far from the float model
+    as ONNX Runtime is, and they are the square root of 2 times that from each other. Short inputs
+    mostly meet no such value, and those show that the arithmetic is the same.
+    """
+    unquantised, ratios = require_model(MINILM, "onnx/model.onnx"), []
+    for lengths in (*[(4,)] * 7, (24, 7), (90,)):
+        inputs = sentences(rng, *lengths)
+        (states,) = model.run(inputs).values()
+        (expected,), (exact,) = (onnxruntime_outputs(p, inputs).values() for p in (path, unquantised))
+        ratios.append(np.linalg.norm(states - expected) / np.linalg.norm(expected - exact))
+    assert max(ratios) < np.sqrt(2), ratios
+    assert min(ratios) < 1e-4, ratios
+
+
+def test_quantised_minilm_runs_on_bytes_and_encodes_as_by_onnx_runtime(rng):
+    path = require_model(MINILM, "onnx/model_quantized.onnx")
+    model = tw.load_model(path)
+
+    assert_quantised_alike(model, path, rng)
+
+    layers = model.profile(sentences(rng, 4), 1).layers
+    assert [layer.runs_on for layer in layers].count("dot products") == 36
+    assert {layer.layer for layer in layers if layer.runs_on == "NumPy"} <= {"Gather()", "Cast()"}
+    constants = model.graph(dict.fromkeys(model.inputs, (1, 4))).constants.values()
+    assert sum(array.nbytes for array in constants) < path.stat().st_size

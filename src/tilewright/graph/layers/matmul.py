@@ -18,10 +18,10 @@ from tilewright.operations.specs import TensorSpec
 
 @dataclass(frozen=True, kw_only=True)
 class Dense(Fusable, is_saved=False):
-    """`tw.matmul` of a and b."""
+    """`tw.matmul` of a, b and perhaps a bias."""
 
-    def operation_with(self, a: Any, b: Any, **options: Any) -> Operation:
-        return Matmul(a, b, **options)
+    def operation_with(self, a: Any, b: Any, bias: Any = None, **options: Any) -> Operation:
+        return Matmul(a, b, bias, **options)
 
 
 @dataclass(frozen=True)

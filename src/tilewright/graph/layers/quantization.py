@@ -16,6 +16,7 @@ from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.graph.layers.base import Apply, Bound, Composite, Glue, Kernel, Specs, as_axis, like
 from tilewright.graph.layers.indexing import Gather
 from tilewright.graph.layers.views import Reshape
+from tilewright.operations import dynamic_quantization
 from tilewright.operations.elements import FLOAT32, DType, is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
@@ -65,6 +66,15 @@ class Dequantize(Glue):
     def compute(self, q: Array, scale: Array, zero_point: Array, out: Array) -> None:
         steps = np.subtract(q, zero_point, dtype=_widened(scale.dtype))
         np.multiply(steps, scale, out=out, casting="unsafe")
+
+
+@dataclass(frozen=True)
+class DynamicQuantize(Kernel):
+    """float32 as uint8, then the scale and the zero point that just cover its range and 0."""
+
+    def operation(self, *inputs: Any, out: Any = None) -> Operation:
+        (x,) = inputs
+        return dynamic_quantization.DynamicQuantize(x, out=out)
 
 
 @dataclass(frozen=True)

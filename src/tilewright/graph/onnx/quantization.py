@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.errors import FormatError
 from tilewright.graph.layers.arithmetic import Arithmetic, Cast, CastLike, Clip
 from tilewright.graph.layers.indexing import ShapeOf
-from tilewright.graph.layers.quantization import Dequantize, Quantize, Spread
+from tilewright.graph.layers.quantization import Dequantize, DynamicQuantize, Quantize, Spread
 from tilewright.graph.layers.reduction import Reduce, Softmax
 from tilewright.graph.layers.views import Expand
 from tilewright.graph.onnx import arithmetic, movement, neural
@@ -75,15 +75,7 @@ def _dequantize_linear(call: Call) -> Any:
 
 
 def _dynamic_quantize_linear(call: Call) -> Any:
-    def computed(kind: str, *inputs: str) -> Any:
-        return call.emit(Arithmetic, *inputs, kind=kind)
-
-    low = call.emit(Clip, call.emit(Reduce, call[0], kind="min"), high=0)
-    high = call.emit(Clip, call.emit(Reduce, call[0], kind="max"), low=0)
-    step = computed("divide", computed("subtract", high, low), call.constant(np.float32(255)))
-    scale = computed("add", step, computed("logical_not", step))  # 1 where all of x is 0
-    zero_point = call.emit(Quantize, computed("negative", low), scale, call.constant(np.uint8(0)))
-    return call.emit(Quantize, call[0], scale, zero_point), scale, zero_point
+    return call.emit(DynamicQuantize, call[0], results=3)
 
 
 def _operand(call: Call, position: int, axis: int = 1) -> str:
@@ -127,22 +119,12 @@ def _gemm(call: Call) -> Any:
 
 def _integer_product(operator: str, call: Call) -> Any:
     """Convert a product of integers by way of float64, whose sums are exact even if not fused."""
-    x, x_zero_point, (x_axis, w_axis) = call[0], call.optional(2), _SCALE_AXES[operator]
     one, zero = call.constant(np.float64(1)), call.constant(np.int32(0))
-    w, attributes = _dequantized(call, call[1], one, call.optional(3), w_axis), dict(call.unread)
-
-    def sums(data: str, zero_point: str | None = None) -> Any:
-        call.unread.update(attributes)
-        real = _dequantized(call, data, one, zero_point, x_axis)
-        return call.emit(Quantize, _real(operator, call, real, w), one, zero)
-
-    if x_zero_point is None or x_zero_point in call.graph.constants:
-        return sums(x, x_zero_point)
-    # A plan holds its zero points, so one that changes from run to run is taken off afterwards.
-    of_ones = sums(call.emit(Expand, _typed(call, 1, x), shape=Late(call.emit(ShapeOf, x))))
-    shift = _spread(call, x_zero_point, of_ones, x_axis)
-    excess = call.emit(Arithmetic, of_ones, shift, kind="multiply")
-    return call.emit(Arithmetic, sums(x), excess, kind="subtract")
+    factors = (
+        _dequantized(call, call[position], one, call.optional(position + 2), axis)
+        for position, axis in enumerate(_SCALE_AXES[operator])
+    )
+    return call.emit(Quantize, _real(operator, call, *factors), one, zero)
 
 
 def _operands(call: Call, first: int, end: int) -> Sequence[str]:

@@ -11,6 +11,7 @@ from tilewright.graph.rewrites.expand_composites import expand_composites
 from tilewright.graph.rewrites.fold_batch_norm import fold_batch_norm
 from tilewright.graph.rewrites.fold_constants import fold_constants
 from tilewright.graph.rewrites.fold_pad import fold_pad
+from tilewright.graph.rewrites.fuse_dynamic_quantization import fuse_dynamic_quantization
 from tilewright.graph.rewrites.fuse_post_ops import fuse_post_ops
 from tilewright.graph.rewrites.fuse_quantization import fuse_quantization
 from tilewright.graph.rewrites.join_in_place import join_in_place
@@ -32,6 +33,7 @@ LOWERINGS: Sequence[Rewrite] = (
     recognize_attention,
     recognize_views,
     expand_composites,
+    fuse_dynamic_quantization,
     lower_arithmetic,
     fuse_post_ops,
     recognize_activations,
