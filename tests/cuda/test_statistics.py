@@ -8,6 +8,7 @@ from tests.support.checks import any_values, assert_matches_reference, normal, s
 from tests.support.norms import check_norm, check_softmax
 from tests.support.pooling import pick, random_spec
 from tests.support.types import spec_named
+from tilewright.operations.dynamic_quantization import DynamicQuantize
 
 # Around a vector, a warp and a block; alone, in teams, and split among blocks.
 EDGES = [
@@ -143,3 +144,9 @@ def test_layer_and_group_norm(gpu, rng, options, order):
         tw.TensorSpec((3, 12, 20), order=order),
     )
     check_norm(gpu, rng, kind, spec, post_ops=["silu"], **options)
+
+
+@pytest.mark.parametrize("shape", [(3, 43), (70_001,)], ids=str)
+def test_dynamic_quantisation(gpu, rng, shape):
+    x = normal(rng, tw.TensorSpec(shape))
+    check(gpu, DynamicQuantize(x), x)

@@ -69,7 +69,9 @@ def integer_product(graph, layer, q, zero_point, w, w_zero_point):
 def quantised_layer(layer, x_shape, w, w_scale, w_zero_point, is_real=False):
     """As ONNX Runtime's quantiser writes it, or else as a product of real numbers."""
     graph = Graph()
-    q, scale, zero_point = graph.add_several(DynamicQuantize(), graph.input("x", x_shape), results=3)
+    q, scale, zero_point = graph.add_several(
+        DynamicQuantize(), graph.input("x", x_shape), results=3
+    )
     if is_real:
         x = graph.add(layers.Dequantize(), q, scale, zero_point)
         lying = w_scale[..., None] if w_scale.ndim > 1 else w_scale
@@ -87,7 +89,11 @@ def random_layer(rng):
     dtype, columns = rng.choice(["int8", "uint8"]), int(rng.choice([2, 18, 66]))
     if rng.random() < 0.5:
         depth, along = int(rng.choice([1, 7, 64])), (columns,)
-        layer, x_shape, w_shape = layers.MatMul(), (2, 7, depth)[rng.integers(3) :], (depth, columns)
+        layer, x_shape, w_shape = (
+            layers.MatMul(),
+            (2, 7, depth)[rng.integers(3) :],
+            (depth, columns),
+        )
     else:
         groups, along = int(rng.choice([1, 2, columns])), (columns, 1, 1)
         padding = (0, 1, "same", "same_lower", ((0, 2), (1, 0)))[rng.integers(5)]
@@ -97,11 +103,14 @@ def random_layer(rng):
     w, zero = (rng.integers(0, 256, shape).astype(dtype) for shape in (w_shape, along))
     zero = zero[..., None] if zero.ndim > 1 else zero
     scale = np.asarray(rng.uniform(0.001, 0.01, along), np.float32)
-    return quantised_layer(layer, x_shape, w, scale, zero * (rng.random() < 0.5), rng.random() < 0.3)
+    return quantised_layer(
+        layer, x_shape, w, scale, zero * (rng.random() < 0.5), rng.random() < 0.3
+    )
 
 
 @pytest.mark.parametrize(
-    ("engine", "count"), [(DEFINITIONS, 40), pytest.param("cpu", 40, marks=pytest.mark.slow), ("cpu", 2)]
+    ("engine", "count"),
+    [(DEFINITIONS, 40), pytest.param("cpu", 40, marks=pytest.mark.slow), ("cpu", 2)],
 )
 def test_random_layers_are_one_product_of_bytes(engine, count, rng):
     for _ in range(count):
@@ -158,4 +167,6 @@ def test_a_saved_copy_keeps_its_weights_as_bytes(rng, tmp_path):
     copy = tw.load_model(tmp_path / "model.twm")
 
     np.testing.assert_equal(copy.run(x), model.run(x))
-    assert [array.dtype for array in copy.graph().constants.values() if array.ndim == 2] == [np.int8]
+    assert [array.dtype for array in copy.graph().constants.values() if array.ndim == 2] == [
+        np.int8
+    ]

@@ -61,7 +61,9 @@ class Bytes(NamedTuple):
 
     def apply(self, elements: Cursor, parameters: Parameters) -> None:
         scale, zero_point = parameters
-        elements.write(self.q, Quantizer(scale, zero_point).encode(elements.read(self.found.x), BYTE))
+        elements.write(
+            self.q, Quantizer(scale, zero_point).encode(elements.read(self.found.x), BYTE)
+        )
 
 
 def dynamic_quantize(operation: DynamicQuantize, planner: Planner) -> None:

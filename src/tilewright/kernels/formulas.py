@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tilewright.kernels import dynamic_quantization, group_norm, layer_norm, norms, softmax, statistics
+from tilewright.kernels import (
+    dynamic_quantization,
+    group_norm,
+    layer_norm,
+    norms,
+    softmax,
+    statistics,
+)
 from tilewright.kernels.passes import Planner
 from tilewright.operations.dynamic_quantization import DynamicQuantize
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward

@@ -89,7 +89,9 @@ def assert_quantised_alike(model, path, rng):
     for lengths in (*[(4,)] * 7, (24, 7), (90,)):
         inputs = sentences(rng, *lengths)
         (states,) = model.run(inputs).values()
-        (expected,), (exact,) = (onnxruntime_outputs(p, inputs).values() for p in (path, unquantised))
+        (expected,), (exact,) = (
+            onnxruntime_outputs(p, inputs).values() for p in (path, unquantised)
+        )
         ratios.append(np.linalg.norm(states - expected) / np.linalg.norm(expected - exact))
     assert max(ratios) < np.sqrt(2), ratios
     assert min(ratios) < 1e-4, ratios

@@ -12,13 +12,11 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import FormatError
-from tilewright.graph.layers.arithmetic import Arithmetic, Cast, CastLike, Clip
-from tilewright.graph.layers.indexing import ShapeOf
+from tilewright.graph.layers.arithmetic import Arithmetic, Cast, CastLike
 from tilewright.graph.layers.quantization import Dequantize, DynamicQuantize, Quantize, Spread
-from tilewright.graph.layers.reduction import Reduce, Softmax
-from tilewright.graph.layers.views import Expand
+from tilewright.graph.layers.reduction import Softmax
 from tilewright.graph.onnx import arithmetic, movement, neural
-from tilewright.graph.onnx.call import Call, Converter, Late
+from tilewright.graph.onnx.call import Call, Converter
 from tilewright.graph.onnx.tensors import element_type
 
 _REAL = {**arithmetic.OPERATORS, **movement.OPERATORS, **neural.OPERATORS}

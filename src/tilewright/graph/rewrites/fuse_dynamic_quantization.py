@@ -24,6 +24,7 @@ from tilewright.graph.layers.movement import PadKernel
 from tilewright.graph.layers.quantization import Dequantize, DynamicQuantize, OnIntegers, Quantize
 from tilewright.graph.rewrites.patterns import Term, Terms
 from tilewright.graph.structure import Graph, Node
+from tilewright.operations.convolution import Convolution
 from tilewright.operations.elements import FLOAT32, INT32
 from tilewright.operations.intake import Array
 from tilewright.operations.promotion import Element
@@ -33,6 +34,7 @@ from tilewright.operations.windows import Pads
 
 _ONE, _ZERO = np.array(1, np.float32), np.array(0, np.int32)
 _REACH = 255  # the greatest distance of a byte from its zero point
+_SCALING = chain("multiply", "multiply")
 _TIMES = OnIntegers(chain("multiply"), (None, None), Element(INT32, Quantization((1.0,), (0,))))
 
 
@@ -83,10 +85,9 @@ class _Writer(NamedTuple):
                 "multiply",
                 [Term("Cast", [sums]) as real, Term("multiply", [Term(shape=()) as scale, scales])],
             ) if is_single and real.spec == y.spec and _whole_product(sums):
-                return self._add(chain("multiply", "multiply"), real, scales, scale)
+                return self._add(_SCALING, real, scales, scale)
             case Term("Dense" | "Conv", [_, _]) if is_single and (product := _product(y)):
-                scales = product.w_scale, product.x_scale
-                return self._add(chain("multiply", "multiply"), self._sums(product), *scales)
+                return self._add(_SCALING, self._sums(product), product.w_scale, product.x_scale)
             case Term("Dequantize", [q, scale, zero_point]) if is_single and _is_dynamic(y):
                 if q.spec.dtype.itemsize <= 2:
                     return self._add(chain(SUBTRACT, "multiply"), q, zero_point, scale)
@@ -172,8 +173,9 @@ def _is_plain(conv: Conv) -> bool:
 
 
 def _pads(conv: Conv, x: Term, w: Term) -> Pads:
-    slides = conv.operation(x.spec, w.spec).geometry.slides  # type: ignore[attr-defined]
-    pads = tuple((slide.before, slide.after) for slide in slides)
+    operation = conv.operation(x.spec, w.spec)
+    assert isinstance(operation, Convolution)
+    pads = tuple((slide.before, slide.after) for slide in operation.geometry.slides)
     return ((0, 0), (0, 0), *pads) if any(map(any, pads)) else ()
 
 
