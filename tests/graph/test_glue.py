@@ -16,13 +16,21 @@ from tilewright.graph.layers.selection import DataDependent
 MOVES_OR_SELECTS = {
     *("Concat", "Copy", "Joined", "_NumPyPad", "MaxUnpool", "Triangle"),
     *("Gather", "GatherElements", "GatherND", "TopK"),
+    *("OneHot", "ReverseSequences", "Unique", "UpdateCache", "_VisibleKeys"),
 }
-CONVERTS = {"Cast", "SaturatingCast", "Quantize", "Dequantize"}
+CONVERTS = {"BitCast", "Cast", "SaturatingCast", "Quantize", "Dequantize"}
 COMPUTES_INTEGERS = {"ShapeOf", "FlatIndices", "NonZero", "_IntegerProduct"}
 HAS_NO_OPERATION = {
     "Arithmetic": "integers, comparisons, and what becomes no post-op, such as a sine",
     "_NumPyReduce": "products, and exact sums of integers",
     "RunningSum": "a scan",
+    "ColumnsToImage": "blocks that overlap",
+    "GridSample": "interpolation at places that an input gives",
+    "RoiAlign": "interpolation at places that an input gives",
+    "Fourier": "a Fourier transform",
+    "Frames": "overlapping pieces of a signal, times a window",
+    "MelFilters": "a table, which is nearly always folded",
+    "Determinant": "a factorisation",
     "Range": "an arithmetic progression",
     "Scatter": "updates that meet in one place",
     "NonMaxSuppression": "the overlaps of boxes, in a search whose length depends on them",

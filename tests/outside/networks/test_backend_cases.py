@@ -10,8 +10,12 @@ from tests.support.outside import CHECKOUT, require_module
 
 onnx = require_module("onnx")
 backend = require_module("tilewright.interop.onnx_backend")
-OPERATORS = require_module("tilewright.graph.onnx.importer").OPERATORS
+CONVERTED = require_module("tilewright.graph.onnx.importer").OPERATORS
 Runner = require_module("onnx.backend.test.runner").Runner
+
+# These have no converter, and run as their function bodies.
+EXPANDED = {"RMSNormalization", "RotaryEmbedding", "BlackmanWindow", "HammingWindow", "HannWindow"}
+OPERATORS = {*CONVERTED, *EXPANDED}
 
 # Cases that must be refused as unsupported, by a pattern of their names.
 REFUSED = {
@@ -95,4 +99,4 @@ def test_enough_cases_cover_the_primitives(cases):
 def test_the_manual_lists_every_operator():
     words = set(re.findall(r"\w+", (CHECKOUT / "docs/networks.md").read_text(encoding="utf-8")))
 
-    assert OPERATORS.keys() <= words
+    assert words >= OPERATORS

@@ -156,8 +156,10 @@ def _where(condition: Array, a: Array, b: Array, out: Array | None = None) -> An
 
 _UFUNCS = (
     "add subtract multiply minimum maximum remainder fmod negative absolute sign floor ceil rint "
-    "sin cos tan arctan log1p isnan equal less less_equal greater greater_equal "
-    "logical_and logical_or logical_xor logical_not"
+    "sin cos tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh expm1 log1p "
+    "isnan isinf equal less less_equal greater greater_equal "
+    "logical_and logical_or logical_xor logical_not "
+    "bitwise_and bitwise_or bitwise_xor bitwise_not left_shift right_shift"
 )
 _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _UFUNCS.split()},
@@ -186,7 +188,7 @@ class Arithmetic(Glue):
         except ValueError:
             shapes = " and ".join(str(spec.shape) for spec in inputs)
             raise ShapeError(f"shapes {shapes} do not broadcast") from None
-        dtype = function(*(np.ones(1, spec.dtype) for spec in inputs)).dtype
+        dtype = function(*(np.empty(0, spec.dtype) for spec in inputs)).dtype
         return like(max(inputs, key=lambda spec: spec.size), shape, dtype)
 
     def compute(self, *inputs: Array, out: Array) -> None:
@@ -245,6 +247,23 @@ class SaturatingCast(Glue, is_saved=False):
         least, most = range_of(out.dtype)
         np.copyto(out, np.rint(np.clip(x, least, most)), casting="unsafe")
         np.copyto(out, most, where=x >= most)  # as a float, the limit may lie past the range
+
+
+@dataclass(frozen=True)
+class BitCast(Glue):
+    """The bits of x, read as another type of the same width."""
+
+    dtype: str = "float32"
+
+    def result(self, x: TensorSpec) -> TensorSpec:
+        y = Cast(self.dtype).result(x)
+        if y.dtype.itemsize != x.dtype.itemsize:
+            raise DTypeError(f"types {x.dtype} and {y.dtype} differ in width")
+        return y
+
+    def compute(self, x: Array, out: Array) -> None:
+        # Kernels take a boolean's byte to be 0 or 1.
+        out[...] = x.view(np.uint8 if out.dtype == bool else out.dtype)
 
 
 @dataclass(frozen=True)

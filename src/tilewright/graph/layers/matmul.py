@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.errors import ShapeError
 from tilewright.graph.layers.arithmetic import Activation, Arithmetic, Cast, step
 from tilewright.graph.layers.base import Apply, Composite, Fusable, Glue
+from tilewright.graph.layers.checks import require_reals
 from tilewright.operations.elements import is_float, is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.matmul import Matmul, Sizes
@@ -56,6 +58,20 @@ class Gemm(Composite):
             return apply(Dense(post_ops=tuple(steps)), a, b, *([] if c is None else [c]))
         y = scaled(apply(MatMul(), a, b), self.alpha)
         return y if c is None else apply(Arithmetic("add"), y, scaled(c, self.beta))
+
+
+@dataclass(frozen=True)
+class Determinant(Glue):
+    """The determinant of a square matrix, or of each in a stack."""
+
+    def result(self, x: TensorSpec) -> TensorSpec:
+        require_reals("the matrices", x)
+        if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+            raise ShapeError(f"shape {x.shape} is not that of square matrices")
+        return TensorSpec(x.shape[:-2], x.dtype)
+
+    def compute(self, x: Array, out: Array) -> None:
+        out[...] = np.linalg.det(x.astype(np.float64))
 
 
 @dataclass(frozen=True)

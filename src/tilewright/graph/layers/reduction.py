@@ -143,11 +143,15 @@ class _NumPyReduce(Glue):
 
 @dataclass(frozen=True)
 class RunningSum(Glue):
-    """The sum of each element and those before it along an axis. `exclusive` leaves itself out."""
+    """The sum of each element and those before it along an axis, or their `product`.
+
+    `exclusive` leaves the element itself out.
+    """
 
     axis: int = 0
     exclusive: bool = False
     reverse: bool = False
+    product: bool = False
 
     def result(self, x: TensorSpec) -> TensorSpec:
         as_axis(as_scalar("axis", self.axis), x.ndim)
@@ -157,9 +161,9 @@ class RunningSum(Glue):
         axis, step = as_scalar("axis", self.axis), -1 if self.reverse else 1
         x, out = (np.moveaxis(array, axis, 0)[::step] for array in (x, out))
         if self.exclusive:
-            out[:1] = 0
+            out[:1] = self.product
             x, out = x[:-1], out[1:]
-        out[...] = np.cumsum(x, 0, _accumulator(x))
+        out[...] = (np.cumprod if self.product else np.cumsum)(x, 0, _accumulator(x))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ import numpy as np
 
 from tilewright.errors import ShapeError
 from tilewright.graph.layers.base import Bound, Layer, Specs, as_axis, as_scalar, resized
-from tilewright.operations.elements import is_float, is_half
+from tilewright.graph.layers.checks import widened
+from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer
 from tilewright.operations.specs import TensorSpec
@@ -48,7 +49,7 @@ class TopK(Layer):
 
     def _best(self, x: Array, k: int) -> Array:
         """The positions of the first k along the last axis."""
-        x = x.astype(np.float32) if is_half(x.dtype) else x  # bfloat16 does not sort its NaN
+        x = widened(x)  # bfloat16 does not sort its NaN
         # Negating would overflow the lowest integer.
         keys = x if not self.largest else -x if is_float(x.dtype) else ~x
         if self.largest and (is_nan := np.isnan(x)).any():  # NumPy sorts NaN last
@@ -78,6 +79,25 @@ class NonZero(DataDependent):
     def evaluate(self, engine: Engine, *arrays: Array) -> Sequence[Array]:
         (x,) = arrays
         return [np.argwhere(x).T.astype(np.int64)]
+
+
+@dataclass(frozen=True)
+class Unique(DataDependent):
+    """The distinct elements, or slices along an axis: `ascending`, or in the order of appearance.
+
+    Its other results are where each first appears, which of them each of x is, and their counts.
+    """
+
+    axis: int | None = None
+    ascending: bool = True
+
+    def evaluate(self, engine: Engine, *arrays: Array) -> Sequence[Array]:
+        (x,) = arrays
+        x, axis = (x.ravel(), 0) if self.axis is None else (x, as_axis(self.axis, x.ndim))
+        _, firsts, which, counts = np.unique(widened(x), True, True, True, axis)
+        order = np.arange(len(firsts)) if self.ascending else np.argsort(firsts)
+        numbers = firsts[order], np.argsort(order)[which.ravel()], counts[order]
+        return [x.take(firsts[order], axis), *(each.astype(np.int64) for each in numbers)]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from tilewright.errors import FormatError
 from tilewright.graph.layers.arithmetic import (
     Activation,
     Arithmetic,
+    BitCast,
     Cast,
     CastLike,
     Clip,
@@ -47,8 +48,10 @@ _ACTIVATIONS: Mapping[str, tuple[str, Mapping[str, float]]] = {
 _FUNCTIONS = {
     **{name: name.lower() for name in ("Add", "Ceil", "Cos", "Equal", "Floor", "Greater", "IsNaN")},
     **{name: name.lower() for name in ("Less", "Sign", "Sin", "Tan", "Where")},
+    **{name: name.lower() for name in ("Sinh", "Cosh", "Expm1", "Log1p")},
     **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor", "Not")},
-    "Atan": "arctan",
+    **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor", "Not")},
+    **{f"A{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     "Sub": "subtract",
     "Mul": "multiply",
     "Div": "divide",
@@ -58,6 +61,7 @@ _FUNCTIONS = {
     "GreaterOrEqual": "greater_equal",
     "LessOrEqual": "less_equal",
 }
+_INFINITIES = {"detect_negative": -math.inf, "detect_positive": math.inf}
 _REDUCTIONS = {
     **{name: name.lower() for name in ("Sum", "Mean", "Min", "Max", "L1", "L2")},
     "Prod": "product",
@@ -124,6 +128,20 @@ def _function(kind: str, call: Call) -> Any:
     return call.emit(Arithmetic, *call.given, kind=kind)
 
 
+def _is_infinite(call: Call) -> Any:
+    signs = [sign for name, sign in _INFINITIES.items() if call.flag(name, True)]
+    if len(signs) == 2:
+        return _function("isinf", call)
+    wanted = call.constant(np.float32(signs[0] if signs else math.nan))  # nothing equals NaN
+    return call.emit(Arithmetic, call[0], wanted, kind="equal")
+
+
+def _shift(call: Call) -> Any:
+    if "direction" not in call.unread:
+        raise FormatError("attribute direction is missing")
+    return _function(call.word("direction", {"LEFT": "left_shift", "RIGHT": "right_shift"}), call)
+
+
 def _combined(kind: str, call: Call) -> Any:
     return reduce(partial(call.emit, Arithmetic, kind=kind), call.given)
 
@@ -138,6 +156,10 @@ def _cast(call: Call) -> Any:
     if "to" not in call.unread:
         return call.emit(CastLike, call[0], call[1])
     return call.emit(Cast, call[0], dtype=element_type(call.attribute("to")).name)
+
+
+def _bit_cast(call: Call) -> Any:
+    return call.emit(BitCast, call[0], dtype=element_type(call.attribute("to")).name)
 
 
 def _reduce(kind: str, call: Call) -> Any:
@@ -156,9 +178,9 @@ def _position(kind: str, call: Call) -> Any:
     return call.emit(Reduce, call[0], kind=kind, axis=axis, keepdims=keepdims)
 
 
-def _running_sum(call: Call) -> Any:
+def _running_sum(product: bool, call: Call) -> Any:
     fields = {"exclusive": call.flag("exclusive"), "reverse": call.flag("reverse")}
-    return call.emit(RunningSum, call[0], axis=Late(call[1]), **fields)
+    return call.emit(RunningSum, call[0], axis=Late(call[1]), product=product, **fields)
 
 
 OPERATORS: Mapping[str, Converter] = {
@@ -167,7 +189,10 @@ OPERATORS: Mapping[str, Converter] = {
     **{f"Reduce{name}": partial(_reduce, kind) for name, kind in _REDUCTIONS.items()},
     "ArgMax": partial(_position, "argmax"),
     "ArgMin": partial(_position, "argmin"),
-    "CumSum": _running_sum,
+    "CumSum": partial(_running_sum, False),
+    "CumProd": partial(_running_sum, True),
+    "IsInf": _is_infinite,
+    "BitShift": _shift,
     "Celu": _celu,
     "Swish": _swish,
     "Selu": _selu,
@@ -181,4 +206,5 @@ OPERATORS: Mapping[str, Converter] = {
     "Mean": lambda call: call.emit(Sum, *call.given, mean=True),
     "Cast": _cast,
     "CastLike": _cast,
+    "BitCast": _bit_cast,
 }

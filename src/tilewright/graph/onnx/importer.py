@@ -14,7 +14,7 @@ from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.layers.base import as_results
 from tilewright.graph.layers.views import Squeeze
 from tilewright.graph.limits import MOST_LAYERS, require_shallow
-from tilewright.graph.onnx import arithmetic, movement, neural, quantization
+from tilewright.graph.onnx import arithmetic, movement, neural, quantization, signals
 from tilewright.graph.onnx.call import Call, Converter, Late
 from tilewright.graph.onnx.functions import (
     Opsets,
@@ -35,6 +35,7 @@ OPERATORS: Mapping[str, Converter] = {
     **movement.OPERATORS,
     **neural.OPERATORS,
     **quantization.OPERATORS,
+    **signals.OPERATORS,
 }
 _CONVERTERS = {
     **OPERATORS,

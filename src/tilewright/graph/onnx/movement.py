@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import FormatError
-from tilewright.graph.layers import indexing, movement, selection, views
+from tilewright.graph.layers import indexing, movement, placing, selection, views
+from tilewright.graph.layers.arithmetic import CastLike
 from tilewright.graph.layers.base import Layer
 from tilewright.graph.layers.reduction import Reduce
 from tilewright.graph.layers.resize import Resize
 from tilewright.graph.onnx.call import Call, Converter, Late
+from tilewright.graph.onnx.tensors import element_type
 
 _CONSTANTS = {
     "value": None,
@@ -142,6 +144,39 @@ def _triangle(call: Call) -> Any:
     return call.emit(indexing.Triangle, call[0], diagonal=call.late(1, 0), upper=upper)
 
 
+def _eye_like(call: Call) -> Any:
+    if (code := call.attribute("dtype", None)) is None:
+        one = call.emit(CastLike, call.constant(np.float32(1)), call[0])
+    else:
+        one = call.constant(np.ones((), element_type(code)))
+    ones = call.emit(views.Expand, one, shape=Late(call.emit(indexing.ShapeOf, call[0])))
+    triangle = partial(call.emit, indexing.Triangle, diagonal=call.attribute("k", 0))
+    return triangle(triangle(ones, upper=True), upper=False)
+
+
+def _one_hot(call: Call) -> Any:
+    axis = call.attribute("axis", -1)
+    return call.emit(placing.OneHot, call[0], call[2], depth=Late(call[1]), axis=axis)
+
+
+def _compress(call: Call) -> Any:
+    axis, flat = call.attribute("axis", None), partial(call.emit, views.Reshape, shape=(-1,))
+    indices = flat(call.emit(selection.NonZero, flat(call[1])))
+    x = flat(call[0]) if axis is None else call[0]
+    return call.emit(indexing.Gather, x, indices, axis=axis or 0)
+
+
+def _unique(call: Call) -> Any:
+    fields = {"axis": call.attribute("axis", None), "ascending": call.flag("sorted", True)}
+    return call.emit(selection.Unique, call[0], results=4, **fields)
+
+
+def _update_cache(call: Call) -> Any:
+    circular = call.word("mode", {"linear": False, "circular": True})
+    axis = call.attribute("axis", -2)
+    return call.emit(placing.UpdateCache, *call.given, axis=axis, circular=circular)
+
+
 OPERATORS: Mapping[str, Converter] = {
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
@@ -170,7 +205,15 @@ OPERATORS: Mapping[str, Converter] = {
     "Scatter": lambda call: _scatter(call, call.attribute("axis", 0)),
     "ScatterElements": lambda call: _scatter(call, call.attribute("axis", 0)),
     "ScatterND": lambda call: _scatter(call, None),
+    "TensorScatter": _update_cache,
     "Trilu": _triangle,
+    "EyeLike": _eye_like,
+    "OneHot": _one_hot,
+    "ReverseSequence": _direct(
+        placing.ReverseSequences, batch_axis="batch_axis", time_axis="time_axis"
+    ),
+    "Compress": _compress,
+    "Unique": _unique,
     "TopK": _top_k,
     "NonZero": _direct(selection.NonZero),
     "NonMaxSuppression": _non_max_suppression,

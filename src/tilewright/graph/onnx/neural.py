@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.errors import UnsupportedError
+from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.layers.arithmetic import Activation, CastLike
-from tilewright.graph.layers.base import Step
+from tilewright.graph.layers.base import Layer, Step
 from tilewright.graph.layers.convolution import SAME_LOWER, Conv, ConvTranspose
+from tilewright.graph.layers.einsum import Einsum
 from tilewright.graph.layers.indexing import ShapeOf
-from tilewright.graph.layers.matmul import Gemm, MatMul
+from tilewright.graph.layers.matmul import Determinant, Gemm, MatMul
+from tilewright.graph.layers.multihead import OPTIONAL_INPUTS, MultiHeadAttention
 from tilewright.graph.layers.normalization import (
     AnyRankBatchNorm,
     BatchNorm,
@@ -22,6 +24,7 @@ from tilewright.graph.layers.normalization import (
     LocalResponseNorm,
     LpNorm,
 )
+from tilewright.graph.layers.placing import ColumnsToImage, Hardmax
 from tilewright.graph.layers.pooling import FlatIndices, LpPool, MaxUnpool, Pool
 from tilewright.graph.layers.recurrent import Recurrent
 from tilewright.graph.layers.reduction import Softmax
@@ -71,6 +74,12 @@ def _conv_transpose(call: Call) -> Any:
         fields |= {"output_size": size}
         fields["padding"] = "same" if fields["padding"] == "same" else SAME_LOWER
     return call.emit(ConvTranspose, *call.given, groups=call.attribute("group", 1), **fields)
+
+
+def _columns_to_image(call: Call) -> Any:
+    fields = call.fields(stride="strides", dilation="dilations")
+    fields |= {"size": Late(call[1]), "block": Late(call[2])}
+    return call.emit(ColumnsToImage, call[0], padding=_pairs(call.attribute("pads", [])), **fields)
 
 
 def _gemm(call: Call) -> Any:
@@ -147,10 +156,30 @@ def _lp_normalization(call: Call) -> Any:
     return call.emit(LpNorm, call[0], kind=f"l{p}", axis=call.attribute("axis", -1))
 
 
-def _softmax(log: bool, call: Call) -> Any:
+def _softmax(kind: type[Layer], call: Call, **fields: Any) -> Any:
     is_old = call.opset < 13
     axis = call.attribute("axis", 1 if is_old else -1)
-    return call.emit(Softmax, call[0], axis=axis, log=log, trailing=is_old)
+    return call.emit(kind, call[0], axis=axis, trailing=is_old, **fields)
+
+
+def _attention(call: Call) -> Any:
+    if call.attribute("softcap", 0) or call.results > 3:  # the kernel never holds all the scores
+        return call.body()
+    call.ignore("softmax_precision", "qk_matmul_output_mode")
+    before, after = (call.attribute(f"{side}_window_size", -1) for side in ("left", "right"))
+    if min(before, after) < -1:
+        raise FormatError(f"a window's sizes must be -1 or more, got {before} and {after}")
+    after = 0 if call.flag("is_causal") else after
+    return call.emit(
+        MultiHeadAttention,
+        *(call[0], call[1], call[2], *call.given[3:]),
+        results=3,
+        given=[name for i, name in enumerate(OPTIONAL_INPUTS, start=3) if call.optional(i)],
+        before=None if before < 0 else before,
+        after=None if after < 0 else after,
+        pads_mask=call.opset >= 24,
+        **call.fields(heads="q_num_heads", key_heads="kv_num_heads", scale="scale"),
+    )
 
 
 def _dropout(call: Call) -> Any:
@@ -204,6 +233,9 @@ OPERATORS: Mapping[str, Converter] = {
     "ConvTranspose": _conv_transpose,
     "Gemm": _gemm,
     "MatMul": lambda call: call.emit(MatMul, call[0], call[1]),
+    "Einsum": lambda call: call.emit(Einsum, *call.given, equation=call.attribute("equation")),
+    "Det": lambda call: call.emit(Determinant, call[0]),
+    "Col2Im": _columns_to_image,
     "MaxPool": _max_pool,
     "AveragePool": _average_pool,
     "LpPool": lambda call: call.emit(LpPool, call[0], p=call.attribute("p", 2), **_pooling(call)),
@@ -217,8 +249,10 @@ OPERATORS: Mapping[str, Converter] = {
     "LayerNormalization": _layer_norm,
     "LRN": _local_response_norm,
     "LpNormalization": _lp_normalization,
-    "Softmax": partial(_softmax, False),
-    "LogSoftmax": partial(_softmax, True),
+    "Softmax": partial(_softmax, Softmax),
+    "LogSoftmax": partial(_softmax, Softmax, log=True),
+    "Hardmax": partial(_softmax, Hardmax),
+    "Attention": _attention,
     "Dropout": _dropout,
     **{cell.upper(): partial(_recurrent, cell) for cell in ("rnn", "gru", "lstm")},
 }
