@@ -67,7 +67,7 @@ def test_nodes_may_come_in_any_order():
 
 def test_one_error_lists_everything_unsupported():
     model = parsed("""
-        a = Det (x)  b = Det (a)  c = Relu (b)  d = acme.Magic (c)
+        a = ImageDecoder (x)  b = ImageDecoder (a)  c = Relu (b)  d = acme.Magic (c)
         e = Relu <novelty = 1> (d)  y = Cast <to = 8> (e)
     """)
 
@@ -75,7 +75,7 @@ def test_one_error_lists_everything_unsupported():
         tw.load_model(model)
 
     assert str(caught.value).endswith(
-        "Cast with type STRING, Det (2 times), Relu with attribute novelty, acme.Magic"
+        "Cast with type STRING, ImageDecoder (2 times), Relu with attribute novelty, acme.Magic"
     )
     assert not backend.is_compatible(model)
 
