@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Iterator
 
+from tilewright.graph.control import ControlFlow, Subgraph
 from tilewright.graph.report import layer_text, printable
 from tilewright.graph.structure import Graph, Node
 
@@ -16,18 +17,31 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 def to_dot(graph: Graph) -> str:
     """A graph as DOT text. Layers are boxes that list their constants; other tensors are arrows."""
     statements = ["node [shape=box, fontname=Helvetica]", "edge [fontname=Helvetica, fontsize=10]"]
+    statements += _statements(graph, "")
+    return "".join(["digraph model {\n", *(f"  {line};\n" for line in statements), "}\n"])
+
+
+def _statements(graph: Graph, prefix: str) -> Iterator[str]:
+    """Those that draw a graph. Its subgraphs are frames, each tied to its layer."""
     sources = {}
     for number, (name, declared) in enumerate(graph.inputs.items()):
-        sources[name] = f"input{number}"
-        statements.append(f"input{number} [shape=ellipse, label={_label(name, str(declared))}]")
+        sources[name] = source = f"{prefix}input{number}"
+        label = _label(name, "" if isinstance(graph, Subgraph) else str(declared))
+        yield f"{source} [shape=ellipse, label={label}]"
     for number, node in enumerate(graph.nodes):
-        statements.append(f"layer{number} [label={_label(*_facts(graph, node))}]")
-        statements += _arrows(graph, sources, node.reads, f"layer{number}")
-        sources |= dict.fromkeys(node.outputs, f"layer{number}")
+        box = f"{prefix}layer{number}"
+        yield f"{box} [label={_label(*_facts(graph, node))}]"
+        yield from _arrows(graph, sources, node.reads, box)
+        sources |= dict.fromkeys(node.outputs, box)
+        if isinstance(node.layer, ControlFlow):
+            for role, inner in node.layer.subgraphs.items():
+                inside = ";\n  ".join(_statements(inner, f"{box}_{role}_"))
+                yield f"subgraph cluster_{box}_{role} {{ label={_label(role)};\n  {inside} }}"
+                yield f"{box}_{role}_output0 -> {box} [style=dashed]"
     for number, (name, tensor) in enumerate(graph.outputs.items()):
-        statements.append(f"output{number} [shape=ellipse, peripheries=2, label={_label(name)}]")
-        statements += _arrows(graph, sources, [tensor], f"output{number}")
-    return "".join(["digraph model {\n", *(f"  {line};\n" for line in statements), "}\n"])
+        target = f"{prefix}output{number}"
+        yield f"{target} [shape=ellipse, peripheries=2, label={_label(name)}]"
+        yield from _arrows(graph, sources, [tensor], target)
 
 
 def _facts(graph: Graph, node: Node) -> list[str]:

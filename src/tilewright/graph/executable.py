@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright.cpu.threading.program import loading_together
 from tilewright.errors import ArgumentError, DTypeError
+from tilewright.graph.control import Body, ControlFlow, Subgraph
 from tilewright.graph.layers.base import View
 from tilewright.graph.layers.copying import Copy, Joined
 from tilewright.graph.layers.views import Split
@@ -57,7 +58,10 @@ class Executable:
     Nodes whose shapes depend on values are planned as they run, after all the others.
     """
 
-    def __init__(self, graph: Graph, engine: Engine, weights: Weights) -> None:
+    def __init__(
+        self, graph: Graph, engine: Engine, weights: Weights, bodies: Callable[[Subgraph], Body]
+    ) -> None:
+        self._bodies = bodies
         self.graph, self._engine, self._weights, specs = graph, engine, weights, graph.specs
         self._planned = [node for node in graph.nodes if node.outputs[0] in specs]
         self._unplanned = [node for node in graph.nodes if node.outputs[0] not in specs]
@@ -141,8 +145,11 @@ class Executable:
         named = {name: arrays[tensor] for name, tensor in self._kept.items()}
         for node in self._unplanned:
             with node.blamed():
-                layer = node.settled(named).layer
-                found = layer.evaluate(self._engine, *(named[name] for name in node.inputs))
+                layer, inputs = node.settled(named).layer, [named[name] for name in node.inputs]
+                if isinstance(layer, ControlFlow):
+                    found = layer.run(self._bodies(layer.body), *inputs)
+                else:
+                    found = layer.evaluate(self._engine, *inputs)
                 if len(found) < len(node.outputs):
                     raise ArgumentError(f"it has {len(found)} results, not {len(node.outputs)}")
             named.update(zip(node.outputs, found, strict=False))

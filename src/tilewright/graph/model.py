@@ -8,6 +8,9 @@ import time
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
+from functools import partial
+from itertools import count
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -17,21 +20,26 @@ import numpy as np
 from tilewright.errors import ArgumentError, DTypeError, Error, ShapeError
 from tilewright.graph import drawing, report, rewrites, saving
 from tilewright.graph.algorithms import preferring
+from tilewright.graph.control import Body, ControlFlow, Subgraph
 from tilewright.graph.executable import Executable, Weights
 from tilewright.graph.layers.arithmetic import ZeroDivisorError
-from tilewright.graph.structure import Graph, Input, Node
+from tilewright.graph.layers.randomness import Draws
+from tilewright.graph.outputs import Outputs
+from tilewright.graph.structure import Graph, Input, Node, Output
 from tilewright.language.bounded import BoundedCache
 from tilewright.operations.convolution.geometry import ALGORITHMS
 from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array, as_array
-from tilewright.operations.parameters import choice, integer, show
+from tilewright.operations.parameters import choice, integer, is_sequence, show
 from tilewright.operations.specs import Shape, TensorSpec, as_shape, spec_of
 from tilewright.planning.lookup import EngineLike, find_engine
 from tilewright.planning.settings import get_threads
+from tilewright.runtime.engine import Engine
 
 Shapes = Mapping[str, Sequence[int]]
 
 _MOST_EXECUTABLES = 16
+_MOST_PARTS = 16
 _USUAL_IMAGE_SIZE = 224
 
 
@@ -48,7 +56,8 @@ class Model:
             raise ArgumentError(f"a model needs a graph that has an output, got {show(graph)}")
         self._algorithm = choice("algorithm", algorithm, ALGORITHMS)
         self._engine, self._graph = find_engine(engine), rewrites.simplify(graph)
-        self._weights = Weights()
+        self._parts = _Parts(self._engine, self._algorithm)
+        self._runs = count()  # of those without a seed
         self._executables: BoundedCache[Hashable, Executable] = BoundedCache(_MOST_EXECUTABLES)
         self._newest: Executable | None = None
 
@@ -58,26 +67,45 @@ class Model:
         return MappingProxyType(self._graph.inputs)
 
     @property
-    def outputs(self) -> tuple[str, ...]:
-        """The names of the outputs."""
-        return tuple(self._graph.outputs)
+    def outputs(self) -> Outputs:
+        """The names of the outputs, as a tuple. `outputs[name]` has a `shape` and a `dtype`."""
+        return Outputs(self._graph.outputs, self._described_outputs)
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """The file's own keys and values."""
+        return MappingProxyType(self._graph._about.metadata)
 
     @property
     def algorithm(self) -> str:
         """The algorithm for the convolutions and matrix products that name none themselves."""
         return self._algorithm
 
-    def run(self, inputs: Any) -> dict[str, Array]:
-        """New arrays by output name, from arrays by input name. A sole input needs no name."""
+    def run(
+        self, inputs: Any, *, outputs: Sequence[str] | None = None, seed: int | None = None
+    ) -> dict[str, Array]:
+        """New arrays by output name, from arrays by input name. A sole input needs no name.
+
+        With `outputs`, only those are computed. Runs with one `seed` draw the same random numbers.
+        """
         arrays = self._arrays(inputs)
-        return self._executable(arrays).run(arrays)
+        model = self if outputs is None else self._giving(outputs)
+        if seed is None:
+            draws = Draws(run=next(self._runs))
+        else:
+            draws = Draws(integer("run: seed", seed, least=0))
+        with draws:
+            results = model._executable(arrays).run(arrays)
+        return results if outputs is None else {name: results[name] for name in outputs}
 
     def prepare(self, shapes: Shapes | None = None) -> Self:
         """Compile for these input shapes and pack the weights now, by running once on zeros."""
         sizes = self._shapes(shapes)
         zeros = {name: np.zeros(sizes[name], given.dtype) for name, given in self.inputs.items()}
-        with suppress(ZeroDivisorError):  # the zeros are at fault, and not the model
-            self.run(zeros)
+        # Zeros may choose a branch that does not suit the shapes, or keep a loop from ending.
+        if not any(isinstance(n.layer, ControlFlow) for n in self._executable(zeros).graph.nodes):
+            with suppress(ZeroDivisorError):  # the zeros are at fault, and not the model
+                self.run(zeros, seed=0)
         return self
 
     def graph(self, shapes: Shapes | None = None) -> Graph:
@@ -138,6 +166,32 @@ class Model:
     def __reduce__(self) -> tuple[type[Self], tuple[Graph, str, str]]:
         return type(self), (self._graph, self._engine.name, self._algorithm)
 
+    def _giving(self, outputs: Any) -> Model:
+        """The model that computes only these outputs."""
+        known = self._graph.outputs
+        names = outputs if is_sequence(outputs) else ()
+        if not len(names) or not all(isinstance(name, str) and name in known for name in names):
+            raise ArgumentError(
+                f"run: outputs must be some of {list(known)}, got {show(outputs)}"
+            )
+        chosen = frozenset(names)
+        return self if len(chosen) == len(known) else self._parts.pruned(self._graph, chosen)
+
+    def _described_outputs(self) -> dict[str, Output]:
+        """What follows from fixed shapes, or else is declared, or else follows from usual ones."""
+        graph, found = self._graph, dict(self._graph._about.outputs)
+        for name, tensor in graph.outputs.items():
+            if spec := graph.specs.get(tensor):
+                found[name] = Output(spec.shape, spec.dtype)
+        if graph.outputs.keys() - found.keys():
+            has_ranks = all(given.shape is not None for given in self.inputs.values())
+            with suppress(Error):
+                usual = self.graph({n: usual_shape(given) for n, given in self.inputs.items()})
+                for name, tensor in usual.outputs.items():
+                    if name not in found and (spec := usual.specs.get(tensor)):
+                        found[name] = Output((None,) * spec.ndim if has_ranks else None, spec.dtype)
+        return {name: found.get(name, Output(None, None)) for name in graph.outputs}
+
     def _arrays(self, inputs: Any) -> dict[str, Array]:
         declared = self._graph.inputs
         if not isinstance(inputs, Mapping):
@@ -158,7 +212,9 @@ class Model:
 
     def _compile(self, inputs: Mapping[str, TensorSpec]) -> Executable:
         engine = preferring(self._engine, self._algorithm)
-        return Executable(rewrites.optimize(self._graph, inputs), engine, self._weights)
+        return Executable(
+            rewrites.optimize(self._graph, inputs), engine, self._parts.weights, self._parts.body
+        )
 
     def _spec(self, name: str, array: Array) -> TensorSpec:
         """The spec of the model's own copy of an input."""
@@ -184,6 +240,37 @@ class Model:
         if len(shape) != len(wanted) or any(isinstance(w, int) and w != n for n, w in pairs):
             raise ShapeError(f"input {name!r} has shape {shape}, but the model takes {declared}")
         return shape
+
+
+class _Parts:
+    """Models of a network's subgraphs and of choices among its outputs, which share its weights."""
+
+    def __init__(self, engine: Engine, algorithm: str) -> None:
+        self._engine, self._algorithm, self.weights = engine, algorithm, Weights()
+        self._pruned: BoundedCache[frozenset[str], Model] = BoundedCache(_MOST_PARTS)
+        self._bodies: dict[Hashable, Model] = {}
+
+    def pruned(self, graph: Graph, outputs: frozenset[str]) -> Model:
+        if (model := self._pruned.get(outputs)) is None:
+            part = copy(graph)
+            part.outputs = {name: t for name, t in graph.outputs.items() if name in outputs}
+            self._pruned.put(outputs, model := self._model(part))
+        return model
+
+    def body(self, graph: Subgraph) -> Body:
+        return partial(self._run_body, graph)
+
+    def _run_body(self, graph: Subgraph, given: Sequence[Array]) -> list[Array]:
+        dtypes = [array.dtype for array in given]
+        if (model := self._bodies.get(key := (graph, *dtypes))) is None:
+            model = self._bodies[key] = self._model(graph.taking(dtypes))
+        arrays = dict(zip(graph.inputs, given, strict=True))
+        return list(model._executable(arrays).run(arrays).values())
+
+    def _model(self, graph: Graph) -> Model:
+        model = Model(graph, self._engine, self._algorithm)
+        model._parts.weights = self.weights
+        return model
 
 
 def usual_shape(declared: Input) -> Shape:

@@ -3,6 +3,7 @@
     magic | version, JSON length, data length, CRC-32 of all that follows | JSON | arrays
 
 The numbers and the arrays are little-endian, and the arrays lie one after another in C order.
+An array that several graphs share lies there once.
 """
 
 from __future__ import annotations
@@ -15,24 +16,28 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
 from tilewright.errors import ArgumentError, FormatError
+from tilewright.graph import loops  # noqa: F401, since files name its layers
+from tilewright.graph.control import Subgraph
 from tilewright.graph.layers.base import Layer
-from tilewright.graph.limits import MOST_LAYERS, require_memory
-from tilewright.graph.structure import Graph, Node, compact
+from tilewright.graph.limits import MOST_LAYERS, require_memory, require_shallow
+from tilewright.graph.structure import About, Graph, Node, Output, compact
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import show
 from tilewright.operations.specs import TensorSpec
 from tilewright.planning.saving import decode, encode
 
 MAGIC = b"\x89TWM\r\n\x1a\n"
-VERSION = 2  # adds the algorithms of the model and of its convolutions
+VERSION = 2  # adds algorithms, subgraphs, metadata, and the outputs' shapes and types
 _HEADER = struct.Struct("<8sIQQI")
 _LONGEST_JSON = 64 << 20
 _CHUNK_BYTES = 1 << 20
+_WRONG_SIZES = "it is damaged: its arrays are not of the sizes that it has"
+_Built = TypeVar("_Built", bound=Graph)
 
 
 class Contents(NamedTuple):
@@ -44,13 +49,17 @@ class Contents(NamedTuple):
 
 def write(contents: Contents, path: Path) -> None:
     graph, algorithm = contents
-    text = json.dumps({**_described(graph), "algorithm": algorithm}).encode()
-    if len(text) > _LONGEST_JSON or len(graph.nodes) > MOST_LAYERS:
-        raise ArgumentError(f"save: a graph of {len(graph.nodes):,} layers is too large to load")
+    writer = _Writer()
+    described = {**writer.graph(graph), **_described(graph._about), "algorithm": algorithm}
+    text = json.dumps(described).encode()
+    if len(text) > _LONGEST_JSON or writer.layers > MOST_LAYERS:
+        raise ArgumentError(
+            f"save: {writer.layers:,} layers described in {len(text):,} bytes are too many to load"
+        )
     checksum, size = zlib.crc32(text), 0
     with replacing(path) as file:
         file.write(bytes(_HEADER.size) + text)
-        for array in map(compact, graph.constants.values()):
+        for array in map(compact, writer.arrays):
             data = _bytes_of(np.ascontiguousarray(array, array.dtype.newbyteorder("<")))
             checksum, size = zlib.crc32(data, checksum), size + file.write(data)
         file.seek(0)
@@ -87,72 +96,123 @@ def _read_contents(file: BinaryIO, text_size: int, data_size: int, expected: int
         description = json.loads(text)
     except (ValueError, RecursionError):
         raise FormatError("it is damaged: the list of its layers cannot be read") from None
-    if (count := len(description["nodes"])) > MOST_LAYERS:
-        raise FormatError(f"it has {count:,} layers, over {MOST_LAYERS:,}")
-    specs = [TensorSpec(entry["stored"], entry["dtype"]) for entry in description["constants"]]
-    if sum(spec.nbytes for spec in specs) != data_size:
-        raise FormatError("it is damaged: its arrays are not of the sizes that it has")
     file.seek(start)
-    graph = _built(description, [_read_array(file, spec) for spec in specs])
+    reader = _Reader(file, data_size)
+    graph = reader.fill(Graph(), description)
+    if reader.unread_bytes:
+        raise FormatError(_WRONG_SIZES)
+    graph._about = _about(description)
     return Contents(graph, description.get("algorithm", "auto"))
 
 
-def _read_array(file: BinaryIO, spec: TensorSpec) -> Array:
-    stored = np.frombuffer(file.read(spec.nbytes), spec.dtype.newbyteorder("<"))
-    return stored.astype(spec.dtype, copy=False).reshape(spec.shape)
-
-
-def _field(data: Any) -> Any:
+def _parameter(data: Any) -> Any:
     """A layer's saved field. Of the objects that `decode` builds, it may hold only floats."""
     if isinstance(data, list):
-        return tuple(map(_field, data))
+        return tuple(map(_parameter, data))
     if isinstance(data, dict) and data.get("type") != "float":
         raise FormatError(f"it is damaged: {show(data)} is no parameter of a layer")
     return decode(data)
 
 
-def _described(graph: Graph) -> dict[str, Any]:
-    return {
-        "inputs": [
-            {"name": name, "shape": given.shape, "dtype": given.dtype.name}
-            for name, given in graph.inputs.items()
-        ],
-        "constants": [
-            {"name": name, "shape": a.shape, "stored": compact(a).shape, "dtype": a.dtype.name}
-            for name, a in graph.constants.items()
-        ],
-        "nodes": [
-            {
-                "name": node.name,
-                "layer": type(node.layer).__name__,
-                "fields": {name: encode(value) for name, value in vars(node.layer).items()},
-                "inputs": node.inputs,
-                "outputs": node.outputs,
-                "late": dict(node.late),
-            }
-            for node in graph.nodes
-        ],
-        "outputs": graph.outputs,
+class _Writer:
+    """Describes graphs, and lists their arrays in the order in which `_Reader` asks for them."""
+
+    def __init__(self) -> None:
+        self.arrays: list[Array] = []
+        self.layers = 0
+        self._numbers: dict[int, int] = {}  # by the array's identity
+
+    def graph(self, graph: Graph) -> dict[str, Any]:
+        self.layers += len(graph.nodes)
+        return {
+            "inputs": [
+                {"name": name, "shape": given.shape, "dtype": given.dtype.name}
+                for name, given in graph.inputs.items()
+            ],
+            "constants": [{"name": name, **self._array(a)} for name, a in graph.constants.items()],
+            "nodes": [
+                {
+                    "name": node.name,
+                    "layer": type(node.layer).__name__,
+                    "fields": {name: self._field(each) for name, each in vars(node.layer).items()},
+                    "inputs": node.inputs,
+                    "outputs": node.outputs,
+                    "late": dict(node.late),
+                }
+                for node in graph.nodes
+            ],
+            "outputs": graph.outputs,
+        }
+
+    def _array(self, array: Array) -> dict[str, Any]:
+        if id(array) in self._numbers:
+            return {"same_as": self._numbers[id(array)]}
+        self._numbers[id(array)] = len(self.arrays)
+        self.arrays.append(array)
+        return {"shape": array.shape, "stored": compact(array).shape, "dtype": array.dtype.name}
+
+    def _field(self, value: Any) -> Any:
+        return {"graph": self.graph(value)} if isinstance(value, Subgraph) else encode(value)
+
+
+class _Reader:
+    """Builds graphs from their descriptions, and from the arrays that come next in a file."""
+
+    def __init__(self, file: BinaryIO, data_size: int) -> None:
+        self._file, self.unread_bytes = file, data_size
+        self._arrays: list[Array] = []
+        self._layers = 0
+
+    def fill(self, graph: _Built, description: Mapping[str, Any], depth: int = 0) -> _Built:
+        require_shallow(depth)
+        self._layers += len(description["nodes"])
+        if self._layers > MOST_LAYERS:
+            raise FormatError(f"it has {self._layers:,} layers or more, over {MOST_LAYERS:,}")
+        graph._reserve(name for entry in description["nodes"] for name in entry["outputs"])
+        for entry in description["inputs"]:
+            graph.input(entry["name"], entry["shape"], entry["dtype"])
+        for entry in description["constants"]:
+            graph._fix(graph._define(entry["name"], None), self._array(entry))
+        for entry in description["nodes"]:
+            if entry["layer"] not in Layer.classes:
+                raise FormatError(f"it has a layer {entry['layer']!r}, perhaps of a newer version")
+            fields = {name: self._field(value, depth) for name, value in entry["fields"].items()}
+            layer = Layer.classes[entry["layer"]](**fields)
+            tensors = tuple(entry["inputs"]), tuple(entry["outputs"])
+            graph._append(Node(str(entry["name"]), layer, *tensors, dict(entry["late"])))
+        for name, tensor in description["outputs"].items():
+            graph.output(tensor, name)
+        return graph
+
+    def _array(self, entry: Mapping[str, Any]) -> Array:
+        if "same_as" in entry:
+            return self._arrays[int(entry["same_as"])]
+        spec = TensorSpec(entry["stored"], entry["dtype"])
+        self.unread_bytes -= spec.nbytes
+        if self.unread_bytes < 0:
+            raise FormatError(_WRONG_SIZES)
+        stored = np.frombuffer(self._file.read(spec.nbytes), spec.dtype.newbyteorder("<"))
+        array = stored.astype(spec.dtype, copy=False).reshape(spec.shape)
+        self._arrays.append(np.broadcast_to(array, entry["shape"]))
+        return self._arrays[-1]
+
+    def _field(self, data: Any, depth: int) -> Any:
+        if isinstance(data, dict) and "graph" in data:
+            return self.fill(Subgraph(), data["graph"], depth + 1)
+        return _parameter(data)
+
+
+def _described(about: About) -> dict[str, Any]:
+    declared = {name: [shape, str(dtype)] for name, (shape, dtype) in about.outputs.items()}
+    return {"metadata": about.metadata, "origin": about.origin, "declared": declared}
+
+
+def _about(description: Mapping[str, Any]) -> About:
+    declared = {
+        name: Output(_parameter(shape), TensorSpec((), dtype).dtype)
+        for name, (shape, dtype) in description.get("declared", {}).items()
     }
-
-
-def _built(description: Mapping[str, Any], arrays: list[Array]) -> Graph:
-    graph = Graph()
-    graph._reserve(name for entry in description["nodes"] for name in entry["outputs"])
-    for entry in description["inputs"]:
-        graph.input(entry["name"], entry["shape"], entry["dtype"])
-    for entry, array in zip(description["constants"], arrays, strict=True):
-        graph._fix(graph._define(entry["name"], None), np.broadcast_to(array, entry["shape"]))
-    for entry in description["nodes"]:
-        if entry["layer"] not in Layer.classes:
-            raise FormatError(f"it has a layer {entry['layer']!r}, perhaps of a newer version")
-        fields = {name: _field(value) for name, value in entry["fields"].items()}
-        layer = Layer.classes[entry["layer"]](**fields)
-        tensors = tuple(entry["inputs"]), tuple(entry["outputs"])
-        graph._append(Node(str(entry["name"]), layer, *tensors, dict(entry["late"])))
-    for name, tensor in description["outputs"].items():
-        graph.output(tensor, name)
-    return graph
+    return About(description.get("metadata", {}), dict(description.get("origin", {})), declared)
 
 
 def _bytes_of(array: Array) -> memoryview:

@@ -34,6 +34,31 @@ class Input(NamedTuple):
         return f"{self.dtype}[{', '.join(map(str, sizes))}]"
 
 
+class Output(NamedTuple):
+    """The shape and type of a graph's output, as for an input. Either is None if it is unknown."""
+
+    shape: tuple[int | str | None, ...] | None
+    dtype: np.dtype[Any] | None
+
+
+@dataclass(frozen=True)
+class About:
+    """What a file says of its network. None of it bears on what is computed."""
+
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    origin: Mapping[str, str | int] = field(default_factory=dict)  # its producer, and the like
+    outputs: Mapping[str, Output] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        given = self.metadata
+        is_text = isinstance(given, Mapping) and all(
+            isinstance(each, str) for pair in given.items() for each in pair
+        )
+        if not is_text:
+            raise ArgumentError(f"metadata must be a dict from text to text, got {show(given)}")
+        vars(self)["metadata"] = dict(given)
+
+
 @dataclass(frozen=True)
 class Node:
     """A layer in its place. `late` names the tensors that some of its fields are read from."""
@@ -81,9 +106,11 @@ class Graph:
     """A network under construction. Each method that makes a tensor returns its name.
 
     `specs` holds the shape and type of every tensor for which they are known so far.
+    `metadata` becomes that of the model.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, metadata: Mapping[str, str] | None = None) -> None:
+        self._about = About({} if metadata is None else metadata)
         self.inputs: dict[str, Input] = {}
         self.outputs: dict[str, str] = {}  # the tensor that each stands for
         self.constants: dict[str, Array] = {}
@@ -164,8 +191,9 @@ class Graph:
 
     def _fix(self, name: str, array: Array) -> None:
         """Make a constant of a tensor that the graph has."""
-        self.constants[name], self.specs[name] = array.view(), _bounded(name, array)
-        self.constants[name].flags.writeable = False
+        if array.flags.writeable:  # or else it stays one object, which is saved once
+            (array := array.view()).flags.writeable = False
+        self.constants[name], self.specs[name] = array, _bounded(name, array)
 
     def _append(self, node: Node) -> None:
         """Add a node, with its results' shapes if they can be inferred."""
@@ -194,6 +222,7 @@ class Graph:
         graph.specs |= {name: self.specs[name] for name in self.constants}
         graph._tensors.update(self.constants)
         graph._reserve(self._taken)
+        graph._about = self._about
         return graph
 
     def _with_nodes(self, nodes: Sequence[Node]) -> Graph:
@@ -207,7 +236,7 @@ class Graph:
         graph.inputs, graph.outputs, graph.nodes = dict(self.inputs), dict(self.outputs), kept[::-1]
         graph.constants = {name: array for name, array in self.constants.items() if name in needed}
         graph.specs = {name: spec for name, spec in self.specs.items() if name in needed}
-        graph._tensors, graph._taken = needed, dict(self._taken)
+        graph._tensors, graph._taken, graph._about = needed, dict(self._taken), self._about
         return graph
 
     def _pruned(self) -> Graph:

@@ -56,6 +56,8 @@ class Layer(ABC):
     classes: ClassVar[dict[str, type[Layer]]] = {}
     # Whether the results' shapes follow from the inputs' values, and not only from their shapes.
     is_data_dependent: ClassVar[bool] = False
+    # Whether it may be computed ahead when its inputs are constant.
+    is_foldable: ClassVar[bool] = True
     # The inputs of which only the shape and the type are read.
     ignores_values_of: ClassVar[tuple[int, ...]] = ()
 

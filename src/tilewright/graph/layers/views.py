@@ -59,7 +59,7 @@ class Flatten(View):
 
 @dataclass(frozen=True)
 class Squeeze(View):
-    """x without some axes of size 1, or all of them, if `condition` holds."""
+    """x without some axes of size 1, or all of them. Only files of version 1 set `condition`."""
 
     axes: Sequence[int] | None = None
     condition: bool = True

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from tilewright.errors import FormatError, UnsupportedError
+from tilewright.graph.control import Subgraph
 from tilewright.graph.layers.base import Layer, bundled
 from tilewright.graph.onnx.messages import proto
 from tilewright.graph.onnx.tensors import TensorReader
+from tilewright.graph.onnx.types import Types
 from tilewright.graph.structure import Graph, Node
 from tilewright.operations.intake import Array
 
@@ -24,6 +26,7 @@ _FIELDS = {
     "FLOATS": "floats",
     "INTS": "ints",
     "STRINGS": "strings",
+    "GRAPH": "g",
 }
 
 
@@ -39,6 +42,17 @@ class Scope(Protocol):
     graph: Graph
     opset: int
     reader: TensorReader
+    types: Types
+
+    @property
+    def position(self) -> int:
+        """The number of the node in hand, among all of the model's."""
+
+    def subgraph(self, source: proto.GraphProto, inputs: Sequence[str]) -> Subgraph:
+        """Convert a graph whose inputs have the element types of these tensors.
+
+        Each tensor that it reads from outside is a further input, or a constant, of the same name.
+        """
 
     def expand(self, node: proto.NodeProto) -> Sequence[str]:
         """Add the standard's function body for a node, and give its results."""
@@ -82,7 +96,7 @@ class Call:
         if kind not in _FIELDS:
             raise FormatError(f"attribute {name} cannot have type {kind}")
         value = getattr(attribute, _FIELDS[kind])
-        return [_text(item) for item in value] if kind.endswith("S") else _text(value)
+        return [as_text(item) for item in value] if kind.endswith("S") else as_text(value)
 
     def fields(self, **attributes: str) -> dict[str, Any]:
         """Each keyword names a field's attribute. A field whose attribute is absent is left out."""
@@ -150,5 +164,5 @@ class Call:
 Converter: TypeAlias = Callable[[Call], Any]
 
 
-def _text(value: Any) -> Any:
+def as_text(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
 from tilewright.errors import FormatError, UnsupportedError
+from tilewright.graph.control import Subgraph
 from tilewright.graph.layers.base import as_results
-from tilewright.graph.layers.views import Squeeze
 from tilewright.graph.limits import MOST_LAYERS, require_shallow
-from tilewright.graph.onnx import arithmetic, movement, neural, quantization, signals
-from tilewright.graph.onnx.call import Call, Converter, Late
+from tilewright.graph.onnx import arithmetic, control, movement, neural, quantization, randomness, signals
+from tilewright.graph.onnx.call import Call, Converter, as_text
 from tilewright.graph.onnx.functions import (
     Opsets,
     domain_of,
@@ -26,22 +26,23 @@ from tilewright.graph.onnx.functions import (
 )
 from tilewright.graph.onnx.messages import proto
 from tilewright.graph.onnx.tensors import TensorReader, element_type
-from tilewright.graph.onnx.types import Types
-from tilewright.graph.structure import Graph, Input
+from tilewright.graph.onnx.types import Types, UnknownTypeError
+from tilewright.graph.structure import About, Graph, Input, Output
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 OPERATORS: Mapping[str, Converter] = {
     **arithmetic.OPERATORS,
+    **control.OPERATORS,
     **movement.OPERATORS,
     **neural.OPERATORS,
     **quantization.OPERATORS,
+    **randomness.OPERATORS,
     **signals.OPERATORS,
 }
 _CONVERTERS = {
     **OPERATORS,
     **{f"com.microsoft.{name}": each for name, each in quantization.RUNTIME_OPERATORS.items()},
 }
-_SQUEEZING_BRANCHES = ([["Squeeze"], ["Identity"]], [["Constant", "Squeeze"], ["Identity"]])
 
 
 def parse(data: bytes) -> proto.ModelProto:
@@ -72,6 +73,7 @@ def to_graph(model: proto.ModelProto, path: Path | None = None) -> Graph:
         raise UnsupportedError(f"the model uses what Tilewright does not support: {listed}")
     for name in dict.fromkeys(value.name for value in source.output):
         graph.output(scope.find(name, "the model returns"), name)
+    graph._about = _about(model)
     return graph
 
 
@@ -102,7 +104,10 @@ class _Import:
 
 
 class _Scope:
-    """Converts the nodes of one graph, or of one use of a function."""
+    """Converts the nodes of one graph, or of one use of a function.
+
+    No two tensors of a model get the same name, even in different subgraphs.
+    """
 
     def __init__(
         self, whole: _Import, graph: Graph, opsets: Opsets, depth: int = 0, place: str = ""
@@ -111,6 +116,13 @@ class _Scope:
         self.graph, self.opset, self.reader = graph, opsets.get("", NEWEST_OPSET), whole.reader
         self.tensors: dict[str, str] = {}  # the graph's name for each of the scope's
         self._whole, self._opsets, self._depth, self._place = whole, opsets, depth, place
+        self.types = whole.types
+        self._outer: _Scope | None = None  # whose tensors a subgraph may read
+        self._captured: dict[str, str] = {}  # as `tensors`, for those that it has read
+
+    @property
+    def position(self) -> int:
+        return self._whole.nodes
 
     def add_weights(self, source: proto.GraphProto) -> None:
         for tensor in source.initializer:
@@ -131,13 +143,32 @@ class _Scope:
             with self.defining(_operator(node), node.output) as made:
                 made += self._node(node)
             if not domain_of(node.domain) and not subgraphs(node):
-                whole.types.follow(self.graph, node, self.opset, self.tensors)
+                tensors = ChainMap(self.tensors, self._captured)
+                whole.types.follow(self.graph, node, self.opset, tensors)
             for name in types.keys() & filter(None, node.output):
                 whole.types.declare(self.tensors[name], types[name])
 
+    def subgraph(self, source: proto.GraphProto, inputs: Sequence[str]) -> Subgraph:
+        if len(source.input) != len(inputs):
+            raise FormatError(f"its subgraph has {len(source.input)} inputs, not {len(inputs)}")
+        graph = Subgraph()
+        graph._taken = self.graph._taken
+        inner = _Scope(self._whole, graph, self._opsets, self._depth + 1, self._place)
+        inner._outer = self
+        for value, given in zip(source.input, inputs, strict=True):
+            with inner.defining("an input", [value.name]) as made:
+                made.append(graph.input(graph._fresh(value.name), None))
+                self.types.equate(made[0], self.graph, given)
+                self.types.declare(made[0], value.type)
+        inner.add_weights(source)
+        inner.add_nodes(source.node, [*source.value_info, *source.output])
+        for position, value in enumerate(source.output):
+            graph.output(inner.find(value.name, "a subgraph returns"), str(position))
+        return graph
+
     def expand(self, node: proto.NodeProto) -> Sequence[str]:
         def input_types() -> list[proto.TypeProto]:
-            return [self._whole.types.of(self.graph, tensor) for tensor in self._inputs(node)]
+            return [self.types.of(self.graph, tensor) for tensor in self._inputs(node)]
 
         if subgraphs(node):
             raise UnsupportedError
@@ -160,7 +191,9 @@ class _Scope:
             yield made
         except UnsupportedError as error:
             reason = f"{what} with {error}" if str(error) else what
-            self._whole.unsupported[reason + self._place] += 1
+            # A type is also unknown after whatever was refused.
+            if not (isinstance(error, UnknownTypeError) and self._whole.unsupported):
+                self._whole.unsupported[reason + self._place] += 1
             made = [self.graph._define(self.graph._fresh("unknown"), None) for _ in names]
         for position, name in enumerate(names):
             if name in self.tensors:
@@ -171,9 +204,17 @@ class _Scope:
                 self.tensors[name] = made[position]
 
     def find(self, name: str, role: str) -> str:
-        if name not in self.tensors:
+        if name in self.tensors:
+            return self.tensors[name]
+        if self._outer is None:
             raise FormatError(f"{role} {name!r}, which nothing defines")
-        return self.tensors[name]
+        tensor, outer, graph = self._outer.find(name, role), self._outer.graph, self.graph
+        if tensor in outer.constants and tensor not in graph.constants:
+            graph._fix(graph._define(tensor, None), outer.constants[tensor])
+        elif tensor not in graph._tensors:
+            self.types.share(graph.input(tensor, None), outer)
+        self._captured[name] = tensor
+        return tensor
 
     def _inputs(self, node: proto.NodeProto) -> list[str | None]:
         role = f"{_operator(node)} node {node.name!r} reads"
@@ -181,8 +222,6 @@ class _Scope:
 
     def _node(self, node: proto.NodeProto) -> Sequence[str]:
         operator = _operator(node)
-        if operator == "If":
-            return self._squeeze_if(node)
         converter = None if self._whole.function(node) else _CONVERTERS.get(operator)
         if converter and operator in OPERATORS and _may_have_changed(operator, self.opset):
             raise UnsupportedError(f"opset {self.opset}")
@@ -194,22 +233,6 @@ class _Scope:
         if call.unread:
             raise UnsupportedError(" and ".join(f"attribute {name}" for name in call.unread))
         return results
-
-    def _squeeze_if(self, node: proto.NodeProto) -> Sequence[str]:
-        """Convert the If that PyTorch writes for `x.squeeze(axis)` on an axis of unknown size."""
-        branches = {attribute.name: attribute.g for attribute in node.attribute}
-        then, otherwise = branches["then_branch"], branches["else_branch"]
-        operators = [[inner.op_type for inner in branch.node] for branch in (then, otherwise)]
-        if operators not in _SQUEEZING_BRANCHES or not all(map(_returns_last, (then, otherwise))):
-            raise UnsupportedError
-        *constants, squeeze = then.node
-        if squeeze.input[0] != otherwise.node[0].input[0]:
-            raise UnsupportedError
-        inner = {each.output[0]: self._node(each)[0] for each in constants}
-        inputs = [inner.get(name) or self.find(name, "a branch reads") for name in squeeze.input]
-        call = Call(self, squeeze, inputs)
-        condition = Late(self.find(node.input[0], "a branch depends on"))
-        return [call.emit(Squeeze, call[0], axes=call.parameter("axes", 1), condition=condition)]
 
 
 def _operator(node: proto.NodeProto) -> str:
@@ -228,14 +251,27 @@ def _declared(value: proto.ValueInfoProto) -> Input:
     sizes = tuple(
         size.dim_value
         if size.HasField("dim_value") and size.dim_value >= 0
-        else size.dim_param or None
+        else as_text(size.dim_param) or None
         for size in tensor.shape.dim
     )
     return Input(sizes if tensor.HasField("shape") else None, element_type(tensor.elem_type))
 
 
-def _returns_last(branch: proto.GraphProto) -> bool:
-    return [value.name for value in branch.output] == list(branch.node[-1].output)
+def _about(model: proto.ModelProto) -> About:
+    metadata = {as_text(entry.key): as_text(entry.value) for entry in model.metadata_props}
+    origin = {
+        "producer_name": model.producer_name,
+        "domain": model.domain,
+        "description": model.doc_string,
+        "version": model.model_version,
+        "graph_name": model.graph.name,
+        "graph_description": model.graph.doc_string,
+    }
+    outputs = {}
+    for value in model.graph.output:
+        with suppress(UnsupportedError):  # a file need not declare them
+            outputs[value.name] = Output(*_declared(value))
+    return About(metadata, {name: as_text(each) for name, each in origin.items()}, outputs)
 
 
 def _may_have_changed(operator: str, opset: int) -> bool:
@@ -255,7 +291,7 @@ def _may_have_changed(operator: str, opset: int) -> bool:
 def _in_order(nodes: Sequence[proto.NodeProto]) -> Sequence[proto.NodeProto]:
     """The nodes in topological order, which tools that edit models forget to keep."""
     makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    needs = {i: {makers[t] for t in node.input if t in makers} for i, node in enumerate(nodes)}
+    needs = {i: {makers[t] for t in _reads(node) if t in makers} for i, node in enumerate(nodes)}
     if all(max(earlier, default=-1) < i for i, earlier in needs.items()):
         return nodes
     try:
@@ -263,3 +299,13 @@ def _in_order(nodes: Sequence[proto.NodeProto]) -> Sequence[proto.NodeProto]:
     except CycleError as error:
         names = " -> ".join(repr(nodes[i].name or nodes[i].op_type) for i in error.args[1][:8])
         raise FormatError(f"its nodes form a cycle: {names}") from None
+
+
+def _reads(node: proto.NodeProto) -> set[str]:
+    """A node's inputs, and the tensors that its subgraphs read from outside."""
+    names = set(node.input)
+    for graph in subgraphs(node):
+        used = {value.name for value in graph.output}.union(*map(_reads, graph.node))
+        given = {value.name for value in (*graph.input, *graph.initializer)}
+        names |= used - given.union(*(inner.output for inner in graph.node))
+    return names

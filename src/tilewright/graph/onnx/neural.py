@@ -13,7 +13,6 @@ from tilewright.graph.layers.arithmetic import Activation, CastLike
 from tilewright.graph.layers.base import Layer, Step
 from tilewright.graph.layers.convolution import SAME_LOWER, Conv, ConvTranspose
 from tilewright.graph.layers.einsum import Einsum
-from tilewright.graph.layers.indexing import ShapeOf
 from tilewright.graph.layers.matmul import Determinant, Gemm, MatMul
 from tilewright.graph.layers.multihead import OPTIONAL_INPUTS, MultiHeadAttention
 from tilewright.graph.layers.normalization import (
@@ -28,9 +27,9 @@ from tilewright.graph.layers.placing import ColumnsToImage, Hardmax
 from tilewright.graph.layers.pooling import FlatIndices, LpPool, MaxUnpool, Pool
 from tilewright.graph.layers.recurrent import Recurrent
 from tilewright.graph.layers.reduction import Softmax
-from tilewright.graph.layers.views import Expand, MatrixTranspose, Transpose
+from tilewright.graph.layers.views import MatrixTranspose, Transpose
 from tilewright.graph.onnx.arithmetic import scaled
-from tilewright.graph.onnx.call import Call, Converter, Late
+from tilewright.graph.onnx.call import Call, Converter
 
 _AUTOMATIC_PADS = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same"}
 # The kind of each activation of a recurrent layer, with the defaults of its alpha and beta.
@@ -182,16 +181,6 @@ def _attention(call: Call) -> Any:
     )
 
 
-def _dropout(call: Call) -> Any:
-    call.ignore("ratio", "seed")
-    ratio, training = (call.optional(position) for position in (1, 2))
-    if training and call.graph._scalar(training) != 0 and call.graph._scalar(ratio or "") != 0:
-        raise UnsupportedError("a training mode that may be on")
-    kept = call.constant(np.True_)
-    kept = kept if call.opset >= 10 else call.emit(CastLike, kept, call[0])
-    return call[0], call.emit(Expand, kept, shape=Late(call.emit(ShapeOf, call[0])))
-
-
 def _gate_activations(call: Call) -> Iterator[Step]:
     """Each activation takes the next alpha and the next beta, if it has a use for them."""
     supplies = [iter(call.attribute(f"activation_{name}", [])) for name in ("alpha", "beta")]
@@ -253,6 +242,5 @@ OPERATORS: Mapping[str, Converter] = {
     "LogSoftmax": partial(_softmax, Softmax, log=True),
     "Hardmax": partial(_softmax, Hardmax),
     "Attention": _attention,
-    "Dropout": _dropout,
     **{cell.upper(): partial(_recurrent, cell) for cell in ("rnn", "gru", "lstm")},
 }

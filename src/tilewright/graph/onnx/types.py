@@ -15,6 +15,10 @@ from tilewright.graph.structure import Graph
 _LONGEST_SHAPE = 64  # in elements, of a constant whose values may bear on a shape
 
 
+class UnknownTypeError(UnsupportedError):
+    """A function body depends on a type that is neither declared nor inferred."""
+
+
 class Types:
     """ONNX's inference, put off until a type is asked for, since few models need it.
 
@@ -39,6 +43,10 @@ class Types:
 
         self._pending.append(copy)
 
+    def share(self, tensor: str, graph: Graph) -> None:
+        """Note what a graph knows of one of its tensors, which a subgraph reads."""
+        self._pending.append(lambda: self._learn(tensor, self._type(graph, tensor)))
+
     def follow(
         self, graph: Graph, node: proto.NodeProto, opset: int, tensors: Mapping[str, str]
     ) -> None:
@@ -52,7 +60,7 @@ class Types:
         if tensor is None:
             return proto.TypeProto()
         if not (found := self._type(graph, tensor)).tensor_type.elem_type:
-            raise UnsupportedError("an input whose type the model does not declare")
+            raise UnknownTypeError("an input whose type the model does not declare")
         return found
 
     def _type(self, graph: Graph, tensor: str) -> proto.TypeProto:
@@ -76,7 +84,7 @@ class Types:
     ) -> None:
         import onnx
 
-        inputs = {name: tensors[name] for name in node.input if name}
+        inputs = {name: tensors[name] for name in node.input if name in tensors}
         types = {name: self._type(graph, tensor) for name, tensor in inputs.items()}
         values = {
             name: onnx.numpy_helper.from_array(graph.constants[tensor], name)

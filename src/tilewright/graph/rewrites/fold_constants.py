@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from tilewright.graph.algorithms import preferring
+from tilewright.graph.control import If, inlined
 from tilewright.graph.layers.arithmetic import Cast
 from tilewright.graph.layers.base import View, stand_in
 from tilewright.graph.layers.movement import Concat, Pad
@@ -30,7 +31,7 @@ class Folder:
     """
 
     def __init__(self, graph: Graph, kept: Collection[str] = ()) -> None:
-        self.graph, self._kept = graph, kept
+        self.graph, self._kept = graph, set(kept)
         self._aliases: dict[str, str] = {}
         self._room = _MOST_GROWTH_BYTES + sum(map(_stored_bytes, graph.constants.values()))
 
@@ -38,7 +39,9 @@ class Folder:
         """Returns the node as it was appended, with all its results named."""
         self.graph._append(node.renamed(self._aliases))
         node = self.graph.nodes[-1]
-        if self._does_nothing(node):
+        if isinstance(node.layer, If) and not node.late:
+            self._inline(node, node.layer)
+        elif self._does_nothing(node):
             self.alias(node.outputs[0], node.inputs[0])
         elif self._can_fold(node):
             self._fold(node)
@@ -52,6 +55,17 @@ class Folder:
         graph.outputs = {name: self._aliases.get(t, t) for name, t in graph.outputs.items()}
         return graph._pruned()
 
+    def _inline(self, node: Node, layer: If) -> None:
+        """Put the chosen branch in the place of a conditional."""
+        self.graph.nodes.pop()
+        with node.blamed():
+            branch = inlined(node, layer.body, self.graph)
+        self._kept |= product_inputs(branch)
+        for inner in branch.nodes:
+            self.append(inner)
+        for name, tensor in branch.outputs.items():
+            self.alias(name, tensor)
+
     def _does_nothing(self, node: Node) -> bool:
         if len(node.inputs) != 1 or len(node.outputs) != 1:
             return False
@@ -64,6 +78,8 @@ class Folder:
 
     def _can_fold(self, node: Node) -> bool:
         unread, graph = node.layer.ignores_values_of, self.graph
+        if not node.layer.is_foldable:
+            return False
         if node.late or not all(
             name in (graph.specs if position in unread else graph.constants)
             for position, name in enumerate(node.inputs)

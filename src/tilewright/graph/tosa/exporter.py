@@ -10,6 +10,7 @@ from typing import Any
 
 from tilewright.errors import UnsupportedError
 from tilewright.graph import layers
+from tilewright.graph.control import ControlFlow
 from tilewright.graph.layers import views
 from tilewright.graph.layers.arithmetic import Elementwise, SaturatingCast
 from tilewright.graph.layers.base import Composite, Fusable, Layer, as_results, bundled
@@ -102,6 +103,8 @@ def to_tosa(graph: Graph) -> str:
 def _lower_node(
     function: mlir.Function, graph: Graph, node: Node, inputs: Sequence[Tensor]
 ) -> Sequence[Tensor]:
+    if isinstance(node.layer, ControlFlow):
+        raise UnsupportedError(f"control flow, here {type(node.layer).__name__}, is not exported")
     if node.outputs[0] not in graph.specs:
         raise UnsupportedError(f"the shape after {type(node.layer).__name__} depends on values")
     results = as_results(_apply(function, node.layer, *inputs))
