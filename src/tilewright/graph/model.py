@@ -171,9 +171,7 @@ class Model:
         known = self._graph.outputs
         names = outputs if is_sequence(outputs) else ()
         if not len(names) or not all(isinstance(name, str) and name in known for name in names):
-            raise ArgumentError(
-                f"run: outputs must be some of {list(known)}, got {show(outputs)}"
-            )
+            raise ArgumentError(f"run: outputs must be some of {list(known)}, got {show(outputs)}")
         chosen = frozenset(names)
         return self if len(chosen) == len(known) else self._parts.pruned(self._graph, chosen)
 

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from itertools import filterfalse
 
 import pytest
 
@@ -21,16 +22,19 @@ OPERATORS = {*CONVERTED, *EXPANDED}
 REFUSED = {
     r"(?i)float[468]e|int[24]|e4m3|e5m2": "8-bit real numbers and narrower types are not supported",
     r"_string|_sequence$|identity_opt": "only tensors of numbers are supported",
-    r"training_dropout": "it may draw random numbers, which inference never does",
+    r"if_seq|if_opt|loop.*_seq": "sequences and optionals are not supported",
     r"scatter.*_mean": "the mean is not among the supported reductions",
 }
 # Cases that are not run.
 LEFT_OUT = {
     r"_expanded": "it repeats another case in simpler operators, which have their own",
+    r"bernoulli|training_dropout(?!_zero)": "it expects NumPy's own draws; see test_random.py",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it counts cells beyond the padding; ONNX Runtime does not, and is compared with instead"
     ),
 }
+# These draw random numbers, and have no case that is run.
+WITHOUT_CASES = re.compile(r"Random.*|Bernoulli|Multinomial")
 
 
 def matches(patterns, case):
@@ -73,7 +77,7 @@ def check(case):
 
 
 # Making the cases takes seconds, so it is not done while tests are collected.
-@pytest.mark.parametrize("operator", sorted(OPERATORS))
+@pytest.mark.parametrize("operator", sorted(filterfalse(WITHOUT_CASES.fullmatch, OPERATORS)))
 def test_an_operator_passes_its_cases(operator, cases):
     own = [case for case in cases if case.model.graph.node[-1].op_type == operator]
     assert own
