@@ -14,7 +14,15 @@ from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.control import Subgraph
 from tilewright.graph.layers.base import as_results
 from tilewright.graph.limits import MOST_LAYERS, require_shallow
-from tilewright.graph.onnx import arithmetic, control, movement, neural, quantization, randomness, signals
+from tilewright.graph.onnx import (
+    arithmetic,
+    control,
+    movement,
+    neural,
+    quantization,
+    randomness,
+    signals,
+)
 from tilewright.graph.onnx.call import Call, Converter, as_text
 from tilewright.graph.onnx.functions import (
     Opsets,

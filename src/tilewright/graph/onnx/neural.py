@@ -29,7 +29,7 @@ from tilewright.graph.layers.recurrent import Recurrent
 from tilewright.graph.layers.reduction import Softmax
 from tilewright.graph.layers.views import MatrixTranspose, Transpose
 from tilewright.graph.onnx.arithmetic import scaled
-from tilewright.graph.onnx.call import Call, Converter
+from tilewright.graph.onnx.call import Call, Converter, Late
 
 _AUTOMATIC_PADS = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same"}
 # The kind of each activation of a recurrent layer, with the defaults of its alpha and beta.
