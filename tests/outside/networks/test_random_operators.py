@@ -1,6 +1,7 @@
 """Seeded random uses of operators: beside other runtimes, saved, exported and given bad input."""
 
 import math
+from itertools import islice, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import tilewright as tw
 from tests.support.networks import onnxruntime_outputs
 from tests.support.onnx_files import onnx
 from tests.support.outside import require_module
+from tests.support.tosa import run_tosa
 
 
 class Use(NamedTuple):
@@ -344,17 +346,32 @@ def test_a_saved_model_gives_the_same_bits(family, rng, tmp_path):
     np.testing.assert_equal(outputs, use.run())
 
 
-@each_family
-def test_an_export_to_tosa_succeeds_or_says_what_it_lacks(family, rng):
+@pytest.mark.parametrize("family", [attention, rms_normalization, rotary_embedding, einsum])
+@pytest.mark.parametrize("count", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_an_export_to_tosa_gives_the_same(family, count, rng):
+    uses = (family(Draw(rng)) for _ in repeat(None))
+    for use in islice((use for use in uses if len(use.inputs) <= 4), count):  # with no cache
+        first, *others = use.feed
+        text = tw.load_model(use.model(constants=others)).to_tosa()
+
+        (y,) = run_tosa(text, [use.feed[first]])
+
+        assert_close({"y0": y.reshape(use.run()["y0"].shape)}, use.run(), use)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        *[(grid_sample, "GridSample"), (roi_align, "RoiAlign"), (col2im, "ColumnsToImage")],
+        *[(dft, "Fourier"), (one_hot, "OneHot"), (hardmax, "OneHot"), (det, "Determinant")],
+        *[(unique, "Unique"), (tensor_scatter, "UpdateCache"), (lstm, "Recurrence")],
+    ],
+)
+def test_an_export_to_tosa_says_what_it_lacks(family, name, rng):
     use = family(Draw(rng))
-    model = tw.load_model(use.model(constants=list(use.feed)[1:]))
 
-    try:
-        text = model.to_tosa()
-    except tw.UnsupportedError as error:
-        text = str(error)
-
-    assert text.startswith("cannot export to TOSA: ") or "func.func" in text
+    with pytest.raises(tw.UnsupportedError, match=name):
+        tw.load_model(use.model(constants=list(use.feed)[1:])).to_tosa()
 
 
 def damaged(use, d):

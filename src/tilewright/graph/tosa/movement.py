@@ -45,7 +45,10 @@ def lower_slices(layer: View, x: Tensor) -> list[Tensor]:
         line = tuple(slice(None if other == axis else 1) for other in range(x.ndim))
         views = layer.view(np.broadcast_to(coordinates, x.shape))
         pairs = zip(pieces, views, strict=True)
-        pieces = [take(piece, axis, view[line].ravel()) for piece, view in pairs]
+        pieces = [  # an empty piece has no coordinates, but keeps its other sizes
+            take(piece, axis, view[line].ravel()) if view.size else x.like(np.empty(view.shape))
+            for piece, view in pairs
+        ]
     return pieces
 
 
