@@ -15,7 +15,10 @@ CONVERTED = require_module("tilewright.graph.onnx.importer").OPERATORS
 Runner = require_module("onnx.backend.test.runner").Runner
 
 # These have no converter, and run as their function bodies.
-EXPANDED = {"RMSNormalization", "RotaryEmbedding", "BlackmanWindow", "HammingWindow", "HannWindow"}
+EXPANDED = {
+    *("AffineGrid", "RMSNormalization", "RotaryEmbedding"),
+    *("BlackmanWindow", "HammingWindow", "HannWindow"),
+}
 OPERATORS = {*CONVERTED, *EXPANDED}
 
 # Cases that must be refused as unsupported, by a pattern of their names.

@@ -1,7 +1,7 @@
 """Seeded random uses of operators: beside other runtimes, saved, exported and given bad input."""
 
 import math
-from itertools import islice, repeat
+from itertools import islice, pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import pytest
 
 import tilewright as tw
 from tests.support.networks import onnxruntime_outputs
-from tests.support.onnx_files import onnx
+from tests.support.onnx_files import onnx, parsed
 from tests.support.outside import require_module
 from tests.support.tosa import run_tosa
 
@@ -321,6 +321,28 @@ def test_a_large_grid_samples_as_in_pytorch(mode, padding, align_corners, height
     assert_close(use.run(), {"y0": expected.numpy()}, use)
 
 
+def test_a_cache_that_grows_gives_what_the_whole_sequence_does(rng):
+    inputs = "float[1, n, 32] x, int64[1, n] at, float[1, 4, p, 8] pk, float[1, 4, p, 8] pv"
+    inputs += ", float[20, 4] table"
+    body = """
+        q = RotaryEmbedding <num_heads = 4> (x, table, table, at)
+        y, k, v = Attention <is_causal = 1, q_num_heads = 4, kv_num_heads = 4> (q, q, x, , pk, pv)
+    """
+    source = parsed(body, inputs, opset=23)
+    source.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, "kv"))
+    model, d = tw.load_model(source), Draw(rng)
+    x, table, nothing = d.reals(1, 20, 32), d.reals(20, 4), d.reals(1, 4, 0, 8)
+
+    def step(start, end, k=nothing, v=nothing):
+        places = np.arange(start, end)[None]
+        return model.run({"x": x[:, start:end], "at": places, "pk": k, "pv": v, "table": table})
+
+    whole, cache = step(0, 20)["y"], {}
+    for start, end in pairwise([0, 7, 8, 9, 12, 13, 18, 20]):
+        y = (cache := step(start, end, **cache)).pop("y")
+        np.testing.assert_allclose(y, whole[:, start:end], atol=1e-5)
+
+
 def test_attention_and_rms_norms_run_on_their_kernels(rng):
     d = Draw(rng)
     step = [d.reals(1, 1, 32), *d.reals(2, 1, 1, 16), None, *d.reals(2, 1, 2, 9, 8)]
@@ -419,6 +441,7 @@ def test_bad_input_gives_a_result_or_one_of_our_errors(family, count, rng):
         ("STFT", [np.ones((1, 4, 1)), 0], {}, "the step must be"),
         ("STFT", [np.ones((1, 4, 1)), 1, np.ones(5)], {}, "longer than the signal"),
         ("MelWeightMatrix", [8, 16, 8000, 0.0, 9000.0], {}, "no range below half of 8000"),
+        ("MelWeightMatrix", [1 << 30, 1, 8000, 0.0, 4000.0], {}, "over 67,108,864 weights"),
         ("RoiAlign", [np.ones((1, 1, 2, 2)), [[0, 0, 1e9, 1e9]], [0]], {}, "too many"),
         ("RoiAlign", [np.ones((1, 1, 2, 2)), [[0, 0, 1.0, 1]], [1]], {}, "not among 1"),
         ("GridSample", [np.ones((1, 1, 2, 2)), np.ones((1, 2, 2, 3))], {}, "does not fit"),

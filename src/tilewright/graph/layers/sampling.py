@@ -19,7 +19,7 @@ from tilewright.operations.specs import TensorSpec
 
 _FARTHEST = 1 << 30  # in pixels; a place beyond it is outside any image
 _CHUNK = 1 << 16  # elements that are sampled at once, so that they stay in the cache
-_MOST_TAPS = 1 << 28  # elements that one row of a region's bins may read
+_MOST_TAPS = 1 << 26  # of one channel in a box, and of all channels in one row of its bins
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,8 @@ class RoiAlign(Glue):
         starts, spans = corners[:, 2:], corners[:, :2] - corners[:, 2:]
         spans = (spans if self.half_pixel else np.maximum(spans, 1)) / bins.astype(spans.dtype)
         counts = np.full(spans.shape, float(self.samples)) if self.samples else np.ceil(spans)
-        if not (most := counts.clip(1).prod(1).max()) * 4 * bins.max() * channels <= _MOST_TAPS:
+        most = counts.clip(1).prod(1).max()
+        if not 4 * most * bins[1] * max(bins[0], channels) <= _MOST_TAPS:  # NaN fails too
             raise ArgumentError(f"a box needs {most:g} samples in each bin, which is too many")
         for y, image, start, span, count in zip(out, images, starts, spans, counts, strict=True):
             if count.min() < 1:

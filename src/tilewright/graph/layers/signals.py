@@ -14,6 +14,8 @@ from tilewright.graph.layers.checks import as_count, require_reals, widened
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import TensorSpec
 
+_MOST_WEIGHTS = 1 << 26
+
 
 @dataclass(frozen=True)
 class Fourier(Glue):
@@ -96,7 +98,9 @@ class MelFilters(Glue):
         if any(spec.size != 1 for spec in (rate, low, high)):
             raise ShapeError("the sample rate and the edges must be single numbers")
         bins = as_count("the length", self.length) // 2 + 1
-        return TensorSpec((bins, as_count("bands", self.bands, least=0)), self.dtype)
+        if bins * (bands := as_count("bands", self.bands)) > _MOST_WEIGHTS:
+            raise ShapeError(f"{bins} bins by {bands} bands are over {_MOST_WEIGHTS:,} weights")
+        return TensorSpec((bins, bands), self.dtype)
 
     def compute(self, *inputs: Array, out: Array) -> None:
         (rate, low, high), (bins, bands) = (float(x.item()) for x in inputs), out.shape
@@ -105,6 +109,6 @@ class MelFilters(Glue):
         edges = (as_scalar("length", self.length) + 1) * 700 * np.expm1(mels) // rate
         if not 0 <= edges[0] <= edges[-1] <= bins:
             raise ArgumentError(f"{low} to {high} Hz is no range below half of {rate} Hz")
-        for band, (left, peak, right) in enumerate(sliding_window_view(edges, 3) if bands else ()):
-            corners = [min(left, peak - 1), peak, max(right, peak + 1)]
-            out[:, band] = np.interp(np.arange(bins), corners, [0, 1, 0])
+        peaks, places = edges[1:-1], np.arange(bins)[:, None]
+        widths = np.where(places < peaks, peaks - edges[:-2], edges[2:] - peaks)
+        out[...] = np.maximum(1 - abs(places - peaks) / np.maximum(widths, 1), 0)

@@ -200,7 +200,7 @@ def _recurrent(cell: str, call: Call) -> Any:
 
     zero = call.emit(CastLike, call.constant(np.zeros((1, 1, 1), np.float32)), call[1])
     biases = call.optional(3) or call.emit(CastLike, call.constant(np.float32(0)), call[1])
-    lengths = call.optional(4) or call.constant(np.int64(np.iinfo(np.int64).max))
+    lengths = call.optional(4) or call.constant(np.int32(np.iinfo(np.int32).max))
     states = (arranged(call.optional(position) or zero, 1, 0, 2) for position in (5, 6))
     sequence, *last = call.emit(
         Recurrent,
