@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from tilewright import hooks
+from tilewright.language.collector import collector_paused
 from tilewright.planning.lookup import EngineLike
 
 if TYPE_CHECKING:
@@ -21,9 +22,10 @@ def load_model(source: Any, engine: EngineLike = None, algorithm: str | None = N
     `algorithm` is as in `tw.conv`, for the model's convolutions and matrix products. A layer that
     it cannot serve runs as with "auto". By default it is the one that was saved, or else "auto".
     """
-    from tilewright.graph.loading import load
+    with collector_paused():
+        from tilewright.graph.loading import load
 
-    return load(source, engine, algorithm)
+        return load(source, engine, algorithm)
 
 
 def set_hooks() -> None:

@@ -39,9 +39,8 @@ def test_importing_loads_nothing_heavy():
     packages = {name.partition(".")[0] for name in process.stdout.split()}
 
     assert not packages & {"llvmlite", "torch", "onnx", "scipy", "dask"}
-    assert not {"tilewright.cpu.ops.pooling", "tilewright.cpu.ops.reduction"} & {
-        *process.stdout.split()
-    }
+    families = {f"tilewright.cpu.ops.{name}" for name in ("convolution", "pooling", "reduction")}
+    assert not families & {*process.stdout.split()}
 
 
 def test_verbose_mode_reports_each_plan_once():

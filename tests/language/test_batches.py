@@ -8,6 +8,7 @@ import pytest
 from tests.support.processes import run_script
 from tilewright.language import compiler
 from tilewright.language.bounded import BoundedCache
+from tilewright.language.collector import collector_paused
 from tilewright.language.kernel import Kernel
 from tilewright.language.llvm import binding
 from tilewright.language.target import host_targets
@@ -162,3 +163,15 @@ def test_a_batch_compiles_with_small_stacks_and_at_exit():
         atexit.register(lambda: print(load_and_check(range(3, 6))))
     """
     assert run_script(source, TILEWRIGHT_CACHE="off").stdout == "None\n"
+
+
+@pytest.mark.parametrize("was_on", [True, False])
+def test_a_pause_leaves_the_collector_as_it_was(was_on):
+    (gc.enable if was_on else gc.disable)()
+    try:
+        with pytest.raises(LookupError), collector_paused(), collector_paused():
+            assert not gc.isenabled()
+            raise LookupError
+        assert gc.isenabled() == was_on
+    finally:
+        gc.enable()

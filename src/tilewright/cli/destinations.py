@@ -29,9 +29,11 @@ def _weight_files(model: Path) -> set[Path]:
     with model.open("rb") as file:
         if file.read(len(MAGIC)) == MAGIC:
             return set()
-    from tilewright.graph.onnx.importer import parse
+        from tilewright.graph.onnx.parsing import parse
 
-    return {model.parent / location for location in _locations(parse(model.read_bytes()))}
+        file.seek(0)
+        message, _ = parse(file, model.stat().st_size)
+    return {model.parent / location for location in _locations(message)}
 
 
 def _locations(message: Any) -> Iterator[str]:

@@ -7,10 +7,6 @@ from importlib import import_module
 from typing import Any
 
 from tilewright.cpu.context import Candidate, Context
-from tilewright.cpu.ops.convolution import bias_gradient, fft, padding_modes
-from tilewright.cpu.ops.convolution.candidates import propose_convolution
-from tilewright.cpu.ops.convolution.separable import with_passes
-from tilewright.cpu.ops.matmul import pointwise
 from tilewright.operations.attention import DotProductAttention
 from tilewright.operations.convolution import (
     Conv,
@@ -29,17 +25,30 @@ from tilewright.operations.resize import Resizing
 from tilewright.runtime.plan import Declined, Proposal
 
 
-def _deferred(module: str) -> Candidate:
+def _module(name: str) -> Any:
+    return import_module(f"tilewright.cpu.ops.{name}")
+
+
+def _deferred(module: str, function: str = "propose") -> Candidate:
     """A candidate whose module is imported when first asked, to keep `import tilewright` quick."""
-    return lambda *asked: import_module(f"tilewright.cpu.ops.{module}").propose(*asked)
+    return lambda *asked: getattr(_module(module), function)(*asked)
 
 
-_CONVOLUTION = [propose_convolution, fft.propose, padding_modes.propose]
+_CONVOLUTION = [
+    _deferred("convolution.candidates", "propose_convolution"),
+    _deferred("convolution.fft"),
+    _deferred("convolution.padding_modes"),
+]
+
+
+def _with_passes(operation: Operation, context: Context) -> Any:
+    return _module("convolution.separable").with_passes(_CONVOLUTION)(operation, context)
+
 
 # By a class of operation, a base of several, or a union.
 CANDIDATES: dict[Any, Sequence[Candidate]] = {
-    Conv | ConvBackwardData | ConvTranspose: [with_passes(_CONVOLUTION), pointwise.propose],
-    ConvBackwardWeights: [*_CONVOLUTION, bias_gradient.propose],
+    Conv | ConvBackwardData | ConvTranspose: [_with_passes, _deferred("matmul.pointwise")],
+    ConvBackwardWeights: [*_CONVOLUTION, _deferred("convolution.bias_gradient")],
     ConvTransposeBackward: [_deferred("convolution.transpose_gradient")],
     DotProductAttention: [_deferred("attention")],
     Elementwise | ElementwiseBackward: [_deferred("elementwise")],

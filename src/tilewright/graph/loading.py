@@ -67,6 +67,7 @@ def _read(file: BinaryIO, length: int, path: Path | None) -> saving.Contents:
             "pip install onnx",
             name="onnx",
         )
-    from tilewright.graph.onnx.importer import parse, to_graph
+    from tilewright.graph.onnx import importer, parsing, tensors
 
-    return saving.Contents(to_graph(parse(file.read()), path))
+    model, payloads = parsing.parse(file, length)
+    return saving.Contents(importer.to_graph(model, tensors.TensorReader(path, payloads)))

@@ -65,8 +65,10 @@ def _new_machine(target: Target, is_hot: bool) -> Any:
     # LLVM gives each 64-bit division a 32-bit alternative, whose branches are slow to compile.
     features = target.features + ",-idivq-to-divl" * target.divides_quickly
     reach = "small" if links_in_one_block(target) else "large"
+    # On x86, level 2 only adds a second scheduling for AMD's processors, which gain nothing by it.
+    level = 1 if target.is_x86 else 2
     return triple.create_target_machine(
-        target.cpu, features, opt=2 if is_hot else 0, reloc="pic", codemodel=reach
+        target.cpu, features, opt=level if is_hot else 0, reloc="pic", codemodel=reach
     )
 
 

@@ -6,7 +6,6 @@ an error, a fork or a lack of threads, the caller does itself.
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 import threading
@@ -17,6 +16,7 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TypeVar
 
+from tilewright.language.collector import collector_paused
 from tilewright.language.llvm import lock, serves_other_threads
 
 Item = TypeVar("Item")
@@ -46,20 +46,15 @@ def map_on_threads(
     return [results[i] if i in results else work(item) for i, item in enumerate(items)]
 
 
+@collector_paused()  # or a helper could run the program's finalizers, which may take the lock
 def _share(jobs: Sequence[Callable[[], None]], helpers: int) -> None:
-    was_collecting = gc.isenabled()
     try:
-        gc.disable()  # or a helper could run the program's finalizers, which may take the lock
         _jobs.extend(jobs)
         if sum(_start_helper() for _ in range(helpers)):
             while _jobs:  # not `join`, which takes a thread for finished once it is interrupted
                 time.sleep(_POLL_SECONDS)
     finally:
-        try:
-            _dismiss()
-        finally:
-            if was_collecting:
-                gc.enable()
+        _dismiss()
 
 
 def _start_helper() -> bool:

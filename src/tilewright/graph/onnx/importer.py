@@ -6,9 +6,6 @@ from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from graphlib import CycleError, TopologicalSorter
-from pathlib import Path
-
-from google.protobuf.message import DecodeError
 
 from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.control import Subgraph
@@ -53,20 +50,11 @@ _CONVERTERS = {
 }
 
 
-def parse(data: bytes) -> proto.ModelProto:
-    model = proto.ModelProto()
-    try:
-        model.ParseFromString(data)
-    except DecodeError:
-        raise FormatError("it is truncated or damaged, or is no ONNX or saved model") from None
-    return model
-
-
-def to_graph(model: proto.ModelProto, path: Path | None = None) -> Graph:
-    """The graph of an ONNX model. Its external data lies beside `path`, where it was read."""
+def to_graph(model: proto.ModelProto, reader: TensorReader | None = None) -> Graph:
+    """The graph of an ONNX model. One that was read from a file needs the reader for that file."""
     if not model.opset_import or not model.graph.output:
         raise FormatError("it names no opset or no output: it is truncated, or is no ONNX model")
-    source, graph, whole = model.graph, Graph(), _Import(model, path)
+    source, graph, whole = model.graph, Graph(), _Import(model, reader or TensorReader())
     scope = _Scope(whole, graph, opsets_of(model))
     graph._reserve(value.name for value in source.input)
     scope.add_weights(source)
@@ -88,8 +76,8 @@ def to_graph(model: proto.ModelProto, path: Path | None = None) -> Graph:
 class _Import:
     """What the scopes of one model share."""
 
-    def __init__(self, model: proto.ModelProto, path: Path | None) -> None:
-        self.reader, self.types = TensorReader(path), Types()
+    def __init__(self, model: proto.ModelProto, reader: TensorReader) -> None:
+        self.reader, self.types = reader, Types()
         self.unsupported: Counter[str] = Counter()
         self.nodes = 0  # converted so far
         self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,15 @@ def element_type(code: int) -> np.dtype[Any]:
 
 
 class TensorReader:
-    """Reads one model's tensors. A model in memory has no `model_path`, and no external data."""
+    """Reads one model's tensors, given its file's path and the `payloads` that `parse` found.
 
-    def __init__(self, model_path: Path | None) -> None:
-        self._model_path = model_path
+    A model in memory has no path, and no external data.
+    """
+
+    def __init__(
+        self, model_path: Path | None = None, payloads: Mapping[bytes, Array] | None = None
+    ) -> None:
+        self._model_path, self._payloads = model_path, payloads
         self._total_bytes = 0
 
     def read(self, tensor: proto.TensorProto) -> Array:
@@ -45,7 +51,7 @@ class TensorReader:
         if tensor.data_location == proto.TensorProto.EXTERNAL:
             return self._read_external(tensor, shape, dtype)
         try:
-            return _read_inline(tensor, shape, dtype)
+            return self._read_inline(tensor, shape, dtype)
         except ValueError as error:
             raise FormatError(
                 f"the data of tensor {tensor.name!r} does not fit its shape {shape}: {error}"
@@ -65,6 +71,16 @@ class TensorReader:
         self._total_bytes += math.prod(shape) * dtype.itemsize
         require_memory(f"with tensor {name!r} of shape {shape}, the model", self._total_bytes)
         return shape
+
+    def _read_inline(self, tensor: proto.TensorProto, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        if tensor.HasField("raw_data"):
+            raw = tensor.raw_data
+            data = self._payloads.get(raw, raw) if self._payloads else raw
+            stored = np.frombuffer(data, dtype.newbyteorder("<"))
+            return stored.astype(dtype, copy=False).reshape(shape)
+        from onnx import numpy_helper
+
+        return numpy_helper.to_array(tensor)
 
     def _read_external(
         self, tensor: proto.TensorProto, shape: Shape, dtype: np.dtype[Any]
@@ -92,12 +108,3 @@ class TensorReader:
         if not os.path.isfile(path):  # noqa: PTH113, since Path raises on a long name
             raise FormatError(f"its external data {location!r} is missing, or is not a file")
         return path
-
-
-def _read_inline(tensor: proto.TensorProto, shape: Shape, dtype: np.dtype[Any]) -> Array:
-    if tensor.HasField("raw_data"):
-        stored = np.frombuffer(tensor.raw_data, dtype.newbyteorder("<"))
-        return stored.astype(dtype, copy=False).reshape(shape)
-    from onnx import numpy_helper
-
-    return numpy_helper.to_array(tensor)

@@ -53,8 +53,8 @@ def _folded(graph: Graph, before: Node, node: Node) -> Node | None:
             arrays = [vector.astype(np.float32).reshape(along) for vector in (factors, offsets)]
             layer, kept = replace(conv, post_ops=(step("multiply"), step("add"))), before.inputs[:2]
         else:
-            scaled = np.array(w)
-            weights.view(scaled)[...] *= _per_weight(conv, factors.astype(w.dtype), filters, w.ndim)
+            scaled, table = np.empty_like(w), _per_weight(conv, factors, filters, w.ndim)
+            np.multiply(weights.view(w), table.astype(w.dtype), out=weights.view(scaled))
             arrays, layer, kept = [scaled, offsets.astype(w.dtype)], conv, before.inputs[:1]
     if not all(np.isfinite(array).all() for array in arrays):
         return None
