@@ -15,7 +15,7 @@ from tilewright.graph.layers.selection import DataDependent
 # A new layer that runs in NumPy must meet the rule in `Glue`'s docstring, and be listed here.
 MOVES_OR_SELECTS = {
     *("Concat", "Copy", "Joined", "_NumPyPad", "MaxUnpool", "Triangle"),
-    *("Gather", "GatherElements", "GatherND", "TopK"),
+    *("Gather", "PaddingMask", "GatherElements", "GatherND", "TopK"),
     *("OneHot", "ReverseSequences", "Unique", "UpdateCache", "_VisibleKeys"),
 }
 CONVERTS = {"BitCast", "Cast", "SaturatingCast", "Quantize", "Dequantize"}

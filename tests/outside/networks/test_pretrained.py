@@ -1,13 +1,14 @@
 """timm's pretrained ResNets on real photographs, and a pretrained text encoder."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tests.support.networks import PHOTOGRAPHS, imagenet_input, onnxruntime_outputs, pretrained_onnx
-from tests.support.outside import require_model
+from tests.support.outside import require_model, require_module
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 
@@ -108,3 +109,67 @@ def test_quantised_minilm_runs_on_bytes_and_encodes_as_by_onnx_runtime(rng):
     assert {layer.layer for layer in layers if layer.runs_on == "NumPy"} <= {"Gather()", "Cast()"}
     constants = model.graph(dict.fromkeys(model.inputs, (1, 4))).constants.values()
     assert sum(array.nbytes for array in constants) < path.stat().st_size
+
+
+def by_the_transformers_optimiser(source, path, **options):
+    choices = require_module("onnxruntime.transformers.fusion_options").FusionOptions("bert")
+    vars(choices).update(options)
+    optimize = require_module("onnxruntime.transformers.optimizer").optimize_model
+    model = optimize(str(source), "bert", 12, 384, choices, opt_level=0)
+    model.save_model_to_file(str(path))
+
+
+def by_a_session(source, path):
+    runtime = require_module("onnxruntime")
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path)
+    runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def by_the_optimiser_and_the_quantiser(source, path):
+    by_the_transformers_optimiser(source, fused := path.with_name("fused.onnx"))
+    # Without VNNI, ONNX Runtime's own sums saturate unless the weights keep to 7 bits.
+    options = {"reduce_range": True, "extra_options": {"DefaultTensorType": 1}}
+    require_module("onnxruntime.quantization").quantize_dynamic(fused, path, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "rewrite", "operators"),
+    [
+        (
+            "model",
+            by_the_transformers_optimiser,
+            "EmbedLayerNormalization Attention SkipLayerNormalization BiasGelu",
+        ),
+        (
+            "model",
+            partial(
+                by_the_transformers_optimiser,
+                use_multi_head_attention=True,
+                enable_gelu_approximation=True,
+            ),
+            "MultiHeadAttention FastGelu",
+        ),
+        ("model", by_a_session, "LayerNormalization FusedMatMul BiasGelu"),
+        ("model_quantized", by_a_session, "DynamicQuantizeMatMul MatMulIntegerToFloat Gelu"),
+        ("model", by_the_optimiser_and_the_quantiser, "QEmbedLayerNormalization QAttention"),
+    ],
+    ids=["optimiser", "multi-head", "session", "quantised session", "optimiser and quantiser"],
+)
+def test_minilm_as_onnx_runtime_rewrites_it(name, rewrite, operators, rng, tmp_path):
+    rewrite(require_model(MINILM, f"onnx/{name}.onnx"), path := tmp_path / "rewritten.onnx")
+    written = {node.op_type for node in require_module("onnx").load(path).graph.node}
+    assert {*operators.split()} <= written
+    tw.load_model(path).save(tmp_path / "copy.twm")
+    model, inputs = tw.load_model(tmp_path / "copy.twm"), sentences(rng, 24, 7, 0)
+
+    if "DynamicQuantizeLinear" in written:
+        assert_quantised_alike(model, path, rng)
+    else:
+        expected = onnxruntime_outputs(path, inputs)
+        np.testing.assert_allclose(*model.run(inputs).values(), *expected.values(), 0, 1e-4)
+    kinds = kinds_of_layers(model, inputs)
+    assert (kinds["Attention"], kinds["LayerNormKernel"], kinds["Copy"]) == (6, 13, 0)
+    steps = [layer.runs_on for layer in model.profile(inputs, 1).layers]
+    assert "NumPy" not in steps[steps.index("blocks of scores") :]

@@ -15,6 +15,7 @@ from tilewright.graph.layers.arithmetic import Cast, chain, typed_like
 from tilewright.graph.layers.base import Apply, Bound, Composite, Layer, Specs, Step
 from tilewright.graph.layers.matmul import Dense, MatMul
 from tilewright.graph.layers.movement import Concat
+from tilewright.graph.layers.quantization import DynamicQuantize
 from tilewright.graph.layers.views import Expand, Split, Transpose
 from tilewright.operations.elements import is_half
 from tilewright.operations.intake import Array
@@ -52,7 +53,8 @@ class Recurrent(Composite):
 
     `activations` are pairs of a kind and its numbers, such as `("leaky_relu", (0.1,))`, for one
     direction or for each. `clip` bounds the gates' sums. With `input_forget`, an LSTM's forget gate
-    is one minus its input gate.
+    is one minus its input gate. With `quantizes_state`, each product with r reads h as
+    `DynamicQuantize` rounds it.
     """
 
     cell: str = "lstm"
@@ -61,6 +63,7 @@ class Recurrent(Composite):
     activations: tuple[Step, ...] = ()
     clip: float | None = None
     input_forget: bool = False
+    quantizes_state: bool = False
 
     def expand(self, apply: Apply, x: Any, *inputs: Any) -> Any:
         if len(inputs) != 6 and (len(inputs), self.cell) != (7, "lstm"):
@@ -115,7 +118,7 @@ class Recurrent(Composite):
                 raise ArgumentError(f"{kind} takes ({', '.join(names)}), got {show(numbers)}")
         if self.clip is not None and not self.clip > 0:
             raise ArgumentError(f"clip must be positive, got {self.clip}")
-        options = self.linear_before_reset, self.clip, self.input_forget
+        options = self.linear_before_reset, self.clip, self.input_forget, self.quantizes_state
         return [
             _Recurrence(self.cell, is_backward, own, *options)
             for is_backward, own in zip(backwards, (steps[:count], steps[-count:]), strict=False)
@@ -132,6 +135,7 @@ class _Recurrence(Layer, is_saved=False):
     linear_before_reset: bool = False
     clip: float | None = None
     input_forget: bool = False
+    quantizes_state: bool = False
 
     def infer(self, *inputs: TensorSpec) -> Specs:
         projected_x, h = inputs[0], inputs[-1]
@@ -148,11 +152,15 @@ class _Recurrence(Layer, is_saved=False):
             engine, [state, r, r_bias], [gates], weights
         )
 
+        rounded = _rounding(engine, state) if self.quantizes_state else None
+
         def run(projected_x: Array, r: Any, r_bias: Any, lengths: Array, *states: Array) -> None:
             sums = np.empty(gates.shape, gates.dtype)
-            self._run_steps(
-                lambda h: product.run(h, r, r_bias, sums), sums, projected_x, lengths, *states
-            )
+
+            def recur(h: Array) -> None:
+                product.run(rounded(h) if rounded else h, r, r_bias, sums)
+
+            self._run_steps(recur, sums, projected_x, lengths, *states)
 
         wanted = [inputs[0], *product.inputs[1:], *inputs[3:]]
         return Bound(run, f"{product.where} and NumPy", wanted, product.prepared)
@@ -174,6 +182,19 @@ class _Recurrence(Layer, is_saved=False):
             advance(projected_x[time])
             sequence[time] = np.where(is_live, h, 0)
             h[...], c[...] = np.where(is_live, h, old_h), np.where(is_live, c, old_c)
+
+
+def _rounding(engine: Engine, spec: TensorSpec) -> Callable[[Array], Array]:
+    """The function that gives the real numbers of an array's dynamically quantised bytes."""
+    specs = DynamicQuantize().infer(spec)
+    quantize = DynamicQuantize().bind(engine, [spec], specs, ()).run
+
+    def rounded(x: Array) -> Array:
+        q, scale, zero_point = results = [np.empty(each.shape, each.dtype) for each in specs]
+        quantize(x, *results)
+        return np.asarray(np.subtract(q, zero_point, dtype=x.dtype) * scale)
+
+    return rounded
 
 
 # Each cell gives the function that takes one step's input projection, and updates h and c. A step

@@ -14,6 +14,8 @@ from tilewright.graph.limits import MOST_LAYERS, require_shallow
 from tilewright.graph.onnx import (
     arithmetic,
     control,
+    encoders,
+    fused,
     movement,
     neural,
     quantization,
@@ -46,7 +48,12 @@ OPERATORS: Mapping[str, Converter] = {
 }
 _CONVERTERS = {
     **OPERATORS,
-    **{f"com.microsoft.{name}": each for name, each in quantization.RUNTIME_OPERATORS.items()},
+    **encoders.UNOFFICIAL_OPERATORS,
+    **{
+        f"com.microsoft.{name}": each
+        for module in (encoders, fused, quantization)
+        for name, each in module.RUNTIME_OPERATORS.items()
+    },
 }
 
 

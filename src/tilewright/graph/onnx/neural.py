@@ -191,7 +191,7 @@ def _gate_activations(call: Call) -> Iterator[Step]:
         yield kind, tuple(map(next, supplies, defaults))
 
 
-def _recurrent(cell: str, call: Call) -> Any:
+def recurrent(cell: str, call: Call, **fields: Any) -> Any:
     call.ignore("hidden_size")
     is_batch_first = call.flag("layout")
 
@@ -213,6 +213,7 @@ def _recurrent(cell: str, call: Call) -> Any:
         activations=tuple(_gate_activations(call)),
         clip=call.attribute("clip", None),
         input_forget=call.flag("input_forget"),
+        **fields,
     )
     return arranged(sequence, 2, 0, 1, 3), *(arranged(state, 1, 0, 2) for state in last)
 
@@ -242,5 +243,5 @@ OPERATORS: Mapping[str, Converter] = {
     "LogSoftmax": partial(_softmax, Softmax, log=True),
     "Hardmax": partial(_softmax, Hardmax),
     "Attention": _attention,
-    **{cell.upper(): partial(_recurrent, cell) for cell in ("rnn", "gru", "lstm")},
+    **{cell.upper(): partial(recurrent, cell) for cell in ("rnn", "gru", "lstm")},
 }

@@ -15,8 +15,10 @@ from tilewright.errors import FormatError
 from tilewright.graph.layers.arithmetic import Arithmetic, Cast, CastLike
 from tilewright.graph.layers.quantization import Dequantize, DynamicQuantize, Quantize, Spread
 from tilewright.graph.layers.reduction import Softmax
+from tilewright.graph.layers.views import MatrixTranspose, Reshape
 from tilewright.graph.onnx import arithmetic, movement, neural
 from tilewright.graph.onnx.call import Call, Converter
+from tilewright.graph.onnx.fused import added
 from tilewright.graph.onnx.tensors import element_type
 
 _REAL = {**arithmetic.OPERATORS, **movement.OPERATORS, **neural.OPERATORS}
@@ -34,7 +36,7 @@ def _typed(call: Call, number: int, model: str) -> str:
     return str(call.emit(CastLike, call.constant(np.int64(number)), model))
 
 
-def _dequantized(call: Call, q: str, scale: str, zero_point: str | None, *where: int) -> str:
+def dequantized(call: Call, q: str, scale: str, zero_point: str | None, *where: int) -> str:
     numbers = (scale, zero_point or _typed(call, 0, q))
     return str(call.emit(Dequantize, q, *(_spread(call, n, q, *where) for n in numbers)))
 
@@ -68,7 +70,7 @@ def _quantize_linear(call: Call) -> Any:
 
 def _dequantize_linear(call: Call) -> Any:
     scale = _single(call, call[1]) if call.peek("output_dtype", 0) else call[1]
-    y = _dequantized(call, call[0], scale, call.optional(2), *_placement(call))
+    y = dequantized(call, call[0], scale, call.optional(2), *_placement(call))
     return _in_named_type(call, y, "output_dtype")
 
 
@@ -79,7 +81,7 @@ def _dynamic_quantize_linear(call: Call) -> Any:
 def _operand(call: Call, position: int, axis: int = 1) -> str:
     """The real tensor for the integers, the scale and the zero point from this input on."""
     scale = _single(call, call[position + 1])
-    return _dequantized(call, call[position], scale, call.optional(position + 2), axis)
+    return dequantized(call, call[position], scale, call.optional(position + 2), axis)
 
 
 def _result(call: Call, y: str, position: int, model: int = 0) -> str:
@@ -95,7 +97,7 @@ def _bias(call: Call, position: int, axis: int, factor: float = 1) -> str | None
     scale = arithmetic.scaled(
         call, call.emit(Arithmetic, call[1], call[4], kind="multiply"), factor
     )
-    return _dequantized(call, bias, scale, None, axis)
+    return dequantized(call, bias, scale, None, axis)
 
 
 def _real(operator: str, call: Call, *inputs: str | None) -> str:
@@ -119,10 +121,39 @@ def _integer_product(operator: str, call: Call) -> Any:
     """Convert a product of integers by way of float64, whose sums are exact even if not fused."""
     one, zero = call.constant(np.float64(1)), call.constant(np.int32(0))
     factors = (
-        _dequantized(call, call[position], one, call.optional(position + 2), axis)
+        dequantized(call, call[position], one, call.optional(position + 2), axis)
         for position, axis in enumerate(_SCALE_AXES[operator])
     )
     return call.emit(Quantize, _real(operator, call, *factors), one, zero)
+
+
+def scaled_product(call: Call) -> Any:
+    """Convert MatMulIntegerToFloat, as the operators that it is fused from."""
+    sums = _integer_product("MatMul", call.on((call[0], call[1], *map(call.optional, (4, 5)))))
+    scales = call.emit(Arithmetic, *(_single(call, call[i]) for i in (2, 3)), kind="multiply")
+    y = call.emit(Arithmetic, call.emit(Cast, sums, dtype="float32"), scales, kind="multiply")
+    return added(call, call.emit(CastLike, y, call[3]), call.optional(6))
+
+
+def _dynamic_product(call: Call) -> Any:
+    q, scale, zero_point = _dynamic_quantize_linear(call)
+    others = call.optional(3), call.optional(4)
+    return scaled_product(call.on((q, call[1], scale, call[2], zero_point, *others)))
+
+
+def _dynamic_lstm(call: Call) -> Any:
+    """Convert DynamicQuantizeLSTM to an LSTM of the real numbers that its bytes stand for."""
+
+    def weights(position: int, first: int) -> Any:
+        numbers = (
+            call.emit(Reshape, call[i], shape=(0, 1, -1), zero_copies=True)
+            for i in (first, first + 1)
+        )
+        return call.emit(MatrixTranspose, call.emit(Dequantize, call[position], *numbers))
+
+    x = call.emit(Dequantize, *_dynamic_quantize_linear(call))
+    inputs = x, weights(1, 8), weights(2, 10), *call.inputs[3:8]
+    return neural.recurrent("lstm", call.on(inputs), quantizes_state=True)
 
 
 def _operands(call: Call, first: int, end: int) -> Sequence[str]:
@@ -165,6 +196,9 @@ _UNARY = ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid")
 RUNTIME_OPERATORS: Mapping[str, Converter] = {
     "QuantizeLinear": _quantize_linear,
     "DequantizeLinear": _dequantize_linear,
+    "DynamicQuantizeLSTM": _dynamic_lstm,
+    "DynamicQuantizeMatMul": _dynamic_product,
+    "MatMulIntegerToFloat": scaled_product,
     "QGemm": _gemm,
     "QLinearConcat": _linear_concat,
     "QLinearSoftmax": _linear_softmax,

@@ -20,6 +20,7 @@ from tilewright.graph.rewrites.recognize_activations import recognize_activation
 from tilewright.graph.rewrites.recognize_attention import recognize_attention
 from tilewright.graph.rewrites.recognize_norms import recognize_norms
 from tilewright.graph.rewrites.recognize_views import recognize_views
+from tilewright.graph.rewrites.share_masks import share_masks
 from tilewright.graph.structure import Graph
 from tilewright.operations.specs import TensorSpec
 
@@ -33,6 +34,7 @@ LOWERINGS: Sequence[Rewrite] = (
     recognize_attention,
     recognize_views,
     expand_composites,
+    share_masks,
     fuse_dynamic_quantization,
     lower_arithmetic,
     fuse_post_ops,
