@@ -1,6 +1,7 @@
 """Systems and files that a machine may lack. Their tests then skip, but in CI they fail."""
 
 import importlib
+import importlib.metadata
 import os
 import shutil
 from pathlib import Path
@@ -32,6 +33,14 @@ def require_data(name):
     """A file in the folder of outside data, which lies beside the checkout."""
     path = Path(os.environ.get("TILEWRIGHT_TEST_DATA") or CHECKOUT.parent / "shared") / name
     return path if path.exists() else missing(f"the file {path}")
+
+
+def require_package_file(package, name):
+    """A file that an installed package brings. The package is not imported."""
+    try:
+        return Path(importlib.metadata.distribution(package).locate_file(name))
+    except importlib.metadata.PackageNotFoundError:
+        return missing(f"the package {package}")
 
 
 def require_model(repository, name):

@@ -177,18 +177,19 @@ class Model:
 
     def _described_outputs(self) -> dict[str, Output]:
         """What follows from fixed shapes, or else is declared, or else follows from usual ones."""
-        graph, found = self._graph, dict(self._graph._about.outputs)
+        graph, unknown = self._graph, Output(None, None)
+        found = {name: graph._about.outputs.get(name, unknown) for name in graph.outputs}
         for name, tensor in graph.outputs.items():
             if spec := graph.specs.get(tensor):
                 found[name] = Output(spec.shape, spec.dtype)
-        if graph.outputs.keys() - found.keys():
+        if vague := [name for name, output in found.items() if output.shape is None]:
             has_ranks = all(given.shape is not None for given in self.inputs.values())
             with suppress(Error):
                 usual = self.graph({n: usual_shape(given) for n, given in self.inputs.items()})
-                for name, tensor in usual.outputs.items():
-                    if name not in found and (spec := usual.specs.get(tensor)):
+                for name in vague:
+                    if spec := usual.specs.get(usual.outputs[name]):
                         found[name] = Output((None,) * spec.ndim if has_ranks else None, spec.dtype)
-        return {name: found.get(name, Output(None, None)) for name in graph.outputs}
+        return found
 
     def _arrays(self, inputs: Any) -> dict[str, Array]:
         declared = self._graph.inputs

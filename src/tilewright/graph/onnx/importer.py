@@ -262,14 +262,15 @@ def _declared(value: proto.ValueInfoProto) -> Input:
 
 def _about(model: proto.ModelProto) -> About:
     metadata = {as_text(entry.key): as_text(entry.value) for entry in model.metadata_props}
-    origin = {
+    origin: dict[str, str | int] = {
         "producer_name": model.producer_name,
         "domain": model.domain,
         "description": model.doc_string,
-        "version": model.model_version,
         "graph_name": model.graph.name,
         "graph_description": model.graph.doc_string,
     }
+    if model.HasField("model_version"):
+        origin["version"] = model.model_version
     outputs = {}
     for value in model.graph.output:
         with suppress(UnsupportedError):  # a file need not declare them
