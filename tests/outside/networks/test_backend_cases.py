@@ -18,6 +18,9 @@ Runner = require_module("onnx.backend.test.runner").Runner
 EXPANDED = {
     *("AffineGrid", "RMSNormalization", "RotaryEmbedding"),
     *("BlackmanWindow", "HammingWindow", "HannWindow"),
+    *("CausalConvWithState", "CenterCropPad", "GeGLU", "GroupedMatMul", "LinearAttention"),
+    *("LogCumSumExp", "MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "Pack"),
+    *("Shrink", "SoftmaxCrossEntropyLoss", "SwiGLU", "Unpack"),
 }
 OPERATORS = {*CONVERTED, *EXPANDED}
 
