@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from benchmarks.harness import summary, worker
 from benchmarks.harness.results import Measurement, Report, Row
@@ -14,6 +15,8 @@ from benchmarks.harness.settings import Settings
 from benchmarks.harness.suite import Case, Side, Unavailable
 from benchmarks.harness.tables import milliseconds
 from benchmarks.harness.worker import Failure, Worker
+
+AnyCase = TypeVar("AnyCase", bound=Case)
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Comparison:
         return replace(report, versions=versions)
 
 
-def selected(cases: Sequence[Case], settings: Settings) -> list[Case]:
+def selected(cases: Sequence[AnyCase], settings: Settings) -> list[AnyCase]:
     return [
         case
         for case in cases

@@ -1,4 +1,4 @@
-"""ResNets and MobileNet-v2 as ONNX, with a symbolic batch. The weights have timm's names."""
+"""ResNets, MobileNet-v2 and a text recogniser as ONNX. The weights have timm's names."""
 
 from __future__ import annotations
 
@@ -18,6 +18,11 @@ PRETRAINED = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1
 _STAGES = [
     (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2),
     (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1),
+]  # fmt: skip
+# Of the recogniser's blocks: the channels, the window, and the strides down and across.
+_READING_BLOCKS = [
+    (32, 3, 1, 1), (64, 3, 1, 1), (64, 3, 1, 1), (128, 3, 2, 1), (128, 3, 1, 1), (240, 3, 1, 2),
+    *[(240, 5, 1, 1)] * 4, (480, 5, 2, 1), (480, 5, 1, 1), (480, 5, 2, 1), (480, 5, 1, 1),
 ]  # fmt: skip
 
 
@@ -49,12 +54,13 @@ class _Writer:
         names: tuple[str, str],
         shape: tuple[int, int, int],
         stride: int = 1,
-        **more: int,
+        **more: Any,
     ) -> str:
         """A convolution of (filters, depth, window) and its batch normalization."""
         (conv, norm), (filters, depth, window) = names, shape
         w = self.weight(f"{conv}.weight", filters, depth, window, window)
-        x = self.node("Conv", x, w, name=conv, strides=[stride] * 2, pads=[window // 2] * 4, **more)
+        attributes = {"strides": [stride] * 2, "pads": [window // 2] * 4, **more}
+        x = self.node("Conv", x, w, name=conv, **attributes)
         centres = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}
         vectors = (self.weight(f"{norm}.{part}", filters, centre=c) for part, c in centres.items())
         return self.node("BatchNormalization", x, *vectors, name=norm)
@@ -64,7 +70,9 @@ class _Writer:
         return self.node("Clip", x, "zero", "six")
 
     def head(self, x: str, name: str, channels: int) -> str:
-        x = self.node("Flatten", self.node("GlobalAveragePool", x))
+        return self.logits(self.node("Flatten", self.node("GlobalAveragePool", x)), name, channels)
+
+    def logits(self, x: str, name: str, channels: int) -> str:
         w, bias = self.weight(f"{name}.weight", 1000, channels), self.weight(f"{name}.bias", 1000)
         return self.node("Gemm", x, w, bias, name="logits", transB=1)
 
@@ -110,21 +118,41 @@ def _mobilenet_v2(net: _Writer) -> None:
     net.head(net.relu6(unit(x, "features", (1280, channels, 1))), "classifier", 1280)
 
 
+def _recognizer(net: _Writer) -> None:
+    """Separable convolutions that flatten a line of text, then logits for each of its columns."""
+
+    def unit(x: str, name: str, *arguments: Any, **keywords: Any) -> str:
+        return net.node("HardSwish", net.unit(x, (name, f"{name}.bn"), *arguments, **keywords))
+
+    x, channels = unit("image", "stem", (16, 3, 3), 2), 16
+    for i, (filters, window, *strides) in enumerate(_READING_BLOCKS):
+        x = unit(x, f"{i}.depthwise", (channels, 1, window), group=channels, strides=strides)
+        x, channels = unit(x, f"{i}.pointwise", (filters, channels, 1)), filters
+    x = net.node("AveragePool", x, kernel_shape=[3, 2], strides=[3, 2])
+    columns = net.node("Flatten", net.node("Transpose", x, perm=[0, 2, 3, 1]), axis=3)
+    net.logits(columns, "classifier", channels)
+
+
 ARCHITECTURES: Mapping[str, Callable[[_Writer], None]] = {
     "resnet18": partial(_resnet, (2, 2, 2, 2), False),
     "resnet50": partial(_resnet, (3, 4, 6, 3), True),
     "mobilenet_v2": _mobilenet_v2,
+    "recognizer": _recognizer,
 }
 
 
-def build(name: str, weights: Mapping[str, Array] | None = None) -> onnx.ModelProto:
-    """It takes "image" (batch, 3, 224, 224) and gives "logits". Its weights may be random."""
+def build(
+    name: str, weights: Mapping[str, Array] | None = None, *, any_size: bool = False
+) -> onnx.ModelProto:
+    """It takes "image", by default (batch, 3, 224, 224), and gives "logits"."""
+    size: list[int | str] = ["height", "width"] if any_size else [224, 224]
+    rows = None if name == "recognizer" else "batch"
     ARCHITECTURES[name](net := _Writer(weights))
     graph = helper.make_graph(
         net.nodes,
         name,
-        [helper.make_tensor_value_info("image", TensorProto.FLOAT, ["batch", 3, 224, 224])],
-        [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", 1000])],
+        [helper.make_tensor_value_info("image", TensorProto.FLOAT, ["batch", 3, *size])],
+        [helper.make_tensor_value_info("logits", TensorProto.FLOAT, [rows, 1000])],
         [numpy_helper.from_array(array, key) for key, array in net.arrays.items()],
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)

@@ -8,13 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import tilewright as tw
 from benchmarks.harness import Array, Case, Side, Trial, random_array, relative_error
-from benchmarks.peers import versions
+from benchmarks.peers import onnxruntime, versions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,18 +30,9 @@ class Network(Case):
         return self.path.with_suffix(f".{self.batch}.npy")
 
 
-def onnxruntime_session(path: Path, is_optimized: bool = True) -> Any:
-    runtime: Any = importlib.import_module("onnxruntime")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = versions.threads()
-    if not is_optimized:
-        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-
-
 def write_answer(case: Network) -> None:
     """What every side is checked against: ONNX Runtime on the graph just as it is written."""
-    (logits,) = onnxruntime_session(case.path, is_optimized=False).run(None, {"image": case.image})
+    (logits,) = onnxruntime.session(case.path, is_optimized=False).run(None, {"image": case.image})
     np.save(case.answer_path, logits)
 
 
@@ -58,7 +48,7 @@ def _tilewright(case: Network) -> Trial:
 
 
 def _onnxruntime(case: Network) -> Trial:
-    session, inputs = onnxruntime_session(case.path), {"image": case.image}
+    session, inputs = onnxruntime.session(case.path), {"image": case.image}
     return _trial(case, lambda: session.run(None, inputs)[0])
 
 
