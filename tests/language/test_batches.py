@@ -109,9 +109,9 @@ traced, handled = [], threading.Event()
 
 def send_signal(number):
     traced.append(number)
-    if number == 2:
+    if number == 102:
         os.kill(os.getpid(), signal.SIGINT)
-    if number >= 2:
+    if number >= 102:
         handled.wait(60)
         time.sleep(0.05)
 """
@@ -126,7 +126,7 @@ def interrupt(*_):
 
 signal.signal(signal.SIGINT, interrupt)
 try:
-    load_and_check(range(200), send_signal)
+    load_and_check(range(100, 300), send_signal)
 except KeyboardInterrupt:
     print(len(traced))
 load_and_check(range(8))
@@ -144,7 +144,7 @@ def fork(*_):
     signal.alarm(60)
 
 signal.signal(signal.SIGINT, fork)
-load_and_check(range(9), send_signal)
+load_and_check(range(100, 109), send_signal)
 load_and_check(range(9, 12))
 if child:
     print(os.waitpid(child, 0)[1])

@@ -131,9 +131,12 @@ def load_all(requests: Iterable[Request], threads: int = 1) -> list[Code]:
     places = [distinct.setdefault(each.key, (len(distinct), each))[0] for each in requests]
     with lock:
         codes = {i: code for i, request in distinct.values() if (code := _cached(request))}
-        if missing := {i: request for i, request in distinct.values() if i not in codes}:
-            images = _compiled(list(missing.values()), threads)
-            codes.update(zip(missing, map(_linked, missing.values(), images), strict=True))
+        if missing := [(i, request) for i, request in distinct.values() if i not in codes]:
+            # Kernels with many settings take longest, and go first so that threads end together.
+            missing.sort(key=lambda pair: -len(repr(pair[1].settings)))
+            images = _compiled([request for _, request in missing], threads)
+            for (i, request), image in zip(missing, images, strict=True):
+                codes[i] = _linked(request, image)
     return [codes[i] for i in places]
 
 

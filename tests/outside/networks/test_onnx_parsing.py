@@ -13,6 +13,7 @@ from tests.support.processes import run_script
 
 onnx = require_module("onnx")
 parsing = require_module("tilewright.graph.onnx.parsing")
+tensors = require_module("tilewright.graph.onnx.tensors")
 DecodeError = require_module("google.protobuf.message").DecodeError
 
 
@@ -116,3 +117,19 @@ def test_a_model_runs_on_the_data_that_was_taken_out():
     w, c = source.graph.initializer[0], source.graph.node[0].attribute[0].t
     expected = onnx.numpy_helper.to_array(w) + onnx.numpy_helper.to_array(c)
     np.testing.assert_array_equal(model.run(np.zeros(5000, np.float32))["y"], expected)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (2, 3)])
+@pytest.mark.parametrize("name", tensors._TYPES)
+def test_listed_numbers_are_read_as_onnx_reads_them(name, shape, rng):
+    code = onnx.TensorProto.DataType.Value(name)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
+    numbers = rng.integers(-(1 << 63), 1 << 63, shape) if "INT" in name else rng.normal(size=shape)
+    array = np.asarray(numbers > 0 if name == "BOOL" else numbers).astype(dtype)
+    tensor = onnx.helper.make_tensor("t", code, shape, array.ravel())
+    assert not tensor.HasField("raw_data")
+
+    found = tensors.TensorReader().read(tensor)
+
+    assert (found.dtype, found.shape) == (dtype, shape)
+    assert found.tobytes() == onnx.numpy_helper.to_array(tensor).tobytes() == array.tobytes()

@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.limits import require_memory
 from tilewright.graph.onnx.messages import proto
-from tilewright.operations.elements import as_dtype
+from tilewright.operations.elements import as_dtype, is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape, as_shape
 
@@ -22,6 +22,14 @@ _TYPES = {
     **{name: name.lower() for name in ("FLOAT16", "BFLOAT16", "BOOL", *_INTEGERS)},
     "FLOAT": "float32",
     "DOUBLE": "float64",
+}
+# Without raw data, the field and type that a type's numbers are listed in. The rest use int32.
+_FIELDS = {
+    "float32": ("float_data", "float32"),
+    "float64": ("double_data", "float64"),
+    "int64": ("int64_data", "int64"),
+    "uint32": ("uint64_data", "uint64"),
+    "uint64": ("uint64_data", "uint64"),
 }
 
 
@@ -78,9 +86,11 @@ class TensorReader:
             data = self._payloads.get(raw, raw) if self._payloads else raw
             stored = np.frombuffer(data, dtype.newbyteorder("<"))
             return stored.astype(dtype, copy=False).reshape(shape)
-        from onnx import numpy_helper
-
-        return numpy_helper.to_array(tensor)
+        field, stored_type = _FIELDS.get(dtype.name, ("int32_data", "int32"))
+        numbers = np.array(getattr(tensor, field), stored_type).reshape(shape)
+        if is_half(dtype):  # the numbers are its bits
+            return numbers.astype(np.uint16).view(dtype)
+        return numbers.astype(dtype, copy=False)
 
     def _read_external(
         self, tensor: proto.TensorProto, shape: Shape, dtype: np.dtype[Any]
