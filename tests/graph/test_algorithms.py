@@ -101,7 +101,7 @@ def test_quantised_layers_keep_their_integer_sums_unless_they_name_a_transform(a
     assert relative_error(by_layer.run(IMAGE)["y"], by_model.run(IMAGE)["y"]) < 1e-4
 
 
-def test_recurrent_layers_and_those_planned_in_each_run_follow_the_model(monkeypatch):
+def test_recurrent_layers_and_later_stages_follow_the_model(monkeypatch):
     graph, zero, asked, plans = Graph(), np.float32(0), [], Engine.plans
     found = graph.add(layers.Cast("float32"), graph.add(NonZero(), graph.input("x", (4,))))
     x = graph.add(layers.Reshape((-1, 1, 1)), found)
@@ -115,7 +115,7 @@ def test_recurrent_layers_and_those_planned_in_each_run_follow_the_model(monkeyp
     monkeypatch.setattr(Engine, "plans", recording)
     Model(graph, algorithm="reference").run([1, 0, 1, 1])
 
-    assert asked == ["reference"] * 2
+    assert set(asked) == {"reference"}
 
 
 def test_an_unknown_algorithm_is_named_at_once():

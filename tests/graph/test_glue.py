@@ -19,7 +19,7 @@ MOVES_OR_SELECTS = {
     *("OneHot", "ReverseSequences", "Unique", "UpdateCache", "_VisibleKeys"),
 }
 CONVERTS = {"BitCast", "Cast", "SaturatingCast", "Quantize", "Dequantize"}
-COMPUTES_INTEGERS = {"ShapeOf", "FlatIndices", "NonZero", "_IntegerProduct"}
+COMPUTES_INTEGERS = {"ShapeOf", "Numbers", "FlatIndices", "NonZero", "_IntegerProduct"}
 HAS_NO_OPERATION = {
     "Arithmetic": "integers, comparisons, and what becomes no post-op, such as a sine",
     "_NumPyReduce": "products, and exact sums of integers",
@@ -32,6 +32,8 @@ HAS_NO_OPERATION = {
     "MelFilters": "a table, which is nearly always folded",
     "Determinant": "a factorisation",
     "Range": "an arithmetic progression",
+    **dict.fromkeys(("RandomNormal", "RandomUniform", "Bernoulli", "Multinomial"), "random draws"),
+    **dict.fromkeys(("If", "Loop", "Scan"), "control flow, whose subgraphs are compiled"),
     "Scatter": "updates that meet in one place",
     "NonMaxSuppression": "the overlaps of boxes, in a search whose length depends on them",
     "_Recurrence": "the gates of a recurrent cell, between its products",

@@ -4,17 +4,13 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support.graphs import DEFINITIONS, DefinitionEngine, interpret, run_layer
+from tests.support.graphs import DEFINITIONS, DefinitionEngine, interpret, run_layer, working_nodes
 from tilewright.graph import Graph, Model, layers
 
 
 def standardized(x, axes, epsilon):
     mean, factor = x.mean(axes, keepdims=True), (x.var(axes, keepdims=True) + epsilon) ** -0.5
     return (x - mean) * factor, mean, factor
-
-
-def working_layers(model):
-    return [node for node in model._newest.graph.nodes if model._newest.where(node) != "view"]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +63,7 @@ def test_channels_stay_last_with_no_copy_and_activations_fuse(rng):
     model = Model(graph, DEFINITIONS)
 
     np.testing.assert_allclose(model.run(x)["y"], interpret(graph, {"x": x})["y"], atol=1e-12)
-    names = [type(node.layer).__name__ for node in working_layers(model)]
+    names = [type(node.layer).__name__ for node in working_nodes(model)]
     assert names == ["Conv", "GroupNormKernel", "Softmax", "LayerNormKernel"]
 
 
@@ -86,7 +82,7 @@ def test_the_kernel_reads_and_writes_quantised_integers(layer, arrays, rng):
     y = model.run(x)["y"]
 
     np.testing.assert_allclose(y, interpret(graph, {"x": x})["y"].astype(int), atol=1)
-    (node,) = working_layers(model)
+    (node,) = working_nodes(model)
     assert str(node.layer).endswith("from and to quantised")
 
 

@@ -6,9 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.support.graphs import DEFINITIONS, assert_same, interpret
+from tests.support.graphs import DEFINITIONS, assert_same, interpret, working_nodes
 from tilewright.graph import Graph, Model, layers, rewrites
-from tilewright.graph.layers.base import View
 
 LOWEST = np.finfo("f4").min
 
@@ -51,7 +50,7 @@ class Network:
             assert_same(self.results, expected, str(model))
         for name, wanted in expected.items():
             np.testing.assert_allclose(self.results[name], wanted, 1e-5, 1e-5, strict=True)
-        return [n.layer for n in model._newest.graph.nodes if not isinstance(n.layer, View)]
+        return [node.layer for node in working_nodes(model)]
 
 
 @pytest.fixture

@@ -29,7 +29,10 @@ def test_no_rewrite_changes_the_results_of_random_networks():
 
     of_integers = {rewrites.delay_dequantize, rewrites.fuse_quantization}  # see test_quantization
     of_patterns = {rewrites.recognize_norms, rewrites.recognize_attention, rewrites.recognize_views}
-    of_encoders = {rewrites.fuse_dynamic_quantization, rewrites.share_masks}  # tested on their own
+    of_encoders = {
+        rewrites.fuse_dynamic_quantization,
+        rewrites.share_repeats,
+    }  # tested apart
     common = {*every_rewrite} - of_integers - of_encoders - of_patterns  # see test_recognition
     assert min(applied[rewrite] for rewrite in common) >= 10, applied
 
@@ -165,7 +168,7 @@ def test_a_long_chain_needs_no_more_memory_than_a_short_one():
         for _ in range(blocks):
             y = graph.add(layers.Conv(), graph.add(layers.Conv(), x, w), w)
             x = graph.add(layers.Arithmetic("add"), x, y)
-        graph.output(x)
-        return Model(graph).prepare()._newest.sequence.arena.size
+        graph.output(graph.add(layers.Pool(), x))
+        return Model(graph).prepare()._newest.visits[0].sized.layout.arena_bytes
 
     assert tensor_bytes(1) == tensor_bytes(10) == 2 * 4 * 16 * 4  # each sum replaces its x

@@ -53,7 +53,8 @@ def test_adaptive_windows_cover_just_what_they_read():
 def test_bands_list_each_product_on_data_once(direction):
     for s in SLIDES:
         axis, listed = direction(s).trimmed(), []
-        for cells, r, taps in axis.bands:
+        for first, stop, r, taps in axis.bands:
+            cells = range(first, stop)
             offsets, weights = axis.phases[r]
             for cell, tap in product(cells, taps):
                 pair = cell * axis.up + r, cell * axis.down + offsets[tap]

@@ -22,6 +22,7 @@ from tilewright.compat import mkldnn, mps
 from tilewright.cpu.threading import linking
 from tilewright.cpu.threading.pool import pool
 from tilewright.graph import Graph, Model, layers
+from tilewright.graph.memory import Workspace
 from tilewright.kernels.grids import Grid
 from tilewright.language import compiler
 from tilewright.runtime.routine import Prepared
@@ -73,13 +74,13 @@ def test_a_network_is_one_native_call(rng, blocks):
 def test_a_network_outlives_the_caches_and_a_change_of_threads(rng):
     graph, inputs = residual_network(rng, 2)
     with using_threads(1):
-        executable = Model(graph).prepare()._newest
-    expected = executable.run(inputs)
+        sized = Model(graph).prepare()._newest.visits[0].sized
+    expected = sized.run([inputs["x"]], Workspace(), None)
     tw.planning.plans.primitives.clear()
     compiler._loaded.clear()
     gc.collect()
     with using_threads(5):
-        np.testing.assert_equal(executable.run(inputs), expected)
+        np.testing.assert_equal(sized.run([inputs["x"]], Workspace(), None), expected)
 
 
 def test_a_long_run_returns_to_python_so_that_it_can_be_interrupted(rng, monkeypatch):
@@ -266,7 +267,8 @@ def test_no_temporary_of_a_random_sequence_is_overwritten_while_it_lives(rng):
         for step in steps:
             add_up(*map(apart.get, step.tensors))
         sequence = Sequence(steps, kept=tensors[2::3])
-        arrays = sequence.run_on(sequence.placed_in(np.zeros(sequence.arena.size, np.uint8)), ())
+        block, layout = np.zeros(sequence.arena.size, np.uint8), sequence.layout
+        arrays = sequence.run_on(sequence.placed_in(block, layout), layout, ())
         assert all(np.array_equal(arrays[tensor], apart[tensor]) for tensor in sequence.kept)
 
 

@@ -96,7 +96,7 @@ class Emulator:
 
     def launch(self, *given):
         """Takes programs, which are bytes, each followed by its arrays."""
-        shared, local = linking.scratch_sizes([a for a in given if isinstance(a, bytes)])
+        shared, local = linking.scratch_sizes(_programs(given), len(given))
         scratch, arrays, kernels = np.full(shared + local, 255, np.uint8), list(given), []
         for i, words in enumerate(given):
             if isinstance(words, bytes):
@@ -142,14 +142,17 @@ def emulated_engine(folder):
     emulator, native_load, native_call = Emulator(folder), compiler.load_all, linking.native_call
 
     def load_all(requests, threads=1):
-        return [
-            emulator.load(each) if _is_emulated(each) else native_load([each])[0]
-            for each in requests
-        ]
+        requests = list(requests)
+        native = iter(native_load([each for each in requests if not _is_emulated(each)], threads))
+        return [emulator.load(each) if _is_emulated(each) else next(native) for each in requests]
 
-    def emulating_call(programs):
-        is_emulated = any(any(_functions(np.frombuffer(p, np.int64)) < 0) for p in programs)
-        return emulator.launch if is_emulated else native_call(programs)
+    def emulating_call(*positions):
+        def launch(*given):
+            words = (np.frombuffer(program, np.int64) for program in _programs(given))
+            is_emulated = any(any(_functions(each) < 0) for each in words)
+            (emulator.launch if is_emulated else native_call(*positions))(*given)
+
+        return launch
 
     with (
         mock.patch.object(compiler, "load_all", load_all),
@@ -160,6 +163,10 @@ def emulated_engine(folder):
 
 def _is_emulated(request):
     return request.target.triple == NEON.triple and request.name != launcher.__name__
+
+
+def _programs(given):
+    return [buffer for buffer in given if isinstance(buffer, bytes)]
 
 
 def _functions(words):

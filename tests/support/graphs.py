@@ -41,6 +41,14 @@ def interpret(graph, inputs):
     return {name: arrays[tensor] for name, tensor in graph.outputs.items()}
 
 
+def working_nodes(model):
+    """The nodes of a model's newest run that are no views."""
+    (visit,) = model._newest.visits
+    return [
+        node for node in visit.sized.executable.graph.nodes if visit.sized.where(node) != "view"
+    ]
+
+
 def run_layer(layer, x, *constants, results=1):
     """What a model of one layer gives: its result, or a list of several."""
     graph = Graph()

@@ -10,6 +10,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.operations.convolution import Convolution
 from tilewright.operations.operation import Operation
 from tilewright.operations.products import SumOfProducts
+from tilewright.planning.lookup import CPU
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.plan import Declined, Plan, Proposal
 
@@ -44,3 +45,7 @@ class _Preferring(Engine):
                 with suppress(UnsupportedError):
                     return self.engine.plans(operation._replace(algorithm=self.algorithm), constant)
         return self.engine.plans(operation, constant)
+
+
+# For what is computed ahead. That is saved, so it must suit any algorithm that it is loaded with.
+DIRECT = preferring(CPU, "direct")

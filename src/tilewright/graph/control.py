@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -42,7 +42,6 @@ class Subgraph(Graph):
         self.nodes.append(node)
 
 
-@dataclass(frozen=True)
 class ControlFlow(Layer, is_saved=False):
     """A layer that runs a subgraph. The tensors that this reads from outside are its last inputs.
 
@@ -81,7 +80,6 @@ class ControlFlow(Layer, is_saved=False):
         return f"{type(self).__name__}({', '.join(sizes)})"
 
 
-@dataclass(frozen=True)
 class If(ControlFlow):
     """The outputs of one of two subgraphs. Each takes all of the layer's inputs."""
 

@@ -1,217 +1,208 @@
-"""A graph compiled for one set of input shapes."""
+"""A rewritten graph as sequences of steps, and those with the sizes of one run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from functools import partial
-from operator import itemgetter
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
-
-import numpy as np
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.cpu.threading.program import loading_together
-from tilewright.errors import ArgumentError, DTypeError
-from tilewright.graph.control import Body, ControlFlow, Subgraph
+from tilewright.graph.binding import Binder, Work
 from tilewright.graph.layers.base import View
 from tilewright.graph.layers.copying import Copy, Joined
 from tilewright.graph.layers.views import Split
 from tilewright.graph.limits import require_memory
+from tilewright.graph.memory import Weights, Workspace
 from tilewright.graph.structure import Graph, Node
-from tilewright.operations.elements import is_float
+from tilewright.language.bounded import BoundedCache
+from tilewright.language.llvm import lock
 from tilewright.operations.intake import Array
-from tilewright.operations.specs import TensorSpec
-from tilewright.planning.lookup import CPU
-from tilewright.runtime.arrays import aligned_bytes, allocator, copy_as, lies_as
+from tilewright.operations.specs import TensorSpec, dense
+from tilewright.runtime import sequence, steps
+from tilewright.runtime.arrays import copy_as, lies_as, new_array
 from tilewright.runtime.engine import Engine
-from tilewright.runtime.routine import Prepared
-from tilewright.runtime.sequence import Arrays, Sequence
-from tilewright.runtime.steps import Constant, Derived, Step, Temporary, Tensor, python_calls
+from tilewright.runtime.steps import Constant, Step, Temporary, Tensor
+from tilewright.symbolic.sizes import is_same
+from tilewright.symbolic.traces import Formula, Trace
+from tilewright.symbolic.trees import mapped, structure
 
-_MOST_SPARE_ARENAS = 8
+# It is called with None before the first node, and with each node at its end.
+Watch: TypeAlias = Callable[[Node | None], None]
 
-
-class Weights:
-    """A model's prepared constants, which the executables for all its input shapes share."""
-
-    def __init__(self) -> None:
-        self._prepared: WeakValueDictionary[Hashable, Prepared] = WeakValueDictionary()
-
-    def prepared(self, array: Array) -> Prepared:
-        """Constants never change, so the array itself is the snapshot."""
-        # Each executable makes its own views of a constant, so go by where the elements lie.
-        key = (array.ctypes.data, array.shape, array.strides, array.dtype)
-        return self._prepared.setdefault(key, Prepared(array))
-
-
-class _Export(NamedTuple):
-    """The copy of an output to a new C-order array, which the caller will own."""
-
-    steps: list[Step]
-    result: Tensor
-    allocate: Callable[[], Array]
+_MOST_SEQUENCES = 16
 
 
 class Executable:
-    """The sequence of a graph that `rewrites.optimize` gave. Many threads may run it at once.
+    """The nodes of known shape in a graph that `rewrites.optimize` gave under a trace.
 
-    Nodes whose shapes depend on values are planned as they run, after all the others.
+    A run gives new arrays for the `results`: tensors, each in C order or else in its own.
     """
 
     def __init__(
-        self, graph: Graph, engine: Engine, weights: Weights, bodies: Callable[[Subgraph], Body]
+        self,
+        graph: Graph,
+        results: Sequence[tuple[str, bool]],
+        trace: Trace,
+        engine: Engine,
+        weights: Weights,
     ) -> None:
-        self._bodies = bodies
-        self.graph, self._engine, self._weights, specs = graph, engine, weights, graph.specs
-        self._planned = [node for node in graph.nodes if node.outputs[0] in specs]
-        self._unplanned = [node for node in graph.nodes if node.outputs[0] not in specs]
-        self._where: dict[str, str] = {}  # by the node's first result
-        self._tensors = tensors = _tensors(graph, self._planned)
-        outputs = [(name, t) for name, t in graph.outputs.items() if t in specs]
+        self.graph, self._trace, self._weights = graph, trace, weights
+        self._specs, specs = dict(graph.specs), graph.specs
+        self._nodes = [node for node in graph.nodes if node.outputs[0] in specs]
+        self._results = [
+            TensorSpec(specs[name].shape, specs[name].dtype) if is_plain else dense(specs[name])
+            for name, is_plain in results
+        ]
+        self._tensors, self._arguments, self._exports = self._place([name for name, _ in results])
+
+        binders: dict[Hashable, Binder] = {}
+        self._binder_of: dict[str, Binder] = {}  # by the node's first result
+        for node in (*self._nodes, *self._exports):
+            if not isinstance(node.layer, View | Joined):
+                sides = (
+                    [self._specs[t] for t in node.inputs],
+                    [self._specs[t] for t in node.outputs],
+                )
+                constant = [i for i, name in enumerate(node.inputs) if name in graph.constants]
+                if (key := structure((node.layer, sides, constant))) not in binders:
+                    binders[key] = Binder(node, sides, constant, engine, trace)
+                self._binder_of[node.outputs[0]] = binders[key]
+        self._binders = list(binders.values())
+        self._copies: dict[Hashable, Array] = {}
+        self._sequences: BoundedCache[Hashable, tuple[sequence.Sequence, Formula]]
+        self._sequences = BoundedCache(_MOST_SEQUENCES)
+
+    def sized(self, values: Sequence[int], is_watched: bool = False) -> Sized:
+        """What runs for values of the symbols that pass the trace's guards."""
         with loading_together():
-            self._steps = [self._steps_of(node) for node in self._planned]
-            self._exports = {name: _export(tensors[t], specs[t]) for name, t in outputs}
-        self._kept = {t: tensors[t] for n in self._unplanned for t in n.reads if t in tensors}
-        arguments = [tensors[name] for name in graph.inputs]
-        arguments += [export.result for export in self._exports.values()]
-        self.sequence = Sequence(self._all_steps(), arguments, self._kept.values())
-        input_bytes = sum(specs[name].nbytes for name in graph.inputs)  # they may need copies
-        require_memory("a run", input_bytes + self.sequence.arena.size)
-        self._allocators = [(name, allocator(specs[name])) for name in graph.inputs]
-        self._spare: list[Arrays] = []
+            found = [binder.at(values) for binder in self._binders]
+        works = dict(zip(self._binders, [work for work, _ in found], strict=True))
+        key = (is_watched, *[work.form for work, _ in found])
+        if (known := self._sequences.get(key)) is None:
+            self._sequences.put(key, known := self._sequence(works, values, is_watched))
+        order, formula = known
+        numbers = formula(values)
+        assert numbers is not None
+        layout, results, other_bytes = numbers
+        require_memory("a run", layout[0] + other_bytes)
+        pairs = zip(self._binders, found, strict=True)
+        arguments = [work.argument(own) for binder, (work, own) in pairs if binder.argument]
+        return Sized(self, values, works, order, sequence.Layout(*layout), results, arguments)
 
-    def where(self, node: Node) -> str:
-        """What runs a node: the name of its plan, "NumPy", "view" or "planned per run"."""
-        otherwise = "view" if isinstance(node.layer, View | Joined) else "planned per run"
-        return self._where.get(node.outputs[0], otherwise)
+    def _place(self, results: Sequence[str]) -> tuple[dict[str, Tensor], list[Tensor], list[Node]]:
+        """Each tensor of the sequence, its arguments, and the copies that fill some results.
 
-    def run(
-        self, inputs: Mapping[str, Array], watch: Callable[[Node | None], None] | None = None
-    ) -> dict[str, Array]:
-        """The outputs. `watch` is called with None at the start, and with each node at its end."""
-        sequence, specs = self.sequence, self.graph.specs
-        try:
-            placed = self._spare.pop()
-        except IndexError:
-            placed = sequence.placed_in(aligned_bytes(sequence.arena.size))
-        results = {name: export.allocate() for name, export in self._exports.items()}
-        with np.errstate(all="ignore"):
-            given = [_as_planned(n, inputs[n], specs[n], new) for n, new in self._allocators]
-            if watch:  # steps with no tensors leave the arena as it is
-                sequence = Sequence(self._all_steps(watch), sequence.arguments, sequence.kept)
-            arrays = sequence.run_on(placed, [*given, *results.values()])
-            if self._unplanned:
-                results = self._finish(arrays, results, watch)
-        if len(self._spare) < _MOST_SPARE_ARENAS:
-            self._spare.append(placed)
+        A result that is all of a temporary takes that one's place, and needs no copy.
+        """
+        graph, specs, places = self.graph, self._specs, _places(self._specs, self._nodes)
+        tensors = {name: Tensor() for name in graph.inputs}
+        arguments, exports = list(tensors.values()), []
+        tensors |= {name: Constant(array) for name, array in graph.constants.items()}
+        for name, spec in zip(results, self._results, strict=True):
+            root, offset = places.get(name, (name, 0))
+            is_whole = is_same(offset, 0) and is_same(spec.size, specs[root].size)
+            arguments.append(result := Tensor())
+            if root not in tensors and is_whole and structure(spec) == structure(specs[name]):
+                tensors[root] = result if root == name else steps.View(result, 0, specs[root])
+            else:
+                exports.append(Node(name, Copy(), (name,), (copy := graph._fresh(name),)))
+                tensors[copy], specs[copy] = result, spec
+        for name in (name for node in self._nodes for name in node.outputs if name not in places):
+            tensors.setdefault(name, Temporary(specs[name]))
+        for name, (root, offset) in places.items():
+            tensors[name] = steps.View(tensors[root], offset, specs[name])
+        return tensors, arguments, exports
+
+    def _sequence(
+        self, works: Mapping[Binder, Work], values: Sequence[int], is_watched: bool
+    ) -> tuple[sequence.Sequence, Formula]:
+        """The sequence for works of these forms, and the formula of its sizes."""
+        watch = Tensor()
+        listed = list(self._steps(works, watch if is_watched else None))
+        arguments = [*self._arguments, *(b.argument for b in self._binders if b.argument), watch]
+        with lock, Trace(self._trace.symbols, values, self._trace) as trace:
+            order = sequence.Sequence(listed, arguments)
+            results = tuple(
+                (spec.shape, spec.dtype, tuple(n * spec.dtype.itemsize for n in spec.steps))
+                for spec in self._results
+            )
+            given = (self._specs[name] for name in self.graph.inputs)  # they may need copies
+            other_bytes = sum(spec.nbytes for spec in (*given, *self._results))
+            return order, trace.formula([tuple(order.layout), results, other_bytes])
+
+    def _steps(self, works: Mapping[Binder, Work], watch: Tensor | None) -> Iterator[Step]:
+        """The steps of a run. Calls of `watch` between the nodes keep those from being linked."""
+        for node in (None, *self._nodes):
+            if node and (binder := self._binder_of.get(node.outputs[0])):
+                yield from self._steps_of(node, binder, works[binder])
+            if watch:
+                yield Step(operator.methodcaller("__call__", node), [watch])
+        for node in self._exports:
+            binder = self._binder_of[node.outputs[0]]
+            yield from self._steps_of(node, binder, works[binder])
+
+    def _steps_of(self, node: Node, binder: Binder, work: Work) -> Iterator[Step]:
+        inputs, outputs = ([self._tensors[t] for t in side] for side in (node.inputs, node.outputs))
+        for i, name in enumerate(node.inputs):
+            if name in self.graph.constants:
+                with node.blamed():
+                    array = self._laid_out(name, work.bound.inputs[i])
+                is_prepared = i in work.bound.prepared
+                value = self._weights.prepared(array) if is_prepared else array
+                inputs[i] = Constant(value, is_prepared=is_prepared)
+        return work.steps(node, binder.argument, inputs, outputs)
+
+    def _laid_out(self, name: str, spec: TensorSpec) -> Array:
+        """A constant, or the copy of it that lies as the spec says."""
+        if lies_as(array := self.graph.constants[name], spec):
+            return array
+        if (name, spec) not in self._copies:
+            self._copies[name, spec] = copy_as("a constant", array, spec)
+        return self._copies[name, spec]
+
+
+class Sized(NamedTuple):
+    """An executable with the numbers of some sizes. Any number of threads may run it at once."""
+
+    executable: Executable
+    values: Sequence[int]
+    works: Mapping[Binder, Work]  # they keep the programs' code alive
+    sequence: sequence.Sequence
+    layout: sequence.Layout
+    results: Sequence[tuple[Any, ...]]  # the shape, the type and the strides in bytes of each
+    arguments: Sequence[object]  # of the works
+
+    def run(self, inputs: list[Array], workspace: Workspace, watch: Watch | None) -> list[Array]:
+        """The results, from inputs that lie as their specs say."""
+        results = [new_array(*result) for result in self.results]
+        placed = workspace.placed(self.sequence, self.layout)
+        self.sequence.run_on(placed, self.layout, [*inputs, *results, *self.arguments, watch])
         return results
 
-    def _all_steps(self, watch: Callable[[Node | None], None] | None = None) -> Iterator[Step]:
-        """The steps of a run. Calls of `watch` between the nodes keep those from being linked."""
-        for node, steps in zip([None, *self._planned], [[], *self._steps], strict=True):
-            yield from steps
-            if watch:
-                yield Step(partial(watch, node))
-        for export in self._exports.values():
-            yield from export.steps
+    def where(self, node: Node) -> str:
+        """What runs a node of known shape: the name of its plan, "NumPy" or "view"."""
+        binder = self.executable._binder_of.get(node.outputs[0])
+        return "view" if binder is None else self.works[binder].bound.where
 
-    def _steps_of(self, node: Node) -> list[Step]:
-        if isinstance(node.layer, View | Joined):
-            return []
-        specs, constants = self.graph.specs, self.graph.constants
-        arrays = {i: constants[name] for i, name in enumerate(node.inputs) if name in constants}
-        inputs, outputs = ([self._tensors[t] for t in side] for side in (node.inputs, node.outputs))
-        with node.blamed():
-            bound = node.layer.bind(
-                self._engine,
-                [specs[t] for t in node.inputs],
-                [specs[t] for t in node.outputs],
-                arrays,
-            )
-            for i, array in arrays.items():
-                inputs[i] = self._constant(array, bound.inputs[i], is_prepared=i in bound.prepared)
-        self._where[node.outputs[0]] = bound.where
-        return [_blaming(node, step) for step in bound.as_steps(inputs, outputs)]
-
-    def _constant(self, array: Array, spec: TensorSpec, *, is_prepared: bool) -> Constant:
-        array = array if lies_as(array, spec) else copy_as("a constant", array, spec)
-        value = self._weights.prepared(array) if is_prepared else array
-        return Constant(value, is_prepared=is_prepared)
-
-    def _finish(
-        self, arrays: Arrays, results: dict[str, Array], watch: Callable[[Node], None] | None
-    ) -> dict[str, Array]:
-        """Evaluate the unplanned nodes, and return all the outputs."""
-        named = {name: arrays[tensor] for name, tensor in self._kept.items()}
-        for node in self._unplanned:
-            with node.blamed():
-                layer, inputs = node.settled(named).layer, [named[name] for name in node.inputs]
-                if isinstance(layer, ControlFlow):
-                    found = layer.run(self._bodies(layer.body), *inputs)
-                else:
-                    found = layer.evaluate(self._engine, *inputs)
-                if len(found) < len(node.outputs):
-                    raise ArgumentError(f"it has {len(found)} results, not {len(node.outputs)}")
-            named.update(zip(node.outputs, found, strict=False))
-            if watch:
-                watch(node)
-        return {
-            name: results[name] if name in results else np.array(named[t], order="C")
-            for name, t in self.graph.outputs.items()
-        }
+    def with_values(self, tree: Any) -> Any:
+        """Some specs or layers of the graph, with a number for each symbolic size."""
+        return mapped(tree, Trace(self.executable._trace.symbols, self.values).value)
 
 
-def _tensors(graph: Graph, nodes: list[Node]) -> dict[str, Tensor]:
-    """The sequence's tensor for each input, constant and result of these nodes."""
-    tensors = {name: Tensor() for name in graph.inputs}
-    tensors |= {name: Constant(array) for name, array in graph.constants.items()}
+def _places(specs: Mapping[str, TensorSpec], nodes: Sequence[Node]) -> dict[str, tuple[str, int]]:
+    """For each tensor that lies in another: that one, and the offset there in bytes."""
+    places: dict[str, tuple[str, int]] = {}
 
-    def derive(source: str, layer: View, names: Iterable[str]) -> None:
-        views = Derived(tensors[source], layer.view)
-        tensors.update({name: Derived(views, itemgetter(i)) for i, name in enumerate(names)})
+    def derive(source: str, layer: View, names: Sequence[str]) -> None:
+        (root, start), spec = places.get(source, (source, 0)), specs[source]
+        for name, place in zip(names, layer.places(spec), strict=True):
+            places[name] = root, start + place.offset * spec.dtype.itemsize * (0 not in place.shape)
 
     for node in reversed(nodes):  # a concatenation comes before the pieces that lie in it
-        if not isinstance(node.layer, View):
-            tensors |= {t: Temporary(graph.specs[t]) for t in node.outputs if t not in tensors}
         if isinstance(node.layer, Joined):
-            sizes = [graph.specs[name].shape[node.layer.axis] for name in node.inputs]
+            sizes = [specs[name].shape[node.layer.axis] for name in node.inputs]
             derive(node.outputs[0], Split(node.layer.axis, sizes), node.inputs)
     for node in nodes:
         if isinstance(node.layer, View):
             derive(node.inputs[0], node.layer, node.outputs)
-    return tensors
-
-
-def _export(output: Tensor, spec: TensorSpec) -> _Export:
-    plain, result = TensorSpec(spec.shape, spec.dtype), Tensor()
-    steps = Copy().bind(CPU, [spec], [plain], ()).as_steps([output], [result])
-    return _Export(steps, result, allocator(plain))
-
-
-def _blaming(node: Node, step: Step) -> Step:
-    """The step, made to name its layer if values are at fault. A native step never raises."""
-
-    def run(*arrays: Any) -> None:
-        try:
-            step.work(*arrays)
-        except (IndexError, ValueError):
-            with node.blamed():
-                raise
-
-    return step._replace(work=run) if step.link is python_calls else step
-
-
-def _as_planned(name: str, array: Array, spec: TensorSpec, allocate: Callable[[], Array]) -> Array:
-    """An input, or a copy of it with the type and the memory order of the spec."""
-    if lies_as(array, spec):
-        return array
-    copy = allocate()
-    copy[...] = array
-    if not np.can_cast(array.dtype, spec.dtype):
-        lost = array[np.isinf(copy) if is_float(spec.dtype) else array != copy]
-        if (lost := lost[np.isfinite(lost)]).size:
-            raise DTypeError(
-                f"input {name!r} has values that the model's {spec.dtype} cannot hold, "
-                f"such as {lost[0]}"
-            )
-    return copy
+    return places

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from tilewright.operations.specs import TensorSpec
 _ARRAY_BYTES = 256  # about what NumPy needs for an array beside its elements
 
 
-@dataclass(frozen=True)
 class _Iteration(ControlFlow, is_saved=False):
     """Passes `states` tensors from each iteration to the next, and stacks the other outputs.
 
@@ -58,7 +56,6 @@ class _Iteration(ControlFlow, is_saved=False):
         return stacks
 
 
-@dataclass(frozen=True)
 class Loop(_Iteration):
     """Repeats `step` while a condition holds, up to some number of times.
 
@@ -85,7 +82,6 @@ class Loop(_Iteration):
         return [*states, *self._stacks(rows, inputs())]
 
 
-@dataclass(frozen=True)
 class Scan(_Iteration):
     """Runs `step` on the states and on each slice of the inputs that follow them.
 

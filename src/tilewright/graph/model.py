@@ -13,32 +13,33 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tilewright.errors import ArgumentError, DTypeError, Error, ShapeError
+from tilewright.errors import ArgumentError, Error
 from tilewright.graph import drawing, report, rewrites, saving
 from tilewright.graph.algorithms import preferring
 from tilewright.graph.control import Body, ControlFlow, Subgraph
-from tilewright.graph.executable import Executable, Weights
+from tilewright.graph.executable import Watch
+from tilewright.graph.inputs import checked_shape
 from tilewright.graph.layers.arithmetic import ZeroDivisorError
 from tilewright.graph.layers.randomness import Draws
+from tilewright.graph.memory import Weights
 from tilewright.graph.outputs import Outputs
+from tilewright.graph.stages import Shared, Stage, Visit
 from tilewright.graph.structure import Graph, Input, Node, Output
 from tilewright.language.bounded import BoundedCache
+from tilewright.lazy import lazy
 from tilewright.operations.convolution.geometry import ALGORITHMS
-from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.parameters import choice, integer, is_sequence, show
-from tilewright.operations.specs import Shape, TensorSpec, as_shape, spec_of
+from tilewright.operations.specs import Shape, as_shape
 from tilewright.planning.lookup import EngineLike, find_engine
-from tilewright.planning.settings import get_threads
 from tilewright.runtime.engine import Engine
 
 Shapes = Mapping[str, Sequence[int]]
 
-_MOST_EXECUTABLES = 16
 _MOST_PARTS = 16
 _USUAL_IMAGE_SIZE = 224
 
@@ -46,7 +47,7 @@ _USUAL_IMAGE_SIZE = 224
 class Model:
     """A network that is ready to run. Any number of threads may run it at once.
 
-    It is compiled for each set of input shapes that it meets, and keeps the newest of those.
+    It is compiled once for all sizes, and a new shape only takes the arithmetic of its numbers.
     `algorithm` is that of `tw.conv`, for each convolution and matrix product that names none
     itself. A layer that it cannot serve runs as with "auto".
     """
@@ -58,8 +59,7 @@ class Model:
         self._engine, self._graph = find_engine(engine), rewrites.simplify(graph)
         self._parts = _Parts(self._engine, self._algorithm)
         self._runs = count()  # of those without a seed
-        self._executables: BoundedCache[Hashable, Executable] = BoundedCache(_MOST_EXECUTABLES)
-        self._newest: Executable | None = None
+        self._newest: _Run | None = None
 
     @property
     def inputs(self) -> Mapping[str, Input]:
@@ -95,15 +95,16 @@ class Model:
         else:
             draws = Draws(integer("run: seed", seed, least=0))
         with draws:
-            results = model._executable(arrays).run(arrays)
+            results = model._run(arrays)
         return results if outputs is None else {name: results[name] for name in outputs}
 
     def prepare(self, shapes: Shapes | None = None) -> Self:
         """Compile for these input shapes and pack the weights now, by running once on zeros."""
         sizes = self._shapes(shapes)
         zeros = {name: np.zeros(sizes[name], given.dtype) for name, given in self.inputs.items()}
+        self._newest = _Run.of(zeros, [visit := self._stage.visit(zeros)])
         # Zeros may choose a branch that does not suit the shapes, or keep a loop from ending.
-        if not any(isinstance(n.layer, ControlFlow) for n in self._executable(zeros).graph.nodes):
+        if not any(isinstance(n.layer, ControlFlow) for n in visit.variant.executable.graph.nodes):
             with suppress(ZeroDivisorError):  # the zeros are at fault, and not the model
                 self.run(zeros, seed=0)
         return self
@@ -115,8 +116,7 @@ class Model:
     def profile(self, inputs: Any, repeats: int = 10) -> report.Profile:
         """Time each layer over some runs, after one that is not counted."""
         repeats, arrays = integer("profile: repeats", repeats, least=1), self._arrays(inputs)
-        executable, times = self._executable(arrays), defaultdict(list)
-        start = time.perf_counter()
+        times, start = defaultdict(list), time.perf_counter()
 
         def watch(node: Node | None) -> None:
             nonlocal start
@@ -124,10 +124,11 @@ class Model:
             start = time.perf_counter()
 
         for _ in range(1 + repeats):
-            executable.run(arrays, watch)
+            with Draws(0):  # so that each run takes the same way
+                self._run(arrays, watch)
+        assert self._newest is not None
         medians = {key: statistics.median(spans[1:]) for key, spans in times.items()}
-        nodes = executable.graph.nodes
-        return report.Profile([report.layer_time(executable, n, medians[n.outputs]) for n in nodes])
+        return report.Profile(report.layer_times(self._newest.visits, medians))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `tw.load_model`. It is replaced whole, or not at all."""
@@ -139,8 +140,8 @@ class Model:
         """TOSA 1.0 in MLIR's generic syntax, for these input shapes or else the newest run's."""
         from tilewright.graph.tosa.exporter import to_tosa
 
-        if shapes is None and (newest := self._newest):
-            shapes = {name: newest.graph.specs[name].shape for name in self.inputs}
+        if shapes is None and self._newest:
+            shapes = self._newest.shapes
         return to_tosa(self.graph(shapes))
 
     def to_dot(self, shapes: Shapes | None = None) -> str:
@@ -149,15 +150,13 @@ class Model:
 
     def __str__(self) -> str:
         """The layers that run for the newest shapes, or else for one image of a usual size."""
-        executable = self._newest
-        if executable is None:
-            with suppress(Error):
-                shapes = self._shapes(
-                    {name: usual_shape(given) for name, given in self.inputs.items()}
-                )
-                specs = {n: TensorSpec(shapes[n], given.dtype) for n, given in self.inputs.items()}
-                executable = self._compile(specs)
-        return report.describe(self._graph, executable)
+        if self._newest:
+            return report.describe(self._graph, *self._newest)
+        with suppress(Error):
+            shapes = self._shapes({name: usual_shape(given) for name, given in self.inputs.items()})
+            zeros = {name: np.zeros(shapes[name], x.dtype) for name, x in self.inputs.items()}
+            return report.describe(self._graph, shapes, [self._stage.visit(zeros)])
+        return report.describe(self._graph, {}, [])
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name!r} {given}" for name, given in self.inputs.items())
@@ -201,27 +200,15 @@ class Model:
             raise ArgumentError(f"run: the model takes {list(declared)}, got {show(list(inputs))}")
         return {name: as_array(f"run: input {name!r}", inputs[name]) for name in declared}
 
-    def _executable(self, arrays: Mapping[str, Array]) -> Executable:
-        key = (get_threads(), *[(a.shape, a.strides, a.dtype) for a in arrays.values()])
-        if (executable := self._executables.get(key)) is None:
-            executable = self._compile({name: self._spec(name, a) for name, a in arrays.items()})
-            self._executables.put(key, executable)
-        self._newest = executable
-        return executable
-
-    def _compile(self, inputs: Mapping[str, TensorSpec]) -> Executable:
+    @lazy
+    def _stage(self) -> Stage:
         engine = preferring(self._engine, self._algorithm)
-        return Executable(
-            rewrites.optimize(self._graph, inputs), engine, self._parts.weights, self._parts.body
-        )
+        return Stage(self._graph, Shared(engine, self._parts.weights, self._parts.body))
 
-    def _spec(self, name: str, array: Array) -> TensorSpec:
-        """The spec of the model's own copy of an input."""
-        given, dtype = spec_of(f"run: input {name!r}", array), self.inputs[name].dtype
-        is_integer = given.dtype.kind in "iu" and dtype.kind in "iu"
-        if not (is_integer or is_float(dtype) or np.can_cast(given.dtype, dtype)):
-            raise DTypeError(f"input {name!r} has type {given.dtype}, but the model takes {dtype}")
-        return TensorSpec(self._checked(name, given.shape), dtype, given.order)
+    def _run(self, arrays: Mapping[str, Array], watch: Watch | None = None) -> dict[str, Array]:
+        outputs, visits = self._stage.run(arrays, watch)
+        self._newest = _Run.of(arrays, visits)
+        return outputs
 
     def _shapes(self, given: Shapes | None) -> dict[str, Shape]:
         given = {} if given is None else given
@@ -230,15 +217,22 @@ class Model:
         for name, declared in self.inputs.items():
             if name not in given and not declared.is_fixed:
                 raise ArgumentError(f"input {name!r} is {declared}, so its shape must be given")
-        return {n: self._checked(n, given.get(n, d.shape)) for n, d in self.inputs.items()}
+        shapes = {}
+        for name, declared in self.inputs.items():
+            shape = as_shape(f"the shape of input {name!r}", given.get(name, declared.shape))
+            shapes[name] = checked_shape(name, shape, declared)
+        return shapes
 
-    def _checked(self, name: str, given: Any) -> Shape:
-        shape, declared = as_shape(f"the shape of input {name!r}", given), self.inputs[name]
-        wanted = shape if declared.shape is None else declared.shape
-        pairs = zip(shape, wanted, strict=False)
-        if len(shape) != len(wanted) or any(isinstance(w, int) and w != n for n, w in pairs):
-            raise ShapeError(f"input {name!r} has shape {shape}, but the model takes {declared}")
-        return shape
+
+class _Run(NamedTuple):
+    """The shapes of a run's inputs, and the stages that it took."""
+
+    shapes: Mapping[str, Shape]
+    visits: Sequence[Visit]
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Array], visits: Sequence[Visit]) -> _Run:
+        return cls({name: array.shape for name, array in arrays.items()}, visits)
 
 
 class _Parts:
@@ -264,7 +258,7 @@ class _Parts:
         if (model := self._bodies.get(key := (graph, *dtypes))) is None:
             model = self._bodies[key] = self._model(graph.taking(dtypes))
         arrays = dict(zip(graph.inputs, given, strict=True))
-        return list(model._executable(arrays).run(arrays).values())
+        return list(model._run(arrays).values())
 
     def _model(self, graph: Graph) -> Model:
         model = Model(graph, self._engine, self._algorithm)

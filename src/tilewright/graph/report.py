@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tilewright.graph.executable import Executable
+from tilewright.graph.stages import Visit
 from tilewright.graph.structure import Graph, Node
+from tilewright.operations.specs import Shape
 
 _WIDEST_NAME = 40
 # Spaces and joiners that ordinary text has, though Python does not call them printable.
@@ -47,25 +48,35 @@ class Profile:
         return table([heading, *rows, (f"{self.seconds * 1e3:8.3f}", "", "in all")])
 
 
-def layer_time(executable: Executable, node: Node, seconds: float = 0.0) -> LayerTime:
-    result = _result(executable.graph, node)
-    return LayerTime(node.name, layer_text(node), result, executable.where(node), seconds)
+def layer_times(visits: Sequence[Visit], seconds: Mapping[Any, float]) -> list[LayerTime]:
+    """A row for each node of some stages. `seconds` go by a node's results."""
+    rows = []
+    for visit in visits:
+        graph, sized = visit.variant.executable.graph, visit.sized
+        planned = [node for node in graph.nodes if node.outputs[0] in graph.specs]
+        for node, spec in sized.with_values([(n, graph.specs[n.outputs[0]]) for n in planned]):
+            rows.append((node, f"{spec.dtype}{list(spec.shape)}", sized.where(node)))
+        rows += [(node, "?", "planned per run") for node in visit.variant.remainder.evaluated]
+    if later := visits[-1].variant.remainder.graph:
+        rows += [(node, "?", "planned in its first run") for node in later.nodes]
+    return [
+        LayerTime(node.name, layer_text(node), result, where, seconds.get(node.outputs, 0.0))
+        for node, result, where in rows
+    ]
 
 
-def describe(graph: Graph, executable: Executable | None) -> str:
+def describe(graph: Graph, shapes: Mapping[str, Shape], visits: Sequence[Visit]) -> str:
     """The inputs and outputs of the graph, then the layers that run for one set of shapes."""
     lines = [f"input  {printable(name)}: {declared}" for name, declared in graph.inputs.items()]
     lines += [f"output {printable(name)}" for name in graph.outputs]
-    if executable is None:
+    if not visits:
         lines.append("Its layers are chosen once it has run, or has been prepared for some shapes.")
         rows = [(printable(node.name), layer_text(node)) for node in graph.nodes]
         return "\n".join([*lines, table(rows)])
-    fixed = executable.graph
-    shapes = ", ".join(f"{printable(name)} {fixed.specs[name].shape}" for name in fixed.inputs)
-    lines.append(
-        f"For {shapes or 'no input'}, in {executable.sequence.arena.size:,} bytes of tensors:"
-    )
-    steps = [_columns(*layer_time(executable, node)[:4]) for node in fixed.nodes]
+    listed = ", ".join(f"{printable(name)} {shape}" for name, shape in shapes.items())
+    size = max(visit.sized.layout.arena_bytes for visit in visits)
+    lines.append(f"For {listed or 'no input'}, in {size:,} bytes of tensors:")
+    steps = [_columns(*layer[:4]) for layer in layer_times(visits, {})]
     return "\n".join([*lines, table([_columns("name", "layer", "result", "runs on"), *steps])])
 
 
@@ -76,11 +87,6 @@ def _columns(name: str, layer: str, result: str, runs_on: str) -> tuple[str, ...
 
 def layer_text(node: Node) -> str:
     return f"{node.layer} with computed {', '.join(node.late)}" if node.late else str(node.layer)
-
-
-def _result(graph: Graph, node: Node) -> str:
-    spec = graph.specs.get(node.outputs[0])
-    return "?" if spec is None else f"{spec.dtype}{list(spec.shape)}"
 
 
 def printable(name: str) -> str:

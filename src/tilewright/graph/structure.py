@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import math
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ from numpy.typing import DTypeLike
 
 from tilewright.errors import ArgumentError, Error, ShapeError
 from tilewright.graph.layers.base import Layer
+from tilewright.graph.layers.indexing import Numbers
 from tilewright.graph.limits import LONGEST_PARAMETER, require_memory
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.parameters import is_sequence, show
-from tilewright.operations.specs import TensorSpec, as_shape, spec_of
+from tilewright.operations.specs import Shape, TensorSpec, as_shape, spec_of
+from tilewright.symbolic.traces import TooSpecific, remembering
 
 
 class Input(NamedTuple):
@@ -92,14 +95,15 @@ class Node:
         return replace(self, inputs=inputs, late=late)
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Makes an error name this layer. NumPy's complaints about parameters become ours."""
+    def blamed(self, layer: Layer | None = None) -> Iterator[None]:
+        """Makes an error name this node. NumPy's complaints about parameters become ours."""
+        layer = layer or self.layer
         try:
             yield
         except Error as error:
-            raise type(error)(f"layer {self.name!r}, {self.layer}: {error}") from None
+            raise type(error)(f"layer {self.name!r}, {layer}: {error}") from None
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-            raise ArgumentError(f"layer {self.name!r}, {self.layer}: {error}") from error
+            raise ArgumentError(f"layer {self.name!r}, {layer}: {error}") from error
 
 
 class Graph:
@@ -117,6 +121,7 @@ class Graph:
         self.nodes: list[Node] = []  # each after those that it reads from
         self.specs: dict[str, TensorSpec] = {}
         self._tensors: set[str] = set()
+        self._numbers: dict[str, Array] = {}  # the tensors whose elements are symbolic
         self._taken: dict[str, int] = {}  # the last number that was put after each name
 
     def input(
@@ -195,23 +200,35 @@ class Graph:
             (array := array.view()).flags.writeable = False
         self.constants[name], self.specs[name] = array, _bounded(name, array)
 
+    @property
+    def _known(self) -> Mapping[str, Array]:
+        """The tensors whose elements are known, as numbers or as symbolic sizes."""
+        return ChainMap(self.constants, self._numbers)
+
     def _append(self, node: Node) -> None:
         """Add a node, with its results' shapes if they can be inferred."""
-        specs: Sequence[TensorSpec] = ()
         with node.blamed():
             for tensor in node.reads:
                 self._require(tensor, "it reads")
-            node = node.settled(self.constants)
-            is_ready = not node.late and all(tensor in self.specs for tensor in node.inputs)
-            if is_ready and not node.layer.is_data_dependent:
-                specs = node.layer.infer(*(self.specs[tensor] for tensor in node.inputs))
+            node, specs = self._inferred(node.settled(self.constants))
+            if specs:
                 if len(specs) < len(node.outputs):
                     raise ArgumentError(f"it has {len(specs)} results, not {len(node.outputs)}")
-                unnamed = (self._fresh(node.name) for _ in specs[len(node.outputs) :])
-                node = replace(node, outputs=(*node.outputs, *unnamed))
+                if unnamed := [self._fresh(node.name) for _ in specs[len(node.outputs) :]]:
+                    node = replace(node, outputs=(*node.outputs, *unnamed))
             for i, name in enumerate(node.outputs):
                 self._define(name, specs[i] if specs else None)
+        if isinstance(node.layer, Numbers):
+            self._numbers[node.outputs[0]] = node.layer.array
         self.nodes.append(node)
+
+    def _inferred(self, node: Node) -> tuple[Node, Sequence[TensorSpec]]:
+        """A node and its results' specs. It takes symbolic parameters only if that gives specs."""
+        if not node.layer.is_data_dependent and all(name in self.specs for name in node.inputs):
+            with suppress(TooSpecific):
+                if not (settled := node.settled(self._numbers)).late:
+                    return settled, inferred(settled.layer, *(self.specs[t] for t in node.inputs))
+        return node, ()
 
     def _restarted(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
         """The same inputs, constants and outputs, for a rewrite to append the nodes to."""
@@ -236,6 +253,7 @@ class Graph:
         graph.inputs, graph.outputs, graph.nodes = dict(self.inputs), dict(self.outputs), kept[::-1]
         graph.constants = {name: array for name, array in self.constants.items() if name in needed}
         graph.specs = {name: spec for name, spec in self.specs.items() if name in needed}
+        graph._numbers = dict(self._numbers)
         graph._tensors, graph._taken, graph._about = needed, dict(self._taken), self._about
         return graph
 
@@ -275,11 +293,24 @@ class Graph:
         return name
 
 
+@remembering
+def inferred(layer: Layer, *inputs: TensorSpec) -> Sequence[TensorSpec]:
+    return layer.infer(*inputs)
+
+
 def compact(array: Array) -> Array:
     """What a broadcast array really holds: one element along each axis that repeats."""
     return array[*(slice(None if stride else 1) for stride in array.strides), ...]
 
 
 def _bounded(name: str, tensor: Array | TensorSpec) -> TensorSpec:
-    require_memory(f"tensor {name!r} of shape {tensor.shape}", tensor.nbytes)
-    return TensorSpec(tensor.shape, tensor.dtype)
+    try:
+        return _plain_spec(tensor.shape, tensor.dtype)
+    except ShapeError as error:
+        raise ShapeError(f"tensor {name!r} {error}") from None
+
+
+@remembering
+def _plain_spec(shape: Shape, dtype: np.dtype[Any]) -> TensorSpec:
+    require_memory(f"of shape {shape}", math.prod(shape) * dtype.itemsize)
+    return TensorSpec(shape, dtype)

@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from tilewright.kernels.grids import Grid
 from tilewright.operations.specs import Shape
+from tilewright.symbolic.traces import nominal
+
+_GRANULE = 64  # elements; whole vectors of any type
 
 
 class Axis(NamedTuple):
@@ -57,7 +60,7 @@ def cut_axes(axes: Sequence[Axis], elements: int) -> Grid:
 
     Each memory order in turn doubles the fastest of its axes that is not yet whole.
     """
-    numbers = list(range(len(axes)))
+    given, axes, numbers = axes, nominal(axes), list(range(len(axes)))
     orders = [
         sorted(numbers, key=lambda i: abs(strides[i]))
         for strides in zip(*(axis.strides for axis in axes), strict=True)
@@ -69,4 +72,4 @@ def cut_axes(axes: Sequence[Axis], elements: int) -> Grid:
         for i in dict.fromkeys(wanted):
             if math.prod(steps) < elements:
                 steps[i] = min(2 * steps[i], sizes[i])
-    return Grid(tuple(sizes), tuple(steps))
+    return Grid(tuple(sizes), tuple(steps)).stretched(tuple(a.size for a in given), [_GRANULE])

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from math import prod
+from collections.abc import Iterable, Sequence
+from math import floor, prod
 from operator import add
 from typing import NamedTuple
 
 from tilewright.language.arguments import Fixed
 from tilewright.language.values import Int, Value, ceil_div, minimum
 from tilewright.operations.specs import Shape
+from tilewright.symbolic.sizes import greater, is_same, is_same_shape, lesser
+
+_FEW_PARTS = 8  # with more, a last one that is short leaves the threads little to wait for
 
 
 class Box(NamedTuple):
@@ -56,6 +59,29 @@ class Grid(NamedTuple):
         """The grid that pairs each box with each of another grid's. `Box.split` parts them."""
         return Grid((*self.sizes, *inner.sizes), (*self.steps, *inner.steps))
 
+    def stretched(self, sizes: Shape, granules: Iterable[int] = ()) -> Grid:
+        """The like cut of symbolic sizes, for a grid that was chosen for their nominal values.
+
+        Boxes keep about their volume, and their number along an axis stays a multiple of what
+        evened out the threads. Steps stay multiples of the `granules`, those of the last axes.
+        """
+        if is_same_shape(sizes, self.sizes):
+            return self
+        granules, steps = [*[1] * len(sizes), *granules][-len(sizes) :], list[int]()
+        # Axes that are whole stay so, unless all are.
+        first = next(axis for axis, size in enumerate(sizes) if not is_same(size, 1))
+        for axis in reversed(range(len(sizes))):
+            old, step, size = self.sizes[axis], self.steps[axis], sizes[axis]
+            volumes = size * prod(steps), old * prod(self.steps[axis + 1 :])
+            if is_same(*volumes) or 1 == step < old:
+                steps.insert(0, step)
+            elif step >= old and (axis != first or self.boxes > 1):
+                steps.insert(0, size)
+            else:
+                parts = _scaled(ceil_div(old, step), *volumes)
+                steps.insert(0, lesser(size, round_up(ceil_div(size, parts), granules[axis])))
+        return Grid(sizes, tuple(steps))
+
     def split(self, axes: int) -> tuple[Grid, Grid]:
         """The grid along the first so many axes, and the grid along the others."""
         return Grid(*(part[:axes] for part in self)), Grid(*(part[axes:] for part in self))
@@ -81,10 +107,16 @@ class Grid(NamedTuple):
         return number
 
 
+def _scaled(parts: int, new: int, old: int) -> int:
+    """About `parts * new / old`, as a multiple of the parts if they are few, and one at least."""
+    unit = min(parts, _FEW_PARTS)
+    return unit * greater(1, (2 * parts * new + unit * old) // (2 * unit * old))
+
+
 def even_step(size: int, most: float, granule: int = 1) -> int:
     """A multiple of `granule`, of about `most` at most, that cuts `size` into near-equal parts."""
-    parts = ceil_div(size, max(granule, int(most)))
-    return min(size, round_up(ceil_div(size, parts), granule))
+    parts = ceil_div(size, greater(granule, floor(most)))
+    return lesser(size, round_up(ceil_div(size, parts), granule))
 
 
 def round_up(number: int, granule: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tilewright.language.arguments import Fixed
+from tilewright.language.arguments import Fixed, known
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE, Pointer
 from tilewright.language.values import Int, is_known
 
@@ -52,7 +52,7 @@ class View(NamedTuple):
     @classmethod
     def of(cls, base: Pointer, strides: Sequence[int], order: Sequence[int]) -> View:
         """For planners: a view with its order compiled in, and a small stride along the vectors."""
-        return cls(base, tuple(map(int, strides)), tuple(map(Fixed, order))).fixing(order[-1])
+        return cls(base, tuple(map(known, strides)), tuple(map(Fixed, order))).fixing(order[-1])
 
     def fixing(self, axis: int) -> View:
         """For planners: compile in the stride of an axis, if a vector access gains by that."""

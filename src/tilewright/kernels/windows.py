@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from math import gcd
 from typing import NamedTuple, overload
 
@@ -16,6 +15,7 @@ from tilewright.language.arguments import Fixed
 from tilewright.language.values import Int, Value, ceil_div, is_known, maximum, minimum, select
 from tilewright.operations.pooling import geometry
 from tilewright.operations.windows import Slide
+from tilewright.symbolic.sizes import is_same
 
 
 @overload
@@ -147,7 +147,8 @@ class Phase(NamedTuple):
 class Band(NamedTuple):
     """Cells whose targets of one phase have the same taps on data rather than on padding."""
 
-    cells: range
+    first: int
+    stop: int
     phase: int
     taps: range  # their numbers within the phase
 
@@ -222,19 +223,26 @@ class Axis:
 
     @cached_property
     def bands(self) -> list[Band]:
+        """With symbolic sizes, some of them may be empty."""
         bands = []
         for r, phase in enumerate(self.phases):
             cells = ceil_div(self.targets - r, self.up)
-            on_data = (indices_within(o, self.down, cells, 0, self.sources) for o in phase.offsets)
-            for first, stop in pairwise(sorted({0, cells}.union(*on_data))):
-                taps = phase.within(-first * self.down, self.sources - first * self.down)
-                bands.append(Band(range(first, stop), r, taps))
+            on_data = [indices_within(o, self.down, cells, 0, self.sources) for o in phase.offsets]
+            # Along the cells, the last tap is the first to reach the data, and the first to leave.
+            first, low, high = 0, len(on_data), len(on_data)
+            while not is_same(first, cells):
+                leaves = on_data[high - 1][1] if high else cells
+                is_entry = low > 0 and on_data[low - 1][0] <= leaves
+                stop = on_data[low - 1][0] if is_entry else leaves
+                if not is_same(first, stop):
+                    bands.append(Band(first, stop, r, range(low, high)))
+                first, low, high = stop, low - is_entry, high - (not is_entry)
         return bands
 
     @cached_property
     def products(self) -> int:
         """The number of taps that fall on data, over all targets."""
-        return sum(len(band.cells) * len(band.taps) for band in self.bands)
+        return sum((band.stop - band.first) * len(band.taps) for band in self.bands)
 
     def trimmed(self) -> Axis:
         """The same axis without the outer taps that lie on padding for every target."""

@@ -3,7 +3,7 @@
 Arguments are trees of tuples and named tuples. Their leaves:
 
 - `int`, `float` and `Address` are passed at run time. The kernel sees an int64 value, a float64
-  value and a pointer, so a new size, stride or number needs no new code.
+  value and a pointer, so a new size, stride or number needs no new code. They may be symbolic.
 - Everything else (`Fixed`, `bool`, `str`, `None`, types, frozen dataclasses) is compiled in, and
   so is part of the kernel's key. Its `repr` must tell it from every other such value.
 """
@@ -19,6 +19,8 @@ from tilewright.language.memory import Pointer
 from tilewright.language.module import F64, I64, DType
 from tilewright.language.quantizer import Quantizer
 from tilewright.language.values import Int
+from tilewright.symbolic.sizes import Size
+from tilewright.symbolic.traces import pinned
 
 
 class Fixed(int):
@@ -28,7 +30,7 @@ class Fixed(int):
 def known(number: Int) -> int:
     """A number that a planner holds, and that only becomes a run-time value in the kernel."""
     assert isinstance(number, int)
-    return int(number)
+    return +number
 
 
 class Address(Pointer):
@@ -84,13 +86,14 @@ class _QuantizedPointer(NamedTuple):
 
 Leaf: TypeAlias = int | float | Address
 _INTEGER, _FLOAT = Hole(I64), Hole(F64)
+_NUMBERS = {int, float, Size}
 
 
-def split(tree: object, leaves: list[Leaf]) -> Hashable:
+def split(tree: Any, leaves: list[Leaf]) -> Hashable:
     """Append the run-time leaves to `leaves`, and return the skeleton that is left."""
-    if type(tree) is int or type(tree) is float:
+    if type(tree) in _NUMBERS:
         leaves.append(tree)
-        return _INTEGER if type(tree) is int else _FLOAT
+        return _INTEGER if isinstance(tree, int) else _FLOAT
     if isinstance(tree, tuple):
         return _Branch(type(tree), tuple([split(child, leaves) for child in tree]))
     if isinstance(tree, Address):
@@ -98,7 +101,7 @@ def split(tree: object, leaves: list[Leaf]) -> Hashable:
             return split(_QuantizedPointer(tree.quantized(None), tree.quantizer), leaves)
         leaves.append(tree)
         return Hole(tree.dtype, is_pointer=True)
-    return split(tree.item(), leaves) if isinstance(tree, np.number) else tree
+    return split(tree.item(), leaves) if isinstance(tree, np.number) else pinned(tree)
 
 
 def fill(skeleton: Hashable, supply: Callable[[Hole], object]) -> Any:

@@ -23,6 +23,7 @@ from tilewright.language.module import (
     type_suffix,
 )
 from tilewright.operations.elements import is_bfloat16, is_half
+from tilewright.symbolic.sizes import greater, lesser
 
 # The instruction for signed integers, unsigned integers and floats.
 _INSTRUCTIONS = {
@@ -281,7 +282,7 @@ def minimum(a: Number, b: Number) -> Number:
     """The lesser of two numbers, or `a` if either is NaN: `minimum(x, limit)` keeps a NaN in x."""
     if isinstance(a, Value) or isinstance(b, Value):
         return select(_binary("<", b, a), b, a)
-    return min(a, b)
+    return lesser(a, b)
 
 
 @overload
@@ -292,7 +293,7 @@ def maximum(a: Number, b: Number) -> Number:
     """The greater of two numbers, or `a` if either is NaN."""
     if isinstance(a, Value) or isinstance(b, Value):
         return select(_binary(">", b, a), b, a)
-    return max(a, b)
+    return greater(a, b)
 
 
 @overload

@@ -5,15 +5,19 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.operations.elements import FLOAT64, DType, compute_type, is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation, Results, each_out, result_spec
 from tilewright.operations.parameters import flag, real
 from tilewright.operations.promotion import first_input, fits_float32, later_input, usual_result
-from tilewright.operations.specs import Shape, TensorSpec, check_broadcast, describe
+from tilewright.operations.specs import (
+    Shape,
+    TensorSpec,
+    broadcast_shapes,
+    check_broadcast,
+    describe,
+)
 
 
 class Attended(NamedTuple):
@@ -54,7 +58,7 @@ class Sizes(NamedTuple):
                 f"{shapes}. If those are (..., length, heads, size), pass their swapaxes(-2, -3)."
             )
         try:
-            batch = np.broadcast_shapes(q[:-3], k[:-3], v[:-3])
+            batch = broadcast_shapes(q[:-3], k[:-3], v[:-3])
         except ValueError:
             raise ShapeError(f"{name}: the batches do not broadcast: {shapes}") from None
         batch += (heads,) * (max(map(len, (q, k, v))) > 2)

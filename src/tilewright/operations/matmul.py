@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tilewright.errors import ShapeError
 from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
@@ -15,7 +13,13 @@ from tilewright.operations.post_ops import PostOps
 from tilewright.operations.products import SumOfProducts
 from tilewright.operations.promotion import first_input, later_input, usual_result
 from tilewright.operations.quantization import Quantize
-from tilewright.operations.specs import Shape, TensorSpec, check_broadcast, describe
+from tilewright.operations.specs import (
+    Shape,
+    TensorSpec,
+    broadcast_shapes,
+    check_broadcast,
+    describe,
+)
 from tilewright.operations.sums import IntegerSums
 
 ALGORITHMS = ("auto", "direct", "reference")
@@ -45,7 +49,7 @@ class Sizes(NamedTuple):
                 f"but b has {depth} rows (shape {b}).{advice}"
             )
         try:
-            batch = np.broadcast_shapes(a[:-2], b[:-2])
+            batch = broadcast_shapes(a[:-2], b[:-2])
         except ValueError:
             raise ShapeError(
                 f"{name}: the batches of a, {a[:-2]}, and of b, {b[:-2]}, do not broadcast"

@@ -25,11 +25,12 @@ from tilewright.operations.post_ops import (
 )
 from tilewright.operations.promotion import Element, as_rounding, check_quantization, check_range
 from tilewright.operations.specs import Shape, TensorSpec, describe, overlaps_itself
+from tilewright.symbolic.trees import Branch
 
 Results: TypeAlias = str | Sequence[str]  # the names of the gradients that a caller asks for
 
 
-class Operation:
+class Operation(Branch):
     """What to compute. It is checked once, cannot change, and is the key of every cache.
 
     `inputs` and `outputs` are the specs of its arrays by name, in the order of a call.

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import ArgumentError
+from tilewright.symbolic.sizes import is_size
 
 # Keeps sums of sizes, strides and pads far inside an int64.
 LARGEST_INTEGER = 1 << 48
@@ -26,7 +27,7 @@ def show(value: object) -> str:
 
 
 def integer(name: str, value: Any, least: int = -LARGEST_INTEGER) -> int:
-    if type(value) is int and least <= value <= LARGEST_INTEGER:
+    if (type(value) is int or is_size(value)) and least <= value <= LARGEST_INTEGER:
         return value
     try:
         number = None if isinstance(value, bool) else operator.index(value)

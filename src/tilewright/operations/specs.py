@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -57,6 +58,7 @@ class TensorSpec:
                     "Use tw.Quantized(spec, scale, zero_point)."
                 )
             quantization = quantization.fitted("TensorSpec", shape, dtype)
+        is_view = strides is not None
         if strides is not None:
             if not is_sequence(strides) or len(strides) != len(shape):
                 raise ShapeError(f"TensorSpec: strides {show(strides)} do not fit shape {shape}")
@@ -69,8 +71,8 @@ class TensorSpec:
                 0 if empty or n == 1 else s for n, s in zip(shape, strides, strict=True)
             )
         vars(self).update(shape=shape, dtype=dtype, strides=strides, quantization=quantization)
-        elements = max(math.prod(n or 1 for n in shape), self.span if strides else 0)
-        if elements * dtype.itemsize > LARGEST_BYTES:
+        counts = math.prod(n or 1 for n in shape), self.span if is_view else 0
+        if any(count * dtype.itemsize > LARGEST_BYTES for count in counts):
             raise ShapeError(f"an array of shape {shape} and type {dtype} is over the 16 TiB limit")
 
     @property
@@ -148,6 +150,17 @@ def check_broadcast(name: str, shape: Shape, result: Shape, whose: str = "result
         raise ShapeError(
             f"{name} has shape {shape}, which does not broadcast to the {whose} {result}"
         )
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
+    """NumPy's function of this name, for sizes that may be symbolic."""
+    result: list[int] = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        first, *others = [size for size in sizes if size != 1] or [1]
+        if first < 0 or any(size != first for size in others):
+            raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+        result.append(first)
+    return tuple(reversed(result))
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Shape:

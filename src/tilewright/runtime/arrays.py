@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from tilewright.errors import ArgumentError
 from tilewright.operations.intake import Array
-from tilewright.operations.specs import TensorSpec, overlaps_itself
+from tilewright.operations.specs import Shape, TensorSpec, overlaps_itself
 
 CACHE_LINE = 64
 _SMALLEST_ALIGNED_BYTES = 1 << 15  # below this, aligning costs more than it saves
@@ -45,9 +46,26 @@ def allocator(spec: TensorSpec) -> Callable[[], Array]:
     return allocate
 
 
+def new_array(shape: Shape, dtype: np.dtype[Any], strides: Shape) -> Array:
+    """An uninitialised dense array, whose strides are given in bytes."""
+    raw = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, raw, _to_next_line(raw), strides)
+
+
 def view_as(spec: TensorSpec, memory: Array) -> Array:
     """An array for the spec in the given bytes, which must hold its span."""
     return np.ndarray(spec.shape, spec.dtype, memory, *placement(spec))
+
+
+def memory_of(array: Array) -> tuple[Array, int]:
+    """All the memory that an array spans, as a row, and the first element's offset in bytes."""
+    if array.flags.c_contiguous:
+        return array, 0
+    pairs = list(zip(array.shape, array.strides, strict=True))
+    lowest = array[*(slice(n - 1, n) if stride < 0 else slice(1) for n, stride in pairs)]
+    span = 1 + sum((n - 1) * abs(stride) for n, stride in pairs) // array.itemsize
+    row = np.lib.stride_tricks.as_strided(lowest, (span,), (array.itemsize,))
+    return row, sum((1 - n) * stride for n, stride in pairs if stride < 0)
 
 
 def placement(spec: TensorSpec) -> tuple[int, tuple[int, ...]]:

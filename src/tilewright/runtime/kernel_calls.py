@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tilewright.language.arguments import Address, Leaf
 from tilewright.language.quantizer import Quantizer
 from tilewright.operations.specs import TensorSpec
+from tilewright.symbolic.sizes import call
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,4 +33,8 @@ def address_of(region: int, spec: TensorSpec, rounding: str) -> Address:
 
 def as_word(number: float) -> int:
     """A run-time number as an int64: an integer itself, or the bits of a float64."""
-    return number if isinstance(number, int) else struct.unpack("q", struct.pack("d", number))[0]
+    return number if isinstance(number, int) else call(_bits, number)
+
+
+def _bits(number: float) -> int:
+    return int.from_bytes(struct.pack("<d", number), "little", signed=True)

@@ -32,6 +32,9 @@ class Planned(Protocol):
     _constant: frozenset[str]
 
     @property
+    def _routine(self) -> Routine: ...
+
+    @property
     def specs(self) -> dict[str, TensorSpec]: ...
 
     def compile(self) -> Primitive: ...

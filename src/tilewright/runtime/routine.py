@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tilewright.operations.intake import Array
 from tilewright.operations.quantization import Quantization, Quantized, with_scale
 from tilewright.runtime.steps import Step, Tensor
+from tilewright.symbolic.sizes import Size
+from tilewright.symbolic.traces import TooSpecific
 
 
 class Prepared:
@@ -36,6 +38,16 @@ class Prepared:
 
     def __repr__(self) -> str:
         return f"<prepared {self._snapshot.dtype} array of shape {self._snapshot.shape}>"
+
+
+class Template(NamedTuple):
+    """A routine that was planned on symbolic sizes. A sequence takes its program as an argument."""
+
+    sizes: Sequence[Size]
+    program: Callable[[Sequence[int]], object]  # from the values of those sizes
+    form: Hashable  # equal for templates whose programs may take each other's place in a sequence
+    # Like `Routine.as_steps`, with the tensor of the program in front.
+    as_steps: Callable[..., Iterable[Step]]
 
 
 class Routine(ABC):
@@ -68,3 +80,7 @@ class Routine(ABC):
         A routine that picks among others by what is prepared returns the steps of its pick.
         """
         return [Step(self.run, inputs, outputs, in_place)]
+
+    def template(self, prepared: Collection[int]) -> Template:
+        """The routine for all the sizes that the open trace allows, with some inputs prepared."""
+        raise TooSpecific

@@ -6,22 +6,33 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
+
+import numpy as np
 
 from tilewright.lazy import lazy
 from tilewright.operations.intake import Array
 from tilewright.runtime import scratch
 from tilewright.runtime.arena import Arena
-from tilewright.runtime.arrays import view_as
-from tilewright.runtime.steps import Call, Constant, Derived, Step, Temporary, Tensor
+from tilewright.runtime.arrays import memory_of
+from tilewright.runtime.steps import Call, Constant, Derived, Step, Temporary, Tensor, View
 
 Arrays: TypeAlias = dict[Tensor, Any]
+
+
+class Layout(NamedTuple):
+    """The numbers of a sequence that follow from its sizes."""
+
+    arena_bytes: int
+    # For each temporary and view: its shape, its offset and its strides in bytes.
+    places: tuple[tuple[tuple[int, ...], int, tuple[int, ...]], ...]
 
 
 class Sequence:
     """Steps on arguments, constants and temporaries. Any number of threads may run it at once.
 
     The `kept` tensors can still be read after the last step. Making a sequence compiles nothing.
+    If its sizes are symbolic, so is its `layout`, and each run needs one with their values.
     """
 
     def __init__(
@@ -34,24 +45,25 @@ class Sequence:
         """Run in borrowed memory."""
         if arguments or self.arena.offsets:
             block = scratch.borrow(self.arena.size)
-            self.run_on(self.placed_in(block), arguments)
+            self.run_on(self.placed_in(block, self.layout), self.layout, arguments)
             scratch.give_back(block)
         else:
             for call in self._constant_calls:
                 call()
 
-    def placed_in(self, block: Array) -> Arrays:
-        """The constants, and the temporaries in a block of `arena.size` bytes, for `run_on`."""
+    def placed_in(self, block: Array, layout: Layout) -> Arrays:
+        """The constants, and the temporaries in a block of the arena's size, for `run_on`."""
         arrays = self._constants.copy()
-        for temporary, offset in self.arena.offsets.items():
-            arrays[temporary] = view_as(temporary.spec, block[offset:])
-        return _with_derived(arrays, self._derived[Temporary])
+        for tensor, dtype, number in self._in_arena:
+            shape, offset, strides = layout.places[number]
+            arrays[tensor] = np.ndarray(shape, dtype, block, offset, strides)
+        return self._with_derived(arrays, self._derived[Temporary], layout)
 
-    def run_on(self, placed: Arrays, arguments: Iterable[Any]) -> Arrays:
+    def run_on(self, placed: Arrays, layout: Layout, arguments: Iterable[Any]) -> Arrays:
         """Run in memory that no other run is using, and return the array of each tensor."""
         arrays = placed.copy()
         arrays.update(zip(self.arguments, arguments, strict=True))
-        array_of = _with_derived(arrays, self._derived[Tensor]).__getitem__
+        array_of = self._with_derived(arrays, self._derived[Tensor], layout).__getitem__
         for run, tensors in self.calls:
             run(*map(array_of, tensors))
         return arrays
@@ -62,17 +74,40 @@ class Sequence:
         return [call for link, steps in neighbours for call in link(steps)]
 
     @lazy
+    def layout(self) -> Layout:
+        return Layout(self.arena.size, tuple(map(self._place, self._numbers)))
+
+    def _place(self, tensor: Temporary | View) -> Any:
+        source, offset = (tensor.source, tensor.offset) if type(tensor) is View else (tensor, 0)
+        offset += self.arena.offsets[source] if type(source) is Temporary else 0
+        spec = tensor.spec
+        return spec.shape, offset, tuple(step * spec.dtype.itemsize for step in spec.steps)
+
+    def _with_derived(
+        self, arrays: Arrays, derived: Iterable[Derived | View], layout: Layout
+    ) -> Arrays:
+        for tensor in derived:
+            if isinstance(tensor, Derived):
+                arrays[tensor] = tensor.derive(arrays[tensor.source])
+            else:
+                shape, offset, strides = layout.places[self._numbers[tensor]]
+                memory, first = memory_of(arrays[tensor.source])
+                dtype = tensor.spec.dtype
+                arrays[tensor] = np.ndarray(shape, dtype, memory, first + offset, strides)
+        return arrays
+
+    @lazy
     def _constant_calls(self) -> list[Callable[[], object]]:
         """The calls with their arrays, for a sequence that has only constants."""
         return [partial(run, *map(self._constants.get, tensors)) for run, tensors in self.calls]
 
     @lazy
     def _tensors(self) -> Collection[Tensor]:
-        """Every tensor, each after the one that it is derived from."""
+        """Every tensor that needs an array, each after the one that it is made from."""
         found: dict[Tensor, None] = {}
         for tensor in (*(tensor for call in self.calls for tensor in call.tensors), *self.kept):
             derived = []
-            while isinstance(tensor, Derived) and tensor not in found:
+            while _is_derived(tensor) and tensor not in found:
                 derived.append(tensor)
                 tensor = tensor.source
             found[tensor] = None
@@ -81,21 +116,35 @@ class Sequence:
         return found
 
     @lazy
-    def _derived(self) -> dict[type[Tensor], list[Derived]]:
-        """The derived tensors by the kind of their owner, which decides how often they are made."""
-        kinds: dict[type[Tensor], list[Derived]] = {Constant: [], Temporary: [], Tensor: []}
-        for tensor in self._tensors:
-            if isinstance(tensor, Derived):
-                kinds[type(tensor.owner)].append(tensor)
+    def _numbers(self) -> dict[Temporary | View, int]:
+        """The position in a layout of each tensor that has one."""
+        placed = [tensor for tensor in self._tensors if isinstance(tensor, Temporary | View)]
+        return {tensor: number for number, tensor in enumerate(placed)}
+
+    @lazy
+    def _in_arena(self) -> list[tuple[Tensor, np.dtype[Any], int]]:
+        return [(t, t.spec.dtype, n) for t, n in self._numbers.items() if not _is_derived(t)]
+
+    @lazy
+    def _derived(self) -> dict[type[Tensor], list[Derived | View]]:
+        """The derived tensors by how often they are made: once, for each block, or in each run."""
+        kinds: dict[type[Tensor], list[Derived | View]] = {Constant: [], Temporary: [], Tensor: []}
+        sized: set[Tensor] = set()
+        for tensor in filter(_is_derived, self._tensors):
+            kind = type(tensor.owner)
+            if kind is Constant and (isinstance(tensor, View) or tensor.source in sized):
+                kind = Temporary
+                sized.add(tensor)
+            kinds[kind].append(tensor)
         return kinds
 
     @lazy
     def _constants(self) -> Arrays:
         arrays: Arrays = {t: t.value for t in self._tensors if isinstance(t, Constant)}
-        return _with_derived(arrays, self._derived[Constant])
+        return self._with_derived(arrays, self._derived[Constant], Layout(0, ()))
 
 
-def _with_derived(arrays: Arrays, derived: Iterable[Derived]) -> Arrays:
-    for tensor in derived:
-        arrays[tensor] = tensor.derive(arrays[tensor.source])
-    return arrays
+def _is_derived(tensor: Tensor) -> TypeGuard[Derived | View]:
+    """Whether its array is made from another tensor's. A view of a temporary needs none."""
+    is_view = isinstance(tensor, View) and not isinstance(tensor.source, Temporary)
+    return is_view or isinstance(tensor, Derived)

@@ -1,6 +1,7 @@
 """The structure of a sequence: its steps, and the tensors that they read and write.
 
 A tensor only stands for an array, and equals nothing but itself. Each run supplies the arrays.
+The specs of temporaries and views may have symbolic sizes.
 """
 
 from __future__ import annotations
@@ -37,8 +38,21 @@ class Temporary(Tensor):
         self.spec, self.is_prepared = spec, False
 
 
+class View(Tensor):
+    """An array that starts so many bytes after the first element of another tensor."""
+
+    def __init__(self, source: Tensor, offset: int, spec: TensorSpec) -> None:
+        self.source: Tensor = source.source if isinstance(source, View) else source
+        self.offset: int = source.offset + offset if isinstance(source, View) else offset
+        self.spec, self.is_prepared = spec, False
+
+    @property
+    def owner(self) -> Tensor:
+        return self.source.owner
+
+
 class Derived(Tensor):
-    """A view of another tensor, or a packed form of a prepared one. It is made before any step."""
+    """A function of another tensor, such as a slice or a packed form, made before any step."""
 
     def __init__(
         self, source: Tensor, derive: Callable[[Any], Any], *, is_prepared: bool = False

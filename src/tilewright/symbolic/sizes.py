@@ -11,7 +11,12 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar, cast
+
+import numpy as np
+
+T = TypeVar("T")
+N = TypeVar("N", bound=float)
 
 
 class Oracle(Protocol):
@@ -54,11 +59,11 @@ def identity(value: Any) -> Hashable:
     return (float, value.hex()) if isinstance(value, float) else value
 
 
-def call(function: Callable[..., Any], *operands: Any, kind: type = int) -> Any:
+def call(function: Callable[..., T], *operands: Any, kind: type = int) -> T:
     """`function(*operands)`, which each run computes if any operand is a size."""
     for operand in operands:
         if type(operand) is Size:
-            return operand.symbols.node(function, *operands, kind=kind)
+            return cast(T, operand.symbols.node(function, *operands, kind=kind))
     return function(*operands)
 
 
@@ -95,7 +100,7 @@ def _as_number(value: Any) -> Any:
         return value
     if isinstance(value, float):
         return float(value)
-    return operator.index(value) if isinstance(value, int) else None
+    return operator.index(value) if isinstance(value, int | np.integer) else None
 
 
 def _comparison(name: str, sign: int = 1, margin: int = 0) -> Any:
@@ -254,6 +259,9 @@ class Size:
     __truediv__, __rtruediv__ = _arithmetic("truediv", kind=float)
     __and__, __rand__ = _arithmetic("and_")
     __or__, __ror__ = _arithmetic("or_")
+    __xor__, __rxor__ = _arithmetic("xor")
+    __lshift__, __rlshift__ = _arithmetic("lshift")
+    __rshift__, __rrshift__ = _arithmetic("rshift")
 
     __eq__ = _comparison("eq")
     __ge__, __gt__ = _comparison("ge"), _comparison("gt", margin=1)
@@ -261,6 +269,9 @@ class Size:
 
     def __bool__(self) -> bool:
         return not self == 0  # noqa: SIM201
+
+    def __pos__(self) -> Any:
+        return self
 
     def __neg__(self) -> Any:
         return self * -1
@@ -300,9 +311,13 @@ class Size:
     def __pow__(self, exponent: Any) -> Any:
         return self.pinned() ** exponent
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        import numpy as np
+    def __rpow__(self, base: Any) -> Any:
+        return base ** self.pinned()
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.pinned(), digits)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.array(self.pinned(), dtype)
 
     def bit_length(self) -> int:
@@ -320,26 +335,36 @@ class Size:
         return f"size{self.number}" if trace is None else trace.value(self)
 
 
+def is_size(value: object) -> TypeGuard[int]:
+    """Whether a value is a symbolic integer."""
+    return type(value) is Size and value.kind is int
+
+
 def is_same(a: Any, b: Any) -> bool:
     """Whether two numbers are equal in every run. Unlike `==`, it leaves no guard."""
-    return a is b if Size in (type(a), type(b)) else bool(a == b)
+    return a is b if _has_size(a, b) else bool(a == b)
 
 
 def is_same_shape(a: Iterable[Any], b: Iterable[Any]) -> bool:
     return [*map(identity, a)] == [*map(identity, b)]
 
 
-def lesser(a: int, b: int) -> int:
+def lesser(a: N, b: N) -> N:
     """`min` that leaves no guard."""
-    if type(difference := a - b) is not Size:
-        return a if difference <= 0 else b
-    least: int = call(min, a, b)
-    return least
+    return _extreme(min, a, b) if _has_size(a, b) else min(a, b)
 
 
-def greater(a: int, b: int) -> int:
+def greater(a: N, b: N) -> N:
     """`max` that leaves no guard."""
-    if type(difference := a - b) is not Size:
-        return a if difference >= 0 else b
-    most: int = call(max, a, b)
-    return most
+    return _extreme(max, a, b) if _has_size(a, b) else max(a, b)
+
+
+def _has_size(a: object, b: object) -> bool:
+    return type(a) is Size or type(b) is Size
+
+
+def _extreme(choose: Callable[[Any, Any], Any], a: N, b: N) -> N:
+    difference: Any = a - b
+    if type(difference) is Size:
+        return cast(N, call(choose, a, b, kind=difference.kind))
+    return a if choose(difference, 0) == difference else b

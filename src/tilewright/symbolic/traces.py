@@ -8,18 +8,21 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import Token
+from functools import partial, wraps
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 from tilewright.symbolic.sizes import Linear, Oracle, Size, Symbols, affine, oracle, product
-from tilewright.symbolic.trees import mapped
+from tilewright.symbolic.trees import mapped, sizes_in, structure
 
 T = TypeVar("T")
 # Takes the symbols' values. It gives the numbers that it was made for, or None if a guard fails.
 Formula: TypeAlias = Callable[[Sequence[int]], tuple[Any, ...] | None]
 
 _INFIX = {operator.floordiv: " // ", operator.truediv: " / ", operator.or_: " | ", product: " * "}
+# Nominal values are 1, 2, 4 and 8, as batches often are, and then powers of four from this one on.
+_WIDE = 16
 
 
 class TooSpecific(Exception):
@@ -42,6 +45,7 @@ class Trace:
 
     Code that needs a size as a real number pins it, with a guard for that one value. Past
     `most_pinned`, such values are too many to trace one by one, and `TooSpecific` is raised.
+    With a limit of 0, nothing is pinned.
     """
 
     def __init__(
@@ -51,12 +55,13 @@ class Trace:
         outer: Trace | None = None,
         most_pinned: float = math.inf,
     ) -> None:
-        self.symbols, self._most_pinned = symbols, most_pinned
-        self._values: dict[int, Any] = dict(enumerate(values))
-        self._nominal: dict[int, Any] = {}
+        self.symbols, self.most_pinned = symbols, most_pinned
+        self._sample, self._values = values, dict[int, Any](enumerate(values))
         self._granted = outer._ranges if outer else {}
+        self._nominal = {n: own.low for n, own in self._granted.items() if own.low == own.high}
         self._ranges: dict[int, _Range] = dict(self._granted)
         self._answers: dict[tuple[int, bool], bool] = {}
+        self.remembered: dict[Hashable, Any] = {}
         self._tokens: list[Token[Oracle]] = []
 
     def __enter__(self) -> Self:
@@ -65,6 +70,7 @@ class Trace:
 
     def __exit__(self, *_: object) -> None:
         oracle.reset(self._tokens.pop())
+        self.remembered.clear()
 
     def value(self, size: Size) -> Any:
         """The sample value of a size. Asking leaves no guard."""
@@ -72,8 +78,7 @@ class Trace:
 
     def pin(self, size: Size) -> Any:
         value = self.value(size)
-        if abs(value) > self._most_pinned and not self._is_pinned(size):
-            _ = size > self._most_pinned or size < -self._most_pinned  # as the guard of giving up
+        if not self._may_pin(size):
             raise TooSpecific
         _ = size == value
         return value
@@ -88,34 +93,51 @@ class Trace:
         return answer
 
     def nominal(self, size: Size) -> Any:
-        """A size's value when each symbol is rounded to a power of two. Guards keep it so."""
+        """A size's value with each symbol rounded, by a factor of 2 at most, as guards ensure."""
         if size.number not in self._nominal:
             for symbol in _ancestors([size], self._nominal):
                 if not symbol.operands:
                     self._nominal[symbol.number] = self._rounded(symbol)
-        return _evaluated(size, self._nominal)
+        try:
+            return _evaluated(size, self._nominal)
+        except (ArithmeticError, ValueError):
+            raise TooSpecific from None
 
     def formula(self, results: Iterable[Any] = ()) -> Formula:
-        """Compile the guards so far, and the arithmetic of some sizes or numbers."""
-        results, sizes = list(results), self.symbols.sizes
-        guards = {n: own for n, own in self._ranges.items() if own != self._granted.get(n, _ANY)}
-        needed = [*(sizes[n] for n in guards), *(r for r in results if type(r) is Size)]
-        source = _Source()
-        for size in _ancestors(needed):
-            source.define(size)
-            source.check(size, guards.get(size.number, _ANY), self._granted.get(size.number, _ANY))
-        return source.compiled(results)
+        """The guards so far, with the arithmetic of some sizes, which may lie in tuples."""
+        results, sizes, sample = tuple(results), self.symbols.sizes, self._sample
+        guards = {n: own for n, own in self._ranges.items() if own is not self._granted.get(n)}
+        granted, compiled = self._granted, None
+
+        def formula(values: Sequence[int]) -> tuple[Any, ...] | None:
+            nonlocal compiled
+            if compiled is None:
+                if values == sample:  # many models never meet other sizes
+                    return mapped(results, partial(_evaluated, values=dict(enumerate(sample))))
+                source = _Source()
+                for size in _ancestors([*(sizes[n] for n in guards), *sizes_in(results)]):
+                    source.define(size)
+                    source.check(
+                        size, guards.get(size.number, _ANY), granted.get(size.number, _ANY)
+                    )
+                compiled = source.compiled(results)
+            return compiled(values)
+
+        return formula
 
     def _rounded(self, symbol: Size) -> int:
-        if (value := self.value(symbol)) < 3:
-            return int(symbol) if symbol >= 0 else -1
-        power: int = 1 << (value * 4 // 3).bit_length() - 1
-        _ = power * 3 // 4 <= symbol < power * 3 // 2
+        if symbol < 3:
+            return int(symbol)
+        power = 4
+        while symbol >= (2 * power if power >= _WIDE else power * 3 // 2):
+            power *= 4 if power >= _WIDE else 2
         return power
 
-    def _is_pinned(self, size: Size) -> bool:
-        parts = (self._ranges.get(n, _ANY) for n in Linear.of(size).terms)
-        return all(part.low == part.high for part in parts)
+    def _may_pin(self, size: Size) -> bool:
+        limit, parts = self.most_pinned, (self._ranges.get(n, _ANY) for n in Linear.of(size).terms)
+        if limit == math.inf or all(part.low == part.high for part in parts):
+            return True
+        return size.kind is int and limit > 0 and -limit <= size <= limit
 
     def _guard(self, difference: Size, is_equality: bool, answer: bool) -> None:
         """Narrow the range of `core`, where the difference is `factor * core + constant`."""
@@ -137,16 +159,40 @@ class Trace:
         self._ranges[core.number] = _Range(low, high, holes)
 
 
+def remembering(function: Callable[..., T]) -> Callable[..., T]:
+    """The function, called once in each trace for arguments of one structure.
+
+    Its guards are then there already. Networks repeat their blocks, so most calls are repeats.
+    """
+
+    @wraps(function)
+    def remembered(*arguments: Any) -> T:
+        trace: Any = oracle.get(None)
+        if trace is None:
+            return function(*arguments)
+        if (key := (function, *map(structure, arguments))) not in trace.remembered:
+            trace.remembered[key] = function(*arguments)
+        result: T = trace.remembered[key]
+        return result
+
+    return remembered
+
+
+def is_symbolic(tree: object) -> bool:
+    """Whether a tree holds a size of the open trace."""
+    return oracle.get(None) is not None and bool(sizes_in(tree))
+
+
 def nominal(tree: T) -> T:
     """The tree with a nominal value for each size: near enough for estimates and for choices."""
     trace: Any = oracle.get(None)
     return tree if trace is None else mapped(tree, trace.nominal)
 
 
-def sampled(tree: T) -> T:
-    """The tree with each size's value in the open trace. Nothing that lasts may depend on it."""
+def sampler() -> Callable[[T], T]:
+    """A function that gives a tree the sample values of the trace that is open now."""
     trace = oracle.get(None)
-    return tree if trace is None else mapped(tree, trace.value)
+    return (lambda tree: tree) if trace is None else partial(mapped, change=trace.value)
 
 
 def pinned(tree: T) -> T:
@@ -204,9 +250,8 @@ class _Source:
         if failures:
             self._lines.append(f"if {' or '.join(failures)}: return None")
 
-    def compiled(self, results: Sequence[Any]) -> Formula:
-        returned = "".join(f"{self._spelled(result)}, " for result in results)
-        body = "".join(f"  {line}\n" for line in [*self._lines, f"return ({returned})"])
+    def compiled(self, results: tuple[Any, ...]) -> Formula:
+        body = "".join(f"  {line}\n" for line in [*self._lines, f"return {self._spelled(results)}"])
         failure = " except (ArithmeticError, ValueError):\n  return None"
         exec(f"def formula(values):\n try:\n{body}{failure}", self._objects)
         formula: Formula = self._objects.pop("formula")
@@ -217,5 +262,7 @@ class _Source:
             return f"s{value.number}"
         if type(value) is int:
             return str(value) if value >= 0 else f"({value})"
+        if type(value) is tuple:
+            return f"({''.join(f'{self._spelled(item)}, ' for item in value)})"
         self._objects[name := f"object{len(self._objects)}"] = value
         return name

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
-from functools import cache
 from operator import is_
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -28,7 +27,7 @@ def mapped(tree: T, change: Callable[[Size], Any]) -> T:
     def visit(item: Any) -> Any:
         if type(item) is Size:
             return change(item)
-        if (kind := _kind(type(item))) is None:
+        if (kind := _KINDS[type(item)]) is None:
             return item
         if (copy := copies.get(id(item))) is None:
             old = kind.children(item)
@@ -47,11 +46,11 @@ def sizes_in(tree: object) -> list[Size]:
     return list(found.values())
 
 
-def structure(tree: Any) -> Hashable:
+def structure(tree: Any) -> Any:
     """A key that is equal for trees which are equal in every run. Making it leaves no guard."""
     if type(tree) is Size:
         return Size, tree.number
-    if (kind := _kind(type(tree))) is None:
+    if (kind := _KINDS[type(tree)]) is None:
         return tree.hex() if isinstance(tree, float) else (type(tree), tree)
     return type(tree), *[n if type(n) is int else structure(n) for n in kind.children(tree)]
 
@@ -78,21 +77,32 @@ class _Object(_Sequence):
     def __init__(self, names: list[str] | None) -> None:
         self._names = names
 
+    def _of(self, item: Any) -> Any:
+        return vars(item) if self._names is None else self._names
+
     def children(self, item: Any) -> Any:
-        return [getattr(item, name) for name in self._names or vars(item)]
+        return [getattr(item, name) for name in self._of(item)]
 
     def rebuilt(self, item: Any, children: list[Any]) -> Any:
         copy = object.__new__(type(item))
-        vars(copy).update(zip(self._names or vars(item), children, strict=True))
+        vars(copy).update(zip(self._of(item), children, strict=True))
         return copy
 
 
-@cache
-def _kind(cls: type) -> _Sequence | None:
-    if issubclass(cls, tuple | list):
-        return _Sequence()
-    if cls in (dict, MappingProxyType):
-        return _Mapping()
-    if is_dataclass(cls):
-        return _Object([field.name for field in fields(cls)])
-    return _Object(None) if issubclass(cls, Branch) else None
+class _Kinds(dict[type, _Sequence | None]):
+    """How to take apart the objects of each class, or None for a leaf."""
+
+    def __missing__(self, cls: type) -> _Sequence | None:
+        kind: _Sequence | None = None
+        if issubclass(cls, tuple | list):
+            kind = _Sequence()
+        elif cls in (dict, MappingProxyType):
+            kind = _Mapping()
+        elif is_dataclass(cls):
+            kind = _Object([field.name for field in fields(cls)])
+        elif issubclass(cls, Branch):
+            kind = _Object(None)
+        return self.setdefault(cls, kind)
+
+
+_KINDS = _Kinds()

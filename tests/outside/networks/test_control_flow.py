@@ -93,7 +93,7 @@ def test_a_branch_is_only_at_fault_when_it_is_taken():
     model = tw.load_model(source)
 
     np.testing.assert_array_equal(model.prepare().run({"x": X, "c": False})["y"], -X)
-    with pytest.raises(tw.ShapeError, match=r"If.*\(3, 3\) cannot become \(5,\)"):
+    with pytest.raises(tw.ShapeError, match=r"'p'.*\(3, 3\) cannot become \(5,\)"):
         model.run({"x": X, "c": True})
 
 

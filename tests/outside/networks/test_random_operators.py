@@ -48,12 +48,6 @@ class Use(NamedTuple):
     def run(self):
         return tw.load_model(self.model()).run(self.feed)
 
-    def run_planned(self):
-        """Run with the single numbers as constants, as exporters write sizes."""
-        numbers = [name for name, x in self.feed.items() if x.ndim == 0]
-        others = {name: x for name, x in self.feed.items() if x.ndim}
-        return tw.load_model(self.model(numbers)).run(others)
-
     def __str__(self):
         shown = [x if np.size(x) < 5 else x.shape for x in self.inputs]
         return f"{self.operator}-{self.opset} of {shown} with {self.attributes}"
@@ -422,7 +416,7 @@ def test_bad_input_gives_a_result_or_one_of_our_errors(family, count, rng):
         with np.errstate(all="ignore"):
             use = damaged(family(d), d)
         try:
-            use.run_planned()
+            use.run()
         except tw.Error:
             refused += 1
         except Exception as error:
@@ -457,4 +451,4 @@ def test_bad_input_gives_a_result_or_one_of_our_errors(family, count, rng):
 )
 def test_an_error_names_its_cause(operator, inputs, attributes, message):
     with pytest.raises(tw.Error, match=message):
-        Use(operator, inputs, attributes, opset=26).run_planned()
+        Use(operator, inputs, attributes, opset=26).run()

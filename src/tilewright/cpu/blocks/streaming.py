@@ -12,11 +12,12 @@ from tilewright.language.module import BOOL
 from tilewright.language.values import Int, Value, minimum, select
 from tilewright.operations.operation import Operation
 from tilewright.runtime.arrays import CACHE_LINE
+from tilewright.symbolic.traces import nominal
 
 
 def streaming_seconds(operation: Operation) -> float:
     """The estimate for an operation that is bound by memory: one pass over each of its arrays."""
-    return rates.seconds(operation._nbytes / rates.MEMORY_BYTES)
+    return rates.seconds(nominal(operation._nbytes) / rates.MEMORY_BYTES)
 
 
 def outgrows_caches(operation: Operation, machine: Machine) -> bool:
@@ -26,7 +27,7 @@ def outgrows_caches(operation: Operation, machine: Machine) -> bool:
     fill it too, and past half of it, it is better left to inputs that are about as large.
     """
     read, written = (
-        sum(spec.nbytes for spec in specs.values())
+        nominal(sum(spec.nbytes for spec in specs.values()))
         for specs in (operation.inputs, operation.outputs)
     )
     room = machine.caches.l3 // (2 if 3 * read > 2 * written else 1)

@@ -12,6 +12,7 @@ from tilewright.language.module import DType
 from tilewright.language.target import Target
 from tilewright.language.values import Int, Value, ceil_div
 from tilewright.runtime.arrays import CACHE_LINE
+from tilewright.symbolic.traces import nominal
 
 # (vectors, rows) by the number of registers, best first. 6 x 4 takes 24 sums, 4 vectors and a
 # broadcast, for 10 loads per 24 FMAs. Rows stop at 8, since each takes a pointer.
@@ -36,7 +37,7 @@ class Panels:
     @classmethod
     def choose(cls, target: Target, dtype: DType, columns: int) -> Panels:
         lanes = target.lanes(dtype)
-        needed = ceil_div(columns, lanes)
+        needed = ceil_div(nominal(columns), lanes)
 
         def cost(shape: tuple[int, int]) -> float:
             vectors, rows = shape
@@ -55,13 +56,14 @@ class Panels:
             return panels
         widest = _MOST_VECTORS if rows > 1 else target.registers // 4
         most = min((target.registers - 1) // (rows + 1), widest)
-        vectors = even_step(ceil_div(columns, panels.lanes), most)
+        vectors = even_step(ceil_div(nominal(columns), panels.lanes), most)
         return replace(cls._of(rows, vectors, panels.lanes, columns), is_exact=True)
 
     @classmethod
     def _of(cls, rows: int, vectors: int, lanes: int, columns: int) -> Panels:
         width = vectors * lanes
-        return cls(rows, vectors, lanes, (columns - 1) % width + 1, columns <= width)
+        whole, rest = map(int, divmod((columns - 1) % width + 1, lanes))  # few values, if symbolic
+        return cls(rows, vectors, lanes, whole * lanes + rest, columns <= width)
 
     def narrowest(self, target: Target, columns: int) -> Panels:
         """The narrowest panels that divide these, and whose tile is still bound by arithmetic."""

@@ -31,6 +31,7 @@ from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.specs import Shape, TensorSpec
 from tilewright.runtime.arrays import CACHE_LINE
 from tilewright.runtime.plan import Proposal
+from tilewright.symbolic.sizes import is_size
 
 _BOX_BYTES = 64 << 10
 _AHEAD_BYTES = 6 << 10  # at which each input is prefetched
@@ -67,7 +68,7 @@ def propose(operation: Elementwise | ElementwiseBackward, context: Context) -> A
     box_bytes = context.machine.caches.l2 // 4 if is_transposed else _BOX_BYTES
     grid = cut_axes(axes, box_bytes // max(spec.dtype.itemsize for spec in specs.values()))
     columns, lanes = axes[-1].size, context.machine.target.lanes(operation.compute_type)
-    if len(axes) > 1 and grid.steps[-1] == columns < lanes:
+    if len(axes) > 1 and not is_size(columns) and columns < lanes and grid.steps[-1] == columns:
         schedule = _Schedule(Fixed(columns), streams=False)
     else:
         streams = axes[-1].strides[0] == 1 and outgrows_caches(operation, context.machine)

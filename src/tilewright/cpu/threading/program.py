@@ -35,12 +35,18 @@ from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.runtime.arrays import CACHE_LINE, aligned_bytes
 from tilewright.runtime.kernel_calls import KernelCall, address_of, as_word
-from tilewright.runtime.routine import Prepared, Routine
-from tilewright.runtime.steps import Derived, Tensor
+from tilewright.runtime.routine import Prepared, Routine, Template
+from tilewright.runtime.steps import Constant, Derived, Tensor
 from tilewright.runtime.steps import Step as SequenceStep
+from tilewright.symbolic.arrays import integers, row
+from tilewright.symbolic.sizes import Size
+from tilewright.symbolic.traces import TooSpecific, sampler
+from tilewright.symbolic.trees import sizes_in
 
 Arguments = ParamSpec("Arguments")
 _Place: TypeAlias = tuple[int, int]  # a slot, and an offset in bytes from its address
+# Steps, where each packed input lies, the number of arrays, and the bytes of shared scratch.
+_Arrangement: TypeAlias = tuple["list[Step]", dict[str, _Place], int, int]
 
 # The launcher's slots. The operation's arrays follow these; a thread's own scratch has no slot.
 _LOCAL, _SCRATCH, _PROGRAM, _FIRST_ARRAY = -1, 0, 1, 2
@@ -108,7 +114,7 @@ class Program(Routine):
         self.target = target
         self.steps: list[Step] = []
         self._specs = operation._specs
-        self._operation = operation
+        self._operation, self._sampled = operation, sampler()
         self._tables: list[Array] = []
         self._sizes = {_SCRATCH: RECORD_BYTES, _LOCAL: 0}
         self._array_count = len(self._specs)
@@ -136,10 +142,10 @@ class Program(Routine):
         """Uninitialised scratch that each thread has a copy of."""
         return self._reserve(_LOCAL, dtype, elements)
 
-    def table(self, integers: ArrayLike) -> Address:
+    def table(self, numbers: ArrayLike) -> Address:
         """Constant int64 data."""
         offset = sum(table.nbytes for table in self._tables)
-        self._tables.append(np.asarray(integers, np.int64).ravel())
+        self._tables.append(integers(numbers))
         return Address(_PROGRAM, I64, offset)
 
     def constants(self, numbers: ArrayLike, dtype: DType) -> Address:
@@ -204,12 +210,39 @@ class Program(Routine):
     def as_steps(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], in_place: Collection[int] = ()
     ) -> list[SequenceStep]:
-        given, packed = list(inputs), tuple[str, ...]()
+        packed = tuple(name for name, i in self._packed_positions if inputs[i].is_prepared)
+        program = Derived(Constant(packed), self._words)  # so that it is compiled only when linked
+        return self._steps(packed, program, inputs, outputs, in_place)
+
+    def template(self, prepared: Collection[int]) -> Template:
+        packed = tuple(name for name, position in self._packed_positions if position in prepared)
+        if any(sizes_in(self._packing_data(self._packings[name].steps)) for name in packed):
+            raise TooSpecific  # one packed form must serve all the sizes
+        words = self._symbolic_words(*self._arrangement(packed))
+        holes = np.flatnonzero([type(word) is Size for word in words])
+
+        def program(values: Sequence[int]) -> bytes:
+            filled = np.frombuffer(self._words(packed), np.int64).copy()
+            filled[holes] = values
+            return filled.tobytes()
+
+        forms = tuple(self._packing_keys[name] for name in packed)
+        bulk = linking.bulk(self._sampled(self._operation._nbytes))
+        return Template(list(words[holes]), program, (forms, bulk), partial(self._steps, packed))
+
+    def _steps(
+        self,
+        packed: Collection[str],
+        program: Tensor,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        in_place: Collection[int],
+    ) -> list[SequenceStep]:
+        given = list(inputs)
         for name, position in self._packed_positions:
-            if inputs[position].is_prepared:
+            if name in packed:
                 given[position] = Derived(inputs[position], partial(self._packed, name))
-                packed += (name,)
-        work = linking.Linkable(partial(self._words, packed), self._operation._nbytes)
+        work = linking.Linkable(program, self._sampled(self._operation._nbytes))
         return [SequenceStep(work, given, outputs, in_place, linking.link)]
 
     @property
@@ -222,21 +255,23 @@ class Program(Routine):
 
     def _call(self, packed: tuple[str, ...]) -> Callable[..., None]:
         words = self._words(packed)
-        return self._calls.setdefault(packed, partial(linking.native_call([words]), words))
+        return self._calls.setdefault(packed, partial(linking.native_call(), words))
 
     def _words(self, packed: tuple[str, ...]) -> bytes:
         """The program for when these inputs come packed, and it must pack the others first."""
         if packed not in self._encoded:
-            steps, buffers, shared = list[Step](), dict[str, _Place](), self._sizes[_SCRATCH]
-            for name, packing in self._packings.items():
-                if name in packed:
-                    buffers[name] = _FIRST_ARRAY + packing.position, 0
-                else:
-                    steps += packing.steps
-                    buffers[name], shared = (_SCRATCH, shared), shared + packing.size
-            steps += self.steps
-            self._encoded[packed] = self._encode(steps, buffers, self._array_count, shared)
+            self._encoded[packed] = self._encode(*self._arrangement(packed))
         return self._encoded[packed]
+
+    def _arrangement(self, packed: Collection[str]) -> _Arrangement:
+        steps, buffers, shared = list[Step](), dict[str, _Place](), self._sizes[_SCRATCH]
+        for name, packing in self._packings.items():
+            if name in packed:
+                buffers[name] = _FIRST_ARRAY + packing.position, 0
+            else:
+                steps += packing.steps
+                buffers[name], shared = (_SCRATCH, shared), shared + packing.size
+        return [*steps, *self.steps], buffers, self._array_count, shared
 
     def _packed(self, name: str, prepared: Prepared) -> Array:
         packed: Array = prepared._form(self._packing_keys[name], lambda x: self._pack(name, x))
@@ -248,41 +283,59 @@ class Program(Routine):
         return {name: self._key(packing.steps) for name, packing in self._packings.items()}
 
     def _key(self, steps: Sequence[Step]) -> str:
-        calls = [(step.name, step.skeleton, step.leaves) for step in steps]
-        leaves = (leaf for step in steps for leaf in step.leaves)
-        read = {a.offset for a in leaves if isinstance(a, Address) and a.region == _PROGRAM}
+        calls = [(step.name, step.skeleton) for step in steps]
+        return repr((calls, self._packing_data(steps), self.target.isa))
+
+    def _packing_data(self, steps: Sequence[Step]) -> list[Any]:
+        """What some steps are given at run time, but for where their scratch and tables lie."""
         starts = accumulate((table.nbytes for table in self._tables), initial=0)
-        tables = [t.tobytes() for t, at in zip(self._tables, starts, strict=False) if at in read]
-        return repr((calls, tables, self.target.isa))
+        tables, data = dict(zip(starts, self._tables, strict=False)), list[Any]()
+        for leaf in (leaf for step in steps for leaf in step.leaves):
+            if not isinstance(leaf, Address):
+                data.append(leaf)
+            elif leaf.region == _PROGRAM:
+                table = tables[leaf.offset]
+                data.append(table.tolist() if table.dtype == object else table.tobytes())
+            elif leaf.region not in (_LOCAL, _SCRATCH):
+                data.append((leaf.region, leaf.offset))
+        return data
 
     def _pack(self, name: str, array: Array) -> Array:
         position, size, steps = self._packings[name]
         arrays = [*[array] * (position + 1), aligned_bytes(size)]
         buffers = {name: (_FIRST_ARRAY + position + 1, 0)}
         words = self._encode(steps, buffers, len(arrays), self._sizes[_SCRATCH])
-        linking.native_call([words])(words, *arrays)
+        linking.native_call()(words, *arrays)
         return arrays[-1]
 
-    def _encode(
-        self, steps: Sequence[Step], buffers: Mapping[str, _Place], arrays: int, shared_bytes: int
-    ) -> bytes:
-        """The words that the launcher reads: header, steps, tables, then each step's arguments."""
+    def _encode(self, steps: Sequence[Step], *memory: Any) -> bytes:
+        """The program as the launcher reads it. Symbolic sizes have their sample values."""
         _load([self])
+        words = self._symbolic_words(steps, *memory)
+        if words.dtype == object:
+            words = np.array(self._sampled(words.tolist()), np.int64)
+        functions = words[len(Header) + StepRecord.FUNCTION :: len(StepRecord)]
+        functions[: len(steps)] = [self._code[step]["kernel"] for step in steps]
+        return words.tobytes()
+
+    def _symbolic_words(
+        self, steps: Sequence[Step], buffers: Mapping[str, _Place], arrays: int, shared_bytes: int
+    ) -> Array:
+        """The header, the steps but for their code, the tables, then each step's arguments."""
         tables_at = len(Header) + len(steps) * len(StepRecord)
         arguments_at = tables_at + sum(len(table) for table in self._tables)
         places: dict[Hashable, _Place] = {_PROGRAM: (_PROGRAM, 8 * tables_at)}
         places.update(buffers.items())
         head, words = [len(steps), arrays, shared_bytes, self._local_bytes], list[int]()
         for step in steps:
-            head += self._code[step]["kernel"], step.tasks, arguments_at + len(words)
+            head += 0, step.tasks, arguments_at + len(words)
             for leaf in step.leaves:
                 if isinstance(leaf, Address):
                     slot, start = places.get(leaf.region) or (leaf.region, 0)
                     words += slot, start + leaf.offset
                 else:
                     words.append(as_word(leaf))
-        parts = np.array(head, np.int64), *self._tables, np.array(words, np.int64)
-        return np.concatenate(parts).tobytes()
+        return np.concatenate([row(head, I64), *self._tables, row(words, I64)])
 
     def _reserve(self, region: int, dtype: DType, elements: int) -> Address:
         address = Address(region, dtype, self._sizes[region])

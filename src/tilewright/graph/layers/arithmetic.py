@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
 import numpy as np
 
-from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.errors import ArgumentError, DTypeError
 from tilewright.graph.layers.base import (
     Apply,
     Bound,
@@ -31,7 +30,7 @@ from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice
 from tilewright.operations.post_ops import KINDS
-from tilewright.operations.specs import TensorSpec
+from tilewright.operations.specs import TensorSpec, broadcast_shapes
 from tilewright.planning.lookup import CPU
 from tilewright.runtime.engine import Engine
 
@@ -47,8 +46,7 @@ def step(kind: str, *numbers: float) -> Step:
     return kind, (*numbers, *(default for _, default in defaults if default is not None))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Elementwise(Fusable):
+class Elementwise(Fusable, kw_only=True):
     """A chain of post-ops on its own, as in `tw.elementwise`."""
 
     def operation_with(self, x: Any, **options: Any) -> Operation:
@@ -62,7 +60,6 @@ def chain(*steps: Step | str) -> Elementwise:
 SUBTRACT = step("add", -1.0)
 
 
-@dataclass(frozen=True)
 class Activation(Composite):
     """A post-op by name, with its numbers. One that takes an array has it as a second input."""
 
@@ -106,7 +103,6 @@ def _in_integers(apply: Apply, post_op: Step, x: Any, *operand: Any) -> Any:
     return None
 
 
-@dataclass(frozen=True)
 class Clip(Composite):
     """x limited to [low, high]. Where low is above high, high wins."""
 
@@ -169,7 +165,6 @@ _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
 }
 
 
-@dataclass(frozen=True)
 class Arithmetic(Glue):
     """NumPy's function of this name, such as "add", on inputs that broadcast.
 
@@ -183,11 +178,7 @@ class Arithmetic(Glue):
         count = getattr(function, "nin", 3 if self.kind == "where" else 2)
         if len(inputs) != count:
             raise ArgumentError(f"it takes {count} inputs, got {len(inputs)}")
-        try:
-            shape = np.broadcast_shapes(*(spec.shape for spec in inputs))
-        except ValueError:
-            shapes = " and ".join(str(spec.shape) for spec in inputs)
-            raise ShapeError(f"shapes {shapes} do not broadcast") from None
+        shape = broadcast_shapes(*(spec.shape for spec in inputs))
         dtype = function(*(np.empty(0, spec.dtype) for spec in inputs)).dtype
         return like(max(inputs, key=lambda spec: spec.size), shape, dtype)
 
@@ -202,7 +193,6 @@ class Arithmetic(Glue):
         return self.kind in ("divide", "remainder", "fmod") and not inputs[1].all()
 
 
-@dataclass(frozen=True)
 class Cast(Glue):
     """x in another type. Real numbers round toward zero to become integers."""
 
@@ -226,7 +216,6 @@ class Cast(Glue):
         return super().bind(engine, inputs, outputs, constant)
 
 
-@dataclass(frozen=True)
 class _Conversion(Kernel, is_saved=False):
     dtype: str
 
@@ -234,7 +223,6 @@ class _Conversion(Kernel, is_saved=False):
         return elementwise.Elementwise(*inputs, dtype=self.dtype, out=out)
 
 
-@dataclass(frozen=True)
 class SaturatingCast(Glue, is_saved=False):
     """The integers of a type that are nearest to x. Halves go to the even one."""
 
@@ -249,7 +237,6 @@ class SaturatingCast(Glue, is_saved=False):
         np.copyto(out, most, where=x >= most)  # as a float, the limit may lie past the range
 
 
-@dataclass(frozen=True)
 class BitCast(Glue):
     """The bits of x, read as another type of the same width."""
 
@@ -266,7 +253,6 @@ class BitCast(Glue):
         out[...] = x.view(np.uint8 if out.dtype == bool else out.dtype)
 
 
-@dataclass(frozen=True)
 class CastLike(Composite):
     """The first input in the type of the second."""
 
@@ -294,7 +280,6 @@ def widening_halves(expand: Callable[..., Any]) -> Callable[..., Any]:
     return expand_wide
 
 
-@dataclass(frozen=True)
 class Sum(Composite):
     """The sum of any number of inputs that broadcast, or their `mean`."""
 

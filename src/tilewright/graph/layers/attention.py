@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,10 @@ import numpy as np
 from tilewright.errors import ArgumentError
 from tilewright.graph.layers.base import Bound, Kernel, Specs
 from tilewright.operations import attention
+from tilewright.operations.intake import Array
 from tilewright.runtime.engine import Engine
 
 
-@dataclass(frozen=True)
 class Attention(Kernel):
     """`tw.attention` of q, k, v and perhaps a mask. Its other result is `log_sum`."""
 
@@ -31,7 +30,6 @@ class Attention(Kernel):
         )
 
 
-@dataclass(frozen=True)
 class GuardedAttention(Attention, is_saved=False):
     """An attention that gives zeros for each query whose weights are NaN."""
 
@@ -42,8 +40,11 @@ class GuardedAttention(Attention, is_saved=False):
 
         def run(*arrays: Any) -> None:
             bound.run(*arrays)
-            y, log_sum = arrays[-2:]
-            if math.isnan(log_sum.max()):
-                y[np.isnan(log_sum)] = 0
+            _zero_nan_rows(*arrays[-2:])
 
-        return bound._replace(run=run)
+        return bound._replace(run=run, mend=_zero_nan_rows)
+
+
+def _zero_nan_rows(y: Array, log_sum: Array) -> None:
+    if math.isnan(log_sum.max()):
+        y[np.isnan(log_sum)] = 0

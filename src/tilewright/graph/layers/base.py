@@ -5,22 +5,26 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias, dataclass_transform
 
 import numpy as np
 
 from tilewright.errors import ArgumentError, ShapeError, UnsupportedError
+from tilewright.graph.layers.strided import Strided
+from tilewright.graph.limits import require_memory
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import integer, show
 from tilewright.operations.post_ops import WITH_OPERAND, PostOp
 from tilewright.operations.specs import Shape, TensorSpec, spec_of
 from tilewright.planning.lookup import CPU
-from tilewright.planning.plans import primitive_for
-from tilewright.runtime import steps
+from tilewright.planning.plans import plan, primitive_for
 from tilewright.runtime.arrays import allocator, copy_as, lies_as
 from tilewright.runtime.engine import Engine
+from tilewright.runtime.primitive import Planned
 from tilewright.runtime.routine import Routine
+from tilewright.symbolic.traces import is_symbolic, pinned
+from tilewright.symbolic.trees import sizes_in
 
 Specs: TypeAlias = Sequence[TensorSpec]
 # A post-op's kind and numbers. Its array, if it takes one, is an input of the layer.
@@ -39,17 +43,15 @@ class Bound(NamedTuple):
     inputs: Specs  # how the constant inputs must lie
     prepared: Collection[int] = ()  # the inputs to pass as a `Prepared`
     in_place: Collection[int] = ()  # the inputs whose memory the first result may have
-
-    def as_steps(
-        self, inputs: Sequence[steps.Tensor], outputs: Sequence[steps.Tensor]
-    ) -> list[steps.Step]:
-        """The steps of the routine that `run` belongs to, if it does, or else one call of `run`."""
-        if isinstance(routine := getattr(self.run, "__self__", None), Routine):
-            return list(routine.as_steps(inputs, outputs, self.in_place))
-        return [steps.Step(self.run, inputs, outputs, self.in_place)]
+    is_portable: bool = False  # whether `run` takes arrays of any sizes
+    # What `run` consists of, if it can join a native call: a routine, and then perhaps a function
+    # that mends the outputs.
+    routine: Routine | None = None
+    mend: Callable[..., object] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass_transform(frozen_default=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Layer(ABC):
     """One step of a network, as frozen data. Its class's name and its fields are what is saved."""
 
@@ -61,8 +63,10 @@ class Layer(ABC):
     # The inputs of which only the shape and the type are read.
     ignores_values_of: ClassVar[tuple[int, ...]] = ()
 
-    def __init_subclass__(cls, is_saved: bool = True) -> None:
+    def __init_subclass__(cls, is_saved: bool = True, kw_only: bool = False) -> None:
         """Layers that arise only while a model is compiled are not for files to name."""
+        # Generating a comparison and a repr for each class would slow the import.
+        dataclass(frozen=True, eq=False, repr=False, kw_only=kw_only)(cls)
         if is_saved:
             Layer.classes.setdefault(cls.__name__, cls)
 
@@ -83,6 +87,7 @@ class Layer(ABC):
         """Run once, with nothing planned ahead."""
         inputs = [spec_of("an input", array) for array in arrays]
         specs = self.infer(*inputs)
+        require_memory("its result", sum(spec.nbytes for spec in specs))
         outputs = [allocator(spec)() for spec in specs]
         fitted = [
             array if lies_as(array, spec) else copy_as("an input", array, spec)
@@ -91,13 +96,22 @@ class Layer(ABC):
         self.bind(engine, inputs, specs, ()).run(*fitted, *outputs)
         return outputs
 
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash((type(self), *(getattr(self, field.name) for field in fields(self))))
+
+    def __repr__(self) -> str:
+        listed = (f"{field.name}={getattr(self, field.name)!r}" for field in fields(self))
+        return f"{type(self).__name__}({', '.join(listed)})"
+
     def __str__(self) -> str:
-        changed = (f for f in fields(self) if getattr(self, f.name) != f.default)
+        changed = (f for f in fields(self) if _differs(getattr(self, f.name), f.default))
         listed = (f"{f.name}={_brief(f.name, getattr(self, f.name))}" for f in changed)
         return f"{type(self).__name__}({', '.join(listed)})"
 
 
-@dataclass(frozen=True)
 class Kernel(Layer):
     """A layer that is one operation. It runs on the CPU if the engine has no kernel for that."""
 
@@ -112,23 +126,28 @@ class Kernel(Layer):
     ) -> Bound:
         operation = self.operation(*inputs, out=tuple(outputs))
         names, wanted = list(operation.inputs), list(operation.inputs.values())
+        fit = all(i in constant or spec == wanted[i] for i, spec in enumerate(inputs))
+        is_direct, ahead = fit and engine.name == CPU.name, tuple(names[i] for i in constant)
+        chosen: Planned
         try:
-            primitive = primitive_for(operation, engine, tuple(names[i] for i in constant))
+            if is_direct and is_symbolic(operation):  # it is no key of the cache
+                chosen, primitive = plan(operation, engine, ahead), None
+            else:
+                chosen = (primitive := primitive_for(pinned(operation), engine, ahead)).plan
         except UnsupportedError:
             if engine.name == CPU.name or operation.algorithm != "auto":
                 raise
             bound = Kernel.bind(self, CPU, inputs, outputs, constant)
             return bound._replace(where=f"{bound.where} on the CPU")
-        routine = primitive._routine
+        routine = chosen._routine
         prepared = [i for i in constant if names[i] in routine.prepares]
-        fit = all(i in constant or spec == wanted[i] for i, spec in enumerate(inputs))
-        run = routine.run if fit and engine.name == "cpu" else primitive._run_checked
         in_place = [i for i, name in enumerate(names) if name in routine.in_place]
-        return Bound(run, primitive.plan.name, wanted, prepared, in_place)
+        if primitive and not is_direct:
+            return Bound(primitive._run_checked, chosen.name, wanted, prepared, in_place)
+        return Bound(routine.run, chosen.name, wanted, prepared, in_place, routine=routine)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Fusable(Kernel):
+class Fusable(Kernel, kw_only=True):
     """A kernel that applies post-ops to its first result. Their arrays are its last inputs."""
 
     post_ops: tuple[Step, ...] = ()
@@ -154,22 +173,26 @@ class Fusable(Kernel):
         return self.operation_with(*inputs[:own], post_ops=post_ops, out=out)
 
 
-@dataclass(frozen=True)
 class View(Layer):
     """A layer whose results are its input's memory, seen another way. It costs nothing to run."""
 
     @abstractmethod
-    def view(self, x: Array) -> Sequence[Array]: ...
+    def view(self, x: Array) -> Sequence[Array]:
+        """The results. It may use only those methods of an array that `Strided` has too."""
 
     def infer(self, *inputs: TensorSpec) -> Specs:
         (x,) = inputs
-        return [TensorSpec(y.shape, y.dtype) for y in self.view(stand_in(x))]
+        return [TensorSpec(y.shape, x.dtype) for y in self.places(x)]
+
+    def places(self, x: TensorSpec) -> Sequence[Strided]:
+        """Where the results lie in the memory of x."""
+        places: Any = self.view(Strided.of(x))
+        return list(places)
 
     def evaluate(self, engine: Engine, *arrays: Array) -> Sequence[Array]:
         return self.view(*arrays)
 
 
-@dataclass(frozen=True)
 class Glue(Layer):
     """A layer with one result that NumPy computes.
 
@@ -192,10 +215,12 @@ class Glue(Layer):
     def bind(
         self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
     ) -> Bound:
-        return Bound(lambda *arrays: self.compute(*arrays[:-1], out=arrays[-1]), "NumPy", inputs)
+        return Bound(self._run, "NumPy", inputs, is_portable=not is_symbolic(self))
+
+    def _run(self, *arrays: Array) -> None:
+        self.compute(*arrays[:-1], out=arrays[-1])
 
 
-@dataclass(frozen=True)
 class Composite(Layer):
     """A layer that is written in terms of others."""
 
@@ -285,7 +310,11 @@ def _is_step(value: Any) -> bool:
     return isinstance(value, tuple) and tuple(map(type, value)) == (str, tuple)
 
 
+def _differs(value: Any, default: Any) -> bool:
+    return bool(sizes_in(value) or value != default)
+
+
 def _brief(name: str, value: Any) -> str:
     if name == "post_ops":
         return "+".join(kind for kind, _ in value)
-    return f"{value:g}" if isinstance(value, float) else show(value).replace(" ", "")
+    return f"{value:g}" if type(value) is float else show(value).replace(" ", "")

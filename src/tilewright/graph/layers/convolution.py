@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tilewright.graph.layers.base import Fusable, Specs
@@ -19,8 +18,7 @@ from tilewright.operations.windows import Padding, PerAxis
 SAME_LOWER = "same_lower"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Convolution(Fusable):
+class Convolution(Fusable, kw_only=True):
     stride: PerAxis = 1
     padding: Padding = 0
     dilation: PerAxis = 1
@@ -48,8 +46,7 @@ class Convolution(Fusable):
         return {"padding": padding, **{name: getattr(self, name) for name in names}}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Conv(Convolution):
+class Conv(Convolution, kw_only=True):
     """`tw.conv` of x, w and perhaps a bias. `padding` may also be "same_lower".
 
     With `algorithm="auto"`, it follows the model's algorithm.
@@ -66,8 +63,7 @@ class Conv(Convolution):
         return convolution.Conv(x, w, bias, padding_mode=self.padding_mode, **options)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ConvTranspose(Convolution):
+class ConvTranspose(Convolution, kw_only=True):
     """`tw.conv_transpose` of x, w and perhaps a bias.
 
     With "same" or "same_lower", the result has `output_size`, by default the size times the stride.

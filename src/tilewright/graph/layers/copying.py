@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
 
 from tilewright.graph.layers.arithmetic import Cast
 from tilewright.graph.layers.base import Bound, Layer, Specs, like
@@ -12,7 +11,6 @@ from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.engine import Engine
 
 
-@dataclass(frozen=True)
 class Copy(Layer, is_saved=False):
     """A reorder: a copy of a tensor in the memory order of the result's spec."""
 
@@ -26,7 +24,6 @@ class Copy(Layer, is_saved=False):
         return Cast(inputs[0].dtype.name).bind(engine, inputs, outputs, constant)
 
 
-@dataclass(frozen=True)
 class Joined(Layer, is_saved=False):
     """A concatenation whose inputs were written straight to their places in its result."""
 

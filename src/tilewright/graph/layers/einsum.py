@@ -28,7 +28,6 @@ class _Operand(NamedTuple):
     labels: str  # a character for each axis
 
 
-@dataclass(frozen=True)
 class Einsum(Composite):
     """`numpy.einsum` of its inputs."""
 

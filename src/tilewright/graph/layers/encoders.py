@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,6 @@ from tilewright.operations.specs import TensorSpec
 OPTIONAL_INPUTS = ("biases", "padding", "score_bias", "past_keys", "past_values")
 
 
-@dataclass(frozen=True)
 class PaddedAttention(Composite):
     """ONNX Runtime's MultiHeadAttention of q, k, v and the `OPTIONAL_INPUTS` that `given` names.
 
@@ -64,7 +62,6 @@ class PaddedAttention(Composite):
         return apply(Reshape((batch, queries, heads * y.shape[-1])), y), *present
 
 
-@dataclass(frozen=True)
 class PaddingMask(Glue, is_saved=False):
     """What to add to the scores (batch, heads, queries, keys): `penalty` for padding, or else 0.
 
@@ -104,7 +101,6 @@ class PaddingMask(Glue, is_saved=False):
         rows[...] = np.where(is_padding, self.penalty, 0)
 
 
-@dataclass(frozen=True)
 class RmsNorm(Composite):
     """x over the root of its mean square along the axes from `axis` on, times a scale.
 
@@ -122,7 +118,6 @@ class RmsNorm(Composite):
         return y, apply(Reshape(x.shape[:axis] + (1,) * len(axes)), factor)
 
 
-@dataclass(frozen=True)
 class BatchFirst(Composite):
     """A stack of matrices (rows, *batch, columns) as (*batch, rows, columns)."""
 

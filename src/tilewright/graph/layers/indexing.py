@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from tilewright.errors import ArgumentError, DTypeError, ShapeError
+from tilewright.errors import ArgumentError, ShapeError
 from tilewright.graph.layers.base import Glue, as_axis, as_scalar, like, resized
-from tilewright.operations.elements import is_float, is_half
+from tilewright.graph.layers.checks import require_integers
+from tilewright.operations.elements import as_dtype, is_float, is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import choice
-from tilewright.operations.specs import TensorSpec
+from tilewright.operations.specs import Shape, TensorSpec
+from tilewright.symbolic.arrays import row
 
 COMBINATIONS: Mapping[str, np.ufunc | None] = {
     "none": None,
@@ -24,7 +26,6 @@ COMBINATIONS: Mapping[str, np.ufunc | None] = {
 }
 
 
-@dataclass(frozen=True)
 class ShapeOf(Glue):
     """x.shape[start:end]"""
 
@@ -40,7 +41,25 @@ class ShapeOf(Glue):
         out[...] = x.shape[self.start : self.end]
 
 
-@dataclass(frozen=True)
+class Numbers(Glue, is_saved=False):
+    """A small tensor that follows from the sizes of a run, such as a shape."""
+
+    elements: tuple[Any, ...]
+    shape: Shape
+    dtype: str
+
+    @property
+    def array(self) -> Array:
+        """Its elements. If any is symbolic, they have the type object."""
+        return row(self.elements, as_dtype("a type", self.dtype)).reshape(self.shape)
+
+    def result(self) -> TensorSpec:
+        return TensorSpec(self.shape, self.dtype)
+
+    def compute(self, out: Array) -> None:
+        out.flat[:] = self.elements
+
+
 class Range(Glue):
     """Numbers from `start` up to `limit`, in the type of its input."""
 
@@ -55,14 +74,13 @@ class Range(Glue):
         if not delta:
             raise ArgumentError(f"steps of 0 never lead from {start} to {limit}")
         span = limit - start
-        count = math.ceil(span / delta) if is_float(model.dtype) else -int(-span // delta)
+        count = math.ceil(span / delta) if is_float(model.dtype) else -math.floor(-span // delta)
         return TensorSpec((max(0, count),), model.dtype)
 
     def compute(self, model: Array, out: Array) -> None:
         out[...] = np.arange(len(out)) * as_scalar("delta", self.delta) + self.start
 
 
-@dataclass(frozen=True)
 class Gather(Glue):
     """`numpy.take` of x and indices."""
 
@@ -70,7 +88,7 @@ class Gather(Glue):
 
     def result(self, x: TensorSpec, indices: TensorSpec) -> TensorSpec:
         axis = as_axis(self.axis, x.ndim)
-        _require_integers(indices)
+        require_integers("indices", indices)
         return like(x, resized(x.shape, axis, *indices.shape))
 
     def compute(self, x: Array, indices: Array, out: Array) -> None:
@@ -86,7 +104,6 @@ class Gather(Glue):
         np.take(x, indices, axis, out, mode="wrap")
 
 
-@dataclass(frozen=True)
 class GatherElements(Glue):
     """`numpy.take_along_axis` of x and indices, which may be smaller than x along any axis."""
 
@@ -94,21 +111,20 @@ class GatherElements(Glue):
 
     def result(self, x: TensorSpec, indices: TensorSpec) -> TensorSpec:
         as_axis(self.axis, x.ndim)
-        _require_integers(indices)
+        require_integers("indices", indices)
         return TensorSpec(indices.shape, x.dtype)
 
     def compute(self, x: Array, indices: Array, out: Array) -> None:
         out[...] = x[_along(indices, self.axis)]
 
 
-@dataclass(frozen=True)
 class GatherND(Glue):
     """The slices of x at the coordinates along the last axis of the indices."""
 
     batch_axes: int = 0
 
     def result(self, x: TensorSpec, indices: TensorSpec) -> TensorSpec:
-        _require_integers(indices)
+        require_integers("indices", indices)
         slice_shape = x.shape[self.batch_axes + indices.shape[-1] :]
         return TensorSpec((*indices.shape[:-1], *slice_shape), x.dtype)
 
@@ -117,7 +133,6 @@ class GatherND(Glue):
         out[...] = x[*batch, *np.moveaxis(indices, -1, 0)]
 
 
-@dataclass(frozen=True)
 class Scatter(Glue):
     """x with updates at the places that `GatherElements` reads or, with no axis, `GatherND`."""
 
@@ -126,7 +141,7 @@ class Scatter(Glue):
 
     def result(self, x: TensorSpec, indices: TensorSpec, updates: TensorSpec) -> TensorSpec:
         choice("combine", self.combine, COMBINATIONS)
-        _require_integers(indices)
+        require_integers("indices", indices)
         return like(x, x.shape)
 
     def compute(self, x: Array, indices: Array, updates: Array, out: Array) -> None:
@@ -145,7 +160,6 @@ class Scatter(Glue):
             function.at(out, places, updates)
 
 
-@dataclass(frozen=True)
 class Triangle(Glue):
     """`numpy.triu` or `numpy.tril`."""
 
@@ -165,8 +179,3 @@ def _along(indices: Array, axis: int) -> tuple[Array, ...]:
     places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
     return tuple(places)
-
-
-def _require_integers(indices: TensorSpec) -> None:
-    if indices.dtype.kind not in "iu":
-        raise DTypeError(f"indices must be integers, got type {indices.dtype}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,15 +17,13 @@ from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec
 
 
-@dataclass(frozen=True, kw_only=True)
-class Dense(Fusable, is_saved=False):
+class Dense(Fusable, is_saved=False, kw_only=True):
     """`tw.matmul` of a, b and perhaps a bias."""
 
     def operation_with(self, a: Any, b: Any, bias: Any = None, **options: Any) -> Operation:
         return Matmul(a, b, bias, **options)
 
 
-@dataclass(frozen=True)
 class MatMul(Composite):
     """The product of two matrices or stacks of them, as in `numpy.matmul`."""
 
@@ -40,7 +37,6 @@ class MatMul(Composite):
         return apply(Dense() if is_float(dtype) else _IntegerProduct(), a, b)
 
 
-@dataclass(frozen=True)
 class Gemm(Composite):
     """alpha times the product of two matrices, plus beta times a third input if there is one."""
 
@@ -60,7 +56,6 @@ class Gemm(Composite):
         return y if c is None else apply(Arithmetic("add"), y, scaled(c, self.beta))
 
 
-@dataclass(frozen=True)
 class Determinant(Glue):
     """The determinant of a square matrix, or of each in a stack."""
 
@@ -74,7 +69,6 @@ class Determinant(Glue):
         out[...] = np.linalg.det(x.astype(np.float64))
 
 
-@dataclass(frozen=True)
 class _IntegerProduct(Glue, is_saved=False):
     """`numpy.matmul`, since kernels would sum integers as floats."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,9 @@ from tilewright.operations.elements import is_float, range_of
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec
-from tilewright.operations.windows import Pads
+from tilewright.operations.windows import Pads, flat
 
 
-@dataclass(frozen=True)
 class Pad(Composite):
     """`tw.pad`, with a (before, after) pair for each of `axes`, by default all.
 
@@ -54,14 +53,14 @@ class Pad(Composite):
 
     def expand(self, apply: Apply, x: Any) -> Any:
         kernel = self.resolved(x.ndim)
-        if self.mode != "zeros" and np.min(kernel.widths, initial=0) < 0:
-            starts, cut = np.maximum(np.negative(kernel.widths), 0).T
-            x = apply(Slice(starts, np.maximum(x.shape - cut, 0)), x)
-            kernel = replace(kernel, widths=np.maximum(kernel.widths, 0).tolist())
+        if self.mode != "zeros" and any(width < 0 for width in flat(kernel.widths)):
+            starts = [max(-before, 0) for before, _ in kernel.widths]
+            pairs = zip(x.shape, kernel.widths, strict=True)
+            x = apply(Slice(starts, [max(n + min(after, 0), 0) for n, (_, after) in pairs]), x)
+            kernel = replace(kernel, widths=tuple((max(b, 0), max(a, 0)) for b, a in kernel.widths))
         return apply(kernel if is_float(x.dtype) else _NumPyPad(**vars(kernel)), x)
 
 
-@dataclass(frozen=True)
 class PadKernel(Kernel):
     """`tw.pad`, with a (before, after) pair for every axis."""
 
@@ -74,7 +73,6 @@ class PadKernel(Kernel):
         return pad.Pad(x, self.widths, mode=self.mode, value=self.value, out=out)
 
 
-@dataclass(frozen=True)
 class _NumPyPad(Glue):
     """Padding of integers and booleans, which a kernel would turn into floats."""
 
@@ -98,7 +96,6 @@ class _NumPyPad(Glue):
         out[...] = padded[*(slice(at, at + n) for at, n in zip(starts, out.shape, strict=True))]
 
 
-@dataclass(frozen=True)
 class Concat(Glue):
     """The concatenation of its inputs along an axis."""
 
@@ -107,8 +104,8 @@ class Concat(Glue):
     def result(self, *inputs: TensorSpec) -> TensorSpec:
         largest = max(inputs, key=lambda spec: spec.size)
         axis = as_axis(self.axis, largest.ndim)
-        others = {(s.ndim, s.shape[:axis], s.shape[axis + 1 :]) for s in inputs}
-        if len(others) > 1:
+        first, *others = [(s.ndim, s.shape[:axis], s.shape[axis + 1 :]) for s in inputs]
+        if any(other != first for other in others):
             raise ShapeError(f"shapes {[s.shape for s in inputs]} differ off axis {axis}")
         if len(types := {spec.dtype.name for spec in inputs}) > 1:
             raise DTypeError(f"the inputs differ in type: {', '.join(sorted(types))}")
@@ -119,7 +116,6 @@ class Concat(Glue):
         np.concatenate(inputs, self.axis, out=out)
 
 
-@dataclass(frozen=True)
 class Tile(Composite):
     """x repeated a number of times along each axis."""
 
@@ -134,7 +130,6 @@ class Tile(Composite):
         return apply(Reshape([times * size for times, size in pairs]), repeated)
 
 
-@dataclass(frozen=True)
 class DepthToSpace(Composite):
     """Spreads channels over squares of pixels. With `blocks_first`, a square's cell varies slowest
     among the channels; without, fastest, as in a pixel shuffle.
@@ -152,7 +147,6 @@ class DepthToSpace(Composite):
         return apply(Reshape((batch, depth, height * block, width * block)), cells)
 
 
-@dataclass(frozen=True)
 class SpaceToDepth(Composite):
     """The inverse of `DepthToSpace`."""
 

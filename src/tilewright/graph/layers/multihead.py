@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,6 @@ OPTIONAL_INPUTS = ("mask", "past_keys", "past_values", "lengths")
 _SWAP_HEADS = Transpose((0, 2, 1, 3))
 
 
-@dataclass(frozen=True)
 class MultiHeadAttention(Composite):
     """ONNX's Attention of q, k, v and the `OPTIONAL_INPUTS` that `given` names.
 
@@ -79,7 +77,6 @@ def _unpacked(apply: Apply, x: Any, heads: int) -> Any:
     return apply(_SWAP_HEADS, apply(Reshape((batch, length, heads, width // heads)), x))
 
 
-@dataclass(frozen=True)
 class _VisibleKeys(Glue, is_saved=False):
     """A mask that also hides the keys outside each query's window, and those past the lengths.
 

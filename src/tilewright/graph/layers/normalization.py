@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,6 @@ from tilewright.operations.operation import Operation
 from tilewright.operations.specs import Shape
 
 
-@dataclass(frozen=True)
 class BatchNorm(Fusable):
     """`tw.batch_norm` of x, scale and shift, then mean and variance unless they are the batch's."""
 
@@ -39,7 +37,6 @@ class BatchNorm(Fusable):
         return normalization.BatchNorm(x, epsilon=self.epsilon, axis=self.axis, **options)
 
 
-@dataclass(frozen=True)
 class AnyRankBatchNorm(Composite):
     """`BatchNorm` along axis 1, where a vector is a batch of one channel."""
 
@@ -53,7 +50,6 @@ class AnyRankBatchNorm(Composite):
         return bundled([apply(Reshape(x.shape), y), *statistics])
 
 
-@dataclass(frozen=True)
 class LayerNorm(Composite):
     """Normalizes the axes from `axis` on, then applies a scale and perhaps a shift.
 
@@ -79,7 +75,6 @@ class LayerNorm(Composite):
         return y, apply(kept, mean), apply(kept, factor)
 
 
-@dataclass(frozen=True)
 class LayerNormKernel(Fusable, is_saved=False):
     """`tw.layer_norm` of x. A scale and a shift are post-ops, so that they broadcast freely."""
 
@@ -92,7 +87,6 @@ class LayerNormKernel(Fusable, is_saved=False):
         return sample_norms.LayerNorm(x, **options)
 
 
-@dataclass(frozen=True)
 class GroupNorm(Composite):
     """Normalizes each image's channels in `groups`, by default one for each channel.
 
@@ -126,7 +120,6 @@ class GroupNorm(Composite):
         return apply(chain("multiply", "add"), y, *columns)
 
 
-@dataclass(frozen=True)
 class GroupNormKernel(Fusable, is_saved=False):
     """`tw.group_norm` of x, a scale and a shift."""
 
@@ -138,7 +131,6 @@ class GroupNormKernel(Fusable, is_saved=False):
         return sample_norms.GroupNorm(x, self.groups, **options)
 
 
-@dataclass(frozen=True)
 class LpNorm(Composite):
     """x over its "l1" or "l2" norm along an axis. Zeros stay zeros."""
 
@@ -152,7 +144,6 @@ class LpNorm(Composite):
         return apply(Arithmetic("divide"), x, divisor)
 
 
-@dataclass(frozen=True)
 class LocalResponseNorm(Composite):
     """x / (bias + alpha * the mean square of `size` neighbouring channels) ** beta"""
 

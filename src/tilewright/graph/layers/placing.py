@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -30,7 +29,6 @@ from tilewright.operations.intake import Array
 from tilewright.operations.specs import TensorSpec
 
 
-@dataclass(frozen=True)
 class OneHot(Glue):
     """For indices and a pair (off, on), a new axis of `depth` that is on at each index."""
 
@@ -52,7 +50,6 @@ class OneHot(Glue):
         np.moveaxis(out, self.axis, -1)[places] = values.flat[1]
 
 
-@dataclass(frozen=True)
 class Hardmax(Composite):
     """1 at the first maximum along `axis`, and 0 elsewhere. `trailing` adds all later axes."""
 
@@ -69,7 +66,6 @@ class Hardmax(Composite):
         return apply(Reshape(x.shape), y)
 
 
-@dataclass(frozen=True)
 class ReverseSequences(Glue):
     """x with the start of each sequence reversed, up to the length that a second input gives."""
 
@@ -91,7 +87,6 @@ class ReverseSequences(Glue):
             target[:length], target[length:] = source[:length][::-1], source[length:]
 
 
-@dataclass(frozen=True)
 class UpdateCache(Glue):
     """A cache with an update written along `axis`, from 0 or from a start for each of the batch."""
 
@@ -119,7 +114,6 @@ class UpdateCache(Glue):
         np.moveaxis(out, self.axis, 1)[places] = np.moveaxis(update, self.axis, 1)
 
 
-@dataclass(frozen=True)
 class ColumnsToImage(Glue):
     """Images of a `size`, as the sums of overlapping blocks (batch, channels * block, places).
 

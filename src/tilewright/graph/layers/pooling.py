@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,6 @@ from tilewright.operations.specs import TensorSpec
 from tilewright.operations.windows import Padding, PerAxis, extent
 
 
-@dataclass(frozen=True)
 class Pool(Fusable):
     """`tw.pool`. `padding` may also be "same_lower"."""
 
@@ -54,7 +53,6 @@ class Pool(Fusable):
         return pooling.Pool(x, **arguments)
 
 
-@dataclass(frozen=True)
 class LpPool(Composite):
     """The p-norm of each window, or of the whole plane."""
 
@@ -76,7 +74,6 @@ class LpPool(Composite):
         return apply(chain(step("power", 1 / self.p, math.prod(taps))), means)
 
 
-@dataclass(frozen=True)
 class FlatIndices(Glue):
     """Pooling's indices, which count within a plane of x, counted through the whole of x."""
 
@@ -95,7 +92,6 @@ class FlatIndices(Glue):
         np.add(indices, starts.reshape(x.shape[:2] + (1,) * len(plane)), out=out)
 
 
-@dataclass(frozen=True)
 class MaxUnpool(Glue):
     """Zeros, with each value of x at its flat index. The result may be given a `shape`."""
 

@@ -7,7 +7,6 @@ are constant, a rewrite hands them to the kernels beside them.
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,6 @@ from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.engine import Engine
 
 
-@dataclass(frozen=True)
 class Quantize(Glue):
     """round(x / scale) + zero_point, in the type of the zero point and limited to its range.
 
@@ -55,7 +53,6 @@ class Quantize(Glue):
         np.fmin(np.fmax(steps, limits.min, out=steps), limits.max, out=out, casting="unsafe")
 
 
-@dataclass(frozen=True)
 class Dequantize(Glue):
     """(q - zero_point) * scale, in the type of the scale. Both broadcast against q."""
 
@@ -68,7 +65,6 @@ class Dequantize(Glue):
         np.multiply(steps, scale, out=out, casting="unsafe")
 
 
-@dataclass(frozen=True)
 class DynamicQuantize(Kernel):
     """float32 as uint8, then the scale and the zero point that just cover its range and 0."""
 
@@ -77,7 +73,6 @@ class DynamicQuantize(Kernel):
         return dynamic_quantization.DynamicQuantize(x, out=out)
 
 
-@dataclass(frozen=True)
 class Spread(Composite):
     """Scales or zero points, made to broadcast against the second input.
 
@@ -90,7 +85,7 @@ class Spread(Composite):
     block: int = 0
 
     def expand(self, apply: Apply, numbers: Any, x: Any) -> Any:
-        if set(numbers.shape) <= {1}:
+        if all(size == 1 for size in numbers.shape):
             return apply(Reshape(()), numbers)
         axis = as_axis(self.axis, x.ndim)
         if block := integer("block", self.block, least=0):
@@ -99,7 +94,6 @@ class Spread(Composite):
         return apply(Reshape((*numbers.shape, *trailing)), numbers)
 
 
-@dataclass(frozen=True)
 class OnIntegers(Kernel, is_saved=False):
     """A kernel that reads some inputs as quantised, and perhaps quantises its first result."""
 

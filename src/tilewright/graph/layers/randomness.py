@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -49,8 +48,7 @@ class Draws:
 _CURRENT: ContextVar[Draws | None] = ContextVar("draws", default=None)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Sampler(Glue, is_saved=False):
+class _Sampler(Glue, is_saved=False, kw_only=True):
     """A result of type `dtype`, or else the input's. `stream` tells a model's samplers apart.
 
     With a `seed`, what it draws follows from that and from how often its model has run.
@@ -69,8 +67,7 @@ class _Sampler(Glue, is_saved=False):
         return (_CURRENT.get() or Draws()).generator(self)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _RealSampler(_Sampler, is_saved=False):
+class _RealSampler(_Sampler, is_saved=False, kw_only=True):
     ignores_values_of = (0,)
 
     def result(self, x: TensorSpec) -> TensorSpec:
@@ -79,8 +76,7 @@ class _RealSampler(_Sampler, is_saved=False):
         return spec
 
 
-@dataclass(frozen=True, kw_only=True)
-class RandomNormal(_RealSampler):
+class RandomNormal(_RealSampler, kw_only=True):
     """Normally distributed numbers in the shape of x."""
 
     mean: float = 0.0
@@ -91,8 +87,7 @@ class RandomNormal(_RealSampler):
         out[...] = self._generator().standard_normal(out.shape, dtype) * self.scale + self.mean
 
 
-@dataclass(frozen=True, kw_only=True)
-class RandomUniform(_RealSampler):
+class RandomUniform(_RealSampler, kw_only=True):
     """Numbers from `low` up to but not including `high`, in the shape of x."""
 
     low: float = 0.0
@@ -104,16 +99,14 @@ class RandomUniform(_RealSampler):
         np.copyto(out, np.nextafter(high, low), where=out == high)  # rounding may reach it
 
 
-@dataclass(frozen=True, kw_only=True)
-class Bernoulli(_Sampler):
+class Bernoulli(_Sampler, kw_only=True):
     """1 with each probability in x, and otherwise 0."""
 
     def compute(self, x: Array, *, out: Array) -> None:
         out[...] = self._generator().random(out.shape) < x.astype(np.float64)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Multinomial(_Sampler):
+class Multinomial(_Sampler, kw_only=True):
     """`samples` column numbers for each row of x, which holds unnormalised log-probabilities."""
 
     samples: int = 1

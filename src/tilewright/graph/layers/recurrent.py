@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from functools import partial
 from inspect import signature
 from typing import Any, TypeAlias
@@ -44,7 +43,6 @@ _ACTIVATIONS: Mapping[str, Callable[..., Any]] = {
 }
 
 
-@dataclass(frozen=True)
 class Recurrent(Composite):
     """ONNX's RNN, GRU or LSTM, with time as the first axis.
 
@@ -125,7 +123,6 @@ class Recurrent(Composite):
         ]
 
 
-@dataclass(frozen=True)
 class _Recurrence(Layer, is_saved=False):
     """The time loop of one direction, given the input projection x @ w + bias of every step."""
 

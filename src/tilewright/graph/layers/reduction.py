@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,6 @@ _PLAIN = (*reduction.SUMS, *reduction.EXTREMES, *reduction.POSITIONS, "product")
 _KINDS = (*_PLAIN, *_AROUND_A_SUM, "log_sum_exp", "last_argmin", "last_argmax")
 
 
-@dataclass(frozen=True)
 class Reduce(Composite):
     """The kinds of `tw.reduce`, and "product", "l1", "l2", "sum_square", "log_sum", "log_sum_exp",
     "last_argmin" and "last_argmax". The extreme of nothing is the type's opposite extreme.
@@ -98,7 +96,6 @@ class Reduce(Composite):
         return apply(chain("log", "add"), total, self._plain(apply, shift, "max", axes))
 
 
-@dataclass(frozen=True)
 class ReduceKernel(Kernel):
     """One reduction of a kind that `tw.reduce` has."""
 
@@ -111,7 +108,6 @@ class ReduceKernel(Kernel):
         return reduction.Reduce(x, self.kind, self.axis, keepdims=self.keepdims, out=out)
 
 
-@dataclass(frozen=True)
 class _NumPyReduce(Glue):
     """The reductions that kernels lack: products, exact integer sums, and extremes of nothing."""
 
@@ -141,7 +137,6 @@ class _NumPyReduce(Glue):
         return floor + ((floor < 0) & (remainders % count != 0))
 
 
-@dataclass(frozen=True)
 class RunningSum(Glue):
     """The sum of each element and those before it along an axis, or their `product`.
 
@@ -166,7 +161,6 @@ class RunningSum(Glue):
         out[...] = (np.cumprod if self.product else np.cumsum)(x, 0, _accumulator(x))
 
 
-@dataclass(frozen=True)
 class Softmax(Kernel):
     """exp(x) over its sum along `axis`, or the `log` of that. `trailing` adds all later axes."""
 

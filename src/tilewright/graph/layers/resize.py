@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -21,12 +20,14 @@ from tilewright.operations.resize.conventions import CONVENTIONS
 from tilewright.operations.resize.geometry import DECIMALS
 from tilewright.operations.specs import Shape, TensorSpec
 from tilewright.planning.lookup import CPU
+from tilewright.symbolic.sizes import call
+from tilewright.symbolic.traces import pinned
 
 _LARGEST_DENOMINATOR = 1000
+_EXACT_IN_FLOAT32 = 1 << 24
 _POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
-@dataclass(frozen=True)
 class ResizeKernel(Kernel, is_saved=False):
     """`tw.resize` under ONNX's convention, with exact places."""
 
@@ -46,7 +47,6 @@ class ResizeKernel(Kernel, is_saved=False):
         return resize.Resize(x, **vars(self), convention="onnx", index_arithmetic="exact", out=out)
 
 
-@dataclass(frozen=True)
 class Resize(Composite):
     """x at other `sizes` or `scales` along `axes`. The words and rules are those of ONNX."""
 
@@ -66,7 +66,8 @@ class Resize(Composite):
     def expand(self, apply: Apply, x: Any) -> Any:
         kernel = self._kernel(x.shape)
         axes = kernel.operation(TensorSpec(x.shape, x.dtype)).geometry.axes
-        if all(np.array_equal(axis.places(), np.arange(axis.size)) for axis in axes):
+        is_as_large = all(axis.size == axis.outputs for axis in axes)
+        if is_as_large and all(np.array_equal(a.places(), np.arange(a.size)) for a in axes):
             return x
         y = _stored_like(apply, apply(kernel, x), x)
         for axis in axes if kernel.region else ():
@@ -102,10 +103,10 @@ class Resize(Composite):
     def _extents(self, lengths: Sequence[int]) -> tuple[Sequence[int], Sequence[float] | None]:
         """The number of outputs along each axis, and the scales unless they follow from those."""
         if not self.sizes:
-            scales = self.scales or ()
+            scales = pinned(self.scales) or ()
             if not all(0 < scale < math.inf for scale in scales):
                 raise ArgumentError(f"scales must be positive and finite, got {scales}")
-            sizes = list(map(CONVENTIONS["onnx"].scaled_size, lengths, scales))
+            sizes = list(map(_scaled_size, lengths, scales))
             return sizes, [_as_meant(scale) for scale in scales]
         sizes = [integer("a size", size, least=0) for size in self.sizes]
         if (pick := _POLICIES[choice("aspect_ratio", self.aspect_ratio, _POLICIES)]) is None:
@@ -114,6 +115,13 @@ class Resize(Composite):
             size / n if size and n else 1.0 for size, n in zip(sizes, lengths, strict=True)
         )
         return [int(scale * n + 0.5) for n in lengths], [scale] * len(lengths)
+
+
+def _scaled_size(size: int, scale: float) -> int:
+    """The number of outputs. A whole scale gives a formula that rewrites can see through."""
+    if scale % 1 == 0 and size * int(scale) <= _EXACT_IN_FLOAT32:
+        return size * int(scale)
+    return call(CONVENTIONS["onnx"].scaled_size, size, scale)
 
 
 def _as_meant(number: float) -> float:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -22,7 +21,6 @@ _CHUNK = 1 << 16  # elements that are sampled at once, so that they stay in the 
 _MOST_TAPS = 1 << 26  # of one channel in a box, and of all channels in one row of its bins
 
 
-@dataclass(frozen=True)
 class GridSample(Glue):
     """Images (batch, channels, ..., y, x) at the places (x, y, ...) along a grid's last axis.
 
@@ -90,7 +88,6 @@ class GridSample(Glue):
         return np.minimum(index, period - index - (not self.align_corners))
 
 
-@dataclass(frozen=True)
 class RoiAlign(Glue):
     """Regions of images, each pooled to `size` bins from a grid of bilinear samples.
 

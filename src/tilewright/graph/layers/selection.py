@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,7 +16,6 @@ from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.engine import Engine
 
 
-@dataclass(frozen=True)
 class TopK(Layer):
     """The `k` largest or smallest values along an axis, in order, and their positions.
 
@@ -62,7 +60,6 @@ class TopK(Layer):
         return np.take_along_axis(candidates, ranks, -1)
 
 
-@dataclass(frozen=True)
 class DataDependent(Layer):
     """A layer whose results have no shapes until it has run."""
 
@@ -72,7 +69,6 @@ class DataDependent(Layer):
         raise ShapeError("the shape of its result depends on the values of its inputs")
 
 
-@dataclass(frozen=True)
 class NonZero(DataDependent):
     """The coordinates of the elements that are not zero, a row for each axis."""
 
@@ -81,7 +77,6 @@ class NonZero(DataDependent):
         return [np.argwhere(x).T.astype(np.int64)]
 
 
-@dataclass(frozen=True)
 class Unique(DataDependent):
     """The distinct elements, or slices along an axis: `ascending`, or in the order of appearance.
 
@@ -100,7 +95,6 @@ class Unique(DataDependent):
         return [x.take(firsts[order], axis), *(each.astype(np.int64) for each in numbers)]
 
 
-@dataclass(frozen=True)
 class NonMaxSuppression(DataDependent):
     """A row of (image, class, box) for each box that no better one overlaps too much.
 

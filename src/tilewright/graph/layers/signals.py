@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from tilewright.operations.specs import TensorSpec
 _MOST_WEIGHTS = 1 << 26
 
 
-@dataclass(frozen=True)
 class Fourier(Glue):
     """The discrete Fourier transform along an axis, which is cut or padded to `length`.
 
@@ -55,7 +53,6 @@ class Fourier(Glue):
         return as_count("the length", usual if self.length is None else self.length)
 
 
-@dataclass(frozen=True)
 class Frames(Glue):
     """Signals (batch, time, parts) as frames (batch, frame, time, parts), perhaps times a window.
 
@@ -83,7 +80,6 @@ class Frames(Glue):
         np.multiply(frames, window, out=out.mT, casting="unsafe")
 
 
-@dataclass(frozen=True)
 class MelFilters(Glue):
     """The matrix that takes a one-sided spectrum to triangular `bands`, evenly spaced in mels.
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,11 +13,11 @@ from tilewright.errors import ArgumentError, ShapeError
 from tilewright.graph.layers.base import View, as_axes, as_axis, as_scalar, as_tuple
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer
+from tilewright.operations.specs import as_shape, broadcast_shapes
 
 _MOST_PARTS = 1 << 16
 
 
-@dataclass(frozen=True)
 class Identity(View):
     """x as it is."""
 
@@ -26,7 +25,6 @@ class Identity(View):
         return [x]
 
 
-@dataclass(frozen=True)
 class Reshape(View):
     """The same elements in another shape. One size may be -1.
 
@@ -46,7 +44,6 @@ class Reshape(View):
             raise ShapeError(f"shape {x.shape} cannot become {self.shape}") from None
 
 
-@dataclass(frozen=True)
 class Flatten(View):
     """A matrix whose rows are the axes before `axis`."""
 
@@ -54,10 +51,9 @@ class Flatten(View):
 
     def view(self, x: Array) -> Sequence[Array]:
         axis = x.ndim if self.axis == x.ndim else as_axis(self.axis, x.ndim)
-        return [x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))]
+        return [x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))]
 
 
-@dataclass(frozen=True)
 class Squeeze(View):
     """x without some axes of size 1, or all of them. Only files of version 1 set `condition`."""
 
@@ -70,17 +66,17 @@ class Squeeze(View):
         return [x.squeeze(None if self.axes is None else as_axes(self.axes, x.ndim))]
 
 
-@dataclass(frozen=True)
 class Unsqueeze(View):
     """x with new axes of size 1 at these places of the result."""
 
     axes: Sequence[int] = ()
 
     def view(self, x: Array) -> Sequence[Array]:
-        return [np.expand_dims(x, as_axes(self.axes, x.ndim + len(as_tuple(self.axes))))]
+        rank, sizes = x.ndim + len(as_tuple(self.axes)), iter(x.shape)
+        axes = as_axes(self.axes, rank)
+        return [x.reshape([1 if axis in axes else next(sizes) for axis in range(rank)])]
 
 
-@dataclass(frozen=True)
 class Transpose(View):
     """x with its axes in another order, by default reversed."""
 
@@ -90,25 +86,23 @@ class Transpose(View):
         return [x.transpose(self.axes)]
 
 
-@dataclass(frozen=True)
 class MatrixTranspose(View):
     """x with its last two axes swapped. A vector stays as it is."""
 
     def view(self, x: Array) -> Sequence[Array]:
-        return [x.mT if x.ndim > 1 else x]
+        return [x.transpose((*range(x.ndim - 2), -1, -2)) if x.ndim > 1 else x]
 
 
-@dataclass(frozen=True)
 class Expand(View):
     """x broadcast against a shape."""
 
     shape: Sequence[int] = ()
 
     def view(self, x: Array) -> Sequence[Array]:
-        return [np.broadcast_to(x, np.broadcast_shapes(x.shape, as_tuple(self.shape)))]
+        shape = as_shape("the shape", as_tuple(self.shape))
+        return [np.broadcast_to(x, broadcast_shapes(x.shape, shape))]
 
 
-@dataclass(frozen=True)
 class Slice(View):
     """Python's start:end:step along each of `axes`, by default the first ones."""
 
@@ -123,6 +117,8 @@ class Slice(View):
         steps = (1,) * len(starts) if self.steps is None else as_tuple(self.steps)
         if not len(starts) == len(ends) == len(axes) == len(steps):
             raise ArgumentError("starts, ends, axes and steps differ in length")
+        if not all(isinstance(n, int) for n in (*starts, *ends, *steps)):
+            raise ArgumentError("starts, ends and steps must be integers")
         index: list[Any] = [slice(None)] * x.ndim + [...]
         for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
             # A start before the data stays on its first element, even when going backwards.
@@ -130,7 +126,6 @@ class Slice(View):
         return [x[tuple(index)]]
 
 
-@dataclass(frozen=True)
 class Split(View):
     """Pieces along an axis: of these `sizes`, or `parts` equal ones of which the last is short."""
 

@@ -20,7 +20,7 @@ from tilewright.graph.rewrites.recognize_activations import recognize_activation
 from tilewright.graph.rewrites.recognize_attention import recognize_attention
 from tilewright.graph.rewrites.recognize_norms import recognize_norms
 from tilewright.graph.rewrites.recognize_views import recognize_views
-from tilewright.graph.rewrites.share_masks import share_masks
+from tilewright.graph.rewrites.share_repeats import share_repeats
 from tilewright.graph.structure import Graph
 from tilewright.operations.specs import TensorSpec
 
@@ -30,11 +30,12 @@ Rewrite = Callable[[Graph], Graph]
 FOLDS: Sequence[Rewrite] = (fold_batch_norm, fold_pad)
 # These turn them into kernels. An activation that is spelled out can only fuse once it has a name.
 LOWERINGS: Sequence[Rewrite] = (
+    share_repeats,
     recognize_norms,
     recognize_attention,
     recognize_views,
     expand_composites,
-    share_masks,
+    share_repeats,
     fuse_dynamic_quantization,
     lower_arithmetic,
     fuse_post_ops,

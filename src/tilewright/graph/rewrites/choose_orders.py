@@ -9,30 +9,28 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from tilewright.graph.layers.base import View
 from tilewright.graph.layers.convolution import Convolution
 from tilewright.graph.layers.copying import Copy
 from tilewright.graph.layers.matmul import Dense
 from tilewright.graph.layers.quantization import OnIntegers
 from tilewright.graph.layers.views import Reshape, Transpose
-from tilewright.graph.structure import Graph, Node
+from tilewright.graph.structure import Graph, Node, inferred
 from tilewright.operations.specs import TensorSpec, spec_of
-from tilewright.runtime.arrays import allocator
+from tilewright.symbolic.traces import remembering
 
 
 def choose_orders(graph: Graph, inputs: Mapping[str, TensorSpec]) -> Graph:
     graph = graph._pruned()
     specs, nodes = graph.specs, []
-    specs |= {name: spec_of(name, array) for name, array in graph.constants.items()}
+    specs |= {t: spec_of(t, x) for t, x in graph.constants.items() if not x.flags.c_contiguous}
     specs |= inputs
     convolved = _convolved(graph)
     for node in graph.nodes:
         if node.outputs[0] not in specs:
             results: Sequence[TensorSpec] | None = ()
         elif not isinstance(node.layer, View):
-            results = node.layer.infer(*(specs[name] for name in node.inputs))
+            results = inferred(node.layer, *(specs[name] for name in node.inputs))
         elif (results := _viewed(node.layer, specs[node.inputs[0]])) is None:
             x, copy = specs[node.inputs[0]], graph._fresh(node.name)
             nodes.append(Node(node.name, Copy(), node.inputs, (copy,)))
@@ -55,13 +53,13 @@ def _convolved(graph: Graph) -> set[str]:
     return found
 
 
+@remembering
 def _viewed(layer: View, x: TensorSpec) -> list[TensorSpec] | None:
     """How the results lie, or None if they cannot share the input's memory."""
-    probe = allocator(x)()
-    views = layer.view(probe)
-    if any(view.size and not np.may_share_memory(view, probe) for view in views):
+    places = layer.places(x)
+    if any(place.is_copy for place in places):
         return None
-    return [spec_of("a view", view) for view in views]
+    return [TensorSpec(place.shape, x.dtype, strides=place.strides) for place in places]
 
 
 def _staging(x: TensorSpec, reshaped: TensorSpec, is_convolved: bool) -> TensorSpec:

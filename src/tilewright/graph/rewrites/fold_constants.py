@@ -3,25 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from tilewright.graph.algorithms import preferring
+from tilewright.graph.algorithms import DIRECT
 from tilewright.graph.control import If, inlined
 from tilewright.graph.layers.arithmetic import Cast
-from tilewright.graph.layers.base import View, stand_in
+from tilewright.graph.layers.base import Composite, Layer, View, as_results, bundled, stand_in
 from tilewright.graph.layers.movement import Concat, Pad
 from tilewright.graph.layers.quantization import Dequantize
 from tilewright.graph.layers.views import Expand, Identity, Reshape
+from tilewright.graph.rewrites.fold_sizes import fold_sizes
 from tilewright.graph.rewrites.quantizations import product_inputs, quantization_of
 from tilewright.graph.structure import Graph, Node, compact
+from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array
-from tilewright.planning.lookup import CPU
+from tilewright.operations.specs import Shape
+from tilewright.operations.windows import flat
+from tilewright.symbolic.sizes import is_same_shape
+from tilewright.symbolic.traces import is_symbolic
 
 # What folding may add to a model's constants. Anything more is computed in each run.
 _MOST_GROWTH_BYTES = 256 << 20
-# Folded results are saved, so they must suit whatever algorithm the model is loaded with.
-_DIRECT = preferring(CPU, "direct")
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """What a composite layer sees of a tensor."""
+
+    name: str
+    shape: Shape
+    ndim: int
+    dtype: DType
 
 
 class Folder:
@@ -39,13 +55,24 @@ class Folder:
         """Returns the node as it was appended, with all its results named."""
         self.graph._append(node.renamed(self._aliases))
         node = self.graph.nodes[-1]
-        if isinstance(node.layer, If) and not node.late:
-            self._inline(node, node.layer)
+        if isinstance(node.layer, If) and self.graph._known.keys() >= {*node.late.values()}:
+            self._inline(node.settled(self.graph._known))
         elif self._does_nothing(node):
             self.alias(node.outputs[0], node.inputs[0])
         elif self._can_fold(node):
             self._fold(node)
+        elif self._only_types_vary(node):
+            self.expand(self.graph.nodes.pop())
+        else:
+            self._fold_sizes(node)
         return node
+
+    def expand(self, node: Node) -> None:
+        """Append the layers that a composite one is written in, in its place."""
+        inputs = [self._tensor(name) for name in node.inputs]
+        results = as_results(self._apply(node.name, node.layer, *inputs))
+        for name, result in zip(node.outputs, results, strict=True):
+            self.alias(name, self._name(node.name, result))
 
     def alias(self, name: str, tensor: str) -> None:
         self._aliases[name] = self._aliases.get(tensor, tensor)
@@ -55,11 +82,26 @@ class Folder:
         graph.outputs = {name: self._aliases.get(t, t) for name, t in graph.outputs.items()}
         return graph._pruned()
 
-    def _inline(self, node: Node, layer: If) -> None:
+    def _apply(self, label: str, layer: Layer, *values: Any) -> Any:
+        if isinstance(layer, Composite):
+            return layer.expand(partial(self._apply, label), *values)
+        inputs = tuple(self._name(label, value) for value in values)
+        node = self.append(Node(label, layer, inputs, (self.graph._fresh(label),)))
+        return bundled([self._tensor(name) for name in node.outputs])
+
+    def _tensor(self, name: str) -> _Tensor:
+        spec = self.graph.specs[name := self._aliases.get(name, name)]
+        return _Tensor(name, spec.shape, spec.ndim, spec.dtype)
+
+    def _name(self, label: str, value: Any) -> str:
+        return value.name if isinstance(value, _Tensor) else self.graph._adopt(label, value)
+
+    def _inline(self, node: Node) -> None:
         """Put the chosen branch in the place of a conditional."""
+        assert isinstance(node.layer, If)
         self.graph.nodes.pop()
         with node.blamed():
-            branch = inlined(node, layer.body, self.graph)
+            branch = inlined(node, node.layer.body, self.graph)
         self._kept |= product_inputs(branch)
         for inner in branch.nodes:
             self.append(inner)
@@ -70,20 +112,30 @@ class Folder:
         if len(node.inputs) != 1 or len(node.outputs) != 1:
             return False
         before, after = (self.graph.specs.get(name) for name in (*node.inputs, *node.outputs))
-        is_unchanged = after is not None and before == after
-        is_plain = isinstance(node.layer, Cast | Reshape | Expand | Concat) or (
-            isinstance(node.layer, Pad) and not np.any(node.layer.widths)
+        if before is None or after is None:
+            return isinstance(node.layer, Identity)
+        is_plain = isinstance(node.layer, Identity | Cast | Reshape | Expand | Concat) or (
+            isinstance(node.layer, Pad) and not any(flat(node.layer.widths))
         )
-        return isinstance(node.layer, Identity) or (is_plain and is_unchanged)
+        return is_plain and before.dtype == after.dtype and is_same_shape(before.shape, after.shape)
+
+    def _reads_only(self, node: Node, known: Collection[str]) -> bool:
+        """Whether a node may be computed ahead if the values of some tensors are known."""
+        unread, specs = node.layer.ignores_values_of, self.graph.specs
+        are_known = (t in (specs if i in unread else known) for i, t in enumerate(node.inputs))
+        return node.layer.is_foldable and not node.late and all(are_known)
+
+    def _only_types_vary(self, node: Node) -> bool:
+        """Whether it is a composite of known values, and of the specs of other tensors."""
+        is_composite = isinstance(node.layer, Composite) and node.outputs[0] in self.graph.specs
+        has_model = is_composite and bool(node.layer.ignores_values_of)
+        return has_model and self._reads_only(node, self.graph._known)
 
     def _can_fold(self, node: Node) -> bool:
-        unread, graph = node.layer.ignores_values_of, self.graph
-        if not node.layer.is_foldable:
+        graph = self.graph
+        if not self._reads_only(node, graph.constants):
             return False
-        if node.late or not all(
-            name in (graph.specs if position in unread else graph.constants)
-            for position, name in enumerate(node.inputs)
-        ):
+        if is_symbolic([node.layer, *(graph.specs[name] for name in node.inputs)]):
             return False
         if isinstance(node.layer, Dequantize) and node.outputs[0] in self._kept:
             return quantization_of(graph, node) is None
@@ -92,11 +144,24 @@ class Folder:
         size = sum(graph.specs[name].nbytes for name in node.outputs)
         return isinstance(node.layer, View) or size <= self._room
 
+    def _fold_sizes(self, node: Node) -> None:
+        graph = self.graph
+        with node.blamed():
+            if (results := fold_sizes(graph, node)) is None:
+                return
+        graph.nodes.pop()
+        for name, numbers in zip(node.outputs, results, strict=True):
+            if (array := numbers.array).dtype == object:
+                graph.nodes.append(Node(node.name, numbers, (), (name,)))
+                graph._numbers[name] = array
+            else:
+                graph._fix(name, array)
+
     def _fold(self, node: Node) -> None:
         constants, specs = self.graph.constants, self.graph.specs
         arrays = [constants[t] if t in constants else stand_in(specs[t]) for t in node.inputs]
         with node.blamed(), np.errstate(all="ignore"):
-            results = node.layer.evaluate(_DIRECT, *arrays)
+            results = node.layer.evaluate(DIRECT, *arrays)
             for name, result in zip(node.outputs, results, strict=True):
                 self.graph._fix(name, result)
                 if not any(np.may_share_memory(result, array) for array in arrays):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -16,10 +16,12 @@ from tilewright.graph.layers.arithmetic import Activation, Arithmetic
 from tilewright.graph.layers.base import Layer
 from tilewright.graph.layers.reduction import Reduce
 from tilewright.graph.rewrites.fold_constants import Folder
-from tilewright.graph.structure import Graph, Node
+from tilewright.graph.structure import Graph, Node, inferred
 from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape, TensorSpec
+from tilewright.symbolic.traces import TooSpecific
+from tilewright.symbolic.trees import structure
 
 # A layer with its inputs, to take the place of the one that makes a term.
 Substitute: TypeAlias = tuple[Layer, Sequence["Term"]]
@@ -101,16 +103,19 @@ class Terms:
         self.producers = {node.outputs[0]: node for node in graph.nodes}
         self._folder = Folder(graph)
         # Remembered, so that all the blocks of a network share the work on their mask.
-        self.apply, self.constant = cache(self._apply), cache(self._constant)
+        self.constant, self._applied = cache(self._constant), dict[Hashable, Term]()
 
     def _constant(self, value: float, dtype: DType) -> Term:
         return Term(self.graph.constant(np.array(value, dtype)), self)
 
-    def _apply(self, layer: Layer, *inputs: Term) -> Term:
+    def apply(self, layer: Layer, *inputs: Term) -> Term:
         """Add a layer that a substitute needs. It goes again if nothing comes to read it."""
-        name = self.graph._fresh(type(layer).__name__.lower())
-        self._folder.append(Node(name, layer, tuple(term.name for term in inputs), (name,)))
-        return Term(name, self)
+        names = tuple(term.name for term in inputs)
+        if (key := (structure(layer), names)) not in self._applied:
+            name = self.graph._fresh(type(layer).__name__.lower())
+            self._folder.append(Node(name, layer, names, (name,)))
+            self._applied[key] = Term(name, self)
+        return self._applied[key]
 
 
 def substituted(graph: Graph, recognize: Callable[[Term], Substitute | None]) -> Graph:
@@ -119,7 +124,7 @@ def substituted(graph: Graph, recognize: Callable[[Term], Substitute | None]) ->
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
         if (spec := graph.specs.get(node.outputs[0])) and spec.size:
-            with suppress(Error):
+            with suppress(Error, TooSpecific):
                 node = _substituted(terms, node, recognize(Term(node.outputs[0], terms)))
         graph.nodes.append(node)
     return graph._pruned()
@@ -129,7 +134,7 @@ def _substituted(terms: Terms, node: Node, substitute: Substitute | None) -> Nod
     if substitute is None:
         return node
     (layer, inputs), graph = substitute, terms.graph
-    first, *others = layer.infer(*(term.spec for term in inputs))
+    first, *others = inferred(layer, *(term.spec for term in inputs))
     if TensorSpec(first.shape, first.dtype) != graph.specs[node.outputs[0]]:
         return node
     outputs = (node.outputs[0], *(graph._define(graph._fresh(node.name), spec) for spec in others))

@@ -15,6 +15,7 @@ from tilewright.graph.layers.views import Reshape, Transpose
 from tilewright.graph.rewrites.patterns import Substitute, Term, substituted
 from tilewright.graph.structure import Graph
 from tilewright.operations.elements import is_float
+from tilewright.symbolic.sizes import is_same_shape
 
 # Adding a number this low to a score gives that number, so it is the same as selecting it.
 _ABSORBING = np.float64(-1e30)
@@ -106,7 +107,7 @@ def _unscaled(term: Term) -> tuple[Term, float]:
 
 
 def _is_causal(mask: Term, weights: Term) -> bool:
-    if mask.array is None or mask.shape[-2:] != weights.shape[-2:]:
+    if mask.array is None or not is_same_shape(mask.shape[-2:], weights.shape[-2:]):
         return False
     queries, keys = np.ogrid[: mask.shape[-2], : mask.shape[-1]]
     return bool(np.where(keys <= queries, mask.array == 0, mask.array <= _ABSORBING).all())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from itertools import accumulate
 from operator import mul
 
@@ -12,6 +11,7 @@ from tilewright.graph.layers.base import as_axes
 from tilewright.graph.layers.views import Reshape, Slice, Squeeze, Transpose
 from tilewright.graph.rewrites.patterns import Substitute, Term, substituted
 from tilewright.graph.structure import Graph
+from tilewright.symbolic.sizes import identity
 
 
 def recognize_views(graph: Graph) -> Graph:
@@ -35,12 +35,18 @@ def _split_before_transposing(y: Term) -> Substitute | None:
         return None
     merged, axes = _untransposed(turned)
     # An axis ends at the product of the sizes so far. A reshape that only splits keeps every end.
-    ends, split_ends = (list(accumulate(term.shape, mul)) for term in (turned, y))
+    ends, split_ends = (list(map(identity, accumulate(term.shape, mul))) for term in (turned, y))
     if merged.kind != "Reshape" or not ends or not {*ends} <= {*split_ends}:
         return None
     if not y.can_absorb_steps_from(x := merged.inputs[0]):
         return None
-    origins = [axes[bisect_left(ends, end)] for end in split_ends]  # among the axes of `merged`
+    origins, position = (
+        [],
+        ends.count(1),
+    )  # for each new axis, the one of `merged` that it is a part of
+    for end in split_ends:
+        origins.append(axes[min(position, len(axes) - 1)])
+        position = len(ends) - ends[::-1].index(end) if end in ends else position
     order = np.argsort(origins, kind="stable")
     split = y.terms.apply(Reshape([y.shape[axis] for axis in order]), x)
     return Transpose(np.argsort(order).tolist()), [split]

@@ -28,6 +28,8 @@ from tilewright.language.values import ceil_div
 from tilewright.operations.attention import Attention, DotProductAttention
 from tilewright.operations.specs import TensorSpec, dense
 from tilewright.runtime.plan import Declined, Proposal
+from tilewright.symbolic.sizes import lesser
+from tilewright.symbolic.traces import nominal
 
 _NAME = "blocks of scores"
 _BLOCK_ROWS = 48  # a multiple of every tile's
@@ -45,7 +47,7 @@ def propose(operation: DotProductAttention, context: Context) -> Answers:
         if spec.quantization:
             return [Declined(_NAME, f"{name} is quantised")]
     planner, sizes = _Planner(operation, context.machine), operation.sizes
-    products = math.prod(sizes.rows) * sizes.keys * (sizes.key_size + sizes.value_size)
+    products = nominal(math.prod(sizes.rows) * sizes.keys * (sizes.key_size + sizes.value_size))
     cycles = products / planner.lanes * rates.FMA / (2 if operation.causal else 1)
     details = {"block": "{} rows x {} keys".format(*planner.steps), "packs keys": planner.packs}
     if isinstance(operation, Attention):
@@ -72,7 +74,7 @@ class _Planner:
         """A row's result does not depend on its task, so tasks may follow the threads."""
         batches, size = Batches(self.sizes, self.arrays), self.sizes.value_size
         wanted = ceil_div(rates.wanted_tasks(self.machine, cycles), math.prod(batches.apart))
-        rows = even_step(self.rows, min(_TASK_ROWS, self.rows // wanted), self.steps[0])
+        rows = even_step(self.rows, lesser(_TASK_ROWS, self.rows // wanted), self.steps[0])
         staged = self._matrix(self.steps[1], size) if self.packs else None
         values = Values(batches.rows("v"), staged, self._sums(rows, size))
         grid = Grid.each(*batches.apart).times(Grid((self.rows,), (rows,)))

@@ -45,8 +45,8 @@ class Bands(NamedTuple):
         ]
         firsts = [0, *accumulate(len(phase.offsets) for phase in axis.phases)]
         bands = [
-            (cells.start, cells.stop, r, firsts[r] + used.start, firsts[r] + used.stop)
-            for cells, r, used in axis.bands
+            (first, stop, r, firsts[r] + used.start, firsts[r] + used.stop)
+            for first, stop, r, used in axis.bands
         ]
         return cls(len(bands), program.table(bands), program.table(taps), axis.up)
 

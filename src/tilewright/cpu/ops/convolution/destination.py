@@ -23,6 +23,7 @@ from tilewright.language.values import Int, Value
 from tilewright.operations.post_ops import operand_name
 from tilewright.operations.specs import Shape, dense_strides
 from tilewright.runtime.arrays import CACHE_LINE
+from tilewright.symbolic.sizes import lesser
 
 _BY_CHANNEL = (0, 0, 0, 0, 1)
 
@@ -112,7 +113,7 @@ def plan_destination(
         plain = Destination.of(program, problem, None)
         flat = plain.epilogue.with_operands(_by_offset)
         return plain._replace(target=plain.target._replace(order=()), epilogue=flat)
-    shape = [min(n * axis.up, axis.targets) for n, axis in zip(steps, problem.axes, strict=True)]
+    shape = [lesser(n * axis.up, axis.targets) for n, axis in zip(steps, problem.axes, strict=True)]
     strides = dense_strides([*shape, channels], CHANNELS_LAST)
     buffer = View.of(program.local(problem.dtype, strides[0] * shape[0]), strides, CHANNELS_LAST)
     return Destination.of(program, problem, buffer)

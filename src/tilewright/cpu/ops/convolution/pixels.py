@@ -20,6 +20,7 @@ from tilewright.language.memory import Pointer
 from tilewright.language.module import I64
 from tilewright.language.values import Int, Value, minimum
 from tilewright.operations.specs import dense_strides
+from tilewright.symbolic.sizes import lesser
 
 _RUN_WORDS = 8
 
@@ -158,4 +159,4 @@ def plan_pixels(
 
 def _most_runs(problem: Problem, grid: Grid) -> int:
     columns = zip(problem.axes, grid.steps, strict=True)
-    return prod(min(len(axis.bands), step * axis.up) for axis, step in columns)
+    return prod(lesser(len(axis.bands), step * axis.up) for axis, step in columns)

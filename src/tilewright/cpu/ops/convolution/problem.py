@@ -15,6 +15,7 @@ from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.module import I32, DType
 from tilewright.operations.convolution import ConvBackwardWeights, Convolution, Geometry
 from tilewright.operations.specs import Shape
+from tilewright.symbolic.traces import nominal
 
 N, Z, Y, X, C = range(5)
 CHANNELS_LAST, CHANNELS_FIRST = (N, Z, Y, X, C), (N, C, Z, Y, X)
@@ -44,6 +45,11 @@ class Problem:
     def dtype(self) -> DType:
         """The type of the sums. The arrays may have others."""
         return I32 if self.operation.sums else self.operation.compute_type
+
+    @cached_property
+    def nominal(self) -> Problem:
+        """The problem that estimates and schedules are made for. It has no symbolic size."""
+        return nominal(self)
 
     def stored(self, name: str) -> DType:
         return self.operation._specs[name].dtype

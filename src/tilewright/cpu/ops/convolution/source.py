@@ -37,6 +37,7 @@ from tilewright.language.module import I32, DType
 from tilewright.language.values import Int, Value, minimum
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape, dense_strides
+from tilewright.symbolic.traces import nominal
 
 
 class PatchAxis(NamedTuple):
@@ -61,7 +62,7 @@ class PatchAxis(NamedTuple):
         if not dense:
             options.append(cls._of(axis, down, [low + (o - low) % down for o in offsets]))
             options.append(cls._of(axis, down, offsets))
-        return min(options, key=lambda s: len(s.starts) * (s.length(cells) + s.pitch))
+        return min(options, key=lambda s: len(s.starts) * (s.length(nominal(cells)) + s.pitch))
 
     @classmethod
     def _of(cls, axis: Axis, step: int, start_of_each: Sequence[int]) -> PatchAxis:
@@ -221,9 +222,8 @@ def prefetch_distance(problem: Problem, name: str) -> int:
     strides = problem.strides[name]
     if problem.order(name) == CHANNELS_FIRST:
         return strides[C] * problem.lanes
-    return max(
-        strides[X] * problem.lanes, strides[Y] if problem.axes[Y].sources > 1 else 0, key=abs
-    )
+    pixels, row = strides[X] * problem.lanes, strides[Y] if problem.axes[Y].sources > 1 else 0
+    return max(pixels, row, key=lambda distance: abs(nominal(distance)))
 
 
 def tap_offsets(layout: ArrayLayout | PatchLayout, phases: Sequence[Phase]) -> Array:

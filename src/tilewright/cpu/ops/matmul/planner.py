@@ -29,6 +29,7 @@ from tilewright.operations.matmul import Matmul, MatrixProduct
 from tilewright.operations.post_ops import operands
 from tilewright.operations.specs import dense_strides
 from tilewright.runtime.plan import Proposal
+from tilewright.symbolic.sizes import is_same
 
 
 def propose(operation: MatrixProduct, context: Context) -> Iterator[Proposal]:
@@ -80,7 +81,7 @@ def _product(program: Program, f: Form, s: Schedule) -> Product:
         panels=s.panels,
         dtype=f.dtype,
         is_inner=f.is_inner,
-        is_ragged=c.columns * f.column_lanes % f.lanes > 0,
+        is_ragged=not is_same(c.columns * f.column_lanes % f.lanes, 0),
         dot_product=f.dot_product,
         left=_left(program, f, s),
         right=_packed(program, f, s) if f.is_packed else _right(program, f, s),

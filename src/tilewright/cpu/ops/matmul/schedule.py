@@ -25,6 +25,7 @@ from tilewright.kernels.grids import Grid, cut, even_step, round_up
 from tilewright.language.values import ceil_div
 from tilewright.lazy import lazy
 from tilewright.runtime.arrays import CACHE_LINE
+from tilewright.symbolic.traces import nominal
 
 Reading = Literal["in place", "staged", "packed ahead"]
 
@@ -72,10 +73,11 @@ class Scheduler:
 
     @lazy
     def schedule(self) -> Schedule:
-        f, is_long = self.form, self.chunk >= _UNROLL * _STREAMS * self.form.word
-        is_far = f.spec(f.contraction.result).nbytes > f.machine.caches.l2
+        f, is_long = self.form, nominal(self.chunk) >= _UNROLL * _STREAMS * self.form.word
+        c, granules = f.contraction, (self.panels.rows, self.panels.width // f.column_lanes)
+        is_far = self._nominal.form.spec(c.result).nbytes > f.machine.caches.l2
         # Processors follow a stream by its load instruction, so each row of B gets its own.
-        is_streamed = self.chunk == _STREAMS and self._is_chunked
+        is_streamed = self._is_chunked and self.chunk == _STREAMS
         return Schedule(
             panels=self.panels,
             left=self.left,
@@ -86,7 +88,7 @@ class Scheduler:
             unroll=_STREAMS if is_streamed else _UNROLL if is_long else 1,
             chunk=self.chunk,
             band=self.band,
-            grid=self._grid(),
+            grid=self._nominal._grid().stretched((*c.batch, c.rows, c.columns), granules),
         )
 
     @lazy
@@ -106,7 +108,7 @@ class Scheduler:
             is_whole = along_depth == 1 and c.depth[-1] % f.word == 0
             is_ready = is_whole and f.spec(c.left).dtype == f.dot_product.element
         else:
-            panels = c.columns / self.panels.width
+            panels = nominal(c.columns) / self.panels.width
             is_scattered = self._is_chunked and c.rows > _STREAMED_ROWS and panels >= _MANY_PANELS
             is_slow = is_scattered or (self._is_left_strided and panels > 1)
             is_ready = c.left not in f.operation._converted and not is_slow
@@ -154,12 +156,22 @@ class Scheduler:
     def band(self) -> int:
         c, tile = self.form.contraction, self.panels.rows
         # A buffered band is kept as well, and is as wide as the box.
-        row = max(self.chunk, _LONG_CHUNK, self._is_buffered * min(c.columns, _MOST_ROWS))
+        chunk, columns = nominal((self.chunk, c.columns))
+        row = max(chunk, _LONG_CHUNK, self._is_buffered * min(columns, _MOST_ROWS))
         room = self.form.machine.caches.l2 * _BAND_SHARE * (1 + self._is_deep)
         return even_step(c.rows, room / (row * self.form.dtype.itemsize), tile)
 
-    @lazy
+    @property
     def cycles(self) -> float:
+        return self._nominal._cycles
+
+    @lazy
+    def _nominal(self) -> Scheduler:
+        """The scheduler of the nominal sizes, which makes the estimates and cuts the tasks."""
+        return self if (form := nominal(self.form)) is self.form else Scheduler(form)
+
+    @lazy
+    def _cycles(self) -> float:
         f, c, panels = self.form, self.form.contraction, self.panels
         width, depth = c.columns * f.column_lanes, prod(c.depth)
         vectors, chunks = ceil_div(width, f.lanes), ceil_div(depth, self.chunk)
@@ -185,7 +197,7 @@ class Scheduler:
     def _right_bytes(self) -> int:
         """The size of one matrix of B, in the type of the sums."""
         c = self.form.contraction
-        return c.depth[-1] * c.columns * self.form.dtype.itemsize
+        return nominal(c.depth[-1] * c.columns) * self.form.dtype.itemsize
 
     @property
     def _is_right_cached(self) -> bool:

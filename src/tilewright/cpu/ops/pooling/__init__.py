@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
 
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.machine import rates
@@ -27,6 +26,7 @@ from tilewright.language.module import DType
 from tilewright.operations.pooling import Pooling
 from tilewright.operations.specs import dense_strides
 from tilewright.runtime.plan import Declined, Proposal
+from tilewright.symbolic.traces import nominal
 
 _MOST_REPEATED_TAPS = 1 << 20
 
@@ -46,6 +46,7 @@ def propose(operation: Pooling, context: Context) -> Answers:
     program = Program(operation, machine.target)
     draft = Pipeline(problem, program, partial(_no_scratch, program))
     whole, split = draft.stages(splits=False), draft.stages(splits=True)
+    traffic = rates.traffic(machine, nominal(operation._nbytes))
     for way, (tiles, reason) in _CANDIDATES.items():
         can_split = len(split) > len(whole) and way != "rows"  # rows take the axes apart anyway
         for stages in (whole, split) if can_split else (whole,):
@@ -54,10 +55,11 @@ def propose(operation: Pooling, context: Context) -> Answers:
             if not all(options):
                 yield Declined(name, reason)
                 break
-            cycles, chosen = zip(*(min(each, key=itemgetter(0)) for each in options), strict=True)
+            best = (min(each, key=lambda option: nominal(option[0])) for each in options)
+            cycles, chosen = zip(*best, strict=True)
             scheduler = Scheduler(problem, stages, chosen, machine)
             schedule = scheduler.schedule()
-            cost = rates.seconds(sum(cycles) + rates.traffic(machine, operation._nbytes))
+            cost = rates.seconds(sum(nominal(cycles)) + traffic)
             build = partial(_build, scheduler, schedule, splits=stages is split)
             yield Proposal(name, cost, build, schedule.details)
 

@@ -16,6 +16,7 @@ from tilewright.kernels.windows import Windows
 from tilewright.language.arguments import Fixed, known
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
+from tilewright.symbolic.sizes import lesser
 
 
 class Forward(NamedTuple):
@@ -63,13 +64,13 @@ class Forward(NamedTuple):
         windows, size = self.windows, known(self.windows.size)
         if windows.is_adaptive:
             return min(size, targets * size // known(windows.outputs) + 2)
-        return min(size, known(windows.extent(targets)))
+        return lesser(size, known(windows.extent(targets)))
 
     @property
     def usual_sources(self) -> float:
         """For planners: how many sources a target tends to have."""
         taps = known(self.windows.taps)
-        return taps if self.windows.repeats_edges else min(taps, known(self.windows.size))
+        return taps if self.windows.repeats_edges else lesser(taps, known(self.windows.size))
 
     @contextmanager
     def sources(self, k: Kernel, target: Value) -> Iterator[Value]:

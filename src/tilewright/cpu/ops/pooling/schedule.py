@@ -18,7 +18,9 @@ from tilewright.cpu.ops.pooling.stage import Stage
 from tilewright.kernels.grids import Grid
 from tilewright.language.arguments import Fixed, known
 from tilewright.language.values import Int, ceil_div
+from tilewright.operations.specs import Shape
 from tilewright.runtime.arrays import CACHE_LINE
+from tilewright.symbolic.traces import nominal
 
 _PREFETCH_BYTES = 8 << 10  # what memory delivers during its latency, and some more
 _LEAST_RUN_BYTES = 4 << 10  # shorter runs stream badly
@@ -66,7 +68,8 @@ class Scheduler:
 
     def schedule(self) -> Schedule:
         order = tuple(map(Fixed, self.problem.order))
-        return Schedule(self.microkernels, order, self._grid(), self._distance(), self._streams())
+        grid = nominal(self)._grid().stretched(*self._sizes_and_units())
+        return Schedule(self.microkernels, order, grid, self._distance(), self._streams())
 
     def extents(self, box: Sequence[int]) -> list[list[int]]:
         """The most that each stage reads along each axis for a box, then the box itself."""
@@ -78,25 +81,32 @@ class Scheduler:
             extents.insert(0, [*box[:SPACE], *(axis.most_sources(n) for axis, n in pairs)])
         return extents
 
+    def _sizes_and_units(self) -> tuple[Shape, Shape]:
+        """Along each axis of the grid: the number of targets, and those that a tile takes."""
+        problem = self.problem
+        sizes = [axis.outputs if problem.is_forward else axis.size for axis in problem.axes]
+        units = [1] * len(sizes)
+        units[CHANNEL] = max(microkernel.channels for microkernel in self.microkernels)
+        units[-1] = self.microkernels[-1].width
+        return tuple(sizes[i] for i in problem.order), tuple(units[i] for i in problem.order)
+
     def _grid(self) -> Grid:
         """Halve the slowest axes until a box touches few enough bytes of any one array."""
         problem, wanted = self.problem, _TASKS_PER_THREAD * self.machine.threads
-        sizes = [axis.outputs if problem.is_forward else axis.size for axis in problem.axes]
-        units, steps = [1] * len(sizes), list(sizes)
-        units[CHANNEL] = max(microkernel.channels for microkernel in self.microkernels)
-        units[-1] = self.microkernels[-1].width
-        for axis in problem.order:
-            least = max(units[axis], self._least_step(axis))
+        sizes, units = self._sizes_and_units()
+        steps, places = list(sizes), [problem.order.index(axis) for axis in range(len(sizes))]
+        for i, axis in enumerate(problem.order):
+            least = max(units[i], self._least_step(axis))
             is_shared = math.prod(map(ceil_div, sizes, steps)) >= wanted
             if axis == CHANNEL and self._follows_memory and is_shared:
                 least = max(least, _LEAST_RUN_BYTES // problem.itemsize)
             elements = self._box_bytes(axis) // problem.itemsize
-            while max(map(math.prod, self.extents(steps))) > elements:
-                half = ceil_div(steps[axis], 2 * units[axis]) * units[axis]
-                if not least <= half < steps[axis]:
+            while max(map(math.prod, self.extents([steps[j] for j in places]))) > elements:
+                half = ceil_div(steps[i], 2 * units[i]) * units[i]
+                if not least <= half < steps[i]:
                     break
-                steps[axis] = half
-        return Grid(*(tuple(each[axis] for axis in problem.order) for each in (sizes, steps)))
+                steps[i] = half
+        return Grid(sizes, tuple(steps))
 
     def _distance(self) -> int | None:
         """How many elements ahead to prefetch, if the microkernels follow the order of memory."""

@@ -20,6 +20,7 @@ from tilewright.language.activations import CHEAP
 from tilewright.language.arguments import known
 from tilewright.language.values import ceil_div
 from tilewright.runtime.arrays import CACHE_LINE
+from tilewright.symbolic.traces import nominal
 
 _TILE_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)
 _MOST_BURST = 8  # cache lines prefetched in a row; memory streams worse under longer bursts
@@ -40,7 +41,8 @@ class Tiler:
     def pixels(self) -> Options:
         channels, inside = self.problem.channels, self.problem.channels_inside
         lanes = self._lanes_within(channels) if inside else 1
-        terms, entries = count_terms(self.stage.axes), rates.LOOP * 2 * len(self.stage.axes)
+        terms = nominal(count_terms(self.stage.axes))
+        entries = rates.LOOP * 2 * len(self.stage.axes)
         is_large = inside and terms > _MOST_SMALL_TERMS and isinstance(self.stage.axes[-1], Forward)
         most = 16 if is_large else self._longest_burst(lanes) if inside else 4
         for vectors in self._tile_sizes(min(channels // lanes, most)):
@@ -79,7 +81,7 @@ class Tiler:
         if len(advances) < 2 or advances[-2] == 1 or not problem.channels_inside:
             return False
         down, across = problem.strides["x"][-2:]
-        is_cached = down * advances[-2] * problem.itemsize <= self.machine.caches.l2 // 4
+        is_cached = nominal(down) * advances[-2] * problem.itemsize <= self.machine.caches.l2 // 4
         return down == across * problem.space[-1].size and is_cached
 
     def _longest_burst(self, lanes: int) -> int:

@@ -19,6 +19,7 @@ from tilewright.language.module import DType
 from tilewright.language.target import Target
 from tilewright.language.values import Int, ceil_div
 from tilewright.operations.specs import Shape
+from tilewright.symbolic.traces import nominal
 
 _TASK_BYTES = 256 << 10  # far longer than handing a task out takes
 _RUN_BYTES = 8 << 10  # of adjacent memory, so that the processor's prefetcher gets going
@@ -115,20 +116,23 @@ def plan_nest(
     if is_interleaved:
         lanes = min(2 * register, most)
     elif by_rows:
-        lanes = min(register * _registers_for_row(ceil_div(row.size, register), searches), most)
+        registers = _registers_for_row(ceil_div(nominal(row.size), register), searches)
+        lanes = min(register * registers, most)
     elif not column.is_part and all(
         row.strides[name] == column.size * column.strides[name] for name in swept
     ):
-        replicas = _replicas(column.size, row.size, lanes, _LEAST_WIDTH if len(swept) > 1 else 1)
+        least = _LEAST_WIDTH if len(swept) > 1 else 1
+        replicas = _replicas(column.size, nominal(row.size), lanes, least)
     if not by_rows and column.size * replicas < lanes:
         lanes = min(register * (1 if column.size <= register else 2), lanes)
 
     group = min(register, _MOST_GROUP)
     units = (group if by_rows else lanes), (lanes if by_rows else replicas)
     inputs = max(sum(all(axis.strides[name] for axis in axes) for name in swept) - 1, 1)
-    whole = _kept_whole(axes, itemsize, inputs, lanes, by_rows) if rereads else None
-    steps, tile = whole or _cut(axes, itemsize, units, _MOST_ROWS if by_rows else _MOST_COLUMNS)
-    if tile < column.size:  # narrow rows are no longer adjacent
+    near = nominal(axes)
+    whole = _kept_whole(near, itemsize, inputs, lanes, by_rows) if rereads else None
+    steps, tile = whole or _cut(near, itemsize, units, _MOST_ROWS if by_rows else _MOST_COLUMNS)
+    if replicas > 1 and tile < column.size:  # narrow rows are no longer adjacent
         replicas = 1
     # Narrower states cost less to gather.
     if by_rows and not searches and (whole or row.size <= lanes):
@@ -138,15 +142,19 @@ def plan_nest(
         column=Fixed(sum(not axis.is_reduced for axis in axes) - 1),
         by_rows=by_rows,
         has_short_rows=by_rows and row.size <= lanes,
-        has_long_rows=by_rows and row.size >= _LONG_ROW * register,
+        has_long_rows=by_rows and nominal(row.size) >= _LONG_ROW * register,
         interleaved_rows=Fixed(row.size) if is_interleaved else None,
         lanes=Fixed(lanes),
         group=Fixed(group),
         tile=tile,
         replicas=replicas,
     )
-    grid = Grid(tuple(axes[i].size for i in order), tuple(steps[i] for i in order))
-    return Nest([axes[i] for i in order], grid, schedule, whole is not None)
+    grid = Grid(tuple(near[i].size for i in order), tuple(steps[i] for i in order))
+    (kept, reduced), sizes = grid.split(schedule.column + 1), [axes[i].size for i in order]
+    kept = kept.stretched(tuple(sizes[: schedule.column + 1]), [tile])
+    depths = tuple(sizes[schedule.column + 1 :])
+    reduced = reduced.stretched(depths, units[1:]) if reduced.boxes > 1 else Grid(depths, depths)
+    return Nest([axes[i] for i in order], kept.times(reduced), schedule, whole is not None)
 
 
 def merged_axes(

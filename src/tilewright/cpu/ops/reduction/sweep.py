@@ -73,8 +73,9 @@ class Sweep:
         return Tally(base, self.nest.strides(POSITIONS)).fixing(self.nest.along)
 
     def sample(self, name: str, position: int) -> View:
-        index, strides = np.unravel_index(position, self._split.sizes), self.nest.strides(name)
-        offset = int(np.dot(index, strides[len(self._kept.sizes) :]))
+        strides, offset = self.nest.strides(name), 0
+        for size, stride in zip(self._split.sizes[::-1], strides[::-1], strict=False):
+            position, offset = position // size, offset + position % size * stride
         return self._per_result(self._bases[name] + offset, strides)
 
     def add_steps(self) -> None:

@@ -21,6 +21,7 @@ from tilewright.kernels.views import dot
 from tilewright.language.arguments import Fixed
 from tilewright.language.values import Int
 from tilewright.runtime.plan import Declined, Proposal
+from tilewright.symbolic.sizes import is_size
 
 _MOST_TAPS, _MOST_PHASES = 64, 4  # along x, where they are unrolled
 _MOST_WEIGHTS = 1 << 16  # in one group; a table describes each
@@ -30,11 +31,11 @@ _LARGEST_PATCH = 1 << 20  # elements
 
 def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     name = "depthwise" if min(problem.inputs, problem.outputs) == 1 else "narrow-groups"
-    scheduler = Scheduler(problem)
+    scheduler = Scheduler(problem.nominal, is_open=is_size(problem.cells[X]))
     if reason := _reason_to_decline(scheduler):
         yield Declined(name, reason)
         return
-    schedule = scheduler.schedule()
+    schedule = scheduler.schedule(problem)
     build = partial(_build_gradient if problem.is_gradient else _build_forward, problem, schedule)
     yield Proposal(name, rates.seconds(scheduler.cycles), build, schedule.details)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import gcd, prod
 from typing import Final, Literal, NamedTuple
@@ -70,8 +70,10 @@ class Scheduler:
     """Makes the schedule of a problem, and estimates its cycles."""
 
     problem: Problem
+    is_open: bool = False  # whether the rows' length varies, so that one kernel should serve all
 
-    def schedule(self) -> Schedule:
+    def schedule(self, actual: Problem) -> Schedule:
+        """The schedule of `actual`, for which the scheduler's own problem is the nominal one."""
         p, cycles, splits = self.problem, self.cycles, 1
         if p.is_gradient:
             boxes = self.boxes(rates.tasks_for(cycles, _MOST_GRADIENT_TASKS))
@@ -79,6 +81,7 @@ class Scheduler:
             blocks = self.blocks(ceil_div(rates.wanted_tasks(p.machine, cycles, each=2), splits))
         else:
             boxes, blocks = self.boxes(rates.wanted_tasks(p.machine, cycles)), self.blocks()
+        boxes = boxes.stretched(actual.cells, self.row_cut.tiles[:1])
         held = self.row_cut.tiles[0] * p.axes[X].up + 2 + p.is_converted(p.source)
         target: Final = "through scratch" if self.is_target_staged else "in place"
         return Schedule(
@@ -88,7 +91,7 @@ class Scheduler:
             boxes=boxes,
             blocks=blocks,
             splits=splits,
-            source=self.layout(p.source, boxes),
+            source=replace(self.layout(p.source, boxes), problem=actual),
             dy=self.layout(p.target, boxes) if p.is_gradient else None,
             target="past the caches" if self.streams else target,
             prefetch_cells=self.prefetch_cells,
@@ -111,6 +114,7 @@ class Scheduler:
         """
         p, axis = self.problem, self.problem.axes[X]
         unrolled = max(rates.SUMS_IN_FLIGHT, _MOST_UNROLLED // axis.window)
+        unrolled = rates.SUMS_IN_FLIGHT if self.is_open else unrolled
         is_free = self.is_source_staged or self._is_transposed or p.axes[Y].cells == 1
         widest = max(rates.SUMS_IN_FLIGHT, axis.cells + 1 if is_free else self._cells_in_l1)
         options = []
@@ -119,6 +123,8 @@ class Scheduler:
             if cells <= min(unrolled, widest):
                 filled = (widest // size * size for size in tiles[:2] if axis.cells > widest)
                 options += [_RowCut(tiles, box) for box in (*filled, even_step(axis.cells, widest))]
+        if self.is_open:
+            return options[0]._replace(box=even_step(axis.cells, widest))
         return min(reversed(options), key=self._row_cycles)  # a tie goes to the more even cut
 
     @cached_property

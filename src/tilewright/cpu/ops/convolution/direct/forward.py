@@ -96,7 +96,7 @@ class DirectScheduler(Scheduler):
 
     @cached_property
     def cycles(self) -> float:
-        p = self.problem
+        p = self.problem.nominal
         taps = prod(axis.products for axis in p.axes)
         # Each tap of a tile starts a loop, and each group lists its pixels and reads its lines.
         listing = 2 * rates.COPY if p.groups == 1 else rates.NEST
@@ -122,7 +122,7 @@ class DirectScheduler(Scheduler):
 
     @cached_property
     def schedule(self) -> Schedule:
-        p, width, rows = self.problem, self.problem.panels.width, self.problem.panels.rows
+        p, width, rows = self.problem.nominal, self.problem.panels.width, self.problem.panels.rows
         l2 = p.machine.caches.l2
         fits, is_copied = self._weight_bytes <= l2 / 2, self.is_staged or is_buffered(p)
         # A box's source stays in L2 for all its panels; the larger, the more each weight is used.
@@ -132,17 +132,20 @@ class DirectScheduler(Scheduler):
         least = halo_depths(p.axes, times=2 * self.is_staged)
         # Fetching a panel's weights costs as much as so many rows, and is to be this share.
         weight_rows, weight_share = (4, 0.02) if fits else (16, 0.04)
+        granule = p.lanes * 3 if is_copied else rows
         boxes, blocks = share(
             p.machine,
             p.panels,
             self.cycles,
-            lambda volume: cut(p.cells, volume, p.lanes * 3 if is_copied else rows, least),
+            lambda volume: cut(p.cells, volume, granule, least),
             (p.groups, p.outputs),
             most_rows=min(fitting, max(weight_rows / weight_share, worthwhile)),
             weight_rows=weight_rows,
             reading=0.2 if self.is_staged else 0.05,
         )
-        return Schedule(p.panels, self.chunk, boxes, blocks)
+        return Schedule(
+            p.panels, self.chunk, boxes.stretched(self.problem.cells, [granule]), blocks
+        )
 
     def _layout(self, grid: Grid) -> ArrayLayout | PatchLayout:
         p = self.problem

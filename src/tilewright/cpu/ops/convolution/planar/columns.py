@@ -15,6 +15,7 @@ from tilewright.cpu.ops.convolution.problem import Problem, X, Y, Z
 from tilewright.kernels.windows import Phase
 from tilewright.language.values import ceil_div
 from tilewright.operations.intake import Array
+from tilewright.symbolic.arrays import integers
 
 
 def longest_column(problem: Problem) -> int:
@@ -70,7 +71,7 @@ class Columns:
         for axis, taps in (Z, zip(*z, strict=True)), (Y, tops), (X, zip(*x, strict=True)):
             stride = p.weight_strides[axis - Z]
             along = [(self.patch.offset(axis, offset), tap * stride) for offset, tap in taps]
-            total = (total[:, None] + np.array(along, np.int64).reshape(-1, 2)).reshape(-1, 2)
+            total = (total[:, None] + integers(along).reshape(-1, 2)).reshape(-1, 2)
         return total
 
     def _cut(self, phase: Phase) -> list[Phase]:

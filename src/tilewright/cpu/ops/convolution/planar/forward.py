@@ -37,9 +37,9 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
         yield Declined("planar", reason)
         return
     beside = _is_buffered(problem) * problem.outputs * problem.phases
-    schedule = Schedule.of(problem, *_choose_tile(problem), beside, _MOST_TASKS)
+    schedule = Schedule.of(problem.nominal, *_choose_tile(problem.nominal), beside, _MOST_TASKS)
     cost = rates.seconds(_cycles(schedule))
-    yield Proposal("planar", cost, partial(_build, schedule), schedule.details)
+    yield Proposal("planar", cost, partial(_build, problem, schedule), schedule.details)
 
 
 def _choose_tile(p: Problem) -> tuple[PlanarTile, int]:
@@ -96,8 +96,9 @@ def _cycles(schedule: Schedule) -> float:
     return planes * _tiles_in_plane(p, tile) * each + staging + memory
 
 
-def _build(schedule: Schedule) -> Program:
-    p, tile, patch, columns = schedule.problem, schedule.tile, schedule.patch, schedule.columns
+def _build(p: Problem, nominal: Schedule) -> Program:
+    schedule = nominal.stretched(p)
+    tile, patch, columns = schedule.tile, schedule.patch, schedule.columns
     program = Program(p.operation, p.machine.target)
     program.in_place = operands_in_place(p)
     phases = product(*(range(axis.up) for axis in p.axes[Z:]))
@@ -124,7 +125,7 @@ def _build(schedule: Schedule) -> Program:
         interleaved=Fixed(_interleaved(p)),
         ups=tuple(map(_fixed_if_one, ups)),
         ahead=0 if _is_buffered(p) else schedule.ahead(p.target),
-        prefetches=int(is_dense and p.array_bytes > p.machine.caches.l3 / 4),
+        prefetches=int(is_dense and p.nominal.array_bytes > p.machine.caches.l3 / 4),
     )
     program.step(emit, schedule.boxes.times(schedule.blocks), kernel)
     return program

@@ -14,6 +14,7 @@ from tilewright.kernels.grids import round_up
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.values import ceil_div
 from tilewright.operations.specs import Shape, dense_strides
+from tilewright.symbolic.sizes import lesser
 
 _ALIASING_BYTES = 512  # rows a multiple of this apart crowd into few sets of the cache
 _NESTS = 8  # of loops that staging one box enters: to list its rows, and for its edges and middle
@@ -31,8 +32,8 @@ class RowPatch(Patch):
         pairs = zip(self.patch_axes[Z:], self.steps[Z:], strict=True)
         *outer, width = (n for s, step in pairs for n in (len(s.starts), s.length(step)))
         width = round_up(width, self.problem.lanes)
-        has_set_conflicts = width * outer[-1] * self.problem.dtype.itemsize % _ALIASING_BYTES == 0
-        return (*outer, width + has_set_conflicts * self.problem.lanes)
+        excess = width * outer[-1] * self.problem.dtype.itemsize % _ALIASING_BYTES
+        return (*outer, width + (1 - lesser(excess, 1)) * self.problem.lanes)
 
     @cached_property
     def strides(self) -> Shape:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from tilewright.cpu.ops.convolution.source import halo_depths
 from tilewright.kernels.grids import Grid, cut, even_step, round_up
 from tilewright.language.values import ceil_div
 from tilewright.operations.specs import Shape
+from tilewright.symbolic.traces import nominal
 
 _MOST_PHASES = 256
 _DEPTH_IN_HALOS = 6
@@ -80,6 +81,11 @@ class Schedule:
         boxes = Grid(p.cells, (n, z, min(round_up(y, height), p.cells[Y]), x))
         return cls(p, tile, column_taps, boxes, Grid((p.groups,), (groups,)))
 
+    def stretched(self, problem: Problem) -> Schedule:
+        """The same schedule, for the problem whose nominal one it was made for."""
+        granules = self.tile.rows, self.tile.vectors * problem.lanes
+        return replace(self, problem=problem, boxes=self.boxes.stretched(problem.cells, granules))
+
     @property
     def details(self) -> dict[str, object]:
         return {
@@ -104,7 +110,7 @@ class Schedule:
         p, (sizes, steps), is_source = self.problem, self.boxes, name == self.problem.source
         if by_blocks and self.blocks.boxes > 1:
             return p.strides[name][C] * self.blocks.volume * p.channels(name)
-        i = next((i for i in (X, Y, Z) if steps[i] < sizes[i]), N)
+        i = next((i for i in (X, Y, Z) if nominal(steps[i]) < nominal(sizes[i])), N)
         per_cell = min(p.axes[i].down, p.axes[i].sources) if is_source else p.axes[i].up
         return p.strides[name][i] * steps[i] * per_cell
 

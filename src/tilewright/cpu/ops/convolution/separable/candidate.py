@@ -22,6 +22,7 @@ from tilewright.operations.intake import Array
 from tilewright.operations.layouts import Layout
 from tilewright.runtime.plan import Proposal
 from tilewright.runtime.routine import Prepared, Routine
+from tilewright.symbolic.traces import nominal, pinned
 
 _OVERHEAD = rates.seconds(300 * rates.NUMPY_CALL)  # to find the factors and to start each pass
 
@@ -32,8 +33,9 @@ def with_passes(candidates: Sequence[Candidate]) -> Candidate:
         proposals = [answer for answer in answers if isinstance(answer, Proposal)]
         if not (proposals and _may_separate(operation)):
             return answers
-        best, passes = min(proposals, key=lambda p: p.cost), Passes(bare(operation), context)
-        if passes.seconds + _OVERHEAD < best.cost:
+        best, plain = min(proposals, key=lambda p: p.cost), bare(operation)
+        if Passes(nominal(plain), context).seconds + _OVERHEAD < best.cost:
+            passes = Passes(pinned(plain), context)
             note = {"if the window is an outer product": passes}
             build = partial(_PassesIfSeparable, operation, context, passes, best)
             answers[answers.index(best)] = replace(

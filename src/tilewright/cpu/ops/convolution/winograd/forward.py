@@ -64,7 +64,7 @@ class ForwardScheduler(Scheduler):
 
     @cached_property
     def cycles(self) -> float:
-        tiling, p, schemes = self.tiling, self.tiling.problem, self.tiling.schemes
+        tiling, p, schemes = self.tiling.nominal, self.tiling.problem.nominal, self.tiling.schemes
         vectors_in, vectors_out = ceil_div(p.inputs, p.lanes), ceil_div(p.outputs, p.lanes)
         cycles = self._product_cycles(tiling.grid(self._box_tiles))
         reading = tiling.reading_cycles([s.span for s in schemes])
@@ -85,7 +85,7 @@ class ForwardScheduler(Scheduler):
 
     def _product_cycles(self, grid: Grid) -> float:
         """The cycles for the products of all points, in boxes that each read the weights."""
-        tiling, p, boxes = self.tiling, self.tiling.problem, grid.boxes
+        tiling, p, boxes = self.tiling.nominal, self.tiling.problem.nominal, grid.boxes
         rows = tiling.tiles + boxes * (tiling.count(grid.steps) % p.panels.rows > 0)
         each = p.inputs * p.panels.cycles(p.outputs)
         each += rates.PARTIAL_SUM * ceil_div(p.outputs, p.lanes) * p.inputs / self.depth
@@ -100,7 +100,7 @@ class ForwardScheduler(Scheduler):
 
     @cached_property
     def schedule(self) -> Schedule:
-        tiling, p = self.tiling, self.tiling.problem
+        tiling, p = self.tiling.nominal, self.tiling.problem.nominal
         boxes, blocks = share(
             p.machine,
             p.panels,
@@ -112,6 +112,7 @@ class ForwardScheduler(Scheduler):
             reading=0.25,  # tasks that share a box each transform its sources
             rows_in=tiling.count,
         )
+        boxes = boxes.stretched(self.tiling.problem.cells, tiling.periods)
         return Schedule(p.panels, self.depth, boxes, blocks)
 
     def build(self) -> Program:

@@ -21,6 +21,7 @@ from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, ceil_div, minimum
 from tilewright.operations.specs import Shape
+from tilewright.symbolic.sizes import lesser
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class Tiling:
 
     problem: Problem
     schemes: tuple[Scheme, ...]
+
+    @cached_property
+    def nominal(self) -> Tiling:
+        """The same schemes, over the problem that estimates and schedules are made for."""
+        problem = self.problem.nominal
+        return self if problem is self.problem else Tiling(problem, self.schemes)
 
     @cached_property
     def spacings(self) -> Shape:
@@ -50,7 +57,7 @@ class Tiling:
     def count(self, cells: Shape) -> int:
         """The number of tiles in a box of this extent."""
         columns = zip(cells, self.periods, (1, *self.spacings), strict=True)
-        return prod(n // period * apart + min(n % period, apart) for n, period, apart in columns)
+        return prod(n // each * apart + lesser(n % each, apart) for n, each, apart in columns)
 
     @cached_property
     def tiles(self) -> int:

@@ -1,0 +1,30 @@
+"""Computes only once what several layers compute alike, such as the mask of each block."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from copy import copy
+
+from tilewright.graph.rewrites.fold_sizes import MOST_NUMBERS
+from tilewright.graph.structure import Graph, Node
+from tilewright.symbolic.trees import structure
+
+
+def share_repeats(graph: Graph) -> Graph:
+    def identity(name: str) -> Hashable:
+        """Exporters write a small constant anew for each use."""
+        if (array := graph.constants.get(name)) is None or array.size > MOST_NUMBERS:
+            return name
+        return array.dtype, array.shape, array.tobytes()
+
+    firsts, names, nodes = dict[Hashable, Node](), dict[str, str](), []
+    for node in graph.nodes:
+        node = node if names.keys().isdisjoint(node.reads) else node.renamed(names)
+        key = structure(node.layer), len(node.outputs), *node.late, *map(identity, node.reads)
+        if node.layer.is_foldable and (first := firsts.setdefault(key, node)) is not node:
+            names.update(zip(node.outputs, first.outputs, strict=True))
+        else:
+            nodes.append(node)
+    graph = copy(graph)
+    graph.outputs = {name: names.get(tensor, tensor) for name, tensor in graph.outputs.items()}
+    return graph._with_nodes(nodes)
