@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -16,6 +17,7 @@ from tilewright.runtime import scratch
 from tilewright.runtime.arena import Arena
 from tilewright.runtime.arrays import memory_of
 from tilewright.runtime.steps import Call, Constant, Derived, Step, Temporary, Tensor, View
+from tilewright.symbolic.trees import structure
 
 Arrays: TypeAlias = dict[Tensor, Any]
 
@@ -24,7 +26,7 @@ class Layout(NamedTuple):
     """The numbers of a sequence that follow from its sizes."""
 
     arena_bytes: int
-    # For each temporary and view: its shape, its offset and its strides in bytes.
+    # The shape, the offset and the strides in bytes of temporaries and views. Many share a place.
     places: tuple[tuple[tuple[int, ...], int, tuple[int, ...]], ...]
 
 
@@ -54,9 +56,11 @@ class Sequence:
     def placed_in(self, block: Array, layout: Layout) -> Arrays:
         """The constants, and the temporaries in a block of the arena's size, for `run_on`."""
         arrays = self._constants.copy()
-        for tensor, dtype, number in self._in_arena:
+        for (number, dtype), tensors in self._in_arena.items():
             shape, offset, strides = layout.places[number]
-            arrays[tensor] = np.ndarray(shape, dtype, block, offset, strides)
+            array = np.ndarray(shape, dtype, block, offset, strides)
+            for tensor in tensors:
+                arrays[tensor] = array
         return self._with_derived(arrays, self._derived[Temporary], layout)
 
     def run_on(self, placed: Arrays, layout: Layout, arguments: Iterable[Any]) -> Arrays:
@@ -75,7 +79,8 @@ class Sequence:
 
     @lazy
     def layout(self) -> Layout:
-        return Layout(self.arena.size, tuple(map(self._place, self._numbers)))
+        one_of_each = {number: tensor for tensor, number in self._numbers.items()}
+        return Layout(self.arena.size, tuple(map(self._place, one_of_each.values())))
 
     def _place(self, tensor: Temporary | View) -> Any:
         source, offset = (tensor.source, tensor.offset) if type(tensor) is View else (tensor, 0)
@@ -119,11 +124,17 @@ class Sequence:
     def _numbers(self) -> dict[Temporary | View, int]:
         """The position in a layout of each tensor that has one."""
         placed = [tensor for tensor in self._tensors if isinstance(tensor, Temporary | View)]
-        return {tensor: number for number, tensor in enumerate(placed)}
+        places: dict[Hashable, int] = {}
+        return {t: places.setdefault(structure(self._place(t)), len(places)) for t in placed}
 
     @lazy
-    def _in_arena(self) -> list[tuple[Tensor, np.dtype[Any], int]]:
-        return [(t, t.spec.dtype, n) for t, n in self._numbers.items() if not _is_derived(t)]
+    def _in_arena(self) -> dict[tuple[int, np.dtype[Any]], list[Tensor]]:
+        """The tensors that can share an array, by its place and its type."""
+        groups: dict[tuple[int, np.dtype[Any]], list[Tensor]] = defaultdict(list)
+        for tensor, number in self._numbers.items():
+            if not _is_derived(tensor):
+                groups[number, tensor.spec.dtype].append(tensor)
+        return groups
 
     @lazy
     def _derived(self) -> dict[type[Tensor], list[Derived | View]]:

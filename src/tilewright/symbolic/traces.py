@@ -21,8 +21,6 @@ T = TypeVar("T")
 Formula: TypeAlias = Callable[[Sequence[int]], tuple[Any, ...] | None]
 
 _INFIX = {operator.floordiv: " // ", operator.truediv: " / ", operator.or_: " | ", product: " * "}
-# Nominal values are 1, 2, 4 and 8, as batches often are, and then powers of four from this one on.
-_WIDE = 16
 
 
 class TooSpecific(Exception):
@@ -126,11 +124,12 @@ class Trace:
         return formula
 
     def _rounded(self, symbol: Size) -> int:
+        """The nearest power of four, except that 0, 1 and 2 stay as they are."""
         if symbol < 3:
             return int(symbol)
         power = 4
-        while symbol >= (2 * power if power >= _WIDE else power * 3 // 2):
-            power *= 4 if power >= _WIDE else 2
+        while symbol >= 2 * power:
+            power *= 4
         return power
 
     def _may_pin(self, size: Size) -> bool:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tilewright.graph.layers.arithmetic import Cast
+from tilewright.graph.layers.arithmetic import Cast, Elementwise
 from tilewright.graph.layers.base import Bound, Layer, Specs, like
 from tilewright.graph.layers.movement import Concat
+from tilewright.operations.elements import is_float
 from tilewright.operations.specs import TensorSpec
+from tilewright.planning.lookup import CPU
 from tilewright.runtime.engine import Engine
 
 
@@ -21,7 +23,10 @@ class Copy(Layer, is_saved=False):
     def bind(
         self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
     ) -> Bound:
-        return Cast(inputs[0].dtype.name).bind(engine, inputs, outputs, constant)
+        (x,) = inputs
+        if is_float(x.dtype):  # however small, since NumPy would end its neighbours' native call
+            return Elementwise().bind(CPU, inputs, outputs, ())
+        return Cast(x.dtype.name).bind(engine, inputs, outputs, constant)
 
 
 class Joined(Layer, is_saved=False):

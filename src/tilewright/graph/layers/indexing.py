@@ -98,10 +98,13 @@ class Gather(Glue):
                 f"indices from {indices.min()} to {indices.max()} do not fit "
                 f"axis {axis} of shape {x.shape}"
             )
-        if indices.ndim == 1:  # NumPy is quick only when both arrays are in C order
-            order = sorted(range(x.ndim), key=lambda other: -out.strides[other])
+        if indices.ndim == 1:
+            order = sorted(range(x.ndim), key=lambda other: -x.strides[other])
             x, out, axis = x.transpose(order), out.transpose(order), order.index(axis)
-        np.take(x, indices, axis, out, mode="wrap")
+        if x.flags.c_contiguous:
+            np.take(x, indices, axis, out, mode="wrap")
+        else:  # `take` would copy all of it
+            out[...] = x[(slice(None),) * axis + (indices,)]
 
 
 class GatherElements(Glue):

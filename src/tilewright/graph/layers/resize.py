@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from tilewright.errors import ArgumentError
-from tilewright.graph.layers.arithmetic import Arithmetic, SaturatingCast, typed_like
-from tilewright.graph.layers.base import Apply, Composite, Kernel, Layer, as_axes
+from tilewright.graph.layers.arithmetic import Arithmetic, Elementwise, SaturatingCast, typed_like
+from tilewright.graph.layers.base import Apply, Bound, Composite, Kernel, Layer, Specs, as_axes
 from tilewright.operations import resize
 from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
@@ -20,11 +20,18 @@ from tilewright.operations.resize.conventions import CONVENTIONS
 from tilewright.operations.resize.geometry import DECIMALS
 from tilewright.operations.specs import Shape, TensorSpec
 from tilewright.planning.lookup import CPU
+from tilewright.runtime.engine import Engine
 from tilewright.symbolic.sizes import call
-from tilewright.symbolic.traces import pinned
+from tilewright.symbolic.traces import is_symbolic, pinned
 
 _LARGEST_DENOMINATOR = 1000
 _EXACT_IN_FLOAT32 = 1 << 24
+# The places and roundings under which output j, at a whole scale, is input j // scale.
+_REPEATING = {
+    ("asymmetric", "floor"),
+    ("half_pixel", "round_prefer_floor"),
+    ("half_pixel", "round_prefer_ceil"),
+}
 _POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
@@ -45,6 +52,28 @@ class ResizeKernel(Kernel, is_saved=False):
     def operation(self, *inputs: Any, out: Any = None) -> resize.Resize:
         (x,) = inputs
         return resize.Resize(x, **vars(self), convention="onnx", index_arithmetic="exact", out=out)
+
+    def bind(
+        self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
+    ) -> Bound:
+        """A resize is planned for each size, so one that only repeats elements is a copy."""
+        (x,), (y,) = inputs, outputs
+        if not (is_symbolic(x) and is_float(x.dtype) and (repeats := self._repeats())):
+            return super().bind(engine, inputs, outputs, constant)
+        axes = []  # the size, the stride in x and the stride in y of each
+        for axis, (size, read, written) in enumerate(zip(x.shape, x.steps, y.steps, strict=True)):
+            times = repeats.get(axis, 1)
+            axes += [(size, read, written * times), *[(times, 0, written)] * (times > 1)]
+        shape, *strides = zip(*axes, strict=True)
+        x, y = (TensorSpec(shape, x.dtype, strides=steps) for steps in strides)
+        return Elementwise().bind(engine, [x], [y], ())
+
+    def _repeats(self) -> dict[int, int] | None:
+        """How often each element is repeated along each axis, if that is all that it does."""
+        is_plain = self.mode == "nearest" and (self.coordinates, self.nearest) in _REPEATING
+        if is_plain and self.scales and all(scale % 1 == 0 for scale in self.scales):
+            return dict(zip(self.axes, map(int, self.scales), strict=True))
+        return None
 
 
 class Resize(Composite):
