@@ -1,12 +1,13 @@
 """Which layers may compute in NumPy, and that ordinary networks do no arithmetic there."""
 
 import inspect
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from tests.support.graphs import run_layer
-from tilewright.graph import Graph, layers, rewrites
+from tilewright.graph import Graph, Model, layers, rewrites
 from tilewright.graph.layers.base import Composite, Kernel, Layer, View
 from tilewright.graph.layers.matmul import Gemm
 from tilewright.graph.layers.normalization import LocalResponseNorm, LpNorm
@@ -106,3 +107,29 @@ def test_a_log_softmax_keeps_its_precision_where_one_class_dominates(dtype):
     y = run_layer(layers.Softmax(log=True), np.stack([0 * gaps, -gaps], -1))
 
     np.testing.assert_allclose(y[:, 0], -np.log1p(np.exp(-np.float64(gaps))), rtol=4 * eps)
+
+
+@pytest.mark.parametrize("indices", [[7], [[7, -1]]])
+@pytest.mark.parametrize("lies", [np.asarray, np.asfortranarray, lambda table: table[:, ::2]])
+def test_a_gather_does_not_copy_its_table(lies, indices, rng):
+    table = lies(rng.standard_normal((1000, 100)))
+    out = np.empty((*np.shape(indices), table.shape[1]), order="F")
+
+    tracemalloc.start()
+    layers.Gather().compute(table, np.array(indices), out=out)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    np.testing.assert_array_equal(out, table[np.array(indices)])
+    assert peak < table.nbytes / 10
+
+
+@pytest.mark.parametrize("exponent", [2, 3])
+def test_a_square_or_a_cube_is_left_to_a_kernel(exponent):
+    graph, x = Graph(), np.float32([-2.5, -0.0, 3, np.inf, -1e30])
+    graph.output(graph.add(layers.Arithmetic("power"), graph.input("x", (5,)), exponent), "y")
+    model = Model(graph)
+
+    with np.errstate(over="ignore"):
+        assert model.run(x)["y"].tobytes() == (x**exponent).tobytes()
+    assert "NumPy" not in str(model)

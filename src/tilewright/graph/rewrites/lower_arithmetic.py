@@ -17,6 +17,7 @@ _BINARY: Mapping[str, tuple[Sequence[Step], Sequence[Step]]] = {
     "subtract": ([SUBTRACT], [_NEGATE, step("add")]),
     "divide": ([step("divide")], []),
 }
+_POWERS: Mapping[float | None, Sequence[str]] = {2: ["square"], 3: ["square", "multiply"]}
 
 
 def lower_arithmetic(graph: Graph) -> Graph:
@@ -37,8 +38,8 @@ def _lowered(graph: Graph, node: Node, appeal: Mapping[str, int]) -> Node:
     kind, specs = node.layer.kind, [graph.specs[name] for name in node.inputs]
     if kind == "negative":
         return replace(node, layer=chain(_NEGATE))
-    if kind == "power" and specs[0] == result and graph._scalar(node.inputs[1]) == 2:
-        return replace(node, layer=chain("square"), inputs=node.inputs[:1])
+    if kind == "power" and specs[0] == result and (n := graph._scalar(node.inputs[1])) in _POWERS:
+        return replace(node, layer=chain(*_POWERS[n]), inputs=node.inputs[:1] * len(_POWERS[n]))
     if kind not in _BINARY or any(spec.dtype != result.dtype for spec in specs):
         return node
     sides = [side for side in (0, 1) if specs[side] == result and _BINARY[kind][side]]
