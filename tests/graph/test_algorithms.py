@@ -128,3 +128,14 @@ def test_an_unknown_algorithm_is_named_at_once():
             mistake()
     with pytest.raises(tw.FormatError, match="'quick'"):
         tw.load_model(redescribed(VERSION_1.read_bytes(), lambda d: d.update(algorithm="quick")))
+
+
+def test_large_weights_are_transformed_for_one_tile_whatever_the_open_sizes(rng):
+    graph, w = Graph(), rng.standard_normal((192, 192, 3, 3), "f4")
+    x = graph.input("x", (1, 192, None, None))
+    graph.output(graph.add(layers.Conv(padding=1, algorithm="winograd"), x, w))
+    model = Model(graph)
+
+    for side in (4, 16, 64):
+        model.prepare({"x": (1, 192, side, side)})
+        assert "winograd F(4,3) x F(4,3)" in str(model)

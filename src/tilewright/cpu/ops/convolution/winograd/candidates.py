@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import prod
 
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.problem import Problem, Z
@@ -22,6 +23,8 @@ _LONGEST_WINDOW = 16
 _WIDEST_REACH = 256
 _DEPTHS = (128, 96, 64, 48)  # of a running sum, quickest first
 _MOST_ERROR = 3.8e-6  # expected, which leaves room below the 5e-6 that is promised
+_LARGE_BYTES = 1 << 20
+_MOST_GROWTH = 4  # that of 3x3 weights for a tile of 4x4
 
 
 def propose(problem: Problem) -> Iterator[Proposal | Declined]:
@@ -29,6 +32,8 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
         yield Declined("winograd", reason, "winograd")
         return
     accurate = [scheduler for scheduler in _schedulers(problem) if _error(scheduler) <= _MOST_ERROR]
+    if len(accurate) > 1 and _must_keep_one_form(problem):
+        accurate = [min(accurate, key=_unsuitability)]
     if not accurate:
         yield Declined("winograd", "no tile is small and accurate enough", "winograd")
     for scheduler in accurate:
@@ -37,6 +42,19 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
         yield Proposal(
             f"winograd {scheduler.tiling}", seconds, scheduler.build, details, "winograd"
         )
+
+
+def _must_keep_one_form(problem: Problem) -> bool:
+    """Whether a network's open sizes could make it keep large weights transformed for each tile."""
+    is_open = problem.nominal is not problem
+    return is_open and problem.is_prepared and problem.operation.inputs["w"].nbytes > _LARGE_BYTES
+
+
+def _unsuitability(scheduler: ForwardScheduler | GradientScheduler) -> tuple[float, float]:
+    """Least for the tile that saves most products, of those that enlarge the weights little."""
+    tiling = scheduler.tiling
+    growth = tiling.points / prod(tiling.problem.window)
+    return max(growth, _MOST_GROWTH), tiling.points / prod(s.targets for s in tiling.schemes)
 
 
 def _schedulers(problem: Problem) -> Iterator[ForwardScheduler | GradientScheduler]:
