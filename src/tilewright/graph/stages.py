@@ -20,6 +20,7 @@ from tilewright.graph import inputs, rewrites
 from tilewright.graph.control import Body, ControlFlow, Subgraph
 from tilewright.graph.executable import Executable, Sized, Watch
 from tilewright.graph.layers.indexing import Numbers
+from tilewright.graph.limits import require_memory
 from tilewright.graph.memory import Weights, Workspace, Workspaces
 from tilewright.graph.remainder import Pattern, Remainder, remainder_of, steering
 from tilewright.graph.rewrites.fold_sizes import MOST_NUMBERS
@@ -138,6 +139,7 @@ class Stage:
             if watch:
                 watch(node)
         for name, tensor in variant.remainder.outputs.items():
+            require_memory(f"output {name!r}", arrays[tensor].nbytes)  # it may be a broadcast view
             outputs[name] = np.array(arrays[tensor], order="C")
         return arrays
 

@@ -19,9 +19,21 @@ class IntegerSums:
     """Exact sums of (x - x_zero_point) * (w - w_zero_point), to which padding adds nothing."""
 
     x_zero_point: int
-    w_zero_points: tuple[int, ...]  # one for each channel of the result
-    scales: tuple[float, ...]  # the scale of x times that of w for each channel, as float32
+    # These two repeat along the channels, whose number may be symbolic.
+    zero_point_cycle: tuple[int, ...]
+    scale_cycle: tuple[float, ...]
+    channels: int
     largest: int  # no sum has a greater magnitude, before the bias
+
+    @property
+    def w_zero_points(self) -> tuple[int, ...]:
+        """One zero point of w for each channel of the result."""
+        return self.zero_point_cycle * (self.channels // len(self.zero_point_cycle))
+
+    @property
+    def scales(self) -> tuple[float, ...]:
+        """The scale of x times that of w for each channel of the result, as float32."""
+        return self.scale_cycle * (self.channels // len(self.scale_cycle))
 
     @classmethod
     def of(
@@ -33,7 +45,7 @@ class IntegerSums:
         """
         if not (x.quantization and w.quantization and x.dtype.itemsize == w.dtype.itemsize == 1):
             return None
-        if (scales := step_sizes(name, x, w, w_axis, channels)) is None:
+        if (scales := _scale_cycle(name, x, w, w_axis)) is None:
             return None
         largest = terms * _reach(x, x.quantization) * _reach(w, w.quantization)
         if largest > LARGEST_SUM:
@@ -42,7 +54,7 @@ class IntegerSums:
                 f"{largest:,} and overflow int32. Split the channels, or dequantise the weights."
             )
         (x_zero_point,), w_zero_points = x.quantization.zero_points, w.quantization.zero_points
-        return cls(x_zero_point, w_zero_points * (channels // len(w_zero_points)), scales, largest)
+        return cls(x_zero_point, w_zero_points, scales, channels, largest)
 
     def as_bias(self, name: str, bias: TensorSpec) -> TensorSpec:
         """The spec of a bias. One of int32 takes the sums' scale, unless it has its own."""
@@ -63,6 +75,13 @@ def step_sizes(
     name: str, x: TensorSpec, w: TensorSpec, w_axis: int | None, channels: int
 ) -> tuple[float, ...] | None:
     """The scale of x times that of w for each output channel, or None if it varies in a sum."""
+    scales = _scale_cycle(name, x, w, w_axis)
+    return scales and scales * (channels // len(scales))
+
+
+def _scale_cycle(
+    name: str, x: TensorSpec, w: TensorSpec, w_axis: int | None
+) -> tuple[float, ...] | None:
     if not (x.quantization and w.quantization):
         return None
     if x.quantization.axis is not None or w.quantization.axis not in (None, w_axis):
@@ -71,7 +90,7 @@ def step_sizes(
     scales = Quantization.of(
         f"{name}: the scale of the data times that of the weights", products, 0, 0
     )
-    return scales.scales * (channels // len(products))
+    return scales.scales
 
 
 def _in_steps(scales: tuple[float, ...]) -> Quantization:

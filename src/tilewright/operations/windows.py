@@ -60,8 +60,8 @@ def resolve_padding(
         return tuple(pad_pair(name, entry) for entry in each_axis(name, padding, len(sizes)))
     if choice(f"{name}, as a word,", padding.lower(), ("same", "valid")) == "valid":
         return ((0, 0),) * len(sizes)
-    totals = (
-        max(0, extent(-(-size // stride), stride, span) - size)
+    totals = (  # no symbolic size is asked whether its total is zero, which changes with parity
+        0 if span == 1 else max(extent(-(-size // stride), stride, span) - size, 0)
         for size, span, stride in zip(sizes, spans, strides, strict=True)
     )
     return tuple((total // 2, total - total // 2) for total in totals)

@@ -27,6 +27,7 @@ from tilewright.graph.layers.base import (
     as_scalar,
     like,
 )
+from tilewright.graph.layers.indexing import Numbers
 from tilewright.graph.layers.views import Slice
 from tilewright.operations import reduction, softmax
 from tilewright.operations.elements import FLOAT64, is_float, range_of
@@ -68,7 +69,8 @@ class Reduce(Composite):
             (axis,) = axes
             backwards = apply(Slice((-1,), (-x.shape[axis] - 1,), axes, (-1,)), x)
             position = self._plain(apply, backwards, kind.removeprefix("last_"), axes)
-            return apply(Arithmetic("subtract"), np.array(x.shape[axis] - 1, np.int64), position)
+            last = apply(Numbers((x.shape[axis] - 1,), (), "int64"))
+            return apply(Arithmetic("subtract"), last, position)
         return typed_like(apply, self._around_a_sum(apply, x, axes), x)
 
     @widening_halves

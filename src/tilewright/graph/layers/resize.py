@@ -95,8 +95,7 @@ class Resize(Composite):
     def expand(self, apply: Apply, x: Any) -> Any:
         kernel = self._kernel(x.shape)
         axes = kernel.operation(TensorSpec(x.shape, x.dtype)).geometry.axes
-        is_as_large = all(axis.size == axis.outputs for axis in axes)
-        if is_as_large and all(np.array_equal(a.places(), np.arange(a.size)) for a in axes):
+        if all(axis.is_unchanged for axis in axes):
             return x
         y = _stored_like(apply, apply(kernel, x), x)
         for axis in axes if kernel.region else ():

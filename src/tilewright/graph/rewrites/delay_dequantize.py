@@ -11,6 +11,7 @@ from tilewright.graph.layers.quantization import Dequantize
 from tilewright.graph.rewrites.fold_constants import Folder
 from tilewright.graph.rewrites.quantizations import product_inputs
 from tilewright.graph.structure import Graph, Node, compact
+from tilewright.symbolic.traces import is_symbolic
 
 
 def delay_dequantize(graph: Graph) -> Graph:
@@ -32,11 +33,16 @@ def _swapped(graph: Graph, decoder: Node, node: Node) -> list[Node] | None:
     assert isinstance(view, View)
     if not graph.constants.keys() >= {*parameters}:
         return None
-    shape = graph.specs[decoder.outputs[0]].shape
-    scales, zero_points = (
-        [compact(seen) for seen in view.view(np.broadcast_to(graph.constants[name], shape))]
-        for name in parameters
-    )
+    shape, numbers = graph.specs[decoder.outputs[0]].shape, [graph.constants[t] for t in parameters]
+    if all(array.size == 1 for array in numbers):
+        scales, zero_points = ([array.reshape(())] * len(node.outputs) for array in numbers)
+    elif is_symbolic((shape, view)):
+        return None
+    else:
+        scales, zero_points = (
+            [compact(seen) for seen in view.view(np.broadcast_to(array, shape))]
+            for array in numbers
+        )
     if any(array.squeeze().ndim > 1 for array in (*scales, *zero_points)):
         return None  # no kernel takes numbers that vary along several axes
     pieces = tuple(graph._fresh(node.name) for _ in node.outputs)

@@ -23,7 +23,7 @@ from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape
 from tilewright.operations.windows import flat
-from tilewright.symbolic.sizes import is_same_shape
+from tilewright.symbolic.sizes import is_same, is_same_shape
 from tilewright.symbolic.traces import is_symbolic
 
 # What folding may add to a model's constants. Anything more is computed in each run.
@@ -115,7 +115,7 @@ class Folder:
         if before is None or after is None:
             return isinstance(node.layer, Identity)
         is_plain = isinstance(node.layer, Identity | Cast | Reshape | Expand | Concat) or (
-            isinstance(node.layer, Pad) and not any(flat(node.layer.widths))
+            isinstance(node.layer, Pad) and all(is_same(n, 0) for n in flat(node.layer.widths))
         )
         return is_plain and before.dtype == after.dtype and is_same_shape(before.shape, after.shape)
 

@@ -19,7 +19,7 @@ from tilewright.operations import convolution
 from tilewright.operations.layouts import Layout
 from tilewright.operations.pooling.geometry import Axis, PoolGeometry
 from tilewright.operations.specs import TensorSpec
-from tilewright.operations.windows import Pads, Slide
+from tilewright.operations.windows import Pads, Slide, flat
 
 
 def fold_pad(graph: Graph) -> Graph:
@@ -40,7 +40,7 @@ def _folded(graph: Graph, before: Node, node: Node) -> Layer | None:
         return None
     x, inputs = graph.specs[before.inputs[0]], [graph.specs[name] for name in node.inputs]
     pad = before.layer.resolved(x.ndim)
-    if pad.mode != "zeros" or any(min(pair) < 0 for pair in pad.widths):
+    if pad.mode != "zeros" or any(width < 0 for width in flat(pad.widths)):
         return None
     if isinstance(node.layer, Conv):
         operation = node.layer.operation(*inputs)
@@ -91,7 +91,7 @@ def _always_meets_data(axis: Axis) -> bool:
 def _summed(pad: PadKernel, layout: Layout, axes: Sequence[Axis | Slide]) -> Pads | None:
     """The pad's widths plus the window's own, if both only add cells around the image."""
     batch, channels, *space = layout.logical(pad.widths, (0, 0))
-    if any((*batch, *channels)) or any(min(axis.before, axis.after) < 0 for axis in axes):
+    if any((*batch, *channels)) or any(axis.before < 0 or axis.after < 0 for axis in axes):
         return None
     pairs = zip(space, axes, strict=True)
     return tuple((before + axis.before, after + axis.after) for (before, after), axis in pairs)

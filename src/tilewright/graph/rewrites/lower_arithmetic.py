@@ -42,7 +42,9 @@ def _lowered(graph: Graph, node: Node, appeal: Mapping[str, int]) -> Node:
         return replace(node, layer=chain(*_POWERS[n]), inputs=node.inputs[:1] * len(_POWERS[n]))
     if kind not in _BINARY or any(spec.dtype != result.dtype for spec in specs):
         return node
-    sides = [side for side in (0, 1) if specs[side] == result and _BINARY[kind][side]]
+    # Shapes of different ranks would be compared size by size, which leaves needless guards.
+    is_whole = [spec.ndim == result.ndim and spec == result for spec in specs]
+    sides = [side for side in (0, 1) if is_whole[side] and _BINARY[kind][side]]
     if not sides:
         return node
     side = max(sides, key=lambda side: appeal.get(node.inputs[side], -1))

@@ -14,6 +14,7 @@ from tilewright.graph.control import ControlFlow
 from tilewright.graph.layers import views
 from tilewright.graph.layers.arithmetic import Elementwise, SaturatingCast
 from tilewright.graph.layers.base import Composite, Fusable, Layer, as_results, bundled
+from tilewright.graph.layers.indexing import Numbers
 from tilewright.graph.layers.matmul import Dense
 from tilewright.graph.layers.movement import PadKernel, _NumPyPad
 from tilewright.graph.layers.normalization import GroupNormKernel, LayerNormKernel
@@ -116,6 +117,8 @@ def _apply(function: mlir.Function, layer: Layer, *values: Any) -> Any:
     if (lower := _LOWERINGS.get(type(layer))) is None:
         if isinstance(layer, Composite):
             return layer.expand(partial(_apply, function), *inputs)
+        if isinstance(layer, Numbers):
+            return layer.array
         raise UnsupportedError(f"TOSA has nothing for {type(layer).__name__}")
     specs = layer.infer(*(x.spec for x in inputs))
     steps = layer.post_ops if isinstance(layer, Fusable) else ()

@@ -31,6 +31,7 @@ from tilewright.operations.windows import (
     slide,
     window_span,
 )
+from tilewright.symbolic.sizes import greater
 
 KINDS = ("max", "average", "l2")
 PADDING_MODES = ("ignore", "zeros", "edge")
@@ -231,7 +232,7 @@ def _sliding_axes(
     ceil = flag(f"{name}: ceil", options.get("ceil", False))
     spans = list(map(window_span, taps, dilations))
     pads = resolve_padding(f"{name}: padding", options.get("padding", 0), sizes, spans, strides)
-    counted = tuple((max(0, before), max(0, after)) for before, after in pads)
+    counted = tuple((greater(0, before), greater(0, after)) for before, after in pads)
     if (given := options.get("divisor_padding")) is not None:
         counted = resolve_padding(f"{name}: divisor_padding", given, sizes, spans, strides)
         if min(map(min, counted)) < 0:

@@ -87,8 +87,19 @@ class ResizedAxis(NamedTuple):
 
     def places(self) -> Array:
         """Where each output lies among the inputs."""
+        places: Array = self._place(np.arange(self.outputs))
+        return places
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether each output lies on the input of the same index."""
+        if self.size != self.outputs:
+            return False
+        return not self.size or all(self._place(end) == end for end in (0, self.size - 1))
+
+    def _place(self, output: Any) -> Any:
         shift, inputs, outputs, origin = self.samples
-        return (np.arange(self.outputs) + shift) * inputs / outputs + origin
+        return (output + shift) * inputs / outputs + origin
 
 
 def _corners(axis: ResizedAxis) -> tuple[float, float]:

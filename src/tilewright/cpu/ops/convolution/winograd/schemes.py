@@ -19,6 +19,7 @@ import numpy as np
 from tilewright.kernels.grids import even_step
 from tilewright.kernels.windows import Axis
 from tilewright.operations.intake import Array
+from tilewright.symbolic.traces import pinned
 
 # By their number; infinity is one more. Pairs of opposite sign share half of each transform.
 _POINTS = {
@@ -117,7 +118,8 @@ def make_scheme(axis: Axis, cells: int, most_points: int) -> Scheme:
             length = even_step(len(weights), most_points + 1 - cells)
             for i in range(0, len(weights), length):
                 pieces.append(Piece(phase, first + i * axis.down, tuple(weights[i : i + length])))
-    return Scheme(cells, axis.down, axis.up, axis.window, tuple(pieces))
+    # It is a key of a cache, which outlives any trace.
+    return pinned(Scheme(cells, axis.down, axis.up, axis.window, tuple(pieces)))
 
 
 @lru_cache(maxsize=256)
