@@ -122,6 +122,24 @@ def test_a_window_of_open_size_spoils_no_other_model(rng):
         np.testing.assert_allclose(tw.load_model(source).run(inputs)["y"], expected, atol=1e-5)
 
 
+def test_a_truth_about_sizes_serves_as_a_size():
+    body = """
+        shape = Shape (x)
+        two = Constant <value_int = 2> ()
+        spare = Mod (shape, two)
+        real = Cast <to = 1> (spare)
+        is_odd = Cast <to = 9> (real)
+        rows = Cast <to = 7> (is_odd)
+        sizes = Concat <axis = 0> (rows, shape)
+        y = Expand (x, sizes)
+    """
+    model = tw.load_model(parsed(body, "float[n] x"))
+
+    for n in 5, 6, 7, 8:
+        y = model.run(np.ones(n, "f4"))["y"]
+        np.testing.assert_array_equal(y, np.ones((n % 2, n), "f4"), strict=True)
+
+
 def test_a_constant_of_open_rank_that_is_too_large_is_refused():
     model = tw.load_model(parsed("y = ConstantOfShape (x)", "int64[rank] x"))
 

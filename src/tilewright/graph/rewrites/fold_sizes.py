@@ -108,6 +108,7 @@ def _in_integers(
         elements = list(map(_ON_INTEGERS[layer.kind], *columns))
     else:
         return None
+    elements = list(map(operator.pos, elements))  # a bool is no size, but 0 or 1 is
     least, most = range_of(dtype)
     return [elements] if all(least <= element <= most for element in elements) else None
 
@@ -131,7 +132,7 @@ def _in_each_run(
         return [result.ravel().tolist() for result in results]
 
     def element(results: list[list[Any]], result: int, position: int) -> Any:
-        return results[result][position]
+        return +results[result][position]  # never a bool
 
     results = call(evaluate, *sizes, kind=list)
     _ = call(len, results) > 0  # a guard, so that values which the layer refuses are never run
