@@ -112,6 +112,31 @@ def test_one_compilation_serves_all_sizes(body, rng):
     assert "planned per run" not in str(model)
 
 
+@pytest.mark.parametrize("term", ["x", "real"])
+def test_a_size_may_be_fixed_by_a_later_layer(term, rng):
+    """The pool needs the width as a number, and only the sum after it says which that is."""
+    body = f"""
+        norm = GlobalLpPool <p = 3> (x)
+        row = Constant <value_floats = [1.0, 2.0, 3.0]> ()
+        shifted = Add ({term}, row)
+        y = Add (norm, shifted)
+    """
+    source = parsed(PREAMBLE + body, "float[1, 2, 4, width] x")
+    x = rng.standard_normal((1, 2, 4, 3), np.float32)
+
+    expected = onnxruntime_outputs(source, {"x": x})["y"]
+    np.testing.assert_allclose(tw.load_model(source).run(x)["y"], expected, atol=1e-5)
+
+
+def test_an_empty_product_needs_no_stage_of_its_own():
+    model = tw.load_model(parsed("y = MatMul (a, b)", "float[n, rows, 3] a, float[3, 2] b"))
+
+    y = model.run({"a": np.ones((5, 0, 3), "f4"), "b": np.ones((3, 2), "f4")})["y"]
+
+    assert (y.shape, y.dtype) == ((5, 0, 2), np.float32)
+    assert "planned per run" not in str(model)
+
+
 def test_a_window_of_open_size_spoils_no_other_model(rng):
     inputs = {"x": rng.standard_normal((1, 1, 7, 5), "f4"), "w": np.ones((1, 1, 3, 3), "f4")}
     schemes._stacked.cache_clear()  # since it keeps the first of equal keys

@@ -10,6 +10,7 @@ from tilewright.errors import ShapeError
 from tilewright.graph.layers.arithmetic import Activation, Arithmetic, Cast, step
 from tilewright.graph.layers.base import Apply, Composite, Fusable, Glue
 from tilewright.graph.layers.checks import require_reals
+from tilewright.graph.layers.views import Expand
 from tilewright.operations.elements import is_float, is_half
 from tilewright.operations.intake import Array
 from tilewright.operations.matmul import Matmul, Sizes
@@ -31,7 +32,7 @@ class MatMul(Composite):
         shape = Sizes.of("matmul", a.shape, b.shape).result
         dtype = a.dtype if is_float(a.dtype) else np.result_type(a.dtype, b.dtype)
         if 0 in shape:
-            return np.zeros(shape, dtype)
+            return apply(Expand(shape), np.zeros((), dtype))
         if a.dtype != dtype:
             a = apply(Cast(dtype.name), a)
         return apply(Dense() if is_float(dtype) else _IntegerProduct(), a, b)

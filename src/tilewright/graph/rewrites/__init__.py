@@ -43,6 +43,7 @@ LOWERINGS: Sequence[Rewrite] = (
     fuse_post_ops,
     delay_dequantize,
     fuse_quantization,
+    expand_composites,  # those whose shapes became known on the way, as guards fixed a size
 )
 
 
