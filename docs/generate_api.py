@@ -167,7 +167,7 @@ def _fields(node: Definition | None) -> dict[str, str]:
             if isinstance(field, ast.AnnAssign) and "ClassVar" not in ast.unparse(field.annotation):
                 parts = [ast.unparse(part) for part in (field.target, field.value) if part]
                 fields[parts[0]] = "=".join(parts)
-    return fields
+    return {name: text for name, text in fields.items() if not name.startswith("_")}
 
 
 def _parameters(function: ast.FunctionDef) -> str:
