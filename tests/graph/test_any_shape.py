@@ -78,6 +78,8 @@ def convolutional(rng):
     for shape in shapes:
         conv = layers.Conv(padding=1, groups=16 if shape[1] == 1 else 1)
         x = graph.add(layers.Activation(), graph.add(conv, x, rng.standard_normal(shape, "f4")))
+    x = graph.add(layers.GroupNorm(4), x, *np.ones((2, 32), "f4"))
+    graph.output(graph.add(layers.Reduce("mean", (2, 3)), x), "mean")
     graph.output(graph.add(layers.Pool("average"), graph.add(layers.Pool("max", 3, 2), x)))
     return graph, lambda n: rng.standard_normal((1, 3, n, 140 - n), "f4")
 

@@ -28,6 +28,7 @@ from tilewright.language.module import F64
 from tilewright.language.values import Number, fma, maximum
 from tilewright.operations.sample_norms import STATISTICS, SampleNorm
 from tilewright.operations.specs import Shape
+from tilewright.symbolic.sizes import real
 
 _LEAST_PIXELS = 4  # in a channel, to pay for its own sums
 _LONG_RUN = 64  # adjacent elements of a group, whose moments can then be summed directly
@@ -133,7 +134,7 @@ def group_norm(operation: SampleNorm, planner: Planner) -> None:
             add_moments(planner, 0, *_pairs(planner, _MOMENTS))
             _follow_groups(operation, planner, _MOMENTS, beside=[*STATISTICS, *_GROUP_MOMENTS])
             means, variances = map(planner.elements, _MOMENTS)
-            pivot, count = planner.sample(_MOMENTS[0], 0), float(planner.count)
+            pivot, count = planner.sample(_MOMENTS[0], 0), real(planner.count)
             results = _pairs(planner, STATISTICS, _GROUP_MOMENTS)
             planner.reduce(MergedMoments(means, variances, pivot, results, count))
         _hand_back(operation, planner, _GROUP_MOMENTS)
@@ -167,7 +168,7 @@ def _add_data_gradient(operation: SampleNorm, planner: Planner) -> None:
 
     affine = _follow_channels(operation, planner, ["dy", "x", "dx"], beside=_SHARES)
     dy, dx = planner.elements("dy"), planner.elements("dx")
-    shares, count = tuple(map(planner.results, _SHARES)), float(operation.count)
+    shares, count = tuple(map(planner.results, _SHARES)), real(operation.count)
     planner.broadcast(GroupGradient(affine, dy, dx, shares, count), [affine.dtype] * 5)
 
 

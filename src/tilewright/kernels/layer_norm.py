@@ -18,6 +18,7 @@ from tilewright.language.maths import sqrt
 from tilewright.language.module import F64, DType
 from tilewright.language.values import Number, fma
 from tilewright.operations.sample_norms import SampleNorm
+from tilewright.symbolic.sizes import real
 
 # By a gradient, the temporary with its sums over parts of the batch.
 PARTIAL_SUMS = {"dscale": "parts of dscale", "dshift": "parts of dshift"}
@@ -124,7 +125,7 @@ def layer_norm(operation: SampleNorm, planner: Planner) -> None:
     if mean is not None:
         add_moments(planner, 0, given, (mean, variance))
     else:
-        x, dtype, count = planner.elements("x"), squaring_type(planner), float(planner.count)
+        x, dtype, count = planner.elements("x"), squaring_type(planner), real(planner.count)
         planner.reduce(MeanSquare(x, dtype, given[0], (given[1], variance), count), Dot(dtype))
     affine = _standardizing(operation, planner, mean, variance)
     planner.broadcast(Normalize(affine, planner.elements("y")), [operation.compute_type] * 3)
@@ -178,7 +179,7 @@ def _follow_samples(operation: SampleNorm, planner: Planner) -> GradientSums:
 def _add_data_gradient(planner: Planner, sums: GradientSums, statistic: Statistic) -> None:
     dtype = sums.affine.dtype
     planner.reduce(statistic, SumAndDot(dtype), [dtype] * 3)
-    planner.broadcast(DataGradient(sums, planner.elements("dx"), float(planner.count)), [dtype] * 5)
+    planner.broadcast(DataGradient(sums, planner.elements("dx"), real(planner.count)), [dtype] * 5)
 
 
 def _add_channel_sums(operation: SampleNorm, planner: Planner) -> None:

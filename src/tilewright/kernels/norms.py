@@ -16,6 +16,7 @@ from tilewright.language.maths import sqrt
 from tilewright.language.module import F64, I64, DType
 from tilewright.language.values import Number, Value, fma
 from tilewright.operations.normalization import BatchNorm, BatchNormBackward, Norm
+from tilewright.symbolic.sizes import real
 
 
 class Affine(NamedTuple):
@@ -170,6 +171,6 @@ def batch_norm_backward(operation: BatchNormBackward, planner: Planner) -> None:
     is_one_pass = planner.is_sequential and not operation.training
     planner.reduce(sums._replace(dx=dx if is_one_pass else None), SumAndDot(dtype), [dtype] * 3)
     if operation.training:
-        planner.broadcast(DataGradient(sums, dx, float(operation.count)), costly=[dtype] * 5)
+        planner.broadcast(DataGradient(sums, dx, real(operation.count)), costly=[dtype] * 5)
     elif not is_one_pass:
         planner.broadcast(DataGradient(sums, dx, None), costly=[dtype] * 3)

@@ -18,6 +18,7 @@ from tilewright.language.quantizer import Quantizer
 from tilewright.language.values import Number, Value, maximum, minimum, select
 from tilewright.operations.elements import is_float, is_half, range_of
 from tilewright.operations.reduction import EXTREMES, SUMS, Moments, Reduce, ReduceBackward
+from tilewright.symbolic.sizes import greater, real
 
 _FEW = 512  # elements, among which no outlier can do much harm as the pivot of float64 sums
 
@@ -151,7 +152,7 @@ def reduce_backward(operation: ReduceBackward, planner: Planner) -> None:
     if operation.kind in SUMS:
         planner.follow(["dx"], operation.compute_type)
         dy, dx = planner.results("dy"), planner.elements("dx")
-        divisor = float(operation.count if operation.kind == "mean" else 1)
+        divisor = real(operation.count if operation.kind == "mean" else 1)
         planner.broadcast(SumGradient(dy, dx, planner.float_type, divisor))
         return
     search = _follow_positions(planner, ["x", "dx"], operation.kind == "max")
@@ -172,7 +173,7 @@ def add_moments(planner: Planner, ddof: int, *results: tuple[AnyView, AnyView]) 
     is_safe = count <= _FEW and dtype == F64
     places = [count // 2] if is_safe else [count * n // 7 for n in (1, 4, 6)]
     samples = tuple(planner.sample("x", place) for place in places)
-    numbers = float(count), float(max(count - ddof, 0))
+    numbers = real(count), real(greater(count - ddof, 0))
     statistic = MeanAndVariance(planner.elements("x"), dtype, samples, results, *numbers)
     planner.reduce(statistic, SumAndDot(dtype))
 
@@ -205,8 +206,8 @@ def _add_reduced(operation: Reduce, planner: Planner, reducer: Sum | Extreme) ->
         (scale,), (zero_point,) = quantization.scales, quantization.zero_points
         if y.base.quantizer is not None and y.base.quantizer.scale == scale:
             scale, y = 1.0, _requantized(y, y.base.quantizer._replace(scale=None))
-        scaling = float(-zero_point * (operation.count if is_sum else 1)), scale
-    divisor = float(operation.count) if operation.kind == "mean" else None
+        scaling = real(-zero_point * (operation.count if is_sum else 1)), scale
+    divisor = real(operation.count) if operation.kind == "mean" else None
     planner.reduce(Reduced(x, y, reducer, dtype, scaling, divisor))
 
 

@@ -349,6 +349,11 @@ def is_same_shape(a: Iterable[Any], b: Iterable[Any]) -> bool:
     return [*map(identity, a)] == [*map(identity, b)]
 
 
+def real(number: float) -> float:
+    """`float` that leaves no guard."""
+    return call(float, number, kind=float)
+
+
 def lesser(a: N, b: N) -> N:
     """`min` that leaves no guard."""
     return _extreme(min, a, b) if _has_size(a, b) else min(a, b)
