@@ -87,24 +87,25 @@ class Shapes:
 
 def measure(case: Stream, judge: Worker, settings: Settings) -> Row:
     """A stream's mean time for a run, or the best of some times to a first result."""
-    if case.direction == "start":
-        rounds = [_in_turns(case, [1], judge, settings) for _ in range(settings.rounds)]
+    is_start = case.direction == "start"
+    turns = [1] if is_start else [_WARM_UP, *[_RUNS_IN_A_TURN] * settings.rounds]
+    unoptimized = partial(streams.open_onnxruntime, is_optimized=False)
+    answers = judge.call(streams.begin, unoptimized, case, sum(turns)).samples
+    if is_start:
+        rounds = [_in_turns(case, turns, answers, settings) for _ in range(settings.rounds)]
         sides = {
             name: min((each[name] for each in rounds), key=lambda measured: measured.seconds or 0)
             for name in rounds[0]
         }
     else:
-        turns = [_WARM_UP, *[_RUNS_IN_A_TURN] * settings.rounds]
-        sides = _in_turns(case, turns, judge, settings)
+        sides = _in_turns(case, turns, answers, settings)
     return Row(case.label, case.group, case.direction, 1, 0, sides)
 
 
 def _in_turns(
-    case: Stream, turns: Sequence[int], judge: Worker, settings: Settings
+    case: Stream, turns: Sequence[int], answers: Sequence[Array], settings: Settings
 ) -> dict[str, Measurement]:
     """Each side takes turns of so many runs, in a new process."""
-    unoptimized = partial(streams.open_onnxruntime, is_optimized=False)
-    answers = judge.call(streams.begin, unoptimized, case, sum(turns)).samples
     names = [name for name in _LOADERS if not settings.sides or name in settings.sides]
     names = names if settings.isa is None else [name for name in names if name != _PEER]
     taken: dict[str, list[streams.Turn]] = {name: [] for name in names}

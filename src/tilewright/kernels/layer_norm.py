@@ -133,12 +133,12 @@ def layer_norm(operation: SampleNorm, planner: Planner) -> None:
 
 def layer_norm_backward(operation: SampleNorm, planner: Planner) -> None:
     dtype, wanted = operation.compute_type, _channel_gradients(operation)
-    if "dx" in operation.outputs:
+    if "dx" in operation.outputs and (not wanted or operation.axes == operation.channel_axes):
         sums, names = _follow_samples(operation, planner), [PARTIAL_SUMS[name] for name in wanted]
         if not wanted:
             _add_data_gradient(planner, sums, sums)
             return
-        if operation.axes == operation.channel_axes and (views := planner.tallies(names, dtype)):
+        if views := planner.tallies(names, dtype):
             found = dict(zip(wanted, views, strict=True))
             epilogues = _scaling(operation, planner), planner.epilogue()
             tallying = TallyingSums(sums, *epilogues, (found.get("dshift"), found.get("dscale")))

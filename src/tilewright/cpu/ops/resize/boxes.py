@@ -29,11 +29,12 @@ def choose_box(schedule: Schedule, machine: Machine) -> Shape:
     cycles, problem, passes, _ = schedule
     axes, scratches = problem.axes, list(sides_after(problem, passes))[:-1]
     steps = [axis.sizes[TARGET] for axis in axes]
+    halos = [axis.halo for axis in axes]  # each takes a count of all the taps
 
     def volume(sides: Sequence[int], first: int = 0) -> float:
         """The bytes of a box along the axes from one on."""
         return problem.dtype.itemsize * prod(
-            min(axes[i].sizes[SOURCE], steps[i] / axes[i].growth + axes[i].halo)
+            min(axes[i].sizes[SOURCE], steps[i] / axes[i].growth + halos[i])
             if sides[i] == SOURCE
             else steps[i]
             for i in range(first, len(axes))
@@ -48,7 +49,7 @@ def choose_box(schedule: Schedule, machine: Machine) -> Shape:
         granule = problem.lanes if i == problem.last else 1
         is_streamed = i == problem.last and axis.taps and not scratches
         least = max(1, steps[i] * (_STREAMED_ROW_BYTES if is_streamed else _RUN_BYTES) / moved(i))
-        least = max(least, _HALOS[i not in passes[0]] * axis.halo * axis.growth)
+        least = max(least, _HALOS[i not in passes[0]] * halos[i] * axis.growth)
         if axes[-1].taps and i < problem.last:  # keep a whole group of rows
             granule = ceil_div(most_rows(machine.target), prod(steps[i + 1 : -1]))
             least = max(least, granule * max(1, axis.growth))
