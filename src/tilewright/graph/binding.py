@@ -18,7 +18,7 @@ from tilewright.runtime.engine import Engine
 from tilewright.runtime.routine import Template
 from tilewright.runtime.steps import Step, Tensor
 from tilewright.symbolic.traces import Formula, TooSpecific, Trace, nominal
-from tilewright.symbolic.trees import mapped, sizes_in
+from tilewright.symbolic.trees import filled, sizes_in
 
 _MOST_PLANS = 64
 _MOST_PINNED = 16  # a size up to this, such as a short row's, may have a plan to itself
@@ -83,8 +83,7 @@ class Binder:
             assert numbers is not None
         if work is not None:
             return work, numbers
-        found = {size.number: number for size, number in zip(self._sizes, numbers, strict=True)}
-        return self._work(self._bind(mapped(self._arguments, lambda s: found[s.number]))), ()
+        return self._work(self._bind(filled(self._arguments, self._sizes, numbers))), ()
 
     def _plan(self, values: Sequence[int]) -> tuple[Formula, Work | None]:
         """A formula and the work that it serves, or else one for the sizes to bind the layer to."""

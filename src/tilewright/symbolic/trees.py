@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass
 from operator import is_
 from types import MappingProxyType
@@ -44,6 +44,12 @@ def sizes_in(tree: object) -> list[Size]:
     found: dict[int, Size] = {}
     mapped(tree, lambda size: found.setdefault(size.number, size))
     return list(found.values())
+
+
+def filled(tree: T, sizes: Iterable[Size], values: Iterable[Any]) -> T:
+    """The tree with a value in the place of each of its sizes, which `sizes_in` listed."""
+    found = {size.number: value for size, value in zip(sizes, values, strict=True)}
+    return mapped(tree, lambda size: found[size.number])
 
 
 def structure(tree: Any) -> Any:

@@ -11,7 +11,7 @@ from tilewright.errors import ShapeError, UnsupportedError
 from tilewright.graph.layers.arithmetic import Arithmetic, Cast, chain, step
 from tilewright.graph.layers.base import Apply, Composite, Glue, as_axis
 from tilewright.graph.layers.checks import as_count, require_integers
-from tilewright.graph.layers.multihead import MultiHeadAttention, _unpacked
+from tilewright.graph.layers.multihead import MultiHeadAttention, packed, unpacked
 from tilewright.graph.layers.normalization import LayerNormKernel
 from tilewright.graph.layers.views import Reshape, Split, Transpose
 from tilewright.operations.intake import Array
@@ -45,7 +45,7 @@ class PaddedAttention(Composite):
             sizes = width, width, v.shape[-1] * (heads if v.ndim == 4 else 1)
             pairs = zip(factors, apply(Split(-1, sizes), biases), strict=True)
             factors = [apply(Arithmetic("add"), x, bias) if x.ndim == 3 else x for x, bias in pairs]
-        q, k, v = (_unpacked(apply, x, heads) if x.ndim == 3 else x for x in factors)
+        q, k, v = (unpacked(apply, x, heads) if x.ndim == 3 else x for x in factors)
 
         if padding is not None:
             keys = k.shape[2] + (0 if past_keys is None else past_keys.shape[2])
@@ -58,8 +58,7 @@ class PaddedAttention(Composite):
         after = 0 if self.causal and queries > 1 else None
         layer = MultiHeadAttention(tuple(inputs), scale=self.scale, after=after, pads_mask=False)
         y, *present = apply(layer, q, k, v, *inputs.values())
-        y = apply(Transpose((0, 2, 1, 3)), y)
-        return apply(Reshape((batch, queries, heads * y.shape[-1])), y), *present
+        return packed(apply, y), *present
 
 
 class PaddingMask(Glue, is_saved=False):

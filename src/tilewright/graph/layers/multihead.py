@@ -44,9 +44,9 @@ class MultiHeadAttention(Composite):
         if q.ndim not in (3, 4) or not q.ndim == k.ndim == v.ndim:
             raise ShapeError(f"q {q.shape}, k {k.shape} and v {v.shape} need 3 axes each, or 4")
         if is_packed := q.ndim == 3:
-            q = _unpacked(apply, q, as_count("the number of heads", self.heads))
+            q = unpacked(apply, q, as_count("the number of heads", self.heads))
             key_heads = as_count("the number of heads of keys", self.key_heads)
-            k, v = (_unpacked(apply, x, key_heads) for x in (k, v))
+            k, v = (unpacked(apply, x, key_heads) for x in (k, v))
         keys, values = k, v
         if has_past := any(x is not None for x in past):
             if any(x is None for x in past) or lengths is not None:
@@ -64,13 +64,17 @@ class MultiHeadAttention(Composite):
             mask = apply(layer, q, k, keys, mask, *([] if lengths is None else [lengths]))
         masks = [] if mask is None else [mask]
         y = apply(Attention(is_causal, self.scale), q, keys, values, *masks)[0]
-        if is_packed:
-            batch, heads, queries, size = y.shape
-            y = apply(Reshape((batch, queries, heads * size)), apply(_SWAP_HEADS, y))
-        return y, keys, values
+        return packed(apply, y) if is_packed else y, keys, values
 
 
-def _unpacked(apply: Apply, x: Any, heads: int) -> Any:
+def packed(apply: Apply, x: Any) -> Any:
+    """(batch, heads, length, size) as (batch, length, heads * size)."""
+    batch, heads, length, size = x.shape
+    return apply(Reshape((batch, length, heads * size)), apply(_SWAP_HEADS, x))
+
+
+def unpacked(apply: Apply, x: Any, heads: int) -> Any:
+    """The inverse of `packed`."""
     batch, length, width = x.shape
     if width % heads:
         raise ShapeError(f"the last axis of shape {x.shape} does not divide into {heads} heads")

@@ -25,8 +25,10 @@ from tilewright.graph.layers.base import (
 from tilewright.graph.layers.checks import as_count, require_integers, widened
 from tilewright.graph.layers.reduction import Reduce
 from tilewright.graph.layers.views import Flatten, Reshape
+from tilewright.kernels.windows import indices_within
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import TensorSpec
+from tilewright.operations.windows import window_span
 
 
 class OneHot(Glue):
@@ -153,7 +155,7 @@ class ColumnsToImage(Glue):
         axes: list[tuple[int, ...]] = []
         for size, block, stride, dilation, pads in zip(*columns, strict=True):
             before, after = (as_count("padding", n, least=0) for n in pads)
-            room = size + before + after - as_count("a dilation", dilation) * (block - 1) - 1
+            room = size + before + after - window_span(block, as_count("a dilation", dilation))
             if room < 0:
                 raise ShapeError(f"blocks of {self.block} do not fit an image of {self.size}")
             count = room // as_count("a stride", stride) + 1
@@ -167,8 +169,7 @@ def _slices_of_taps(
     """For each tap along an axis, the blocks in which it lies on the image, and its pixels."""
     slices = []
     for offset in range(-before, block * dilation - before, dilation):
-        first = max(0, -(offset // stride))
-        end = max(first, min(count, -((offset - size) // stride)))
+        first, end = indices_within(offset, stride, count, 0, size)
         pixels = slice(offset + first * stride, offset + end * stride, stride)
         slices.append((slice(first, end), pixels))
     return slices

@@ -22,7 +22,7 @@ from tilewright.operations.intake import Array
 from tilewright.operations.specs import TensorSpec
 from tilewright.symbolic.arrays import row
 from tilewright.symbolic.sizes import call, is_size
-from tilewright.symbolic.trees import mapped, sizes_in
+from tilewright.symbolic.trees import filled, sizes_in
 
 MOST_NUMBERS = 64  # in a tensor that is followed element by element
 
@@ -125,8 +125,7 @@ def _in_each_run(
 
     @lru_cache(maxsize=8)  # since many formulas may ask
     def evaluate(*values: Any) -> list[list[Any]]:
-        found = {size.number: value for size, value in zip(sizes, values, strict=True)}
-        pairs = zip(mapped(given, lambda size: found[size.number]), inputs, strict=True)
+        pairs = zip(filled(given, sizes, values), inputs, strict=True)
         with np.errstate(all="ignore"):
             results = layer.evaluate(DIRECT, *(row(x, s.dtype).reshape(s.shape) for x, s in pairs))
         return [result.ravel().tolist() for result in results]

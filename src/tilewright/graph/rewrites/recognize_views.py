@@ -40,10 +40,8 @@ def _split_before_transposing(y: Term) -> Substitute | None:
         return None
     if not y.can_absorb_steps_from(x := merged.inputs[0]):
         return None
-    origins, position = (
-        [],
-        ends.count(1),
-    )  # for each new axis, the one of `merged` that it is a part of
+    origins = []  # for each new axis, the one of `merged` that it is a part of
+    position = ends.count(1)
     for end in split_ends:
         origins.append(axes[min(position, len(axes) - 1)])
         position = len(ends) - ends[::-1].index(end) if end in ends else position
