@@ -20,7 +20,8 @@ def test_two_processes_train_one_model(tmp_path):
     with ThreadPoolExecutor(2) as threads:
         processes = list(threads.map(run, range(2)))
 
-    assert [process.returncode for process in processes] == [0, 0], processes
+    errors = "".join(process.stderr for process in processes)
+    assert [process.returncode for process in processes] == [0, 0], errors
     assert processes[0].stdout == processes[1].stdout != ""
     assert "strides" not in processes[0].stderr  # its warning of a gradient that must be copied
 
