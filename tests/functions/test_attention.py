@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.support.sweeps import slope_along
 
 Q, K, V, DY = (
     np.random.default_rng(seed).standard_normal(shape, np.float32)
@@ -74,14 +75,14 @@ def test_gradients_are_summed_over_broadcast_batches_and_shared_heads(rng):
     arrays, options = [Q[0], K, V[:1]], {"causal": True, "mask": rng.standard_normal((4, 1, 5))}
     arrays = [array.astype(float) for array in arrays]
 
+    def loss(i, array):
+        return np.vdot(DY, tw.attention(*arrays[:i], array, *arrays[i + 1 :], **options).y)
+
     for i, gradient in enumerate(gradient_of(*arrays, **options)(DY.astype(float))):
-        step = 1e-6 * rng.standard_normal(arrays[i].shape)
-        above, below = (
-            tw.attention(*arrays[:i], arrays[i] + way, *arrays[i + 1 :], **options).y
-            for way in (step, -step)
-        )
+        step = rng.standard_normal(arrays[i].shape)
+        slope = slope_along(step, arrays[i], partial(loss, i))
         assert gradient.shape == step.shape
-        assert np.vdot(gradient, step) == pytest.approx(np.vdot(DY, above - below) / 2, 1e-6)
+        assert np.vdot(gradient, step) == pytest.approx(slope, 1e-6)
 
 
 @pytest.mark.parametrize("results", ["dq", "dk", ["dv"], ("dq", "dv")], ids=str)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.support.sweeps import slope_along
 
 X, DY = np.random.default_rng(0).standard_normal((2, 2, 6, 5), np.float32)
 SCALE, SHIFT = np.linspace(0.5, 2, 12, dtype=np.float32).reshape(2, 6)
@@ -69,13 +70,13 @@ def test_gradients_pass_back_through_the_forward_post_ops(name, rng):
     arrays = {"x": X.astype(float), "scale": SCALE.astype(float), "shift": SHIFT.astype(float)}
     gradients = gradient_of(name, **arrays, post_ops=post_ops)(DY.astype(float))
 
+    def loss(key, array):
+        return np.vdot(DY, forward(**arrays | {key: array}, **options, post_ops=post_ops).y)
+
     for (key, array), gradient in zip(arrays.items(), gradients, strict=True):
-        step = 1e-6 * rng.standard_normal(array.shape)
-        above, below = (
-            forward(**arrays | {key: array + way}, **options, post_ops=post_ops).y
-            for way in (step, -step)
-        )
-        assert np.vdot(gradient, step) == pytest.approx(np.vdot(DY, above - below) / 2, 1e-6)
+        step = rng.standard_normal(array.shape)
+        slope = slope_along(step, array, partial(loss, key))
+        assert np.vdot(gradient, step) == pytest.approx(slope, 1e-6)
 
 
 @pytest.mark.parametrize("results", ["dx", "dscale", ["dshift"], ("dx", "dshift")], ids=str)

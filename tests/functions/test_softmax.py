@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.support.sweeps import slope_along
 
 X = np.log(np.float32([[1, 1, 2], [3, 4, 1]]))
 
@@ -33,10 +34,10 @@ def test_special_values_stay_in_their_rows():
 @pytest.mark.parametrize("log", [False, True])
 def test_the_gradient_is_that_of_finite_differences(log, rng):
     x, dy, step = rng.standard_normal((3, 4, 5))
-    above, below = (tw.softmax(x + size * step, 0, log=log) for size in (1e-6, -1e-6))
+    slope = slope_along(step, x, lambda x: np.vdot(dy, tw.softmax(x, 0, log=log)))
     dx = tw.softmax_backward(dy, tw.softmax(x, 0, log=log), 0, log=log)
 
-    assert np.vdot(dx, step) == pytest.approx(np.vdot(dy, above - below) / 2e-6, 1e-7)
+    assert np.vdot(dx, step) == pytest.approx(slope, 1e-7)
 
 
 def test_the_first_input_decides_the_order_and_the_type():

@@ -3,13 +3,12 @@
 import gc
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support.graphs import DEFINITIONS, interpret
+from tests.support.graphs import DEFINITIONS, calls_of, interpret
 from tests.support.open_graphs import OpenNetwork
 from tests.support.threads import using_threads
 from tilewright.graph import Graph, Model, layers, memory, rewrites
@@ -66,10 +65,6 @@ def test_rewrites_hold_for_every_size(seed, poisoned):
 )
 def test_plans_hold_for_every_size(seed, poisoned):
     check_network(seed, "cpu", 8)
-
-
-def calls_of(owner, name):
-    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
 def convolutional(rng):

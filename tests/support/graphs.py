@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from unittest import mock
 
 import numpy as np
 
@@ -249,3 +250,8 @@ _MOTIFS = (
     *(_padded_conv, _padded_pool, _padded_pool, _normalised_conv, _normalised_transpose),
     *(_residual, _broadcast, _spelled_activation, _concat, _concat, _views, _composite),
 )
+
+
+def calls_of(owner, name):
+    """A context that counts the calls of a function or a method, which goes on working."""
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import tilewright as tw
 from tests.support.outside import require_model, require_module
 
 # Photographs that scikit-image ships, with the ImageNet classes that describe each.
@@ -50,3 +51,13 @@ def onnxruntime_outputs(model, inputs):
     session = runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(names, inputs), strict=True))
+
+
+def assert_agrees_with_onnxruntime(model, x, context):
+    """Compare each output of a model whose input is "x", and return ONNX Runtime's."""
+    actual = tw.load_model(model).run(x)
+    outputs = onnxruntime_outputs(model, {"x": np.ascontiguousarray(x)})
+    for name, expected in outputs.items():
+        message = f"{name} of {context}"
+        np.testing.assert_allclose(actual[name], expected, 1e-4, 2e-5, err_msg=message, strict=True)
+    return outputs

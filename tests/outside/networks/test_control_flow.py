@@ -9,6 +9,7 @@ import pytest
 
 import tilewright as tw
 from tests.support.fuzzing import change_a_value, damaged_copies, load_and_run, redescribed
+from tests.support.graphs import calls_of
 from tests.support.networks import onnxruntime_outputs
 from tests.support.onnx_files import onnx, parser
 from tests.support.outside import require_program
@@ -172,14 +173,14 @@ def test_outputs_to_stack_must_keep_their_shape():
         tw.load_model(source).run({"x": X[0], "count": 2})
 
 
-def test_a_body_is_compiled_once(monkeypatch):
-    model, compiled, optimize = tw.load_model(nested()), [], rewrites.optimize
+def test_a_body_is_compiled_once():
+    model = tw.load_model(nested())
     model.run({"x": X, "count": 2})
-    monkeypatch.setattr(rewrites, "optimize", lambda *a: compiled.append(a) or optimize(*a))
 
-    model.run({"x": X, "count": 9})
+    with calls_of(rewrites, "optimize") as compiled:
+        model.run({"x": X, "count": 9})
 
-    assert not compiled
+    assert not compiled.called
 
 
 def test_an_endless_loop_loads_is_prepared_and_stops_at_ctrl_c():

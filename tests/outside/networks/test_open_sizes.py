@@ -1,13 +1,11 @@
 """ONNX models whose sizes are open: one loaded model is right at each, and is compiled once."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tests.outside.networks.test_backend_cases import REFUSED, arrays, cases, matches  # noqa: F401
-from tests.support.graphs import DEFINITIONS
+from tests.support.graphs import DEFINITIONS, calls_of
 from tests.support.networks import onnxruntime_outputs
 from tests.support.onnx_files import onnx, parsed
 from tilewright.cpu.ops.convolution.winograd import schemes
@@ -102,7 +100,7 @@ def test_one_compilation_serves_all_sizes(body, rng):
     source = parsed(PREAMBLE + body, "float[1, 2, height, width] x")
     model = tw.load_model(source)
 
-    with mock.patch.object(rewrites, "optimize", side_effect=rewrites.optimize) as rewritten:
+    with calls_of(rewrites, "optimize") as rewritten:
         for sides in (13, 10), (12, 12), (9, 14), (14, 11):
             x = rng.standard_normal((1, 2, *sides), np.float32)
             expected = onnxruntime_outputs(source, {"x": x})["y"]

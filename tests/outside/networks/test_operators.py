@@ -3,18 +3,13 @@
 import numpy as np
 import pytest
 
-import tilewright as tw
-from tests.support.networks import onnxruntime_outputs
+from tests.support.networks import assert_agrees_with_onnxruntime
 from tests.support.onnx_files import one_operator
 
 
 def assert_agrees(operator, x, *constants, **options):
     model = one_operator(operator, x, *constants, version=19, **options)
-
-    actual = tw.load_model(model).run(x)
-
-    for name, expected in onnxruntime_outputs(model, {"x": np.ascontiguousarray(x)}).items():
-        np.testing.assert_allclose(actual[name], expected, rtol=1e-4, atol=2e-5, strict=True)
+    assert_agrees_with_onnxruntime(model, x, f"{operator} {options}")
 
 
 UNUSUAL_ACTIVATIONS = {

@@ -372,7 +372,8 @@ def test_an_export_to_tosa_gives_the_same(family, count, rng):
 
         (y,) = run_tosa(text, [use.feed[first]])
 
-        assert_close({"y0": y.reshape(use.run()["y0"].shape)}, use.run(), use)
+        expected = use.run()
+        assert_close({"y0": y.reshape(expected["y0"].shape)}, expected, use)
 
 
 @pytest.mark.parametrize(

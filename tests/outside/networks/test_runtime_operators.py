@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support.networks import onnxruntime_outputs
+from tests.support.networks import assert_agrees_with_onnxruntime
 from tests.support.onnx_files import one_operator
 
 BATCH, LENGTH, HEADS, SIZE = 3, 5, 2, 8
@@ -17,12 +17,7 @@ def runtime_operator(operator, x, *constants, **options):
 
 def assert_agrees(operator, x, *constants, **options):
     model = runtime_operator(operator, x, *constants, **options)
-
-    actual = tw.load_model(model).run(x)
-
-    for name, expected in onnxruntime_outputs(model, {"x": x}).items():
-        context = f"{name} of {operator} {options}"
-        np.testing.assert_allclose(actual[name], expected, 1e-4, 2e-5, err_msg=context, strict=True)
+    for expected in assert_agrees_with_onnxruntime(model, x, f"{operator} {options}").values():
         assert np.isfinite(expected).all()
 
 

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support.outside import require_module
+from tests.support.networks import onnxruntime_outputs
+from tests.support.onnx_files import one_operator
 from tests.support.pooling import pick
 from tests.support.resizing import assert_agrees, random_sizes, sampled_result
-
-onnx, onnxruntime = require_module("onnx"), require_module("onnxruntime")
 
 PROBLEMS = 150
 COORDINATES = (None, "asymmetric", "align_corners", "pytorch_half_pixel", "half_pixel_symmetric")
@@ -20,21 +19,10 @@ ATTRIBUTES = {
 
 
 def run_resize(x, size=None, scales=None, **keywords):
-    helper = onnx.helper
     given = np.int64([*x.shape[:2], *size]) if size else np.float32([1, 1, *scales])
     attributes = {ATTRIBUTES.get(k, k): value for k, value in keywords.items() if value is not None}
-    inputs = ["x", "", *[""] * bool(size), "given"]
-    graph = helper.make_graph(
-        [helper.make_node("Resize", inputs, ["y"], **attributes)],
-        "resizing",
-        [helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)],
-        [helper.make_empty_tensor_value_info("y")],
-        [onnx.numpy_helper.from_array(given, "given")],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {"x": x})[0]
+    model = one_operator("Resize", x, None, *[None] * bool(size), given, version=19, **attributes)
+    return onnxruntime_outputs(model, {"x": x})["y0"]
 
 
 def random_keywords(rng, mode, before, after):
