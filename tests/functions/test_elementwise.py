@@ -3,7 +3,7 @@ import pytest
 
 import tilewright as tw
 from tilewright import post, reference
-from tilewright.operations.post_ops import KINDS, WITH_OPERAND, PostOp
+from tilewright.operations.post_ops import GRADIENTS, KINDS, WITH_OPERAND, PostOp
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -22,6 +22,18 @@ def test_finite_differences_confirm_the_reference_gradient(kind, rng):
 
     estimate = dy * (forward(x + 1e-6) - forward(x - 1e-6)) / 2e-6
     np.testing.assert_allclose(dx, estimate, rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize("kind", ["relu", "clip", "gelu"])
+def test_a_gradient_is_a_post_op_too(kind, rng):
+    (dy, x), numbers = rng.standard_normal((2, 70)), (-0.5, 0.5)[: len(KINDS[kind])]
+    backward = PostOp(GRADIENTS[kind], numbers, x)
+    expected = tw.elementwise_backward(dy, x, PostOp(kind, numbers))
+
+    np.testing.assert_array_equal(tw.elementwise(dy, backward), expected)
+    np.testing.assert_array_equal(tw.elementwise_backward(dy, x[::-1], backward), expected)
+    (defined,) = reference.evaluate(tw.Elementwise(dy, backward), dy, x)
+    np.testing.assert_allclose(defined, expected, rtol=1e-12)
 
 
 def test_scales_and_shifts_reach_their_places(rng):

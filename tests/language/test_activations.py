@@ -139,7 +139,7 @@ def assembly(target, dtype, kinds, with_gradients):
         memory = Pointer.at(address, dtype)
         for kind in kinds:
             x = memory.load(k.lanes(dtype))
-            count = len(KINDS[kind]) + (kind in WITH_OPERAND)
+            count = len(KINDS[kind.removesuffix("_gradient")]) + (kind in WITH_OPERAND)
             parameters = [(memory + 64 * (i + 1)).load(x.lanes) for i in range(count)]
             memory.store(y := apply_post_op(kind, x, *parameters))
             if with_gradients:

@@ -21,6 +21,7 @@ from tilewright.language.maths import (
     tanh,
 )
 from tilewright.language.values import Number, Value, fma, maximum, minimum, select, unify
+from tilewright.operations.post_ops import GRADIENTS
 
 # Beyond this every smooth gate is exactly 0 or 1. Clamping x to it avoids infinity times zero.
 _FAR = 1000
@@ -177,8 +178,19 @@ _COSTLY: Mapping[str, _Formula] = {
     ),
 }
 
-_FORMULAS = {**_CHEAP, **_COSTLY}
-CHEAP = frozenset(_CHEAP)
+
+def _with_gradients(formulas: Mapping[str, _Formula]) -> dict[str, _Formula]:
+    """Each gradient is a post-op too. It is linear in dy, and so is its own gradient."""
+
+    def backward(gradient: Callable[..., Value]) -> _Formula:
+        return _Formula(gradient, lambda ddx, _, *parameters: gradient(ddx, *parameters))
+
+    unary = formulas.keys() & GRADIENTS.keys()
+    return {**formulas, **{GRADIENTS[kind]: backward(formulas[kind].gradient) for kind in unary}}
+
+
+_FORMULAS = _with_gradients({**_CHEAP, **_COSTLY})
+CHEAP = frozenset(_with_gradients(_CHEAP))
 
 
 def apply_post_op(kind: str, x: Value, *parameters: Number) -> Value:

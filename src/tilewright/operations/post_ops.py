@@ -51,9 +51,13 @@ KINDS: Mapping[str, Mapping[str, float | None]] = {
     "exponential": {"base": math.e, "scale": 1.0, "shift": 0.0},
     "logarithm": {"base": math.e, "scale": 1.0, "shift": 0.0},
 }
-WITH_OPERAND = ("add", "multiply", "divide", "minimum", "maximum", "prelu")
+_BINARY = ("add", "multiply", "divide", "minimum", "maximum", "prelu")
+# For each other kind, the post-op that takes a gradient back through it. That has the same
+# numbers, and the other's input as its array. Only the rewrites for training use these.
+GRADIENTS = {kind: f"{kind}_gradient" for kind in KINDS if kind not in _BINARY}
+WITH_OPERAND = (*_BINARY, *GRADIENTS.values())
 # The kinds whose numbers or array only bound the value, and so may overflow or underflow freely.
-_BOUNDS = ("minimum", "maximum", "clip")
+_BOUNDS = ("minimum", "maximum", "clip", "clip_gradient")
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,8 @@ class PostOp:
     operand: Any = None
 
     def __post_init__(self) -> None:
-        names = KINDS[choice("a post-op", self.kind, KINDS)]
+        forward = self.kind.removesuffix("_gradient") if self.kind in WITH_OPERAND else self.kind
+        names = KINDS[choice("a post-op", forward, KINDS)]
         if len(self.numbers) != len(names):
             raise ArgumentError(f"{self.kind} takes ({', '.join(names)}), got {show(self.numbers)}")
         if (self.operand is None) == (self.kind in WITH_OPERAND):

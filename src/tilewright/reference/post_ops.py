@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.operations.intake import Array
-from tilewright.operations.post_ops import PostOp, operand_name
+from tilewright.operations.post_ops import GRADIENTS, PostOp, operand_name
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
@@ -71,7 +72,7 @@ def _gated(gate: Callable[[Array], Any], slope: Callable[[Array], Any]) -> _Defi
     )
 
 
-_DEFINITIONS: Mapping[str, _Definition] = {
+_DEFINITIONS: dict[str, _Definition] = {
     "add": _Definition(lambda x, other, scale: x + scale * other, lambda *_: 1),
     "multiply": _Definition(np.multiply, lambda x, other: other),
     "divide": _Definition(np.divide, lambda x, other: 1 / other),
@@ -153,6 +154,22 @@ _DEFINITIONS: Mapping[str, _Definition] = {
 }
 
 
+def _passed_back(definition: _Definition, dy: Array, *arguments: Any) -> Array:
+    return np.where(definition.is_flat(*arguments), 0, dy * definition.slope(*arguments))
+
+
+def _backward(forward: _Definition) -> _Definition:
+    """The post-op that takes a gradient back through another, whose input is its array."""
+    return _Definition(
+        partial(_passed_back, forward),
+        lambda _, *arguments: forward.slope(*arguments),
+        lambda _, *arguments: forward.is_flat(*arguments),
+    )
+
+
+_DEFINITIONS |= {gradient: _backward(_DEFINITIONS[kind]) for kind, gradient in GRADIENTS.items()}
+
+
 def apply_post_ops(x: Array, post_ops: Sequence[PostOp], inputs: Mapping[str, Array]) -> Array:
     for definition, parameters in _chain(post_ops, inputs):
         x = definition.value(x, *parameters)
@@ -168,7 +185,7 @@ def post_ops_gradient(
         visited.append((definition, (x, *parameters)))
         x = definition.value(x, *parameters)
     for definition, arguments in reversed(visited):
-        dy = np.where(definition.is_flat(*arguments), 0, dy * definition.slope(*arguments))
+        dy = _passed_back(definition, dy, *arguments)
     return dy
 
 
