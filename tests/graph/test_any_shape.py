@@ -142,6 +142,17 @@ def test_many_unknown_sizes_do_not_compile_each_combination(rng):
     assert rewritten.call_count == 1
 
 
+@pytest.mark.parametrize("width", [1, 5])
+def test_weights_that_are_an_input_may_change_their_shape(width, poisoned, rng):
+    graph = Graph()
+    x, w = graph.input("x", ("batch", 2, width)), graph.input("w", ("filters", 1, 1))
+    graph.output(graph.add(layers.Conv(groups=2), x, w), "y")
+    model, x = Model(graph), rng.standard_normal((3, 2, width), "f4")
+
+    for w in (rng.standard_normal((filters, 1, 1), "f4") for filters in (4, 6, 10)):
+        np.testing.assert_array_equal(model.run({"x": x, "w": w})["y"], tw.conv(x, w, groups=2))
+
+
 def test_sizes_that_share_a_name_need_not_be_equal():
     graph = Graph()
     a, b = graph.input("a", ("n",)), graph.input("b", ("n",))

@@ -15,7 +15,7 @@ from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.module import I32, DType
 from tilewright.operations.convolution import ConvBackwardWeights, Convolution, Geometry
 from tilewright.operations.specs import Shape
-from tilewright.symbolic.traces import nominal
+from tilewright.symbolic.traces import TooSpecific, is_symbolic, nominal
 
 N, Z, Y, X, C = range(5)
 CHANNELS_LAST, CHANNELS_FIRST = (N, Z, Y, X, C), (N, C, Z, Y, X)
@@ -131,6 +131,10 @@ class Problem:
 
 def as_problem(operation: Convolution, machine: Machine, constant: frozenset[str]) -> Problem:
     geometry, specs = operation.geometry, operation._specs
+    if is_symbolic(
+        [geometry.in_channels, geometry.out_channels, *(s.taps for s in geometry.slides)]
+    ):
+        raise TooSpecific  # kernels are made for the nominal problem, whose weights must be these
     if isinstance(operation, ConvBackwardWeights):
         target, source, weights = "dy", "x", "dw"
     else:
