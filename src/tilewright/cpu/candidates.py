@@ -49,6 +49,7 @@ def _with_passes(operation: Operation, context: Context) -> Any:
 # By a class of operation, a base of several, or a union.
 CANDIDATES: dict[Any, Sequence[Candidate]] = {
     Conv | ConvBackwardData | ConvTranspose: [_with_passes, _deferred("matmul.pointwise")],
+    Conv: [_deferred("matmul.windows")],
     ConvBackward: [_deferred("convolution.both_gradients")],
     ConvBackwardWeights: [*_CONVOLUTION, _deferred("convolution.bias_gradient")],
     ConvTransposeBackward: [_deferred("convolution.transpose_gradient")],

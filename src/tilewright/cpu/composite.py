@@ -23,7 +23,8 @@ from tilewright.runtime.steps import Derived, Step, Temporary, Tensor
 class Part(NamedTuple):
     """An operation within another. Its arrays are those of the same name, unless `renamed`.
 
-    A name that the whole does not have is a temporary. Its spec must be dense.
+    A name that the whole does not have is a temporary. Its spec must be dense in the first part
+    that has it. A program sees only addresses, so later ones may take it for a view.
     """
 
     operation: Operation
@@ -103,7 +104,7 @@ class ComposedRoutine(Routine):
     def as_steps(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], in_place: Collection[int] = ()
     ) -> Iterator[Step]:
-        specs = {name: spec for part, _ in self._parts for name, spec in part.arrays}
+        specs = {name: spec for part, _ in self._parts[::-1] for name, spec in part.arrays}
         tensors: dict[str, Tensor] = {name: Temporary(spec) for name, spec in specs.items()}
         tensors |= zip(
             [*self._whole.inputs, *self._whole.outputs], [*inputs, *outputs], strict=True

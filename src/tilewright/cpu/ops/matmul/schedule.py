@@ -32,6 +32,8 @@ Reading = Literal["in place", "staged", "packed ahead"]
 
 _STREAMED_ROWS = 12  # for no more rows of A, copying B takes longer than it saves
 SOME_ROWS = 128  # for no more, the wait for B counts
+# Pairs that must scale B first lose up to a quarter on a shared core, so they need a margin.
+_UNPREPARED_PAIRS = 1.1
 _STREAMS = 8  # rows of B read side by side, which is how many lines share a set of the first cache
 _SHORT_CHUNK, _LONG_CHUNK = 64, 256  # steps; after 256, adding to partial sums costs under 2%
 _BAND_SHARE, _BLOCK_SHARE = 0.2, 0.4  # of the second cache, for A's band and for a block of B
@@ -183,8 +185,9 @@ class Scheduler:
         f, c, panels = self.form, self.form.contraction, self.panels
         width, depth = c.columns * f.column_lanes, prod(c.depth)
         if f.is_paired:
-            packing = (not f.is_prepared) * prod(c.batch) * depth * width / f.lanes * rates.SCALING
-            return self._unpaired.cycles / self.gain_of_pairs + packing
+            cycles = self._unpaired.cycles / self.gain_of_pairs
+            packing = prod(c.batch) * depth * width / f.lanes * rates.SCALING
+            return cycles if f.is_prepared else (cycles + packing) * _UNPREPARED_PAIRS
         vectors, chunks = ceil_div(width, f.lanes), ceil_div(depth, self.chunk)
         tall, short = (1, 0) if panels.is_exact else divmod(c.rows + 1, panels.rows)
         step = tall * panels.rows * panels.cycles(width)
