@@ -62,7 +62,7 @@ def load_and_run(source, x, engine=DEFINITIONS):
 
     The machine seems small, so that what is too large does not depend on where the tests run.
     """
-    with mock.patch.object(limits, "_installed_bytes", lambda: 16 << 20):
+    with mock.patch.object(limits, "installed_bytes", lambda: 16 << 20):
         try:
             model = tw.load_model(source, engine)
         except (tw.FormatError, tw.UnsupportedError):

@@ -16,8 +16,9 @@ from tilewright.graph.memory import Weights, Workspace
 from tilewright.graph.structure import Graph, Node
 from tilewright.language.bounded import BoundedCache
 from tilewright.language.llvm import lock
+from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array
-from tilewright.operations.specs import TensorSpec, dense
+from tilewright.operations.specs import Order, Shape, TensorSpec, dense
 from tilewright.runtime import sequence, steps
 from tilewright.runtime.arrays import copy_as, lies_as, new_array
 from tilewright.runtime.engine import Engine
@@ -28,6 +29,8 @@ from tilewright.symbolic.trees import mapped, structure
 
 # It is called with None before the first node, and with each node at its end.
 Watch: TypeAlias = Callable[[Node | None], None]
+# It makes an uninitialised dense array, from a shape, a type and strides in bytes.
+Allocate: TypeAlias = Callable[[Shape, DType, Shape], Array]
 
 _MOST_SEQUENCES = 16
 
@@ -35,13 +38,14 @@ _MOST_SEQUENCES = 16
 class Executable:
     """The nodes of known shape in a graph that `rewrites.optimize` gave under a trace.
 
-    A run gives new arrays for the `results`: tensors, each in C order or else in its own.
+    A run gives new arrays for the `results`: tensors, each in the memory order given with it,
+    or else in its own.
     """
 
     def __init__(
         self,
         graph: Graph,
-        results: Sequence[tuple[str, bool]],
+        results: Sequence[tuple[str, Order | None]],
         trace: Trace,
         engine: Engine,
         weights: Weights,
@@ -50,8 +54,8 @@ class Executable:
         self._specs, specs = dict(graph.specs), graph.specs
         self._nodes = [node for node in graph.nodes if node.outputs[0] in specs]
         self._results = [
-            TensorSpec(specs[name].shape, specs[name].dtype) if is_plain else dense(specs[name])
-            for name, is_plain in results
+            dense(specs[name]) if order is None else specs[name]._changed(order=order)
+            for name, order in results
         ]
         self._tensors, self._arguments, self._exports = self._place([name for name, _ in results])
 
@@ -172,9 +176,15 @@ class Sized(NamedTuple):
     results: Sequence[tuple[Any, ...]]  # the shape, the type and the strides in bytes of each
     arguments: Sequence[object]  # of the works
 
-    def run(self, inputs: list[Array], workspace: Workspace, watch: Watch | None) -> list[Array]:
+    def run(
+        self,
+        inputs: list[Array],
+        workspace: Workspace,
+        watch: Watch | None,
+        allocate: Allocate = new_array,
+    ) -> list[Array]:
         """The results, from inputs that lie as their specs say."""
-        results = [new_array(*result) for result in self.results]
+        results = [allocate(*result) for result in self.results]
         placed = workspace.placed(self.sequence, self.layout)
         self.sequence.run_on(placed, self.layout, [*inputs, *results, *self.arguments, watch])
         return results

@@ -15,10 +15,10 @@ LONGEST_PARAMETER = 1 << 16  # in elements, of a tensor that holds sizes, axes o
 
 def require_memory(what: str, size: int) -> None:
     """Refuse what could never fit, before the system starts to swap or kills the process."""
-    if size > _installed_bytes():
+    if size > installed_bytes():
         raise ShapeError(
             f"{what} needs {size / 2**30:,.1f} GiB, "
-            f"but this machine has {_installed_bytes() / 2**30:,.1f} GiB of memory"
+            f"but this machine has {installed_bytes() / 2**30:,.1f} GiB of memory"
         )
 
 
@@ -28,7 +28,7 @@ def require_shallow(depth: int) -> None:
 
 
 @cache
-def _installed_bytes() -> int:
+def installed_bytes() -> int:
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError, OSError):

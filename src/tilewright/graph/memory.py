@@ -52,9 +52,10 @@ class Workspace:
 class Workspaces:
     """A workspace for each concurrent run. One that recent runs have left half empty is dropped."""
 
-    def __init__(self) -> None:
+    def __init__(self, graphs: int = 1) -> None:
+        """`graphs` is the number of graphs that take turns in them."""
         self._spare: list[Workspace] = []
-        self._recent: deque[int] = deque(maxlen=_RECENT_RUNS)
+        self._recent: deque[int] = deque(maxlen=_RECENT_RUNS * graphs)
 
     def borrow(self) -> Workspace:
         try:

@@ -18,7 +18,7 @@ import numpy as np
 from tilewright.errors import ArgumentError
 from tilewright.graph import inputs, rewrites
 from tilewright.graph.control import Body, ControlFlow, Subgraph
-from tilewright.graph.executable import Executable, Sized, Watch
+from tilewright.graph.executable import Allocate, Executable, Sized, Watch
 from tilewright.graph.layers.indexing import Numbers
 from tilewright.graph.limits import require_memory
 from tilewright.graph.memory import Weights, Workspace, Workspaces
@@ -32,6 +32,7 @@ from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape, TensorSpec
 from tilewright.planning.settings import get_threads
+from tilewright.runtime.arrays import new_array
 from tilewright.runtime.engine import Engine
 from tilewright.symbolic.sizes import Symbols
 from tilewright.symbolic.traces import Formula, TooSpecific, Trace
@@ -48,6 +49,8 @@ class Shared:
     weights: Weights
     body: Callable[[Subgraph], Body]
     workspaces: Workspaces = field(default_factory=Workspaces)
+    # The memory order of each output that is not in C order. None leaves it to the rewrites.
+    orders: Mapping[str, Shape | None] = field(default_factory=dict)
 
 
 class _Form(NamedTuple):
@@ -93,7 +96,10 @@ class Stage:
         self._visits: BoundedCache[Hashable, Visit] = BoundedCache(_MOST_SIZED)
 
     def run(
-        self, arrays: Mapping[str, Array], watch: Watch | None = None
+        self,
+        arrays: Mapping[str, Array],
+        watch: Watch | None = None,
+        allocate: Allocate = new_array,
     ) -> tuple[dict[str, Array], list[Visit]]:
         """The outputs, and each stage that it took to compute them."""
         outputs, visits = dict[str, Array](), list[Visit]()
@@ -102,7 +108,7 @@ class Stage:
         with np.errstate(all="ignore"):
             while stage is not None:
                 visits.append(visit := stage.visit(arrays, is_watched=watch is not None))
-                arrays = stage._run(visit, arrays, outputs, workspace, watch)
+                arrays = stage._run(visit, arrays, outputs, workspace, watch, allocate)
                 stage = visit.variant.following
         self._shared.workspaces.give_back(workspace)
         return {name: outputs[name] for name in self._graph.outputs}, visits
@@ -124,13 +130,15 @@ class Stage:
         outputs: dict[str, Array],
         workspace: Workspace,
         watch: Watch | None,
+        allocate: Allocate,
     ) -> dict[str, Array]:
         """Add to the outputs, and return the arrays that the next stage may read."""
         variant, arrays = visit.variant, dict(given)
         for name, form in visit.conversions.items():
             arrays[name] = inputs.converted(name, arrays[name], *form)
         graph = variant.executable.graph
-        results = visit.sized.run([arrays[name] for name in graph.inputs], workspace, watch)
+        ready = [arrays[name] for name in graph.inputs]
+        results = visit.sized.run(ready, workspace, watch, allocate)
         outputs.update(zip(variant.outputs, results, strict=False))
         arrays.update(zip(variant.passed, results[len(variant.outputs) :], strict=True))
         for node in variant.remainder.evaluated:
@@ -196,7 +204,8 @@ class Stage:
         rest = remainder_of(graph)
         outputs = {name: t for name, t in graph.outputs.items() if t in graph.specs}
         passed = [name for name in rest.reads if name not in forms]
-        results = [*((t, True) for t in outputs.values()), *((t, False) for t in passed)]
+        results = [(t, shared.orders.get(name, "C")) for name, t in outputs.items()]
+        results += [(t, None) for t in passed]
         executable = Executable(graph, results, trace, shared.engine, shared.weights)
         following = Stage(rest.graph, shared, rest.elements) if rest.graph else None
         return Variant(key, trace.formula(), executable, list(outputs), passed, rest, following)

@@ -271,12 +271,15 @@ class Graph:
         return Counter([*self.outputs.values(), *(t for node in self.nodes for t in node.reads)])
 
     def _sole_producers(self) -> dict[str, Node]:
-        """The node behind each first result that is read exactly once. Rewrites may absorb it."""
-        reads = self._reads()
+        """The node behind each first result that is read exactly once. Rewrites may absorb it.
+
+        They may move it too, so no node may read its other results, though they may be outputs.
+        """
+        reads, by_nodes = self._reads(), {t for node in self.nodes for t in node.reads}
         return {
             node.outputs[0]: node
             for node in self.nodes
-            if reads[node.outputs[0]] == 1 and not any(reads[other] for other in node.outputs[1:])
+            if reads[node.outputs[0]] == 1 and by_nodes.isdisjoint(node.outputs[1:])
         }
 
     def _require(self, tensor: Any, role: str) -> None:

@@ -33,6 +33,7 @@ from tilewright.operations.post_ops import KINDS
 from tilewright.operations.specs import TensorSpec, broadcast_shapes
 from tilewright.planning.lookup import CPU
 from tilewright.runtime.engine import Engine
+from tilewright.symbolic.sizes import is_same, is_same_shape
 
 # Below this, NumPy converts as quickly as a kernel, and needs no compiling.
 _SMALLEST_FOR_A_KERNEL = 4096
@@ -51,6 +52,18 @@ class Elementwise(Fusable, kw_only=True):
 
     def operation_with(self, x: Any, **options: Any) -> Operation:
         return elementwise.Elementwise(x, **options)
+
+    def infer(self, *inputs: TensorSpec) -> Specs:
+        """A broadcast x has no memory order to pass on, so the result follows an array that has."""
+        (y,) = super().infer(*inputs)
+        whole = (x for x in inputs if is_same_shape(x.shape, y.shape) and not _is_broadcast(x))
+        return [y._changed(order=next(whole, y).order) if _is_broadcast(inputs[0]) else y]
+
+
+def _is_broadcast(x: TensorSpec) -> bool:
+    return any(
+        is_same(step, 0) and not is_same(n, 1) for n, step in zip(x.shape, x.steps, strict=True)
+    )
 
 
 def chain(*steps: Step | str) -> Elementwise:
