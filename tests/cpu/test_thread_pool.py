@@ -37,10 +37,12 @@ def test_workers_help_until_they_are_turned_off():
 
 
 def test_a_guest_keeps_to_its_team_and_no_other_caller_does():
+    def visit():
+        with ThreadPoolExecutor(1) as other:
+            return {work() for _ in range(20)}, other.submit(work_until_shared).result()
+
     tw.set_threads(3)
-    with pool.as_guest(OpenMP(), team=1), ThreadPoolExecutor(1) as other:
-        assert {work() for _ in range(20)} == {1}
-        assert other.submit(work_until_shared).result()
+    assert pool.run_as_guest(OpenMP(), 1, visit) == ({1}, True)
     assert work_until_shared()
 
 

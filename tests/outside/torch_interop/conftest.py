@@ -1,6 +1,8 @@
 import pytest
 
 from tests.support.outside import require_module, require_program
+from tilewright.planning.lookup import CPU
+from tilewright.planning.plans import primitives
 
 
 @pytest.fixture(autouse=True)
@@ -25,3 +27,36 @@ def backend(request, monkeypatch, tmp_path):
     quick = {"cpp.simdlen": 1, "cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
     with require_module("torch._inductor.config").patch(quick):
         yield request.param
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """As where no code can be generated. It spares compiling kernels that other tests cover."""
+    monkeypatch.setattr(CPU, "target", None)
+    primitives.clear()
+    yield
+    primitives.clear()
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    """Calls of every size go to Tilewright, where small ones would be left to PyTorch."""
+    monkeypatch.setattr("tilewright.interop.torch._serving.ways.is_gainful", lambda *_: True)
+    monkeypatch.setattr("tilewright.interop.torch._backend.segments._FEW", 0)
+    primitives.clear()
+    yield
+    primitives.clear()
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The plan of each operation that an operator or a network binds, in order."""
+    plans, find = [], require_module("tilewright.graph.layers.base").primitive_for
+
+    def record(*arguments):
+        plans.append((primitive := find(*arguments)).plan)
+        return primitive
+
+    monkeypatch.setattr("tilewright.graph.layers.base.primitive_for", record)
+    primitives.clear()
+    return plans

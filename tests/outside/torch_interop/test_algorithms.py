@@ -9,7 +9,6 @@ import tilewright as tw
 from tests.support.fast_layer import check_contract
 from tests.support.outside import require_module
 from tilewright.runtime.engine import Engine
-from tilewright.runtime.primitive import Primitive
 
 torch = require_module("torch")
 twt = require_module("tilewright.interop.torch")
@@ -18,18 +17,10 @@ nn = torch.nn
 STEP = {"conv", "conv_backward_data", "conv_backward_weights"}
 
 
-@pytest.fixture
-def ran(monkeypatch):
-    """For each convolution that runs: its name, the algorithm asked for, and that of its plan."""
-    calls, run = [], Primitive._run_into
-
-    def record(primitive, *arguments):
-        if (operation := primitive.operation).name.startswith("conv"):
-            calls.append((operation.name, operation.algorithm, primitive.plan.algorithm))
-        return run(primitive, *arguments)
-
-    monkeypatch.setattr(Primitive, "_run_into", record)
-    return calls
+def choices(plans):
+    """For each convolution: its name, the algorithm asked for, and that of its plan."""
+    convolutions = (plan for plan in plans if plan.operation.name.startswith("conv"))
+    return [(p.operation.name, p.operation.algorithm, p.algorithm) for p in convolutions]
 
 
 def tensors():
@@ -47,19 +38,19 @@ def gradients(model, x):
     ("name", "names"),
     [("conv", STEP), ("conv_transpose", {"conv_transpose", "conv", "conv_backward_weights"})],
 )
-def test_it_reaches_the_forward_pass_and_both_gradients(name, names, algorithm, ran):
+def test_it_reaches_the_forward_pass_and_both_gradients(name, names, algorithm, planned):
     getattr(twt, name)(*tensors(), algorithm=algorithm).square().sum().backward()
 
-    assert sorted(ran) == sorted((name, algorithm, algorithm) for name in names)
+    assert sorted(choices(planned)) == sorted((name, algorithm, algorithm) for name in names)
 
 
-def test_it_reaches_second_derivatives(ran):
+def test_it_reaches_second_derivatives(planned):
     x, w = tensors()
     y = twt.conv(x, w, algorithm="reference")
     dx, dw = torch.autograd.grad(y.square().sum(), (x, w), create_graph=True)
     (dx.square().sum() + dw.square().sum()).backward()
 
-    assert len(ran) > 3 and {call[2] for call in ran} == {"reference"}
+    assert len(choices(planned)) > 3 and {call[2] for call in choices(planned)} == {"reference"}
 
 
 @pytest.mark.parametrize("name", ["conv", "conv_transpose"])
@@ -71,7 +62,7 @@ def test_a_function_refuses_an_algorithm_that_cannot_serve_its_forward_pass(name
         getattr(twt, name)(x, w, algorithm=None)
 
 
-def test_a_gradient_that_it_cannot_serve_takes_auto(ran, monkeypatch):
+def test_a_gradient_that_it_cannot_serve_takes_auto(planned, monkeypatch):
     plans, refused = Engine.plans, []
 
     def declining(engine, operation, *others):
@@ -87,13 +78,13 @@ def test_a_gradient_that_it_cannot_serve_takes_auto(ran, monkeypatch):
         actual = torch.autograd.grad(twt.conv(x, w, algorithm="reference").sum(), (x, w))
         torch.testing.assert_close(actual, expected)
 
-    asked = {name: algorithm for name, algorithm, _ in ran}
+    asked = {name: algorithm for name, algorithm, _ in choices(planned)}
     assert asked == dict.fromkeys(STEP, "reference") | {"conv_backward_weights": "auto"}
     assert len(refused) == 1  # it is not planned anew in each step
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_layer_that_it_cannot_serve_takes_auto(compiled, ran):
+def test_a_layer_that_it_cannot_serve_takes_auto(compiled, planned):
     stock = nn.Sequential(nn.Conv2d(2, 16, 1), nn.Conv2d(16, 16, 3), nn.ConvTranspose2d(16, 2, 1))
     model, x = twt.convert(copy.deepcopy(stock), algorithm="winograd"), torch.randn(1, 2, 8, 8)
     if compiled:
@@ -101,13 +92,14 @@ def test_a_layer_that_it_cannot_serve_takes_auto(compiled, ran):
 
     torch.testing.assert_close(gradients(model, x), gradients(stock, x), rtol=1e-3, atol=1e-3)
 
-    assert [asked for _, asked, _ in ran] == [
+    assert [asked for _, asked, _ in choices(planned)] == [
         *("auto", "winograd", "auto"),
         *("auto", "auto", "winograd", "winograd", "auto", "auto"),
     ]
 
 
-def test_a_model_keeps_its_algorithm_until_it_is_converted_again_or_reverted(ran):
+@pytest.mark.usefixtures("any_size")
+def test_a_model_keeps_its_algorithm_until_it_is_converted_again_or_reverted(planned):
     model, x = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Conv1d(1, 1, 1)), torch.ones(1, 1, 2)
     attributes, keys = set(vars(model[0])), list(model.state_dict())
 
@@ -117,8 +109,24 @@ def test_a_model_keeps_its_algorithm_until_it_is_converted_again_or_reverted(ran
     assert "algorithm='direct'" in repr(model[1]) and list(model.state_dict()) == keys
     twt.convert(model)(x)
 
-    assert [asked for _, asked, _ in ran] == ["reference", "direct", "auto", "auto"]
+    assert [asked for _, asked, _ in choices(planned)] == ["reference", "direct", "auto", "auto"]
     assert set(vars(twt.revert(model)[0])) == attributes
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize("way", ["converted", "compiled", "both"])
+def test_it_reaches_linear_layers(way, planned):
+    stock, x = nn.Linear(3, 2), torch.randn(4, 3)
+    model, asked = copy.deepcopy(stock), {"algorithm": "reference"}
+    model = model if way == "compiled" else twt.convert(model, **asked)
+    if way != "converted":
+        model = torch.compile(
+            model, backend="tilewright", options=asked if way == "compiled" else {}
+        )
+
+    torch.testing.assert_close(gradients(model, x), gradients(stock, x))
+
+    assert [p.algorithm for p in planned if p.operation.name == "matmul"] == ["reference"] * 3
 
 
 def test_an_unknown_algorithm_converts_nothing():
@@ -128,6 +136,7 @@ def test_an_unknown_algorithm_converts_nothing():
     assert type(layer) is nn.Conv1d
 
 
+@pytest.mark.usefixtures("any_size")
 def test_a_converted_layer_and_its_gradients_keep_the_accuracy_contract(rng):
     def convolve(x, w, dy):
         layer = twt.convert(nn.Conv2d(len(w), len(w), 3, padding=1, bias=False))

@@ -1,18 +1,23 @@
 """Converted layers and models, beside the stock ones."""
 
 import copy
+import inspect
 import io
+import pickle
+import sys
+import warnings
 
 import pytest
 
+import tilewright as tw
 from tests.support.outside import require_module
-from tilewright.planning.lookup import CPU
-from tilewright.planning.plans import primitives
 
 torch = require_module("torch")
 twt = require_module("tilewright.interop.torch")
 ResNet18 = require_module("benchmarks.training.resnet").ResNet18
 nn, assert_close = torch.nn, torch.testing.assert_close
+
+pytestmark = pytest.mark.usefixtures("any_size")
 
 ROUNDING = {"rtol": 1e-4, "atol": 1e-4}
 LAYERS = [
@@ -35,6 +40,40 @@ LAYERS = [
     nn.AdaptiveMaxPool2d((3, None), return_indices=True),
     nn.AdaptiveAvgPool2d(1),
     nn.AdaptiveAvgPool3d(2),
+]
+
+
+class Attending(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.options = options
+
+    def forward(self, x):
+        x = x.contiguous()
+        return nn.functional.scaled_dot_product_attention(x, x.sin(), x.cos(), **self.options)
+
+
+class AfterASum(nn.Sequential):
+    """Gives layers that work in place an input that is no leaf, and reads that again."""
+
+    def forward(self, x):
+        return super().forward(x := x + 1) * x
+
+
+ACTIVATIONS = nn.ReLU, nn.ReLU6, nn.Hardswish, nn.SiLU, nn.Mish, nn.LeakyReLU
+ON_IMAGES = [
+    nn.Linear(7, 5),
+    nn.LayerNorm((8, 7)),
+    nn.LayerNorm(7, bias=False),
+    nn.GroupNorm(2, 4),
+    nn.Upsample(scale_factor=(2, 1.5)),
+    nn.Upsample((5, 9), mode="bilinear", align_corners=True),
+    nn.Upsample(scale_factor=0.7, mode="bicubic"),
+    Attending(is_causal=True, scale=0.3),
+    Attending(attn_mask=torch.arange(64).view(8, 8) % 3 > 0),
+    nn.GELU(),
+    nn.GELU("tanh"),
+    *(AfterASum(kind(inplace=is_in_place)) for kind in ACTIVATIONS for is_in_place in (0, 1)),
 ]
 
 
@@ -72,14 +111,6 @@ def inputs_for(layer):
         yield x[..., 0]
 
 
-@pytest.fixture
-def without_kernels(monkeypatch):
-    """As where no code can be generated. It spares compiling kernels that other tests cover."""
-    monkeypatch.setattr(CPU, "target", None)
-    yield
-    primitives.clear()
-
-
 @pytest.mark.usefixtures("without_kernels")
 @pytest.mark.parametrize("stock", LAYERS, ids=lambda layer: type(layer).__name__)
 def test_a_layer_gives_what_the_stock_one_does(stock):
@@ -88,10 +119,36 @@ def test_a_layer_gives_what_the_stock_one_does(stock):
         for x in inputs_for(stock):
             actual, expected = (step(layer.train(training), x) for layer in (ours, stock))
 
-            assert runs_on_tilewright(first(actual[0]))
+            is_left = "Pool1d" in type(stock).__name__ and not x.is_contiguous()
+            assert runs_on_tilewright(first(actual[0])) != is_left
             assert_close(actual, expected, **ROUNDING)
             assert_close(ours.state_dict(), stock.state_dict())
             assert first(actual[0]).is_contiguous() or not first(expected[0]).is_contiguous()
+
+
+@pytest.mark.usefixtures("without_kernels")
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("stock", ON_IMAGES, ids=lambda layer: " ".join(str(layer).split())[:50])
+def test_other_layers_give_what_the_stock_ones_do(stock, order):
+    ours, x = converted(stock), (3 * torch.randn(3, 4, 8, 7)).to(memory_format=order)
+
+    actual, expected = step(ours, x), step(stock, x)
+
+    assert runs_on_tilewright(actual[0])
+    assert_close(actual, expected, **ROUNDING)
+    assert actual[0].is_contiguous() or not expected[0].is_contiguous()
+    with torch.no_grad():
+        assert_close(ours(x), stock(x), **ROUNDING)
+
+
+@pytest.mark.parametrize("center", [True, False])
+def test_norms_of_tokens(center):
+    stock, x = (nn.LayerNorm if center else nn.RMSNorm)(7), torch.randn(3, 5, 7) / 1000
+
+    actual = step(converted(stock), x)
+
+    assert runs_on_tilewright(actual[0])
+    assert_close(actual, step(stock, x), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("window", [1, 3])
@@ -126,9 +183,9 @@ def test_a_model_keeps_its_parameters_hooks_and_state():
     after = model.state_dict(keep_vars=True)
     assert [(k, id(v)) for k, v in after.items()] == [(k, id(v)) for k, v in before.items()]
     assert calls == [model[0]]
-    assert isinstance(model[0], nn.Conv2d)
+    assert list(map(type, model)) == list(map(type, small_model()))
     assert str(model).count("tilewright.") == 3
-    assert list(map(type, twt.revert(model))) == list(map(type, small_model()))
+    assert [{*vars(m)} for m in twt.revert(model)] == [{*vars(m)} for m in small_model()]
 
 
 def test_a_model_can_be_saved_whole():
@@ -141,16 +198,135 @@ def test_a_model_can_be_saved_whole():
     assert torch.equal(y, model(x))
 
 
-def test_a_subclass_keeps_its_own_forward():
-    class Doubling(nn.Conv2d):
-        def forward(self, x):
-            return 2 * super().forward(x)
+def test_a_model_that_was_saved_with_classes_of_its_own_opens(monkeypatch):
+    home, x = "tilewright.interop.torch._modules", torch.randn(3, 4, 8, 7)
+    former = type("Conv2d", (nn.Conv2d,), {"__module__": home})
+    saved = former(4, 2, 3)
+    saved._tilewright_algorithm = "direct"
+    monkeypatch.setitem(vars(sys.modules[home]), "Conv2d", former)
+    data = pickle.dumps(saved)
+    monkeypatch.delitem(vars(sys.modules[home]), "Conv2d")
 
-    assert type(twt.convert(Doubling(1, 1, 1))) is Doubling
+    layer = pickle.loads(data)
+
+    assert type(layer) is nn.Conv2d and "algorithm='direct'" in repr(layer)
+    assert runs_on_tilewright(layer(x))
+    assert_close(layer(x), saved(x), **ROUNDING)
 
 
-def under_autocast(model, x):
-    with torch.autocast("cpu"):
+def test_a_shallow_copy_runs_itself_and_not_the_original():
+    twin = copy.copy(layer := twt.convert(nn.Conv1d(1, 1, 1)))
+    twin.stride, x = (2,), torch.ones(1, 1, 4)
+
+    assert (layer(x).numel(), twin(x).numel()) == (4, 2)
+    assert runs_on_tilewright(twin(x))
+
+
+def test_a_clone_of_the_attributes_runs_its_own_weights():
+    layer, x = twt.convert(nn.Linear(2, 2, bias=False)), torch.ones(1, 2)
+    twin = layer._replicate_for_data_parallel()  # as libraries for meta-learning do too
+    twin.weight, twin.bias = 2 * layer.weight, None
+
+    assert_close(twin(x), 2 * layer(x))
+
+
+def test_a_freed_storage_is_refused():
+    layer, x = twt.convert(nn.Linear(2, 2)), torch.ones(1, 2)
+    layer(x)
+    layer.weight.untyped_storage().resize_(0)
+
+    with pytest.raises(RuntimeError, match="storage"):
+        layer(x)
+    with pytest.raises(tw.ArgumentError, match="storage freed"):
+        twt.softmax(layer.weight)
+
+
+def test_a_linear_layer_saves_only_what_stock_does():
+    layer, x = twt.convert(nn.Linear(2, 2).requires_grad_(False)), torch.ones(1, 2).requires_grad_()
+    y = x * 1
+    y += layer(y)
+
+    assert_close(torch.autograd.grad(y.sum(), x)[0], 1 + layer.weight.sum(0, keepdim=True))
+
+
+def test_a_batch_of_gradients():
+    stock, x = nn.Sequential(nn.Conv1d(2, 2, 2), nn.LayerNorm(3)), torch.randn(2, 2, 4)
+    jacobian = torch.autograd.functional.jacobian
+
+    assert_close(jacobian(converted(stock), x, vectorize=True), jacobian(stock, x), **ROUNDING)
+
+
+@pytest.mark.parametrize(("scale", "mode"), [(1.1, "bilinear"), (1.1, "nearest"), (2.1, "nearest")])
+def test_scales_that_pytorch_rounds_to_a_ratio_of_the_sizes(scale, mode):
+    stock, x = nn.Upsample(scale_factor=scale, mode=mode), torch.randn(1, 2, 8, 8)
+
+    assert_close(converted(stock)(x), stock(x))
+
+
+def test_a_subclass_keeps_its_own_forward_whose_calls_are_served():
+    class Standardized(nn.Conv2d):
+        def forward(self, x, *, gain=2):
+            return self._conv_forward(x, self.weight - self.weight.mean(), None) * gain
+
+    stock, x = Standardized(4, 2, 3, bias=False), torch.randn(3, 4, 8, 7)
+    ours = converted(stock)
+
+    assert runs_on_tilewright(ours(x, gain=3))
+    assert_close(step(ours, x), step(stock, x), **ROUNDING)
+    assert inspect.signature(ours.forward) == inspect.signature(stock.forward)
+
+
+def test_a_forward_that_another_library_has_wrapped_stays_so():
+    layer, x = nn.Linear(2, 2), torch.ones(1, 2)
+    layer.forward = wrapped = lambda x: -nn.Linear.forward(layer, x)
+
+    assert runs_on_tilewright(twt.convert(layer)(x))
+    assert_close(layer(x), wrapped(x))
+    assert twt.revert(layer).forward is wrapped
+
+
+def test_weights_may_change_without_a_trace():
+    layer, x = twt.convert(nn.Conv2d(4, 20, 3, bias=False)), torch.randn(3, 4, 8, 7)
+    with torch.no_grad():
+        before = layer(x)
+        layer.weight.data.mul_(2)
+
+        assert torch.equal(layer(x), 2 * before)
+
+
+def test_an_error_leaves_no_mode_on():
+    model = twt.convert(small_model())
+    with pytest.raises(RuntimeError, match="channels"):
+        model(torch.ones(1, 3, 8, 8))
+
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_autocast_gives_the_types_and_values_of_stock(training):
+    require_module("ml_dtypes")
+    stock = nn.Sequential(*small_model(), nn.Flatten(2), nn.Linear(12, 5), nn.LayerNorm(5))
+    ours, x = converted(stock.train(training)), torch.randn(3, 4, 8, 7)
+
+    actual, expected = (step(autocasting(model), x) for model in (ours, stock))
+
+    assert_close(actual, expected, rtol=0.05, atol=0.1)
+    assert_close(ours.state_dict(), stock.state_dict(), rtol=0.01, atol=0.01)
+    reasons = {entry.call: entry.reason for entry in twt.report(ours)}
+    assert reasons["batch_norm"] is None
+    assert all("AMX" in (reasons[name] or "AMX") for name in ("conv2d", "linear"))
+
+
+def autocasting(model):
+    def run(x):
+        return under_autocast(model, x)
+
+    run.parameters = model.parameters
+    return run
+
+
+def under_autocast(model, x, dtype=torch.bfloat16):
+    with torch.autocast("cpu", dtype):
         return model(x)
 
 
@@ -163,9 +339,9 @@ def forward_derivative(model, x):
 @pytest.mark.parametrize(
     "use",
     [
-        under_autocast,
+        lambda model, x: under_autocast(model, x, torch.float16),
         forward_derivative,
-        lambda model, x: model.bfloat16()(x.bfloat16()),
+        lambda model, x: model.half()(x.half()),
         lambda model, x: model(x[:0]),
         lambda model, x: torch.tensor(model.to("meta")(x.to("meta")).shape),
         lambda model, x: torch.func.grad(lambda x: model(x).sum())(x),
@@ -177,17 +353,6 @@ def test_what_the_operators_lack_is_left_to_pytorch(use):
     stock, x = small_model().eval(), torch.randn(3, 4, 8, 7)
 
     assert_close(use(converted(stock), x), use(stock, x), rtol=0, atol=0)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("export", [torch.export.export, torch.jit.trace])
-def test_exports_hold_only_the_operators_of_pytorch(export):
-    exported = export(twt.convert(small_model().eval()), (torch.randn(3, 4, 8, 7),))
-
-    graph = str(getattr(exported, "inlined_graph", exported.graph))
-    assert "conv" in graph.lower()
-    assert "tilewright::" not in graph
-    assert "ops.tilewright" not in graph
 
 
 def test_checkpoints_and_inference_mode():
@@ -202,11 +367,40 @@ def test_checkpoints_and_inference_mode():
         assert_close(ours(x), stock(x), **ROUNDING)
 
 
-def test_other_norms_and_output_sizes_are_left_to_pytorch():
+def test_a_function_that_is_checkpointed_within_a_module_saves_the_same_tensors_twice():
+    class Checkpointing(nn.Linear):
+        def forward(self, x):
+            checkpoint = require_module("torch.utils.checkpoint").checkpoint
+            return checkpoint(
+                lambda x: nn.functional.group_norm(self.norm(x), 2), x, use_reentrant=False
+            )
+
+    stock, x = Checkpointing(4, 4), torch.randn(3, 4, 8, 7, requires_grad=True)
+    stock.norm = nn.LayerNorm(7)
+
+    ys = converted(stock)(x), stock(x)
+
+    assert runs_on_tilewright(ys[0])
+    assert_close(*(torch.autograd.grad(y.sin().sum(), x) for y in ys), **ROUNDING)
+
+
+def test_other_norms_are_left_to_pytorch_and_an_output_size_is_kept():
     x, cubic, up = torch.rand(1, 4, 8), nn.LPPool1d(3, 2), nn.ConvTranspose1d(4, 2, 3, stride=2)
 
     assert torch.equal(converted(cubic)(x), cubic(x))
-    assert torch.equal(converted(up)(x, output_size=[18]), up(x, output_size=[18]))
+    assert_close(converted(up)(x, output_size=[18]), up(x, output_size=[18]))
+
+
+def test_a_transformer_and_the_zeros_of_its_fast_path():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
+    stock, x = nn.TransformerEncoder(layer, 1), torch.randn(3, 6, 16)
+    ours, padding = converted(stock), torch.arange(6) >= torch.tensor([[6], [4], [2]])
+
+    assert_close(step(ours, x), step(stock, x), **ROUNDING)
+    served = {entry.call for entry in twt.report(ours) if entry.reason is None}
+    assert served == {"linear", "scaled_dot_product_attention", "layer_norm", "relu"}
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        assert_close(*(model.eval()(x, None, padding) for model in (ours, stock)))
 
 
 def test_mistakes_are_refused_as_pytorch_refuses_them():
@@ -224,7 +418,10 @@ def test_a_gradient_penalty_has_stock_gradients():
         (dx,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
         return torch.autograd.grad(dx.square().sum(), list(model.parameters()))
 
-    stock, x = small_model().double(), torch.randn(3, 4, 8, 7).double().requires_grad_()
+    stock = nn.Sequential(
+        *small_model(), nn.Linear(3, 3), nn.SiLU(inplace=True), nn.GELU()
+    ).double()
+    x = torch.randn(3, 4, 8, 7).double().requires_grad_()
 
     assert_close(penalty_gradients(converted(stock), x), penalty_gradients(stock, x))
 

@@ -1,5 +1,6 @@
 """The functions on tensors, and the operators under them."""
 
+import ctypes
 from functools import partial
 
 import numpy as np
@@ -138,6 +139,28 @@ def test_a_second_derivative_that_is_not_offered_is_an_error(name):
         torch.autograd.gradgradcheck(function, tensors, fast_mode=True)
 
 
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_torch_func_gives_the_gradients_of_autograd(name):
+    function, tensors = problem(name)
+
+    def loss(*tensors):
+        return each(function(*tensors))[0].sin().sum()
+
+    actual = torch.func.grad(loss, tuple(range(len(tensors))))(*tensors)
+
+    torch.testing.assert_close(actual, torch.autograd.grad(loss(*tensors), tensors))
+
+
+def test_gradients_for_each_sample():
+    def per_sample(conv):
+        gradient = torch.func.grad(lambda w, x: conv(x[None], w, groups=2).square().sum())
+        return torch.vmap(gradient, (None, 0))(w, x)
+
+    x, w = torch.randn(X), torch.randn(W)
+
+    torch.testing.assert_close(per_sample(twt.conv), per_sample(torch.conv2d))
+
+
 def test_given_statistics_have_no_gradient():
     mean = torch.zeros(VECTOR, requires_grad=True)
     y = twt.batch_norm(torch.ones(X), mean=mean, variance=torch.ones(VECTOR)).y
@@ -174,6 +197,7 @@ def test_opcheck_of_every_operator_that_a_step_calls(name):
 
     for operator, arguments in calls:
         is_last = "backward" in operator.name() and (name not in SMOOTH or "norm" in name)
+        is_last = is_last or operator.name() == "tilewright::conv_backward"
         fresh = [
             a.detach().clone().requires_grad_(not is_last) if torch.is_tensor(a) else a
             for a in arguments
@@ -190,12 +214,13 @@ def test_pytorch_copies_no_tensor(name):
     assert not used & {"aten::clone", "aten::copy_", "aten::_to_copy"}
 
 
+@pytest.mark.usefixtures("any_size")  # which leaves no launch behind
 def test_kernels_use_the_memory_of_the_tensors(monkeypatch):
     x, w = torch.randn(2, 3, 9, 18)[..., 1::2], torch.randn(4, 3, 3, 3)
     seen = []
     monkeypatch.setattr(
         "tilewright.cpu.threading.program.Program.run",
-        lambda _, *arrays: seen.extend(array.ctypes.data for array in arrays),
+        lambda _, *buffers: seen.extend(map(ctypes.addressof, buffers)),
     )
 
     y = twt.conv(x, w)
@@ -291,3 +316,9 @@ def test_an_average_and_a_sum_let_their_input_change_afterwards():
 def test_bad_input_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call(torch.ones(X), torch.ones(W))
+
+
+@pytest.mark.parametrize("weights", [W, W[1:]])
+def test_a_wrong_shape_is_a_runtime_error_as_in_pytorch(weights):
+    with pytest.raises(RuntimeError, match="conv: "):
+        twt.conv(torch.ones(X), torch.ones(weights))

@@ -170,20 +170,13 @@ def test_float32_tensors_beside_float16_data_get_float32_gradients(name):
         ("biased attention", [3], []),
     ],
 )
-def test_only_the_gradients_that_autograd_needs_are_computed(name, wanted, results, monkeypatch):
+def test_only_the_gradients_that_autograd_needs_are_computed(name, wanted, results, planned):
     ours, theirs, *shapes = PAIRS[name]
     tensors = [torch.randn(s).double().requires_grad_(i in wanted) for i, s in enumerate(shapes)]
-    ys, leaves, computed = (ours(*tensors), theirs(*tensors)), [tensors[i] for i in wanted], []
-    run_into = tw.Primitive._run_into
-
-    def spy(primitive, *arguments):
-        computed.extend(primitive.operation.outputs)
-        return run_into(primitive, *arguments)
-
-    monkeypatch.setattr(tw.Primitive, "_run_into", spy)
+    ys, leaves = (ours(*tensors), theirs(*tensors)), [tensors[i] for i in wanted]
 
     assert_close(*(torch.autograd.grad(y.square().sum(), leaves) for y in ys))
-    assert computed == results
+    assert [name for plan in planned[1:] for name in plan.operation.outputs] == results
 
 
 def test_heads_that_were_split_merge_again_without_a_copy():

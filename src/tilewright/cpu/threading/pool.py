@@ -8,10 +8,10 @@ from __future__ import annotations
 import ctypes
 import os
 import timeit
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from ctypes import CFUNCTYPE, PYFUNCTYPE, c_char_p, c_int, c_int64, c_size_t, c_ulong, c_void_p
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from tilewright.cpu.machine.address_space import affordable_threads
 from tilewright.cpu.machine.cores import MOST_THREADS, allowed_cores, default_threads
@@ -20,6 +20,8 @@ from tilewright.cpu.threading.launcher import RECORD_BYTES, RECORD_WORDS, Mailbo
 from tilewright.language import compiler
 from tilewright.language.llvm import lock
 from tilewright.language.target import host_targets
+
+Result = TypeVar("Result")
 
 # Long enough to bridge the gap between two calls, short enough to leave BLAS its cores.
 _SPIN_SECONDS = 100e-6
@@ -37,6 +39,9 @@ class OpenMP(NamedTuple):
     def of(cls, library: ctypes.CDLL) -> OpenMP:
         """Raises AttributeError if neither the library nor one that it needs has them."""
         return cls(_address(library.GOMP_parallel), _address(library.omp_get_thread_num))
+
+
+_NO_OPENMP = OpenMP()
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -80,7 +85,9 @@ class _Workers:
         self._words = (c_int64 * (MOST_THREADS * RECORD_WORDS)).from_address(self._address)
         self._words[Pool.NAP_LOCK] = _held_lock()
         self._words[Pool.TEAM_KEY], self._words[Pool.JOIN] = _thread_local_key(), self._code["join"]
-        self._set_thread_local = _python("PyThread_tss_set", c_int, c_void_p, c_void_p)
+        set_thread_local = _python("PyThread_tss_set", c_int, c_void_p, c_void_p)
+        self.set_team = partial(set_thread_local, self._words[Pool.TEAM_KEY])
+        self._openmp = _NO_OPENMP
         self._started = 1
         self._spins = self._spins_in(_SPIN_SECONDS)
 
@@ -109,11 +116,9 @@ class _Workers:
         return threads
 
     def use_openmp(self, openmp: OpenMP) -> None:
-        self._words[Pool.OPENMP_THREAD] = openmp.thread_number  # before a launcher can need it
-        self._words[Pool.OPENMP_PARALLEL] = openmp.parallel
-
-    def set_team(self, size: int) -> None:
-        self._set_thread_local(self._words[Pool.TEAM_KEY], size)
+        if openmp is not self._openmp:
+            self._words[Pool.OPENMP_THREAD] = openmp.thread_number  # before a launcher can need it
+            self._words[Pool.OPENMP_PARALLEL], self._openmp = openmp.parallel, openmp
 
     def _spins_in(self, seconds: float) -> int:
         idle, trial = CFUNCTYPE(c_int64, c_int64)(self._code["idle"]), 500
@@ -129,7 +134,7 @@ class ThreadPool:
     def __init__(self) -> None:
         self._threads = 0
         self.flush_denormals = False
-        self._process = os.getpid()
+        self._is_forked = False
         self._forget_workers()
 
     @property
@@ -153,21 +158,23 @@ class ThreadPool:
                 self._threads = workers.configure(threads, self.flush_denormals)
                 self._workers, self.launch = workers, workers.launch
 
-    @contextmanager
-    def as_guest(self, openmp: OpenMP, team: int) -> Iterator[None]:
-        """Meanwhile, this thread's calls use at most `team` threads, and those of `openmp`.
+    def run_as_guest(
+        self, openmp: OpenMP, team: int, function: Callable[..., Result], *arguments: Any
+    ) -> Result:
+        """Call a function whose launches use at most `team` threads, and those of `openmp`.
 
         A forked child uses the workers, since GNU OpenMP would wait for its parent's threads.
         """
         if self._workers is None:
             self.start()
-        assert self._workers is not None
-        self._workers.use_openmp(openmp if os.getpid() == self._process else OpenMP())
-        self._workers.set_team(team)
+        workers = self._workers
+        assert workers is not None
+        workers.use_openmp(_NO_OPENMP if self._is_forked else openmp)
         try:
-            yield
+            workers.set_team(team)
+            return function(*arguments)
         finally:
-            self._workers.set_team(0)
+            workers.set_team(0)
 
     def _start_and_launch(self, *buffers: object) -> object:
         self.start()
@@ -177,7 +184,11 @@ class ThreadPool:
         self._workers = None
         self.launch = self._start_and_launch
 
+    def _after_fork(self) -> None:
+        self._is_forked = True
+        self._forget_workers()
+
 
 pool = ThreadPool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pool._forget_workers)
+    os.register_at_fork(after_in_child=pool._after_fork)

@@ -1,228 +1,148 @@
-"""Subclasses of PyTorch's layers that run on the operators, and the switch between the two.
+"""Converted modules: each keeps its class, and gets a `Forward`.
 
-They need no new parameters, so a layer is switched by changing its class. That keeps its identity,
-and with it its parameters, buffers and hooks. Pickled models name these classes and this module.
+PyTorch's tools for tracing, fusing and quantising go by a layer's exact class, so the conversion
+lives in attributes of the instance. Pickled models name `_restored` and this module.
 """
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tilewright.errors import ArgumentError
-from tilewright.interop.torch._bridge import is_forward_mode
-from tilewright.interop.torch._convolution import as_algorithm, run_layer
-from tilewright.interop.torch._normalization import batch_norm
-from tilewright.interop.torch._pooling import pool
-from tilewright.operations.parameters import each_axis, is_sequence
+from tilewright.interop.torch._ops.convolution import as_algorithm
+from tilewright.interop.torch._serving.forward import LAYERS, RANKED, Forward
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_PADDING_MODES = {"zeros": "zeros", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_IDLE = nn.Identity, nn.Dropout, nn.Flatten  # which are common, and make no call that is served
 
 
 def convert(model: Model, *, algorithm: str = "auto") -> Model:
-    """Switch a model's convolution, pooling and batch-norm layers over, in place, and return it.
+    """Run a model's layers on Tilewright wherever that is faster, in place, and return the model.
 
-    Parameters, buffers, hooks and the `state_dict` stay as they are. Only PyTorch's own classes
-    are switched, and no subclass of them. A switched layer leaves to PyTorch any call that is not
-    on float32 or float64 CPU tensors.
+    It serves the calls of `torch.nn.functional` that each module's `forward` makes. Classes,
+    parameters, buffers, hooks and the `state_dict` stay as they are. `report` says what was left.
 
-    Each convolution, and each of its gradients, uses `algorithm` if that can serve it, and else
-    "auto". To change it, convert the model or a part of it again.
+    Each convolution, linear layer and gradient of those uses `algorithm` if that can serve it, and
+    else "auto". To change it, convert the model or a part of it again.
     """
     algorithm = as_algorithm("convert", algorithm)
-    for layer in _switch("convert", model, _OURS).modules():
-        if isinstance(layer, _Conv):
-            layer._tilewright_algorithm = algorithm
+    for module in modules_of("convert", model).values():
+        if can_convert(module) and type(module) not in _IDLE:
+            _convert_one(module, algorithm)
     return model
 
 
 def revert(model: Model) -> Model:
-    """Undo `convert`, in place, and return the model. `torch.fx` and scripting need this."""
-    for layer in _switch("revert", model, {ours: stock for stock, ours in _OURS.items()}).modules():
-        vars(layer).pop("_tilewright_algorithm", None)
+    """Undo `convert`, in place, and return the model."""
+    for module in modules_of("revert", model).values():
+        _revert_one(module)
     return model
 
 
-def _switch(name: str, model: Model, classes: dict[type, type]) -> Model:
+def modules_of(name: str, model: nn.Module) -> dict[str, nn.Module]:
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"{name} takes a torch.nn.Module, got a {type(model).__name__}")
-    for layer in model.modules():
-        if type(layer) in classes:
-            layer.__class__ = classes[type(layer)]
-    return model
+    return dict(model.named_modules())
 
 
-class _Layer(nn.Module):
-    _rank: int  # the number of spatial axes
-
-    def forward(self, input: Tensor, *others: Any, **keywords: Any) -> Any:
-        if others or keywords or not (_is_ordinary(input) and self._serves(input)):
-            return super().forward(input, *others, **keywords)
-        if input.ndim != self._rank + 1:
-            return self._run(input)
-        results = self._run(input.unsqueeze(0))
-        return results[0] if isinstance(results, Tensor) else (results[0][0], results[1][0])
-
-    def _serves(self, x: Tensor) -> bool:
-        """Whether our operator takes x. If not, PyTorch gives its own result or error."""
-        return x.ndim - self._rank in (1, 2)
-
-    def _run(self, x: Tensor) -> Any:
-        raise NotImplementedError
-
-    def _get_name(self) -> str:
-        return f"tilewright.{type(self).__name__}"
-
-
-def _is_ordinary(x: Any) -> bool:
-    """Whether x is a dense CPU tensor, outside the modes that the operators have no rules for."""
-    return (
-        isinstance(x, Tensor)
-        and (torch.compiler.is_dynamo_compiling() or not _is_intercepted(x))
-        and x.device.type == "cpu"
-        and x.dtype in (torch.float32, torch.float64)
-        and x.layout == torch.strided
-        and not x.is_nested
-        and x.numel() > 0
-        and not torch.is_autocast_enabled("cpu")
-        and not torch._C._are_functorch_transforms_active()
-        and not is_forward_mode()
+def can_convert(module: nn.Module) -> bool:
+    """Whether it is copied by its attributes, unlike scripted, traced and compiled modules."""
+    methods = "__reduce__", "__reduce_ex__", "__copy__"
+    is_plain = all(
+        getattr(type(module), name, None) is getattr(object, name, None) for name in methods
     )
+    return is_plain and not isinstance(module, torch.jit.ScriptModule)
 
 
-def _is_intercepted(x: Tensor) -> bool:
-    """Whether an exporter or a tensor subclass sees the call. Neither knows our operators."""
-    return bool(torch.jit.is_tracing() or type(x).__torch_dispatch__ != Tensor.__torch_dispatch__)
+def forward_of(module: nn.Module) -> Forward | None:
+    """The conversion of a module, even if another library has since wrapped its `forward`."""
+    found: Forward | None = vars(module).get("_tilewright")
+    return found
 
 
-def _go_with(x: Tensor, *tensors: Tensor | None) -> bool:
-    return all(t is None or (t.dtype == x.dtype and t.device == x.device) for t in tensors)
+class _Attributes(dict[str, Any]):
+    """A converted module's `__dict__`. A module that is cloned by its `copy` is a stock one."""
+
+    def copy(self) -> dict[str, Any]:
+        return _stock(self)
 
 
-class _Conv(_Layer):
-    _tilewright_algorithm = "auto"
-
-    def extra_repr(self) -> str:
-        algorithm = self._tilewright_algorithm
-        stock: str = super().extra_repr()
-        return stock if algorithm == "auto" else f"{stock}, {algorithm=}"
-
-    def _serves(self, x: Tensor) -> bool:
-        return super()._serves(x) and _go_with(x, self.weight, self.bias)
-
-    def _run(self, x: Tensor) -> Tensor:
-        return run_layer(self, x, _PADDING_MODES[self.padding_mode], self._tilewright_algorithm)
+def _convert_one(module: nn.Module, algorithm: str) -> nn.Module:
+    if forward := forward_of(module):
+        forward.reset(algorithm)
+    else:
+        forward = Forward(module, algorithm)
+        methods = {name: partial(method, module) for name, method in _METHODS.items()}
+        module.__dict__ = _Attributes(vars(module) | methods, forward=forward, _tilewright=forward)
+    return module
 
 
-class _BatchNorm(_Layer):
-    def forward(self, input: Tensor) -> Tensor:
-        if not (_is_ordinary(input) and self._serves(input)):
-            return super(_Layer, self).forward(input)
-        return self._run(input)
-
-    def _serves(self, x: Tensor) -> bool:
-        self._check_input_dim(x)
-        vectors = (self.weight, self.bias, self.running_mean, self.running_var)
-        has_spread = x.numel() > x.shape[1] or not self._measures()
-        return has_spread and _go_with(x, *vectors)
-
-    def _measures(self) -> bool:
-        return bool(self.training or self.running_mean is None)
-
-    def _run(self, x: Tensor) -> Tensor:
-        vectors = {"scale": self.weight, "shift": self.bias}
-        if not self._measures():
-            vectors |= {"mean": self.running_mean, "variance": self.running_var}
-        y, mean, variance = batch_norm(x, **vectors, epsilon=self.eps)
-        if self.training and self.track_running_stats and self.running_mean is not None:
-            self._track(mean, variance, x.numel() // x.shape[1])
-        return y
-
-    def _track(self, mean: Tensor, variance: Tensor, count: int) -> None:
-        weight = self.momentum or 0.0
-        if self.num_batches_tracked is not None:
-            self.num_batches_tracked.add_(1)
-            if self.momentum is None:
-                weight = 1 / self.num_batches_tracked.to(mean.dtype)
-        self.running_mean.lerp_(mean, weight)
-        self.running_var.lerp_(variance * count / (count - 1), weight)
+def _revert_one(module: nn.Module) -> None:
+    if forward := forward_of(module):
+        forward.is_on = False  # in case another library has wrapped it
+        module.__dict__ = _stock(vars(module))
 
 
-class _Pool(_Layer):
-    def _run(self, x: Tensor) -> Any:
-        # Of PyTorch's pools of volumes, only one keeps channels last, and models count on `view`.
-        keeps_order = self._rank < 3 or isinstance(self, _MaxPool)
-        return self._pool(x if keeps_order else x.contiguous())
-
-    def _pool(self, x: Tensor) -> Any:
-        raise NotImplementedError
-
-    def _slide(self, x: Tensor, kind: str, **options: Any) -> Any:
-        size, stride = _for_all_axes(self.kernel_size), _for_all_axes(self.stride or None)
-        options |= {"padding": _for_all_axes(getattr(self, "padding", 0)), "ceil": self.ceil_mode}
-        return pool(x, kind, size, stride=stride, **options)
+def _stock(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes without its conversion."""
+    stock = {name: v for name, v in attributes.items() if name not in (*_METHODS, "_tilewright")}
+    if "_tilewright" in attributes and attributes["_tilewright"] is attributes.get("forward"):
+        replaced = stock.pop("forward").replaced
+        stock |= {"forward": replaced} if replaced else {}
+    return stock
 
 
-def _for_all_axes(value: Any) -> Any:
-    """A parameter with a sequence of one unwrapped, since PyTorch applies that to every axis."""
-    return value[0] if is_sequence(value) and len(value) == 1 else value
+def _name(module: nn.Module) -> str:
+    return "tilewright." * isinstance(module, LAYERS) + str(type(module)._get_name(module))
 
 
-class _MaxPool(_Pool):
-    def _pool(self, x: Tensor) -> Any:
-        dilation = _for_all_axes(self.dilation)
-        return self._slide(x, "max", dilation=dilation, return_indices=self.return_indices)
+def _description(module: nn.Module) -> str:
+    algorithm, stock = module._tilewright.algorithm, str(type(module).extra_repr(module))
+    is_shown = algorithm != "auto" and isinstance(module, nn.modules.conv._ConvNd)
+    return f"{stock}, {algorithm=}" if is_shown else stock
 
 
-class _AvgPool(_Pool):
-    def _pool(self, x: Tensor) -> Any:
-        if (divisor := getattr(self, "divisor_override", None)) is None:
-            return self._slide(
-                x, "average", divisor="padded" if self.count_include_pad else "valid"
-            )
-        area = math.prod(each_axis("kernel_size", _for_all_axes(self.kernel_size), self._rank))
-        return self._slide(x, "average", divisor="kernel") * (area / divisor)
+def _reduced(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """For `copy` and `pickle`. A copy is converted anew, so that it never runs the original."""
+    stock: Any = object.__reduce_ex__(module, protocol)
+    make, arguments, state, *rest = stock
+    state = _stock(state) if isinstance(state, dict) else state
+    return _restored, (make, arguments, module._tilewright.algorithm), state, *rest
 
 
-class _LPPool(_Pool):
-    def _serves(self, x: Tensor) -> bool:
-        return self.norm_type == 2 and super()._serves(x)
-
-    def _pool(self, x: Tensor) -> Any:
-        return self._slide(x, "l2")
+def _restored(make: Callable[..., nn.Module], arguments: tuple[Any, ...], algorithm: str) -> Any:
+    return _convert_one(make(*arguments), algorithm)
 
 
-class _AdaptiveMaxPool(_Pool):
-    def _pool(self, x: Tensor) -> Any:
-        return pool(x, "max", output_size=self.output_size, return_indices=self.return_indices)
+def _scriptable(module: nn.Module) -> Any:
+    """For `torch.jit.script`: a stock twin of the module, whose children it may replace."""
+    stock = object.__new__(type(module))
+    vars(stock).update(_stock(vars(module)), _modules=dict(module._modules))
+    return getattr(stock, "__prepare_scriptable__", lambda: stock)()
 
 
-class _AdaptiveAvgPool(_Pool):
-    def _pool(self, x: Tensor) -> Any:
-        return pool(x, "average", output_size=self.output_size)
-
-
-def _subclass(family: str, layer: type[_Layer], rank: int) -> tuple[type, type]:
-    """Our subclass of a layer. It keeps the name, by which some initialisation code finds it."""
-    stock = getattr(nn, f"{family}{rank}d")
-    ours = type(stock.__name__, (layer, stock), {"_rank": rank, "__module__": __name__})
-    globals()[ours.__name__] = ours  # where pickle looks for it
-    return stock, ours
-
-
-_FAMILIES = {
-    "Conv": _Conv,
-    "ConvTranspose": _Conv,
-    "BatchNorm": _BatchNorm,
-    "MaxPool": _MaxPool,
-    "AvgPool": _AvgPool,
-    "LPPool": _LPPool,
-    "AdaptiveMaxPool": _AdaptiveMaxPool,
-    "AdaptiveAvgPool": _AdaptiveAvgPool,
+_METHODS: dict[str, Callable[..., Any]] = {
+    "_get_name": _name,
+    "extra_repr": _description,
+    "__reduce_ex__": _reduced,
+    "__prepare_scriptable__": _scriptable,
 }
-_OURS = dict(_subclass(*family, rank) for family in _FAMILIES.items() for rank in (1, 2, 3))
+
+
+def __getattr__(name: str) -> type:
+    """The migration of whole models that were saved when a layer had a class of this module."""
+    if name not in RANKED:
+        raise AttributeError(name)
+
+    def migrate(layer: nn.Module, state: dict[str, Any]) -> None:
+        layer.__class__, algorithm = getattr(nn, name), state.pop("_tilewright_algorithm", "auto")
+        layer.__setstate__(state)
+        _convert_one(layer, algorithm)
+
+    return type(name, (getattr(nn, name),), {"__setstate__": migrate, "__module__": __name__})

@@ -13,17 +13,10 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.errors import ArgumentError, UnsupportedError
-from tilewright.interop.torch._bridge import (
-    Call,
-    Form,
-    Gradients,
-    differentiate,
-    empty,
-    fill,
-    is_channels_last,
-    operator,
-)
-from tilewright.interop.torch._windows import as_window, paired, spatial_rank, window_counts
+from tilewright.interop.torch._core.fills import fill
+from tilewright.interop.torch._core.operators import Call, Gradients, Operator, differentiate
+from tilewright.interop.torch._core.tensors import Form, empty, is_channels_last
+from tilewright.interop.torch._ops.windows import as_window, paired, spatial_rank, window_counts
 from tilewright.operations.parameters import each_axis, per_axis
 from tilewright.operations.windows import Padding, PerAxis
 
@@ -82,7 +75,7 @@ def _keywords(
     return {"size": size, **slide, **rules}
 
 
-@operator
+@Operator
 def _pool(
     x: Tensor,
     kind: str,
@@ -101,11 +94,11 @@ def _pool(
     indices = empty(x, y.shape if return_indices else [0], is_channels_last(x), torch.int64)
     keywords = _keywords(output_size, size, stride, padding, dilation, ceil, divisor)
     out = (y, indices) if return_indices else y
-    fill(out, tw.pool, x, kind, return_indices=return_indices, **keywords)
+    fill(out, tw.Pool, x, kind, return_indices=return_indices, **keywords)
     return y, indices
 
 
-@operator
+@Operator
 def _pool_backward(
     dy: Tensor,
     x: Tensor | None,
@@ -123,7 +116,7 @@ def _pool_backward(
     """The gradient operator. It finds a max again in x, which costs less than keeping indices."""
     keywords = _keywords(output_size, size, stride, padding, dilation, ceil, divisor)
     dx = empty(dy, x_shape, channels_last)
-    return fill(dx, tw.pool_backward, dy, tuple(x_shape) if x is None else x, kind, **keywords)
+    return fill(dx, tw.PoolBackward, dy, tuple(x_shape) if x is None else x, kind, **keywords)
 
 
 @differentiate(_pool, "x", linear_kinds=["average"], constants=1)

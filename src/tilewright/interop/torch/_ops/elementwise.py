@@ -7,19 +7,16 @@ from collections.abc import Sequence
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.interop.torch._bridge import (
-    Call,
-    Gradients,
-    differentiate,
+from tilewright.interop.torch._core.fills import fill
+from tilewright.interop.torch._core.operators import Call, Gradients, Operator, differentiate
+from tilewright.interop.torch._core.post_ops import encode_post_ops
+from tilewright.interop.torch._core.tensors import (
     empty,
     empty_like,
-    fill,
     is_channels_last,
-    operator,
     require_tensor,
 )
-from tilewright.interop.torch._post_ops import encode_post_ops
-from tilewright.interop.torch._windows import paired
+from tilewright.interop.torch._ops.windows import paired
 from tilewright.operations.pad import resolve_widths
 from tilewright.operations.post_ops import PostOps
 from tilewright.operations.windows import Widths, flat
@@ -37,33 +34,34 @@ def pad(x: Tensor, widths: Widths, *, mode: str = "zeros", value: float = 0.0) -
     return _pad(x, flat(resolve_widths("pad", widths, x.shape)), mode, value)
 
 
-@operator
+@Operator
 def _elementwise(x: Tensor, post_ops: str, numbers: Sequence[float]) -> Tensor:
-    return fill(empty_like(x), tw.elementwise, **locals())
+    return fill(empty_like(x), tw.Elementwise, **locals())
 
 
-@operator
+@Operator
 def _elementwise_backward(dy: Tensor, x: Tensor, post_ops: str, numbers: Sequence[float]) -> Tensor:
-    return fill(empty_like(x), tw.elementwise_backward, **locals())
+    return fill(empty_like(x), tw.ElementwiseBackward, **locals())
 
 
-@operator
+@Operator
 def _pad(x: Tensor, widths: Sequence[int], mode: str, value: float) -> Tensor:
     pairs = paired(widths)
     shape = [size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)]
-    return fill(empty(x, shape, is_channels_last(x)), tw.pad, x, pairs, mode=mode, value=value)
+    return fill(empty(x, shape, is_channels_last(x)), tw.Pad, x, pairs, mode=mode, value=value)
 
 
-@operator
+@Operator
 def _pad_backward(dy: Tensor, widths: Sequence[int], mode: str) -> Tensor:
     pairs = paired(widths)
     shape = [size - sum(pair) for size, pair in zip(dy.shape, pairs, strict=True)]
-    return fill(empty(dy, shape, is_channels_last(dy)), tw.pad_backward, dy, pairs, mode=mode)
+    return fill(empty(dy, shape, is_channels_last(dy)), tw.PadBackward, dy, pairs, mode=mode)
 
 
-@differentiate(_elementwise, "x")
+@differentiate(_elementwise, "x", linear_kinds=[""])
 def _(call: Call, dy: Tensor) -> Gradients:
-    return {"x": lambda: _elementwise_backward(dy, *call.arguments)}
+    is_copy = not call.arguments[1]
+    return {"x": lambda: dy if is_copy else _elementwise_backward(dy, *call.arguments)}
 
 
 @differentiate(_pad)

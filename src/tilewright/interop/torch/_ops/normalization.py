@@ -9,21 +9,18 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.interop.torch._bridge import (
+from tilewright.interop.torch._core.fills import fill
+from tilewright.interop.torch._core.operators import (
     Call,
     Gradients,
-    compute_type,
+    Operator,
     computed,
     differentiate,
-    empty,
-    empty_like,
-    fill,
     joint_gradients,
-    operator,
-    require_tensor,
 )
-from tilewright.interop.torch._post_ops import encode_post_ops
-from tilewright.interop.torch._reduction import reduce, reduced_shape
+from tilewright.interop.torch._core.post_ops import encode_post_ops
+from tilewright.interop.torch._core.tensors import compute_type, empty, empty_like, require_tensor
+from tilewright.interop.torch._ops.reduction import reduce, reduced_shape
 from tilewright.operations.parameters import integer
 from tilewright.operations.post_ops import PostOps
 from tilewright.operations.reduction import Axes, as_axes, as_axis
@@ -98,7 +95,7 @@ def _statistic(x: Tensor, shape: Sequence[int]) -> Tensor:
     return empty(x, shape, False, compute_type(x))
 
 
-@operator
+@Operator
 def _batch_norm(
     x: Tensor,
     scale: Tensor | None,
@@ -110,10 +107,10 @@ def _batch_norm(
     post_ops: str,
     numbers: Sequence[float],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return fill(_results(x, [x.shape[axis]]), tw.batch_norm, **locals())
+    return fill(_results(x, [x.shape[axis]]), tw.BatchNorm, **locals())
 
 
-@operator
+@Operator
 def _batch_norm_backward(
     dy: Tensor,
     x: Tensor,
@@ -127,10 +124,10 @@ def _batch_norm_backward(
     post_ops: str,
     numbers: Sequence[float],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return fill(_results(x, [x.shape[axis]]), tw.batch_norm_backward, **locals())
+    return fill(_results(x, [x.shape[axis]]), tw.BatchNormBackward, **locals())
 
 
-@operator
+@Operator
 def _layer_norm(
     x: Tensor,
     scale: Tensor | None,
@@ -141,10 +138,10 @@ def _layer_norm(
     post_ops: str,
     numbers: Sequence[float],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return fill(_results(x, reduced_shape(x.shape, axis, False)), tw.layer_norm, **locals())
+    return fill(_results(x, reduced_shape(x.shape, axis, False)), tw.LayerNorm, **locals())
 
 
-@operator
+@Operator
 def _group_norm(
     x: Tensor,
     scale: Tensor | None,
@@ -155,7 +152,7 @@ def _group_norm(
     post_ops: str,
     numbers: Sequence[float],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return fill(_results(x, [x.shape[0], groups] if axis else [groups]), tw.group_norm, **locals())
+    return fill(_results(x, [x.shape[0], groups] if axis else [groups]), tw.GroupNorm, **locals())
 
 
 _INPUTS = "x", "scale", "shift"
@@ -165,8 +162,8 @@ _ALLOCATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "shift": lambda dy, shift: _statistic(dy, shift.shape),
 }
 _KEPT = "mean", "variance"
-_of_layers = joint_gradients(_layer_norm, tw.layer_norm_backward, _KEPT, **_ALLOCATORS)
-_of_groups = joint_gradients(_group_norm, tw.group_norm_backward, _KEPT, **_ALLOCATORS)
+_of_layers = joint_gradients(_layer_norm, tw.LayerNormBackward, _KEPT, **_ALLOCATORS)
+_of_groups = joint_gradients(_group_norm, tw.GroupNormBackward, _KEPT, **_ALLOCATORS)
 
 
 @differentiate(_batch_norm, *_INPUTS, constants=1)
@@ -184,7 +181,8 @@ def _(call: Call, dy: Tensor, *_: Tensor) -> Gradients:
     x, scale, _, axes, center, epsilon, post_ops, _ = call.arguments
     if torch.is_grad_enabled() and not post_ops:
         return computed(_INPUTS, _composed(dy, x, scale, axes, axes, epsilon, center))
-    return _of_layers(call, dy)
+    mean, variance = call.results
+    return _of_layers(call._replace(results=(mean if center else None, variance)), dy)
 
 
 @differentiate(_group_norm, *_INPUTS, constants=1)

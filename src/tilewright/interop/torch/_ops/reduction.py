@@ -10,16 +10,13 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.interop.torch._bridge import (
-    Call,
-    Gradients,
+from tilewright.interop.torch._core.fills import fill
+from tilewright.interop.torch._core.operators import Call, Gradients, Operator, differentiate
+from tilewright.interop.torch._core.tensors import (
     compute_type,
-    differentiate,
     empty,
     empty_like,
-    fill,
     is_channels_last,
-    operator,
     require_tensor,
 )
 from tilewright.operations.reduction import POSITIONS, SUMS, Axes, as_axes
@@ -50,22 +47,22 @@ def _result(x: Tensor, axes: Sequence[int], keepdims: bool, dtype: torch.dtype) 
     return empty(x, reduced_shape(x.shape, axes, keepdims), keepdims and is_channels_last(x), dtype)
 
 
-@operator
+@Operator
 def _reduce(x: Tensor, kind: str, axes: Sequence[int], keepdims: bool) -> Tensor:
     y = _result(x, axes, keepdims, torch.int64 if kind in POSITIONS else x.dtype)
-    return fill(y, tw.reduce, x, kind, axes, keepdims=keepdims)
+    return fill(y, tw.Reduce, x, kind, axes, keepdims=keepdims)
 
 
-@operator
+@Operator
 def _reduce_backward(dy: Tensor, x: Tensor, kind: str, axes: Sequence[int]) -> Tensor:
-    return fill(empty_like(x), tw.reduce_backward, dy, x, kind, axes)
+    return fill(empty_like(x), tw.ReduceBackward, dy, x, kind, axes)
 
 
-@operator
+@Operator
 def _moments(x: Tensor, axes: Sequence[int], keepdims: bool, ddof: int) -> tuple[Tensor, Tensor]:
     dtype = compute_type(x)
     results = _result(x, axes, keepdims, dtype), _result(x, axes, keepdims, dtype)
-    return fill(results, tw.moments, x, axes, keepdims=keepdims, ddof=ddof)
+    return fill(results, tw.Moments, x, axes, keepdims=keepdims, ddof=ddof)
 
 
 @differentiate(_reduce, "x", linear_kinds=SUMS)

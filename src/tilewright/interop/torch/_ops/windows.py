@@ -10,8 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.errors import ShapeError
-from tilewright.interop.torch._bridge import require_tensor
+from tilewright.interop.torch._core.tensors import ShapeError, require_tensor
 from tilewright.operations.parameters import per_axis
 from tilewright.operations.windows import Padding, flat, resolve_padding, window_span
 

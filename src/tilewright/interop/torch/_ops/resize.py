@@ -4,21 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torch import SymInt, Tensor
+from torch import SymInt, Tensor, sym_int
 
 import tilewright as tw
 from tilewright.errors import ArgumentError
-from tilewright.interop.torch._bridge import (
-    Call,
-    Form,
-    Gradients,
-    differentiate,
-    empty,
-    fill,
-    is_channels_last,
-    operator,
-)
-from tilewright.interop.torch._windows import spatial_rank
+from tilewright.interop.torch._core.fills import fill
+from tilewright.interop.torch._core.operators import Call, Gradients, Operator, differentiate
+from tilewright.interop.torch._core.tensors import Form, empty, is_channels_last
+from tilewright.interop.torch._ops.windows import spatial_rank
 from tilewright.operations.parameters import LARGEST_INTEGER, each_axis, integer, real
 from tilewright.operations.windows import PerAxis
 
@@ -42,7 +35,7 @@ def resize(
     if size is None:
         if scales is None or not all(0 < scale < LARGEST_INTEGER for scale in scales):
             raise ArgumentError(f"resize needs a size, or else positive scales, got {scales}")
-        size = [int(x.shape[2 + i] * scale) for i, scale in enumerate(scales)]
+        size = [sym_int(x.shape[2 + i] * scale) for i, scale in enumerate(scales)]
     sizes = [  # `integer` would turn a symbol into its present value
         n if isinstance(n, int | SymInt) else integer("resize: size", n)
         for n in each_axis("resize: size", size, rank)
@@ -50,7 +43,7 @@ def resize(
     return _resize(x, sizes, mode, align_corners, antialias, scales)
 
 
-@operator
+@Operator
 def _resize(
     x: Tensor,
     size: Sequence[int],
@@ -59,10 +52,10 @@ def _resize(
     antialias: bool,
     scales: Sequence[float] | None,
 ) -> Tensor:
-    return fill(empty(x, [*x.shape[:2], *size], is_channels_last(x)), tw.resize, **locals())
+    return fill(empty(x, [*x.shape[:2], *size], is_channels_last(x)), tw.Resize, **locals())
 
 
-@operator
+@Operator
 def _resize_backward(
     dy: Tensor,
     x_shape: Sequence[int],
@@ -73,7 +66,7 @@ def _resize_backward(
     scales: Sequence[float] | None,
 ) -> Tensor:
     rules = {"mode": mode, "align_corners": align_corners, "antialias": antialias, "scales": scales}
-    return fill(empty(dy, x_shape, channels_last), tw.resize_backward, dy, x_shape, **rules)
+    return fill(empty(dy, x_shape, channels_last), tw.ResizeBackward, dy, x_shape, **rules)
 
 
 @differentiate(_resize)

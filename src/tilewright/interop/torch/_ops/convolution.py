@@ -2,37 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.errors import ArgumentError, ShapeError, UnsupportedError
-from tilewright.interop.torch._bridge import (
+from tilewright.errors import ArgumentError
+from tilewright.interop.torch._core.fills import fill
+from tilewright.interop.torch._core.operators import (
     Call,
-    Form,
     Gradients,
+    Operator,
+    computed,
     differentiate,
+)
+from tilewright.interop.torch._core.tensors import (
+    Form,
+    ShapeError,
     empty,
-    fill,
+    empty_like,
     is_channels_last,
-    is_traced,
-    operator,
     require_tensor,
 )
-from tilewright.interop.torch._reduction import reduce
-from tilewright.interop.torch._windows import as_window, paired, spans, spatial_rank, window_counts
-from tilewright.language.bounded import BoundedCache
+from tilewright.interop.torch._ops.reduction import reduce
+from tilewright.interop.torch._ops.windows import (
+    as_window,
+    paired,
+    spans,
+    spatial_rank,
+    window_counts,
+)
 from tilewright.operations.convolution.geometry import ALGORITHMS
 from tilewright.operations.parameters import choice, integer, per_axis
 from tilewright.operations.windows import Padding, PerAxis, Widths, extent, flat
 
 _Window: TypeAlias = tuple[list[int], list[int], list[int], int]
-
-# The calls that their algorithm cannot serve, since to find that out again would mean planning.
-_unserved: BoundedCache[str, bool] = BoundedCache(1024)
 
 
 def conv(
@@ -76,13 +82,13 @@ def conv_transpose(
     return _conv_transpose(x, w, bias, *window, as_algorithm("conv_transpose", algorithm), True)
 
 
-def run_layer(layer: Any, x: Tensor, padding_mode: str, algorithm: str) -> Tensor:
-    """The result of one of PyTorch's convolution layers, by the algorithm wherever it serves."""
-    w, given = layer.weight, (layer.stride, layer.padding, layer.dilation, layer.groups)
-    if layer.transposed:
-        window = _transposed_window(x, w, layer.output_padding, *given)
-        return _conv_transpose(x, w, layer.bias, *window, algorithm, False)
-    return _conv(x, w, layer.bias, *_window("conv", x, w, *given), padding_mode, algorithm, False)
+def convolve_as_stock(
+    x: Tensor, w: Tensor, bias: Tensor | None, algorithm: str, is_transposed: bool, *window: Any
+) -> Tensor:
+    """`conv` or its transpose, by the algorithm wherever it serves."""
+    if is_transposed:
+        return _conv_transpose(x, w, bias, *_transposed_window(x, w, *window), algorithm, False)
+    return _conv(x, w, bias, *_window("conv", x, w, *window), "zeros", algorithm, False)
 
 
 def as_algorithm(name: str, algorithm: Any) -> str:
@@ -123,38 +129,21 @@ def _window(
 
 
 def _keywords(
-    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int, mode: str
-) -> dict[str, Any]:
-    window = {"stride": stride, "padding": paired(padding), "dilation": dilation}
-    return {**window, "groups": groups, "padding_mode": mode}
-
-
-def _fill(
-    out: Tensor,
-    function: Callable[..., Any],
-    arguments: Sequence[Any],
-    keywords: dict[str, Any],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    padding_mode: str,
     algorithm: str,
     is_required: bool = False,
-) -> Tensor:
-    """Call `fill` with an algorithm. Unless it is required, "auto" serves where it declines."""
-    if is_required or algorithm == "auto" or is_traced(out):
-        return fill(out, function, *arguments, **keywords, algorithm=algorithm)
-    forms = [
-        (a.shape, a.stride(), a.dtype) if isinstance(a, Tensor) else a for a in (out, *arguments)
-    ]
-    key = repr((function.__name__, algorithm, forms, keywords))
-    if not _unserved.get(key):
-        try:
-            return fill(out, function, *arguments, **keywords, algorithm=algorithm)
-        except UnsupportedError:
-            pass
-    fill(out, function, *arguments, **keywords)
-    _unserved.put(key, True)  # only now, since another cause of the error would have recurred
-    return out
+) -> dict[str, Any]:
+    """The keywords for `fill`. An algorithm that is not required gives way to "auto"."""
+    window = {"stride": stride, "padding": paired(padding), "dilation": dilation, "groups": groups}
+    role = "algorithm" if is_required else "preferred"
+    return {**window, "padding_mode": padding_mode, role: algorithm}
 
 
-@operator
+@Operator
 def _conv(
     x: Tensor,
     w: Tensor,
@@ -169,11 +158,11 @@ def _conv(
 ) -> Tensor:
     sizes = window_counts(x.shape[2:], w.shape[2:], stride, padding, dilation)
     y = empty(x, [x.shape[0], w.shape[0], *sizes], is_channels_last(x) or is_channels_last(w))
-    keywords = _keywords(stride, padding, dilation, groups, padding_mode)
-    return _fill(y, tw.conv, (x, w, bias), keywords, algorithm, is_required)
+    keywords = _keywords(stride, padding, dilation, groups, padding_mode, algorithm, is_required)
+    return fill(y, tw.Conv, x, w, bias, **keywords)
 
 
-@operator
+@Operator
 def _conv_transpose(
     x: Tensor,
     w: Tensor,
@@ -189,11 +178,11 @@ def _conv_transpose(
     sizes = [extent(count, step, span) - sum(pair) for count, step, span, pair in axes]
     shape = [x.shape[0], groups * w.shape[1], *sizes]
     y = empty(x, shape, is_channels_last(x) or is_channels_last(w))
-    keywords = _keywords(stride, padding, dilation, groups, "zeros")
-    return _fill(y, tw.conv_transpose, (x, w, bias), keywords, algorithm, is_required)
+    keywords = _keywords(stride, padding, dilation, groups, "zeros", algorithm, is_required)
+    return fill(y, tw.ConvTranspose, x, w, bias, **keywords)
 
 
-@operator
+@Operator
 def _conv_backward_data(
     dy: Tensor,
     w: Tensor,
@@ -207,11 +196,11 @@ def _conv_backward_data(
     algorithm: str,
 ) -> Tensor:
     dx = empty(dy, x_shape, channels_last)
-    keywords = _keywords(stride, padding, dilation, groups, padding_mode)
-    return _fill(dx, tw.conv_backward_data, (dy, w, x_shape), keywords, algorithm)
+    keywords = _keywords(stride, padding, dilation, groups, padding_mode, algorithm)
+    return fill(dx, tw.ConvBackwardData, dy, w, x_shape, **keywords)
 
 
-@operator
+@Operator
 def _conv_backward_weights(
     dy: Tensor,
     x: Tensor,
@@ -225,8 +214,29 @@ def _conv_backward_weights(
     algorithm: str,
 ) -> Tensor:
     dw = empty(dy, w_shape, channels_last)
-    keywords = _keywords(stride, padding, dilation, groups, padding_mode)
-    return _fill(dw, tw.conv_backward_weights, (dy, x, w_shape), keywords, algorithm)
+    keywords = _keywords(stride, padding, dilation, groups, padding_mode, algorithm)
+    return fill(dw, tw.ConvBackwardWeights, dy, x, w_shape, **keywords)
+
+
+@Operator
+def _conv_backward(
+    dy: Tensor,
+    x: Tensor,
+    w: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    padding_mode: str,
+    algorithm: str,
+) -> tuple[Tensor, Tensor]:
+    keywords = _keywords(stride, padding, dilation, groups, padding_mode, algorithm)
+    return fill((empty_like(x), empty_like(w)), tw.ConvBackward, dy, x, w, **keywords)
+
+
+def can_join_gradients(x: Tensor, w: Tensor, algorithm: str) -> bool:
+    """Whether `conv_backward` serves. Apart, each gradient has its own type and algorithm."""
+    return algorithm == "auto" and bool(x.dtype == w.dtype)
 
 
 def _for_weights(dy: Tensor, x: Tensor, w: Tensor, window: Sequence[Any]) -> Tensor:
@@ -244,11 +254,15 @@ def _for_bias(dy: Tensor) -> Tensor:
 @differentiate(_conv, "x", "w")
 def _(call: Call, dy: Tensor) -> Gradients:
     x, w, _, *window, _ = call.arguments
-    return {
+    ways: Gradients = {
         "x": lambda: _conv_backward_data(dy, w, *Form.of(x), *window),
         "w": lambda: _for_weights(dy, x, w, window),
-        "bias": lambda: _for_bias(dy),
     }
+    # Only the two apart have derivatives. A compiler decides for itself whether to join them.
+    is_last = type(dy) is Tensor and not torch.is_grad_enabled()
+    if is_last and can_join_gradients(x, w, window[-1]) and ways.keys() <= {*call.needed}:
+        ways = computed(["x", "w"], _conv_backward(dy, x, w, *window))
+    return {**ways, "bias": lambda: _for_bias(dy)}
 
 
 @differentiate(_conv_transpose, "x", "w")

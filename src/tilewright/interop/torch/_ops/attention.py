@@ -13,17 +13,15 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright.errors import UnsupportedError
-from tilewright.interop.torch._bridge import (
+from tilewright.interop.torch._core.fills import fill
+from tilewright.interop.torch._core.operators import (
     Call,
     Gradients,
-    compute_type,
+    Operator,
     differentiate,
-    empty,
-    fill,
     joint_gradients,
-    operator,
-    require_tensor,
 )
+from tilewright.interop.torch._core.tensors import compute_type, empty, require_tensor
 
 
 class Attended(NamedTuple):
@@ -61,10 +59,14 @@ def _rows(q: Tensor, k: Tensor, v: Tensor) -> list[int]:
 
 
 def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An uninitialised result. If `like` has its heads side by side, so has this, to merge them."""
-    order = list(range(len(shape)))
-    if like.ndim > 2 and 0 < like.stride(-3) < like.stride(-2):
-        order[-3:-1] = order[-2], order[-3]
+    """An uninitialised result whose rows lie as those of `like` do, so that heads merge again."""
+    order, last = list(range(len(shape))), len(shape) - 1
+    strides = [
+        like.stride(axis - len(shape)) for axis in order[max(0, len(shape) - like.ndim) : last]
+    ]
+    if all(stride > 0 for stride in strides):
+        first = last - len(strides)
+        order[first:last] = sorted(order[first:last], key=lambda axis: -strides[axis - first])
     return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
 
 
@@ -72,17 +74,17 @@ def _empty_gradient(dy: Tensor, like: Tensor) -> Tensor:
     return _empty(like, like.shape, dy.dtype)
 
 
-@operator
+@Operator
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     rows = _rows(q, k, v)
     results = _empty(q, [*rows, *v.shape[-1:]], q.dtype), empty(q, rows, False, compute_type(q))
-    return fill(results, tw.attention, q, k, v, mask=mask, causal=causal, scale=scale)
+    return fill(results, tw.Attention, q, k, v, mask=mask, causal=causal, scale=scale)
 
 
 _ALLOCATORS = dict.fromkeys(["q", "k", "v"], _empty_gradient)
-_fused = joint_gradients(_attention, tw.attention_backward, ("y", "log_sum"), **_ALLOCATORS)
+_fused = joint_gradients(_attention, tw.AttentionBackward, ("y", "log_sum"), **_ALLOCATORS)
 
 
 @differentiate(_attention, "q", "k", "v", "mask", "result", constants=1)

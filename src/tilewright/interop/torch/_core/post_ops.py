@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from itertools import islice
 
 from tilewright.errors import UnsupportedError
+from tilewright.graph.layers.base import Step
 from tilewright.operations.parameters import choice
-from tilewright.operations.post_ops import KINDS, PostOp, PostOps, as_post_ops
+from tilewright.operations.post_ops import KINDS, PostOps, as_post_ops
 
 
 def encode_post_ops(name: str, post_ops: PostOps) -> tuple[str, list[float]]:
@@ -21,6 +22,6 @@ def encode_post_ops(name: str, post_ops: PostOps) -> tuple[str, list[float]]:
     return " ".join([step.kind for step in steps]), [n for step in steps for n in step.numbers]
 
 
-def decode_post_ops(kinds: str, numbers: Sequence[float]) -> list[PostOp]:
+def decode_post_ops(kinds: str, numbers: Sequence[float]) -> tuple[Step, ...]:
     rest, names = iter(numbers), [choice("a post-op", kind, KINDS) for kind in kinds.split()]
-    return [PostOp(kind, tuple(islice(rest, len(KINDS[kind])))) for kind in names]
+    return tuple((kind, tuple(islice(rest, len(KINDS[kind])))) for kind in names)

@@ -7,16 +7,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.interop.torch._bridge import (
-    Call,
-    Gradients,
-    differentiate,
-    empty_like,
-    fill,
-    operator,
-    require_tensor,
-)
-from tilewright.interop.torch._reduction import reduce
+from tilewright.interop.torch._core.fills import fill
+from tilewright.interop.torch._core.operators import Call, Gradients, Operator, differentiate
+from tilewright.interop.torch._core.tensors import empty_like, require_tensor
+from tilewright.interop.torch._ops.reduction import reduce
 from tilewright.operations.reduction import Axes, as_axes
 
 
@@ -26,14 +20,14 @@ def softmax(x: Tensor, axis: Axes = -1, *, log: bool = False) -> Tensor:
     return _softmax(x, as_axes("softmax", axis, x.shape), log)
 
 
-@operator
+@Operator
 def _softmax(x: Tensor, axis: Sequence[int], log: bool) -> Tensor:
-    return fill(empty_like(x), tw.softmax, **locals())
+    return fill(empty_like(x), tw.Softmax, **locals())
 
 
-@operator
+@Operator
 def _softmax_backward(dy: Tensor, y: Tensor, axis: Sequence[int], log: bool) -> Tensor:
-    return fill(empty_like(y), tw.softmax_backward, **locals())
+    return fill(empty_like(y), tw.SoftmaxBackward, **locals())
 
 
 @differentiate(_softmax, "result")

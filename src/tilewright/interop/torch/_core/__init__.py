@@ -1,0 +1,1 @@
+"""What all operators rest on: their definition, their launches and their results' memory."""

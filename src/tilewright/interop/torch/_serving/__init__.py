@@ -1,0 +1,1 @@
+"""The way from a call of `torch.nn.functional` to an operator, or back to PyTorch."""
