@@ -13,6 +13,9 @@ import torch
 
 from benchmarks.models.catalogue import Architecture
 
+# Both libraries import torchvision, whose operators register only beside one build of PyTorch.
+sys.modules.setdefault("torchvision._meta_registrations", types.ModuleType("unused"))
+
 
 class _FirstOutput(torch.nn.Module):
     """Takes a model's inputs by position, and gives only its main result."""
@@ -28,32 +31,38 @@ class _FirstOutput(torch.nn.Module):
 def export(architecture: Architecture, batch: int, path: Path) -> None:
     """Write the model with random weights, for inputs of one shape."""
     torch.manual_seed(0)
-    # Both libraries import torchvision, whose operators register only beside one build of PyTorch.
-    sys.modules.setdefault("torchvision._meta_registrations", types.ModuleType("unused"))
     inputs = {name: torch.from_numpy(array) for name, array in architecture.feed(batch).items()}
     if architecture.library == "timm":
-        model = importlib.import_module("timm").create_model(architecture.model)
+        model = from_timm(architecture.model)
     else:
         transformers = importlib.import_module("transformers")
         config = transformers.AutoConfig.for_model(architecture.model, **architecture.options)
         model = transformers.AutoModel.from_config(config)
         model = _FirstOutput(model.encoder if config.is_encoder_decoder else model, list(inputs))
-    _calibrate(model, *inputs.values())
+    calibrate(model, *inputs.values())
+    write(model, inputs, path, architecture.is_by_dynamo)
+
+
+def from_timm(name: str) -> Any:
+    return importlib.import_module("timm").create_model(name)
+
+
+def write(model: Any, inputs: dict[str, Any], path: Path, is_by_dynamo: bool = False) -> None:
     with warnings.catch_warnings(action="ignore"):  # the tracing exporter is deprecated
         torch.onnx.export(
             model,
             tuple(inputs.values()),
             path,
             input_names=list(inputs),
-            opset_version=18 if architecture.is_by_dynamo else 17,
-            dynamo=architecture.is_by_dynamo,
+            opset_version=18 if is_by_dynamo else 17,
+            dynamo=is_by_dynamo,
             external_data=False,
             verbose=False,
         )
 
 
 @torch.no_grad()
-def _calibrate(model: Any, *inputs: Any) -> None:
+def calibrate(model: Any, *inputs: Any) -> None:
     """Give the model activations like those of a trained one.
 
     A new model has zero biases, which exporters drop, and branches that are scaled to nothing.

@@ -24,7 +24,7 @@ import numpy as np
 import tilewright as tw
 from benchmarks.convolution.layers import Layer
 from benchmarks.convolution.sides import PYTORCH, TILEWRIGHT
-from benchmarks.harness import Report, Settings, Side, Trial
+from benchmarks.harness import Report, Settings, Side, Trial, Unavailable
 from benchmarks.harness.comparison import measure
 from benchmarks.harness.tables import failures, figure, table
 from benchmarks.harness.worker import CHECKOUT, Worker
@@ -63,6 +63,7 @@ class Overheads:
             "first_call": _first_calls,
             "tiny_call": partial(_tiny_call, report),
             "primitive_call": partial(_in_new_process, _time_primitive_calls),
+            "converted_layer": _converted_layers,
             "new_sizes": _new_sizes,
             "memory": partial(_in_new_process, _memory_over_shapes),
         }
@@ -151,6 +152,34 @@ def _time_primitive_calls() -> Figures:
         name: min(timeit.repeat(call, number=_CALLS, repeat=30)) / _CALLS * 1e6
         for name, call in calls.items()
     }
+
+
+def _converted_layers(settings: Settings) -> Figures:
+    try:
+        figures: Figures = _in_new_process(_time_converted_layers, settings)
+    except Unavailable:
+        return {}
+    return figures
+
+
+def _time_converted_layers() -> Figures:
+    """Two tiny layers in PyTorch. `convert` leaves the first to it, and serves the second."""
+    torch: Any = importlib.import_module("torch")
+    convert, figures = importlib.import_module("tilewright.interop.torch").convert, {}
+    x = torch.ones(1, 4, 8, 8)
+    for groups, has_gradient in itertools.product((1, 4), (False, True)):
+        layers = (
+            torch.nn.Conv2d(4, 4, 3, groups=groups),
+            convert(torch.nn.Conv2d(4, 4, 3, groups=groups)),
+        )
+        with torch.set_grad_enabled(has_gradient):
+            turns = [
+                [timeit.timeit(partial(f, x), number=_CALLS) for f in layers] for _ in range(20)
+            ]
+        name = f"tiny Conv2d, groups={groups}, {'with' if has_gradient else 'no'} autograd"
+        for side, seconds in zip(("stock", "converted"), np.min(turns, 0), strict=True):
+            figures[f"{name}, {side}, µs"] = seconds / _CALLS * 1e6
+    return figures
 
 
 def _new_sizes(settings: Settings) -> Figures:

@@ -1,1 +1,1 @@
-"""The `training` suite's network, and the ways to run it in PyTorch."""
+"""The `training` suite's networks, and the ways to run them in PyTorch."""
