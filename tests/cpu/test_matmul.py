@@ -102,6 +102,11 @@ def test_bias_and_post_ops_follow_the_last_chunk(steps, rng):
     check(operation, cramped(HOST), rng)
 
 
+def test_large_operands_are_read_in_short_bands(rng):
+    post_ops = [tw.post.add(Spec((2, 67, 70))), tw.post.multiply(Spec((2, 67, 70), "float16"))]
+    check(tw.Matmul(Spec((2, 67, 40)), Spec((40, 70)), post_ops=post_ops), cramped(HOST), rng)
+
+
 def test_a_residual_may_be_the_result(rng):
     a, b, y = (small_integers(rng, Spec(s)) for s in ((13, 90), (90, 70), (13, 70)))
     for plan in kernel_plans(tw.Matmul(a, b, post_ops=tw.post.add(y)), cramped(HOST)):

@@ -8,7 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tests.support.convolutions import DIRECTIONS, HOST, check_plans, cramped, laid_out, layer
+from tests.support.checks import small_integers
+from tests.support.convolutions import (
+    DIRECTIONS,
+    HOST,
+    check_plans,
+    cramped,
+    laid_out,
+    layer,
+    plans_named,
+)
+from tests.support.guards import guarded
 from tests.support.layouts import specs
 from tests.support.problems import three_directions
 from tilewright.cpu.ops.convolution.direct.gradient import DirectGradientScheduler
@@ -69,6 +79,20 @@ def test_bias_and_post_ops(order, rng):
     post_ops = [tw.post.add(skip), "relu", tw.post.multiply(gains)]
     operation = EDGES[0].operation(order=order, bias=tw.TensorSpec((83,)), post_ops=post_ops)
     check_plans(operation, cramped(HOST), rng, *NAMES)
+
+
+@pytest.mark.parametrize("steps", [[], ["abs", "relu", "abs"]], ids=len)
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_large_residual_may_be_the_result(taps, steps, cpu, rng):
+    shapes = (1, 9, 7, 11), (83, 9, taps, taps), (1, 83, 7, 11)  # tiles overhang 77 pixels
+    x, w, y = (laid_out(shape, "channels_last") for shape in shapes)
+    operation = tw.Conv(x, w, padding=taps // 2, post_ops=[tw.post.add(y), *steps])
+    check_plans(operation, cramped(cpu), rng, *NAMES)
+
+    (plan,) = plans_named(operation, cramped(cpu), *NAMES)
+    x, w, y = (guarded(spec, small_integers(rng, spec)) for spec in (x, w, y))
+    expected = plan.compile()(x, w, y)
+    np.testing.assert_array_equal(plan.compile()(x, w, y, out=y), expected)
 
 
 @given(data=st.data(), direction=st.integers(0, 2), seed=st.integers(0, 99))

@@ -19,6 +19,7 @@ from tilewright.kernels.views import View, dot
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
+from tilewright.language.module import I64
 from tilewright.language.values import Int, Value
 from tilewright.operations.post_ops import operand_name
 from tilewright.operations.specs import Shape, dense_strides
@@ -35,6 +36,7 @@ class Writer(NamedTuple):
     strides: tuple[Int, ...]  # from a target's index within the box to its offset
     origin: Int = 0
     epilogue: Epilogue = Epilogue()  # its arrays are indexed [offset, channel]
+    is_long: bool = False  # whether the epilogue is too long to write out for each sum of a tile
 
     def offset(self, index: Sequence[Int]) -> Int:
         return dot(index, self.strides) + self.origin
@@ -45,12 +47,30 @@ class Writer(NamedTuple):
         for (offset, channel, _, count), value in zip(results, finished, strict=True):
             (self.base + offset + channel).write(value, count)
 
-    def store_tile(self, tile: Tile, offsets: Sequence[Value], count: int) -> None:
-        """Take a row for each offset, with `count` channels."""
+    def prefetch(self, offsets: Sequence[Value], count: int) -> None:
+        """Fetch the place of a later tile than the one whose rows have these offsets."""
         later = self.base + TILES_AHEAD * len(offsets) * self.strides[X]
         for offset, c in product(offsets, range(0, count, CACHE_LINE // later.dtype.itemsize)):
             (later + offset + c).prefetch()
-        self.store([(offsets[r], c, v, min(tile.lanes, count - c)) for r, c, v in tile])
+
+    def store_tile(self, tile: Tile, offsets: Sequence[Value], count: int) -> None:
+        """Take a row for each offset, with `count` channels."""
+        if self.is_long:
+            self._store_by_rows(tile, offsets, count)
+        else:
+            self.store([(offsets[r], c, v, min(tile.lanes, count - c)) for r, c, v in tile])
+
+    def _store_by_rows(self, tile: Tile, offsets: Sequence[Value], count: int) -> None:
+        k, lanes, width = tile.k, tile.lanes, tile.vectors * tile.lanes
+        sums, places = k.stack(tile.dtype, tile.rows * width), k.stack(I64, tile.rows)
+        tile.store(sums, width)
+        for row, offset in enumerate(offsets):
+            places[row] = offset
+        # A tile that overhangs repeats a row, which must not meet its own result in an operand.
+        is_repeated = offsets[-1].equals(offsets[-2])
+        with k.loop(tile.rows - is_repeated.cast(I64)) as r:
+            vectors = ((c, (sums + r * width + c).load(lanes)) for c in range(0, count, lanes))
+            self.store([(places[r], c, v, min(lanes, count - c)) for c, v in vectors])
 
     def finish(self, offset: Int, channel: Int, value: Value, count: Int) -> Value:
         def read(view: View) -> Value:
@@ -68,6 +88,7 @@ class Destination(NamedTuple):
     ups: tuple[Int, ...]
     sizes: tuple[Int, ...]
     ahead: Int
+    is_long: bool  # as for a `Writer`
 
     @classmethod
     def of(cls, program: Program, problem: Problem, buffer: View | None) -> Destination:
@@ -77,14 +98,17 @@ class Destination(NamedTuple):
         if buffer is not None:
             epilogue = epilogue.with_operands(lambda view: view.fixing(target.fast))
         ups, sizes = zip(*((axis.up, axis.targets) for axis in problem.axes), strict=True)
-        return cls(target, epilogue, buffer, ups, sizes, prefetch_distance(problem, name))
+        ahead, is_long = prefetch_distance(problem, name), not fits_in_tile(operation)
+        return cls(target, epilogue, buffer, ups, sizes, ahead, is_long)
 
     def open(self, box: Box, channel: Int) -> Writer:
         if self.buffer is not None:
             return Writer(self.buffer.base, self.buffer.strides)
         origin = dot(box.scaled(self.ups, self.sizes).start, self.target.strides)
         epilogue = self.epilogue.shifted(0, channel)
-        return Writer(self.target.base + channel, self.target.strides, origin, epilogue)
+        return Writer(
+            self.target.base + channel, self.target.strides, origin, epilogue, self.is_long
+        )
 
     def close(self, k: Kernel, box: Box, channel: Int, channels: Int) -> None:
         if self.buffer is not None:
@@ -94,22 +118,25 @@ class Destination(NamedTuple):
             transfer(k, (*extent, channels), self.buffer, target, epilogue, ahead=ahead)
 
 
-def is_buffered(problem: Problem) -> bool:
-    """Whether vectors of channels cannot go straight to the target."""
+def is_buffered(problem: Problem, by_tiles: bool = False) -> bool:
+    """Whether vectors of channels cannot go straight to the target.
+
+    A kernel that stores `by_tiles` can do so after post-ops of any length.
+    """
     post_ops, target = problem.operation.post_ops, problem.strides[problem.target]
     names = [operand_name(i) for i, step in enumerate(post_ops) if step.operand is not None]
     return not (
         problem.has_adjacent_channels(problem.target)
-        and fits_in_tile(problem.operation)
+        and (by_tiles or fits_in_tile(problem.operation))
         and all(problem.strides[name][:C] in (target[:C], (0,) * C) for name in names)
     )
 
 
 def plan_destination(
-    program: Program, problem: Problem, steps: Shape, channels: int
+    program: Program, problem: Problem, steps: Shape, channels: int, by_tiles: bool = False
 ) -> Destination:
     """The destination for boxes of `steps` cells, and `channels` at a time."""
-    if not is_buffered(problem):
+    if not is_buffered(problem, by_tiles):
         plain = Destination.of(program, problem, None)
         flat = plain.epilogue.with_operands(_by_offset)
         return plain._replace(target=plain.target._replace(order=()), epilogue=flat)

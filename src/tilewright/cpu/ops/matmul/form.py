@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from math import inf
 
 from tilewright.cpu.gemm.dot_products import DotProduct
+from tilewright.cpu.gemm.upcoming import large_operands
 from tilewright.cpu.machine.processor import Machine
 from tilewright.kernels.contraction import Contraction
 from tilewright.language.module import I32, DType
 from tilewright.operations.matmul import MatrixProduct
-from tilewright.operations.specs import TensorSpec
+from tilewright.operations.specs import Shape, TensorSpec
 
 ROW, COLUMN, DEPTH = range(3)
 
@@ -48,6 +49,19 @@ class Form:
     def column_lanes(self) -> int:
         """The lanes that one column of the result takes in a tile."""
         return self.lanes if self.is_inner else 1
+
+    @property
+    def strides_by_result(self) -> dict[str, Shape]:
+        """Each array's strides along [*batch, row, column]."""
+        c = self.contraction
+        return {name: each[: len(c.batch) + 2] for name, each in c.strides.items()}
+
+    @property
+    def large_operands(self) -> dict[str, Shape]:
+        """The strides of the post-ops' arrays that tiles prefetch."""
+        if self.is_inner:
+            return {}
+        return large_operands(self.operation, self.strides_by_result, self.machine)
 
     def spec(self, name: str) -> TensorSpec:
         return self.operation._specs[name]

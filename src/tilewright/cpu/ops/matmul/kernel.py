@@ -18,6 +18,7 @@ from tilewright.cpu.gemm.pairs.rows import ScaledRows
 from tilewright.cpu.gemm.panels import Panels
 from tilewright.cpu.gemm.product import Block, PartialSums, Prefetch, Term, batch_reduce
 from tilewright.cpu.gemm.tile import InnerProduct, OuterProduct, Tile
+from tilewright.cpu.gemm.upcoming import Upcoming
 from tilewright.cpu.ops.matmul.factors import Factor, Lookahead, share_of_panel
 from tilewright.cpu.ops.matmul.results import Result
 from tilewright.kernels.grids import Box, Grid
@@ -38,6 +39,7 @@ class _Chunk(NamedTuple):
     is_final: Value | bool
     lookahead: Lookahead | None
     following: Pointer | None  # the packed panel that comes next, if tiles are to prefetch it
+    upcoming: Upcoming = Upcoming()
 
 
 class Product(NamedTuple):
@@ -56,6 +58,7 @@ class Product(NamedTuple):
     partial: View | None  # [row, first column of a panel], if there are several chunks
     scaled: ScaledRows | None  # the band of A, if the products are paired
     fetches_panels: bool
+    upcoming: Upcoming
 
     @property
     def _panel_columns(self) -> int:
@@ -113,7 +116,8 @@ class Product(NamedTuple):
             left = self.columns - corner[-1] - column
             for width, is_last in self._each_width(k, left <= self._panel_columns):
                 last_lanes = left - (width - self.panels.lanes) if is_last else None
-                panel = chunk._replace(b=chunk.b.shifted(column))
+                upcoming = self.upcoming.for_panel(corner, rows, columns, column)
+                panel = chunk._replace(b=chunk.b.shifted(column), upcoming=upcoming)
                 if chunk.following:
                     beside = column + self._panel_columns
                     following = chunk.following.unless(beside < columns, chunk.b.at(beside))
@@ -149,7 +153,10 @@ class Product(NamedTuple):
                 self.result.prefetch(corner, lines, column, width)
             starts = [chunk.a.at(r) for r in lines]
             block = Block(starts, chunk.b.base, unroll=unroll, chains=self.panels.chains)
-            ahead = self._prefetches(k, chunk, row, rows, ROUND if self.scaled else unroll)
+            steps = ROUND if self.scaled else unroll
+            rounds = chunk.depth // (steps * self._word)
+            ahead = self._prefetches(k, chunk, row, rows, steps, rounds)
+            ahead += chunk.upcoming.for_tile(row, height, width, rounds)
             if self.is_inner:
                 return self._inner_blocks(k, chunk, block._replace(prefetches=ahead))
             block = self._outer_block(chunk, block, last_lanes)
@@ -175,10 +182,9 @@ class Product(NamedTuple):
         )
 
     def _prefetches(
-        self, k: Kernel, chunk: _Chunk, row: Value, rows: Int, steps: int
+        self, k: Kernel, chunk: _Chunk, row: Value, rows: Int, steps: int, rounds: Int
     ) -> list[Prefetch]:
         """What the tile at a row fetches of B's next block, in rounds of so many steps."""
-        rounds = chunk.depth // (steps * self._word)
         if chunk.lookahead is not None:
             return [chunk.lookahead.take(k, rounds)]
         if chunk.following is None:

@@ -15,6 +15,7 @@ from tilewright.cpu.gemm.packing import Filters, PanelPacker, pack_panels
 from tilewright.cpu.gemm.pairs.columns import lines_of, pack_scaled
 from tilewright.cpu.gemm.pairs.rows import ScaledRows
 from tilewright.cpu.gemm.panels import padded_pitch
+from tilewright.cpu.gemm.upcoming import Upcoming
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.matmul.factors import Factor, Staging
 from tilewright.cpu.ops.matmul.form import COLUMN, DEPTH, ROW, Form
@@ -138,6 +139,7 @@ def _product(program: Program, f: Form, s: Schedule) -> Product:
         partial=_partial_sums(program, f, s) if prod(c.depth) > s.chunk else None,
         scaled=ScaledRows.of(program, s.band, s.chunk) if f.is_paired else None,
         fetches_panels=f.is_packed and not f.is_inner,
+        upcoming=Upcoming.of(program, f.large_operands),
     )
 
 
@@ -208,8 +210,7 @@ def _partial_sums(program: Program, f: Form, s: Schedule) -> View:
 
 
 def _result(program: Program, f: Form, s: Schedule) -> Result:
-    c = f.contraction
-    strides = {name: each[: len(c.batch) + 2] for name, each in c.strides.items()}
+    c, strides = f.contraction, f.strides_by_result
     base, epilogue = plan_result(program, f.operation, c.result, strides, strides[BY_COLUMN])
     fast = f.fast_axis(c.result, ROW, COLUMN) if s.is_buffered else COLUMN
     axis = len(c.batch) + fast

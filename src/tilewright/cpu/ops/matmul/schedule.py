@@ -165,9 +165,10 @@ class Scheduler:
     @lazy
     def band(self) -> int:
         c, tile = self.form.contraction, self.panels.rows
-        # A buffered band is kept as well, and is as wide as the box.
+        # A buffered band is kept too, and two of each large operand. All are as wide as the box.
+        kept = max(self._is_buffered, 2 * len(self.form.large_operands))
         chunk, columns = nominal((self.chunk, c.columns))
-        row = max(chunk, _LONG_CHUNK, self._is_buffered * min(columns, _MOST_ROWS))
+        row = max(chunk, _LONG_CHUNK, kept * min(columns, _MOST_ROWS))
         room = self.form.machine.caches.l2 * _BAND_SHARE * (1 + self._is_deep)
         return even_step(c.rows, room / (row * self.form.dtype.itemsize), tile)
 

@@ -14,6 +14,7 @@ from tilewright.cpu.gemm.panels import SHORT_ROWS
 from tilewright.cpu.gemm.product import MOST_UNROLLED
 from tilewright.cpu.gemm.schedule import Schedule, Scheduler
 from tilewright.cpu.gemm.sharing import share
+from tilewright.cpu.gemm.upcoming import Upcoming, large_operands
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution import costs
 from tilewright.cpu.ops.convolution.destination import (
@@ -22,7 +23,7 @@ from tilewright.cpu.ops.convolution.destination import (
     plan_destination,
 )
 from tilewright.cpu.ops.convolution.direct.kernel import Direct, DirectTask, emit
-from tilewright.cpu.ops.convolution.pixels import most_rows, plan_pixels
+from tilewright.cpu.ops.convolution.pixels import Line, most_rows, plan_pixels
 from tilewright.cpu.ops.convolution.problem import Problem
 from tilewright.cpu.ops.convolution.source import ArrayLayout, PatchLayout, halo_depths
 from tilewright.cpu.ops.convolution.weights import packer_of, packing_cycles
@@ -48,7 +49,7 @@ def propose(problem: Problem) -> Iterator[Proposal | Declined]:
     details: dict[str, object] = {
         "schedule": scheduler,
         "source": "staged" if scheduler.is_staged else "in place",
-        "target": "through scratch" if is_buffered(problem) else "in place",
+        "target": "through scratch" if is_buffered(problem, by_tiles=True) else "in place",
     }
     if scheduler.dot_product:
         details["products"] = scheduler.dot_product
@@ -114,7 +115,7 @@ class DirectScheduler(Scheduler):
         cycles = rates.overlapped(arithmetic, costs.array_traffic(p) + weights)
         if self.is_staged:
             cycles += costs.staging(p, min(p.source_pixels, p.target_pixels * prod(p.window)))
-        if is_buffered(p):
+        if is_buffered(p, by_tiles=True):
             cycles += costs.unstaging(p)
         return cycles + (0 if p.is_prepared else packing_cycles(p))
 
@@ -131,7 +132,10 @@ class DirectScheduler(Scheduler):
     def schedule(self) -> Schedule:
         p, width, rows = self.problem.nominal, self.problem.panels.width, self.problem.panels.rows
         l2 = p.machine.caches.l2
-        fits, is_copied = self._weight_bytes <= l2 / 2, self.is_staged or is_buffered(p)
+        fits, is_copied = (
+            self._weight_bytes <= l2 / 2,
+            self.is_staged or is_buffered(p, by_tiles=True),
+        )
         # A box's source stays in L2 for all its panels; the larger, the more each weight is used.
         lanes = self._steps * prod(min(a.down, a.window) for a in p.axes) + p.phases * width
         fitting = max(l2 * 0.3 / (lanes * p.dtype.itemsize), 8 * rows)
@@ -178,8 +182,11 @@ class DirectScheduler(Scheduler):
         else:
             packed = pack_panels(program, p.weights, packer, p.dtype)
         kernel = self.kernel(program, grid, layout, packed)
-        destination = plan_destination(program, p, grid.steps, width)
-        return DirectTask(kernel, layout.source(program), destination)
+        destination = plan_destination(program, p, grid.steps, width, by_tiles=True)
+        is_line = isinstance(kernel.pixels, Line)  # with a window, long sums hide the wait
+        large = large_operands(p.operation, p.strides, p.machine) if is_line else {}
+        upcoming = Upcoming.of(program, large)
+        return DirectTask(kernel, layout.source(program), destination, upcoming)
 
     def kernel(
         self, program: Program, grid: Grid, layout: ArrayLayout | PatchLayout, packed: Pointer

@@ -10,9 +10,10 @@ from tilewright.cpu.gemm.dot_products import DotProduct
 from tilewright.cpu.gemm.panels import TILES_AHEAD, Panels
 from tilewright.cpu.gemm.product import Block, PartialSums, Prefetch, batch_reduce
 from tilewright.cpu.gemm.tile import OuterProduct, Tile
+from tilewright.cpu.gemm.upcoming import Upcoming
 from tilewright.cpu.ops.convolution.destination import Destination, Writer
 from tilewright.cpu.ops.convolution.pixels import Line, Listed, Run
-from tilewright.cpu.ops.convolution.problem import C
+from tilewright.cpu.ops.convolution.problem import C, X
 from tilewright.cpu.ops.convolution.source import InPlace, Staged
 from tilewright.kernels.grids import Box
 from tilewright.kernels.views import View
@@ -25,16 +26,19 @@ class DirectTask(NamedTuple):
     kernel: Direct
     source: InPlace | Staged
     destination: Destination
+    upcoming: Upcoming
 
     def compute(self, k: Kernel, box: Box, block: Box) -> None:
         """One box of cells, for one block [group, output] of channels."""
-        (kernel, source, destination), ((group, first), (_, channels)) = self, block
+        (kernel, source, destination, upcoming), ((group, first), (_, channels)) = self, block
         width = kernel.panels.width
         cells = source.open(k, box, group * kernel.inputs, kernel.inputs)
         pixels = kernel.pixels.open(k, box, cells, destination.open(box, 0))
+        corner = (*box.start, group * kernel.outputs + first)
         with k.loop(first, first + channels, width) as output:
-            channel = group * kernel.outputs + output
-            kernel.compute_panel(k, pixels, cells, group, output, destination.open(box, channel))
+            writer = destination.open(box, channel := group * kernel.outputs + output)
+            share = upcoming.for_panel(corner, box.extent[X], channels, output - first)
+            kernel.compute_panel(k, pixels, cells, group, output, writer, share)
             destination.close(k, box, channel, minimum(kernel.outputs - output, width))
 
 
@@ -76,6 +80,7 @@ class Direct(NamedTuple):
         group: Int,
         output: Value,
         writer: Writer,
+        upcoming: Upcoming = Upcoming(),  # noqa: B008
     ) -> None:
         """Sum and store the panel that starts at an output of a group, for all the pixels."""
         width = self.panels.width
@@ -87,7 +92,7 @@ class Direct(NamedTuple):
                 self._each_chunk(k, cells, weights) as chunk,
                 pixels.each_run(k) as run,
             ):
-                self._sum_run(k, run, chunk, writer, count)
+                self._sum_run(k, run, chunk, writer, count, upcoming)
 
     @contextmanager
     def _each_chunk(self, k: Kernel, cells: View, weights: Pointer) -> Iterator[_Chunk]:
@@ -107,7 +112,13 @@ class Direct(NamedTuple):
             )
 
     def _sum_run(
-        self, k: Kernel, run: Line | Run, chunk: _Chunk, writer: Writer, count: int
+        self,
+        k: Kernel,
+        run: Line | Run,
+        chunk: _Chunk,
+        writer: Writer,
+        count: int,
+        upcoming: Upcoming,
     ) -> None:
         """target[pixel] = sum over taps of source[pixel + tap] @ weights[tap]"""
         product, panels = self.dot_product, self.panels
@@ -121,13 +132,19 @@ class Direct(NamedTuple):
             chunk.tiles.value += 1
             with run.each_tap(k) as (offset, weight):
                 strides = chunk.stride, panels.width
-                block = Block(sources, chunk.weights + weight, chunk.depth, strides, offset)
+                streams = upcoming.for_tile(pixel, rows, count, chunk.depth)
+                block = Block(
+                    sources, chunk.weights + weight, chunk.depth, strides, offset, streams
+                )
                 yield self._prefetching(block, ahead)._replace(multiplier=product or OuterProduct())
 
         def finish(pixel: Value, tile: Tile) -> None:
             if compensation is not None:
                 tile.add(compensation, 0)
-            writer.store_tile(tile, run.in_target(pixel, tile.rows), count)
+            offsets = run.in_target(pixel, tile.rows)
+            if not upcoming.arrays:  # or this burst would hold up their prefetches
+                writer.prefetch(offsets, count)
+            writer.store_tile(tile, offsets, count)
 
         dtype = product.dot.sums if product else chunk.weights.dtype
         batch_reduce(k, panels, dtype, (run.first, run.stop), count, taps, chunk.partial, finish)
@@ -141,7 +158,7 @@ class Direct(NamedTuple):
         streams = [Prefetch(block.a[0] + block.offset + TILES_AHEAD * self.steps * pace, pace, 1)]
         if self.prefetches:
             streams.append(Prefetch(block.b + ahead, self.panels.lanes))
-        return block._replace(prefetches=streams)
+        return block._replace(prefetches=[*streams, *block.prefetches])
 
     def _compensation(self, k: Kernel, run: Line | Run, weights: Pointer) -> Pointer | None:
         """The row that takes the data's zero point out of the sums of a run's taps."""
