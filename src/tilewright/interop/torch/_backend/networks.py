@@ -32,6 +32,7 @@ from tilewright.runtime.engine import Engine
 Constants: TypeAlias = Mapping[fx.Node, Callable[[], Array]]
 
 NO_CONSTANTS: Constants = MappingProxyType({})
+_MANY_TENSORS = 64  # whose conversion takes ten times as long as to map a block of frames
 
 
 class Builder:
@@ -127,12 +128,28 @@ class Network:
         self._dtypes = {numpy_type(dtype): dtype for dtype in dtypes}
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
+        is_wide = len(arguments) + len(self._orders) >= _MANY_TENSORS
+        return _in_new_block(self._run, arguments) if is_wide else self._run(arguments)
+
+    def _run(self, arguments: Sequence[Any]) -> list[Tensor]:
         given, results = list(map(_resolved, arguments)), _Results(self._dtypes)
         arrays = dict(zip(self._inputs, map(_as_array, given), strict=True))
         is_profiled = profiler._is_profiler_enabled
         with profiler.record_function("tilewright::network") if is_profiled else nullcontext():
             outputs, _ = on_pytorch_threads(self._stage.run, arrays, None, results.allocate)
         return list(map(results.tensor, outputs.values(), self._orders))
+
+
+def _in_new_block(run: Callable[[Any], list[Tensor]], arguments: Any) -> list[Tensor]:
+    """Call a function with room to spare on CPython's stack of frames.
+
+    That stack grows by blocks, and each call that crosses the end of one maps and unmaps the next.
+    A graph's large frame often ends near there, and each tensor would then cost two system calls.
+    """
+    return run(arguments)
+
+
+_in_new_block.__code__ = _in_new_block.__code__.replace(co_stacksize=1 << 15)  # no block has room
 
 
 class _Results:
