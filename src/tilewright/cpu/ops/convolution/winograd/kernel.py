@@ -38,7 +38,7 @@ class Winograd(NamedTuple):
     inputs: int
     depth: int  # the inputs of one running sum
     outputs: Int
-    weights: Pointer  # [group, panel, point, input, output]
+    weights: View  # [panel, point], through all groups, of matrices [input, output]
     fetches_rows: bool
     direct: Direct
     reader: Reader
@@ -51,7 +51,7 @@ class Winograd(NamedTuple):
         width, points = self.panels.width, prod(scheme.points for scheme in self.schemes)
         with k.outlined(), k.loop(points) as point:
             panel = group * ceil_div(self.outputs, width) + output // width
-            matrix = self.weights + (panel * points + point) * (self.inputs * width)
+            matrix = self.weights.at(panel, point)
             rows = View(self.points.at(point), self.points.strides[1:])
             self._multiply_point(k, rows, tiles, matrix, count, self.products.at(point))
 

@@ -13,14 +13,14 @@ from tilewright.cpu.ops.convolution.winograd.schemes import Scheme
 from tilewright.cpu.ops.convolution.winograd.tiles import Tiling
 from tilewright.cpu.ops.convolution.winograd.transforms import strided, transform
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.grids import Box, Grid, round_up
+from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 
 
 class Packed(NamedTuple):
-    transformed: Pointer  # [group, panel, point, input, output]
+    transformed: View  # [panel, point], through all groups, of matrices [input, output]
     plain: Pointer  # [group, panel, tap, input, output], for the targets that are summed directly
     profile: Profile
 
@@ -31,10 +31,13 @@ def pack(program: Program, tiling: Tiling, width: int) -> Packed:
     profiler = Profiler.of(program, p, packer)
     tap_stride = padded_pitch(packer.pieces.steps[2] * width, p.dtype)
     piece = View(program.local(p.dtype, taps * tap_stride), (tap_stride,))
-    matrix = p.groups * round_up(p.outputs, width) * p.inputs
-    size = (tiling.points + taps) * matrix
+    # A transform writes to all points at once, so their matrices must not share the caches' sets.
+    panels, pitch = packer.matrices // taps, padded_pitch(p.inputs * width, p.dtype)
+    plain = panels * tiling.points * pitch
+    size = plain + packer.matrices * p.inputs * width
     with program.packing(p.weights, p.dtype, size + Profile.size(p)) as base:
-        packed = Packed(base, base + tiling.points * matrix, Profile.at(base + size, p))
+        transformed = View(base, (tiling.points * pitch, pitch))
+        packed = Packed(transformed, base + plain, Profile.at(base + size, p))
         program.step(_emit, packer.pieces, packer, tiling.schemes, piece, packed, profiler)
         program.step(emit_profile, Grid.each(p.groups), profiler, packed.profile)
     return packed
@@ -53,7 +56,8 @@ def _emit(
     matrices = {axis: scheme.matrices.filters for axis, scheme in enumerate(schemes)}
     (_, _, first), (_, _, inputs) = box
     strides, lanes = (packer.inputs * packer.width,), k.lanes(piece.base.dtype)
-    target = View(packer.place(box, packed.transformed, prod(points)), strides)
+    start = packed.transformed.at(packer.panel(box)) + first * packer.width
+    target = View(start, packed.transformed.strides[1:])
     plain = View(packer.place(box, packed.plain, packer.taps), strides)
 
     packer.read(k, box, piece.base, piece.strides[0])
