@@ -139,6 +139,8 @@ class DirectScheduler(Scheduler):
         # A box's source stays in L2 for all its panels; the larger, the more each weight is used.
         lanes = self._steps * prod(min(a.down, a.window) for a in p.axes) + p.phases * width
         fitting = max(l2 * 0.3 / (lanes * p.dtype.itemsize), 8 * rows)
+        # With a window it may come from L3, and the runs along the borders then fill their tiles.
+        fitting *= 1 if is_copied else prod(p.window)
         worthwhile = 2 * rates.LEAST_TASK * prod(p.cells) * p.groups / self.cycles
         least = halo_depths(p.axes, times=2 * self.is_staged)
         # Fetching a panel's weights costs as much as so many rows, and is to be this share.
