@@ -38,6 +38,11 @@ class Writer(NamedTuple):
     epilogue: Epilogue = Epilogue()  # its arrays are indexed [offset, channel]
     is_long: bool = False  # whether the epilogue is too long to write out for each sum of a tile
 
+    @property
+    def arrays(self) -> list[Pointer]:
+        """The target, and each array of the epilogue that has the same offsets."""
+        return [self.base, *(view.base for view in self.epilogue.operands if view.strides[0])]
+
     def offset(self, index: Sequence[Int]) -> Int:
         return dot(index, self.strides) + self.origin
 

@@ -107,7 +107,8 @@ class Winograd(NamedTuple):
                     start = writer.offset((cell[N], z + i * dz, y + j * dy, x))
                     for n, value in enumerate(line):
                         later = start + c + (len(line) + n) * dx * writer.strides[X]
-                        (writer.base + later).prefetch()
+                        for array in writer.arrays:
+                            (array + later).prefetch()
                         with k.when(n == 0 or x + n * dx < extent[X]):
                             writer.store([(start + n * dx * writer.strides[X], c, value, count)])
 
