@@ -1,7 +1,7 @@
 """Prefetches the large arrays of a product's post-ops, one band of rows ahead.
 
-Tiles visit a band panel by panel, which memory serves at a third of its speed. So while they sum,
-they sweep the next band row by row. They do so evenly, since a burst of prefetches stalls the core.
+Tiles visit a band panel by panel, which memory serves slowly. So while they sum, they sweep the
+next band row by row. They do so evenly, since a burst of prefetches stalls the core.
 """
 
 from __future__ import annotations

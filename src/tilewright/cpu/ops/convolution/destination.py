@@ -110,10 +110,8 @@ class Destination(NamedTuple):
         if self.buffer is not None:
             return Writer(self.buffer.base, self.buffer.strides)
         origin = dot(box.scaled(self.ups, self.sizes).start, self.target.strides)
-        epilogue = self.epilogue.shifted(0, channel)
-        return Writer(
-            self.target.base + channel, self.target.strides, origin, epilogue, self.is_long
-        )
+        base, epilogue = self.target.base + channel, self.epilogue.shifted(0, channel)
+        return Writer(base, self.target.strides, origin, epilogue, self.is_long)
 
     def close(self, k: Kernel, box: Box, channel: Int, channels: Int) -> None:
         if self.buffer is not None:

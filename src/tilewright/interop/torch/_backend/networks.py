@@ -32,7 +32,7 @@ from tilewright.runtime.engine import Engine
 Constants: TypeAlias = Mapping[fx.Node, Callable[[], Array]]
 
 NO_CONSTANTS: Constants = MappingProxyType({})
-_MANY_TENSORS = 64  # whose conversion takes ten times as long as to map a block of frames
+_MANY_TENSORS = 64  # beside which one new block of frames, at about 20 µs, costs little
 
 
 class Builder:

@@ -132,10 +132,8 @@ class DirectScheduler(Scheduler):
     def schedule(self) -> Schedule:
         p, width, rows = self.problem.nominal, self.problem.panels.width, self.problem.panels.rows
         l2 = p.machine.caches.l2
-        fits, is_copied = (
-            self._weight_bytes <= l2 / 2,
-            self.is_staged or is_buffered(p, by_tiles=True),
-        )
+        fits = self._weight_bytes <= l2 / 2
+        is_copied = self.is_staged or is_buffered(p, by_tiles=True)
         # A box's source stays in L2 for all its panels; the larger, the more each weight is used.
         lanes = self._steps * prod(min(a.down, a.window) for a in p.axes) + p.phases * width
         fitting = max(l2 * 0.3 / (lanes * p.dtype.itemsize), 8 * rows)
