@@ -21,6 +21,7 @@ from tests.support.convolutions import (
 from tests.support.guards import guarded
 from tests.support.layouts import specs
 from tests.support.problems import three_directions
+from tests.support.threads import using_threads
 from tilewright.cpu.ops.convolution.direct.gradient import DirectGradientScheduler
 
 NAMES = ("direct", "pointwise", "few-channel")
@@ -61,10 +62,22 @@ def test_groups_that_together_are_as_wide_as_a_panel(filters, rng):
     check_plans(case.operation("backward_weights", "channels_last"), HOST, rng, *NAMES)
 
 
+def prefers_runs():
+    return mock.patch.object(DirectGradientScheduler, "cycles", property(lambda s: 1e6 / s.run))
+
+
 @pytest.mark.parametrize("case", FIRST_LAYERS, ids=str)
 def test_gradient_of_a_first_layers_weights_in_runs(case, cpu, rng):
     operation = case.operation("backward_weights", "channels_last")
-    with mock.patch.object(DirectGradientScheduler, "cycles", property(lambda s: 1e6 / s.run)):
+    with prefers_runs():
+        check_plans(operation, cramped(cpu), rng, "direct")
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_a_run_keeps_all_its_channels_where_a_vector_has_fewer_lanes(channels, cpu, rng):
+    case = layer((1, channels, 9, 12), (1, channels, 3, 3))  # one box, which threads must share
+    operation = case.operation("backward_weights", "channels_last", dtype="float64")
+    with using_threads(2), prefers_runs():
         check_plans(operation, cramped(cpu), rng, "direct")
 
 

@@ -86,10 +86,10 @@ def choose_blocks(
 
     Reading an input's x costs as much as multiplying it by rereads[0] outputs, and reading an
     output's dy as much as rereads[1] inputs. `sharers` threads work on each split. A block
-    has whole vectors of inputs, unless that leaves some of them idle.
+    has whole vectors of inputs, unless that leaves some of them idle, and `least_inputs` or more.
     """
     p = problem
-    granule = p.lanes if _most_blocks(p, width) >= sharers else least_inputs
+    granule = max(p.lanes, least_inputs) if _most_blocks(p, width) >= sharers else least_inputs
 
     def blocks(outputs: int, parts: int) -> Grid:
         inputs = even_step(p.inputs, min(most_area / outputs, ceil_div(p.inputs, parts)), granule)
