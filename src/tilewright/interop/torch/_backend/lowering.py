@@ -19,8 +19,10 @@ from tilewright.graph.layers.matmul import Dense
 from tilewright.graph.layers.views import Expand, Identity, Squeeze, Unsqueeze
 from tilewright.interop.torch._backend import activations
 from tilewright.interop.torch._backend.nodes import (
+    COPIES,
     is_dense,
     is_pick,
+    is_whole,
     tensors_of,
     usual_size,
     value_of,
@@ -31,6 +33,7 @@ from tilewright.interop.torch._core.operators import OPERATORS, Operator
 from tilewright.interop.torch._core.tensors import compute_type, numpy_type
 from tilewright.interop.torch._ops.linear import linear
 from tilewright.interop.torch._ops.softmax import _softmax_backward
+from tilewright.interop.torch._ops.windows import paired
 from tilewright.interop.torch._serving.gains import is_on_amx
 from tilewright.operations.elements import is_float
 from tilewright.operations.intake import Array
@@ -77,7 +80,7 @@ def _lowered(node: fx.Node) -> Apply | None:
     if kind := activations.activation(node):
         return _chain(arguments[0], kind)
     if found := activations.gradient(node):
-        is_alike = value_of(found.dy).dtype == value_of(node).dtype and _is_whole(found.dy, node)
+        is_alike = value_of(found.dy).dtype == value_of(node).dtype and is_whole(found.dy, node)
         backward = GRADIENTS[found.step[0]], found.step[1]
         return Apply(chain(backward), [found.dy, found.x]) if is_alike else None
     if is_pick(node):
@@ -112,11 +115,6 @@ def _sized(
     """A layer with fields that are lists of sizes, some of which may be symbols."""
     late = {name: row for name, row in sizes.items() if any(isinstance(n, fx.Node) for n in row)}
     return Apply(kind(**fixed, **{n: row for n, row in sizes.items() if n not in late}), [x], late)
-
-
-def _is_whole(x: Any, node: fx.Node) -> bool:
-    """Whether an argument is a tensor that has the shape of a node's result."""
-    return isinstance(value_of(x), Tensor) and str(value_of(x).shape) == str(value_of(node).shape)
 
 
 # Views
@@ -172,14 +170,14 @@ def _arithmetic(kind: str, node: fx.Node, a: Any, b: Any, alpha: Any = 1) -> App
         return None
     if not isinstance(value_of(b), Tensor):
         return _with_number(kind, node, a, b) if alpha == 1 else None
-    if alpha != 1 or not (_is_whole(a, node) or (_is_whole(b, node) and kind != "divide")):
+    if alpha != 1 or not (is_whole(a, node) or (is_whole(b, node) and kind != "divide")):
         return None
     if value_of(a).dtype == value_of(b).dtype:
         return Apply(layers.Arithmetic(kind), [a, b])
     if kind not in ("add", "multiply"):
         return None
     for x, other in [(a, b), (b, a)]:  # as autocast leaves them
-        if _is_whole(x, node) and value_of(x).dtype == value_of(node).dtype == torch.float32:
+        if is_whole(x, node) and value_of(x).dtype == value_of(node).dtype == torch.float32:
             return Apply(chain(kind), [x, other])
     return None
 
@@ -211,7 +209,7 @@ def _from_result(*steps: Any) -> Callable[..., Apply | None]:
 
     def lowering(node: fx.Node, dy: fx.Node, y: fx.Node) -> Apply | None:
         operands = [y] * steps.count("multiply")
-        return Apply(chain(*steps, "multiply"), [y, *operands, dy]) if _is_whole(y, node) else None
+        return Apply(chain(*steps, "multiply"), [y, *operands, dy]) if is_whole(y, node) else None
 
     return lowering
 
@@ -266,17 +264,14 @@ def _concat(
 def _pad(_: fx.Node, x: fx.Node, widths: Sizes, value: Any = 0) -> Apply | None:
     if any(isinstance(n, fx.Node) for n in (*widths, value)):
         return None
-    pairs = list(zip(widths[::2], widths[1::2], strict=True))
+    pairs = paired(widths)
     return Apply(layers.Pad(pairs, value=value, axes=[-1 - i for i in range(len(pairs))]), [x])
 
 
 _OPERATIONS = {aten.add: "add", aten.sub: "subtract", aten.mul: "multiply", aten.div: "divide"}
 _LOWERINGS: Mapping[Any, Callable[..., Apply | None]] = {
     # A network's tensors never change, and it chooses their memory orders, so a clone is a view.
-    **dict.fromkeys(
-        [aten.alias.default, aten.detach.default, aten.clone.default],
-        lambda _, x, **__: Apply(Identity(), [x]),
-    ),
+    **dict.fromkeys(COPIES, lambda _, x, **__: Apply(Identity(), [x])),
     **dict.fromkeys([aten.view.default, aten._unsafe_view.default], _reshape),
     **dict.fromkeys([aten.t.default, aten.transpose.int], _transpose),
     **dict.fromkeys([aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims], _squeeze),

@@ -16,6 +16,10 @@ from tilewright.graph.remainder import Pattern
 from tilewright.interop.torch._core.tensors import FLOATS
 from tilewright.operations.specs import Shape
 
+aten = torch.ops.aten
+
+COPIES = aten.alias.default, aten.detach.default, aten.clone.default
+
 
 def value_of(argument: Any) -> Any:
     """The traced value of a node, or of the nodes in a list. Anything else is its own value."""
@@ -42,6 +46,11 @@ def is_dense(tensor: Tensor) -> bool:
         tensor.device.type == "cpu" and tensor.layout == torch.strided and not tensor.is_neg()
     )
     return bool(is_typed and is_plain and not has_free_unbacked_symbols(tensor))
+
+
+def is_whole(x: Any, node: fx.Node) -> bool:
+    """Whether an argument is a tensor that has the shape of a node's result."""
+    return isinstance(value_of(x), Tensor) and str(value_of(x).shape) == str(value_of(node).shape)
 
 
 def usual_size(tensor: Tensor) -> int:
@@ -76,7 +85,7 @@ def derive_sizes(graph: fx.Graph) -> None:
         for node in graph.find_nodes(op="placeholder")
         if isinstance(value := value_of(node), SymInt)
     }
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int):
+    for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
         formula = size.node.expr if isinstance(size := value_of(node), SymInt) else None
         if formula is None or formula.is_number or not formula.free_symbols <= symbols.keys():
             continue

@@ -13,12 +13,17 @@ from torch import fx
 from torch._functorch.partitioners import default_partition
 
 from tilewright.interop.torch._backend import activations, segments
-from tilewright.interop.torch._backend.nodes import is_pick, named_arguments, value_of
+from tilewright.interop.torch._backend.nodes import (
+    COPIES,
+    is_pick,
+    is_whole,
+    named_arguments,
+    value_of,
+)
 from tilewright.interop.torch._ops.convolution import can_join_gradients
 
 aten, ours = torch.ops.aten, torch.ops.tilewright
 
-_COPIES = (aten.alias.default, aten.detach.default, aten.clone.default)
 _NORMS = [getattr(ours, f"{kind}_norm_backward").default for kind in ("batch", "layer", "group")]
 _TAG = "partitioner_tag"
 
@@ -40,7 +45,7 @@ def partition(module: fx.GraphModule, *arguments: Any, **keywords: Any) -> Any:
 
 def _source(node: Any) -> Any:
     """The node of which this one is a mere copy."""
-    while isinstance(node, fx.Node) and node.target in _COPIES:
+    while isinstance(node, fx.Node) and node.target in COPIES:
         node = node.args[0]
     return node
 
@@ -81,8 +86,8 @@ def _join_gradients(of_data: fx.Node) -> None:
     same_dy, x, _, _, *same_window = of_weights.args
     results = value_of(of_data), value_of(of_weights)
     is_same = (same_dy, same_window) == (dy, window) and all(
-        str(value_of(given).shape) == str(result.shape) and value_of(given).dtype == result.dtype
-        for given, result in zip((x, w), results, strict=True)
+        is_whole(given, gradient) and value_of(given).dtype == value_of(gradient).dtype
+        for given, gradient in [(x, of_data), (w, of_weights)]
     )
     if is_same and can_join_gradients(*results, window[-1]):
         with (graph := of_data.graph).inserting_before(of_data):
