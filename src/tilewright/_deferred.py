@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def load_model(source: Any, engine: EngineLike = None, algorithm: str | None = None) -> Model:
-    """Load an ONNX model, or one that `Model.save` wrote. No code in it is run.
+    """Load an ONNX or TFLite model, or one that `Model.save` wrote. No code in it is run.
 
     `source` is a path, the bytes of a file, or an `onnx.ModelProto`. A damaged model raises
     `FormatError`. One that needs other operators raises `UnsupportedError`, and lists them all.

@@ -10,12 +10,14 @@ from typing import Any, BinaryIO
 
 from tilewright.errors import ArgumentError, FormatError
 from tilewright.graph import saving
+from tilewright.graph.limits import require_memory
 from tilewright.graph.model import Model
 from tilewright.operations.convolution.geometry import ALGORITHMS
 from tilewright.operations.parameters import choice, show
 from tilewright.planning.lookup import EngineLike, find_engine
 
 _LARGEST_ONNX_BYTES = 1 << 31  # the limit of Protocol Buffers
+_TFLITE_IDENTIFIER = b"TFL3"  # after the four bytes that place the root of a FlatBuffer
 
 
 def load(source: Any, engine: EngineLike = None, algorithm: str | None = None) -> Model:
@@ -55,19 +57,34 @@ def _from_memory(source: Any) -> saving.Contents:
 
 
 def _read(file: BinaryIO, length: int, path: Path | None) -> saving.Contents:
-    is_ours = saving.MAGIC.startswith(file.read(len(saving.MAGIC)))
+    start = file.read(len(saving.MAGIC))
     file.seek(0)
-    if is_ours:
+    if saving.MAGIC.startswith(start):
         return saving.read(file, length)
+    if start[4:] == _TFLITE_IDENTIFIER:
+        return _read_tflite(file, length)
+    return _read_onnx(file, length, path)
+
+
+def _read_tflite(file: BinaryIO, length: int) -> saving.Contents:
+    _require_package("tflite", "reading TFLite")
+    from tilewright.graph.tflite import importer, parsing
+
+    require_memory("the model", length)
+    return saving.Contents(importer.to_graph(parsing.parse(file.read())).graph)
+
+
+def _read_onnx(file: BinaryIO, length: int, path: Path | None) -> saving.Contents:
     if length >= _LARGEST_ONNX_BYTES:
         raise FormatError(f"it has {length:,} bytes, and ONNX files are under 2 GiB")
-    if find_spec("onnx") is None:
-        raise ModuleNotFoundError(
-            "this is not a saved Tilewright model, and reading ONNX needs the onnx package: "
-            "pip install onnx",
-            name="onnx",
-        )
+    _require_package("onnx", "this is not a saved Tilewright model, and reading ONNX")
     from tilewright.graph.onnx import importer, parsing, tensors
 
     model, payloads = parsing.parse(file, length)
     return saving.Contents(importer.to_graph(model, tensors.TensorReader(path, payloads)))
+
+
+def _require_package(name: str, purpose: str) -> None:
+    if find_spec(name) is None:
+        message = f"{purpose} needs the {name} package: pip install {name}"
+        raise ModuleNotFoundError(message, name=name)

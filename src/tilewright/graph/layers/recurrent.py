@@ -50,9 +50,9 @@ class Recurrent(Composite):
     peepholes. All after r broadcast. It gives the sequence of h, the last h and the last c.
 
     `activations` are pairs of a kind and its numbers, such as `("leaky_relu", (0.1,))`, for one
-    direction or for each. `clip` bounds the gates' sums. With `input_forget`, an LSTM's forget gate
-    is one minus its input gate. With `quantizes_state`, each product with r reads h as
-    `DynamicQuantize` rounds it.
+    direction or for each. `clip` bounds the gates' sums, and `state_clip` an LSTM's c. With
+    `input_forget`, an LSTM's forget gate is one minus its input gate. With `quantizes_state`, each
+    product with r reads h as `DynamicQuantize` rounds it.
     """
 
     cell: str = "lstm"
@@ -62,6 +62,7 @@ class Recurrent(Composite):
     clip: float | None = None
     input_forget: bool = False
     quantizes_state: bool = False
+    state_clip: float | None = None
 
     def expand(self, apply: Apply, x: Any, *inputs: Any) -> Any:
         if len(inputs) != 6 and (len(inputs), self.cell) != (7, "lstm"):
@@ -114,11 +115,12 @@ class Recurrent(Composite):
             *names, _ = signature(function).parameters
             if len([real(f"a number of {kind}", number) for number in numbers]) != len(names):
                 raise ArgumentError(f"{kind} takes ({', '.join(names)}), got {show(numbers)}")
-        if self.clip is not None and not self.clip > 0:
-            raise ArgumentError(f"clip must be positive, got {self.clip}")
+        for name, limit in (("clip", self.clip), ("state_clip", self.state_clip)):
+            if limit is not None and not limit > 0:
+                raise ArgumentError(f"{name} must be positive, got {limit}")
         options = self.linear_before_reset, self.clip, self.input_forget, self.quantizes_state
         return [
-            _Recurrence(self.cell, is_backward, own, *options)
+            _Recurrence(self.cell, is_backward, own, *options, self.state_clip)
             for is_backward, own in zip(backwards, (steps[:count], steps[-count:]), strict=False)
         ]
 
@@ -133,6 +135,7 @@ class _Recurrence(Layer, is_saved=False):
     clip: float | None = None
     input_forget: bool = False
     quantizes_state: bool = False
+    state_clip: float | None = None
 
     def infer(self, *inputs: TensorSpec) -> Specs:
         projected_x, h = inputs[0], inputs[-1]
@@ -230,6 +233,8 @@ def _lstm(
         early, late = [_activation(for_gates, layer.clip, gates, gates)], []
     if layer.input_forget:
         early.append(partial(np.subtract, 1, input_gate, out=forget_gate))
+    if limit := layer.state_clip:
+        late.insert(0, partial(np.clip, c, -limit, limit, out=c))
 
     def advance(projected_x: Array) -> None:
         recur(h)

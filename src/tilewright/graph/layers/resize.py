@@ -1,4 +1,4 @@
-"""ONNX's resizing, in terms of `tw.resize`."""
+"""The resizing of ONNX and TFLite, in terms of `tw.resize`."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
 class ResizeKernel(Kernel, is_saved=False):
-    """`tw.resize` under ONNX's convention, with exact places."""
+    """`tw.resize` under a convention. Under ONNX's, its places are exact."""
 
     size: Sequence[int]
     axes: Sequence[int]
@@ -44,14 +44,16 @@ class ResizeKernel(Kernel, is_saved=False):
     region: Sequence[Sequence[float]] | None = None
     mode: str = "nearest"
     coordinates: str = "half_pixel"
-    nearest: str = "round_prefer_floor"
+    nearest: str | None = "round_prefer_floor"
     cubic_coefficient: float = -0.75
     antialias: bool = False
     exclude_outside: bool = False
+    convention: str = "onnx"
 
     def operation(self, *inputs: Any, out: Any = None) -> resize.Resize:
         (x,) = inputs
-        return resize.Resize(x, **vars(self), convention="onnx", index_arithmetic="exact", out=out)
+        arithmetic = "exact" if self.convention == "onnx" else None
+        return resize.Resize(x, **vars(self), index_arithmetic=arithmetic, out=out)
 
     def bind(
         self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]
@@ -77,20 +79,25 @@ class ResizeKernel(Kernel, is_saved=False):
 
 
 class Resize(Composite):
-    """x at other `sizes` or `scales` along `axes`. The words and rules are those of ONNX."""
+    """x at other `sizes` or `scales` along `axes`. The words and rules are those of ONNX.
+
+    Under another `convention` of `tw.resize`, places are rounded as that system rounds them. A
+    `rounding` of None takes the pixel that a sample lies in.
+    """
 
     mode: str = "nearest"
     sizes: Sequence[int] | None = None
     scales: Sequence[float] | None = None
     axes: Sequence[int] | None = None
     coordinates: str = "half_pixel"
-    rounding: str = "round_prefer_floor"
+    rounding: str | None = "round_prefer_floor"
     cubic_coefficient: float = -0.75
     antialias: bool = False
     exclude_outside: bool = False
     aspect_ratio: str = "stretch"
     region: Sequence[float] | None = None  # all the starts, then all the ends
     outside_value: float = 0.0
+    convention: str = "onnx"
 
     def expand(self, apply: Apply, x: Any) -> Any:
         kernel = self._kernel(x.shape)
@@ -126,6 +133,7 @@ class Resize(Composite):
             self.cubic_coefficient,
             bool(self.antialias) and self.mode != "nearest",
             bool(self.exclude_outside),
+            self.convention,
         )
 
     def _extents(self, lengths: Sequence[int]) -> tuple[Sequence[int], Sequence[float] | None]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import FormatError
+from tilewright.graph.importing import Late
 from tilewright.graph.layers.arithmetic import (
     Activation,
     Arithmetic,
@@ -22,7 +23,7 @@ from tilewright.graph.layers.arithmetic import (
     step,
 )
 from tilewright.graph.layers.reduction import Reduce, RunningSum
-from tilewright.graph.onnx.call import Call, Converter, Late
+from tilewright.graph.onnx.call import Call, Converter
 from tilewright.graph.onnx.tensors import element_type
 
 # The post-op, and the attributes that give its numbers, with their defaults.

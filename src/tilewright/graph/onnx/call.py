@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.control import Subgraph
+from tilewright.graph.importing import Late, add_layer
 from tilewright.graph.layers.base import Layer, bundled
 from tilewright.graph.onnx.messages import proto
 from tilewright.graph.onnx.tensors import TensorReader
 from tilewright.graph.onnx.types import Types
-from tilewright.graph.structure import Graph, Node
+from tilewright.graph.structure import Graph
 from tilewright.operations.intake import Array
 
 _REQUIRED: Any = object()
@@ -28,12 +29,6 @@ _FIELDS = {
     "STRINGS": "strings",
     "GRAPH": "g",
 }
-
-
-class Late(NamedTuple):
-    """Stands for a layer's field whose value is that of a tensor."""
-
-    tensor: str
 
 
 class Scope(Protocol):
@@ -145,11 +140,7 @@ class Call:
 
     def emit(self, kind: type[Layer], /, *inputs: str, results: int = 1, **fields: Any) -> Any:
         """Add a layer, and give its result or a tuple of several."""
-        late = {name: value.tensor for name, value in fields.items() if isinstance(value, Late)}
-        layer = kind(**{name: value for name, value in fields.items() if name not in late})
-        outputs = tuple(self.graph._fresh(self.label) for _ in range(results))
-        self.graph._append(Node(self.label, layer, inputs, outputs, late))
-        return bundled(outputs)
+        return add_layer(self.graph, self.label, kind, inputs, fields, results)
 
     def body(self) -> Any:
         """Add the operator's function body, for a form of it that its converter does not serve.

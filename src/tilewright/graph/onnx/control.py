@@ -10,9 +10,10 @@ import numpy as np
 
 from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.control import If, Subgraph
+from tilewright.graph.importing import Late
 from tilewright.graph.layers.base import as_results
 from tilewright.graph.loops import Loop, Scan
-from tilewright.graph.onnx.call import Call, Converter, Late
+from tilewright.graph.onnx.call import Call, Converter
 from tilewright.graph.onnx.messages import proto
 from tilewright.graph.onnx.tensors import element_type
 from tilewright.graph.structure import Node

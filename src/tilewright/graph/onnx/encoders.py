@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import FormatError, UnsupportedError
+from tilewright.graph.importing import Late
 from tilewright.graph.layers.arithmetic import Arithmetic, Cast, CastLike
 from tilewright.graph.layers.encoders import OPTIONAL_INPUTS, PaddedAttention, RmsNorm
 from tilewright.graph.layers.indexing import Gather, ShapeOf
@@ -16,7 +17,7 @@ from tilewright.graph.layers.movement import Concat
 from tilewright.graph.layers.normalization import LayerNorm
 from tilewright.graph.layers.reduction import Reduce
 from tilewright.graph.layers.views import Expand, Slice, Split, Squeeze, Unsqueeze
-from tilewright.graph.onnx.call import Call, Converter, Late
+from tilewright.graph.onnx.call import Call, Converter
 from tilewright.graph.onnx.fused import added
 from tilewright.graph.onnx.quantization import dequantized, scaled_product
 

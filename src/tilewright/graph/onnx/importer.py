@@ -9,6 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.control import Subgraph
+from tilewright.graph.importing import require_supported
 from tilewright.graph.layers.base import as_results
 from tilewright.graph.limits import MOST_LAYERS, require_shallow
 from tilewright.graph.onnx import (
@@ -71,9 +72,7 @@ def to_graph(model: proto.ModelProto, reader: TensorReader | None = None) -> Gra
             made.append(graph.input(value.name, *_declared(value)))
             whole.types.declare(value.name, value.type, is_checked=True)
     scope.add_nodes(source.node, [*source.value_info, *source.output])
-    if counts := sorted(whole.unsupported.items()):
-        listed = ", ".join(what if n == 1 else f"{what} ({n} times)" for what, n in counts)
-        raise UnsupportedError(f"the model uses what Tilewright does not support: {listed}")
+    require_supported(whole.unsupported)
     for name in dict.fromkeys(value.name for value in source.output):
         graph.output(scope.find(name, "the model returns"), name)
     graph._about = _about(model)

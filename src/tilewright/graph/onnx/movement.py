@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import FormatError
+from tilewright.graph.importing import Late
 from tilewright.graph.layers import indexing, movement, placing, selection, views
 from tilewright.graph.layers.arithmetic import CastLike
 from tilewright.graph.layers.base import Layer
 from tilewright.graph.layers.reduction import Reduce
 from tilewright.graph.layers.resize import Resize
-from tilewright.graph.onnx.call import Call, Converter, Late
+from tilewright.graph.onnx.call import Call, Converter
 from tilewright.graph.onnx.tensors import element_type
 
 _CONSTANTS = {

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import FormatError, UnsupportedError
+from tilewright.graph.importing import Late
 from tilewright.graph.layers.arithmetic import Activation, CastLike
 from tilewright.graph.layers.base import Layer, Step
 from tilewright.graph.layers.convolution import SAME_LOWER, Conv, ConvTranspose
@@ -29,7 +30,7 @@ from tilewright.graph.layers.recurrent import Recurrent
 from tilewright.graph.layers.reduction import Softmax
 from tilewright.graph.layers.views import MatrixTranspose, Transpose
 from tilewright.graph.onnx.arithmetic import scaled
-from tilewright.graph.onnx.call import Call, Converter, Late
+from tilewright.graph.onnx.call import Call, Converter
 
 _AUTOMATIC_PADS = {"NOTSET": None, "": None, "VALID": 0, "SAME_UPPER": "same"}
 # The kind of each activation of a recurrent layer, with the defaults of its alpha and beta.

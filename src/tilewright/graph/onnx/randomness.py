@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.graph.importing import Late
 from tilewright.graph.layers.arithmetic import Arithmetic, CastLike
 from tilewright.graph.layers.base import Layer
 from tilewright.graph.layers.indexing import ShapeOf
 from tilewright.graph.layers.randomness import Bernoulli, Multinomial, RandomNormal, RandomUniform
 from tilewright.graph.layers.views import Expand
-from tilewright.graph.onnx.call import Call, Converter, Late
+from tilewright.graph.onnx.call import Call, Converter
 from tilewright.graph.onnx.tensors import element_type
 
 _NORMAL, _UNIFORM = {"mean": "mean", "scale": "scale"}, {"low": "low", "high": "high"}

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from tilewright.graph.importing import Late
 from tilewright.graph.layers.sampling import GridSample, RoiAlign
 from tilewright.graph.layers.signals import Fourier, Frames, MelFilters
-from tilewright.graph.onnx.call import Call, Converter, Late
+from tilewright.graph.onnx.call import Call, Converter
 from tilewright.graph.onnx.tensors import element_type
 
 _INTERPOLATIONS = {

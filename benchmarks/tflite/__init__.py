@@ -1,0 +1,1 @@
+"""TFLite models, beside LiteRT."""

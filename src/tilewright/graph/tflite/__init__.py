@@ -1,0 +1,1 @@
+"""Reads TFLite files. `parsing.parse` gives their contents, and `importer.to_graph` a graph."""
