@@ -32,7 +32,7 @@ def tilewright(case: Case) -> Trial:
     arrays = [upload(device, array, describe("an array", array)) for array in problem.arrays]
 
     def wait() -> None:
-        with device.driver.current():
+        with device.driver:
             device.driver.finish()
 
     return Trial(_burst(problem.tilewright(*arrays), wait), lambda y: problem.error(y.to_numpy()))

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tests.support.checks import assert_matches_reference, kernel_plans, normal, relative_error
+from tests.support.attention import both_ways, check, problem
+from tests.support.checks import normal, relative_error
 from tests.support.layouts import specs
 from tests.support.threads import same_at_any_thread_count, using_threads
 from tests.support.types import spec_named
-from tilewright import reference
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.ops.attention import planner
 
@@ -23,37 +23,6 @@ def small_blocks():
     """While this holds, short sequences are cut into blocks, tasks and parts, as long ones are."""
     sizes = {"_BLOCK_ROWS": 12, "_BLOCK_KEYS": 1, "_TASK_ROWS": 24, "_PART_ROWS": 12}
     return mock.patch.multiple(planner, **sizes)
-
-
-def problem(queries, keys, size=20, value_size=None, heads=(2, 2), dtype="float32"):
-    """The specs of q, k and v."""
-    shapes = (heads[0], queries, size), (heads[1], keys, size), (heads[1], keys, value_size or size)
-    return [spec_named(dtype, shape) for shape in shapes]
-
-
-def check(engine, rng, factors, mask=None, results=("dq", "dk", "dv"), mask_spec=None, **options):
-    error = 1e-13 if factors[0].dtype == np.float64 else 2e-6
-    arrays, masks = [normal(rng, spec) for spec in factors], [] if mask is None else [mask]
-    options["mask"] = mask_spec or mask
-    forward = tw.Attention(*factors, **options)
-    stored = reference.evaluate_stored(forward, *arrays, *masks)
-    is_finite = np.isfinite(stored[1]).all()
-    for plan in kernel_plans(forward, engine):
-        if is_finite:
-            assert_matches_reference(plan, *arrays, *masks, error=error)
-        else:
-            for actual, wanted in zip(plan.compile()(*arrays, *masks), stored, strict=True):
-                np.testing.assert_allclose(actual, wanted, 0, 10 * error)
-
-    y, log_sum = forward.outputs.values()
-    backward = tw.AttentionBackward(y, *factors, y=y, log_sum=log_sum, results=results, **options)
-    (plan,) = kernel_plans(backward, engine)
-    assert_matches_reference(plan, normal(rng, y), *arrays, *stored, *masks, error=error)
-
-
-def both_ways(q, k, v, dy, engine=None, **options):
-    y, log_sum = tw.attention(q, k, v, engine=engine, **options)
-    return y, *tw.attention_backward(dy, q, k, v, y=y, log_sum=log_sum, engine=engine, **options)
 
 
 def test_causal_groups_on_every_instruction_set(any_cpu, rng):

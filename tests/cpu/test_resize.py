@@ -2,51 +2,29 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import tilewright as tw
 from tests.support.checks import (
     any_values,
     assert_matches_reference,
-    comparable,
     kernel_plans,
     normal,
-    run_guarded,
     small_integers,
 )
-from tests.support.resizing import backward_of, random_operation
+from tests.support.resizing import backward_of, check, random_operation
 from tests.support.threads import same_at_any_thread_count
-from tilewright import reference
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine.processor import Caches
 from tilewright.cpu.ops import resize
 from tilewright.cpu.ops.resize.schedule import schedules
 from tilewright.kernels.resize import TAPS_AT_A_TIME
-from tilewright.operations.elements import is_half
 
 FILTERS = {
     "nearest": {"mode": "nearest"},
     "linear": {},
     "antialiased cubic": {"mode": "cubic", "antialias": True},
 }
-
-
-def check(operation, engine, x):
-    """Each element, within the rounding errors of the arithmetic and of the result's type."""
-    (plan,), (spec,) = kernel_plans(operation, engine), operation.outputs.values()
-    (actual,), (wanted,) = run_guarded(plan, x), reference.evaluate_stored(operation, x)
-    actual, wanted, context = comparable(actual), comparable(wanted), f"{plan}\n{operation}"
-    if type(operation) is tw.Resize and operation.geometry.filter.mode == "nearest":
-        assert_array_equal(actual, wanted, err_msg=context)
-        return
-    largest = max(
-        abs(np.float64(a))[np.isfinite(a)].max(initial=0) for a in (comparable(x), wanted)
-    )
-    error = 32 * np.finfo(operation.compute_type).eps * largest
-    if spec.dtype.kind in "iu":
-        error += 1  # a tie may fall either way
-    last_place = 2.0**-7 if is_half(spec.dtype) else 0
-    assert_allclose(np.float64(actual), np.float64(wanted), last_place, error, err_msg=context)
 
 
 def check_both_ways(forward, engine, rng):

@@ -1,14 +1,17 @@
 """Every tile and the direct fold, in all directions, against the reference."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support.checks import assert_matches_reference, normal, small_integers
+from tests.support.checks import any_values, assert_matches_reference, normal, small_integers
 from tests.support.pooling import pick, random_spec
 from tests.support.problems import three_directions
 from tests.support.types import HALVES, spec_named
 from tilewright.cuda.convolution import MOST_PHASES
+from tilewright.cuda.products import direct
 
 
 def check_exactly(gpu, rng, operation, choose=list):
@@ -54,8 +57,7 @@ def test_sizes_that_fit_no_vector(gpu, rng, type_name):
 def test_halves_go_to_tensor_cores_and_sum_in_float32(gpu, rng, type_name):
     x = spec_named(type_name, (2, 40, 6, 6), order="channels_last")
     for operation in three_directions(x, spec_named(type_name, (48, 40, 3, 3), order=(2, 3, 1, 0))):
-        plan = gpu.plans(operation)[0]
-        assert "tensor cores" in plan.name
+        plan = named("tensor cores")(gpu.plans(operation))[0]
         arrays = [normal(rng, spec) for spec in operation.inputs.values()]
         assert_matches_reference(plan, *arrays, error=1e-5)
 
@@ -69,9 +71,13 @@ def test_tf32_tiles_are_exact_on_small_integers(gpu, rng, tf32, order):
 
 def test_tf32_is_used_only_when_allowed_and_rounds_to_nearest(gpu, request):
     x, w = np.full((4, 64, 64), 1 + 3 * 2.0**-12, np.float32), np.ones((64, 64, 1), np.float32)
-    assert (tw.conv(x, w, engine="cuda") == 64 * (1 + 3 * 2.0**-12)).all()
+
+    def in_tiles():
+        return named("tiles")(tw.plans(tw.Conv(x, w), "cuda"))[0].compile()(x, w)
+
+    assert (in_tiles() == 64 * (1 + 3 * 2.0**-12)).all()
     request.getfixturevalue("tf32")
-    assert (tw.conv(x, w, engine="cuda") == 64 * (1 + 2.0**-10)).all()
+    assert (in_tiles() == 64 * (1 + 2.0**-10)).all()
 
 
 @pytest.mark.parametrize("order", ["C", "channels_last"])
@@ -154,6 +160,52 @@ def test_other_layouts_and_narrow_data(gpu, rng):
         assert_matches_reference(plan, *arrays, error=1e-6)
 
 
+@pytest.mark.parametrize("order", ["C", "channels_last"])
+@pytest.mark.parametrize("shape", [(2, 8, 12, 9), (1, 8, 6, 12), (4, 8, 7, 7), (3, 8, 10)], ids=str)
+def test_a_thread_takes_several_pixels_of_a_large_depthwise_layer(gpu, rng, shape, order):
+    x, w = tw.TensorSpec(shape, order=order), tw.TensorSpec((8, 1, 3, 3)[: len(shape)])
+    steps = [tw.post.add(x)]
+    with mock.patch.object(direct, "_BUSY_RESULTS", 0):
+        check_exactly(gpu, rng, tw.Conv(x, w, groups=8, padding=1, post_ops=steps), named("direct"))
+        strided = three_directions(x, w, groups=8, padding=1, stride=2)[1]
+        check_exactly(gpu, rng, strided, named("direct"))
+
+
+@pytest.mark.parametrize("order", ["C", "channels_last"])
+def test_few_channels_of_a_result_are_summed_tap_by_tap(gpu, rng, order):
+    x, w = tw.TensorSpec((2, 40, 7, 6), order=order), tw.TensorSpec((6, 20, 3, 2), order=order)
+    window = {"groups": 2, "dilation": (1, 2), "padding": (1, 3)}
+    check_exactly(gpu, rng, tw.Conv(x, w, tw.TensorSpec((6,)), **window), named("by tap"))
+    w = tw.TensorSpec((40, 3, 5, 1), order=order)
+    operation = tw.ConvTranspose(x, w, stride=2, padding=(1, 0), post_ops="relu")
+    check_exactly(gpu, rng, operation, named("by tap"))
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+@pytest.mark.parametrize("zero_point", [0, 7])
+def test_quantised_bytes_are_summed_exactly(gpu, rng, zero_point, mode):
+    x = tw.Quantized(tw.TensorSpec((2, 32, 5, 6), "uint8", "channels_last"), 0.5, 131)
+    scales = 2.0 ** rng.integers(-9, -6, 6)
+    w = tw.Quantized(tw.TensorSpec((6, 16, 3, 3), "int8"), scales, [zero_point] * 6, axis=0)
+    window, bias = {"groups": 2, "padding": 1, "padding_mode": mode}, tw.TensorSpec((6,), "int32")
+    forward = tw.Conv(x, w, bias, post_ops="relu", quantize=(8, -9, "int8"), **window)
+    w = tw.Quantized(tw.TensorSpec((32, 3, 3, 3), "uint8"), 1, zero_point)
+    transposed = tw.ConvTranspose(x, w, stride=2, quantize=(0.5, 0, "int32"), **window)
+    for operation in forward, transposed:
+        arrays = [any_values(rng, spec) for spec in list(operation.inputs.values())[:2]]
+        arrays += [rng.integers(-9999, 9999, 6, np.int32)] * (operation is forward)
+        for plan in named("64 x 64", "direct", "by tap")(gpu.plans(operation)):
+            assert_matches_reference(plan, *arrays)
+
+
+def test_both_gradients_and_those_of_a_transpose(gpu, rng):
+    x, w = tw.TensorSpec((2, 4, 5, 6)), tw.TensorSpec((4, 3, 3, 2), order="channels_last")
+    y, bias = tw.ConvTranspose(x, w, stride=2).outputs["y"], tw.TensorSpec((3,))
+    check_exactly(gpu, rng, tw.ConvBackward(x, y, w, stride=2))
+    for steps in (), ["square", tw.post.multiply(y)]:
+        check_exactly(gpu, rng, tw.ConvTransposeBackward(y, x, w, bias, stride=2, post_ops=steps))
+
+
 def test_a_non_finite_input_spreads_no_further_than_its_windows(gpu, rng):
     x, w = normal(rng, tw.TensorSpec((1, 8, 131))), np.ones((8, 8, 3), np.float32)
     x[0, 0, 0] = np.nan  # which is where padded taps and spare threads point their loads
@@ -162,8 +214,9 @@ def test_a_non_finite_input_spreads_no_further_than_its_windows(gpu, rng):
 
 
 def test_what_no_kernel_serves_is_refused_with_a_reason(gpu):
-    x, w = spec_named("quint8", (1, 4, 5)), spec_named("qint8", (4, 4, 3))
-    with pytest.raises(tw.UnsupportedError, match=r"cuda:0.*quantised bytes"):
+    x = spec_named("quint8", (1, 4, 5))
+    w = tw.Quantized(tw.TensorSpec((4, 4, 3), "int8"), [1] * 4, [0, 1, 2, 3], axis=0)
+    with pytest.raises(tw.UnsupportedError, match=r"cuda:0.*w has more than one scale or zero"):
         gpu.plans(tw.Conv(x, w))
     x, w = tw.TensorSpec((1, 4, 5)), tw.TensorSpec((4, 4, 3))
     with pytest.raises(tw.UnsupportedError, match="'winograd' cannot run on cuda:0"):

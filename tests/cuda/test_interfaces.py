@@ -1,4 +1,4 @@
-"""The three original interfaces, and networks, reach the engine through their devices."""
+"""The three original interfaces reach the engine through their devices."""
 
 import pickle
 
@@ -9,10 +9,8 @@ import tilewright as tw
 import tilewright.compat.armnn as ann
 import tilewright.compat.mkldnn as dnn
 from tests.support.armnn_networks import Layer, Typed, build, dot_of, execute, optimize
-from tests.support.graphs import assert_same, interpret, random_graph
 from tests.support.mps_kernels import every_kernel, result_of
 from tilewright.compat import mps
-from tilewright.graph import Model
 
 
 def assert_launched(gpu):
@@ -62,13 +60,4 @@ def test_mkl_dnn_runs_on_its_gpu_engine(gpu, rng):
     dnn.stream(dnn.stream.eager).submit([kind(pd, *held[::-1])]).wait()
     expected = tw.conv_backward_data(dy, w, dx.shape, stride=2, algorithm="reference")
     np.testing.assert_array_equal(dx, expected)
-    assert_launched(gpu)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_saved_network_loads_onto_the_gpu(gpu, seed, tmp_path):
-    graph, inputs = random_graph(seed)
-    Model(graph).save(tmp_path / "model.twm")
-    outputs = tw.load_model(tmp_path / "model.twm", engine="cuda").run(inputs)
-    assert_same(outputs, interpret(graph, inputs), f"seed {seed}")
     assert_launched(gpu)

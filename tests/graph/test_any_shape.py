@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support.graphs import DEFINITIONS, calls_of, interpret
+from tests.support.graphs import DEFINITIONS, calls_of
 from tests.support.open_graphs import OpenNetwork
 from tests.support.threads import using_threads
 from tilewright.graph import Graph, Model, layers, memory, rewrites
@@ -36,19 +36,9 @@ def check_network(seed, engine, count):
     network = OpenNetwork(seed)
     model = Model(network.graph, engine)
     for number, sizes in enumerate(network.sizes(count)):
-        inputs, context = {"x": network.image(*sizes)}, f"seed {seed}, sizes {sizes}"
-        try:
-            expected = interpret(network.graph._pruned(), inputs)["y"]
-        except tw.ShapeError:
-            with pytest.raises(tw.ShapeError):
-                model.run(inputs)
+        if not (checked := network.check(model, sizes)):
             continue
-        y = model.run(inputs)["y"]
-
-        tolerance = 1e-9 if network.dtype == "float64" else 3e-4
-        floor = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=1)
-        np.testing.assert_allclose(y, expected, 0, floor, err_msg=context, strict=True)
-        assert y.flags.c_contiguous
+        (inputs, y), context = checked, f"seed {seed}, sizes {sizes}"
         if number % 4 == 3:
             with using_threads(1 + number % 3):
                 alone = Model(network.graph, engine).run(inputs)["y"]

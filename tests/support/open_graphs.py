@@ -3,7 +3,10 @@
 import math
 
 import numpy as np
+import pytest
 
+import tilewright as tw
+from tests.support.graphs import interpret
 from tilewright.graph import Graph, layers
 from tilewright.graph.layers.indexing import Range, ShapeOf
 from tilewright.graph.layers.selection import NonZero
@@ -35,6 +38,22 @@ class OpenNetwork:
                 batch, *centres = self.pick(1, 1, 2, 4), *self.rng.choice([2, 5, 8, 16, 32, 64], 2)
             near = (max(1, round(n * self.rng.uniform(0.7, 1.5))) for n in centres)
             yield self.pick(batch, batch, batch + 1), *near
+
+    def check(self, model, sizes):
+        """Run a model of the graph against the definitions. Returns its inputs and its result."""
+        inputs = {"x": self.image(*sizes)}
+        try:
+            expected = interpret(self.graph._pruned(), inputs)["y"]
+        except tw.ShapeError:
+            with pytest.raises(tw.ShapeError):
+                model.run(inputs)
+            return None
+        y = model.run(inputs)["y"]
+        tolerance = 1e-9 if self.dtype == "float64" else 3e-4
+        floor = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        np.testing.assert_allclose(y, expected, 0, floor, err_msg=f"sizes {sizes}", strict=True)
+        assert y.flags.c_contiguous
+        return inputs, y
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]

@@ -1,11 +1,13 @@
 """Random resizings, over every keyword, type and way of lying in memory."""
 
 import numpy as np
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import tilewright as tw
+from tests.support.checks import comparable, kernel_plans, run_guarded
 from tests.support.pooling import pick
 from tilewright import reference
+from tilewright.operations.elements import is_half
 from tilewright.operations.resize.conventions import CONVENTIONS
 from tilewright.operations.resize.geometry import COORDINATES, NEAREST
 
@@ -85,3 +87,21 @@ def assert_agrees(actual, expected, operation):
         longest = max(max(axis.size, axis.outputs) for axis in geometry.axes)
         error = 4 * np.finfo(actual.dtype).eps * (longest + 4) * max(1, abs(expected).max())
     assert_allclose(np.float64(actual), np.float64(expected), 0, error, err_msg=str(operation))
+
+
+def check(operation, engine, x):
+    """Each element, within the rounding errors of the arithmetic and of the result's type."""
+    (plan,), (spec,) = kernel_plans(operation, engine), operation.outputs.values()
+    (actual,), (wanted,) = run_guarded(plan, x), reference.evaluate_stored(operation, x)
+    actual, wanted, context = comparable(actual), comparable(wanted), f"{plan}\n{operation}"
+    if type(operation) is tw.Resize and operation.geometry.filter.mode == "nearest":
+        assert_array_equal(actual, wanted, err_msg=context)
+        return
+    largest = max(
+        abs(np.float64(a))[np.isfinite(a)].max(initial=0) for a in (comparable(x), wanted)
+    )
+    error = 32 * np.finfo(operation.compute_type).eps * largest
+    if spec.dtype.kind in "iu":
+        error += 1  # a tie may fall either way
+    last_place = 2.0**-7 if is_half(spec.dtype) else 0
+    assert_allclose(np.float64(actual), np.float64(wanted), last_place, error, err_msg=context)

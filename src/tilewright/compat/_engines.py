@@ -36,7 +36,7 @@ def steps_of(
     outputs: Sequence[Constant | Temporary],
 ) -> Iterable[Step]:
     """The steps of the primitive's routine, or one call with checks if some array needs a copy."""
-    if primitive.plan.engine == "cpu" and _needs_no_copy(primitive, inputs, outputs):
+    if _needs_no_copy(primitive, inputs, outputs):
         return primitive._routine.as_steps(inputs, outputs)
     return [Step(primitive._run_checked, inputs, outputs)]
 

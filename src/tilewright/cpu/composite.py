@@ -6,39 +6,17 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter, itemgetter
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewright.cpu.context import Context
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
-from tilewright.operations.specs import TensorSpec
 from tilewright.runtime import sequence
 from tilewright.runtime.arrays import allocator
+from tilewright.runtime.parts import Part
 from tilewright.runtime.plan import Declined, Proposal
 from tilewright.runtime.routine import Prepared, Routine
 from tilewright.runtime.steps import Derived, Step, Temporary, Tensor
-
-
-class Part(NamedTuple):
-    """An operation within another. Its arrays are those of the same name, unless `renamed`.
-
-    A name that the whole does not have is a temporary. Its spec must be dense in the first part
-    that has it. A program sees only addresses, so later ones may take it for a view.
-    """
-
-    operation: Operation
-    renamed: Mapping[str, str]
-    # Whether it turns one input into one temporary, and so can run once when that is prepared.
-    is_ahead: bool = False
-    # For an array that it sees only a part of, by the whole's name: the index of that part.
-    slices: Mapping[str, tuple[slice, ...]] = MappingProxyType({})
-
-    @property
-    def arrays(self) -> list[tuple[str, TensorSpec]]:
-        """Its inputs and then its outputs, under the names that the whole knows them by."""
-        own = self.operation._specs.items()
-        return [(self.renamed.get(name, name), spec) for name, spec in own]
 
 
 def compose(

@@ -7,13 +7,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tilewright.cuda.device import Device
+from tilewright.cuda.driver import Driver
 from tilewright.errors import DTypeError
 from tilewright.operations.device_arrays import LEGACY_STREAM, DeviceView
 from tilewright.operations.dlpack import DeviceType
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import show
 from tilewright.operations.specs import TensorSpec, dense
-from tilewright.runtime.arrays import allocator, copy_as, lies_as, placement, view_as
+from tilewright.runtime.arrays import allocator, copy_as, lies_as, memory_of, placement, view_as
 
 _NO_WAITING = -1  # in place of a stream: the consumer sees to the order itself
 
@@ -23,11 +24,11 @@ class DeviceArray(DeviceView):
 
     def __init__(self, device: Device, spec: TensorSpec) -> None:
         self._device, self._spec = device, spec
-        with device.driver.current():
-            self._block = block = device.pool.take(spec.span * spec.dtype.itemsize)
+        self._block = block = device.pool.take(spec.span * spec.dtype.itemsize)
         offset, strides = placement(spec)
         ordinal, address = device.driver.ordinal, block.address + offset
         super().__init__(ordinal, address, spec.shape, strides, spec.dtype, block)
+        self._lenders_stream = LEGACY_STREAM
 
     def to_numpy(self) -> Array:
         """A copy in the host's memory."""
@@ -59,7 +60,7 @@ class DeviceArray(DeviceView):
         if stream is not None and stream != LEGACY_STREAM:
             self._block.is_on_other_streams = True
             if stream != _NO_WAITING:
-                with self._device.driver.current():
+                with self._device.driver:
                     self._device.driver.hold_back(stream)
         return self._capsule(**version)
 
@@ -70,15 +71,9 @@ class DeviceArray(DeviceView):
         raise DTypeError(f"{self} cannot be pickled or copied: use .to_numpy()")
 
     def _copy_to(self, target: Array) -> None:
-        spec, driver = self._spec, self._device.driver
-        if not spec.size:
-            return
-        is_direct = spec == dense(spec) and lies_as(target, spec)
-        memory = target if is_direct else np.empty(spec.span * spec.dtype.itemsize, np.uint8)
-        with driver.current():
-            driver.download(memory, self._block.address)
-        if not is_direct:
-            target[...] = view_as(spec, memory)
+        if self._spec.size:
+            with self._device.driver as driver:
+                copy_out(driver, target, self._address, self._spec)
 
 
 def upload(device: Device, array: Array, spec: TensorSpec) -> DeviceArray:
@@ -86,6 +81,24 @@ def upload(device: Device, array: Array, spec: TensorSpec) -> DeviceArray:
     copy = DeviceArray(device, spec := dense(spec))
     if spec.size:
         source = array if lies_as(array, spec) else copy_as("an array", array, spec)
-        with device.driver.current():
-            device.driver.upload(copy._address, source)
+        with device.driver:
+            copy_in(device.driver, copy._address, source)
     return copy
+
+
+def copy_in(driver: Driver, address: int, array: Array) -> None:
+    """Copy an array, gaps and all, so that its first element comes to an address."""
+    memory, first = memory_of(array)
+    driver.upload(address - first, memory)
+
+
+def copy_out(driver: Driver, target: Array, address: int, spec: TensorSpec) -> None:
+    """Fill an array from one that lies as the spec says, with its first element at an address."""
+    first = placement(spec)[0]
+    if not first and spec.span == spec.size and lies_as(target, spec):
+        driver.download(target, address)
+    else:
+        driver.download(
+            memory := np.empty(spec.span * spec.dtype.itemsize, np.uint8), address - first
+        )
+        target[...] = view_as(spec, memory)

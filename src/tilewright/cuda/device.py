@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
-from tilewright.cuda.driver import Driver
+from tilewright.cuda.driver import Driver, Launch
 from tilewright.cuda.memory import Pool
 from tilewright.language.bounded import BoundedCache
 from tilewright.language.gpu import GpuKernel, ptx_of
@@ -18,11 +19,15 @@ _LOADED_KERNELS = 1024
 class Code:
     """A loaded kernel. Its handle is valid while this object lives."""
 
-    def __init__(self, module: Any, handle: Any, retired: deque[Any]) -> None:
-        self._module, self.handle, self._retired = module, handle, retired
+    def __init__(self, handle: Any, free: Callable[[], None], retired: deque[Any]) -> None:
+        self.handle, self._free, self._retired = handle, free, retired
 
-    def __del__(self) -> None:
-        self._retired.append(self._module)
+    def __del__(self) -> None:  # which may run at any point, so it calls nothing
+        self._retired.append(self._free)
+
+
+class Graph(Code):
+    """Launches that start with one call. Their kernels must outlive it."""
 
 
 class Device:
@@ -37,14 +42,22 @@ class Device:
         with lock:
             if (code := self._loaded.get((name, settings))) is None:
                 ptx = ptx_of(name, settings, trace)
-                with self.driver.current():
-                    self._unload_retired()
-                    code = Code(*self.driver.load(ptx), self._retired)
+                with self.driver:
+                    self._free_retired()
+                    module, kernel = self.driver.load(ptx)
+                code = Code(kernel, partial(self.driver.unload, module), self._retired)
                 self._loaded.put((name, settings), code)
             return code
 
-    def _unload_retired(self) -> None:
+    def graph(self, launch_all: Callable[[Callable[[Launch], object]], None]) -> Graph:
+        """The graph of the launches that a function hands to its argument, one after the other."""
+        with lock, self.driver:
+            self._free_retired()
+            handle = self.driver.record(launch_all)
+        return Graph(handle, partial(self.driver.discard, handle), self._retired)
+
+    def _free_retired(self) -> None:
         while self._retired:
-            module = self._retired.popleft()
+            free = self._retired.popleft()
             self.driver.finish()  # its last launch may still be running
-            self.driver.unload(module)
+            free()

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 from tilewright.errors import DeviceError, UnsupportedError
 from tilewright.language.gpu import ENTRY, LEAST_CAPABILITY
@@ -20,6 +19,13 @@ _ADVICE = {
     "CUDA_ERROR_NOT_INITIALIZED": " A forked child cannot use CUDA: start processes with 'spawn'.",
     "CUDA_ERROR_JIT_COMPILER_NOT_FOUND": " The driver's PTX compiler is not installed.",
 }
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    blocks: int
+    threads: int
+    parameters: int  # the address of a pointer to each
 
 
 class DeviceMemoryError(MemoryError, DeviceError):  # in the other order, Dask cannot unpickle it
@@ -61,7 +67,7 @@ def _start(api: Any) -> bool:
 class Driver:
     """One GPU's primary context, which PyTorch and CuPy use too. All work is on one stream.
 
-    Call its methods inside `current`.
+    Call its methods inside `with driver`.
     """
 
     def __init__(self, ordinal: int) -> None:
@@ -81,14 +87,13 @@ class Driver:
         self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
         self._stream = self._api.CUstream(LEGACY_STREAM)
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Make the context current, then restore the thread's own, and so its choice of device."""
+    def __enter__(self) -> Self:
+        """Make the context current. Leaving restores the thread's own, and so its device."""
         self._call("cuCtxPushCurrent", self._context)
-        try:
-            yield
-        finally:
-            self._api.cuCtxPopCurrent()  # its status could only hide an earlier error
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._api.cuCtxPopCurrent()  # its status could only hide an earlier error
 
     def allocate(self, size: int) -> int:
         """The address of so many new bytes, aligned for any vector."""
@@ -117,10 +122,33 @@ class Driver:
     def unload(self, module: Any) -> None:
         self._call("cuModuleUnload", module)
 
-    def launch(self, kernel: Any, blocks: int, threads: int, parameters: int) -> None:
-        """Start a kernel. `parameters` is the address of pointers to them, which are copied."""
+    def launch(self, launch: Launch) -> None:
+        """Start a kernel. Its parameters are copied."""
+        kernel, blocks, threads, parameters = launch
         shape = (blocks, 1, 1, threads, 1, 1)
         self._call("cuLaunchKernel", kernel, *shape, 0, self._stream, parameters, 0)
+
+    def record(self, launch_all: Callable[[Callable[[Launch], object]], None]) -> Any:
+        """A graph for `replay`, built node by node, since a capture would bar other threads."""
+        graph, last = self._call("cuGraphCreate", 0), list[Any]()
+
+        def add(launch: Launch) -> None:
+            node = self._api.CUDA_KERNEL_NODE_PARAMS()
+            node.func, node.gridDimX, node.blockDimX, node.kernelParams = launch
+            node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
+            last[:] = [self._call("cuGraphAddKernelNode", graph, last, len(last), node)]
+
+        try:
+            launch_all(add)
+            return self._call("cuGraphInstantiate", graph, 0)
+        finally:
+            self._call("cuGraphDestroy", graph)
+
+    def replay(self, graph: Any) -> None:
+        self._call("cuGraphLaunch", graph, self._stream)
+
+    def discard(self, graph: Any) -> None:
+        self._call("cuGraphExecDestroy", graph)
 
     def finish(self, stream: int = LEGACY_STREAM) -> None:
         """Wait for the work so far on our stream, or on another library's."""

@@ -48,10 +48,8 @@ def propose(operation: Elementwise | ElementwiseBackward, context: Context) -> l
     return bound_by_memory("sweep", operation, context, lay_out)
 
 
-def add_copy(program: Program) -> None:
-    """Add the launch that copies the program's x to its y."""
-    y = program.specs["y"]
-    _add_map(program, Map(program.view("x"), Destination(program.view("y")), y.dtype), y.shape)
+def add_copy(program: Program, source: View, target: View, shape: Shape) -> None:
+    _add_map(program, Map(source, Destination(target), target.base.dtype), shape)
 
 
 def _add_map(program: Program, body: Map, shape: Shape) -> None:

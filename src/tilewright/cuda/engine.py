@@ -6,24 +6,40 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from tilewright.cuda import convolution, elementwise, matmul, pad, pooling, statistics
+from tilewright.cuda import (
+    attention,
+    convolution,
+    elementwise,
+    matmul,
+    pad,
+    pooling,
+    resize,
+    statistics,
+)
+from tilewright.cuda.composite import compose
 from tilewright.cuda.device import Device
 from tilewright.cuda.offers import Context, Offer
 from tilewright.cuda.primitive import CudaPrimitive
 from tilewright.cuda.routine import Kernels, WithoutData
+from tilewright.operations.attention import DotProductAttention
 from tilewright.operations.convolution import (
     Conv,
+    ConvBackward,
     ConvBackwardData,
     ConvBackwardWeights,
     ConvTranspose,
+    ConvTransposeBackward,
 )
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.matmul import MatrixProduct
 from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
 from tilewright.operations.pooling import Pooling
+from tilewright.operations.products import SumOfProducts
 from tilewright.operations.reduction import Reduction
+from tilewright.operations.resize import Resizing
 from tilewright.runtime.engine import Engine
+from tilewright.runtime.parts import of_both_gradients, of_transpose_gradient
 from tilewright.runtime.plan import Declined, Proposal
 
 # None of them is asked about an empty array.
@@ -34,6 +50,8 @@ _CANDIDATES: Mapping[Any, Callable[[Any, Context], Iterable[Offer | Declined]]] 
     Pad | PadBackward: pad.propose,
     MatrixProduct: matmul.propose,
     Pooling: pooling.propose,
+    DotProductAttention: attention.propose,
+    Resizing: resize.propose,
 }
 
 
@@ -53,15 +71,34 @@ class CudaEngine(Engine):
             build = partial(WithoutData, self.device, operation)
             yield Proposal("reference", 0.0, build, algorithm=asked, primitive=CudaPrimitive)
             return
-        for name, spec in specs.items():
-            if spec.quantization and spec.quantization.axis is not None:
-                yield Declined("every kernel", f"{name} has more than one scale")
-                return
-        context = Context(self.device.driver.multiprocessors, self.allows_tf32)
-        for kind, candidate in _CANDIDATES.items():
-            for offer in candidate(operation, context) if isinstance(operation, kind) else ():
-                yield self._proposal(operation, offer) if isinstance(offer, Offer) else offer
+        for answer in _ask(
+            operation, Context(self.device.driver.multiprocessors, self.allows_tf32)
+        ):
+            yield self._proposal(operation, answer) if isinstance(answer, Offer) else answer
 
     def _proposal(self, operation: Operation, offer: Offer) -> Proposal:
         build = partial(Kernels, self.device, operation, offer.lay_out)
         return Proposal(offer.name, offer.cost, build, offer.details, primitive=CudaPrimitive)
+
+
+def _ask(operation: Operation, context: Context) -> Iterable[Offer | Declined]:
+    if isinstance(operation, ConvBackward):
+        return compose(of_both_gradients(operation), partial(_ask, context=context))
+    if isinstance(operation, ConvTransposeBackward):
+        return compose(of_transpose_gradient(operation), partial(_ask, context=context))
+    if name := _with_several_scales(operation):
+        return [Declined("every kernel", f"{name} has more than one scale or zero point")]
+    candidates = (c for kind, c in _CANDIDATES.items() if isinstance(operation, kind))
+    return [answer for candidate in candidates for answer in candidate(operation, context)]
+
+
+def _with_several_scales(operation: Operation) -> str | None:
+    """An array whose quantisation varies, other than in the scales that integer sums take last."""
+    sums = operation.sums if isinstance(operation, SumOfProducts) else None
+    served = list(operation.inputs)[1:2] if sums and len({*sums.zero_point_cycle}) == 1 else []
+    if sums and "bias" in operation.inputs and sums.takes(operation.inputs["bias"]):
+        served.append("bias")
+    varying = (
+        n for n, s in operation._specs.items() if s.quantization and s.quantization.axis is not None
+    )
+    return next((name for name in varying if name not in served), None)

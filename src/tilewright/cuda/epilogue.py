@@ -22,15 +22,17 @@ class Destination(NamedTuple):
     def of(cls, program: Program, operation: Operation) -> Destination:
         """The operation's first result, with its post-ops."""
         result = program.view(next(iter(operation.outputs)))
-
-        def broadcast(name: str) -> View:
-            rank = program.specs[name].ndim
-            return program.view(name).along([*[None] * (len(result.strides) - rank), *range(rank)])
-
-        return cls(result, epilogue_of(operation, broadcast))
+        rank = len(result.strides)
+        return cls(result, epilogue_of(operation, lambda name: broadcast_view(program, name, rank)))
 
     def changed(self, change: Callable[[View], View]) -> Destination:
         return Destination(change(self.view), self.epilogue.with_operands(change))
 
     def write(self, cursor: Cursor, value: Value) -> None:
         cursor.write(self.view, self.epilogue.apply(value, cursor.read))
+
+
+def broadcast_view(program: Program, name: str, rank: int) -> View:
+    """One of the program's arrays, along the last of so many axes."""
+    own = program.specs[name].ndim
+    return program.view(name).along([*[None] * (rank - own), *range(own)])

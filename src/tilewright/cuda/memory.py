@@ -34,7 +34,7 @@ class Pool:
         self._lock = threading.RLock()
 
     def take(self, size: int) -> Block:
-        """A block of at least so many bytes. The context must be current."""
+        """A block of at least so many bytes."""
         size = size_class(size)
         with self._lock:
             self._collect()
@@ -43,11 +43,12 @@ class Pool:
                 return Block(self, addresses.pop(), size)
             if self._idle_bytes > self.driver.total_bytes // _IDLE_SHARE:
                 self.release()
-            return Block(self, self._allocate(size), size)
+            with self.driver:
+                return Block(self, self._allocate(size), size)
 
     def release(self) -> None:
         """Give the idle blocks back to the driver."""
-        with self._lock:
+        with self._lock, self.driver:
             self._collect()
             self.driver.finish()
             idle, self._idle, self._idle_bytes = self._idle, defaultdict(list), 0
@@ -59,7 +60,8 @@ class Pool:
         while self.returned:
             address, size, is_on_other_streams = self.returned.popleft()
             if is_on_other_streams:  # a borrower may let go of it with kernels still to run
-                self.driver.finish_all_streams()
+                with self.driver:
+                    self.driver.finish_all_streams()
             self._idle[size].append(address)
             self._idle_bytes += size
 

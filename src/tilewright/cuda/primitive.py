@@ -9,7 +9,13 @@ from typing import Any
 from tilewright.cuda.arrays import DeviceArray
 from tilewright.cuda.routine import DeviceRoutine, copy, duplicate
 from tilewright.errors import ArgumentError
-from tilewright.operations.device_arrays import DeviceView, borrow, borrow_writable, gpu_of
+from tilewright.operations.device_arrays import (
+    LEGACY_STREAM,
+    DeviceView,
+    borrow,
+    borrow_writable,
+    gpu_of,
+)
 from tilewright.operations.intake import as_array, common_gpu
 from tilewright.operations.operation import check_result, each_out
 from tilewright.operations.parameters import choice
@@ -32,7 +38,7 @@ class CudaPrimitive(Primitive):
         return super().prepare(name, array)
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
-        operation, device = self.operation, self._routine.device
+        operation = self.operation
         given = each_out(operation.name, out, len(operation.outputs))
         named = dict(zip(operation.inputs, arrays, strict=False))
         named |= {f"out[{i}]" if len(given) > 1 else "out": entry for i, entry in enumerate(given)}
@@ -48,11 +54,18 @@ class CudaPrimitive(Primitive):
         try:
             self._start(inputs, targets, are_new=out is None)
         finally:
-            # DLPack has no way to tell a lender when we are done, so that must be on return.
-            if not all(isinstance(array, DeviceArray) for array in (*inputs, *targets)):
-                with device.driver.current():
-                    device.driver.finish()
+            self._give_back([*inputs, *targets])
         return self._bundle([t if g is None else g for t, g in zip(targets, given, strict=True)])
+
+    def _give_back(self, arrays: Sequence[DeviceView]) -> None:
+        """See that no lender touches its array again before the kernels are done."""
+        if streams := {array._lenders_stream for array in arrays} - {LEGACY_STREAM}:
+            with self._routine.device.driver as driver:
+                if None in streams:  # DLPack has no way to tell a lender later
+                    driver.finish()
+                    return
+                for stream in filter(None, streams):
+                    driver.hold_back(stream)
 
     def _start(self, inputs: list[DeviceView], targets: list[DeviceView], *, are_new: bool) -> None:
         device, operation = self._routine.device, self.operation
@@ -108,7 +121,7 @@ class CudaPrimitive(Primitive):
     def _ready(self, array: DeviceView) -> DeviceView:
         """The array, once its lender's work on it is done."""
         if array._stream is not None:
-            with (driver := self._routine.device.driver).current():
+            with (driver := self._routine.device.driver):
                 driver.finish(array._stream)
         return array
 

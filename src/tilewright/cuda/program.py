@@ -6,24 +6,31 @@ arguments are compiled in.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import ctypes
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Concatenate, NamedTuple, ParamSpec
+from itertools import accumulate
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import numpy as np
 
+from tilewright.cuda.arrays import upload
 from tilewright.cuda.device import Code, Device
 from tilewright.cuda.divisors import Divisor, PackedDivisor
-from tilewright.cuda.driver import MOST_BLOCKS, MOST_PARAMETER_BYTES
+from tilewright.cuda.driver import MOST_BLOCKS, MOST_PARAMETER_BYTES, Launch
 from tilewright.cuda.views import View
 from tilewright.errors import UnsupportedError
 from tilewright.kernels.views import changed_in
 from tilewright.language.arguments import Address, Hole, Leaf, fill, split
 from tilewright.language.gpu import GpuKernel
-from tilewright.language.module import F64, I32, I64, DType
+from tilewright.language.module import BYTE, F64, I32, I64, DType
 from tilewright.lazy import lazy
-from tilewright.operations.specs import TensorSpec
+from tilewright.operations.intake import Array
+from tilewright.operations.specs import TensorSpec, spec_of
 from tilewright.runtime.kernel_calls import KernelCall, address_of, as_word
 
 Arguments = ParamSpec("Arguments")
@@ -31,6 +38,7 @@ Arguments = ParamSpec("Arguments")
 # Below this, indices and their sums fit in 32 bits, which a GPU computes with much faster.
 NARROW_REACH = 1 << 30
 _WORD = 8
+_LINE_BYTES = 128
 
 
 class Placed(NamedTuple):
@@ -66,31 +74,59 @@ class Step(KernelCall):
 
 
 class Program:
-    """The launches that a candidate builds for arrays that lie in one way."""
+    """The launches that a candidate builds for arrays that lie in one way.
+
+    Its regions of memory are its arrays, and then its scratch and its tables.
+    """
 
     def __init__(self, device: Device, arrays: Mapping[str, Placed], rounding: str) -> None:
         self.device, self.steps = device, list[Step]()
         self.specs = {name: array.spec for name, array in arrays.items()}
-        self._arrays, self._rounding = arrays, rounding
         self.in_place: tuple[str, ...] = ()  # as for `Routine`
-        self._scratch: list[int] = []
-        self._reach = max(max(spec.span, spec.size) for spec in self.specs.values())
+        self._views = {
+            name: View(address_of(region, spec, rounding), spec.steps, is_aligned=is_aligned)
+            for region, (name, (spec, is_aligned)) in enumerate(arrays.items())
+        }
+        self._scratch_start, self._table_start = Address(len(arrays), BYTE), len(arrays) + 1
+        self._scratch = [0]  # where the bytes in use have ended so far
+        self._tables: list[Array] = []
+        self._reaches = [max(spec.span, spec.size) for spec in self.specs.values()]
+        self._lock = threading.Lock()
 
     def view(self, name: str) -> View:
         """One of the arrays, along its own axes."""
-        spec, is_aligned = self._arrays[name]
-        address = address_of(list(self._arrays).index(name), spec, self._rounding)
-        return View(address, spec.steps, is_aligned=is_aligned)
+        return self._views[name]
+
+    def part(self, arrays: Mapping[str, tuple[TensorSpec, View]]) -> Program:
+        """The same program, as an operation within its own sees it."""
+        part = copy(self)
+        part.specs = {name: spec for name, (spec, _) in arrays.items()}
+        part._views = {name: view for name, (_, view) in arrays.items()}
+        return part
 
     def scratch(self, spec: TensorSpec) -> View:
         """An uninitialised dense array that lasts for one call."""
         self.reaches(spec.size)
-        self._scratch.append(spec.nbytes)
-        return View(Address(len(self._arrays) + len(self._scratch) - 1, spec.dtype), spec.steps)
+        start = self._scratch[-1] + -self._scratch[-1] % _LINE_BYTES
+        self._scratch.append(start + spec.nbytes)
+        return View((self._scratch_start + start).cast(spec.dtype), spec.steps)
+
+    @contextmanager
+    def passing_scratch(self) -> Iterator[None]:
+        """Let later launches have the scratch that is taken within."""
+        end = self._scratch[-1]
+        yield
+        self._scratch.append(end)
+
+    def table(self, numbers: Array) -> View:
+        """A vector of constants."""
+        self.reaches(numbers.size)
+        self._tables.append(np.ascontiguousarray(numbers))
+        return View(Address(self._table_start + len(self._tables) - 1, numbers.dtype), (1,))
 
     def reaches(self, *numbers: int) -> None:
         """Declare how large the kernels' integers get, where that is more than an array's size."""
-        self._reach = max(self._reach, *map(abs, numbers))
+        self._reaches += map(abs, numbers)
 
     def step(
         self,
@@ -114,12 +150,12 @@ class Program:
 
     @property
     def scratch_bytes(self) -> int:
-        return sum(self._scratch)
+        return max(self._scratch)
 
     @property
     def index_type(self) -> DType:
         integers = (leaf for step in self.steps for leaf in step.leaves if isinstance(leaf, int))
-        fits = self._reach < NARROW_REACH and all(-(2**31) <= n < 2**31 for n in integers)
+        fits = max(self._reaches) < NARROW_REACH and all(-(2**31) <= n < 2**31 for n in integers)
         return I32 if fits else I64
 
     @lazy
@@ -129,30 +165,49 @@ class Program:
 
     def run(self, addresses: Sequence[int]) -> None:
         """Start the kernels on the arrays at these addresses, and return before they end."""
-        code, driver, (constants, regions) = self.code, self.device.driver, self._parameters
-        with driver.current():
-            scratch = [self.device.pool.take(size) for size in self._scratch]
-            starts = np.array([*addresses, *(block.address for block in scratch), 0], np.int64)
-            words = constants + starts[regions]
-            first = words.ctypes.data
-            pointers = np.arange(first, first + words.nbytes, _WORD, dtype=np.int64)
-            parameters = pointers.ctypes.data
-            for step, kernel in zip(self.steps, code, strict=True):
-                driver.launch(kernel.handle, step.blocks, step.threads, parameters)
-                parameters += len(step.leaves) * _WORD
+        device, size = self.device, self.scratch_bytes
+        scratch = device.pool.take(size) if size else None
+        with device.driver:
+            self.launch([*addresses, scratch.address if scratch else 0], device.driver.launch)
+
+    def launch(self, addresses: Sequence[int], start: Callable[[Launch], object]) -> None:
+        """Hand on each launch, given the addresses of the arrays and of the scratch.
+
+        Its parameters last only until `start` returns.
+        """
+        words, holes, launches, _ = self._parameters
+        with self._lock:
+            for position, region, offset in holes:
+                words[position] = addresses[region] + offset
+            for launch in launches:
+                start(launch)
 
     @lazy
-    def _parameters(self) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
-        """A word for each parameter, and the region whose address is to be added to it, or -1.
+    def _parameters(self) -> _Parameters:
+        tables = [upload(self.device, table, spec_of("a table", table)) for table in self._tables]
+        leaves = [leaf for step in self.steps for leaf in step.leaves]
+        words, holes = (ctypes.c_int64 * len(leaves))(), []
+        for position, leaf in enumerate(leaves):
+            if not isinstance(leaf, Address):
+                words[position] = as_word(leaf)  # it wraps only in far padding, which none reads
+            elif leaf.region < self._table_start:
+                holes.append((position, leaf.region, leaf.offset))
+            else:
+                words[position] = tables[leaf.region - self._table_start]._address + leaf.offset
+        # A 32-bit parameter is the low half of its word, which comes first on every CUDA host.
+        pointers = ctypes.addressof(words) + _WORD * np.arange(len(leaves), dtype=np.int64)
+        firsts = accumulate(
+            (len(s.leaves) * _WORD for s in self.steps), initial=pointers.ctypes.data
+        )
+        launches = [
+            Launch(code.handle, step.blocks, step.threads, first)
+            for step, code, first in zip(self.steps, self.code, firsts, strict=False)
+        ]
+        return _Parameters(words, holes, launches, (pointers, tables))
 
-        A 32-bit parameter is the low half of its word, which comes first on every CUDA host.
-        """
-        pairs = [_encoded(leaf) for step in self.steps for leaf in step.leaves]
-        return np.array(pairs, np.int64).reshape(-1, 2).T.copy()
 
-
-def _encoded(leaf: Leaf) -> tuple[int, int]:
-    if isinstance(leaf, Address):
-        return leaf.offset, leaf.region
-    # An offset into far padding may wrap around, since no thread reads there.
-    return (as_word(leaf) + 2**63) % 2**64 - 2**63, -1
+class _Parameters(NamedTuple):
+    words: Any
+    holes: Sequence[tuple[int, int, int]]  # a word that is an address: its region and its offset
+    launches: Sequence[Launch]
+    kept: object  # what the addresses in the others point at

@@ -3,6 +3,8 @@
 A team of threads in one block shares a result. Each member reduces its share to a state, and the
 team merges those in a tree. Where that would leave the GPU idle or make a sum long, several teams
 split the work, and a second launch merges their states. There are no atomics.
+
+A team that has a whole row can make several passes over it in one launch, while it is cached.
 """
 
 from __future__ import annotations
@@ -34,6 +36,8 @@ from tilewright.operations.specs import TensorSpec
 
 _LONGEST_RUN = 64  # terms that one thread adds up, since the error of a running sum grows with it
 _UNROLLED = 4  # loads that a thread has under way at once
+_FEWEST_ELEMENTS = 16  # of a thread along a row, since merging takes as long as some of them
+_LONGEST_CACHED_RUN = 8  # loads of a thread that later passes repeat
 _LARGEST_UNROLLED_WINDOW = 32  # taps
 _MOST_LANES = 4  # wider states would not fit in shared memory
 _BLOCKS_PER_MULTIPROCESSOR = 8
@@ -96,6 +100,13 @@ class ReductionBody(Protocol):
         """Write the results, given the state of all their elements."""
 
 
+class RowWriter(Protocol):
+    """The last of several passes over a row, as a named tuple of views and numbers."""
+
+    def write(self, share: Share) -> None:
+        """Write one thread's elements, from what the passes before have left for their row."""
+
+
 class Teams(NamedTuple):
     """A team is the threads whose numbers differ only in the bits from `low` up to `high`."""
 
@@ -144,11 +155,13 @@ def add_reduction(
     def add(
         body: ReductionBody, space: Space, lanes: int, launch: _Launch, *stores: Pointer
     ) -> None:
-        arguments = (Space.of(outer), space, Fixed(width), Fixed(lanes), launch.teams, stores)
-        program.step(reduce_in_teams, launch.blocks * launch.splits, THREADS, body, *arguments)
+        work = Work(Space.of(outer), space, Fixed(width), Fixed(lanes), launch.teams)
+        program.step(reduce_in_teams, launch.blocks * launch.splits, THREADS, work, body, stores)
 
     wanted = _BLOCKS_PER_MULTIPROCESSOR * program.device.driver.multiprocessors
-    first = _Launch(results) if is_alone else _Launch.of(results, loads, is_along_rows, wanted)
+    first = _Launch(results)
+    if not is_alone:
+        first = _Launch.of(results, loads, wanted, row_lanes=lanes if is_along_rows else 0)
     space = Space.fixed(inner) if is_unrolled and depth else Space.of(inner)
     if first.splits == 1:
         add(body, space, lanes, first)
@@ -156,8 +169,36 @@ def add_reduction(
     sizes = (first.splits, prod(outer))
     stores = [program.scratch(TensorSpec(sizes, dtype)).base for _, dtype in body.reducer.identity]
     add(body, space, lanes, first, *stores)
-    second = _Launch.of(results, first.splits, False, wanted, may_split=False)
+    second = _Launch.of(results, first.splits, wanted, may_split=False)
     add(_Partials(body, tuple(stores), sizes[1]), Space.of(sizes[:1]), width, second)
+
+
+def are_cached_rows(shape: Sequence[int], reduced: Sequence[int], *views: View) -> bool:
+    """Whether each result's elements are neighbours in all the views, and few enough for a team."""
+    long_axes = [axis for axis, size in enumerate(shape) if size > 1]
+    is_short = 1 < prod(shape[axis] for axis in reduced) <= THREADS * _LONGEST_RUN
+    return is_short and all(by_stride(strides_of(v), long_axes)[-1] in reduced for v in views)
+
+
+def add_passes(
+    program: Program,
+    bodies: Sequence[ReductionBody],
+    writer: RowWriter,
+    shape: Sequence[int],
+    reduced: Sequence[int],
+    lead: View,
+) -> None:
+    """Add one launch in which a team reduces its row with each body in turn, and then writes it."""
+    kept = [axis for axis in range(len(shape)) if axis not in reduced]
+    groups = [by_stride(strides_of(lead), axes) for axes in (kept, reduced)]
+    (passes, lead), (outer, inner) = merge_axes(((tuple(bodies), writer), lead), shape, groups)
+    axis = len(outer) + len(inner) - 1
+    lanes = widest_lanes(passes, lead, axis, inner[-1], _MOST_LANES)
+    loads, wanted = prod(inner) // lanes, program.device.driver.multiprocessors
+    launch = _Launch.of(prod(outer), loads, wanted, lanes, _LONGEST_CACHED_RUN, may_split=False)
+    program.reaches(prod(inner) * (_UNROLLED + 1))
+    work = Work(Space.of(outer), Space.of(inner), Fixed(1), Fixed(lanes), launch.teams)
+    program.step(pass_over_rows, launch.blocks, THREADS, work, *with_lanes(passes, axis, lanes))
 
 
 class _Launch(NamedTuple):
@@ -170,18 +211,27 @@ class _Launch(NamedTuple):
 
     @classmethod
     def of(
-        cls, results: int, loads: int, is_along_rows: bool, blocks: int, may_split: bool = True
+        cls,
+        results: int,
+        loads: int,
+        blocks: int,
+        row_lanes: int = 0,
+        longest_run: int = _LONGEST_RUN,
+        may_split: bool = True,
     ) -> _Launch:
-        """A launch of about so many blocks or more, in which neighbours read adjacent elements."""
-        needed = max(ceil_div(blocks * THREADS, results), ceil_div(loads, _LONGEST_RUN))
-        if is_along_rows:
-            members = max(needed, WARP)
+        """A launch of about so many blocks or more, in which neighbours read adjacent elements.
+
+        `row_lanes` are those of each load, if a result's elements are the adjacent ones.
+        """
+        needed = max(ceil_div(blocks * THREADS, results), ceil_div(loads, longest_run))
+        if row_lanes:
+            members = max(needed, min(WARP, ceil_div(loads * row_lanes, _FEWEST_ELEMENTS)))
         else:  # a warp's worth of results lie side by side, if there are so many
             members = max(min(needed, THREADS // WARP), THREADS // power_of_two(results))
         members = power_of_two(min(members, THREADS, ceil_div(loads, _UNROLLED)))
         splits = min(ceil_div(needed, members), ceil_div(loads, 2 * _UNROLLED * members))
         most = max(1, _MOST_STORED_STATES // results) if may_split else 1
-        return cls(results, members, min(splits, most), is_along_rows)
+        return cls(results, members, min(splits, most), bool(row_lanes))
 
     @property
     def blocks(self) -> int:
@@ -218,44 +268,76 @@ class _Partials(NamedTuple):
         self.body.finish(cursor, state)
 
 
-def reduce_in_teams(
-    k: GpuKernel,
-    body: ReductionBody,
-    kept: Space,
-    reduced: Space,
-    width: int,
-    lanes: int,
-    teams: Teams | None,
-    stores: Sequence[Pointer],
-) -> None:
-    """The kernel of a reduction. A thread has `width` results, and loads `lanes` at a time."""
-    thread, one = k.thread, k.integer(1)
-    split: Int = 0
-    member: Int = 0
-    first: Int = 0
-    step: Int = 1
-    if teams is None:
-        slot = k.block * THREADS + thread
-    else:
-        split, block = teams.blocks.locate(k.block)
-        bits = teams.high - teams.low
-        member = (thread >> teams.low) & ((one << bits) - 1)
-        slot = (thread >> teams.high << teams.low) | (thread & ((one << teams.low) - 1))
-        slot += k.integer(block) * THREADS >> bits
-        first, step = (k.integer(split) << bits) + member, k.integer(teams.splits) << bits
+class Work(NamedTuple):
+    """How threads share a reduction. Each has `width` results, and loads `lanes` at a time."""
 
-    # Spare threads repeat the last results, since all must come to the barriers.
-    number, run = minimum(slot * width, kept.size - width), lanes // width
-    home = Cursor(k, kept.locate(number), width)
-    state = body.accumulate(Share(home, number, reduced, first * run, step * run, lanes))
-    state = merge_lanes(state, body.reducer.merge, width)
-    if teams is not None:
-        state = _merged_in_team(k, body.reducer, state, teams)
-    with k.when((slot * width < kept.size) & k.integer(member).equals(0)):
+    kept: Space
+    reduced: Space
+    width: int
+    lanes: int
+    teams: Teams | None
+
+    def place(self, k: GpuKernel) -> _Place:
+        thread, one, (kept, reduced, width, lanes, teams) = k.thread, k.integer(1), self
+        split: Int = 0
+        member: Int = 0
+        first: Int = 0
+        step: Int = 1
+        if teams is None:
+            slot = k.block * THREADS + thread
+        else:
+            split, block = teams.blocks.locate(k.block)
+            bits = teams.high - teams.low
+            member = (thread >> teams.low) & ((one << bits) - 1)
+            slot = (thread >> teams.high << teams.low) | (thread & ((one << teams.low) - 1))
+            slot += k.integer(block) * THREADS >> bits
+            first, step = (k.integer(split) << bits) + member, k.integer(teams.splits) << bits
+
+        # Spare threads repeat the last results, since all must come to the barriers.
+        number, run = minimum(slot * width, kept.size - width), lanes // width
+        home, is_needed = Cursor(k, kept.locate(number), width), slot * width < kept.size
+        share = Share(home, number, reduced, first * run, step * run, lanes)
+        return _Place(share, split, is_needed, is_needed & k.integer(member).equals(0))
+
+    def team_state(self, body: ReductionBody, share: Share) -> State:
+        state = merge_lanes(body.accumulate(share), body.reducer.merge, self.width)
+        teams, k = self.teams, share.home.k
+        return state if teams is None else _merged_in_team(k, body.reducer, state, teams)
+
+
+class _Place(NamedTuple):
+    """Where one thread stands in a reduction."""
+
+    share: Share
+    split: Int
+    is_needed: Value  # false for a spare thread
+    is_leader: Value  # whether it writes its team's results
+
+
+def reduce_in_teams(
+    k: GpuKernel, work: Work, body: ReductionBody, stores: Sequence[Pointer]
+) -> None:
+    """The kernel of a reduction. With `stores`, it leaves each split's state there."""
+    share, split, _, is_leader = work.place(k)
+    state = work.team_state(body, share)
+    with k.when(is_leader):
         for store, part in zip(stores, state, strict=False):
-            (store + (split * kept.size + number)).store(part)
+            (store + (split * work.kept.size + share.number)).store(part)
         if not stores:
-            body.finish(home, state)
+            body.finish(share.home, state)
+
+
+def pass_over_rows(
+    k: GpuKernel, work: Work, bodies: Sequence[ReductionBody], writer: RowWriter
+) -> None:
+    share, _, is_needed, is_leader = work.place(k)
+    for body in bodies:
+        state = work.team_state(body, share)
+        with k.when(is_leader):
+            body.finish(share.home, state)
+        k.barrier()
+    with k.when(is_needed):
+        writer.write(share)
 
 
 def _merged_in_team(k: GpuKernel, reducer: Reducer, state: State, teams: Teams) -> State:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright import reference
+from tilewright.cuda import segments
 from tilewright.cuda.arrays import DeviceArray, upload
 from tilewright.cuda.device import Device
 from tilewright.cuda.elementwise import add_copy
@@ -19,6 +20,7 @@ from tilewright.operations.device_arrays import DeviceView
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec, dense, spec_of
 from tilewright.runtime.routine import Prepared, Routine
+from tilewright.runtime.steps import Step, Tensor
 
 _PLACEMENTS_KEPT = 16
 
@@ -76,12 +78,21 @@ class Kernels(DeviceRoutine):
         _ = self.planned.code
 
     def start(self, arrays: Sequence[DeviceView]) -> None:
-        key = tuple((array.strides, array._address % VECTOR_BYTES == 0) for array in arrays)
+        key = tuple([(array.strides, array._address % VECTOR_BYTES == 0) for array in arrays])
         if (program := self._programs.get(key)) is None:
-            placed = list(map(_placed, arrays, self._specs.values()))
-            program = self.planned if placed == self._as_planned else self._program(placed)
+            program = self.program_for(list(map(_placed, arrays, self._specs.values())))
             self._programs.put(key, program)
         program.run([array._address for array in arrays])
+
+    def as_steps(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], in_place: Collection[int] = ()
+    ) -> Iterable[Step]:
+        if all(map(segments.can_hold, (*inputs, *outputs))):
+            return [Step(self, inputs, outputs, in_place, segments.link)]
+        return super().as_steps(inputs, outputs, in_place)
+
+    def program_for(self, arrays: Sequence[Placed]) -> Program:
+        return self.planned if arrays == self._as_planned else self._program(arrays)
 
     def _program(self, arrays: Sequence[Placed]) -> Program:
         named = dict(zip(self._specs, arrays, strict=True))
@@ -108,7 +119,8 @@ def copy(device: Device, source: DeviceView, target: DeviceView) -> None:
     """Copy between arrays of one shape, whatever their types and strides."""
     if 0 not in source.shape:
         arrays = {"x": _placed(source), "y": _placed(target)}
-        add_copy(program := Program(device, arrays, Operation.rounding))
+        program = Program(device, arrays, Operation.rounding)
+        add_copy(program, program.view("x"), program.view("y"), source.shape)
         program.run([source._address, target._address])
 
 

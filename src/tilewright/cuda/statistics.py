@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.cuda.offers import Context, Offer, arithmetic_type, bound_by_memory
 from tilewright.cuda.program import Program
-from tilewright.cuda.reduction import ReductionBody, Share, add_reduction
+from tilewright.cuda.reduction import (
+    ReductionBody,
+    Share,
+    add_passes,
+    add_reduction,
+    are_cached_rows,
+)
 from tilewright.cuda.sweeps import add_sweep
 from tilewright.cuda.views import Cursor, Iota, View
 from tilewright.kernels.axes import by_stride
@@ -41,6 +47,11 @@ class BroadcastBody(NamedTuple):
 
     def compute(self, cursor: Cursor) -> None:
         self.formula.apply(cursor, _parameters(self.formula, self.stored, cursor))
+
+    def write(self, share: Share) -> None:
+        parameters = _parameters(self.formula, self.stored, share.home)
+        with share.home.k.loop(share.first, share.space.size, share.step) as element:
+            self.formula.apply(share.cursor(element), parameters)
 
 
 class StatisticBody(NamedTuple):
@@ -92,10 +103,22 @@ class MomentsBody(NamedTuple):
 def propose(operation: Reduction, context: Context) -> list[Offer]:
     def lay_out(program: Program) -> None:
         program.in_place = in_place_inputs(operation)
-        PASSES[type(operation)](operation, _Planner(operation, program))
+        PASSES[type(operation)](operation, planner := _Planner(operation, program))
+        planner.end_sweep()
 
     name = "two passes" if isinstance(operation, Norm) else "fold"
     return bound_by_memory(name, operation, context, lay_out)
+
+
+class _Waiting(NamedTuple):
+    statistic: Statistic
+    block: Reducer
+    costly: Sequence[DType]
+
+    def body(self, stored: tuple[View, ...] = ()) -> ReductionBody:
+        if isinstance(self.statistic, MeanAndVariance):
+            return MomentsBody(self.statistic)
+        return StatisticBody(self.statistic, stored, self.block)
 
 
 class _Planner(Planner):
@@ -106,9 +129,14 @@ class _Planner(Planner):
         super().__init__(operation, program.specs)
         self.program, self.float_type = program, arithmetic_type(operation)
         self._views = {name: program.view(name) for name in self.specs}
+        self._waiting: list[_Waiting] = []  # statistics that may yet share a broadcast's launch
 
     def _allocate(self, name: str, spec: TensorSpec) -> None:
         self._views[name] = self.program.scratch(spec)
+
+    def follow(self, *arguments: Any, **options: Any) -> None:
+        self.end_sweep()
+        super().follow(*arguments, **options)
 
     def _start(self, names: Sequence[str], state: DType, rereads: bool) -> None:
         self._results_shape = tuple(1 if a in self.axes else n for a, n in enumerate(self.shape))
@@ -135,18 +163,26 @@ class _Planner(Planner):
     def reduce(
         self, statistic: Statistic, block: Reducer | None = None, costly: Sequence[DType] = ()
     ) -> None:
-        body: ReductionBody
-        if isinstance(statistic, MeanAndVariance):
-            body = MomentsBody(statistic)
-        else:
-            stored = self._precompute(statistic, costly)
-            body = StatisticBody(statistic, stored, block or statistic.reducer)
-        add_reduction(self.program, body, self.shape, self.axes, self.elements(self.swept[0]))
+        self._waiting.append(_Waiting(statistic, block or statistic.reducer, costly))
 
     def broadcast(self, formula: Broadcast, costly: Sequence[DType] = ()) -> None:
-        body = BroadcastBody(formula, self._precompute(formula, costly))
         written = next((n for n in self.swept if n in self.operation.outputs), self.swept[0])
-        add_sweep(self.program, body, self.shape, self.elements(written))
+        source, target = self.elements(self.swept[0]), self.elements(written)
+        if self._waiting and are_cached_rows(self.shape, self.axes, source, target):
+            bodies, self._waiting = [waiting.body() for waiting in self._waiting], []
+            writer = BroadcastBody(formula, ())
+            add_passes(self.program, bodies, writer, self.shape, self.axes, source)
+            return
+        self.end_sweep()
+        body = BroadcastBody(formula, self._precompute(formula, costly))
+        add_sweep(self.program, body, self.shape, target)
+
+    def end_sweep(self) -> None:
+        """Add a launch for each statistic that is still waiting."""
+        for waiting in self._waiting:
+            body = waiting.body(self._precompute(waiting.statistic, waiting.costly))
+            add_reduction(self.program, body, self.shape, self.axes, self.elements(self.swept[0]))
+        self._waiting = []
 
     def _precompute(self, formula: Formula, types: Sequence[DType]) -> tuple[View, ...]:
         stored = tuple(map(self.scratch, types))

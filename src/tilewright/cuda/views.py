@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tilewright.cuda.divisors import Divisor
 from tilewright.kernels.views import dot
-from tilewright.language.arguments import Fixed
+from tilewright.language.arguments import Fixed, known
 from tilewright.language.gpu import GpuKernel, joined, lanes_of
 from tilewright.language.memory import Pointer
 from tilewright.language.module import DType
@@ -38,6 +38,11 @@ class Space(NamedTuple):
     @property
     def origin(self) -> tuple[int, ...]:
         return (0,) * (1 + len(self.inner))
+
+    @property
+    def points(self) -> list[tuple[Int, ...]]:
+        """Every index of a space whose sizes are compiled in."""
+        return [self.locate(number) for number in range(known(self.size))]
 
     def locate(self, number: Int) -> tuple[Int, ...]:
         index: tuple[Int, ...] = ()
@@ -92,6 +97,10 @@ class View(NamedTuple):
         """For planners: the view whose axes are these of this one. It repeats along a None."""
         return self._replace(strides=tuple(0 if a is None else self.strides[a] for a in axes))
 
+    def as_stored(self) -> View:
+        """The view that reads and writes quantised elements as the integers that they are."""
+        return self._replace(base=self.base.quantized(None))
+
     def offset(self, cursor: Cursor, *positions: Int) -> Int:
         return self.origin + dot(cursor.at, self.strides) + dot(positions, self.inner)
 
@@ -108,6 +117,7 @@ class Iota(NamedTuple):
 
     strides: tuple[Int, ...]
     origin: Int = ZERO
+    inner: tuple[Int, ...] = ()
     lane: Int = ZERO
     is_scalar: bool = True  # whether it has to be the same in all lanes
 

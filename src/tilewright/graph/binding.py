@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from tilewright.graph.layers.base import Bound, Specs
 from tilewright.graph.structure import Node
 from tilewright.language.llvm import lock
-from tilewright.planning.lookup import CPU
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.routine import Template
 from tilewright.runtime.steps import Step, Tensor
@@ -99,8 +98,6 @@ class Binder:
 
     def _traced(self) -> Work:
         _, inputs, outputs = self._arguments
-        if self._engine.name != CPU.name:
-            raise TooSpecific
         for size in sizes_in([spec.shape for spec in (*inputs, *outputs)]):
             near = nominal(size)
             if not 0 < near <= size * _MOST_MISJUDGED or size > near * _MOST_MISJUDGED:

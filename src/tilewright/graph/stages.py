@@ -31,11 +31,12 @@ from tilewright.language.llvm import lock
 from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape, TensorSpec
+from tilewright.planning.lookup import CPU
 from tilewright.planning.settings import get_threads
 from tilewright.runtime.arrays import new_array
 from tilewright.runtime.engine import Engine
 from tilewright.symbolic.sizes import Symbols
-from tilewright.symbolic.traces import Formula, TooSpecific, Trace
+from tilewright.symbolic.traces import Formula, TooSpecific, Trace, pinned
 
 _MOST_VARIANTS = 16
 _MOST_SIZED = 16
@@ -215,6 +216,9 @@ class Stage:
     ) -> tuple[Graph, dict[str, TensorSpec]]:
         """The graph with symbols for its open sizes, and the specs of its inputs."""
         symbols, named = iter(trace.symbols.free), dict[str, Any]()
+        if self._shared.engine.name != CPU.name:  # only the CPU's programs take sizes as data
+            trace.most_pinned = math.inf
+            symbols = map(pinned, symbols)
 
         def numbers(pattern: Pattern, is_shape: bool) -> Iterator[Any]:
             for entry, symbol in zip(pattern, symbols, strict=False):

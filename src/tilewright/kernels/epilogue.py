@@ -106,9 +106,3 @@ def epilogue_of(operation: Operation, view_of: Callable[[str], AnyView]) -> Epil
         view = view_of(operand_name(position)) if step.operand else None
         stages.append(Stage(step.kind, step.numbers, view))
     return Epilogue(tuple(stages))
-
-
-def biased_epilogue(operation: Operation, view_of: Callable[[str], AnyView]) -> Epilogue:
-    """The operation's bias, if it has one, and then its post-ops."""
-    bias = [Stage("add", (1.0,), view_of("bias"))] if "bias" in operation.inputs else []
-    return Epilogue((*bias, *epilogue_of(operation, view_of).stages))

@@ -81,6 +81,7 @@ class DotProductAttention(Operation):
     causal: bool
     scale: float
     _exact = ("mask",)
+    _zeroes_nan_rows = False  # if so, a GPU gives zeros for a query whose weights are NaN
 
     def _shared_arguments(
         self, q: TensorSpec, k: Any, v: Any, mask: Any, causal: Any, scale: Any

@@ -6,6 +6,7 @@ array that claims the memory as the host's, and is never read.
 
 from __future__ import annotations
 
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +17,7 @@ from tilewright import hooks
 from tilewright.errors import ArgumentError, DTypeError
 from tilewright.operations.dlpack import BFLOAT, GPU_TYPES, DeviceType, Imported, contents
 from tilewright.operations.elements import DType, is_bfloat16
-from tilewright.operations.pytorch import exporting, is_negated
+from tilewright.operations.pytorch import exporting, is_negated, is_on_gpu
 
 # All of Tilewright's work is on CUDA's legacy default stream. This is both DLPack's number for it
 # and the driver's handle.
@@ -41,6 +42,7 @@ class DeviceView:
         self._ordinal, self._address = ordinal, address
         self._owner, self._is_writable = owner, is_writable
         self._stream = stream  # a stream other than ours with work pending on the array
+        self._lenders_stream: int | None = None  # the one on which it will next be used, if known
 
     @property
     def device(self) -> str:
@@ -127,7 +129,19 @@ def _view_by_dlpack(value: Any) -> DeviceView:
     imported = Imported(value, LEGACY_STREAM)
     _check_alignment(array := imported.array)
     place = array.ctypes.data, array.shape, array.strides
-    return DeviceView(imported.device, *place, array.dtype, imported, imported.is_writable)
+    view = DeviceView(imported.device, *place, array.dtype, imported, imported.is_writable)
+    if not is_negated(value):  # or else it is a copy, which dies with the view
+        view._lenders_stream = _current_stream(value, imported.device)
+    return view
+
+
+def _current_stream(value: Any, ordinal: int) -> int | None:
+    """The stream that orders both the work and the memory of an array's library, if it has one."""
+    if is_on_gpu(value):
+        return sys.modules["torch"].cuda.current_stream(ordinal).cuda_stream or LEGACY_STREAM
+    if isinstance(value, getattr(cupy := sys.modules.get("cupy"), "ndarray", ())):
+        return cupy.cuda.get_current_stream(ordinal).ptr or LEGACY_STREAM
+    return None
 
 
 def _view_by_interface(value: Any, interface: dict[str, Any]) -> DeviceView:

@@ -17,10 +17,13 @@ def resolved(value: Any) -> Any:
     return value.resolve_neg() if is_negated(value) else value
 
 
+def is_on_gpu(value: Any) -> bool:
+    return _is_tensor(value) and bool(value.is_cuda)
+
+
 def exporting(value: Any) -> AbstractContextManager[Any]:
     """A context in which a tensor's GPU is current, since PyTorch exports from no other."""
-    is_on_gpu = _is_tensor(value) and value.is_cuda
-    return sys.modules["torch"].cuda.device(value.device) if is_on_gpu else nullcontext()
+    return sys.modules["torch"].cuda.device(value.device) if is_on_gpu(value) else nullcontext()
 
 
 def mark_written(value: Any) -> None:

@@ -16,7 +16,17 @@ from tilewright.operations.intake import Array
 from tilewright.runtime import scratch
 from tilewright.runtime.arena import Arena
 from tilewright.runtime.arrays import memory_of
-from tilewright.runtime.steps import Call, Constant, Derived, Step, Temporary, Tensor, View
+from tilewright.runtime.steps import (
+    Call,
+    Constant,
+    Crossing,
+    Derived,
+    Step,
+    Temporary,
+    Tensor,
+    View,
+    crossings,
+)
 from tilewright.symbolic.trees import structure
 
 Arrays: TypeAlias = dict[Tensor, Any]
@@ -74,8 +84,9 @@ class Sequence:
 
     @lazy
     def calls(self) -> list[Call]:
-        neighbours = groupby(self.steps, attrgetter("link"))
-        return [call for link, steps in neighbours for call in link(steps)]
+        runs = [list(steps) for _, steps in groupby(self.steps, attrgetter("link"))]
+        pairs = zip(runs, crossings(runs, Crossing((), {t.owner for t in self.kept})), strict=True)
+        return [call for steps, crossing in pairs for call in steps[0].link(steps, crossing)]
 
     @lazy
     def layout(self) -> Layout:

@@ -72,7 +72,24 @@ class Call(NamedTuple):
     tensors: Sequence[Tensor]
 
 
-def python_calls(steps: Iterable[Step]) -> Iterator[Call]:
+class Crossing(NamedTuple):
+    """The owners of tensors that some neighbouring steps share with the steps around them."""
+
+    entering: Collection[Tensor] = ()  # used before
+    leaving: Collection[Tensor] = ()  # used afterwards
+
+
+def crossings(runs: Sequence[Sequence[Step]], whole: Crossing) -> Iterator[Crossing]:
+    """What crosses into and out of each run of steps, given the same for all of them together."""
+    owners = [{tensor.owner for step in run for tensor in step.tensors} for run in runs]
+    first = {owner: i for i, own in reversed([*enumerate(owners)]) for owner in own}
+    last = {owner: i for i, own in enumerate(owners) for owner in own}
+    for i, own in enumerate(owners):
+        entering = {owner for owner in own if first[owner] < i or owner in whole.entering}
+        yield Crossing(entering, {o for o in own if last[o] > i or o in whole.leaving})
+
+
+def python_calls(steps: Iterable[Step], crossing: Crossing) -> Iterator[Call]:
     """A call for each step whose work is a function of its inputs and then its outputs."""
     return (Call(step.work, step.tensors) for step in steps)
 
@@ -84,7 +101,7 @@ class Step(NamedTuple):
     inputs: Sequence[Tensor] = ()
     outputs: Sequence[Tensor] = ()
     in_place: Collection[int] = ()  # the positions of the inputs that the first output may replace
-    link: Callable[[Iterable[Step]], Iterable[Call]] = python_calls
+    link: Callable[[Iterable[Step], Crossing], Iterable[Call]] = python_calls
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

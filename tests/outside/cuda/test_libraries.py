@@ -2,6 +2,8 @@
 
 import re
 import subprocess
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +20,7 @@ from tests.support.processes import run_python
 from tilewright.cuda import driver
 
 HERE = Path(__file__).parent
+STREAM = 77
 
 
 def test_every_driver_call_passes_through_the_real_bindings(tmp_path):
@@ -50,7 +53,7 @@ def test_pytorchs_capsules_cross_in_both_directions(torch, name):
 
 
 @pytest.fixture
-def on_second_gpu(torch, monkeypatch):
+def second_gpu(torch, monkeypatch):
     """Makes a tensor claim cuda:1. As in PyTorch, it exports only while that is current."""
 
     def current(device):
@@ -58,6 +61,7 @@ def on_second_gpu(torch, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "device", current)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: mock.Mock(cuda_stream=STREAM))
 
     class Claiming(torch.Tensor):
         is_cuda, device = True, torch.device("cuda:1")
@@ -70,19 +74,22 @@ def on_second_gpu(torch, monkeypatch):
                 raise BufferError("cuda:1 is not the current device")
             return relabelled(self.as_subclass(torch.Tensor).__dlpack__(**options), CUDA, 1)[0]
 
-    with imitated_gpus(devices=2):
-        yield lambda tensor: tensor.as_subclass(Claiming)
+    with imitated_gpus(devices=2) as bindings:
+        yield bindings, lambda tensor: tensor.as_subclass(Claiming)
 
 
-def test_a_tensor_need_not_lie_on_pytorchs_current_device(torch, on_second_gpu):
-    out = torch.zeros(2)
-    tw.elementwise(on_second_gpu(-torch.ones(2)), "abs", out=on_second_gpu(out))
+def test_a_tensors_stream_waits_on_any_device_and_the_host_does_not(torch, second_gpu):
+    (bindings, on_second_gpu), x, out = second_gpu, -torch.ones(2), torch.zeros(2)
+    tw.elementwise(on_second_gpu(x), "abs", out=on_second_gpu(out))
 
+    assert not out.any()
+    bindings.finish(STREAM)
     assert out.tolist() == [1, 1] and out._version > 0
     assert torch.cuda.current_device() == 0
 
 
-def test_a_negation_that_is_only_a_flag_is_not_lost(torch, on_second_gpu):
+def test_a_negation_that_is_only_a_flag_is_not_lost(torch, second_gpu):
+    _, on_second_gpu = second_gpu
     lazy = torch.tensor([1 + 2j, 3 - 4j]).conj().imag
     x = on_second_gpu(torch.ones(2))
 
@@ -105,3 +112,23 @@ def test_pytorch_on_a_stream_of_its_own(torch):
         expected = torch.nn.functional.conv2d(x.double(), w.double(), padding=1).relu()
         assert y.is_cuda
         np.testing.assert_array_equal(y.cpu(), expected.round().cpu())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_default", [True, False])
+def test_libraries_may_reuse_their_memory_as_soon_as_a_call_returns(torch, is_default):
+    real_gpu()
+    cupy = pytest.importorskip("cupy")
+    streams = (
+        (nullcontext(),) * 2
+        if is_default
+        else (torch.cuda.stream(torch.cuda.Stream()), cupy.cuda.Stream(non_blocking=True))
+    )
+    ones = partial(torch.ones, device="cuda"), partial(cupy.ones, dtype="float32")
+    for stream, make, library in zip(streams, ones, (torch, cupy), strict=True):
+        with stream:
+            results = []
+            for factor in range(8):  # each takes milliseconds, and the next overwrites its input
+                results.append(tw.matmul(make((4096, 4096)) * factor, make((4096, 4096))))
+            for factor, y in enumerate(results):
+                assert bool((library.from_dlpack(y) == 4096 * factor).all())

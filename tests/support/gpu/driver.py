@@ -45,6 +45,17 @@ class CUevent_flags(IntEnum):
     CU_EVENT_DISABLE_TIMING = 2
 
 
+class KernelNode(ctypes.Structure):
+    """The leading fields of cuda.h's CUDA_KERNEL_NODE_PARAMS."""
+
+    _fields_ = (
+        ("func", ctypes.c_size_t),
+        *((f"{part}Dim{axis}", ctypes.c_uint) for part in ("grid", "block") for axis in "XYZ"),
+        ("sharedMemBytes", ctypes.c_uint),
+        ("kernelParams", ctypes.c_size_t),
+    )
+
+
 class _Refused(Exception):
     pass
 
@@ -81,6 +92,7 @@ def _call(needs_context=True):
 class MockDriver:
     CUdevice_attribute, CUevent_flags, CUstream = CUdevice_attribute, CUevent_flags, int
     CUpointer_attribute = CUpointer_attribute
+    CUDA_KERNEL_NODE_PARAMS = KernelNode
 
     def __init__(self, kernel_of, devices=1, capability=(8, 0), multiprocessors=2, memory=1 << 30):
         """`kernel_of` gives the `HostedKernel` that some PTX was made from."""
@@ -91,7 +103,7 @@ class MockDriver:
         self.calls = deque(maxlen=1000)
         self.failures = {}  # a status for each function that is to fail
         self.is_reversed = False  # the order of threads, and which end of a block has its guard
-        self.allocations, self.modules, self.events = {}, {}, {}
+        self.allocations, self.modules, self.events, self.graphs = {}, {}, {}, {}
         self.pending = deque()  # the legacy stream's work
         self.foreign = {}  # the GPU of each range of addresses that another library allocated
         self.foreign_work = {}  # what is pending on each of that library's streams
@@ -211,14 +223,42 @@ class MockDriver:
     @_call()
     def cuLaunchKernel(self, function, *arguments):
         *shape, shared_bytes, stream, parameters, extra = arguments
-        context, ptx = self.modules.get(function, (None, None))
-        _require(context == self.contexts[-1], "INVALID_HANDLE")
-        kernel, blocks, threads = self._kernel_of(ptx), shape[0], shape[3]
-        assert shape == [blocks, 1, 1, threads, 1, 1] and not shared_bytes and not extra
-        _require(1 <= blocks < 2**31 and threads == kernel.threads <= 1024)
-        _require(sum(kernel.parameter_sizes) <= 4096 and sum(map(len, kernel.shared)) <= 48 << 10)
-        words = kernel.capture(parameters)
-        self._enqueue(stream, kernel.run, words, blocks, threads, self.is_reversed)
+        assert not extra
+        self._enqueue(stream, self._launch(function, shape, shared_bytes, parameters))
+
+    @_call()
+    def cuGraphCreate(self, flags):
+        self.graphs[handle := next(self._handles)] = []
+        return handle
+
+    @_call()
+    def cuGraphAddKernelNode(self, graph, dependencies, count, node):
+        nodes = self.graphs[graph]
+        assert list(dependencies[:count]) == [handle for handle, *_ in nodes[-1:]], "no chain"
+        shape = [getattr(node, f"{part}Dim{axis}") for part in ("grid", "block") for axis in "XYZ"]
+        launch = self._launch(node.func, shape, node.sharedMemBytes, node.kernelParams)
+        nodes.append((handle := next(self._handles), node.func, launch))
+        return handle
+
+    @_call()
+    def cuGraphInstantiate(self, graph, flags):
+        self.graphs[handle := next(self._handles)] = tuple(self.graphs[graph])
+        return handle
+
+    @_call()
+    def cuGraphDestroy(self, graph):
+        _require(type(self.graphs.pop(graph, None)) is list, "INVALID_HANDLE")
+
+    @_call()
+    def cuGraphExecDestroy(self, graph):
+        _require(type(self.graphs.pop(graph, None)) is tuple, "INVALID_HANDLE")
+
+    @_call()
+    def cuGraphLaunch(self, graph, stream):
+        _require(type(self.graphs.get(graph)) is tuple, "INVALID_HANDLE")
+        for _, function, launch in self.graphs[graph]:
+            _require(function in self.modules, "INVALID_HANDLE")
+            self._enqueue(stream, launch)
 
     @_call()
     def cuEventCreate(self, flags):
@@ -238,6 +278,15 @@ class MockDriver:
     @_call()
     def cuEventDestroy(self, event):
         _require(self.events.pop(event, None) is not None, "INVALID_HANDLE")
+
+    def _launch(self, function, shape, shared_bytes, parameters):
+        context, ptx = self.modules.get(function, (None, None))
+        _require(context == self.contexts[-1], "INVALID_HANDLE")
+        kernel, blocks, threads = self._kernel_of(ptx), shape[0], shape[3]
+        assert shape == [blocks, 1, 1, threads, 1, 1] and not shared_bytes
+        _require(1 <= blocks < 2**31 and threads == kernel.threads <= 1024)
+        _require(sum(kernel.parameter_sizes) <= 4096 and sum(map(len, kernel.shared)) <= 48 << 10)
+        return partial(kernel.run, kernel.capture(parameters), blocks, threads, self.is_reversed)
 
     def _free_bytes(self):
         return self._memory - sum(map(len, self.allocations.values()))

@@ -11,7 +11,7 @@ from itertools import count
 
 import numpy as np
 
-from tests.support.gpu import scheduler
+from tests.support.gpu import copies, scheduler
 from tests.support.gpu.scheduler import MISALIGNED, WORDS, State, Wait
 from tests.support.guards import guarded_bytes
 from tilewright.language import compiler
@@ -65,6 +65,21 @@ _BODIES = {
 }
 
 
+def _copying_body(name):
+    """A copy spoils its target at once, and is made only when it is awaited."""
+    thread = f"%thread = load i64, {_state(State.THREAD)}\n"
+    if copy := re.fullmatch(r"cp\.async\.c[ag]\.shared\.global\.(\d+)\.s", name):
+        checks = "".join(f"call void @check(ptr %a{i}, i64 {int(copy[1]) - 1})\n" for i in (0, 1))
+        call = "start_copy", f", ptr %a0, ptr %a1, i64 {copy[1]}, i64 %wide"
+        thread += f"{checks}%wide = zext i32 %a2 to i64\n"
+    elif name == "cp.async.wait.group":
+        call, thread = ("await_copies", ", i64 %wide"), f"{thread}%wide = zext i32 %a0 to i64\n"
+    else:
+        call = "group_copies", ""
+    function = f"inttoptr (i64 {copies.code()[call[0]]} to ptr)"
+    return f"{thread}call i64 {function}(i64 %thread{call[1]})\nret void"
+
+
 def _waiting_body(kind, result, types):
     given, taken = (_pointer(a.ctypes.data) for a in (scheduler.operands, scheduler.results))
     lines = [
@@ -87,7 +102,10 @@ def _definition(declaration):
     result, name, listed = declaration.groups()
     types = listed.split(", ") if listed else []
     parameters = ", ".join(["i64 %place", *(f"{type_} %a{i}" for i, type_ in enumerate(types))])
-    body = _BODIES.get(name) or _waiting_body(_WAITS[name], result, types)
+    if name.startswith("cp.async"):
+        body = _copying_body(name)
+    else:
+        body = _BODIES.get(name) or _waiting_body(_WAITS[name], result, types)
     return f"define internal {result} @host.{name}({parameters}) {{\n{body}\n}}"
 
 
@@ -119,7 +137,8 @@ class HostedKernel:
             cast = f"addrspacecast ptr addrspace(3) @{name} to ptr"
             text = text.replace(cast, f"inttoptr i64 {array.ctypes.data} to ptr")
         text = _SHARED.sub("", _HEADER.sub(r"define internal void @kernel(\1) nounwind {", text))
-        text = text.replace("addrspacecast", "bitcast").replace(" addrspace(3)", "")
+        text = text.replace("addrspacecast", "bitcast")
+        text = re.sub(r" addrspace\([13]\)", "", text)
         text = _ACCESS.sub(
             lambda m: f"call void @check(ptr {m[2]}, i64 {int(m[3]) - 1})\n{m[1]}, align 1", text
         )
@@ -153,3 +172,4 @@ class HostedKernel:
         pointers = words.ctypes.data + 8 * np.arange(len(words))
         entry = self._code["entry"]
         scheduler.run(entry, pointers.ctypes.data, blocks, threads, self.shared, is_reversed)
+        assert copies.are_done(), "a thread ended with copies under way"

@@ -92,7 +92,7 @@ class AsTheyLie:
                 stack.enter_context(mock.patch.object(memory, "size_class", lambda n: n + -n % 16))
             there = [self._moved(array) for array in (*inputs, *outputs)]
             primitive(*there[: len(inputs)], out=tuple(there[len(inputs) :]))
-            with self.engine.device.driver.current():
+            with self.engine.device.driver:
                 for array, copy in zip(outputs, there[len(inputs) :], strict=True):
                     self.engine.device.driver.download(_span(array), copy._block.address)
                 del there, copy
@@ -100,7 +100,7 @@ class AsTheyLie:
 
     def _moved(self, array):
         copy = DeviceArray(self.engine.device, spec_of("an array", array))
-        with self.engine.device.driver.current():
+        with self.engine.device.driver:
             self.engine.device.driver.upload(copy._block.address, _span(array))
         return copy
 

@@ -64,7 +64,7 @@ def _fragments(depth):
 _FRAGMENTS = {depth: _fragments(depth) for depth in (8, 16)}
 
 
-def _at(k, array):
+def at(k, array):
     return Pointer.at(k.integer(array.ctypes.data), array.dtype)
 
 
@@ -84,14 +84,14 @@ def _multiply(k, kind, given, taken):
         words = given + lane * WORDS
         for matrix, places, first in (a, a_places, 0), (b, b_places, 4):
             with k.loop(places.shape[1]) as i:
-                matrix[_at(k, places)[lane * places.shape[1] + i]] = element(words + first, i)
+                matrix[at(k, places)[lane * places.shape[1] + i]] = element(words + first, i)
         with k.loop(4) as i:
-            c[_at(k, c_places)[lane * 4 + i]] = words.cast(F32)[i + 6]
+            c[at(k, c_places)[lane * 4 + i]] = words.cast(F32)[i + 6]
     with k.loops(16, depth) as (row, j):
         sums = c + row * 8
         sums.store(sums.load(8) + a[row * depth + j] * (b + j * 8).load(8))
     with k.loops(WARP, 4) as (lane, i):
-        taken.cast(F32)[lane * WORDS + i] = c[_at(k, c_places)[lane * 4 + i]]
+        taken.cast(F32)[lane * WORDS + i] = c[at(k, c_places)[lane * 4 + i]]
 
 
 def _load_matrices(k, is_transposed, given, taken):
@@ -100,16 +100,16 @@ def _load_matrices(k, is_transposed, given, taken):
         row, column = (column, row) if is_transposed else (row, column)
         address = (given + (matrix * 8 + row) * WORDS).cast(I64)[0]
         with k.when((address % 16).differs(0)):
-            _at(k, state)[State.FAULTS] |= MISALIGNED
+            at(k, state)[State.FAULTS] |= MISALIGNED
         (taken + lane * WORDS + matrix).cast(_U16)[half] = Pointer.at(address, _U16)[column]
 
 
 def _serve_warp(k, kind, warp):
-    given, taken = (_at(k, array) + warp * (WARP * WORDS) for array in (operands, results))
+    given, taken = (at(k, array) + warp * (WARP * WORDS) for array in (operands, results))
     with k.when(kind.equals(Wait.SWAP)), k.loop(WARP) as lane:
         mask, _, distance, last = (given[lane * WORDS + i].cast(I64) for i in range(4))
         with k.when(mask.differs(-1) | last.differs(WARP - 1) | ~distance.within(WARP)):
-            _at(k, state)[State.FAULTS] |= DIVERGED
+            at(k, state)[State.FAULTS] |= DIVERGED
         taken[lane * WORDS] = given[(lane ^ (distance & (WARP - 1))) * WORDS + 1]
     for known in (Wait.MATRICES, Wait.TRANSPOSED):
         with k.when(kind.equals(known)):
@@ -126,17 +126,17 @@ def _trace(k):
         k.call("switch_stacks", keep.address, other)
 
     with k.function("wait", 1) as (reason,):
-        now = _at(k, state)
+        now = at(k, state)
         now[State.WAITS_FOR] = reason
-        switch(_at(k, _stack_pointers) + now[State.THREAD], now[State.MAIN_STACK])
+        switch(at(k, _stack_pointers) + now[State.THREAD], now[State.MAIN_STACK])
 
     with k.function("thread", 0):
-        now = _at(k, state)
+        now = at(k, state)
         k.call(now[State.ENTRY], now[State.PARAMETERS])
         k.call("wait", int(Wait.DONE))
 
     with k.function("run_block", 4) as (threads, stacks, start, is_reversed):
-        now, pointers, warps = _at(k, state), _at(k, _stack_pointers), threads // WARP
+        now, pointers, warps = at(k, state), at(k, _stack_pointers), threads // WARP
 
         def ordered(number, count):
             return number + is_reversed * (count - 1 - 2 * number)

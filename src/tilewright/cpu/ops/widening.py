@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tilewright.cpu.composite import Part, compose
+from tilewright.cpu.composite import compose
 from tilewright.cpu.context import Context
 from tilewright.operations.elements import FLOAT64, DType, is_float
 from tilewright.operations.elementwise import Elementwise
@@ -18,6 +18,7 @@ from tilewright.operations.quantization import Quantization
 from tilewright.operations.reduction import Reduce
 from tilewright.operations.specs import TensorSpec, dense
 from tilewright.operations.sums import IntegerSums
+from tilewright.runtime.parts import Part
 from tilewright.runtime.plan import Declined, Proposal
 
 _NAME = "float copies"

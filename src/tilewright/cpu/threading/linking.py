@@ -10,7 +10,7 @@ from tilewright.cpu.threading.launcher import RECORD_BYTES, Header
 from tilewright.cpu.threading.pool import pool
 from tilewright.kernels.grids import round_up
 from tilewright.runtime import scratch
-from tilewright.runtime.steps import Call, Step, Tensor
+from tilewright.runtime.steps import Call, Crossing, Step, Tensor
 
 # Python handles Ctrl-C only between calls, so a call ends once its programs have had this many
 # bytes of arrays. In a convolutional network that is some tenths of a second on one core.
@@ -29,7 +29,7 @@ def bulk(array_bytes: int) -> int:
     return (16 * array_bytes // _MOST_BYTES_IN_A_CALL).bit_length()
 
 
-def link(steps: Iterable[Step]) -> Iterator[Call]:
+def link(steps: Iterable[Step], crossing: Crossing) -> Iterator[Call]:
     """The native calls that run consecutive programs."""
     programs, tensors, array_bytes = dict[Tensor, int](), list[Tensor](), 0
     for step in steps:

@@ -31,7 +31,6 @@ from tilewright.operations.operation import Operation
 from tilewright.operations.parameters import choice
 from tilewright.operations.post_ops import KINDS
 from tilewright.operations.specs import TensorSpec, broadcast_shapes
-from tilewright.planning.lookup import CPU
 from tilewright.runtime.engine import Engine
 from tilewright.symbolic.sizes import is_same, is_same_shape
 
@@ -225,7 +224,7 @@ class Cast(Glue):
         (x,), (y,) = inputs, outputs
         rounds_once = x.dtype.itemsize <= 2 or x.dtype in (FLOAT32, y.dtype)
         if is_float(y.dtype) and rounds_once and x.size >= _SMALLEST_FOR_A_KERNEL:
-            return _Conversion(self.dtype).bind(CPU, inputs, outputs, ())
+            return _Conversion(self.dtype).bind(engine, inputs, outputs, ())
         return super().bind(engine, inputs, outputs, constant)
 
 

@@ -127,10 +127,10 @@ class Kernel(Layer):
         operation = self.operation(*inputs, out=tuple(outputs))
         names, wanted = list(operation.inputs), list(operation.inputs.values())
         fit = all(i in constant or spec == wanted[i] for i, spec in enumerate(inputs))
-        is_direct, ahead = fit and engine.name == CPU.name, tuple(names[i] for i in constant)
+        ahead = tuple(names[i] for i in constant)
         chosen: Planned
         try:
-            if is_direct and is_symbolic(operation):  # it is no key of the cache
+            if fit and is_symbolic(operation):  # it is no key of the cache
                 chosen, primitive = plan(operation, engine, ahead), None
             else:
                 chosen = (primitive := primitive_for(pinned(operation), engine, ahead)).plan
@@ -142,7 +142,7 @@ class Kernel(Layer):
         routine = chosen._routine
         prepared = [i for i in constant if names[i] in routine.prepares]
         in_place = [i for i, name in enumerate(names) if name in routine.in_place]
-        if primitive and not is_direct:
+        if primitive and not fit:
             return Bound(primitive._run_checked, chosen.name, wanted, prepared, in_place)
         return Bound(routine.run, chosen.name, wanted, prepared, in_place, routine=routine)
 

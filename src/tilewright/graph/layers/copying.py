@@ -9,7 +9,6 @@ from tilewright.graph.layers.base import Bound, Layer, Specs, like
 from tilewright.graph.layers.movement import Concat
 from tilewright.operations.elements import is_float
 from tilewright.operations.specs import TensorSpec
-from tilewright.planning.lookup import CPU
 from tilewright.runtime.engine import Engine
 
 
@@ -25,7 +24,7 @@ class Copy(Layer, is_saved=False):
     ) -> Bound:
         (x,) = inputs
         if is_float(x.dtype):  # however small, since NumPy would end its neighbours' native call
-            return Elementwise().bind(CPU, inputs, outputs, ())
+            return Elementwise().bind(engine, inputs, outputs, ())
         return Cast(x.dtype.name).bind(engine, inputs, outputs, constant)
 
 

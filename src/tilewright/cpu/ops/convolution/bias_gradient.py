@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from tilewright.cpu.composite import Part, compose
+from tilewright.cpu.composite import compose
 from tilewright.cpu.context import Answers, Context
 from tilewright.operations.convolution import ConvBackwardWeights
 from tilewright.operations.reduction import Reduce
 from tilewright.operations.specs import TensorSpec
+from tilewright.runtime.parts import Part
 
 
 def propose(operation: ConvBackwardWeights, context: Context) -> Answers:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
-from tilewright.cpu.composite import Part, compose
+from tilewright.cpu.composite import compose
 from tilewright.cpu.context import Context
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.depthwise import planner as depthwise
@@ -23,23 +23,23 @@ from tilewright.cpu.threading.program import Program
 from tilewright.errors import UnsupportedError
 from tilewright.kernels.grids import Box
 from tilewright.language.kernel import Kernel
-from tilewright.operations.convolution import ConvBackward, ConvBackwardData, ConvBackwardWeights
+from tilewright.operations.convolution import ConvBackward
+from tilewright.runtime.parts import of_both_gradients
 from tilewright.runtime.plan import Declined, Proposal
 
 _MOST_TAPS = 64  # and phases; with more, arithmetic is the limit
 
 
 def propose(operation: ConvBackward, context: Context) -> Iterator[Proposal | Declined]:
-    (dy, x, w), (dx, dw) = operation.inputs.values(), operation.outputs.values()
-    data = ConvBackwardData(dy, w, x.shape, out=dx, **operation._window)
-    weights = ConvBackwardWeights(dy, x, w.shape, out=dw, **operation._window)
-    parts = Part(weights, {}), Part(data, {})
+    parts = of_both_gradients(operation)
     try:
         yield from compose(operation, context, parts, parts[-1])
     except UnsupportedError as error:  # the weights' gradient lacks the algorithm
         yield Declined("two convolutions", str(error), operation.algorithm)
     if _may_share(operation):
-        problems = [as_problem(part, context.machine, context.constant) for part in (data, weights)]
+        problems = [
+            as_problem(part.operation, context.machine, context.constant) for part in parts[::-1]
+        ]
         if problems[0].cells == problems[1].cells:
             yield from _in_one_pass(operation, *problems)
 

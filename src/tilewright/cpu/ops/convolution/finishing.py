@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilewright.cpu.composite import Part
 from tilewright.operations.convolution import Convolution
 from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.post_ops import PostOp, operand_name
+from tilewright.runtime.parts import Part
 
 
 def bare(operation: Convolution, **changes: Any) -> Convolution:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilewright.cpu.composite import Part, compose
+from tilewright.cpu.composite import compose
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.ops.convolution.finishing import bare, finishing_parts
 from tilewright.operations.convolution import (
@@ -20,6 +20,7 @@ from tilewright.operations.post_ops import PostOp, operand_name
 from tilewright.operations.quantization import Quantized
 from tilewright.operations.specs import TensorSpec
 from tilewright.operations.windows import Pads
+from tilewright.runtime.parts import Part
 from tilewright.runtime.plan import Declined
 
 # A huge stride or dilation can skip nearly all of a huge padding, which is then not worth making.

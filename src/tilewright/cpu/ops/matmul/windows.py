@@ -10,13 +10,14 @@ from dataclasses import replace
 from math import prod
 from operator import attrgetter
 
-from tilewright.cpu.composite import Part, compose
+from tilewright.cpu.composite import compose
 from tilewright.cpu.context import Context
 from tilewright.cpu.ops.matmul.pointwise import ADVANTAGE, MOST_PIXELS, as_product
 from tilewright.operations.convolution import Conv
 from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.pad import Pad
 from tilewright.operations.specs import TensorSpec
+from tilewright.runtime.parts import Part
 from tilewright.runtime.plan import Proposal
 
 

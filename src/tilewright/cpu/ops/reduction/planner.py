@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from tilewright.cpu.blocks.streaming import outgrows_caches, streaming_cycles, streaming_seconds
-from tilewright.cpu.composite import Part, compose
+from tilewright.cpu.composite import compose
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.machine import rates
 from tilewright.cpu.machine.processor import Machine
@@ -33,6 +33,7 @@ from tilewright.operations.sample_norms import SampleNorm
 from tilewright.operations.softmax import Softmax, SoftmaxBackward
 from tilewright.operations.specs import TensorSpec, overlaps_itself
 from tilewright.runtime.arrays import CACHE_LINE
+from tilewright.runtime.parts import Part
 from tilewright.runtime.plan import Proposal
 from tilewright.symbolic.traces import nominal
 

@@ -7,10 +7,10 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cpu.machine import rates
-from tilewright.cpu.ops.resize.elements import write
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box
 from tilewright.kernels.resize import Taps
+from tilewright.kernels.resize_elements import write
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed, known
 from tilewright.language.kernel import Kernel, Variable

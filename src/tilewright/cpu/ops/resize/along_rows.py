@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.cpu.ops.resize.elements import write
 from tilewright.cpu.ops.resize.steps import Tables
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box
 from tilewright.kernels.resize import Taps
+from tilewright.kernels.resize_elements import write
 from tilewright.kernels.views import View, dot
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel, Variable, nested

@@ -18,7 +18,6 @@ from tilewright.cpu.ops.resize.across_rows import (
 )
 from tilewright.cpu.ops.resize.along_rows import AlongRows, Blend, Stream, most_rows
 from tilewright.cpu.ops.resize.boxes import parts
-from tilewright.cpu.ops.resize.elements import typed
 from tilewright.cpu.ops.resize.problem import SOURCE, TARGET, Problem
 from tilewright.cpu.ops.resize.schedule import (
     Schedule,
@@ -29,6 +28,7 @@ from tilewright.cpu.ops.resize.schedule import (
 from tilewright.cpu.ops.resize.steps import Step, Tables
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, Grid, even_step, round_up
+from tilewright.kernels.resize_elements import typed
 from tilewright.kernels.views import View, dot
 from tilewright.language.arguments import Fixed, known
 from tilewright.language.kernel import Kernel

@@ -5,13 +5,14 @@ from __future__ import annotations
 from functools import partial
 from math import prod
 
-from tilewright.cpu.composite import Part, compose
+from tilewright.cpu.composite import compose
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.ops.convolution.fft.blocks import Blocks
 from tilewright.cpu.ops.convolution.fft.forward import Forward
 from tilewright.cpu.ops.convolution.fft.gradient import Gradient
 from tilewright.cpu.ops.convolution.finishing import bare, finishing_parts
 from tilewright.operations.convolution import Convolution
+from tilewright.runtime.parts import Part
 from tilewright.runtime.plan import Declined, Proposal
 
 # With fewer taps for each position, the transforms always cost more than the sums that they save.

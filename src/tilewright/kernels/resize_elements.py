@@ -28,7 +28,11 @@ def typed(operation: Resizing, dtype: DType, source: Pointer, target: Pointer) -
 
 
 def write(place: Pointer, value: Value, stride: Int) -> None:
-    """Store a vector, rounded and saturated if the array holds integers."""
+    place.write(rounded(place, value), stride=stride)
+
+
+def rounded(place: Pointer, value: Value) -> Value:
+    """What to write to an array, so that it is rounded and saturated if that holds integers."""
     _, zero_point, rounding = place.quantizer or Quantizer(rounding="")
     if rounding == "down":  # or a flat area would lose 1 wherever its weights round down
         value = fma(abs(value), _ROUNDING_ERRORS * float(np.finfo(value.dtype).eps), value)
@@ -38,7 +42,7 @@ def write(place: Pointer, value: Value, stride: Int) -> None:
         # Plain pixels give no NaN, so the instructions that pack bytes can also saturate them.
         whole = (value + _ALMOST_HALF).cast(I32)
         value = minimum(maximum(whole, 0), 255).cast(place.dtype)
-    place.write(value, stride=stride)
+    return value
 
 
 def _long_integers(value: Value, dtype: DType, rounding: str) -> Value:

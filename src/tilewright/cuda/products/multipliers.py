@@ -7,45 +7,22 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from tilewright.cuda.convolution.staging import Panel
+from tilewright.cuda.products.matrices import multiply_add
+from tilewright.cuda.products.staging import Panel
+from tilewright.cuda.products.tiles import BlockTile
 from tilewright.language.gpu import VECTOR_BYTES, WARP, GpuKernel
 from tilewright.language.kernel import Variable
-from tilewright.language.module import F32, I32, DType
-from tilewright.language.values import Value, fma
-
-_SLICE_BYTES = 64  # of one line
-
-
-@dataclass(frozen=True)
-class BlockTile:
-    """The part of a product that one block of threads computes."""
-
-    rows: int
-    columns: int
-    threads: int
-    dtype: DType  # of the factors
-    on_tensor_cores: bool = False
-
-    @property
-    def depth(self) -> int:
-        return _SLICE_BYTES // self.dtype.itemsize
-
-    @property
-    def sum_type(self) -> DType:
-        return F32 if self.on_tensor_cores else self.dtype
-
-    @property
-    def is_tf32(self) -> bool:
-        return self.on_tensor_cores and self.dtype == F32
+from tilewright.language.module import I32
+from tilewright.language.values import Value
 
 
 class Multiplier(ABC):
-    band_rows: int
-
-    def __init__(self, k: GpuKernel, tile: BlockTile, vectors_per_band: int) -> None:
-        self.k, self.tile, zeros = k, tile, k.constant(0, tile.sum_type, 4)
+    def __init__(
+        self, k: GpuKernel, tile: BlockTile, band_rows: int, vectors_per_band: int
+    ) -> None:
+        self.k, self.tile, self.band_rows = k, tile, band_rows
+        zeros = k.constant(0, tile.sum_type, 4)
         self.sums: list[list[Variable]] = [
             [k.variable(zeros) for _ in range(vectors_per_band)]
             for _ in range(tile.rows // self.band_rows)
@@ -67,13 +44,12 @@ class Multiplier(ABC):
 class Plain(Multiplier):
     """A thread has squares of 4 x 4 sums. With four of them, it does 64 FMAs for 4 loads."""
 
-    band_rows = 64
-
-    def __init__(self, k: GpuKernel, tile: BlockTile) -> None:
-        across = tile.threads * 4 // self.band_rows
-        self._row, column = k.thread // across * 4, k.thread % across * 4
+    def __init__(self, k: GpuKernel, tile: BlockTile, masks: tuple[bool, bool]) -> None:
+        """`masks` says of each factor whether its zeros pass over the other."""
+        down, across = _arrangement(tile, tile.threads, 4)
+        self._row, column, self._masks = k.thread // across * 4, k.thread % across * 4, masks
         self._columns = [column + first for first in range(0, tile.columns, across * 4)]
-        super().__init__(k, tile, 4 * len(self._columns))
+        super().__init__(k, tile, down * 4, 4 * len(self._columns))
 
     def strides(self, lines: int, is_along_depth: bool) -> tuple[int, int]:
         return 1, lines + 4
@@ -87,7 +63,7 @@ class Plain(Multiplier):
             for number, band in enumerate(sums):
                 lefts = a.at(number * self.band_rows, depth).load(4)
                 for i, total in enumerate(band):
-                    band[i] = fma(lefts.lane(i % 4), rights[i // 4], total)
+                    band[i] = multiply_add(lefts.lane(i % 4), rights[i // 4], total, self._masks)
         for variables, band in zip(self.sums, sums, strict=True):
             for variable, total in zip(variables, band, strict=True):
                 variable.value = total
@@ -98,15 +74,13 @@ class Plain(Multiplier):
 
 
 class TensorCores(Multiplier):
-    """Each band is two warps high. A warp has 16 rows of it, and adjacent columns."""
-
-    band_rows = 32
+    """A warp has 16 rows of each band, and adjacent columns."""
 
     def __init__(self, k: GpuKernel, tile: BlockTile) -> None:
-        warp, self._lane = k.thread // WARP, k.thread % WARP
-        self._width = tile.columns // (tile.threads // WARP // 2)
-        self._row, self._column = warp % 2 * 16, warp // 2 * self._width
-        super().__init__(k, tile, self._width // 8)
+        down, across = _arrangement(tile, tile.threads // WARP, 16)
+        warp, self._lane, self._width = k.thread // WARP, k.thread % WARP, tile.columns // across
+        self._row, self._column = warp % down * 16, warp // down * self._width
+        super().__init__(k, tile, down * 16, self._width // 8)
 
     def strides(self, lines: int, is_along_depth: bool) -> tuple[int, int]:
         if is_along_depth:
@@ -141,3 +115,13 @@ class TensorCores(Multiplier):
         if panel.depth_stride == 1:
             return self.k.load_matrices(panel.at(line + row, deep), transposed=False)
         return self.k.load_matrices(panel.at(line, deep + row), transposed=True)
+
+
+def _arrangement(tile: BlockTile, workers: int, least: int) -> tuple[int, int]:
+    """How many workers stand down and across a tile, so that they load the fewest lines.
+
+    Each takes at least so many rows and columns.
+    """
+    ways = [(1 << bits, workers >> bits) for bits in range(workers.bit_length())]
+    fitting = [(d, a) for d, a in ways if min(tile.rows // d, tile.columns // a) >= least]
+    return min(fitting, key=lambda way: tile.rows // way[0] + tile.columns // way[1])

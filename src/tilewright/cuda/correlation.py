@@ -1,8 +1,5 @@
 """Each direction of a convolution as matrix products, whose matrices are never written out.
 
-For each group: result[row, column] = the sum over the depth of a[row, depth] * b[depth, column].
-Group, row, column and depth each stand for some of the problem's axes.
-
 | Direction        | Rows              | Columns      | Depth              |
 |------------------|-------------------|--------------|--------------------|
 | forward          | images and pixels | out channels | taps, in channels  |
@@ -19,37 +16,14 @@ from typing import NamedTuple
 
 from tilewright.cuda.epilogue import Destination
 from tilewright.cuda.nest import strides_of
+from tilewright.cuda.products.direct import Total
+from tilewright.cuda.products.matrices import Bound, Matrix, Product
 from tilewright.cuda.views import Iota, View
 from tilewright.kernels.windows import Axis
-from tilewright.language.values import Int
+from tilewright.language.module import DType
 from tilewright.operations.convolution import Geometry
+from tilewright.operations.specs import TensorSpec
 from tilewright.operations.windows import Slide
-
-
-class Bound(NamedTuple):
-    """A limit on one position. Where that lies outside range(size), the matrix holds zero."""
-
-    position: Iota
-    size: Int
-
-
-class Matrix(NamedTuple):
-    view: View
-    bounds: tuple[Bound, ...] = ()
-
-
-class Product(NamedTuple):
-    a: Matrix
-    b: Matrix
-    result: Destination
-    shape: tuple[int, ...]
-    groups: tuple[int, ...]
-    rows: tuple[int, ...]
-    columns: tuple[int, ...]
-    depth: tuple[int, ...]
-
-    def size(self, axes: Sequence[int]) -> int:
-        return prod(self.shape[axis] for axis in axes)
 
 
 class Walk(NamedTuple):
@@ -103,6 +77,32 @@ class Correlation(NamedTuple):
         axes = (0,), (3, *taps), (2,), (1, *pixels)
         return Product(a, b, Destination(self._weights(result)), self._shape, *axes)
 
+    def sums_by_tap(self, dtype: DType) -> TensorSpec:
+        """The spec of each tap's sums over the channels, at each of the data's own positions."""
+        pixels, taps = self._space
+        shape = [1 if axis == 3 else size for axis, size in enumerate(self._unslid._shape)]
+        return TensorSpec(shape, dtype, (0, 3, *taps, 2, 1, *pixels))
+
+    def to_taps(self, data: View, weights: View, sums: View) -> Product:
+        (pixels, taps), whole = self._space, self._unslid
+        a, b = whole._data(data), Matrix(self._weights(weights))
+        return Product(a, b, Destination(sums), whole._shape, (0,), (1, *pixels), (*taps, 2), (3,))
+
+    def from_taps(self, sums: View, result: Destination) -> tuple[Total, list[int], range]:
+        """The reduction that adds up the sums of `to_taps`, with its shape and its axes."""
+        total = Total(self._slid(sums), result.changed(self._pixels), sums.base.dtype)
+        return total, [1 if axis == 3 else n for axis, n in enumerate(self._shape)], self._space[1]
+
+    @property
+    def has_taps(self) -> bool:
+        return all(walk.taps for walk in self.walks)
+
+    @property
+    def _unslid(self) -> Correlation:
+        """The correlation in which every tap reads the data at the pixel's own position."""
+        walks = (Walk(walk.size, range(walk.size), walk.taps, 1, 0, 0) for walk in self.walks)
+        return self._replace(walks=tuple(walks))
+
     @property
     def channels(self) -> tuple[int, int]:
         """The number of channels in one group of the pixels, and in one group of the data."""
@@ -121,10 +121,15 @@ class Correlation(NamedTuple):
 
     def _data(self, view: View) -> Matrix:
         image, channel, *space = strides_of(view.along(self.geometry.layout.axes))
-        strides = [channel * self.channels[1], image, 0, channel, *[0] * (2 * len(space))]
-        origin, bounds = 0, []
-        for walk, step, pixel, tap in zip(self.walks, space, *self._space, strict=True):
-            strides[pixel], strides[tap] = step * walk.stride, step * walk.dilation
+        strides = (channel * self.channels[1], image, 0, channel, *space, *[0] * len(space))
+        return self._slid(view._replace(strides=strides))
+
+    def _slid(self, view: View) -> Matrix:
+        """What each tap of each pixel reads, from a view along the data's own positions."""
+        strides, origin, bounds = strides_of(view), 0, []
+        for walk, pixel, tap in zip(self.walks, *self._space, strict=True):
+            step = strides[pixel]
+            strides[pixel], strides[tap] = step * walk.stride, strides[tap] + step * walk.dilation
             origin -= step * walk.before
             # A bound also rules out vectors along the taps. A load that does not count starts at
             # the first element, and one that walked backwards from there would leave the array.

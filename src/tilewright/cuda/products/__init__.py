@@ -1,0 +1,1 @@
+"""Matrix products whose matrices are views, for convolution, `matmul` and attention."""

@@ -1,0 +1,114 @@
+"""The ways to compute a product, with their estimates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+from tilewright.cuda.epilogue import Destination
+from tilewright.cuda.offers import LAUNCH_SECONDS, Context, Offer, arithmetic_type
+from tilewright.cuda.products.direct import add_direct
+from tilewright.cuda.products.matrices import Product, Sizes
+from tilewright.cuda.products.tiled import add_tiled
+from tilewright.cuda.products.tiles import BlockTile, count_splits
+from tilewright.cuda.program import Program
+from tilewright.cuda.views import View
+from tilewright.kernels.requantization import result_of
+from tilewright.language.module import F32, F64, I32, DType
+from tilewright.language.quantizer import Quantizer
+from tilewright.language.values import ceil_div
+from tilewright.operations.elements import is_half
+from tilewright.operations.products import SumOfProducts
+
+_SHAPES = ((128, 128, 256), (128, 64, 256), (128, 32, 128), (64, 64, 256))
+_PRODUCTS_PER_SECOND = {"direct": 1e10, "plain": 1.5e11, "tensor cores": 6e11}
+_STAGED_PER_SECOND = 1e10
+
+
+class Method(NamedTuple):
+    """A tile, or else the direct reduction."""
+
+    tile: BlockTile | None
+    sum_type: DType
+    seconds: float
+    details: Mapping[str, object]
+
+    @property
+    def name(self) -> str:
+        if (tile := self.tile) is None:
+            return "direct"
+        return f"tiles of {tile.rows} x {tile.columns}{' on tensor cores' * tile.on_tensor_cores}"
+
+    def add(self, program: Program, product: Product, *, is_window: bool = True) -> None:
+        if self.tile is None or not product.sizes.depth:
+            add_direct(program, product, self.sum_type, is_window=is_window)
+        else:
+            add_tiled(program, product, self.tile)
+
+
+def methods(sizes: Sizes, dtype: DType, context: Context, on_tensor_cores: bool) -> list[Method]:
+    """The ways to multiply factors of a type, cheapest first."""
+    groups, rows, columns, depth = sizes
+    rate = _PRODUCTS_PER_SECOND["direct"] * context.multiprocessors
+    found = [Method(None, F32 if on_tensor_cores else dtype, prod(sizes) / rate, {})]
+    for shape in _SHAPES[-1:] if dtype == F64 else _SHAPES:
+        tile = BlockTile(*shape[:3], dtype, on_tensor_cores, *shape[3:])
+        splits = count_splits(sizes, tile, context.multiprocessors)
+        unit = "tensor cores" if tile.on_tensor_cores else "plain"
+        per_depth = tile.rows * tile.columns / _PRODUCTS_PER_SECOND[unit]
+        per_depth += (tile.rows + tile.columns) / _STAGED_PER_SECOND
+        waves = ceil_div(tile.count(sizes) * splits, context.multiprocessors)
+        seconds = waves * (ceil_div(depth, splits * tile.depth) + 1) * tile.depth * per_depth
+        if splits > 1:
+            seconds += context.sweep_seconds(2 * splits * groups * rows * columns * F32.itemsize)
+        details = {"factors": "TF32" if tile.is_tf32 else tile.dtype, "splits": splits}
+        found.append(Method(tile, tile.sum_type, seconds, details))
+    return sorted(found, key=lambda method: method.seconds)
+
+
+def methods_for(operation: SumOfProducts, sizes: Sizes, context: Context) -> list[Method]:
+    dtype, (a, b, *_) = arithmetic_type(operation), operation.inputs.values()
+    may_round = is_half(a.dtype) or (a.dtype == F32 and context.allows_tf32)
+    if dtype == F32 and a.dtype == b.dtype and may_round:
+        return methods(sizes, a.dtype, context, on_tensor_cores=True)
+    return methods(sizes, I32 if operation.sums else dtype, context, on_tensor_cores=False)
+
+
+def offers(
+    operation: SumOfProducts,
+    context: Context,
+    sizes: Sizes,
+    launches: int,
+    lay_out: Callable[[Method, Program], None],
+) -> Iterator[Offer]:
+    """An offer for each way to launch some products of these sizes."""
+    moving = context.sweep_seconds(operation._nbytes) + (launches - 1) * LAUNCH_SECONDS
+    for method in methods_for(operation, sizes, context):
+        cost = moving + launches * method.seconds
+        yield Offer(method.name, cost, partial(lay_out, method), method.details)
+
+
+def factor(operation: SumOfProducts, name: str, view: View) -> View:
+    """A view of an input. Where bytes are summed as integers, it reads them in steps."""
+    if operation.sums is None or (quantization := operation.inputs[name].quantization) is None:
+        return view
+    return view._replace(base=view.base.quantized(Quantizer(None, quantization.zero_points[0])))
+
+
+def destination(
+    operation: SumOfProducts,
+    program: Program,
+    view_of: Callable[[str], View],
+    by_channel: Callable[[View], View],
+) -> Destination:
+    """The first result, after the bias, the post-ops and any requantisation.
+
+    `by_channel` turns a vector of channels to the axes that `view_of` gives the arrays.
+    """
+    view = view_of(next(iter(operation.outputs)))
+    base, epilogue = result_of(
+        operation, view.base, view_of, lambda a: by_channel(program.table(a))
+    )
+    return Destination(view._replace(base=base), epilogue)

@@ -1,0 +1,70 @@
+"""Operations that are made of simpler ones, as lists of those."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from tilewright.operations.convolution import (
+    Conv,
+    ConvBackward,
+    ConvBackwardData,
+    ConvBackwardWeights,
+    ConvTranspose,
+    ConvTransposeBackward,
+)
+from tilewright.operations.elementwise import ElementwiseBackward
+from tilewright.operations.operation import Operation
+from tilewright.operations.specs import TensorSpec
+
+
+class Part(NamedTuple):
+    """An operation within another. Its arrays are those of the same name, unless `renamed`.
+
+    A name that the whole does not have is a temporary. Its spec must be dense in the first part
+    that has it. A program sees only addresses, so later ones may take it for a view.
+    """
+
+    operation: Operation
+    renamed: Mapping[str, str]
+    # Whether it turns one input into one temporary, and so can run once when that is prepared.
+    is_ahead: bool = False
+    # For an array that it sees only a part of, by the whole's name: the index of that part.
+    slices: Mapping[str, tuple[slice, ...]] = MappingProxyType({})
+
+    @property
+    def arrays(self) -> list[tuple[str, TensorSpec]]:
+        """Its inputs and then its outputs, under the names that the whole knows them by."""
+        own = self.operation._specs.items()
+        return [(self.renamed.get(name, name), spec) for name, spec in own]
+
+
+def of_both_gradients(operation: ConvBackward) -> list[Part]:
+    """The gradient for the weights, and then that for the data."""
+    (dy, x, w), (dx, dw) = operation.inputs.values(), operation.outputs.values()
+    weights = ConvBackwardWeights(dy, x, w.shape, out=dw, **operation._window)
+    data = ConvBackwardData(dy, w, x.shape, out=dx, **operation._window)
+    return [Part(weights, {}), Part(data, {})]
+
+
+def of_transpose_gradient(operation: ConvTransposeBackward) -> list[Part]:
+    """The plain convolution and its weights' gradient, once any post-ops are undone."""
+    dy, x, w = (operation.inputs[name] for name in ("dy", "x", "w"))
+    window, parts, gradient = operation._plain_window, [], "dy"
+    if operation.post_ops:
+        y, gradient = (
+            TensorSpec(dy.shape, operation.compute_type, dy.order),
+            "dy before the post-ops",
+        )
+        bias = operation.inputs.get("bias")
+        parts.append(Part(ConvTranspose(x, w, bias, out=y, **operation._forward_window), {}))
+        undoing = ElementwiseBackward(dy, y, operation.post_ops, out=y)
+        parts.append(Part(undoing, {"x": "y", "dx": gradient}))
+        dy = y
+    if dx := operation.outputs.get("dx"):
+        parts.append(Part(Conv(dy, w, out=dx, **window), {"x": gradient, "y": "dx"}))
+    if dw := operation.outputs.get("dw"):
+        weights = ConvBackwardWeights(x, dy, w.shape, out=dw, **window)
+        parts.append(Part(weights, {"dy": "x", "x": gradient}))
+    return parts
