@@ -18,6 +18,7 @@ from tilewright.compat.mkldnn.memories import MemoryDesc, MemoryPrimitiveDesc, a
 from tilewright.compat.mkldnn.translation import Place, Translation
 from tilewright.compat.mkldnn.values import Value, register
 from tilewright.errors import ArgumentError, ShapeError, UnsupportedError
+from tilewright.operations.elements import DType
 from tilewright.operations.parameters import integer, show
 from tilewright.planning import saving
 from tilewright.planning.plans import plans
@@ -31,6 +32,8 @@ _STATISTICS = ("mean", "variance")
 
 class OperationDesc(Value):
     """What to compute. Tensors go by MKL-DNN's names for them, such as "diff_dst"."""
+
+    _needs_workspace: ClassVar[bool] = True  # whether a backward pass cannot do without its own
 
     def _inputs(self) -> Tensors:
         """The input tensors, in the order in which the primitive's constructor takes them."""
@@ -56,24 +59,42 @@ class OperationDesc(Value):
         return plans(translation.main.operation, on._engine)
 
 
+class PairDesc(OperationDesc):
+    """The base of operations with descriptors for a source and a result, or for their gradients."""
+
+    @property
+    def _src(self) -> MemoryDesc:
+        return self._either("src_desc")
+
+    @property
+    def _dst(self) -> MemoryDesc:
+        return self._either("dst_desc")
+
+    def _either(self, name: str) -> MemoryDesc:
+        found: MemoryDesc = vars(self).get(name) or vars(self)[f"diff_{name}"]
+        return found
+
+
 class DataDesc(OperationDesc):
     """The base of operations whose source and result share one descriptor, as do the gradients."""
 
     data_desc: MemoryDesc
     diff_data_desc: MemoryDesc  # only in a backward pass
 
-    def _define_gradient(self, diff_data_desc: Any) -> None:
-        gradient, data = as_desc("diff_data_desc", diff_data_desc), self.data_desc
+    def _define_gradient(self, given: Any, name: str = "diff_data_desc") -> None:
+        gradient, data = as_desc(name, given), self.data_desc
         if gradient.dims != data.dims:
             raise ShapeError(f"the gradient has dims {gradient.dims}, but the data {data.dims}")
-        self._define(diff_data_desc=gradient)
+        self._define(**{name: gradient})
 
-    def _gradient_places(self, translation: Translation) -> tuple[Place, Place, Place]:
-        """Check the types of a backward pass, and return the places of dy, x and dx."""
-        require_type("src", self.data_desc, FLOATS, "in a gradient")
-        require_type("diff_dst", self.diff_data_desc, FLOATS, "in a gradient")
-        dy, x = translation.source("diff_dst"), translation.source("src")
-        return dy, x, translation.target("diff_src")
+    def _gradient_places(
+        self, translation: Translation, data: str = "src", dtype: DType | None = None
+    ) -> tuple[Place, Place, Place]:
+        """Check the types of a backward pass, and return the places of dy, the data and dx."""
+        for name in (data, "diff_dst"):
+            require_type(name, translation.tensors[name], FLOATS, "in a gradient")
+        dy, x = translation.source("diff_dst", dtype), translation.source(data, dtype)
+        return dy, x, translation.target("diff_src", dtype)
 
 
 @dataclass
@@ -264,9 +285,8 @@ class primitive_desc(Copyable):
                 raise ArgumentError(
                     f"hint_fwd_pd is for another problem: it has {name} {other}, not {own}"
                 )
-        if "workspace" in desc._inputs() and not (
-            forward and "workspace" in forward.translation.tensors
-        ):
+        has_workspace = forward and "workspace" in forward.translation.tensors
+        if "workspace" in desc._inputs() and desc._needs_workspace and not has_workspace:
             raise ArgumentError(
                 "it reads a workspace, so hint_fwd_pd must be a forward_training pass that has one"
             )

@@ -35,6 +35,8 @@ class algorithm(Named):
     convolution_auto = auto()
     convolution_direct = auto()
     convolution_winograd = auto()
+    deconvolution_direct = auto()
+    deconvolution_winograd = auto()
     eltwise_relu = auto()
     eltwise_tanh = auto()
     eltwise_elu = auto()
@@ -47,6 +49,8 @@ class algorithm(Named):
     eltwise_logistic = auto()
     eltwise_exp = auto()
     eltwise_gelu = auto()
+    lrn_across_channels = auto()
+    lrn_within_channel = auto()
     pooling_max = auto()
     pooling_avg_include_padding = auto()
     pooling_avg_exclude_padding = auto()
@@ -116,6 +120,7 @@ class post_op_kind(Named):
 
 
 FLOATS = (data_type.f32, data_type.bf16, data_type.f16)
+BYTES = (data_type.u8, data_type.s8)
 FORWARD = (prop_kind.forward_training, prop_kind.forward_inference)
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
+from operator import add, gt
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -68,16 +70,64 @@ class MemoryDesc(Value):
         return self.data_type._dtype
 
     @property
-    def _shape(self) -> Shape:
-        return self._layout.shape(self.dims)
+    def _whole(self) -> MemoryDesc:
+        """The descriptor of all that the memory holds, which for a view is more than its dims."""
+        return self
 
     @property
-    def _contents(self) -> tuple[Shape, enums.data_type, Layout]:
+    def _offsets(self) -> Shape:
+        return (0,) * self.ndims
+
+    @property
+    def _shape(self) -> Shape:
+        return self._layout.shape(self._whole.dims)
+
+    @property
+    def _contents(self) -> Hashable:
         """A key that is equal for descriptors whose bytes lie alike, as nchw and oihw do."""
-        return self.dims, self.data_type, self._layout
+        return self.dims, self._offsets, self._whole.dims, self.data_type, self._layout
 
     def __repr__(self) -> str:
         return f"memory.desc({self.dims}, {self.data_type}, {self.format})"
+
+
+class ViewDesc(MemoryDesc):
+    """A box of the elements of another descriptor. Its memory is that of the whole."""
+
+    __qualname__ = "view.desc"
+
+    whole: MemoryDesc
+    offsets: Shape
+
+    def __init__(self, whole: MemoryDesc, dims: Any, offsets: Any) -> None:
+        whole = as_desc("the input", whole)
+        dims, offsets = as_shape("dims", dims), as_shape("offsets", offsets)
+        if not len(dims) == len(offsets) == whole.ndims or any(
+            map(gt, map(add, offsets, dims), whole.dims)
+        ):
+            raise ShapeError(f"dims {dims} at offsets {offsets} do not lie within {whole}")
+        self._define(
+            whole=whole._whole, dims=dims, offsets=tuple(map(add, whole._offsets, offsets))
+        )
+
+    @property
+    def data_type(self) -> enums.data_type:  # type: ignore[override]
+        return self.whole.data_type
+
+    @property
+    def format(self) -> formats.format:  # type: ignore[override]
+        return self.whole.format
+
+    @property
+    def _whole(self) -> MemoryDesc:
+        return self.whole
+
+    @property
+    def _offsets(self) -> Shape:
+        return self.offsets
+
+    def __repr__(self) -> str:
+        return f"a view of {self.dims} at {self.offsets} in {self.whole}"
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -161,7 +211,7 @@ class memory(Copyable):
     @as_mkldnn_errors("memory")
     def set_data_handle(self, handle: Any) -> None:
         """Primitives that have this memory use the new array from their next run."""
-        self._bytes = None if handle is None else _bytes_of(handle, self._pd._desc)
+        self._bytes = None if handle is None else _bytes_of(handle, self._pd._desc._whole)
         self._lender = handle
         self._version = self._deferred = None
 
@@ -256,6 +306,7 @@ def _bytes_of(handle: Any, desc: MemoryDesc) -> Array:
 
 enums.unscope(memory, enums.data_type, formats.format)
 register(MemoryDesc)
+register(ViewDesc)
 saving.register(
     "mkldnn.memory.primitive_desc",
     MemoryPrimitiveDesc,

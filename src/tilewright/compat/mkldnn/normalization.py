@@ -110,9 +110,8 @@ class batch_normalization_forward(primitive):
                 translation.target(n) if n in outputs else self._spare(translation) for n in names
             ]
             if "workspace" in outputs:
-                translation.after.append(
-                    copying(shift or self._spare(translation), translation.target("workspace"))
-                )
+                kept = shift or self._spare(translation)
+                translation.add(copying(kept, translation.target("workspace")))
             keywords, vectors = translation.finishing(y), {"scale": scale, "shift": shift, **given}
             if Flag.fuse_bn_relu in self.flags:
                 keywords["post_ops"].insert(0, post.relu())

@@ -30,7 +30,8 @@ class PoolingDesc(WindowDesc):
         self._define(algorithm=one_of("algorithm", algorithm, family("pooling")))
         self._define_window(strides, *padding)
         self._define(kernel=self._per_axis("kernel", kernel, 1))
-        self._check_dst(self._src.dims[1], " The strides come before the kernel.")
+        self._check_channels(self._src.dims[1])
+        self._check_windows(" The strides come before the kernel.")
         axes = zip(self.padding_l, self.padding_r, self.kernel, strict=True)
         may_be_empty = any(max(left, right) >= taps for left, right, taps in axes)
         if may_be_empty and self.algorithm is enums.algorithm.pooling_avg_exclude_padding:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.compat._engines import steps_of
 from tilewright.compat.mkldnn.copying import Copyable
-from tilewright.compat.mkldnn.descriptors import primitive_desc
+from tilewright.compat.mkldnn.descriptors import State, primitive_desc
 from tilewright.compat.mkldnn.enums import post_op_kind
 from tilewright.compat.mkldnn.errors import expect
 from tilewright.compat.mkldnn.memories import MemoryDesc, memory
-from tilewright.compat.mkldnn.translation import Placed
+from tilewright.compat.mkldnn.translation import Placed, Translation
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer, show
@@ -43,23 +43,29 @@ class primitive(Copyable):
         if (pd_kind := getattr(self, "primitive_desc", None)) is None:
             raise ArgumentError("create one of its subclasses, such as convolution_forward")
         state = expect("the first argument", pd, pd_kind)._open()
-        self._desc, self._translation = state.desc, state.translation
-        self._outputs = list(state.desc._outputs())
-        self._memories = _checked(state.translation.tensors, memories)
+        self._desc, self._outputs = state.desc, list(state.desc._outputs())
+        self._translation, tensors = self._signature(state, len(memories))
+        self._memories = checked_memories(tensors, memories)
         for name in self._outputs:
             if self._memories[name]._bytes is not None:
                 self._memories[name]._to_write(name)
         self._main, on = state.plan.compile(), state.engine._engine
         self._compiled: list[tuple[Primitive, Placed]] = [
-            *((primitive_for(copy.operation, on), copy) for copy in self._translation.before),
-            (self._main, self._translation.main),
-            *((primitive_for(copy.operation, on), copy) for copy in self._translation.after),
+            (
+                self._main if step is self._translation.main else primitive_for(step.operation, on),
+                step,
+            )
+            for step in self._translation.steps
         ]
         self._own = self._translation.new_buffers()
         read = {place.buffer for _, placed in self._compiled for place in placed.inputs}
         self._read = [name for name in self._memories if name in read]
         self._bound: dict[str, Array] = {}  # the buffers of the last run; empty to forget that run
         self._sequence: Sequence | None = None
+
+    def _signature(self, state: State, count: int) -> tuple[Translation, Mapping[str, MemoryDesc]]:
+        """What the constructor with so many memories computes, and its tensors in their order."""
+        return state.translation, state.translation.tensors
 
     def _run(self) -> None:
         buffers = self._buffers()
@@ -72,13 +78,17 @@ class primitive(Copyable):
         for name in self._outputs:
             self._written(name)
 
+    def _needed(self) -> list[tuple[Primitive, Placed]]:
+        """The steps of the next run."""
+        return self._compiled
+
     def _call_each(self, buffers: Mapping[str, Array]) -> None:
-        for compiled, placed in self._compiled:
+        for compiled, placed in self._needed():
             outputs = tuple(place.view(buffers) for place in placed.outputs)
             compiled(*self._inputs(placed, buffers), out=outputs)
 
     def _steps(self, buffers: Mapping[str, Array]) -> Iterator[Step]:
-        for compiled, placed in self._compiled:
+        for compiled, placed in self._needed():
             inputs = self._inputs(placed, buffers)
             given = [Constant(x, is_prepared=isinstance(x, Prepared)) for x in inputs]
             outputs = [Constant(place.view(buffers)) for place in placed.outputs]
@@ -119,7 +129,9 @@ def memory_at(name: str, given: Any) -> memory:
     return found[index]
 
 
-def _checked(tensors: Mapping[str, MemoryDesc], given: tuple[Any, ...]) -> dict[str, memory]:
+def checked_memories(
+    tensors: Mapping[str, MemoryDesc], given: tuple[Any, ...]
+) -> dict[str, memory]:
     if len(given) != len(tensors):
         raise ArgumentError(
             f"with this primitive descriptor it takes {len(tensors)} memories "
@@ -127,7 +139,8 @@ def _checked(tensors: Mapping[str, MemoryDesc], given: tuple[Any, ...]) -> dict[
         )
     memories = {name: memory_at(name, value) for name, value in zip(tensors, given, strict=True)}
     for name, wanted in tensors.items():
-        if (actual := memories[name]._pd._desc)._contents != wanted._contents:
+        actual = memories[name]._pd._desc
+        if actual._contents not in (wanted._contents, wanted._whole._contents):
             is_alike = actual.dims == wanted.dims
             hint = "Reorder it first." if is_alike else f"The order is {', '.join(tensors)}."
             raise (ArgumentError if is_alike else ShapeError)(

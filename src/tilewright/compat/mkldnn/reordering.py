@@ -9,8 +9,9 @@ from tilewright.compat.mkldnn import descriptors
 from tilewright.compat.mkldnn.attributes import EVERY_USE, primitive_attr
 from tilewright.compat.mkldnn.descriptors import OperationDesc, Tensors
 from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc, as_primitive_desc
-from tilewright.compat.mkldnn.primitives import memory_at, primitive
+from tilewright.compat.mkldnn.primitives import primitive
 from tilewright.compat.mkldnn.translation import Translation, converting
+from tilewright.compat.mkldnn.views import described
 from tilewright.errors import ShapeError
 
 
@@ -52,6 +53,6 @@ class reorder(primitive):
 
     def __init__(self, first: Any, *others: Any) -> None:
         if len(others) == 1 and not isinstance(first, descriptors.primitive_desc):
-            others = memory_at("input", first), memory_at("output", others[0])
-            first = self.primitive_desc(others[0]._pd, others[1]._pd)
+            pd = self.primitive_desc(described("input", first), described("output", others[0]))
+            first, others = pd, (first, *others)
         super().__init__(first, *others)

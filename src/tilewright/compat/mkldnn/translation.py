@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from itertools import chain, pairwise
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tilewright import post
 from tilewright.compat.mkldnn.attributes import function, primitive_attr
 from tilewright.compat.mkldnn.enums import round_mode
-from tilewright.compat.mkldnn.memories import MemoryDesc
+from tilewright.compat.mkldnn.memories import MemoryDesc, ViewDesc
 from tilewright.errors import ShapeError
 from tilewright.operations.elements import FLOAT32, DType, is_float
 from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
-from tilewright.operations.post_ops import PostOp
+from tilewright.operations.post_ops import PostOp, operands, with_operands
 from tilewright.operations.quantization import Quantization
 from tilewright.operations.specs import Shape, TensorSpec
 from tilewright.runtime.arrays import aligned_bytes, view_as
 
 # MKL-DNN's integers stand for themselves. Saying so makes results round and saturate.
 _WHOLE_NUMBERS = Quantization((1.0,), (0,))
+
+# For each axis that an operation sees, the tensor's axes that it merges, the slowest first.
+Axes: TypeAlias = Sequence[Shape]
 
 
 class Place(NamedTuple):
@@ -38,8 +42,25 @@ class Place(NamedTuple):
 
     def row(self, index: int) -> Place:
         """The place of one row of a matrix."""
-        spec = self.spec._changed(shape=self.spec.shape[1:], strides=self.spec.steps[1:])
-        return Place(self.buffer, spec, index * self.spec.steps[0] * spec.dtype.itemsize)
+        return self.part((index, 0), (1, self.spec.shape[1])).regrouped([(0, 1)])
+
+    def part(self, starts: Shape, dims: Shape) -> Place:
+        """The place of a box of elements."""
+        skipped = sum(start * step for start, step in zip(starts, self.spec.steps, strict=True))
+        offset = self.offset + skipped * self.spec.dtype.itemsize * (0 not in dims)
+        return Place(self.buffer, self.spec._changed(shape=dims), offset)
+
+    def can_regroup(self, axes: Axes) -> bool:
+        shape, steps = self.spec.shape, self.spec.steps
+        runs = ([axis for axis in run if shape[axis] > 1] for run in axes)
+        return all(steps[a] == steps[b] * shape[b] for run in runs for a, b in pairwise(run))
+
+    def regrouped(self, axes: Axes) -> Place:
+        """The same elements along other axes, which the strides must allow."""
+        shape, steps = self.spec.shape, self.spec.steps
+        sizes = [math.prod(shape[axis] for axis in run) for run in axes]
+        strides = [min(filter(None, (steps[axis] for axis in run)), default=0) for run in axes]
+        return self._replace(spec=self.spec._changed(shape=sizes, strides=strides))
 
 
 class Placed(NamedTuple):
@@ -51,16 +72,24 @@ class Placed(NamedTuple):
 
 
 class Translation:
-    """One main operation, and the copies that bring arguments to it and take results from it."""
+    """Operations, and the copies that bring arguments to them and take results from them.
+
+    The plans of the main operation are those that a primitive descriptor offers.
+    """
 
     main: Placed
 
     def __init__(self, tensors: Mapping[str, MemoryDesc], attr: primitive_attr) -> None:
         self.tensors, self._attr = tensors, attr
-        self.before: list[Placed] = []
-        self.after: list[Placed] = []
+        self.copies_of: dict[str, list[Placed]] = {}  # those that fetch each argument
+        self._body: list[Placed] = []
+        self._copies_back: list[Placed] = []
         self._own: dict[str, Array | int] = {}  # constants, and the sizes of temporaries
         self._operands: list[Place] = []
+
+    @property
+    def steps(self) -> list[Placed]:
+        return [*chain(*self.copies_of.values()), *self._body, *self._copies_back]
 
     def new_buffers(self) -> dict[str, Array]:
         return {
@@ -68,18 +97,18 @@ class Translation:
             for name, own in self._own.items()
         }
 
-    def source(self, name: str, dtype: DType | None = None, *, is_grouped: bool = False) -> Place:
-        """An argument as an operation can read it. Its groups are joined to its second axis."""
-        place, stages = self._staged(name, dtype, is_grouped)
-        self.before += [copying(outer, inner) for outer, inner in stages]
+    def source(self, name: str, dtype: DType | None = None, axes: Axes | None = None) -> Place:
+        """An argument as an operation can read it."""
+        place, stages = self._staged(name, dtype, axes)
+        self.copies_of[name] = [copying(outer, inner) for outer, inner in stages]
         return place
 
-    def target(self, name: str, dtype: DType | None = None, *, is_grouped: bool = False) -> Place:
-        """Like `source`, for a result. It starts as the argument does if a sum will read it."""
-        place, stages = self._staged(name, dtype, is_grouped)
-        if "sum post-ops" in self._attr._uses:
-            self.before += [copying(outer, inner) for outer, inner in stages]
-        self.after += [copying(inner, outer) for outer, inner in reversed(stages)]
+    def target(self, name: str, dtype: DType | None = None, axes: Axes | None = None) -> Place:
+        """Like `source`, for a result. It starts as the argument does if its old values matter."""
+        place, stages = self._staged(name, dtype, axes)
+        if "sum post-ops" in self._attr._uses or isinstance(self.tensors[name], ViewDesc):
+            self.copies_of[name] = [copying(outer, inner) for outer, inner in stages]
+        self._copies_back += [copying(inner, outer) for outer, inner in reversed(stages)]
         return place
 
     def temporary(self, spec: TensorSpec, name: str | None = None) -> Place:
@@ -103,10 +132,16 @@ class Translation:
     def compute(
         self, operation: Operation, inputs: Sequence[Place | None], outputs: Sequence[Place | None]
     ) -> None:
-        """Set the main operation. An input or a result that it does not have is None."""
+        """Add the main operation. An input or a result that it does not have is None."""
         given = [place for place in inputs if place is not None]
         results = [place for place in outputs if place is not None]
-        self.main = Placed(operation, given + self._operands, results)
+        self.add(Placed(operation, given + self._operands, results), is_main=True)
+
+    def add(self, step: Placed, *, is_main: bool = False) -> None:
+        """Add an operation, which runs after those that were added before."""
+        self._body.append(step)
+        if is_main:
+            self.main = step
 
     def _scaling(self, dims: Shape) -> list[PostOp]:
         mask, scales = self._attr.get_output_scales()
@@ -124,25 +159,26 @@ class Translation:
         return [post.multiply(self._operands[-1].spec)]
 
     def _staged(
-        self, name: str, dtype: DType | None, is_grouped: bool
+        self, name: str, dtype: DType | None, axes: Axes | None
     ) -> tuple[Place, list[tuple[Place, Place]]]:
         """Where an operation finds the argument, and the copies that lead there from its memory."""
         desc, stages = self.tensors[name], []
         layout, dtype = desc._layout, desc._dtype if dtype is None else dtype
-        place = Place(name, _spec(desc.dims, desc._dtype, layout.order))
+        place = Place(name, _spec(desc._whole.dims, desc._dtype, layout.order))
+        order = tuple(chain(*axes)) if axes else None
         if layout.blocks:
-            order = "C" if name.endswith("weights") else "channels_last"
-            plain = self.temporary(_spec(layout.padded(desc.dims), desc._dtype, order))
-            outer, inner = layout.split(plain.spec)
-            stages.append((Place(name, outer), plain._replace(spec=inner)))
-            place = plain._replace(spec=plain.spec._changed(shape=desc.dims))
-        if dtype != desc._dtype or (is_grouped and _joined(place.spec) is None):
-            copy = self.temporary(_spec(desc.dims, dtype, "C" if is_grouped else place.spec.order))
+            usual = "C" if name.endswith("weights") else "channels_last"
+            place = self.temporary(
+                _spec(layout.padded(place.spec.shape), desc._dtype, order or usual)
+            )
+            outer, inner = layout.split(place.spec)
+            stages.append((Place(name, outer), place._replace(spec=inner)))
+        place = place.part(desc._offsets, desc.dims)
+        if dtype != desc._dtype or (axes and not place.can_regroup(axes)):
+            copy = self.temporary(_spec(desc.dims, dtype, order or place.spec.order))
             stages.append((place, copy))
             place = copy
-        if is_grouped and (joined := _joined(place.spec)) is not None:
-            place = place._replace(spec=joined)
-        return place, stages
+        return place.regrouped(axes) if axes else place, stages
 
 
 def converting(source: Place, target: Place, **keywords: Any) -> Elementwise:
@@ -150,8 +186,15 @@ def converting(source: Place, target: Place, **keywords: Any) -> Elementwise:
     return Elementwise(source.spec, dtype=dtype, out=target.spec, **keywords)
 
 
-def copying(source: Place, target: Place) -> Placed:
-    return Placed(converting(source, target), [source], [target])
+def copying(source: Place, target: Place, *post_ops: PostOp) -> Placed:
+    """A copy through post-ops, whose arrays are places."""
+    arrays = operands(post_ops)
+    operation = converting(source, target, post_ops=on_specs(post_ops, arrays))
+    return Placed(operation, [source, *arrays.values()], [target])
+
+
+def on_specs(post_ops: Sequence[PostOp], arrays: Mapping[str, Place]) -> list[PostOp]:
+    return with_operands(post_ops, {name: place.spec for name, place in arrays.items()})
 
 
 def spec_or_none(place: Place | None) -> TensorSpec | None:
@@ -160,11 +203,3 @@ def spec_or_none(place: Place | None) -> TensorSpec | None:
 
 def _spec(dims: Shape, dtype: DType, order: str | Shape) -> TensorSpec:
     return TensorSpec(dims, dtype, order, quantization=None if is_float(dtype) else _WHOLE_NUMBERS)
-
-
-def _joined(weights: TensorSpec) -> TensorSpec | None:
-    """The weights with their first two axes merged, or None if the strides do not allow it."""
-    (groups, filters, *sizes), (outer, inner, *steps) = weights.shape, weights.steps
-    if groups > 1 and filters > 1 and outer != inner * filters:
-        return None
-    return weights._changed(shape=(groups * filters, *sizes), strides=(inner or outer, *steps))

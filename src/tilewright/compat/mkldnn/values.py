@@ -13,7 +13,8 @@ from tilewright.compat._members import member
 from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.enums import Named
 from tilewright.errors import ArgumentError
-from tilewright.operations.parameters import real, show
+from tilewright.operations.parameters import integer, real, show
+from tilewright.operations.specs import Shape
 from tilewright.planning import saving
 
 E = TypeVar("E", bound=Named)
@@ -59,6 +60,12 @@ def one_of(name: str, value: Any, members: Collection[E]) -> E:
         names = ", ".join(map(str, members))
         raise ArgumentError(f"{name} must be one of {names}; got {show(value)}")
     return chosen
+
+
+def axis_of(name: str, value: Any, dims: Shape) -> int:
+    if (axis := integer(name, value, least=0)) >= len(dims):
+        raise ArgumentError(f"{name} is {axis}, but dims {dims} have axes 0 to {len(dims) - 1}")
+    return axis
 
 
 def finite(name: str, value: Any) -> float:

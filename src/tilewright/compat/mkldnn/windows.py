@@ -2,40 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from tilewright.compat._members import member
-from tilewright.compat.mkldnn.descriptors import OperationDesc
+from tilewright.compat.mkldnn.descriptors import PairDesc
 from tilewright.compat.mkldnn.enums import padding_kind
-from tilewright.compat.mkldnn.memories import MemoryDesc
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.operations.parameters import LARGEST_INTEGER, is_sequence, per_axis, show
 from tilewright.operations.specs import Shape
 from tilewright.operations.windows import Pads
 
 
-class WindowDesc(OperationDesc):
-    """The base of windowed operations. `_src` and `_dst` are forward tensors or their gradients."""
+class WindowDesc(PairDesc):
+    """The base of windowed operations."""
 
     strides: Shape
     padding_l: Shape
     padding_r: Shape
 
-    @property
-    def _src(self) -> MemoryDesc:
-        return self._either("src_desc")
-
-    @property
-    def _dst(self) -> MemoryDesc:
-        return self._either("dst_desc")
+    _is_transposed: ClassVar[bool] = False  # whether the windows slide over dst, rather than src
 
     @property
     def _spans(self) -> Shape:
         raise NotImplementedError
 
-    def _either(self, name: str) -> MemoryDesc:
-        found: MemoryDesc = vars(self).get(name) or vars(self)[f"diff_{name}"]
-        return found
+    @property
+    def _sides(self) -> list[tuple[str, Shape]]:
+        """The name and dims of the tensor that the windows slide over, and then of the other."""
+        sides = [("src", self._src.dims), ("dst", self._dst.dims)]
+        return sides[::-1] if self._is_transposed else sides
 
     def _define_window(self, strides: Any, padding_l: Any, padding_r: Any, kind: Any) -> None:
         member(padding_kind, "padding_kind", kind)
@@ -61,25 +56,31 @@ class WindowDesc(OperationDesc):
             raise ArgumentError(f"{name} must list {rank} integers, got {show(value)}")
         return per_axis(name, value, rank, least)
 
-    def _check_dst(self, channels: int, remark: str = "") -> None:
+    def _check_windows(self, remark: str = "") -> None:
         # MKL-DNN divides toward zero, so a window may be a little larger than the padded input.
         sizes = [
             1 + (room // stride if room >= 0 else -(-room // stride))
             for room, stride in zip(self._rooms, self.strides, strict=True)
         ]
-        dims = (self._src.dims[0], channels, *sizes)
-        if dims != self._dst.dims or min(sizes) < 1:
+        (covered, covered_dims), (other, other_dims) = self._sides
+        dims = (*other_dims[:2], *sizes)
+        if dims != other_dims or min(sizes) < 1:
             outcome = f"give {dims}" if min(sizes) > 0 else "leave no room for a window"
             raise ShapeError(
-                f"dst has dims {self._dst.dims}, but src {self._src.dims}, windows that span "
+                f"{other} has dims {other_dims}, but {covered} {covered_dims}, windows that span "
                 f"{self._spans}, strides {self.strides} and padding {self.padding_l}, "
                 f"{self.padding_r} {outcome}.{remark}"
             )
 
+    def _check_channels(self, channels: int) -> None:
+        if self._dst.dims[1] != channels:
+            raise ShapeError(f"dst has dims {self._dst.dims}, but needs {channels} channels")
+
     @property
     def _rooms(self) -> list[int]:
         """How far the window can move along each axis."""
-        axes = zip(self._src.dims[2:], self.padding_l, self.padding_r, self._spans, strict=True)
+        (_, covered), _ = self._sides
+        axes = zip(covered[2:], self.padding_l, self.padding_r, self._spans, strict=True)
         return [size + left + right - span for size, left, right, span in axes]
 
     @property
