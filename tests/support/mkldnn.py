@@ -1,5 +1,6 @@
 """Runs the MKL-DNN interface on arrays with logical axes, and makes seeded random problems."""
 
+import itertools
 import re
 from dataclasses import dataclass
 
@@ -34,6 +35,18 @@ _WEIGHTS_FORMATS = {
 
 def md(dims, data_type="f32", format="any"):
     return memory.desc(dims, data_type, format)
+
+
+def mpd(dims, data_type="f32", format="nchw"):
+    return memory.primitive_desc(md(dims, data_type, format), CPU)
+
+
+def forward_pd(kind, *problem, mode="forward_training", attr=None):
+    return kind.primitive_desc(kind.desc(mode, *problem), attr, CPU)
+
+
+def backward_pd(kind, hint, *problem):
+    return kind.primitive_desc(kind.desc(*problem), CPU, hint)
 
 
 def offsets(desc):
@@ -155,6 +168,23 @@ class Convolution:
     def _tensors(self, types, bias):
         src, weights, dst = map(md, (self.src, self.weights, self.dst), types, self.formats)
         return src, weights, *([md(self.dst[1:2], bias)] if bias else []), dst
+
+
+def by_definition(problem, x, w, dy):
+    """y, dx and dw, a tap at a time."""
+    shape = w.shape
+    w = w if w.ndim > x.ndim else w[None]
+    x, dy = (a.reshape(len(a), len(w), -1, *a.shape[2:]) for a in (x, dy))
+    y, dx, dw = (np.zeros(a.shape) for a in (dy, x, w))
+    for output, tap in itertools.product(np.ndindex(dy.shape[3:]), np.ndindex(w.shape[3:])):
+        at = np.multiply(output, problem.strides) - problem.padding_l
+        at += np.multiply(tap, np.add(problem.dilates, 1))
+        if (at >= 0).all() and (at < x.shape[3:]).all():
+            o, i, j = (..., *output), (..., *at), (..., *tap)
+            y[o] += np.einsum("ngi,goi->ngo", x[i], w[j])
+            dx[i] += np.einsum("ngo,goi->ngi", dy[o], w[j])
+            dw[j] += np.einsum("ngo,ngi->goi", dy[o], x[i])
+    return y.reshape(problem.dst), dx.reshape(problem.src), dw.reshape(shape)
 
 
 @dataclass

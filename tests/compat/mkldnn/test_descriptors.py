@@ -12,7 +12,18 @@ from numpy.testing import assert_allclose
 
 import tilewright as tw
 import tilewright.compat.mkldnn as dnn
-from tests.support.mkldnn import CPU, Convolution, Pooling, attributes, each_pd, holding, md, run
+from tests.support.mkldnn import (
+    CPU,
+    Convolution,
+    Pooling,
+    attributes,
+    backward_pd,
+    each_pd,
+    forward_pd,
+    holding,
+    md,
+    run,
+)
 from tilewright.compat.mkldnn import convolution_backward_data as backward_data
 from tilewright.compat.mkldnn import convolution_backward_weights as backward_weights
 from tilewright.compat.mkldnn import convolution_forward as forward
@@ -289,7 +300,26 @@ def saveable():
         desc = adjoint.desc(*adjoint_arguments, *desc_arguments[desc_arguments.index(data) :])
         pds.append(adjoint.primitive_desc(desc, CPU, pds[-1]))
     desc = backward_data.desc("convolution_auto", *TENSORS, ONES, ONES)
-    return [data, plain, attr.get_post_ops(), attr, desc, *pds]
+    return [data, plain, attr.get_post_ops(), attr, desc, *pds, *further_saveable(plain)]
+
+
+def further_saveable(plain):
+    src, weights, dst = md((2, 3)), md((4, 3)), md((2, 4))
+    window = (1, 1), (0, 0)
+    spread = "deconvolution_direct", TENSORS[0], md((16, 8, 1, 1)), TENSORS[2], *window
+    maps, numbers = ("lrn_within_channel", TENSORS[0]), (3, 0.5, 0.75, 2)
+    for layer, problem, gradients in [
+        ("inner_product", (src, weights, dst), {"_data": None, "_weights": None}),
+        ("deconvolution", spread, {"_data": None, "_weights": None}),
+        ("lrn", (*maps, *numbers), {"": (*maps, TENSORS[0], *numbers)}),
+        ("softmax", (src, 1), {"": (src, src, 1)}),
+    ]:
+        yield (hint := forward_pd(getattr(dnn, f"{layer}_forward"), *problem))
+        for suffix, own in gradients.items():
+            yield backward_pd(getattr(dnn, f"{layer}_backward{suffix}"), hint, *(own or problem))
+    part = dnn.view.primitive_desc(plain, (1, 8, 6, 6), (1, 0, 0, 0)).dst_primitive_desc()
+    yield from (dnn.concat.primitive_desc(0, [plain, part]), dnn.sum.primitive_desc([2], [plain]))
+    yield dnn.view.primitive_desc(part, (1, 2, 6, 6), (0, 5, 0, 0))
 
 
 def test_descriptors_are_saved_and_pickled():

@@ -79,7 +79,7 @@ def test_mistakes_are_named(make, kind, message):
     assert caught.value.status == dnn.status.invalid_arguments
 
 
-@pytest.mark.parametrize("name", ["nhwc", "nChw8c", "OIhw4i16o4i"])
+@pytest.mark.parametrize("name", ["nhwc", "nChw8c", "OIhw4i16o4i", "IOhw8o16i2o"])
 def test_a_reorder_there_and_back(name):
     there, back = holding(mpd(name)), holding(mpd("nchw"))
     first = reorder(memory(mpd("nchw"), X), there)

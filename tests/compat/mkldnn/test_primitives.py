@@ -1,6 +1,5 @@
 """What the primitives compute, against formulas that are written out here."""
 
-import itertools
 from dataclasses import replace
 from unittest import mock
 
@@ -16,6 +15,7 @@ from tests.support.mkldnn import (
     Convolution,
     Pooling,
     attributes,
+    by_definition,
     holding,
     md,
     run,
@@ -27,23 +27,6 @@ from tests.support.types import dtype_named
 from tilewright.compat.mkldnn import memory
 
 LAYER = Convolution((2, 8, 6, 6), (16, 8, 3, 3), (2, 16, 6, 6))
-
-
-def by_definition(problem, x, w, dy):
-    """y, dx and dw, a tap at a time."""
-    shape = w.shape
-    w = w if w.ndim > x.ndim else w[None]
-    x, dy = (a.reshape(len(a), len(w), -1, *a.shape[2:]) for a in (x, dy))
-    y, dx, dw = (np.zeros(a.shape) for a in (dy, x, w))
-    for output, tap in itertools.product(np.ndindex(dy.shape[3:]), np.ndindex(w.shape[3:])):
-        at = np.multiply(output, problem.strides) - problem.padding_l
-        at += np.multiply(tap, np.add(problem.dilates, 1))
-        if (at >= 0).all() and (at < x.shape[3:]).all():
-            o, i, j = (..., *output), (..., *at), (..., *tap)
-            y[o] += np.einsum("ngi,goi->ngo", x[i], w[j])
-            dx[i] += np.einsum("ngo,goi->ngi", dy[o], w[j])
-            dw[j] += np.einsum("ngo,ngi->goi", dy[o], x[i])
-    return y.reshape(problem.dst), dx.reshape(problem.src), dw.reshape(shape)
 
 
 def operands(problem, rng, limit=3):

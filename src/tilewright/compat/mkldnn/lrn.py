@@ -70,6 +70,8 @@ class LrnDesc(DataDesc):
         """Pooling over the window of each element, with C as one of three spatial axes."""
         space = [axis for axis in x.spec.order if axis]
         axes, padding = [(0,), (), *((axis,) for axis in space)], [self._reach[a] for a in space]
+        if not x.spec.size:  # pooling takes an empty batch, but no empty plane
+            axes, padding = [(0, 1, 2, 3), (), ()], [0]
         x, y = x.regrouped(axes), y.regrouped(axes)
         arrays = {name: place.regrouped(axes) for name, place in operands(post_ops).items()}
         operation = Pool(

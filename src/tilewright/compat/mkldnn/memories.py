@@ -94,8 +94,6 @@ class MemoryDesc(Value):
 class ViewDesc(MemoryDesc):
     """A box of the elements of another descriptor. Its memory is that of the whole."""
 
-    __qualname__ = "view.desc"
-
     whole: MemoryDesc
     offsets: Shape
 

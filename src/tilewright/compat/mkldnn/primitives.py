@@ -11,7 +11,7 @@ from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.descriptors import State, primitive_desc
 from tilewright.compat.mkldnn.enums import post_op_kind
 from tilewright.compat.mkldnn.errors import expect
-from tilewright.compat.mkldnn.memories import MemoryDesc, memory
+from tilewright.compat.mkldnn.memories import MemoryDesc, MemoryPrimitiveDesc, memory
 from tilewright.compat.mkldnn.translation import Placed, Translation
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.operations.intake import Array
@@ -38,6 +38,8 @@ class primitive(Copyable):
 
     at: TypeAlias = At
     kind: TypeAlias = post_op_kind
+
+    _part: MemoryPrimitiveDesc | None = None  # what a view shows of its memory
 
     def __init__(self, pd: primitive_desc, *memories: memory | primitive | At) -> None:
         if (pd_kind := getattr(self, "primitive_desc", None)) is None:
@@ -129,6 +131,12 @@ def memory_at(name: str, given: Any) -> memory:
     return found[index]
 
 
+def described(name: str, given: Any) -> MemoryPrimitiveDesc:
+    """The primitive descriptor of the memory or the view that an argument names."""
+    source = given.primitive if isinstance(given, At) else given
+    return (isinstance(source, primitive) and source._part) or memory_at(name, given)._pd
+
+
 def checked_memories(
     tensors: Mapping[str, MemoryDesc], given: tuple[Any, ...]
 ) -> dict[str, memory]:
@@ -138,8 +146,8 @@ def checked_memories(
             f"({', '.join(tensors)}), got {len(given)}"
         )
     memories = {name: memory_at(name, value) for name, value in zip(tensors, given, strict=True)}
-    for name, wanted in tensors.items():
-        actual = memories[name]._pd._desc
+    for (name, wanted), value in zip(tensors.items(), given, strict=True):
+        actual = described(name, value)._desc
         if actual._contents not in (wanted._contents, wanted._whole._contents):
             is_alike = actual.dims == wanted.dims
             hint = "Reorder it first." if is_alike else f"The order is {', '.join(tensors)}."

@@ -9,9 +9,8 @@ from tilewright.compat.mkldnn import descriptors
 from tilewright.compat.mkldnn.attributes import EVERY_USE, primitive_attr
 from tilewright.compat.mkldnn.descriptors import OperationDesc, Tensors
 from tilewright.compat.mkldnn.memories import MemoryDesc, as_desc, as_primitive_desc
-from tilewright.compat.mkldnn.primitives import primitive
+from tilewright.compat.mkldnn.primitives import described, primitive
 from tilewright.compat.mkldnn.translation import Translation, converting
-from tilewright.compat.mkldnn.views import described
 from tilewright.errors import ShapeError
 
 

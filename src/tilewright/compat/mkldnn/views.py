@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import sub
 from typing import Any
 
 from tilewright.compat.mkldnn.copying import Copyable
 from tilewright.compat.mkldnn.engines import engine
 from tilewright.compat.mkldnn.errors import expect
 from tilewright.compat.mkldnn.memories import MemoryPrimitiveDesc, ViewDesc, as_primitive_desc
-from tilewright.compat.mkldnn.primitives import checked_memories, memory_at, primitive
+from tilewright.compat.mkldnn.primitives import checked_memories, described, primitive
 from tilewright.errors import ArgumentError
+from tilewright.planning import saving
 
 
 class view(primitive):
@@ -19,17 +22,24 @@ class view(primitive):
     A primitive whose descriptor has the view's `dst_primitive_desc` takes the view or the input.
     """
 
+    @dataclass(frozen=True, init=False, repr=False)
     class primitive_desc(Copyable):
+        _input: MemoryPrimitiveDesc
+        _part: MemoryPrimitiveDesc
+
         def __init__(self, input: Any, dims: Sequence[int], offsets: Sequence[int]) -> None:
-            self._input = input = as_primitive_desc("input", input)
-            part = ViewDesc(input.desc(), dims, offsets)
-            self._part = MemoryPrimitiveDesc(part, input.get_engine())
+            input = as_primitive_desc("input", input)
+            part = MemoryPrimitiveDesc(ViewDesc(input.desc(), dims, offsets), input.get_engine())
+            vars(self).update(_input=input, _part=part)
 
         def dst_primitive_desc(self) -> MemoryPrimitiveDesc:
             return self._part
 
         def get_engine(self) -> engine:
             return self._part.get_engine()
+
+        def __repr__(self) -> str:
+            return f"<view.primitive_desc: {self._part.desc()}>"
 
     def __init__(self, *arguments: Any) -> None:
         if len(arguments) == 3:
@@ -51,10 +61,13 @@ class view(primitive):
         pass
 
     def __repr__(self) -> str:
-        return f"<{self._part.desc()}>"
+        return f"<view of {self._memories['input']}>"
 
 
-def described(name: str, given: Any) -> MemoryPrimitiveDesc:
-    """The primitive descriptor of the memory or the view that an argument names."""
-    source = given.primitive if isinstance(given, primitive.at) else given
-    return source._part if isinstance(source, view) else memory_at(name, given)._pd
+def _saved_fields(pd: view.primitive_desc) -> dict[str, Any]:
+    input, part = pd._input.desc(), pd._part.desc()
+    offsets = tuple(map(sub, part._offsets, input._offsets))
+    return {"input": pd._input, "dims": part.dims, "offsets": offsets}
+
+
+saving.register("mkldnn.view.primitive_desc", view.primitive_desc, _saved_fields)
