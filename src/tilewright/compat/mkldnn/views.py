@@ -46,10 +46,8 @@ class view(primitive):
             input, *box = arguments
             pd = self.primitive_desc(described("input", input), *box)
         elif len(arguments) == 2:
-            pd, input = (
-                expect("the first argument", arguments[0], self.primitive_desc),
-                arguments[1],
-            )
+            pd = expect("the first argument", arguments[0], self.primitive_desc)
+            input = arguments[1]
         else:
             raise ArgumentError(
                 f"it takes (pd, input) or (input, dims, offsets), got {len(arguments)} arguments"
