@@ -15,6 +15,11 @@ NUMPY_TYPES = {
     "QSymmS16": np.int16,
     "Signed32": np.int32,
 }
+_CLASSES = {
+    "DimMappings": "PermutationVector",
+    "InputShape": "TensorShape",
+    "TargetShape": "TensorShape",
+}
 
 
 class Typed(NamedTuple):
@@ -30,8 +35,8 @@ class Layer(NamedTuple):
     members: dict | None = None
     constants: tuple = ()  # (array, Typed) pairs
     typed: Typed | None = None  # of the result, by default that of the first source
-    sources: tuple = (-1,)  # among the input and the layers before this one
-    shape: tuple | None = None  # of the result, by default inferred
+    sources: tuple = (-1,)  # among the input and the results before this layer's
+    shape: tuple | list | None = None  # of the result, or a list for several; by default inferred
 
 
 def make_info(ann, shape, typed=None):
@@ -41,9 +46,24 @@ def make_info(ann, shape, typed=None):
 
 
 def make_descriptor(ann, kind, members):
-    descriptor = getattr(ann, f"{kind}Descriptor")()
+    if kind in ("Concat", "Splitter"):
+        return make_views(getattr(ann, f"{kind}Descriptor"), **members)
+    descriptor = getattr(ann, f"{kind.removeprefix('Log')}Descriptor")()
     for name, value in members.items():
+        if name in _CLASSES:
+            value = getattr(ann, _CLASSES[name])(tuple(value))
         setattr(descriptor, f"m_{name}", getattr(ann, value) if isinstance(value, str) else value)
+    return descriptor
+
+
+def make_views(kind, origins, sizes=None, axis=None):
+    descriptor = kind(len(origins), len(origins[0]))
+    if axis is not None:
+        descriptor.SetConcatAxis(axis)
+    for view, place in np.ndindex(np.shape(origins)):
+        descriptor.SetViewOriginCoord(view, place, origins[view][place])
+        if sizes:
+            descriptor.SetViewSize(view, place, sizes[view][place])
     return descriptor
 
 
@@ -60,10 +80,12 @@ def build(ann, shape, layers, typed=None, outputs=(-1,)):
         for index, source in enumerate(layer.sources):
             slots[source].Connect(added.GetInputSlot(index))
         shapes = [slots[source].GetTensorInfo().GetShape() for source in layer.sources]
-        shape = layer.shape or added.InferOutputShapes(shapes)[0]
-        types.append(layer.typed or types[layer.sources[0]])
-        slots.append(added.GetOutputSlot(0))
-        slots[-1].SetTensorInfo(make_info(ann, shape, types[-1]))
+        results = layer.shape or added.InferOutputShapes(shapes)
+        result = layer.typed or (types[layer.sources[0]] if shapes else layer.constants[0][1])
+        for index, each in enumerate(results if isinstance(results, list) else [results]):
+            types.append(result)
+            slots.append(added.GetOutputSlot(index))
+            slots[-1].SetTensorInfo(make_info(ann, each, result))
     for number, source in enumerate(outputs):
         slots[source].Connect(network.AddOutputLayer(number, f"y{number}").GetInputSlot(0))
     return network, slots
@@ -90,6 +112,31 @@ def run_network(ann, x, layers, typed=None, options=()):
     network, _ = build(ann, x.shape, layers, typed)
     optimized, _ = optimize(ann, network, options=options)
     return execute(ann, optimized, x)[0]
+
+
+def constant(array, typed=None):
+    return Layer("Constant", constants=[(array, typed)], sources=())
+
+
+def run_all(ann, x, layers, typed=None):
+    """All the results of the last layer."""
+    network, slots = build(ann, x.shape, layers, typed)
+    count = slots[-1].CalculateIndexOnOwner() + 1
+    network, _ = build(ann, x.shape, layers, typed, range(-count, 0))
+    return execute(ann, optimize(ann, network)[0], x, count)
+
+
+def run_file(ann, path, arrays):
+    """The text of a TFLite file's bindings, and its results for a list of arrays."""
+    parser, runtime = ann.ITfLiteParser(), ann.IRuntime(ann.CreationOptions())
+    number, _ = runtime.LoadNetwork(optimize(ann, parser.CreateNetworkFromBinaryFile(path))[0])
+    names = parser.GetSubgraphInputTensorNames(0), parser.GetSubgraphOutputTensorNames(0)
+    inputs = [parser.GetNetworkInputBindingInfo(0, name) for name in names[0]]
+    outputs = [parser.GetNetworkOutputBindingInfo(0, name) for name in names[1]]
+    results = ann.make_output_tensors(outputs)
+    runtime.EnqueueWorkload(number, ann.make_input_tensors(inputs, arrays), results)
+    bindings = [f"{id} {info} {info.GetShape()}" for id, info in (*inputs, *outputs)]
+    return str([names, bindings]), [np.array(y) for y in ann.workload_tensors_to_ndarray(results)]
 
 
 def dot_of(optimized):

@@ -58,6 +58,34 @@ def test_an_output_tensor_may_be_the_input(runtime):
     np.testing.assert_array_equal(ann.workload_tensors_to_ndarray(outputs), [X**2, X])
 
 
+def test_one_tensor_may_take_several_outputs_and_keeps_the_last():
+    runtime, tensor = ann.IRuntime(), ann.Tensor(INFO)
+    layers = [SQUARE, SQUARE, Layer("Addition", sources=(1, 2))]
+    runtime.LoadNetwork(optimize(ann, build(ann, X.shape, layers, outputs=(2, 3, 1))[0])[0])
+    outputs = [(0, tensor), (1, ann.Tensor(INFO)), (2, tensor)]
+    runtime.EnqueueWorkload(0, [(0, ann.ConstTensor(INFO, X))], outputs)
+    np.testing.assert_array_equal(ann.workload_tensors_to_ndarray(outputs)[1:], [X**2 + X**4, X**2])
+
+
+def test_the_profiler_times_each_workload_of_the_runs_while_it_is_enabled(runtime):
+    profiler = runtime.GetProfiler(0)
+    run(runtime, X)
+    with pytest.raises(RuntimeError, match="recorded no run"):
+        ann.get_profiling_data(profiler)
+    for is_enabled in (True, True, False):
+        profiler.EnableProfiling(is_enabled)
+        np.testing.assert_array_equal(run(runtime, X), [X**2, X])
+
+    whole, workloads = ann.get_profiling_data(profiler)
+
+    ((name, square),) = workloads.items()
+    assert (name, square["backend"]) == ("RefElementwiseWorkload_Execute_#3", "CpuRef")
+    assert whole["time_unit"] == square["time_unit"] == "us"
+    pairs = list(zip(square["execution_time"], whole["execution_time"], strict=True))
+    assert [0 < part <= total for part, total in pairs] == [True, True]
+    assert profiler.event_log().count("RefElementwiseWorkload_Execute") == 3
+
+
 def test_threads_share_a_network(runtime):
     with ThreadPoolExecutor(4) as pool:
         squares = list(pool.map(lambda i: run(runtime, X + i)[0], range(40)))

@@ -98,6 +98,21 @@ def random_convolution(rng, layout, typed, channels=3, filters=4, depthwise=Fals
     return Layer("DepthwiseConvolution2d" if depthwise else "Convolution2d", members, constants)
 
 
+def random_transposed_convolution(rng, layout, typed):
+    _, members, constants, *_ = random_convolution(rng, layout, typed)
+    del members["DilationX"], members["DilationY"]
+    return Layer("TransposeConvolution2d", members, constants)
+
+
+def random_fully_connected(rng, typed, inputs):
+    _, members, ((_, of_weights), *bias), *_ = random_convolution(rng, "NCHW", typed, filters=4)
+    is_transposed = pick(rng, True, False)
+    of_weights = of_weights._replace(name=typed.name, offset=typed.offset)
+    weights = random_data(rng, (4, inputs) if is_transposed else (inputs, 4), of_weights)
+    members = {"BiasEnabled": members["BiasEnabled"], "TransposeWeightMatrix": is_transposed}
+    return Layer("FullyConnected", members, [(weights, of_weights), *bias])
+
+
 def random_batch_norm(rng, layout, typed, channels=3):
     members = {"Eps": float(rng.uniform(0, 0.1)), "DataLayout": f"DataLayout_{layout}"}
     of_vectors = random_type(rng, typed.name, 1.0)

@@ -10,7 +10,8 @@ from tilewright.compat._engines import working_engine
 from tilewright.compat.armnn import descriptors
 from tilewright.compat.armnn.errors import InvalidArgumentException, as_armnn_errors, expect
 from tilewright.compat.armnn.infos import TensorInfo, copy_of_info
-from tilewright.compat.armnn.steps import LayerType, Step
+from tilewright.compat.armnn.kinds import copy_of_descriptor
+from tilewright.compat.armnn.steps import Step
 from tilewright.compat.armnn.translation import translate
 from tilewright.compat.armnn.validation import validate
 from tilewright.errors import Error, UnsupportedError
@@ -75,30 +76,30 @@ class LayerSupportHandle:
         return is_available(self._backend)
 
     def IsInputSupported(self, input: TensorInfo) -> Support:
-        return self._ask(LayerType.Input, (), input)
+        return self._ask("Input", (), input)
 
     def IsOutputSupported(self, output: TensorInfo) -> Support:
-        return self._ask(LayerType.Output, [output], output)
+        return self._ask("Output", [output], output)
 
     def IsPooling2dSupported(
         self, input: TensorInfo, output: TensorInfo, descriptor: descriptors.Pooling2dDescriptor
     ) -> Support:
-        return self._ask(LayerType.Pooling2d, [input], output, descriptor)
+        return self._ask("Pooling2d", [input], output, descriptor)
 
     def IsPadSupported(
         self, input: TensorInfo, output: TensorInfo, descriptor: descriptors.PadDescriptor
     ) -> Support:
-        return self._ask(LayerType.Pad, [input], output, descriptor)
+        return self._ask("Pad", [input], output, descriptor)
 
     def IsMeanSupported(
         self, input: TensorInfo, output: TensorInfo, descriptor: descriptors.MeanDescriptor
     ) -> Support:
-        return self._ask(LayerType.Mean, [input], output, descriptor)
+        return self._ask("Mean", [input], output, descriptor)
 
     def IsActivationSupported(
         self, input: TensorInfo, output: TensorInfo, descriptor: descriptors.ActivationDescriptor
     ) -> Support:
-        return self._ask(LayerType.Activation, [input], output, descriptor)
+        return self._ask("Activation", [input], output, descriptor)
 
     def IsConvolution2dSupported(
         self,
@@ -109,7 +110,7 @@ class LayerSupportHandle:
         biases: TensorInfo | None = None,
     ) -> Support:
         inputs = [input, weights, *enabled_bias(descriptor, biases)]
-        return self._ask(LayerType.Convolution2d, inputs, output, descriptor)
+        return self._ask("Convolution2d", inputs, output, descriptor)
 
     def IsDepthwiseConvolutionSupported(
         self,
@@ -120,7 +121,7 @@ class LayerSupportHandle:
         biases: TensorInfo | None = None,
     ) -> Support:
         inputs = [input, weights, *enabled_bias(descriptor, biases)]
-        return self._ask(LayerType.DepthwiseConvolution2d, inputs, output, descriptor)
+        return self._ask("DepthwiseConvolution2d", inputs, output, descriptor)
 
     def IsBatchNormalizationSupported(
         self,
@@ -133,24 +134,25 @@ class LayerSupportHandle:
         descriptor: descriptors.BatchNormalizationDescriptor,
     ) -> Support:
         inputs = [input, mean, var, beta, gamma]
-        return self._ask(LayerType.BatchNormalization, inputs, output, descriptor)
+        return self._ask("BatchNormalization", inputs, output, descriptor)
 
     def IsAdditionSupported(
         self, input0: TensorInfo, input1: TensorInfo, output: TensorInfo
     ) -> Support:
-        return self._ask(LayerType.Addition, [input0, input1], output)
+        return self._ask("Addition", [input0, input1], output)
 
     def IsQuantizeSupported(self, input: TensorInfo, output: TensorInfo) -> Support:
-        return self._ask(LayerType.Quantize, [input], output)
+        return self._ask("Quantize", [input], output)
 
     def IsDequantizeSupported(self, input: TensorInfo, output: TensorInfo) -> Support:
-        return self._ask(LayerType.Dequantize, [input], output)
+        return self._ask("Dequantize", [input], output)
 
     def _ask(
-        self, kind: LayerType, inputs: Iterable[Any], output: Any, descriptor: Any = None
+        self, type: str, inputs: Iterable[Any], output: Any, descriptor: Any = None
     ) -> Support:
         infos = tuple(copy_of_info("an input", info) for info in inputs)
-        step = Step(kind, kind.copy_of(descriptor), infos, copy_of_info("the output", output))
+        outputs = (copy_of_info("the output", output),)
+        step = Step(type, copy_of_descriptor(type, descriptor), infos, outputs)
         try:
             validate(step)
             require_support(step, self._backend)
@@ -182,10 +184,10 @@ def is_available(backend: str) -> bool:
 def require_support(step: Step, backend: str) -> None:
     """Raises unless the backend's engine has a plan for all the operations of a valid step."""
     engine = engine_of(backend)
-    if not step.computes:
+    if not step.computes or step.graph:  # a model leaves to the CPU what its engine cannot run
         return
     sources = tuple(f"input {position}" for position in range(len(step.inputs)))
-    graph = translate([replace(step, sources=sources, constants=())], [step.key])
+    graph = translate([replace(step, sources=sources, constants=())], step.keys)
     with as_armnn_errors(str(step)):
         graph = rewrites.optimize(graph, {name: graph.specs[name] for name in graph.inputs})
         for node in graph.nodes:
@@ -195,7 +197,7 @@ def require_support(step: Step, backend: str) -> None:
 
 def enabled_bias(descriptor: Any, bias: Any) -> list[Any]:
     """The bias if the descriptor asks for one. Arm NN ignores any other."""
-    if not expect("the descriptor", descriptor, descriptors.ConvolutionDescriptor).m_BiasEnabled:
+    if not getattr(descriptor, "m_BiasEnabled", False):
         return []
     if bias is None:
         raise InvalidArgumentException("m_BiasEnabled is set, so the biases cannot be empty")

@@ -13,14 +13,18 @@ _SPECIAL_IN_A_RECORD = re.compile(r'[\\"{}|<>]')
 
 
 def as_dot(steps: Sequence[Step]) -> str:
-    by_key = {step.key: step for step in steps}
+    by_key = {
+        key: (step, info)
+        for step in steps
+        for key, info in zip(step.keys, step.outputs, strict=True)
+    }
     lines = ['node [shape="record"]', 'edge [fontsize=8 fontcolor="blue" fontname="arial-bold"]']
     for step in steps:
         rows = "".join(f"{key} : {_escaped(text)}\\l" for key, text in _parameters(step).items())
-        lines.append(f'{step.guid} [label="{{{step.type.name}|{rows}}}"]')
+        lines.append(f'{step.guid} [label="{{{step.type}|{rows}}}"]')
     for step in steps:
-        for source in (by_key[key] for key in step.sources):
-            sizes = ",".join(map(str, source.output.GetShape()))
+        for source, info in (by_key[key] for key in step.sources):
+            sizes = ",".join(map(str, info.GetShape()))
             lines.append(f"{source.guid} -> {step.guid} [label=< [{sizes}] >]")
     return "digraph Optimized {\n" + "".join(f"    {line};\n" for line in lines) + "}\n"
 
@@ -35,7 +39,7 @@ def _parameters(step: Step) -> dict[str, str]:
     parameters |= StringifyLayerParameters(step.descriptor)
     if step.name:
         parameters["LayerName"] = step.name
-    return parameters | {"LayerType": step.type.name, "BackendID": step.backend}
+    return parameters | {"LayerType": step.type, "BackendID": step.backend}
 
 
 def _escaped(text: str) -> str:

@@ -15,6 +15,14 @@ __all__ = [
     "ActivationFunction_Sqrt",
     "ActivationFunction_Square",
     "ActivationFunction_TanH",
+    "ArgMinMaxFunction_Max",
+    "ArgMinMaxFunction_Min",
+    "ComparisonOperation_Equal",
+    "ComparisonOperation_Greater",
+    "ComparisonOperation_GreaterOrEqual",
+    "ComparisonOperation_Less",
+    "ComparisonOperation_LessOrEqual",
+    "ComparisonOperation_NotEqual",
     "DataLayout_NCHW",
     "DataLayout_NHWC",
     "DataType_Boolean",
@@ -25,6 +33,10 @@ __all__ = [
     "DataType_QSymmS8",
     "DataType_QSymmS16",
     "DataType_Signed32",
+    "NormalizationAlgorithmChannel_Across",
+    "NormalizationAlgorithmChannel_Within",
+    "NormalizationAlgorithmMethod_LocalBrightness",
+    "NormalizationAlgorithmMethod_LocalContrast",
     "OutputShapeRounding_Ceiling",
     "OutputShapeRounding_Floor",
     "PaddingMethod_Exclude",
@@ -35,6 +47,13 @@ __all__ = [
     "PoolingAlgorithm_Average",
     "PoolingAlgorithm_L2",
     "PoolingAlgorithm_Max",
+    "ResizeMethod_Bilinear",
+    "ResizeMethod_NearestNeighbor",
+    "UnaryOperation_Abs",
+    "UnaryOperation_Exp",
+    "UnaryOperation_Neg",
+    "UnaryOperation_Rsqrt",
+    "UnaryOperation_Sqrt",
 ]
 
 
@@ -59,6 +78,20 @@ class ActivationFunction(Enumeration):
     HardSwish = 11
 
 
+class ArgMinMaxFunction(Enumeration):
+    Min = 0
+    Max = 1
+
+
+class ComparisonOperation(Enumeration):
+    Equal = 0
+    Greater = 1
+    GreaterOrEqual = 2
+    Less = 3
+    LessOrEqual = 4
+    NotEqual = 5
+
+
 class DataLayout(Enumeration):
     NCHW = 1
     NHWC = 2
@@ -73,6 +106,16 @@ class DataType(Enumeration):
     QSymmS16 = 5
     QSymmS8 = 7
     QAsymmS8 = 8
+
+
+class NormalizationAlgorithmChannel(Enumeration):
+    Across = 0
+    Within = 1
+
+
+class NormalizationAlgorithmMethod(Enumeration):
+    LocalBrightness = 0
+    LocalContrast = 1
 
 
 class OutputShapeRounding(Enumeration):
@@ -97,6 +140,19 @@ class PoolingAlgorithm(Enumeration):
     L2 = 2
 
 
+class ResizeMethod(Enumeration):
+    Bilinear = 0
+    NearestNeighbor = 1
+
+
+class UnaryOperation(Enumeration):
+    Abs = 0
+    Exp = 1
+    Sqrt = 2
+    Rsqrt = 3
+    Neg = 4
+
+
 ActivationFunction_Sigmoid = ActivationFunction.Sigmoid
 ActivationFunction_TanH = ActivationFunction.TanH
 ActivationFunction_Linear = ActivationFunction.Linear
@@ -110,6 +166,16 @@ ActivationFunction_Square = ActivationFunction.Square
 ActivationFunction_Elu = ActivationFunction.Elu
 ActivationFunction_HardSwish = ActivationFunction.HardSwish
 
+ArgMinMaxFunction_Min = ArgMinMaxFunction.Min
+ArgMinMaxFunction_Max = ArgMinMaxFunction.Max
+
+ComparisonOperation_Equal = ComparisonOperation.Equal
+ComparisonOperation_Greater = ComparisonOperation.Greater
+ComparisonOperation_GreaterOrEqual = ComparisonOperation.GreaterOrEqual
+ComparisonOperation_Less = ComparisonOperation.Less
+ComparisonOperation_LessOrEqual = ComparisonOperation.LessOrEqual
+ComparisonOperation_NotEqual = ComparisonOperation.NotEqual
+
 DataLayout_NCHW = DataLayout.NCHW
 DataLayout_NHWC = DataLayout.NHWC
 
@@ -121,6 +187,12 @@ DataType_Boolean = DataType.Boolean
 DataType_QSymmS16 = DataType.QSymmS16
 DataType_QSymmS8 = DataType.QSymmS8
 DataType_QAsymmS8 = DataType.QAsymmS8
+
+NormalizationAlgorithmChannel_Across = NormalizationAlgorithmChannel.Across
+NormalizationAlgorithmChannel_Within = NormalizationAlgorithmChannel.Within
+
+NormalizationAlgorithmMethod_LocalBrightness = NormalizationAlgorithmMethod.LocalBrightness
+NormalizationAlgorithmMethod_LocalContrast = NormalizationAlgorithmMethod.LocalContrast
 
 OutputShapeRounding_Floor = OutputShapeRounding.Floor
 OutputShapeRounding_Ceiling = OutputShapeRounding.Ceiling
@@ -135,3 +207,12 @@ PaddingMode_Symmetric = PaddingMode.Symmetric
 PoolingAlgorithm_Max = PoolingAlgorithm.Max
 PoolingAlgorithm_Average = PoolingAlgorithm.Average
 PoolingAlgorithm_L2 = PoolingAlgorithm.L2
+
+ResizeMethod_Bilinear = ResizeMethod.Bilinear
+ResizeMethod_NearestNeighbor = ResizeMethod.NearestNeighbor
+
+UnaryOperation_Abs = UnaryOperation.Abs
+UnaryOperation_Exp = UnaryOperation.Exp
+UnaryOperation_Sqrt = UnaryOperation.Sqrt
+UnaryOperation_Rsqrt = UnaryOperation.Rsqrt
+UnaryOperation_Neg = UnaryOperation.Neg

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from tilewright.errors import ArgumentError, DTypeError, Error, ShapeError, UnsupportedError
+from tilewright.errors import (
+    ArgumentError,
+    DTypeError,
+    Error,
+    FormatError,
+    ShapeError,
+    UnsupportedError,
+)
 from tilewright.operations.parameters import show
 
 T = TypeVar("T")
@@ -18,6 +25,10 @@ class InvalidArgumentException(ArgumentError, RuntimeError):
 
 class LayerValidationException(ShapeError, RuntimeError):
     """A layer's connections or shapes do not fit."""
+
+
+class ParseException(FormatError, RuntimeError):
+    """A model's file is missing or damaged, or has no tensor of some name."""
 
 
 class WrongTypeError(ArgumentError, TypeError):
@@ -43,5 +54,7 @@ def as_armnn_errors(subject: str) -> Iterator[None]:
         raise LayerValidationException(f"{subject}: {error}") from None
     except (DTypeError, UnsupportedError) as error:
         raise UnsupportedError(f"{subject}: {error}") from None
+    except FormatError as error:
+        raise ParseException(f"{subject}: {error}") from None
     except Error as error:
         raise InvalidArgumentException(f"{subject}: {error}") from None

@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.compat.armnn.enums import DataType
 from tilewright.compat.armnn.errors import InvalidArgumentException, WrongTypeError, expect
 from tilewright.compat.armnn.structs import as_float32, as_int32, as_list, as_member, as_uint32
+from tilewright.operations.parameters import flag, show
 
 NUMPY_TYPES: Mapping[DataType, np.dtype[Any]] = {
     DataType.Float16: np.dtype(np.float16),
@@ -33,7 +34,7 @@ class TensorShape:
         if isinstance(dimensions, TensorShape):
             self._sizes = list(dimensions)
         elif dimensions is not None:
-            self._sizes = as_list("a TensorShape", dimensions, as_uint32)
+            self._sizes = as_list("a TensorShape", dimensions, _as_size)
             if not self._sizes:
                 raise InvalidArgumentException("a TensorShape needs an axis: a scalar is (1,)")
 
@@ -74,10 +75,11 @@ class TensorInfo:
         dataType: DataType | None = None,
         quantizationScale: float = 0.0,
         quantizationOffset: int = 0,
+        isConstant: bool = False,
     ) -> None:
         if isinstance(shape, TensorInfo):
             dataType, quantizationScale, quantizationOffset = shape._type_space()
-            shape = shape.GetShape()
+            isConstant, shape = shape.IsConstant(), shape.GetShape()
         elif shape is None:
             dataType, quantizationScale = DataType.Float32, 1.0
         if dataType is None:
@@ -86,6 +88,7 @@ class TensorInfo:
         self.SetDataType(dataType)
         self.SetQuantizationScale(quantizationScale)
         self.SetQuantizationOffset(quantizationOffset)
+        self.SetConstant(isConstant)
 
     def GetShape(self) -> TensorShape:
         return self._shape
@@ -123,6 +126,13 @@ class TensorInfo:
     def IsQuantized(self) -> bool:
         return self._type in QUANTIZED
 
+    def IsConstant(self) -> bool:
+        return self._is_constant
+
+    def SetConstant(self, IsConstant: bool = True) -> None:
+        """Set the mark that Arm NN 24.02 demands of a `ConstTensor`. Nothing here demands it."""
+        self._is_constant = flag("isConstant", IsConstant)
+
     def IsTypeSpaceMatch(self, other: TensorInfo) -> bool:
         """Whether the types agree and, if quantised, the scales and the offsets too."""
         if self._type != expect("other", other, TensorInfo)._type:
@@ -146,7 +156,7 @@ class TensorInfo:
 
     @property
     def _sizes(self) -> tuple[int, ...]:
-        return tuple(self._shape)
+        return tuple(self._shape._sizes)
 
     @property
     def _dtype(self) -> np.dtype[Any]:
@@ -154,6 +164,49 @@ class TensorInfo:
 
     def _type_space(self) -> tuple[DataType, float, int]:
         return self._type, self._scale, self._offset
+
+
+class PermutationVector:
+    """The numbers from 0 to some rank, in any order."""
+
+    def __init__(self, dimMappings: PermutationVector | Sequence[int]) -> None:
+        given = list(dimMappings) if isinstance(dimMappings, PermutationVector) else dimMappings
+        self._axes: list[int] = as_list("a PermutationVector", given, _as_size)
+        if sorted(self._axes) != list(range(len(self._axes))):
+            raise InvalidArgumentException(
+                f"a PermutationVector must hold each of 0 to {len(self._axes) - 1} once, "
+                f"got {self._axes}"
+            )
+
+    def GetSize(self) -> int:
+        return len(self._axes)
+
+    def IsInverse(self, other: PermutationVector) -> bool:
+        return expect("other", other, PermutationVector)._axes == self._inverse()
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._axes)
+
+    def __getitem__(self, i: int) -> int:
+        return self._axes[checked_index("dimension", i, len(self._axes))]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PermutationVector) and self._axes == other._axes
+
+    def __repr__(self) -> str:
+        return f"PermutationVector({tuple(self._axes)})"
+
+    def _inverse(self) -> list[int]:
+        return [self._axes.index(axis) for axis in range(len(self._axes))]
+
+
+def _as_size(name: str, value: Any) -> int:
+    """PyArmNN takes whatever `int` does, such as the float that `width / 2` gives."""
+    try:
+        number = int(value)
+    except (TypeError, ValueError, OverflowError):
+        raise WrongTypeError(f"{name} must be a number, got {show(value)}") from None
+    return as_uint32(name, number)
 
 
 def checked_index(what: str, index: Any, count: int) -> int:

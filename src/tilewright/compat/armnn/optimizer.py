@@ -11,7 +11,12 @@ from tilewright.compat.armnn.backends import BackendId, IDeviceSpec, is_availabl
 from tilewright.compat.armnn.dot import as_dot
 from tilewright.compat.armnn.errors import InvalidArgumentException, WrongTypeError, expect
 from tilewright.compat.armnn.network import INetwork
-from tilewright.compat.armnn.passes import fold_pads, reduce_to_float16, with_signed_bytes
+from tilewright.compat.armnn.passes import (
+    fix_softmax_scales,
+    fold_pads,
+    reduce_to_float16,
+    with_signed_bytes,
+)
 from tilewright.compat.armnn.steps import Step
 from tilewright.compat.armnn.structs import Struct, boolean
 from tilewright.compat.armnn.translation import translate
@@ -53,6 +58,8 @@ class IOptimizedNetwork:
 
         TOSA has no unsigned bytes, so a QAsymmU8 tensor becomes int8, with each value 128 lower.
         """
+        if any(step.graph for step in self._steps):  # its graph is exported as the file has it
+            return self.to_model().to_tosa()
         return IOptimizedNetwork(list(map(with_signed_bytes, self._steps))).to_model().to_tosa()
 
 
@@ -72,11 +79,13 @@ def Optimize(
     )
     backends = _available(backendPreferences, expect("deviceSpec", deviceSpec, IDeviceSpec))
     messages = _notes_on(options)
-    steps = network._steps()
+    steps = fix_softmax_scales(network._steps())
     for step in steps:
         validate(step, mixes_floats=True)
     steps = fold_pads(steps)
-    if options.m_ReduceFp32ToFp16:
+    if options.m_ReduceFp32ToFp16 and any(step.graph for step in steps):
+        messages.append("WARNING: m_ReduceFp32ToFp16 is set, but a parsed network stays in Float32")
+    elif options.m_ReduceFp32ToFp16:
         steps = reduce_to_float16(steps)
     placed = [replace(step, backend=_backend_for(step, backends, messages)) for step in steps]
     return IOptimizedNetwork(placed), tuple(messages)

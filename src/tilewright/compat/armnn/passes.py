@@ -9,14 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.compat.armnn.descriptors import (
-    ConvolutionDescriptor,
     PadDescriptor,
     Pooling2dDescriptor,
 )
+from tilewright.compat.armnn.descriptors.windows import ConvolutionDescriptor
 from tilewright.compat.armnn.enums import DataLayout, DataType, PaddingMethod, PoolingAlgorithm
 from tilewright.compat.armnn.infos import TensorInfo
 from tilewright.compat.armnn.quantization import quantize
-from tilewright.compat.armnn.steps import LayerType, Step, new_guid
+from tilewright.compat.armnn.steps import Step, new_guid
 from tilewright.compat.armnn.translation import translate
 from tilewright.graph.rewrites.fold_pad import fold_pad
 
@@ -26,13 +26,27 @@ def fold_pads(steps: Sequence[Step]) -> list[Step]:
     reads = Counter(key for step in steps for key in step.sources)
     kept: dict[str, Step] = {}
     for step in steps:
-        while step.sources and reads[key := step.sources[0]] == 1:
+        while step.sources and reads[key := step.sources[0]] == 1 and key in kept:
             if (folded := _folded(kept[key], step)) is None:
                 break
             step = folded
             del kept[key]
         kept[step.key] = step
     return list(kept.values())
+
+
+def fix_softmax_scales(steps: Sequence[Step]) -> list[Step]:
+    """Gives a softmax of QAsymmU8 the scale 1/256 and the offset 0, whatever its slot says."""
+    fixed: dict[str, TensorInfo] = {}
+    result = []
+    for step in steps:
+        if step.type == "Softmax" and step.output.GetDataType() == DataType.QAsymmU8:
+            fixed[step.key] = TensorInfo(step.output.GetShape(), DataType.QAsymmU8, 1 / 256, 0)
+            step = replace(step, outputs=(fixed[step.key],))
+        read = tuple(map(fixed.get, step.sources, step.inputs))
+        step = replace(step, inputs=read + step.inputs[len(read) :])
+        result.append(replace(step, outputs=step.inputs) if step.type == "Output" else step)
+    return result
 
 
 def reduce_to_float16(steps: Sequence[Step]) -> list[Step]:
@@ -46,12 +60,12 @@ def reduce_to_float16(steps: Sequence[Step]) -> list[Step]:
             result.append(_halved_step(step))
         elif single == half:
             result.append(step)
-        elif step.type == LayerType.Input:
-            conversion = _conversion(LayerType.ConvertFp32ToFp16, step.key, single, half)
+        elif step.type == "Input":
+            conversion = _conversion("ConvertFp32ToFp16", step.key, single, half)
             halved[step.key] = conversion.key
             result += [step, conversion]
         else:
-            conversion = _conversion(LayerType.ConvertFp16ToFp32, step.sources[0], half, single)
+            conversion = _conversion("ConvertFp16ToFp32", step.sources[0], half, single)
             result += [conversion, replace(step, sources=(conversion.key,))]
     return result
 
@@ -66,7 +80,7 @@ def with_signed_bytes(step: Step) -> Step:
         step,
         descriptor=descriptor,
         inputs=tuple(map(_signed, step.inputs)),
-        output=_signed(step.output),
+        outputs=tuple(map(_signed, step.outputs)),
         constants=tuple(
             (a ^ 128).view(np.int8) if a.dtype == np.uint8 else a for a in step.constants
         ),
@@ -108,7 +122,7 @@ def _folded(pad: Step, step: Step) -> Step | None:
         descriptor=window,
         name=f"folded-{pad.name}-into-{step.name}",
         inputs=(*pad.inputs, *step.inputs[1:]),
-        sources=pad.sources,
+        sources=(*pad.sources, *step.sources[1:]),
     )
 
 
@@ -128,10 +142,12 @@ def _graph_would_fold(pad: Step, step: Step) -> bool:
         *inputs, output = (
             TensorInfo(info.GetShape(), DataType.Float32) for info in (*typed.inputs, typed.output)
         )
-        return replace(typed, inputs=tuple(inputs), output=output, sources=sources, constants=())
+        return replace(
+            typed, inputs=tuple(inputs), outputs=(output,), sources=sources, constants=()
+        )
 
-    constants = [f"constant {position}" for position in range(len(step.constants))]
-    pair = [in_float32(pad, "x"), in_float32(step, pad.key, *constants)]
+    weights = [f"weights {position}" for position in range(1, len(step.inputs))]
+    pair = [in_float32(pad, "x"), in_float32(step, pad.key, *weights)]
     graph = translate(pair, [step.key])
     return len(fold_pad(graph).nodes) < len(graph.nodes)
 
@@ -146,8 +162,9 @@ def _halved_step(step: Step) -> Step:
     pairs = zip(step.constants, inputs[len(step.sources) :], strict=True)
     with np.errstate(over="ignore"):
         constants = tuple(array.astype(info._dtype, copy=False) for array, info in pairs)
-    return replace(step, inputs=inputs, output=_halved(step.output), constants=constants)
+    outputs = tuple(map(_halved, step.outputs))
+    return replace(step, inputs=inputs, outputs=outputs, constants=constants)
 
 
-def _conversion(kind: LayerType, source: str, given: TensorInfo, wanted: TensorInfo) -> Step:
-    return Step(kind, inputs=(given,), output=wanted, sources=(source,), guid=new_guid())
+def _conversion(type: str, source: str, given: TensorInfo, wanted: TensorInfo) -> Step:
+    return Step(type, inputs=(given,), outputs=(wanted,), sources=(source,), guid=new_guid())

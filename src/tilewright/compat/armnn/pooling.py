@@ -9,8 +9,9 @@ from tilewright.compat.armnn.descriptors import Pooling2dDescriptor
 from tilewright.compat.armnn.enums import PaddingMethod, PoolingAlgorithm
 from tilewright.compat.armnn.errors import expect
 from tilewright.compat.armnn.infos import TensorInfo, TensorShape, copy_of_info
-from tilewright.compat.armnn.steps import LayerType, Step
-from tilewright.compat.armnn.validation import inferred_shape, validate
+from tilewright.compat.armnn.kinds import copy_of_descriptor
+from tilewright.compat.armnn.steps import Step
+from tilewright.compat.armnn.validation import inferred_shapes, validate
 
 _POOLING_TYPES = {
     PoolingAlgorithm.Max: "MAX",
@@ -45,8 +46,8 @@ def InferPooling2dOutputShape(
     inputShape: TensorShape | Sequence[int], descriptor: Pooling2dDescriptor
 ) -> TensorShape:
     """The shape of the result. Global pooling, with both strides 0, gives planes of 1 x 1."""
-    step = Step(LayerType.Pooling2d, LayerType.Pooling2d.copy_of(descriptor))
-    return TensorShape(inferred_shape(step, [tuple(TensorShape(inputShape))]))
+    step = Step("Pooling2d", copy_of_descriptor("Pooling2d", descriptor))
+    return TensorShape(inferred_shapes(step, [tuple(TensorShape(inputShape))])[0])
 
 
 def ValidatePooling2d(
@@ -54,7 +55,7 @@ def ValidatePooling2d(
 ) -> None:
     """Raises, with the reason, unless the descriptor takes such an input to such an output."""
     x, y = copy_of_info("input", input), copy_of_info("output", output)
-    validate(Step(LayerType.Pooling2d, LayerType.Pooling2d.copy_of(descriptor), (x,), y))
+    validate(Step("Pooling2d", copy_of_descriptor("Pooling2d", descriptor), (x,), (y,)))
 
 
 def CreatePool2dAttributes(descriptor: Pooling2dDescriptor) -> Pool2dAttributes:

@@ -3,22 +3,38 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from tilewright.compat.armnn.backends import IDeviceSpec, engine_of
+from tilewright.compat.armnn.backends import IDeviceSpec
 from tilewright.compat.armnn.errors import InvalidArgumentException, as_armnn_errors, expect
+from tilewright.compat.armnn.execution import LoadedNetwork
 from tilewright.compat.armnn.infos import TensorInfo
 from tilewright.compat.armnn.optimizer import IOptimizedNetwork
-from tilewright.compat.armnn.steps import LayerType, Step
-from tilewright.compat.armnn.structs import Struct, as_int32, boolean, member
+from tilewright.compat.armnn.profiler import IProfiler
+from tilewright.compat.armnn.steps import Step
+from tilewright.compat.armnn.structs import Struct, as_int32, boolean, member, text, unsigned
 from tilewright.compat.armnn.tensors import BaseTensor, Tensor, bindings
-from tilewright.compat.armnn.translation import translate
-from tilewright.graph import Model
 from tilewright.operations.intake import Array
+
+
+@dataclass(kw_only=True)
+class ExternalProfilingOptions(Struct):
+    """Options of Arm NN's link to an external profiler. They change nothing."""
+
+    m_EnableProfiling: bool = boolean()
+    m_TimelineEnabled: bool = boolean()
+    m_OutgoingCaptureFile: str = text()
+    m_IncomingCaptureFile: str = text()
+    m_FileOnly: bool = boolean()
+    m_CapturePeriod: int = unsigned(10_000)
+    m_FileFormat: str = text("binary")
+
+
+def _as_profiling_options(name: str, value: Any) -> ExternalProfilingOptions:
+    kind = ExternalProfilingOptions
+    return kind() if value is None else expect(name, value, kind)
 
 
 @dataclass(kw_only=True)
@@ -26,7 +42,8 @@ class CreationOptions(Struct):
     """Options of a runtime, kept for scripts that set them. They change nothing."""
 
     m_EnableGpuProfiling: bool = boolean()
-    m_DynamicBackendsPath: str = member(partial(expect, kind=str), "")
+    m_DynamicBackendsPath: str = text()
+    m_ProfilingOptions: ExternalProfilingOptions = member(_as_profiling_options, None)  # noqa: RUF009
 
 
 @dataclass
@@ -42,8 +59,10 @@ class IRuntime:
 
     def __init__(self, options: CreationOptions | None = None) -> None:
         if options is not None:
-            expect("options", options, CreationOptions)
-        self._networks: dict[int, _LoadedNetwork] = {}
+            profiling = expect("options", options, CreationOptions).m_ProfilingOptions
+            if profiling.m_TimelineEnabled and not profiling.m_EnableProfiling:
+                raise InvalidArgumentException("m_TimelineEnabled needs m_EnableProfiling")
+        self._networks: dict[int, LoadedNetwork] = {}
         self._numbers = itertools.count()
 
     def GetDeviceSpec(self) -> IDeviceSpec:
@@ -55,7 +74,9 @@ class IRuntime:
         """Compile the network. Returns its number, and an empty message: a failure raises."""
         if networkProperties is not None:
             expect("networkProperties", networkProperties, INetworkProperties)
-        loaded = _LoadedNetwork(expect("network", network, IOptimizedNetwork)._steps)
+        steps = expect("network", network, IOptimizedNetwork)._steps
+        with as_armnn_errors("LoadNetwork"):
+            loaded = LoadedNetwork(steps)
         number = next(self._numbers)
         self._networks[number] = loaded
         return number, ""
@@ -70,6 +91,9 @@ class IRuntime:
     def GetOutputTensorInfo(self, networkId: int, layerId: int) -> TensorInfo:
         return _info("output", self._network(networkId).outputs, layerId)
 
+    def GetProfiler(self, networkId: int) -> IProfiler:
+        return self._network(networkId).profiler
+
     def EnqueueWorkload(
         self,
         networkId: int,
@@ -78,46 +102,17 @@ class IRuntime:
     ) -> None:
         """Run the network, and return when the output tensors hold its results."""
         network = self._network(networkId)
-        inputs = _arrays("input", network.inputs, inputTensors, BaseTensor)
-        outputs = _arrays("output", network.outputs, outputTensors, Tensor)
-        arrays = {step.key: array for step, array in inputs}
-        for model in network.models:
-            arrays |= model.run({key: arrays[key] for key in model.inputs})
-        # An input that is also a result may lie in the memory of an output tensor.
-        arrays |= {step.key: array.copy() for step, array in inputs if step.key in network.results}
-        for step, array in outputs:
-            array[...] = arrays[step.sources[0]]
+        with as_armnn_errors("EnqueueWorkload"):
+            inputs = _arrays("input", network.inputs, inputTensors, BaseTensor)
+            outputs = _arrays("output", network.outputs, outputTensors, Tensor)
+            network.run(inputs, outputs)
 
-    def _network(self, number: Any) -> _LoadedNetwork:
+    def _network(self, number: Any) -> LoadedNetwork:
         if (network := self._networks.get(as_int32("networkId", number))) is None:
             raise InvalidArgumentException(
                 f"no network is loaded with id {number}; the ids are {list(self._networks)}"
             )
         return network
-
-
-class _LoadedNetwork:
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.inputs = _by_id(steps, LayerType.Input)
-        self.outputs = _by_id(steps, LayerType.Output)
-        self.results = {step.sources[0] for step in self.outputs.values()}
-        with as_armnn_errors("LoadNetwork"):
-            self.models = [model.prepare() for model in _models(steps)]
-
-
-def _by_id(steps: Sequence[Step], kind: LayerType) -> dict[int, Step]:
-    return {step.binding: step for step in steps if step.type == kind and step.binding is not None}
-
-
-def _models(steps: Sequence[Step]) -> Iterator[Model]:
-    """A model for each run of consecutive layers on the same engine."""
-    reads = Counter(key for step in steps for key in step.sources)
-    computing = (step for step in steps if step.computes)
-    for engine, group in itertools.groupby(computing, lambda step: engine_of(step.backend)):
-        run = list(group)
-        own_reads = Counter(key for step in run for key in step.sources)
-        if kept := [step.key for step in run if reads[step.key] > own_reads[step.key]]:
-            yield Model(translate(run, kept), engine)
 
 
 def _info(role: str, steps: Mapping[int, Step], number: Any) -> TensorInfo:
@@ -133,7 +128,6 @@ def _arrays(
     numbers = [number for number, _ in given]
     if len(numbers) != len(steps) or set(numbers) != steps.keys():
         raise InvalidArgumentException(
-            f"EnqueueWorkload: the network's {role}s have ids {sorted(steps)}, got {numbers}"
+            f"the network's {role}s have ids {sorted(steps)}, got {numbers}"
         )
-    with as_armnn_errors("EnqueueWorkload"):
-        return [(steps[n], tensor._array(f"{role} {n}", steps[n].output)) for n, tensor in given]
+    return [(steps[n], tensor._array(f"{role} {n}", steps[n].output)) for n, tensor in given]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import replace
 
 from tilewright.compat.armnn.descriptors import BaseDescriptor
@@ -12,11 +13,9 @@ from tilewright.compat.armnn.errors import (
     expect,
 )
 from tilewright.compat.armnn.infos import TensorInfo, TensorShape, checked_index, copy_of_info
-from tilewright.compat.armnn.steps import LayerType, Step
-from tilewright.compat.armnn.structs import as_list
-from tilewright.compat.armnn.validation import inferred_shape, validate
-
-_INPUT_SLOTS = {LayerType.Input: 0, LayerType.Addition: 2}
+from tilewright.compat.armnn.steps import Step
+from tilewright.compat.armnn.structs import MOST_SLOTS, as_list
+from tilewright.compat.armnn.validation import inferred_shapes, validate
 
 
 class IInputSlot:
@@ -36,8 +35,8 @@ class IInputSlot:
 class IOutputSlot:
     """Where a layer gives a tensor to any number of input slots."""
 
-    def __init__(self, owner: IConnectableLayer) -> None:
-        self._owner = owner
+    def __init__(self, owner: IConnectableLayer, index: int) -> None:
+        self._owner, self._index = owner, index
         self._info = TensorInfo()
         self._is_set = False
         self._connections: list[IInputSlot] = []
@@ -74,7 +73,7 @@ class IOutputSlot:
         return self._is_set
 
     def CalculateIndexOnOwner(self) -> int:
-        return self._owner._outputs.index(self)
+        return self._index
 
     def GetOwningLayerGuid(self) -> int:
         return self._owner.GetGuid()
@@ -92,11 +91,11 @@ class IOutputSlot:
 class IConnectableLayer:
     """A layer of an `INetwork`, whose `Add...Layer` methods make them."""
 
-    def __init__(self, network: object, step: Step) -> None:
+    def __init__(self, network: object, step: Step, inputs: int, outputs: int) -> None:
         self._network = network
         self._step = step  # not connected: its inputs are only its constants
-        self._inputs = [IInputSlot(self) for _ in range(_INPUT_SLOTS.get(step.type, 1))]
-        self._outputs = [] if step.type == LayerType.Output else [IOutputSlot(self)]
+        self._inputs = [IInputSlot(self) for _ in range(inputs)]
+        self._outputs = [IOutputSlot(self, index) for index in range(outputs)]
 
     def GetName(self) -> str:
         return self._step.name
@@ -106,7 +105,7 @@ class IConnectableLayer:
 
     def GetParameters(self) -> BaseDescriptor:
         """A copy of the descriptor, or a `NullDescriptor`."""
-        return replace(self._step.descriptor)
+        return deepcopy(self._step.descriptor)
 
     def GetNumInputSlots(self) -> int:
         return len(self._inputs)
@@ -122,15 +121,18 @@ class IConnectableLayer:
 
     def InferOutputShapes(self, inputShapes: Sequence[TensorShape]) -> list[TensorShape]:
         """The shape for each output slot, given one for each input slot."""
-        shapes = as_list("inputShapes", inputShapes, lambda _, shape: tuple(TensorShape(shape)))
+        shapes = as_list(
+            "inputShapes", inputShapes, lambda _, shape: tuple(TensorShape(shape)), MOST_SLOTS
+        )
         if len(shapes) != len(self._inputs):
             raise InvalidArgumentException(
                 f"{self} has {len(self._inputs)} input slots, but got {len(shapes)} shapes"
             )
         if not self._step.computes:
             return [TensorShape(slot._info.GetShape()) for slot in self._outputs]
+        step = replace(self._step, outputs=tuple(slot._info for slot in self._outputs))
         shapes += [constant._sizes for constant in self._step.inputs]
-        return [TensorShape(inferred_shape(self._step, shapes))]
+        return list(map(TensorShape, inferred_shapes(step, shapes)))
 
     def ValidateTensorShapesFromInputs(self) -> None:
         """Raises unless the layer is connected, and its shapes and types fit its descriptor."""
@@ -148,6 +150,6 @@ class IConnectableLayer:
         return replace(
             self._step,
             inputs=(*(TensorInfo(source._info) for source in sources), *self._step.inputs),
-            output=TensorInfo((self._outputs or sources)[0]._info),
-            sources=tuple(source._owner._step.key for source in sources),
+            outputs=tuple(TensorInfo(slot._info) for slot in self._outputs or sources),
+            sources=tuple(source._owner._step.key_of(source._index) for source in sources),
         )

@@ -13,13 +13,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tilewright.compat.armnn.enums import Enumeration
-from tilewright.compat.armnn.errors import InvalidArgumentException, OutOfRangeError, WrongTypeError
+from tilewright.compat.armnn.errors import (
+    InvalidArgumentException,
+    OutOfRangeError,
+    WrongTypeError,
+    expect,
+)
 from tilewright.operations.parameters import flag, is_sequence, real, show
 
 E = TypeVar("E", bound=Enumeration)
 T = TypeVar("T")
 
 MOST_DIMENSIONS = 5
+MOST_SLOTS = 4096  # on either side of a layer
 
 
 def as_int32(name: str, value: Any) -> int:
@@ -49,14 +55,14 @@ def as_member(kind: type[E], name: str, value: Any) -> E:
     return kind(number)
 
 
-def as_list(name: str, value: Any, check: Callable[[str, Any], T]) -> list[T]:
-    """A checked list, with at most one entry for each dimension of a tensor."""
+def as_list(
+    name: str, value: Any, check: Callable[[str, Any], T], most: int = MOST_DIMENSIONS
+) -> list[T]:
+    """A checked list, by default with at most one entry for each dimension of a tensor."""
     if not is_sequence(value):
         raise WrongTypeError(f"{name} must be a tuple or a list, got {show(value)}")
-    if len(value) > MOST_DIMENSIONS:
-        raise InvalidArgumentException(
-            f"{name} has {len(value)} entries, but tensors have at most {MOST_DIMENSIONS} axes"
-        )
+    if len(value) > most:
+        raise InvalidArgumentException(f"{name} has {len(value)} entries, over the limit of {most}")
     return [check(f"an entry of {name}", entry) for entry in value]
 
 
@@ -75,20 +81,28 @@ def unsigned(default: int = 0) -> Any:
     return member(as_uint32, default)
 
 
+def signed(default: int = 0) -> Any:
+    return member(as_int32, default)
+
+
 def floating(default: float = 0.0) -> Any:
     return member(as_float32, default)
 
 
-def boolean() -> Any:
-    return member(flag, False)
+def boolean(default: bool = False) -> Any:
+    return member(flag, default)
+
+
+def text(default: str = "") -> Any:
+    return member(partial(expect, kind=str), default)
 
 
 def enumerated(default: Enumeration) -> Any:
     return member(partial(as_member, type(default)), default)
 
 
-def list_of(check: Callable[[str, Any], Any]) -> Any:
-    return member(partial(as_list, check=check), ())
+def list_of(check: Callable[[str, Any], Any], default: tuple[Any, ...] = ()) -> Any:
+    return member(partial(as_list, check=check), default)
 
 
 @dataclass

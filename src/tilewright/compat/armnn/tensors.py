@@ -15,6 +15,7 @@ from tilewright.errors import DTypeError, ShapeError
 from tilewright.graph.limits import require_memory
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.parameters import is_sequence, show
+from tilewright.runtime.arrays import aligned_bytes
 
 T = TypeVar("T")
 
@@ -72,15 +73,15 @@ class BaseTensor:
 
 
 class Tensor(BaseTensor):
-    """Memory that a network writes to: `Tensor(info)`."""
+    """Memory that a network writes to: `Tensor(info)`. PyArmNN ignores any further argument."""
 
-    def __init__(self, source: Tensor | TensorInfo | None = None) -> None:
+    def __init__(self, source: Tensor | TensorInfo | None = None, *ignored: Any) -> None:
         if isinstance(source, ConstTensor):
             raise WrongTypeError("a Tensor cannot share the read-only memory of a ConstTensor")
         super().__init__(source)
         if isinstance(source, TensorInfo):
             require_memory(f"a Tensor of shape {source._sizes}", source.GetNumBytes())
-            self._memory = np.zeros(source.GetNumElements(), source._dtype)
+            self._memory = aligned_bytes(source.GetNumBytes(), np.zeros).view(source._dtype)
 
 
 class ConstTensor(BaseTensor):
@@ -94,6 +95,13 @@ class ConstTensor(BaseTensor):
             self._memory = as_array("ConstTensor: the data", data).view()
             self._memory.flags.writeable = False
             _check_fit("ConstTensor: the data", self._memory, self._info)
+
+
+_USUAL_PAIRS: dict[type, list[tuple[type, type]]] = {
+    TensorInfo: [(int, TensorInfo)],
+    BaseTensor: [(int, ConstTensor), (int, Tensor)],
+    Tensor: [(int, Tensor)],
+}
 
 
 def make_input_tensors(
@@ -125,6 +133,12 @@ def workload_tensors_to_ndarray(workload_tensors: Iterable[tuple[int, BaseTensor
 
 
 def bindings(name: str, pairs: Any, kind: type[T]) -> list[tuple[int, T]]:
+    if type(pairs) is list:  # what `make_input_tensors` gives passes without the slower checks
+        for pair in pairs:
+            if type(pair) is not tuple or tuple(map(type, pair)) not in _USUAL_PAIRS[kind]:
+                break
+        else:
+            return pairs
     listed: list[Any] = list(pairs) if isinstance(pairs, Iterable) else [None]
     if not all(is_sequence(pair) and len(pair) == 2 for pair in listed):
         raise WrongTypeError(f"{name} must list (id, {kind.__name__}) pairs, got {show(pairs)}")
@@ -135,7 +149,7 @@ def bindings(name: str, pairs: Any, kind: type[T]) -> list[tuple[int, T]]:
 
 
 def _check_fit(name: str, array: Array, info: TensorInfo) -> None:
-    if array.dtype.name != info._dtype.name:
+    if array.dtype is not info._dtype and array.dtype.name != info._dtype.name:
         raise DTypeError(
             f"{name} has type {array.dtype}, but DataType_{info.GetDataType().name} "
             f"needs {info._dtype}"

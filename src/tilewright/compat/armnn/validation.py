@@ -8,74 +8,84 @@ from typing import Any
 
 from tilewright.compat.armnn.enums import DataType
 from tilewright.compat.armnn.errors import as_armnn_errors
-from tilewright.compat.armnn.expansions import EXPANSIONS
-from tilewright.compat.armnn.infos import QUANTIZED, TensorInfo
-from tilewright.compat.armnn.steps import LayerType, Step
+from tilewright.compat.armnn.infos import TensorInfo
+from tilewright.compat.armnn.kinds import BYTES, FLOATS, Reads, Types
+from tilewright.compat.armnn.steps import Step
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.graph.layers import Layer
+from tilewright.graph.layers.base import bundled
 from tilewright.operations.specs import Shape, TensorSpec
 
-_FLOATS = (DataType.Float32, DataType.Float16)
-_BYTES = (DataType.QAsymmU8, DataType.QAsymmS8, DataType.QSymmS8)
-_COMPUTED = (*_FLOATS, DataType.QAsymmU8, DataType.QAsymmS8, DataType.QSymmS16)
-# The layers that change the type: what they take, and what they give.
-_CONVERSIONS = {
-    LayerType.ConvertFp16ToFp32: (_FLOATS, _FLOATS),
-    LayerType.ConvertFp32ToFp16: (_FLOATS, _FLOATS),
-    LayerType.Dequantize: (QUANTIZED, _FLOATS),
-    LayerType.Quantize: (_FLOATS + QUANTIZED, QUANTIZED),
-}
+_PLAIN = (DataType.Signed32, DataType.Boolean)
 
 
-def inferred_shape(step: Step, shapes: Sequence[Shape]) -> Shape:
-    """The shape of the step's result, for inputs and constants of these shapes."""
+def inferred_shapes(step: Step, shapes: Sequence[Shape]) -> list[Shape]:
+    """The shapes of the step's results, for inputs and constants of these shapes."""
 
-    def apply(layer: Layer, *inputs: Any) -> TensorSpec:
-        return layer.infer(*inputs)[0]
+    def apply(layer: Layer, *inputs: Any, results: int = 1) -> Any:
+        return bundled(layer.infer(*(TensorSpec(x.shape, x.dtype) for x in inputs))[:results])
 
     with as_armnn_errors(str(step)):
         if not all(shapes):
             raise ShapeError("the shape of an input has not been set")
-        y: TensorSpec = EXPANSIONS[step.type](apply, step.descriptor, *map(TensorSpec, shapes))
-        return y.shape
+        specs = [
+            TensorSpec(shape, "int32" if _taken(step, i) == (DataType.Signed32,) else "float32")
+            for i, shape in enumerate(shapes)
+        ]
+        return [y.shape for y in step.expand(apply, *specs)]
 
 
 def validate(step: Step, *, mixes_floats: bool = False) -> None:
     """Raise unless a step is valid. With `mixes_floats`, its result may be Float16 for Float32."""
-    shapes = [info._sizes for info in step.inputs or (step.output,)]
-    shape = inferred_shape(step, shapes) if step.computes else shapes[0]
+    if step.graph:  # its parser has checked it
+        return
+    shapes = [info._sizes for info in step.inputs or step.outputs]
+    shapes = inferred_shapes(step, shapes) if step.computes else shapes
     with as_armnn_errors(str(step)):
-        if not step.output._sizes:
-            wanted = f"; its shape would be {shape}" if shape else ""
-            raise ShapeError(f"no TensorInfo has been set on its output slot{wanted}")
-        if step.output._sizes != shape:
-            raise ShapeError(
-                f"the shape {step.output._sizes} that is set on its output slot does not match "
-                f"the inferred shape {shape}"
-            )
+        for slot, (info, shape) in enumerate(zip(step.outputs, shapes, strict=True)):
+            _check_shape(f"output slot {slot}", info, shape)
         if step.computes:
             _check_types(step, mixes_floats)
         for position, info in enumerate(step.inputs):
             _check_scale(f"input {position}", info)
-        _check_scale("the output", step.output)
+        for info in step.outputs:
+            _check_scale("the output", info)
+
+
+def _check_shape(slot: str, info: TensorInfo, shape: Shape) -> None:
+    if not info._sizes:
+        wanted = f"; its shape would be {shape}" if shape else ""
+        raise ShapeError(f"no TensorInfo has been set on its {slot}{wanted}")
+    if info._sizes != shape:
+        raise ShapeError(
+            f"the shape {info._sizes} that is set on its {slot} does not match "
+            f"the inferred shape {shape}"
+        )
+
+
+def _taken(step: Step, position: int) -> Types:
+    return step.kind.takes[min(position, len(step.kind.takes) - 1)]
 
 
 def _check_types(step: Step, mixes_floats: bool) -> None:
     x, *others = step.inputs
     own = (x.GetDataType(),)
-    usual = _COMPUTED, _FLOATS if mixes_floats and not x.IsQuantized() else own
-    taken, given = _CONVERSIONS.get(step.type, usual)
-    _require_type("the input", x, taken)
-    _require_type("the output", step.output, given)
-    if step.type in (LayerType.Convolution2d, LayerType.DepthwiseConvolution2d):
+    _require_type("the input", x, _taken(step, 0))
+    may_change = mixes_floats and own[0] in FLOATS and step.kind.reads != Reads.BITS
+    for info in step.outputs:
+        _require_type("the output", info, step.kind.gives or (FLOATS if may_change else own))
+    if step.kind.has_weights:
         weights, *biases = others
-        _require_type("the weights", weights, _BYTES if x.GetDataType() in _BYTES else own)
+        _require_type("the weights", weights, BYTES if own[0] in BYTES else own)
         for bias in biases:
-            _require_type("the bias", bias, (DataType.Signed32,) if x.IsQuantized() else _FLOATS)
+            _require_type("the bias", bias, (DataType.Signed32,) if x.IsQuantized() else FLOATS)
             _check_scale("the bias", bias, is_quantized=x.IsQuantized())
-    else:
-        for position, info in enumerate(others, 1):
-            _require_type(f"input {position}", info, _COMPUTED)
+        return
+    for position, info in enumerate(others, 1):
+        types = _taken(step, position)
+        if types == _taken(step, 0):  # plain integers and booleans go only with their own type
+            types = tuple(t for t in types if t == own[0] or {t, *own}.isdisjoint(_PLAIN))
+        _require_type(f"input {position}", info, types)
 
 
 def _require_type(what: str, info: TensorInfo, types: Collection[DataType]) -> None:
