@@ -6,7 +6,7 @@ VENV ?= .venv
 WORKERS ?= auto
 BIN := $(VENV)/bin
 
-.PHONY: demo transformer deblur test test-slow soak release bench api lint
+.PHONY: demo transformer deblur test test-slow soak release bench gpu-report api lint
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/train.py $(ARGS)
@@ -31,6 +31,13 @@ release: $(VENV)/has-test $(VENV)/has-release
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# This installs nothing: $(PYTHON) must have pytest-xdist, Hypothesis, timm and a PyTorch for CUDA.
+gpu-report:
+	export PYTHONPATH=src PYTHONUNBUFFERED=1; { \
+		$(PYTHON) -m pytest -q -n $(WORKERS) -m gpu tests/cuda tests/outside/cuda; \
+		$(PYTHON) -m benchmarks cuda --rounds 2 --budget 5 $(ARGS); \
+	} 2>&1 | tee gpu-report.txt
 
 api:
 	$(PYTHON) docs/generate_api.py

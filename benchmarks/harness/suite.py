@@ -48,6 +48,7 @@ class Trial:
     check: Callable[[Any], float] | None
     note: str = ""  # the plan or the implementation that runs
     facts: Mapping[str, float] = field(default_factory=dict)
+    timer: Callable[[Callable[[], Any]], float] | None = None  # of `run`, if not the host's clock
 
 
 @dataclass(frozen=True, eq=False)

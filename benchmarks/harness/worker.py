@@ -78,18 +78,24 @@ def begin(side: Side, case: Case) -> Measurement:
 
 
 def take_turn(budget: float) -> float:
-    return best_time(_trial.run, budget)
+    return best_time(_trial.run, budget, _trial.timer)
 
 
-def best_time(run: Callable[[], object], budget: float) -> float:
+def best_time(
+    run: Callable[[], object], budget: float, timer: Callable[..., float] | None = None
+) -> float:
     """The shortest of the calls that fit. The first finds the caches cold, so there are two."""
     times: list[float] = []
     deadline = time.perf_counter() + budget
     while len(times) < 2 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
+        times.append((timer or _on_the_hosts_clock)(run))
     return min(times)
+
+
+def _on_the_hosts_clock(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
 
 
 def serve() -> None:

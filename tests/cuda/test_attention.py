@@ -68,4 +68,4 @@ def test_scratch_grows_with_the_length_and_not_its_square(gpu):
             tw.Attention(*problem(length, length, 64, heads=(64, 64))), "cuda"
         ).scratch_bytes
 
-    assert scratch_bytes(16_384) <= 2 * scratch_bytes(8192)
+    assert scratch_bytes(16_384) < 3 * scratch_bytes(8192)

@@ -12,6 +12,7 @@ from tests.functions.test_inputs import OnlyDLPack
 from tests.support.checks import assert_matches_reference, relative_error, small_integers
 from tests.support.problems import three_directions
 from tilewright import TensorSpec, reference
+from tilewright.cpu.engine import CpuEngine
 from tilewright.runtime.arrays import view_as
 
 
@@ -131,7 +132,7 @@ def test_offsets_past_two_to_the_31_bytes(order, rng):
     dw = tw.conv_backward_weights(y, x, w.shape, **window)
     dx = tw.conv_backward_data(y, w, x.shape, **window)
 
-    exact = {"algorithm": "reference"}
+    exact = {"algorithm": "reference", "engine": CpuEngine()}  # even where a GPU is the default
     dy = tw.conv(sample, w, **exact)
     assert relative_error(y[:, :, rows // 8], dy) < 5e-6
     assert relative_error(dw, tw.conv_backward_weights(dy, sample, w.shape, **exact)) < 5e-6

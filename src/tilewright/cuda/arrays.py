@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -24,8 +25,8 @@ class DeviceArray(DeviceView):
 
     def __init__(self, device: Device, spec: TensorSpec) -> None:
         self._device, self._spec = device, spec
-        self._block = block = device.pool.take(spec.span * spec.dtype.itemsize)
-        offset, strides = placement(spec)
+        size, offset, strides = _room(spec)
+        self._block = block = device.pool.take(size)
         ordinal, address = device.driver.ordinal, block.address + offset
         super().__init__(ordinal, address, spec.shape, strides, spec.dtype, block)
         self._lenders_stream = LEGACY_STREAM
@@ -74,6 +75,12 @@ class DeviceArray(DeviceView):
         if self._spec.size:
             with self._device.driver as driver:
                 copy_out(driver, target, self._address, self._spec)
+
+
+@lru_cache(maxsize=1024)
+def _room(spec: TensorSpec) -> tuple[int, int, tuple[int, ...]]:
+    """The span of an array, the offset of its first element and its strides, in bytes."""
+    return spec.span * spec.dtype.itemsize, *placement(spec)
 
 
 def upload(device: Device, array: Array, spec: TensorSpec) -> DeviceArray:

@@ -123,7 +123,7 @@ class ScoresGradient(NamedTuple):
     scale: Number
 
     def compute(self, cursor: Cursor) -> None:
-        weight, dweight, level = map(cursor.read, self[:3])  # type: ignore[arg-type]
+        weight, dweight, level = map(cursor.read, self[:3])
         gradient = weight * (dweight - level) * cursor.k.real(self.scale, weight.dtype)
         cursor.write(self.dweights, select(weight.equals(0), 0, gradient))
 

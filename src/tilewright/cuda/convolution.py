@@ -10,7 +10,7 @@ from tilewright.cuda.correlation import Correlation, count_phases, phases
 from tilewright.cuda.elementwise import add_copy
 from tilewright.cuda.epilogue import Destination, broadcast_view
 from tilewright.cuda.nest import strides_of
-from tilewright.cuda.offers import LAUNCH_SECONDS, Context, Offer, arithmetic_type
+from tilewright.cuda.offers import Context, Offer, arithmetic_type
 from tilewright.cuda.pad import Padding
 from tilewright.cuda.products.direct import Total, is_busy
 from tilewright.cuda.products.matrices import Matrix, Sizes
@@ -64,8 +64,8 @@ def _by_tap(
         sizes = Sizes(g.groups, data.size // (g.groups * depth), columns, depth)
         method = methods_for(operation, sizes, context)[0]
         stored = launches * prod(sizes[:3]) * method.sum_type.itemsize
-        cost = context.sweep_seconds(operation._nbytes + 2 * stored) - LAUNCH_SECONDS
-        cost += launches * (method.seconds + 2 * LAUNCH_SECONDS)
+        cost = context.seconds(operation._nbytes + stored, launches, launches * method.seconds)
+        cost += context.seconds(stored, launches)
         lay_out = partial(_lay_out, operation, method, is_by_tap=True)
         yield Offer(f"{method.name}, by tap", cost, lay_out, method.details)
 
@@ -127,14 +127,17 @@ def _padded(program: Program, padding: Padding, geometry: Geometry) -> View:
 def _weights_beside_channels(operation: Convolution, program: Program) -> View:
     """The weights, or a copy in which threads that have neighbouring channels read neighbours."""
     g, w, spec = operation.geometry, program.view("w"), program.specs["w"]
-    result = program.specs[next(iter(operation.outputs))]
+    size = program.specs[name := next(iter(operation.outputs))].size
     out, in_, *taps = g.weights_layout.axes
     order = (*taps, out, in_) if operation._is_adjoint and g.in_channels > 1 else (*taps, in_, out)
-    if None in order or not is_busy(program, result.size):  # the layout "spatial" has no channels
+    data_strides = strides_of(program.view(name).along(g.layout.axes))
+    if (
+        data_strides[1] != 1
+        or abs(strides_of(w.along(order))[-1]) <= 1
+        or not is_busy(program, size)
+    ):
         return w
-    if result.steps[g.layout.axes[1]] != 1 or strides_of(w)[order[-1]] == 1:
-        return w
-    copy = program.scratch(TensorSpec(spec.shape, spec.dtype, order))
+    copy = program.scratch(TensorSpec(spec.shape, spec.dtype, [a for a in order if a is not None]))
     add_copy(program, w.as_stored(), copy, spec.shape)
     return copy._replace(base=copy.base.quantized(w.base.quantizer))
 

@@ -14,6 +14,7 @@ from tilewright.language.gpu import GpuKernel, ptx_of
 from tilewright.language.llvm import lock
 
 _LOADED_KERNELS = 1024
+_KEPT_COPIES = 256
 
 
 class Code:
@@ -36,6 +37,7 @@ class Device:
         self.pool = Pool(self.driver)
         self._loaded: BoundedCache[Hashable, Code] = BoundedCache(_LOADED_KERNELS)
         self._retired: deque[Any] = deque()
+        self.copies: BoundedCache[Hashable, Any] = BoundedCache(_KEPT_COPIES)  # their programs
 
     def load(self, name: str, settings: Hashable, trace: Callable[[], GpuKernel]) -> Code:
         """The kernel that `trace` writes, which the name and the settings must decide."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -9,9 +10,9 @@ from tilewright.cuda.program import Program
 from tilewright.language.module import F64, DType
 from tilewright.operations.operation import Operation
 
-# Round figures for one multiprocessor, which serve only to rank plans. None has been measured.
-BYTES_PER_SECOND = 15e9
-LAUNCH_SECONDS = 4e-6
+# As on an H100.
+BYTES_PER_SECOND = 22e9  # for each multiprocessor
+LAUNCH_SECONDS = 2e-6
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,10 @@ class Context:
     multiprocessors: int
     allows_tf32: bool
 
-    def sweep_seconds(self, size: int) -> float:
-        """The estimate for one launch that moves so many bytes."""
-        return LAUNCH_SECONDS + size / (BYTES_PER_SECOND * self.multiprocessors)
+    def seconds(self, size: int, launches: int = 1, computing: float = 0.0) -> float:
+        """The estimate for launches that move so many bytes, partly while they compute."""
+        moving = size / (BYTES_PER_SECOND * self.multiprocessors)
+        return launches * LAUNCH_SECONDS + math.hypot(moving, computing)
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def bound_by_memory(
     name: str, operation: Operation, context: Context, lay_out: Callable[[Program], None]
 ) -> list[Offer]:
     """The answer of a candidate that has one way, which costs about a pass over each array."""
-    return [Offer(name, context.sweep_seconds(operation._nbytes), lay_out)]
+    return [Offer(name, context.seconds(operation._nbytes), lay_out)]
 
 
 def arithmetic_type(operation: Operation) -> DType:

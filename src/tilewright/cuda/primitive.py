@@ -9,6 +9,7 @@ from typing import Any
 from tilewright.cuda.arrays import DeviceArray
 from tilewright.cuda.routine import DeviceRoutine, copy, duplicate
 from tilewright.errors import ArgumentError
+from tilewright.lazy import lazy
 from tilewright.operations.device_arrays import (
     LEGACY_STREAM,
     DeviceView,
@@ -39,6 +40,13 @@ class CudaPrimitive(Primitive):
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         operation = self.operation
+        if out is None and self._are_ready_on_gpu(arrays):
+            results = [DeviceArray(self._routine.device, s) for s in operation.outputs.values()]
+            try:
+                self._routine.start([*arrays, *results])
+            finally:
+                self._give_back(arrays)
+            return self._bundle(results)
         given = each_out(operation.name, out, len(operation.outputs))
         named = dict(zip(operation.inputs, arrays, strict=False))
         named |= {f"out[{i}]" if len(given) > 1 else "out": entry for i, entry in enumerate(given)}
@@ -56,6 +64,17 @@ class CudaPrimitive(Primitive):
         finally:
             self._give_back([*inputs, *targets])
         return self._bundle([t if g is None else g for t, g in zip(targets, given, strict=True)])
+
+    def _are_ready_on_gpu(self, arrays: Sequence[Any]) -> bool:
+        """A quick test of whether the kernels can read these inputs just as they are."""
+        if not all(isinstance(array, DeviceView) for array in arrays):
+            return False
+        return [(a._ordinal, a._stream, a.shape, a.dtype) for a in arrays] == self._ready_forms
+
+    @lazy
+    def _ready_forms(self) -> list[tuple[Any, ...]]:
+        ordinal, specs = self._routine.device.driver.ordinal, self.operation.inputs.values()
+        return [(ordinal, None, spec.shape, spec.dtype) for spec in specs]
 
     def _give_back(self, arrays: Sequence[DeviceView]) -> None:
         """See that no lender touches its array again before the kernels are done."""

@@ -226,8 +226,12 @@ class _Launch(NamedTuple):
         needed = max(ceil_div(blocks * THREADS, results), ceil_div(loads, longest_run))
         if row_lanes:
             members = max(needed, min(WARP, ceil_div(loads * row_lanes, _FEWEST_ELEMENTS)))
-        else:  # a warp's worth of results lie side by side, if there are so many
-            members = max(min(needed, THREADS // WARP), THREADS // power_of_two(results))
+        elif may_split:
+            members = max(
+                min(needed, THREADS // _abreast(results)), THREADS // power_of_two(results)
+            )
+        else:
+            members = needed
         members = power_of_two(min(members, THREADS, ceil_div(loads, _UNROLLED)))
         splits = min(ceil_div(needed, members), ceil_div(loads, 2 * _UNROLLED * members))
         most = max(1, _MOST_STORED_STATES // results) if may_split else 1
@@ -244,6 +248,11 @@ class _Launch(NamedTuple):
         bits = self.members.bit_length() - 1
         low = 0 if self.are_adjacent else THREADS.bit_length() - 1 - bits
         return Teams(low, low + bits, self.splits, Space.of([self.splits, self.blocks]))
+
+
+def _abreast(results: int) -> int:
+    """How many results lie side by side in a block: a warp's worth, unless many would be spare."""
+    return next((n for n in (WARP, WARP // 2) if -results % n <= results // 8), WARP // 4)
 
 
 class _Partials(NamedTuple):

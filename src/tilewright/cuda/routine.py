@@ -78,7 +78,7 @@ class Kernels(DeviceRoutine):
         _ = self.planned.code
 
     def start(self, arrays: Sequence[DeviceView]) -> None:
-        key = tuple([(array.strides, array._address % VECTOR_BYTES == 0) for array in arrays])
+        key = tuple(map(_lie, arrays))
         if (program := self._programs.get(key)) is None:
             program = self.program_for(list(map(_placed, arrays, self._specs.values())))
             self._programs.put(key, program)
@@ -117,11 +117,14 @@ class WithoutData(DeviceRoutine):
 
 def copy(device: Device, source: DeviceView, target: DeviceView) -> None:
     """Copy between arrays of one shape, whatever their types and strides."""
-    if 0 not in source.shape:
-        arrays = {"x": _placed(source), "y": _placed(target)}
-        program = Program(device, arrays, Operation.rounding)
+    if 0 in source.shape:
+        return
+    key = tuple((a.shape, a.dtype, *_lie(a)) for a in (source, target))
+    if (program := device.copies.get(key)) is None:
+        program = Program(device, {"x": _placed(source), "y": _placed(target)}, Operation.rounding)
         add_copy(program, program.view("x"), program.view("y"), source.shape)
-        program.run([source._address, target._address])
+        device.copies.put(key, program)
+    program.run([source._address, target._address])
 
 
 def duplicate(device: Device, source: DeviceView, spec: TensorSpec | None = None) -> DeviceArray:
@@ -129,6 +132,11 @@ def duplicate(device: Device, source: DeviceView, spec: TensorSpec | None = None
     target = DeviceArray(device, dense(spec or spec_of("an array", source)))
     copy(device, source, target)
     return target
+
+
+def _lie(array: DeviceView) -> tuple[tuple[int, ...], bool]:
+    """What `_placed` makes of an array whose shape and type are known."""
+    return array.strides, array._address % VECTOR_BYTES == 0
 
 
 def _placed(array: DeviceView, planned: TensorSpec | None = None) -> Placed:

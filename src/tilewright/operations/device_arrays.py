@@ -17,7 +17,13 @@ from tilewright import hooks
 from tilewright.errors import ArgumentError, DTypeError
 from tilewright.operations.dlpack import BFLOAT, GPU_TYPES, DeviceType, Imported, contents
 from tilewright.operations.elements import DType, is_bfloat16
-from tilewright.operations.pytorch import exporting, is_negated, is_on_gpu
+from tilewright.operations.pytorch import (
+    current_stream,
+    exporting,
+    is_negated,
+    is_on_gpu,
+    plain_float_type,
+)
 
 # All of Tilewright's work is on CUDA's legacy default stream. This is both DLPack's number for it
 # and the driver's handle.
@@ -82,6 +88,8 @@ def gpu_of(value: Any) -> int | None:
         return None
     if isinstance(value, DeviceView):
         return value._ordinal
+    if is_on_gpu(value):
+        return int(value.get_device())
     if (interface := _array_interface(value)) is not None:
         return _gpu_at(interface["data"][0])
     try:
@@ -95,6 +103,8 @@ def borrow(name: str, value: Any) -> DeviceView:
     """A view of another library's array on a GPU, for reading."""
     if isinstance(value, DeviceView):
         return value
+    if (view := _view_of_plain_tensor(value)) is not None:
+        return view
     try:
         if (interface := _array_interface(value)) is not None:
             return _view_by_interface(value, interface)
@@ -125,22 +135,35 @@ def _array_interface(value: Any) -> Any:
     return getattr(value, "__cuda_array_interface__", None)
 
 
+def _view_of_plain_tensor(value: Any) -> DeviceView | None:
+    """A view of a tensor of floats on PyTorch's default stream, in a tenth of DLPack's time."""
+    if (dtype := plain_float_type(value)) is None or not value.is_cuda:
+        return None
+    address, size = value.data_ptr(), dtype.itemsize
+    if current_stream(ordinal := value.get_device()) or address % size:
+        return None
+    strides = tuple([stride * size for stride in value.stride()])
+    view = DeviceView(ordinal, address, tuple(value.shape), strides, dtype, value)
+    view._lenders_stream = LEGACY_STREAM
+    return view
+
+
 def _view_by_dlpack(value: Any) -> DeviceView:
     imported = Imported(value, LEGACY_STREAM)
     _check_alignment(array := imported.array)
     place = array.ctypes.data, array.shape, array.strides
     view = DeviceView(imported.device, *place, array.dtype, imported, imported.is_writable)
     if not is_negated(value):  # or else it is a copy, which dies with the view
-        view._lenders_stream = _current_stream(value, imported.device)
+        view._lenders_stream = _stream_of(value, imported.device)
     return view
 
 
-def _current_stream(value: Any, ordinal: int) -> int | None:
+def _stream_of(value: Any, ordinal: int) -> int | None:
     """The stream that orders both the work and the memory of an array's library, if it has one."""
     if is_on_gpu(value):
-        return sys.modules["torch"].cuda.current_stream(ordinal).cuda_stream or LEGACY_STREAM
-    if isinstance(value, getattr(cupy := sys.modules.get("cupy"), "ndarray", ())):
-        return cupy.cuda.get_current_stream(ordinal).ptr or LEGACY_STREAM
+        return current_stream(ordinal) or LEGACY_STREAM
+    if isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr or LEGACY_STREAM
     return None
 
 

@@ -1,13 +1,13 @@
-"""The `cuda` suite on tiny cases: Tilewright on the imitated GPU, and PyTorch on the CPU."""
+"""The `cuda` suite's problems, made tiny: Tilewright on the imitated GPU, PyTorch on the CPU."""
 
+from contextlib import suppress
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 
 from benchmarks.gpu import problems, sides
-from benchmarks.harness import Measurement, Row, Settings, Unavailable, worker
-from benchmarks.suites import cuda
+from benchmarks.harness import Unavailable
+from tests.support.gpu.lending import Lent
 from tests.support.gpu.machines import imitated_gpus
 
 
@@ -15,31 +15,22 @@ def one_of_each_kind():
     sweeps = {(type(c), c.group.split("-")[0], c.direction): c for c in problems.sweeps()[::-1]}
     for case in sweeps.values():
         yield replace(case, dims=(8, 3, 9, 9)[: len(case.dims)])
-    for layer in problems.layers()[:3]:
+    for layer in *problems.layers()[:3], problems.half_layers()[0]:
         yield replace(layer, batch=1, size=(9, 9), filters=4)
+    for case in {case.group: case for case in problems.functions()}.values():
+        yield replace(case, dims=(1, 32, 4, 4))
 
 
 @pytest.mark.parametrize("case", [*one_of_each_kind()], ids=lambda case: case.label)
 def test_both_sides_pass_the_check(torch, case):
-    with imitated_gpus(), mock.patch.object(sides, "BURST", 1):
-        assert worker.begin(sides.TILEWRIGHT, case).error < 1e-5
-    try:
-        with torch.backends.cudnn.flags():  # which the side changes
-            trial = sides.pytorch(case, "cpu")
-    except Unavailable:
-        return
-    assert trial.check(trial.run()) < 1e-5
-    if hasattr(case, "traffic"):
-        assert sides.moving(case, "cpu").run().numel() == sum(case.traffic) // 2
-
-
-def test_the_report_has_both_parts_in_the_time_of_one_call():
-    def measure(cases, sides, settings):
-        times = {side.name: Measurement(10.0 * (1 + i)) for i, side in enumerate(sides)}
-        return [Row("a case", cases[0].group, "forward", 1, 0, times)], dict.fromkeys(times, "1")
-
-    with mock.patch.object(cuda, "measure", measure):
-        report = cuda.SUITE.run(Settings(threads=1))
-    assert [row.seconds("tilewright") for row in report.rows] == [10 / sides.BURST] * 2
-    assert report.figures["sweeps: geometric mean over moving"] == pytest.approx(3)
-    assert report.figures["convolutions: minimum over pytorch"] == pytest.approx(2)
+    problem = problems.problem_of(case, "cpu")
+    lent = [Lent(tensor) for tensor in problem.tensors]
+    for array in lent:
+        array.shape = tuple(array.array.shape)
+    with imitated_gpus():
+        results = [torch.tensor(problem.tilewright(*lent)().to_numpy())]
+    with suppress(Unavailable):
+        results.append(problem.pytorch(*problem.tensors)())
+    for result in results:
+        assert sides.error(problem, result) < case.tolerance
+        assert sides.error(problem, result * 2 + 1) > case.tolerance

@@ -61,13 +61,13 @@ def second_gpu(torch, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "device", current)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: mock.Mock(cuda_stream=STREAM))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, raising=False)
 
     class Claiming(torch.Tensor):
         is_cuda, device = True, torch.device("cuda:1")
 
-        def __dlpack_device__(self):
-            return CUDA, 1
+        def get_device(self):
+            return 1
 
         def __dlpack__(self, *, stream=None, **options):
             if torch.cuda.current_device() != 1:
@@ -132,3 +132,16 @@ def test_libraries_may_reuse_their_memory_as_soon_as_a_call_returns(torch, is_de
                 results.append(tw.matmul(make((4096, 4096)) * factor, make((4096, 4096))))
             for factor, y in enumerate(results):
                 assert bool((library.from_dlpack(y) == 4096 * factor).all())
+
+
+@pytest.mark.gpu
+def test_tensors_as_pytorch_really_has_them(torch):
+    real_gpu()
+    x = torch.arange(-12.0, 12.0, device="cuda").reshape(2, 3, 4)
+    views = x[:, 1:, ::2].mT, x[0, 0, 0], x[:0], x[:1].expand(5, 3, 4), torch._neg_view(x)
+    for tensor in *views, x.half(), x.bfloat16(), x.double(), x.int(), torch.nn.Parameter(x, False):
+        y = torch.from_dlpack(tw.elementwise(tensor, "relu"))
+        assert y.shape == tensor.shape and torch.equal(y.double(), tensor.relu().double())
+    for tensor in x.clone().requires_grad_(), x.to_sparse(), x.cfloat():
+        with pytest.raises(tw.DTypeError):
+            tw.elementwise(tensor, "relu")

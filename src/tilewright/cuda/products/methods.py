@@ -8,23 +8,20 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.cuda.epilogue import Destination
-from tilewright.cuda.offers import LAUNCH_SECONDS, Context, Offer, arithmetic_type
+from tilewright.cuda.offers import Context, Offer, arithmetic_type
 from tilewright.cuda.products.direct import add_direct
 from tilewright.cuda.products.matrices import Product, Sizes
 from tilewright.cuda.products.tiled import add_tiled
-from tilewright.cuda.products.tiles import BlockTile, count_splits
+from tilewright.cuda.products.tiles import BlockTile, tiles_of
 from tilewright.cuda.program import Program
 from tilewright.cuda.views import View
 from tilewright.kernels.requantization import result_of
-from tilewright.language.module import F32, F64, I32, DType
+from tilewright.language.module import F32, I32, DType
 from tilewright.language.quantizer import Quantizer
-from tilewright.language.values import ceil_div
 from tilewright.operations.elements import is_half
 from tilewright.operations.products import SumOfProducts
 
-_SHAPES = ((128, 128, 256), (128, 64, 256), (128, 32, 128), (64, 64, 256))
-_PRODUCTS_PER_SECOND = {"direct": 1e10, "plain": 1.5e11, "tensor cores": 6e11}
-_STAGED_PER_SECOND = 1e10
+_DIRECT_PRODUCTS_PER_SECOND = 1e10  # on one multiprocessor; thin layers reach 0.5 to 4 times this
 
 
 class Method(NamedTuple):
@@ -50,21 +47,12 @@ class Method(NamedTuple):
 
 def methods(sizes: Sizes, dtype: DType, context: Context, on_tensor_cores: bool) -> list[Method]:
     """The ways to multiply factors of a type, cheapest first."""
-    groups, rows, columns, depth = sizes
-    rate = _PRODUCTS_PER_SECOND["direct"] * context.multiprocessors
-    found = [Method(None, F32 if on_tensor_cores else dtype, prod(sizes) / rate, {})]
-    for shape in _SHAPES[-1:] if dtype == F64 else _SHAPES:
-        tile = BlockTile(*shape[:3], dtype, on_tensor_cores, *shape[3:])
-        splits = count_splits(sizes, tile, context.multiprocessors)
-        unit = "tensor cores" if tile.on_tensor_cores else "plain"
-        per_depth = tile.rows * tile.columns / _PRODUCTS_PER_SECOND[unit]
-        per_depth += (tile.rows + tile.columns) / _STAGED_PER_SECOND
-        waves = ceil_div(tile.count(sizes) * splits, context.multiprocessors)
-        seconds = waves * (ceil_div(depth, splits * tile.depth) + 1) * tile.depth * per_depth
-        if splits > 1:
-            seconds += context.sweep_seconds(2 * splits * groups * rows * columns * F32.itemsize)
-        details = {"factors": "TF32" if tile.is_tf32 else tile.dtype, "splits": splits}
-        found.append(Method(tile, tile.sum_type, seconds, details))
+    count, sum_type = context.multiprocessors, F32 if on_tensor_cores else dtype
+    found = [Method(None, sum_type, prod(sizes) / (_DIRECT_PRODUCTS_PER_SECOND * count), {})]
+    for tile in tiles_of(dtype, on_tensor_cores):
+        splits = tile.splits(sizes, count)
+        details = {"factors": "TF32" if tile.is_tf32 else dtype, "splits": splits}
+        found.append(Method(tile, sum_type, tile.seconds(sizes, splits, count), details))
     return sorted(found, key=lambda method: method.seconds)
 
 
@@ -84,9 +72,8 @@ def offers(
     lay_out: Callable[[Method, Program], None],
 ) -> Iterator[Offer]:
     """An offer for each way to launch some products of these sizes."""
-    moving = context.sweep_seconds(operation._nbytes) + (launches - 1) * LAUNCH_SECONDS
     for method in methods_for(operation, sizes, context):
-        cost = moving + launches * method.seconds
+        cost = context.seconds(operation._nbytes, launches, launches * method.seconds)
         yield Offer(method.name, cost, partial(lay_out, method), method.details)
 
 

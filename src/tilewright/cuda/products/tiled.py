@@ -16,7 +16,7 @@ from tilewright.cuda.products.direct import Total
 from tilewright.cuda.products.matrices import Matrix, Product
 from tilewright.cuda.products.multipliers import Multiplier, Plain, TensorCores
 from tilewright.cuda.products.staging import COLUMNS, DEPTH, ROWS, Axes, Operand, Panel, Stager
-from tilewright.cuda.products.tiles import BlockTile, count_splits
+from tilewright.cuda.products.tiles import BlockTile
 from tilewright.cuda.program import Program
 from tilewright.cuda.reduction import add_reduction
 from tilewright.cuda.views import Cursor, Space, View
@@ -28,6 +28,7 @@ from tilewright.language.module import BYTE
 from tilewright.language.values import Int, ceil_div, minimum, select
 from tilewright.operations.specs import TensorSpec
 
+_MOST_STAGES = 3  # slices in shared memory at once
 _WRITTEN_TOGETHER = 4  # vectors of results, whose post-ops' loads a thread waits for at once
 
 
@@ -50,7 +51,7 @@ def add_tiled(program: Program, product: Product, tile: BlockTile) -> None:
         product, tile = product.transposed(), tile.transposed()  # since threads write along rows
     groups, rows, columns, depth = product.sizes
     across, down = ceil_div(columns, tile.columns), ceil_div(rows, tile.rows)
-    splits = count_splits(product.sizes, tile, program.device.driver.multiprocessors)
+    splits = tile.splits(product.sizes, program.device.driver.multiprocessors)
     split_depth = ceil_div(depth, splits * tile.depth) * tile.depth
     splits = ceil_div(depth, split_depth)
     program.reaches(rows + tile.rows, columns + tile.columns, depth + 2 * split_depth + 128)
@@ -131,7 +132,7 @@ def multiply(
     # Shared memory holds a ring of slices of both matrices, and afterwards one band of results.
     size = stagers[0].size + stagers[1].size
     fitting = MOST_SHARED_BYTES // (size * tile.dtype.itemsize)
-    stages = min(fitting, tile.stages) if all(stager.is_copied for stager in stagers) else 2
+    stages = min(fitting, _MOST_STAGES) if all(stager.is_copied for stager in stagers) else 2
     band_bytes = multiplier.band_rows * (tile.columns + 4) * tile.sum_type.itemsize
     memory = k.shared(BYTE, max(stages * size * tile.dtype.itemsize, band_bytes))
     rings = [memory.cast(tile.dtype) + i * stagers[0].size for i in range(2)]

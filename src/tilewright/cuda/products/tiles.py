@@ -3,15 +3,43 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from tilewright.cuda.offers import LAUNCH_SECONDS
 from tilewright.cuda.products.matrices import Sizes
-from tilewright.language.module import F32, DType
+from tilewright.language.gpu import WARP
+from tilewright.language.module import F32, F64, DType
 from tilewright.language.values import ceil_div
 
+# Rows, columns and threads. A thread has up to 64 sums, but in float64 only room for 16.
+_SHAPES = (
+    (128, 128, 256),
+    (128, 64, 128),
+    (64, 64, 128),
+    (128, 32, 128),
+    (128, 16, 128),
+    (32, 32, 64),
+)
+_FLOAT64_SHAPES = ((64, 64, 256), (32, 32, 64))
 _SLICE_BYTES = 64  # of one line
-_LONGEST_SUM = 8192
-_FEWEST_SLICES = 8  # of one split, so that its results are few beside its work
-_MOST_SPLITS = 256
+_LONGEST_SUM = 8192  # since the error of a running sum grows with it
+_REGISTERS, _REGISTERS_BESIDE_SUMS = 1 << 16, 64  # of a multiprocessor; of a thread
+
+
+class _Rates(NamedTuple):
+    """Of one multiprocessor, fitted to the times of every tile on three networks on an H100."""
+
+    products: float  # per second, like the next two
+    lines: float  # that are staged
+    results: float  # that are written
+    hidden_warps: float  # how many of those that are resident are waiting at any time
+    slice_seconds: float  # that no other block hides, like the next
+    start_seconds: float
+
+
+_PLAIN = _Rates(2.3e11, 1.4e9, 1.8e10, 0.9, 2e-7, 1.3e-6)
+_TENSOR_CORES = _Rates(5e12, 7.6e8, 1.6e10, 1.2, 3e-8, 2.2e-6)
+_SPLIT_RESULTS_PER_SECOND = 5e9  # written, and read again
 
 
 @dataclass(frozen=True)
@@ -23,8 +51,7 @@ class BlockTile:
     threads: int
     dtype: DType  # of the factors
     on_tensor_cores: bool = False
-    copies: bool = True
-    stages: int = 3
+    copies: str = "ca"
 
     @property
     def depth(self) -> int:
@@ -41,13 +68,39 @@ class BlockTile:
     def transposed(self) -> BlockTile:
         return replace(self, rows=self.columns, columns=self.rows)
 
-    def count(self, sizes: Sizes) -> int:
-        """The number of tiles in a product."""
+    def splits(self, sizes: Sizes, multiprocessors: int) -> int:
+        """Into how many parts to cut the depth, which blocks then sum apart."""
+        least, most = ceil_div(sizes.depth, _LONGEST_SUM), sizes.depth // (2 * self.depth)
+        filling = (n * multiprocessors // self._count(sizes) for n in (0, 1, 2, 4, 8, 16))
+        options = sorted({max(1, least, min(splits, most)) for splits in filling})
+        return min(options, key=lambda splits: self.seconds(sizes, splits, multiprocessors))
+
+    def seconds(self, sizes: Sizes, splits: int, multiprocessors: int) -> float:
+        """The estimate for the busiest multiprocessor, and for adding up the splits."""
+        rates, area = _TENSOR_CORES if self.on_tensor_cores else _PLAIN, self.rows * self.columns
+        blocks = ceil_div(self._count(sizes) * splits, multiprocessors)
+        rounds = ceil_div(blocks, _REGISTERS // (area + self.threads * _REGISTERS_BESIDE_SUMS))
+        slices, warps = (
+            ceil_div(sizes.depth, splits * self.depth),
+            blocks / rounds * self.threads / WARP,
+        )
+        of_slice = area * self.depth / rates.products + (self.rows + self.columns) / rates.lines
+        working = (
+            blocks * (slices * of_slice + area / rates.results) * (1 + rates.hidden_warps / warps)
+        )
+        waiting = rounds * (slices * rates.slice_seconds + rates.start_seconds)
+        stored = splits * sizes.groups * sizes.rows * sizes.columns
+        adding = LAUNCH_SECONDS + stored / (_SPLIT_RESULTS_PER_SECOND * multiprocessors)
+        return working + waiting + (adding if splits > 1 else 0)
+
+    def _count(self, sizes: Sizes) -> int:
         return (
             sizes.groups * ceil_div(sizes.rows, self.rows) * ceil_div(sizes.columns, self.columns)
         )
 
 
-def count_splits(sizes: Sizes, tile: BlockTile, multiprocessors: int) -> int:
-    wanted = max(2 * multiprocessors // tile.count(sizes), ceil_div(sizes.depth, _LONGEST_SUM))
-    return max(1, min(wanted, sizes.depth // (_FEWEST_SLICES * tile.depth), _MOST_SPLITS))
+def tiles_of(dtype: DType, on_tensor_cores: bool) -> list[BlockTile]:
+    """Each shape of tile for factors of a type, both ways round."""
+    shapes = _FLOAT64_SHAPES if dtype == F64 else _SHAPES
+    upright = [BlockTile(*shape[:3], dtype, on_tensor_cores, *shape[3:]) for shape in shapes]
+    return list(dict.fromkeys([*upright, *(tile.transposed() for tile in upright)]))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.cpu.composite import compose
 from tilewright.cpu.context import Context
@@ -37,9 +37,8 @@ def propose(operation: ConvBackward, context: Context) -> Iterator[Proposal | De
     except UnsupportedError as error:  # the weights' gradient lacks the algorithm
         yield Declined("two convolutions", str(error), operation.algorithm)
     if _may_share(operation):
-        problems = [
-            as_problem(part.operation, context.machine, context.constant) for part in parts[::-1]
-        ]
+        both: list[Any] = [part.operation for part in reversed(parts)]
+        problems = [as_problem(each, context.machine, context.constant) for each in both]
         if problems[0].cells == problems[1].cells:
             yield from _in_one_pass(operation, *problems)
 
