@@ -30,7 +30,7 @@ def test_kernels_give_the_same_bits_in_another_process(tmp_path):
         cwd=tmp_path,
     )
 
-    assert len(kernels) == 34
+    assert len(kernels) > len(VERSION_1)
     assert process.stdout.split() == list(map(digest, kernels))
 
 
@@ -49,7 +49,12 @@ def test_kernels_pickle_and_are_restored_on_another_device(cpu):
         assert type(kernel).unarchive(kernel.archive(), other).device == other
 
 
-@pytest.mark.parametrize("line", VERSION_1[::6], ids=lambda line: json.loads(line)["value"]["type"])
+WITH_WEIGHTS = [kernel.archive() for kernel in every_kernel() if hasattr(kernel, "data_source")]
+
+
+@pytest.mark.parametrize(
+    "line", VERSION_1[::6] + WITH_WEIGHTS[:2], ids=lambda line: json.loads(line)["value"]["type"]
+)
 def test_damage_raises_format_error(line):
     document = json.loads(line)
     value = document["value"]
@@ -58,6 +63,8 @@ def test_damage_raises_format_error(line):
     for name in value:
         changes.append({key: field for key, field in value.items() if key != name})
         changes += [value | {name: wrong} for wrong in ([[]], {}, -(10**400))]
+        if name in ("kernel_weights", "bias_terms", "neuron_slopes", "mean"):
+            changes += [value | {name: wrong} for wrong in ("AAAAAA==", "AA==", "?")]
     damaged += [json.dumps(document | {"value": change}) for change in changes]
 
     for text in damaged:

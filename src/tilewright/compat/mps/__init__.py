@@ -1,6 +1,42 @@
 """Metal Performance Shaders' kernels, on any engine: Apple's class names, members in snake case."""
 
+from tilewright.compat.mps.arithmetic import (
+    MPSCNNAdd,
+    MPSCNNArithmetic,
+    MPSCNNDivide,
+    MPSCNNMultiply,
+    MPSCNNSubtract,
+    MPSImageAdd,
+    MPSImageArithmetic,
+    MPSImageDivide,
+    MPSImageMultiply,
+    MPSImageSubtract,
+)
+from tilewright.compat.mps.batch_normalization import (
+    MPSCNNBatchNormalization,
+    MPSCNNBatchNormalizationGradient,
+    MPSCNNBatchNormalizationState,
+    MPSCNNBatchNormalizationStatistics,
+    MPSCNNBatchNormalizationStatisticsGradient,
+)
+from tilewright.compat.mps.convolution import (
+    MPSCNNConvolution,
+    MPSCNNConvolutionGradientState,
+    MPSCNNConvolutionTranspose,
+    MPSCNNConvolutionTransposeGradientState,
+    MPSCNNFullyConnected,
+)
+from tilewright.compat.mps.convolution_gradients import (
+    MPSCNNConvolutionGradient,
+    MPSCNNConvolutionTransposeGradient,
+    MPSCNNFullyConnectedGradient,
+)
+from tilewright.compat.mps.data_sources import (
+    MPSCNNBatchNormalizationDataSource,
+    MPSCNNConvolutionDataSource,
+)
 from tilewright.compat.mps.devices import (
+    MPSSupportsMTLDevice,
     MTLBuffer,
     MTLCommandBuffer,
     MTLCommandQueue,
@@ -9,20 +45,27 @@ from tilewright.compat.mps.devices import (
     default_device,
 )
 from tilewright.compat.mps.enums import (
+    MPSCNNConvolutionFlags,
+    MPSCNNConvolutionGradientOption,
     MPSCNNNeuronType,
+    MPSCNNWeightsQuantizationType,
+    MPSDataLayout,
     MPSDataType,
     MPSImageEdgeMode,
     MPSImageFeatureChannelFormat,
     MPSKernelOptions,
+    MPSNNConvolutionAccumulatorPrecisionOption,
     MPSNNPaddingMethod,
     MTLCommandBufferStatus,
 )
+from tilewright.compat.mps.gradients import MPSCNNGradientKernel
 from tilewright.compat.mps.image_kernels import (
+    MPSBinaryImageKernel,
     MPSCNNBinaryKernel,
     MPSCNNKernel,
     MPSUnaryImageKernel,
 )
-from tilewright.compat.mps.images import MPSImage, MPSImageDescriptor
+from tilewright.compat.mps.images import MPSImage, MPSImageAllocator, MPSImageDescriptor
 from tilewright.compat.mps.kernel import MPSKernel
 from tilewright.compat.mps.matrices import (
     MPSMatrix,
@@ -30,16 +73,43 @@ from tilewright.compat.mps.matrices import (
     MPSVector,
     MPSVectorDescriptor,
 )
-from tilewright.compat.mps.normalization import (
+from tilewright.compat.mps.matrix_kernels import (
+    MPSMatrixBinaryKernel,
+    MPSMatrixLogSoftMax,
+    MPSMatrixLogSoftMaxGradient,
+    MPSMatrixMultiplication,
+    MPSMatrixSoftMax,
+    MPSMatrixSoftMaxGradient,
+    MPSMatrixUnaryKernel,
+    MPSMatrixVectorMultiplication,
+)
+from tilewright.compat.mps.matrix_normalization import (
     MPSMatrixBatchNormalization,
     MPSMatrixBatchNormalizationGradient,
-    MPSMatrixBinaryKernel,
-    MPSMatrixUnaryKernel,
 )
+from tilewright.compat.mps.neurons import (
+    MPSCNNNeuron,
+    MPSCNNNeuronAbsolute,
+    MPSCNNNeuronELU,
+    MPSCNNNeuronExponential,
+    MPSCNNNeuronGradient,
+    MPSCNNNeuronHardSigmoid,
+    MPSCNNNeuronLinear,
+    MPSCNNNeuronLogarithm,
+    MPSCNNNeuronPower,
+    MPSCNNNeuronPReLU,
+    MPSCNNNeuronReLU,
+    MPSCNNNeuronReLUN,
+    MPSCNNNeuronSigmoid,
+    MPSCNNNeuronSoftPlus,
+    MPSCNNNeuronSoftSign,
+    MPSCNNNeuronTanH,
+    MPSNNNeuronDescriptor,
+)
+from tilewright.compat.mps.padding import MPSNNDefaultPadding, MPSNNPadding
 from tilewright.compat.mps.pooling import (
     MPSCNNDilatedPoolingMax,
     MPSCNNDilatedPoolingMaxGradient,
-    MPSCNNGradientKernel,
     MPSCNNPooling,
     MPSCNNPoolingAverage,
     MPSCNNPoolingAverageGradient,
@@ -48,7 +118,6 @@ from tilewright.compat.mps.pooling import (
     MPSCNNPoolingL2NormGradient,
     MPSCNNPoolingMax,
     MPSCNNPoolingMaxGradient,
-    MPSNNGradientState,
 )
 from tilewright.compat.mps.reduction import (
     MPSImageReduceColumnMax,
@@ -89,13 +158,78 @@ from tilewright.compat.mps.regions import (
     MTLSize,
     NSUIntegerMax,
 )
+from tilewright.compat.mps.resampling import (
+    MPSCNNUpsampling,
+    MPSCNNUpsamplingBilinear,
+    MPSCNNUpsamplingBilinearGradient,
+    MPSCNNUpsamplingGradient,
+    MPSCNNUpsamplingNearest,
+    MPSCNNUpsamplingNearestGradient,
+    MPSImageBilinearScale,
+    MPSImageScale,
+    MPSScaleTransform,
+)
+from tilewright.compat.mps.softmax import (
+    MPSCNNLogSoftMax,
+    MPSCNNLogSoftMaxGradient,
+    MPSCNNSoftMax,
+    MPSCNNSoftMaxGradient,
+)
+from tilewright.compat.mps.temporary_images import MPSTemporaryImage
+from tilewright.compat.mps.weights import (
+    MPSCNNConvolutionDescriptor,
+    MPSCNNDepthWiseConvolutionDescriptor,
+)
+from tilewright.compat.mps.windows import MPSNNGradientState
 
 __all__ = [
+    "MPSBinaryImageKernel",
+    "MPSCNNAdd",
+    "MPSCNNArithmetic",
+    "MPSCNNBatchNormalization",
+    "MPSCNNBatchNormalizationDataSource",
+    "MPSCNNBatchNormalizationGradient",
+    "MPSCNNBatchNormalizationState",
+    "MPSCNNBatchNormalizationStatistics",
+    "MPSCNNBatchNormalizationStatisticsGradient",
     "MPSCNNBinaryKernel",
+    "MPSCNNConvolution",
+    "MPSCNNConvolutionDataSource",
+    "MPSCNNConvolutionDescriptor",
+    "MPSCNNConvolutionFlags",
+    "MPSCNNConvolutionGradient",
+    "MPSCNNConvolutionGradientOption",
+    "MPSCNNConvolutionGradientState",
+    "MPSCNNConvolutionTranspose",
+    "MPSCNNConvolutionTransposeGradient",
+    "MPSCNNConvolutionTransposeGradientState",
+    "MPSCNNDepthWiseConvolutionDescriptor",
     "MPSCNNDilatedPoolingMax",
     "MPSCNNDilatedPoolingMaxGradient",
+    "MPSCNNDivide",
+    "MPSCNNFullyConnected",
+    "MPSCNNFullyConnectedGradient",
     "MPSCNNGradientKernel",
     "MPSCNNKernel",
+    "MPSCNNLogSoftMax",
+    "MPSCNNLogSoftMaxGradient",
+    "MPSCNNMultiply",
+    "MPSCNNNeuron",
+    "MPSCNNNeuronAbsolute",
+    "MPSCNNNeuronELU",
+    "MPSCNNNeuronExponential",
+    "MPSCNNNeuronGradient",
+    "MPSCNNNeuronHardSigmoid",
+    "MPSCNNNeuronLinear",
+    "MPSCNNNeuronLogarithm",
+    "MPSCNNNeuronPReLU",
+    "MPSCNNNeuronPower",
+    "MPSCNNNeuronReLU",
+    "MPSCNNNeuronReLUN",
+    "MPSCNNNeuronSigmoid",
+    "MPSCNNNeuronSoftPlus",
+    "MPSCNNNeuronSoftSign",
+    "MPSCNNNeuronTanH",
     "MPSCNNNeuronType",
     "MPSCNNPooling",
     "MPSCNNPoolingAverage",
@@ -105,11 +239,28 @@ __all__ = [
     "MPSCNNPoolingL2NormGradient",
     "MPSCNNPoolingMax",
     "MPSCNNPoolingMaxGradient",
+    "MPSCNNSoftMax",
+    "MPSCNNSoftMaxGradient",
+    "MPSCNNSubtract",
+    "MPSCNNUpsampling",
+    "MPSCNNUpsamplingBilinear",
+    "MPSCNNUpsamplingBilinearGradient",
+    "MPSCNNUpsamplingGradient",
+    "MPSCNNUpsamplingNearest",
+    "MPSCNNUpsamplingNearestGradient",
+    "MPSCNNWeightsQuantizationType",
+    "MPSDataLayout",
     "MPSDataType",
     "MPSImage",
+    "MPSImageAdd",
+    "MPSImageAllocator",
+    "MPSImageArithmetic",
+    "MPSImageBilinearScale",
     "MPSImageDescriptor",
+    "MPSImageDivide",
     "MPSImageEdgeMode",
     "MPSImageFeatureChannelFormat",
+    "MPSImageMultiply",
     "MPSImageReduceColumnMax",
     "MPSImageReduceColumnMean",
     "MPSImageReduceColumnMin",
@@ -119,6 +270,8 @@ __all__ = [
     "MPSImageReduceRowMin",
     "MPSImageReduceRowSum",
     "MPSImageReduceUnary",
+    "MPSImageScale",
+    "MPSImageSubtract",
     "MPSKernel",
     "MPSKernelOptions",
     "MPSMatrix",
@@ -126,8 +279,18 @@ __all__ = [
     "MPSMatrixBatchNormalizationGradient",
     "MPSMatrixBinaryKernel",
     "MPSMatrixDescriptor",
+    "MPSMatrixLogSoftMax",
+    "MPSMatrixLogSoftMaxGradient",
+    "MPSMatrixMultiplication",
+    "MPSMatrixSoftMax",
+    "MPSMatrixSoftMaxGradient",
     "MPSMatrixUnaryKernel",
+    "MPSMatrixVectorMultiplication",
+    "MPSNNConvolutionAccumulatorPrecisionOption",
+    "MPSNNDefaultPadding",
     "MPSNNGradientState",
+    "MPSNNNeuronDescriptor",
+    "MPSNNPadding",
     "MPSNNPaddingMethod",
     "MPSNNReduceBinary",
     "MPSNNReduceColumnMax",
@@ -149,6 +312,9 @@ __all__ = [
     "MPSNNReduceUnary",
     "MPSOffset",
     "MPSRectNoClip",
+    "MPSScaleTransform",
+    "MPSSupportsMTLDevice",
+    "MPSTemporaryImage",
     "MPSUnaryImageKernel",
     "MPSVector",
     "MPSVectorDescriptor",

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from tilewright.compat._engines import is_present, working_engine
+from tilewright.compat.mps.encoding import Argument, Recording, sequence_of
 from tilewright.compat.mps.enums import MTLCommandBufferStatus
+from tilewright.compat.mps.heaps import Heap
 from tilewright.errors import ArgumentError
 from tilewright.operations.intake import Array, as_array
 from tilewright.operations.parameters import integer, show
 from tilewright.operations.specs import TensorSpec
 from tilewright.planning.lookup import EngineLike
 from tilewright.runtime.primitive import mark_all_written
-from tilewright.runtime.sequence import Sequence
-from tilewright.runtime.steps import Step
 
 T = TypeVar("T")
 
@@ -64,6 +64,10 @@ def all_devices() -> list[MTLDevice]:
     return [MTLDevice(name) for name in ("cpu", "cuda") if is_present(name)]
 
 
+def MPSSupportsMTLDevice(device: object) -> bool:
+    return isinstance(device, MTLDevice)
+
+
 class MTLBuffer:
     """Bytes for matrices and vectors to lie in. It comes from `device.make_buffer`."""
 
@@ -84,9 +88,16 @@ class MTLCommandQueue:
     def __init__(self, device: MTLDevice) -> None:
         self.device = instance(MTLDevice, "a command queue's device", device)
         self.label: str | None = None
+        self._spare_heaps: list[Heap] = []
 
     def make_command_buffer(self) -> MTLCommandBuffer:
         return MTLCommandBuffer(self)
+
+
+class _Counted(Protocol):
+    """A resource with a read count."""
+
+    read_count: int
 
 
 class MTLCommandBuffer:
@@ -98,8 +109,13 @@ class MTLCommandBuffer:
         self.label: str | None = None
         self.status = MTLCommandBufferStatus.not_enqueued
         self.error: BaseException | None = None
-        self._steps: list[Step] = []
-        self._written: list[object] = []
+        self._recordings: list[Recording] = []
+        self._arguments: list[Argument] = []  # of all the recordings
+        self._written: list[object] = []  # the caller's arrays, whose libraries must be told
+        self._temporaries: list[_Counted] = []
+        self._being_read: dict[_Counted, None] = {}
+        self._open_encodings = 0
+        self._heap: Heap | None = None
         self._handlers: list[Callable[[MTLCommandBuffer], object]] = []
 
     def add_completed_handler(self, handler: Callable[[MTLCommandBuffer], object]) -> None:
@@ -114,13 +130,13 @@ class MTLCommandBuffer:
         self.status = MTLCommandBufferStatus.committed
         try:
             mark_all_written(self._written)
-            Sequence(self._steps).run()
+            sequence_of(tuple(self._recordings)).run(*self._arguments)
             self.status = MTLCommandBufferStatus.completed
         except BaseException as error:
             self.status, self.error = MTLCommandBufferStatus.error, error
             raise
         finally:
-            self._steps, self._written = [], []
+            self._let_go()
             for handler in self._handlers:
                 handler(self)
 
@@ -128,9 +144,51 @@ class MTLCommandBuffer:
         if self.status < MTLCommandBufferStatus.committed:
             raise ArgumentError("wait_until_completed would wait for ever: call commit() first")
 
+    def _own_heap(self) -> Heap:
+        if self._heap is None:
+            try:
+                self._heap = self.command_queue._spare_heaps.pop()
+            except IndexError:
+                self._heap = Heap()
+        return self._heap
+
+    def _let_go(self) -> None:
+        for temporary in self._temporaries:
+            temporary.read_count = 0
+        if self._heap is not None:
+            self.command_queue._spare_heaps.append(self._heap)
+        self._recordings, self._arguments, self._written, self._temporaries = [], [], [], []
+
     def _require_open(self, action: str) -> None:
         if self.status >= MTLCommandBufferStatus.committed:
             raise ArgumentError(f"{action}: the command buffer is committed; make a new one")
+
+
+class Encoding:
+    """A block whose work joins a command buffer whole or, after an error, not at all.
+
+    The outermost block takes one off the read count of each temporary that was read in it.
+    """
+
+    __slots__ = ("_buffer", "_lengths")
+
+    def __init__(self, buffer: MTLCommandBuffer) -> None:
+        self._buffer = buffer
+        self._lengths = len(buffer._recordings), len(buffer._arguments), len(buffer._written)
+
+    def __enter__(self) -> None:
+        self._buffer._open_encodings += 1
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        buffer, (recordings, arguments, written) = self._buffer, self._lengths
+        buffer._open_encodings -= 1
+        if error:
+            del buffer._recordings[recordings:], buffer._arguments[arguments:]
+            del buffer._written[written:]
+        if buffer._being_read and not buffer._open_encodings:
+            for temporary in () if error else buffer._being_read:
+                temporary.read_count = max(temporary.read_count - 1, 0)
+            buffer._being_read.clear()
 
 
 def instance(kind: type[T], name: str, value: object) -> T:

@@ -35,7 +35,13 @@ class MPSImageFeatureChannelFormat(IntEnum):
     float32 = 4
 
 
+class MPSDataLayout(IntEnum):
+    height_x_width_x_feature_channels = 0
+    feature_channels_x_height_x_width = 1
+
+
 class MPSDataType(IntEnum):
+    uint8 = 8  # only for the weights of a convolution
     float16 = 0x10000000 | 16
     float32 = 0x10000000 | 32
 
@@ -53,7 +59,31 @@ class MPSNNPaddingMethod(IntFlag, boundary=STRICT):
     size_valid_only = 0
     size_same = 16
     size_full = 32
+    custom = 1 << 14  # only from a policy's `padding_method`
     exclude_edges = 1 << 15  # changes nothing: these methods pad as far as their windows reach
+
+
+class MPSCNNConvolutionFlags(IntEnum):
+    none = 0
+
+
+class MPSCNNConvolutionGradientOption(IntFlag, boundary=STRICT):
+    gradient_with_data = 1
+    gradient_with_weights_and_bias = 2
+    all = 3
+
+
+class MPSCNNWeightsQuantizationType(IntEnum):
+    none = 0
+    linear = 1
+    lookup_table = 2
+
+
+class MPSNNConvolutionAccumulatorPrecisionOption(IntEnum):
+    """A hint. Sums are kept in float32 at least."""
+
+    half = 0
+    float = 1
 
 
 class MPSCNNNeuronType(IntEnum):

@@ -3,79 +3,101 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tilewright.compat.mps import images, windows
-from tilewright.compat.mps.devices import MTLCommandBuffer, instance
-from tilewright.compat.mps.encoding import Encoder
-from tilewright.compat.mps.enums import MPSImageEdgeMode, MPSNNPaddingMethod
-from tilewright.compat.mps.image_kernels import MPSCNNBinaryKernel, MPSCNNKernel
-from tilewright.compat.mps.images import MPSImage
-from tilewright.compat.mps.kernel import Setting
-from tilewright.compat.mps.regions import EVERYTHING, MPSOffset, as_size, crop
-from tilewright.compat.mps.windows import AverageWindow, DilatedWindow, Window
-from tilewright.errors import ShapeError
+from tilewright.compat.mps import images
+from tilewright.compat.mps.devices import MTLDevice
+from tilewright.compat.mps.encoding import Data, Encoder
+from tilewright.compat.mps.enums import MPSImageEdgeMode
+from tilewright.compat.mps.gradients import Given, MPSCNNGradientKernel
+from tilewright.compat.mps.settings import Setting
+from tilewright.compat.mps.windows import Dilated, ForwardKernel, Window
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
-from tilewright.operations.pad import Pad
-from tilewright.operations.parameters import flag
+from tilewright.operations.parameters import integer
 from tilewright.operations.pooling import Pool, PoolBackward
-from tilewright.operations.specs import Shape, TensorSpec
+from tilewright.operations.pooling.geometry import PoolOptions
+from tilewright.operations.specs import TensorSpec
 
 _SAMPLE = TensorSpec((1, 4, 2, 2), order="channels_last")
 
 
-@dataclass(frozen=True)
-class MPSNNGradientState:
-    """What a forward kernel tells its gradient: the settings that the gradient should take."""
+class _PoolingWindow(Window):
+    def __init__(
+        self,
+        device: MTLDevice,
+        kernel_width: int,
+        kernel_height: int,
+        stride_in_pixels_x: int = 1,
+        stride_in_pixels_y: int = 1,
+    ) -> None:
+        super().__init__(device)
+        self._assign(
+            kernel_width=kernel_width,
+            kernel_height=kernel_height,
+            stride_in_pixels_x=stride_in_pixels_x,
+            stride_in_pixels_y=stride_in_pixels_y,
+        )
 
-    _settings: dict[str, Any]
-
-
-class MPSCNNPooling(Window, MPSCNNKernel):
-    """The base of the pooling kernels. The destination decides how many windows there are.
-
-    For one that the kernel makes itself, `padding` decides the size and sets `offset` to suit it.
-    With a `padding` of None, it has ceil(size / stride) pixels along each axis.
-    """
-
-    def result_state(self) -> MPSNNGradientState:
-        """The state for the gradient of a pass that was encoded with the present settings."""
-        state = {
-            "primary_offset": self.clip_rect.origin,
-            "source_size": self.clip_rect.size,
-            "secondary_offset": self.offset,
-            "padding": None,
-            "secondary_edge_mode": self.edge_mode,
-            "primary_source_feature_channel_offset": self.destination_feature_channel_offset,
-            "secondary_source_feature_channel_offset": self.source_feature_channel_offset,
-            "secondary_source_feature_channel_max_count": self.source_feature_channel_max_count,
-            "destination_feature_channel_offset": self.source_feature_channel_offset,
+    def _options(
+        self, centre: Sequence[int], windows: Sequence[int], edge_mode: MPSImageEdgeMode
+    ) -> PoolOptions:
+        """The keywords of a pooling whose first window lies around `centre`."""
+        return {
+            "stride": self._strides,
+            "dilation": self._dilation,
+            "padding": [(span // 2 - at, 0) for span, at in zip(self._spans, centre, strict=True)],
+            "windows": windows,
+            "convention": "mps",
+            "layout": "channels_last",
+            **self._edge_rule(edge_mode),
         }
-        counted = {name: n for name, n in self._state().items() if name.startswith("zero_pad")}
-        return MPSNNGradientState(state | counted)
+
+    def _edge_rule(self, edge_mode: MPSImageEdgeMode) -> PoolOptions:
+        if edge_mode is MPSImageEdgeMode.zero:
+            return {"padding_mode": "zeros"} if self._kind == "max" else {}
+        return {"padding_mode": "edge"} if self._kind == "l2" else {}
+
+
+class _AverageWindow(_PoolingWindow):
+    zero_pad_size_x = Setting(lambda name, value: integer(name, value, least=0), 0)
+    zero_pad_size_y = Setting(lambda name, value: integer(name, value, least=0), 0)
+
+    def _edge_rule(self, edge_mode: MPSImageEdgeMode) -> PoolOptions:
+        if edge_mode is MPSImageEdgeMode.zero:
+            return {}
+        counted = self.zero_pad_size_y, self.zero_pad_size_x
+        return {"divisor": "padded", "divisor_padding": counted}
+
+
+class _DilatedWindow(Dilated, _PoolingWindow):
+    def __init__(
+        self,
+        device: MTLDevice,
+        kernel_width: int,
+        kernel_height: int,
+        dilation_rate_x: int,
+        dilation_rate_y: int,
+        stride_in_pixels_x: int = 1,
+        stride_in_pixels_y: int = 1,
+    ) -> None:
+        super().__init__(
+            device, kernel_width, kernel_height, stride_in_pixels_x, stride_in_pixels_y
+        )
+        self._assign(dilation_rate_x=dilation_rate_x, dilation_rate_y=dilation_rate_y)
+
+
+class MPSCNNPooling(_PoolingWindow, ForwardKernel):
+    """The base of the pooling kernels."""
+
+    def _gradient_settings(self) -> dict[str, Any]:
+        counted = {name: getattr(self, name) for name in self._recorded if "zero_pad" in name}
+        return super()._gradient_settings() | counted
 
     def _sample(self) -> Operation:
         return Pool(_SAMPLE, self._kind, 1)
 
-    def _result_shape(self, *sources: Array) -> Shape:
-        count, *sizes, _ = sources[0].shape
-        axes = list(zip(sizes, self._spans, self._strides, strict=True))
-        method = MPSNNPaddingMethod.size_same if self.padding is None else self.padding
-        outputs = [windows.automatic_size(method, *axis) for axis in axes]
-        if min(outputs) < 1:
-            raise ShapeError(
-                f"{self._name}: no window of {tuple(self._spans)} fits an image of {tuple(sizes)}"
-            )
-        self._assign(offset=self._padded_offset(self.offset, sizes))
-        return (self.clip_rect.origin.z + max(1, count - self.offset.z), *outputs)
-
-    def _add(self, encoder: Encoder, destination: Array, *sources: Array) -> None:
-        target = crop(destination, self.clip_rect)
-        if not target.size:
-            return
-        source = self._images("the source", sources[0], self.offset.z, len(target))
+    def _fill(self, encoder: Encoder, target: Array, source: Array, *constants: Any) -> None:
         x = images.read(encoder, source, images.precision(source, target))
         options = self._options((self.offset.y, self.offset.x), target.shape[1:3], self.edge_mode)
         encoder.add(Pool(x, self._kind, self._taps, **options), x, into=[images.values_in(target)])
@@ -85,7 +107,7 @@ class MPSCNNPoolingMax(MPSCNNPooling):
     _kind = "max"
 
 
-class MPSCNNPoolingAverage(AverageWindow, MPSCNNPooling):
+class MPSCNNPoolingAverage(_AverageWindow, MPSCNNPooling):
     _kind = "average"
 
 
@@ -95,146 +117,36 @@ class MPSCNNPoolingL2Norm(MPSCNNPooling):
     _kind = "l2"
 
 
-class MPSCNNDilatedPoolingMax(DilatedWindow, MPSCNNPooling):
+class MPSCNNDilatedPoolingMax(_DilatedWindow, MPSCNNPooling):
     _kind = "max"
 
 
-class MPSCNNGradientKernel(MPSCNNBinaryKernel):
-    """The base of the gradients. The primary source is dy, and the secondary the forward input."""
+class MPSCNNPoolingGradient(_PoolingWindow, MPSCNNGradientKernel):
+    """The base of the pooling kernels' gradients."""
 
-    def encode(
-        self,
-        command_buffer: MTLCommandBuffer,
-        source_gradient: Any,
-        source_image: Any,
-        gradient_state: Any = None,
-        destination_gradient: Any = None,
-    ) -> MPSImage:
-        """Add the work, and return the destination, given or new. The state may be left out.
-
-        A state overrides the kernel's offsets, edge mode and source size, for this call only.
-        """
-        if destination_gradient is None and not isinstance(gradient_state, MPSNNGradientState):
-            gradient_state, destination_gradient = None, gradient_state
-        kernel = self
-        if gradient_state is not None:
-            state = instance(MPSNNGradientState, f"{self._name}: gradient_state", gradient_state)
-            kernel = self.copy()
-            kernel._assign(**{n: v for n, v in state._settings.items() if n in self._settings})
-        return kernel._encode(command_buffer, destination_gradient, source_gradient, source_image)
-
-    def encode_batch(
-        self,
-        command_buffer: MTLCommandBuffer,
-        source_gradients: Sequence[Any],
-        source_images: Sequence[Any],
-        gradient_states: Sequence[Any] | None = None,
-        destination_gradients: Sequence[Any] | None = None,
-    ) -> list[MPSImage]:
-        return self._encode_batch(
-            command_buffer,
-            source_gradient=source_gradients,
-            source_image=source_images,
-            gradient_state=gradient_states,
-            destination_gradient=destination_gradients,
-        )
-
-
-class MPSCNNPoolingGradient(Window, MPSCNNGradientKernel):
-    """dy[primary_offset + o] belongs to the window around secondary_offset + o * stride.
-
-    The origin of `clip_rect` gets the gradient of the first window's first pixel in the image.
-    With `in_source_coordinates`, each pixel's gradient stays at that pixel's own place.
-    """
-
-    source_size = Setting(as_size, EVERYTHING)
-    in_source_coordinates = Setting(flag, False)
     _archive_defaults: ClassVar[Mapping[str, Any]] = {
         "padding": None,
         "in_source_coordinates": True,
     }
 
-    @property
-    def offset(self) -> MPSOffset:
-        """The forward kernel's offset, which is `secondary_offset`."""
-        return self.secondary_offset
-
-    @offset.setter
-    def offset(self, value: Any) -> None:
-        self.secondary_offset = value
-
-    @property
-    def edge_mode(self) -> MPSImageEdgeMode:
-        """The forward kernel's edge mode, which is `secondary_edge_mode`."""
-        return self.secondary_edge_mode
-
-    @edge_mode.setter
-    def edge_mode(self, value: Any) -> None:
-        self.secondary_edge_mode = value
-
     def _sample(self) -> Operation:
         return PoolBackward(_SAMPLE, _SAMPLE, self._kind, 1)
 
-    def _result_shape(self, *sources: Array) -> Shape:
-        dy, x = sources
-        self._assign(secondary_offset=self._padded_offset(self.offset, x.shape[1:3]))
-        count = min(len(dy) - self.primary_offset.z, len(x) - self.offset.z, self.source_size.depth)
-        return (self.clip_rect.origin.z + max(1, count), *x.shape[1:3])
-
-    def _result_channels(self, *sources: Array) -> int:
-        return int(sources[1].shape[3])
-
-    def _add(self, encoder: Encoder, destination: Array, *sources: Array) -> None:
-        dy, x = sources
-        if dy.shape[3] < x.shape[3]:
-            raise ShapeError(
-                f"{self._name}: the forward source has (N, H, W, C) {x.shape}, so the gradient "
-                f"{dy.shape} needs its channels"
-            )
-        target = crop(destination, self.clip_rect)
-        if not target.size:
-            return
-        dy, centre = self._gradient_read(dy[..., : x.shape[3]], len(target))
-        x = self._images("the forward source", x, self.offset.z, len(target))
-        dtype = images.precision(dy, x, target)
-        gradient, result = images.read(encoder, dy, dtype), images.values_in(target)
-        values = None if self._kind == "average" else images.read(encoder, x, dtype)
-        options = self._options(centre, dy.shape[1:3], self.edge_mode)
+    def _gradient(self, encoder: Encoder, into: Data | None, given: Given, *constants: Any) -> Data:
+        dy = images.read(encoder, given.dy, given.dtype)
+        x = None if self._kind == "average" else images.read(encoder, given.x, given.dtype)
+        options = self._options(self._centre(given), dy.shape[1:3], self.edge_mode)
         operation = PoolBackward(
-            gradient, x.shape if values is None else values, self._kind, self._taps, **options
+            dy, given.x.shape if x is None else x, self._kind, self._taps, **options
         )
-        first = self._first_pixel(x, destination)
-        if target.shape == x.shape and not any(first):
-            encoder.add(operation, gradient, values, into=[result])
-        else:
-            (dx,) = encoder.add(operation, gradient, values)
-            axes = zip((0, *first, 0), x.shape, target.shape, strict=True)
-            widths = [(-min(at, size), min(at, size) + length - size) for at, size, length in axes]
-            encoder.add(Pad(dx, widths), dx, into=[result])
-
-    def _first_pixel(self, x: Array, destination: Array) -> Sequence[int]:
-        """The row and the column of x whose gradient goes to the origin of `clip_rect`."""
-        origin, size = self.clip_rect
-        is_unclipped = origin[:2] == (0, 0) and size[:2] == EVERYTHING[:2]
-        if self.in_source_coordinates or (is_unclipped and destination.shape[1:3] == x.shape[1:3]):
-            return origin.y, origin.x
-        centre = self.offset.y, self.offset.x
-        return [max(at - span // 2, 0) for at, span in zip(centre, self._spans, strict=True)]
-
-    def _gradient_read(self, dy: Array, count: int) -> tuple[Array, tuple[int, int]]:
-        """The part of dy that counts, and the centre of its first window."""
-        (x, y, z), (width, height, depth) = self.primary_offset, self.source_size
-        dy = self._images("the gradient", dy[: z + depth], z, count)
-        part = dy[:, max(y, 0) : max(y + height, 0), max(x, 0) : max(x + width, 0)]
-        skipped_y, skipped_x = max(-y, 0) * self.stride_y, max(-x, 0) * self.stride_x
-        return part, (self.offset.y + skipped_y, self.offset.x + skipped_x)
+        return encoder.add(operation, dy, x, into=[into])[0]
 
 
 class MPSCNNPoolingMaxGradient(MPSCNNPoolingGradient):
     _kind = "max"
 
 
-class MPSCNNPoolingAverageGradient(AverageWindow, MPSCNNPoolingGradient):
+class MPSCNNPoolingAverageGradient(_AverageWindow, MPSCNNPoolingGradient):
     _kind = "average"
 
 
@@ -244,5 +156,5 @@ class MPSCNNPoolingL2NormGradient(MPSCNNPoolingGradient):
     _kind = "l2"
 
 
-class MPSCNNDilatedPoolingMaxGradient(DilatedWindow, MPSCNNPoolingGradient):
+class MPSCNNDilatedPoolingMaxGradient(_DilatedWindow, MPSCNNPoolingGradient):
     _kind = "max"

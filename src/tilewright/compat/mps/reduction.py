@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,15 +11,15 @@ import numpy as np
 from tilewright import post
 from tilewright.compat.mps import images
 from tilewright.compat.mps.devices import MTLDevice
-from tilewright.compat.mps.encoding import Data, Encoder
+from tilewright.compat.mps.encoding import Data, Encoder, view_of
 from tilewright.compat.mps.image_kernels import (
     ImageKernel,
     MPSCNNBinaryKernel,
     MPSCNNKernel,
     MPSUnaryImageKernel,
 )
-from tilewright.compat.mps.kernel import Setting
 from tilewright.compat.mps.regions import MPSRectNoClip, MTLRegion, as_region, crop
+from tilewright.compat.mps.settings import Setting
 from tilewright.errors import ShapeError
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
@@ -63,7 +64,7 @@ class _Reduction(ImageKernel):
         sizes = [1 if axis == self._axis else region.shape[axis] for axis in range(3)]
         return tuple(map(min, sizes, self.clip_rect.size[::-1]))
 
-    def _add(self, encoder: Encoder, destination: Array, *sources: Array) -> None:
+    def _add(self, encoder: Encoder, destination: Array, *sources: Any) -> None:
         regions = self._regions(*sources)
         written = self._written(regions[0])
         target = crop(destination, self.clip_rect)[tuple(map(slice, written))]
@@ -212,7 +213,7 @@ class MPSNNReduceBinary(_Reduction, MPSCNNBinaryKernel):
                 f"{self._name}: the weights read have (N, H, W, C) {weights.shape}, "
                 f"which does not broadcast to the source's {x.shape}"
             )
-        return [x, np.broadcast_to(weights, x.shape)]
+        return [x, view_of(weights, partial(np.broadcast_to, shape=x.shape))]
 
     def _reduce(self, encoder: Encoder, target: Data, *regions: Array) -> None:
         x, weights = _read_wide(encoder, target, *regions)
