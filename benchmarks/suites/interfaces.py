@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 from benchmarks.harness import Case, Comparison, Side, Trial, Unavailable
-from benchmarks.interfaces import mkldnn_step, native_step, pooling, training
+from benchmarks.interfaces import kernels, mkldnn_step, native_step, pooling, training
+from benchmarks.interfaces.kernels import Kernel
 from benchmarks.interfaces.pooling import L2Pooling
 from benchmarks.interfaces.training import Step
 from benchmarks.peers import versions
 
+# For each kind of case, its trial through the interface and its native one.
+_TRIALS = {
+    Step: (mkldnn_step.trial, native_step.trial),
+    L2Pooling: (pooling.interface, pooling.native),
+    Kernel: (kernels.interface, kernels.native),
+}
+
 
 def _cases() -> list[Case]:
-    return [*training.cases(), *pooling.cases()]
+    return [*training.cases(), *pooling.cases(), *kernels.cases()]
 
 
-def _interface(case: Step | L2Pooling) -> Trial:
-    return mkldnn_step.trial(case) if isinstance(case, Step) else pooling.interface(case)
+def _interface(case: Case) -> Trial:
+    return _TRIALS[type(case)][0](case)
 
 
-def _native(case: Step | L2Pooling) -> Trial:
-    return native_step.trial(case) if isinstance(case, Step) else pooling.native(case)
+def _native(case: Case) -> Trial:
+    return _TRIALS[type(case)][1](case)
 
 
-def _arranged(case: Step | L2Pooling) -> Trial:
+def _arranged(case: Case) -> Trial:
     if not isinstance(case, Step):
         raise Unavailable("its arrays lie channels last already")
     return native_step.trial(case, is_arranged=True)
