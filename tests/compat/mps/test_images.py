@@ -122,3 +122,15 @@ def test_a_subclass_may_have_attributes_and_override_encode(device):
     x = np.ones((3, 3), np.float32)
     (y,) = run(device, lambda commands: Valid().encode_batch(commands, [x], [nans(1, 1)]))
     assert y.array == 9 == Valid()(x, out=nans(1, 1))
+
+
+def test_each_image_of_a_batch_has_its_own_state_of_pooling(device, commands):
+    pool = mps.MPSCNNPoolingMax(device, 2, 1, 2, 1)
+    batch = [np.float32([[1, 2, 3]]), np.float32([[1, 2, 3, 4]])]  # whose offsets differ
+    states = pool.result_state_batch(batch)
+
+    ys = pool.encode_batch(commands, batch, destination_states=states)
+    dxs = mps.MPSCNNPoolingMaxGradient(device, 2, 1, 2, 1).encode_batch(commands, ys, batch, states)
+    commands.commit()
+
+    assert [dx.array.tolist() for dx in dxs] == [[[1, 0, 3]], [[0, 2, 0, 4]]]

@@ -141,9 +141,9 @@ class ForwardKernel(Window, MPSCNNKernel):
         source_states: Any = None,
         destination_images: Any = None,
     ) -> list[Any]:
-        """One state, listed once for each image."""
-        rows = self._rows(source_image=source_images)
-        return [self.result_state(**rows[0])] * len(rows) if rows else []
+        """A state for each image. One that holds sums over the batch is listed for them all."""
+        states = [self.result_state(**row) for row in self._rows(source_image=source_images)]
+        return states if self._state_class is MPSNNGradientState else states[:1] * len(states)
 
     def encode(
         self,
