@@ -48,6 +48,27 @@ def test_threads_of_a_warp_swap_vectors(gpu, dtype):
     np.testing.assert_array_equal(launch(swap, x, 21), x[np.arange(64) ^ 21])
 
 
+def copy_odd_vectors(k, x, y, waits):
+    mine = k.shared(F32, 4 * k.threads) + 4 * k.thread
+    k.start_copy(mine, x + 4 * k.thread, 4, (k.thread & 1).equals(1), "ca")
+    k.group_copies()
+    if waits:
+        k.await_copies(0)
+    (y + 4 * k.thread).store(mine.load(4))
+    k.await_copies(0)
+
+
+def test_a_copy_to_shared_memory_brings_a_vector_or_zeros(gpu):
+    x = np.arange(1, 257, dtype=np.float32).reshape(64, 4)
+    np.testing.assert_array_equal(
+        launch(copy_odd_vectors, x, True), x * (np.arange(64) % 2)[:, None]
+    )
+
+
+def test_the_imitation_shows_a_copy_that_is_not_awaited(bindings):
+    assert np.isnan(launch(copy_odd_vectors, np.ones(256, np.float32), False)).all()
+
+
 def test_division_by_a_multiplier_is_exact(gpu, rng):
     def divide(k, x, y, divisor):
         y[k.thread] = x[k.thread] // divisor

@@ -39,7 +39,7 @@ def tiles():
     for name in "float32", "float16", "float64":
         x = spec_named(name, (2, 64, 9, 9), order="channels_last")
         w = spec_named(name, (64, 64, 3, 3), order="channels_last")
-        yield from every_plan(*three_directions(x, w, padding=1)[::2])
+        yield from every_plan(three_directions(x, w, padding=1)[2 * (name == "float16")])
         x = spec_named(name, (2, 33, 5, 5, 5), order="channels_last")
         yield from every_plan(tw.Conv(x, spec_named(name, (33, 33, 3, 3, 3)), padding=1))
     x, w = spec_named("bfloat16", (8, 64, 28, 28)), spec_named("bfloat16", (256, 64, 3, 3))
@@ -110,6 +110,23 @@ def sweeps():
     yield from chosen(tw.Elementwise(spec_named("quint8", x.shape), quantize=(1, 0, "int8")))
 
 
+def quantised_products():
+    x = spec_named("quint8", (8, 64, 28, 28), order="channels_last")
+    for shape, groups in ((128, 64, 3, 3), 1), ((64, 1, 3, 3), 64), ((3, 64, 3, 3), 1):
+        w, bias = spec_named("qint8", shape), tw.TensorSpec(shape[:1], "int32")
+        yield from chosen(tw.Conv(x, w, bias, groups=groups, padding=1, quantize=(1, 0, "uint8")))
+
+
+def attention_and_resize():
+    for name in "float32", "float16":
+        q, mask = spec_named(name, (4, 8, 512, 64)), tw.TensorSpec((512, 512), bool)
+        forward = tw.Attention(q, q, q, mask=mask, causal=True)
+        y, log_sum = forward.outputs.values()
+        yield from chosen(forward, tw.AttentionBackward(y, q, q, q, y=y, log_sum=log_sum))
+    for name, mode in ("float32", "cubic"), ("uint8", "linear"), ("int64", "nearest"):
+        yield from chosen(tw.Resize(spec_named(name, (8, 4, 64, 64)), (100, 50), mode=mode))
+
+
 def huge():
     """Indices of 64 bits."""
     x = tw.TensorSpec((1024, 64, 224, 224), order="channels_last")
@@ -119,6 +136,7 @@ def huge():
 
 
 FAMILIES = [tiles, networks, pooling, statistics, softmax_and_sample_norms, sweeps, huge]
+FAMILIES += [quantised_products, attention_and_resize]
 
 
 @cache
@@ -154,4 +172,6 @@ def test_the_families_reach_every_kind_of_kernel():
     assert len(kinds) > 15
     cpu_only = ["tilewright.kernels.layer_norm.TallyingSums("]  # a GPU has no tallies
     assert [kind for kind in kinds if kind not in reached] == cpu_only
-    assert "function transpose" in reached and "function multiply" in reached
+    assert all(
+        f"function {name}" in reached for name in ("transpose", "multiply", "pass_over_rows")
+    )
