@@ -133,7 +133,7 @@ CROP = {"coordinates": "tf_crop_and_resize"}
         ({"size": (2, 1 << 40)}, tw.ShapeError, "axis 3 from 6 to 1099511627776"),
         ({"x": X[:, :, :0]}, tw.ShapeError, "axis 2 of shape (1, 2, 0, 6) has nothing"),
         ({"x": X[0, 0]}, tw.ShapeError, "use layout='spatial'"),
-        ({"mode": "bilinear"}, tw.ArgumentError, "'nearest', 'linear', 'cubic'; got 'bilinear'"),
+        ({"mode": "bilinear"}, tw.ArgumentError, "'cubic', 'lanczos'; got 'bilinear'"),
         ({"convention": "mps"}, tw.ArgumentError, "convention must be one of"),
         ({"mode": "nearest", "antialias": True}, tw.ArgumentError, "does not go with mode"),
         ({"mode": "cubic", "antialias": "area"}, tw.ArgumentError, "does not go with mode"),

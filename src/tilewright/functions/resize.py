@@ -42,7 +42,7 @@ def resize(
         x: Data with 1 to 3 spatial axes. It decides the type and the memory order of the result.
             Integers keep their type, and their scale: they are rounded, and saturate.
         size: The size of the result: one integer, or one per axis.
-        mode: "nearest", "linear" or "cubic".
+        mode: "nearest", "linear", "cubic", or "lanczos" with three lobes.
         convention: "pytorch", "onnx", "tflite", "armnn" or "opencv": that system's defaults for
             `coordinates` and the keywords after it.
         align_corners: Whether the first and the last sample lie on the first and the last input.

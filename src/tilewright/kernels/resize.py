@@ -131,6 +131,8 @@ def _weights(distances: Array, axis: ResizedAxis, filter_: Filter) -> Array:
         return np.where(overlaps > _TINY, overlaps, 0)
     d = distances / (max(axis.step, 1) if filter_.antialias else 1)
     d = np.where(abs(d - d.round()) <= _TINY, d.round(), d)
+    if filter_.mode == "lanczos":  # `sinc` is not exactly 0 at whole numbers
+        return np.where((d < 3) & ((d % 1 > 0) | (d == 0)), np.sinc(d) * np.sinc(d / 3), 0)
     if (a := filter_.cubic_coefficient) is None:
         return np.maximum(1 - d, 0)
     return (d - 1) * np.where(d < 1, ((a + 2) * d - 1) * d - 1, a * np.minimum(d - 2, 0) ** 2)

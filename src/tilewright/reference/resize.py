@@ -81,8 +81,10 @@ def _weight(offset: float, axis: ResizedAxis, filter_: Filter) -> float:
         overlap = min(offset + 0.5, axis.step / 2) - max(offset - 0.5, -axis.step / 2)
         return overlap if round(overlap, DECIMALS) > 0 else 0
     distance = abs(offset) / (max(axis.step, 1) if filter_.antialias else 1)
-    if round(distance, DECIMALS) in (1, 2):
+    if round(distance, DECIMALS) in (1, 2, 3):
         return 0
+    if filter_.mode == "lanczos":
+        return float(np.sinc(distance) * np.sinc(distance / 3)) if distance < 3 else 0
     if (a := filter_.cubic_coefficient) is None:
         return max(1 - distance, 0)
     if distance < 1:

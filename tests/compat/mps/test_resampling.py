@@ -7,7 +7,13 @@ import tilewright as tw
 from tests.support.mps_formulas import assert_adjoint, nans, run, shifted
 from tilewright.compat import mps
 
-FILTERS = {"Bilinear": lambda distances, scale: np.maximum(1 - abs(distances), 0)}
+
+def lanczos(distances, scale):
+    stretched = distances * min(scale, 1)
+    return np.sinc(stretched) * np.sinc(stretched / 3) * (abs(stretched) < 3)
+
+
+FILTERS = {"Bilinear": lambda distances, _: np.maximum(1 - abs(distances), 0), "Lanczos": lanczos}
 
 
 def resampled(x, places, weigh, edge_mode="clamp", scales=(1, 1)):

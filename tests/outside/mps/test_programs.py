@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
+import tilewright as tw
 from tests.support.mps_formulas import data_source, nans, run
 from tests.support.outside import CHECKOUT, require_module
 from tests.support.processes import run_python
@@ -160,3 +161,17 @@ def test_bilinear_upsampling(corners, F, planar, rng):
     y = mps.MPSCNNUpsamplingBilinear(DEVICE, 3, 2, corners)(x)
     wanted = F.interpolate(planar(x), (6, 15), mode="bilinear", align_corners=corners)
     np.testing.assert_allclose(planar(y), wanted, atol=1e-12)
+
+
+@pytest.mark.parametrize("sizes", [(9, 13), (50, 70)])
+@pytest.mark.parametrize("algorithm", ["kernels", "reference"])
+def test_lanczos_scaling_is_pillows_away_from_the_edges(sizes, algorithm, rng):
+    pillow, x = require_module("PIL.Image"), rng.random((30, 40), np.float32)
+    wanted = np.asarray(pillow.fromarray(x).resize(sizes[::-1], pillow.Resampling.LANCZOS))
+    if algorithm == "kernels":
+        y = mps.MPSImageLanczosScale(DEVICE)(x, out=nans(*sizes))
+    else:
+        operation = tw.Resize(x, sizes, mode="lanczos", antialias=True, axes=(0, 1))
+        y = tw.plans(operation)[-1].compile()(x)
+    edge = 3 if sizes[0] < 30 else 6
+    np.testing.assert_allclose(y[edge:-edge, edge:-edge], wanted[edge:-edge, edge:-edge], atol=1e-5)

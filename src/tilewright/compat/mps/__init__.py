@@ -166,6 +166,7 @@ from tilewright.compat.mps.resampling import (
     MPSCNNUpsamplingNearest,
     MPSCNNUpsamplingNearestGradient,
     MPSImageBilinearScale,
+    MPSImageLanczosScale,
     MPSImageScale,
     MPSScaleTransform,
 )
@@ -260,6 +261,7 @@ __all__ = [
     "MPSImageDivide",
     "MPSImageEdgeMode",
     "MPSImageFeatureChannelFormat",
+    "MPSImageLanczosScale",
     "MPSImageMultiply",
     "MPSImageReduceColumnMax",
     "MPSImageReduceColumnMean",

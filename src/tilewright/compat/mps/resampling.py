@@ -216,3 +216,9 @@ class MPSImageBilinearScale(MPSImageScale):
     """Each result is made of the four nearest pixels, however much the image shrinks."""
 
     _kind = "linear"
+
+
+class MPSImageLanczosScale(MPSImageScale):
+    """A Lanczos filter of three lobes, which is stretched where the image shrinks."""
+
+    _kind = "lanczos"

@@ -28,7 +28,7 @@ from tilewright.operations.specs import Shape
 MOST_TAPS = 1 << 26  # along one axis, over all its outputs
 # Places are rounded to these before a decision, so that errors cannot push one across a boundary.
 DECIMALS = 9
-RADII = {"nearest": 0, "linear": 1, "cubic": 2}
+RADII = {"nearest": 0, "linear": 1, "cubic": 2, "lanczos": 3}
 NEAREST = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "floor_when_enlarging")
 _ARITHMETICS = ("exact", "float32_step", "float32_scale", "float64_step")
 _ANTIALIASING = ("stretched", "area")
@@ -219,7 +219,7 @@ def _antialias(name: str, given: Any, mode: str, convention: Convention) -> bool
         kind = convention.antialias if mode == "linear" else "stretched"
     else:
         return False
-    if mode == "nearest" or (mode, kind) == ("cubic", "area"):
+    if mode == "nearest" or (kind == "area" and mode != "linear"):
         raise ArgumentError(f"{name}: antialias={show(given)} does not go with mode {mode!r}")
     return kind
 
