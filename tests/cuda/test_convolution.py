@@ -204,6 +204,8 @@ def test_both_gradients_and_those_of_a_transpose(gpu, rng):
     check_exactly(gpu, rng, tw.ConvBackward(x, y, w, stride=2))
     for steps in (), ["square", tw.post.multiply(y)]:
         check_exactly(gpu, rng, tw.ConvTransposeBackward(y, x, w, bias, stride=2, post_ops=steps))
+    halves = [spec._changed(dtype="float16") for spec in (x, w)]
+    check_exactly(gpu, rng, tw.ConvTransposeBackward(y, *halves, stride=2, post_ops="abs"))
 
 
 def test_a_non_finite_input_spreads_no_further_than_its_windows(gpu, rng):

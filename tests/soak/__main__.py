@@ -19,6 +19,7 @@ def main(arguments=None):
     parser.add_argument("--cases", type=int, help="stop after this many, if that is sooner")
     parser.add_argument("--seed", type=int, help="the first seed (default: a random one)")
     parser.add_argument("--replay", type=int, nargs="+", metavar="SEED", help="show these cases")
+    parser.add_argument("--gpu", choices=["real", "imitated"], help="soak the CUDA engine instead")
     options = parser.parse_args(arguments)
 
     first = secrets.randbelow(10**9) if options.seed is None else options.seed
@@ -27,7 +28,7 @@ def main(arguments=None):
     seeds = options.replay or islice(seeds, options.cases)
     if not options.replay:
         print(f"Seeds from {first}. Ctrl-C ends the run early.", flush=True)
-    run = partial(run_case, is_verbose=bool(options.replay))
+    run = partial(run_case, is_verbose=bool(options.replay), gpu=options.gpu)
     with suppress(KeyboardInterrupt):
         for seed, counts, failure in outcomes(run, seeds):
             totals.update(counts, cases=1)
@@ -41,7 +42,8 @@ def main(arguments=None):
         f"{len(failed)} of {totals['cases']:,} failed in {(time.monotonic() - start) / 60:.1f} min"
     )
     if failed:
-        print("To see them again: python -m tests.soak --replay", *failed)
+        gpu = ["--gpu", options.gpu] if options.gpu else []
+        print("To see them again: python -m tests.soak", *gpu, "--replay", *failed)
     return 1 if failed else 0
 
 

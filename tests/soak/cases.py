@@ -9,6 +9,7 @@ from collections import Counter
 import numpy as np
 
 from tests.soak.files import loads_case, onnx_case, saved_model_case
+from tests.soak.gpu import gpu_case
 from tests.soak.kernels import contract_case, network_case, operation_case
 
 # Each kind of case, with its share of the seeds.
@@ -33,17 +34,17 @@ class Tally(Counter):
             print(step, flush=True)
 
 
-def run_case(seed, is_verbose=False):
+def run_case(seed, is_verbose=False, gpu=None):
     """The counts, and the text of the failure if there was one. A crash or a hang ends Python."""
     faulthandler.enable()
     faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True)
     rng, tally, start, failure = np.random.default_rng(seed), Tally(), time.process_time(), None
     tally.is_verbose = is_verbose
-    kind = str(rng.choice(list(KINDS), p=[share for _, share in KINDS.values()]))
+    kind = "gpu" if gpu else str(rng.choice(list(KINDS), p=[share for _, share in KINDS.values()]))
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", module="tilewright")
-            KINDS[kind][0](rng, tally)
+            gpu_case(gpu, rng, tally) if gpu else KINDS[kind][0](rng, tally)
     except Exception:
         failure = traceback.format_exc()
     finally:

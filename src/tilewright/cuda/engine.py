@@ -39,7 +39,13 @@ from tilewright.operations.products import SumOfProducts
 from tilewright.operations.reduction import Reduction
 from tilewright.operations.resize import Resizing
 from tilewright.runtime.engine import Engine
-from tilewright.runtime.parts import of_both_gradients, of_transpose_gradient
+from tilewright.runtime.parts import (
+    Part,
+    in_float_copies,
+    of_both_gradients,
+    of_transpose_gradient,
+    rounds_between_parts,
+)
 from tilewright.runtime.plan import Declined, Proposal
 
 # None of them is asked about an empty array.
@@ -82,14 +88,22 @@ class CudaEngine(Engine):
 
 
 def _ask(operation: Operation, context: Context) -> Iterable[Offer | Declined]:
-    if isinstance(operation, ConvBackward):
-        return compose(of_both_gradients(operation), partial(_ask, context=context))
-    if isinstance(operation, ConvTransposeBackward):
-        return compose(of_transpose_gradient(operation), partial(_ask, context=context))
+    if parts := _parts(operation):
+        return compose(parts, partial(_ask, context=context))
     if name := _with_several_scales(operation):
         return [Declined("every kernel", f"{name} has more than one scale or zero point")]
     candidates = (c for kind, c in _CANDIDATES.items() if isinstance(operation, kind))
     return [answer for candidate in candidates for answer in candidate(operation, context)]
+
+
+def _parts(operation: Operation) -> list[Part]:
+    if isinstance(operation, ConvBackward):
+        return of_both_gradients(operation)
+    if not isinstance(operation, ConvTransposeBackward):
+        return []
+    if rounds_between_parts(operation):
+        return in_float_copies(operation, operation.compute_type, operation.inputs)[0]
+    return of_transpose_gradient(operation)
 
 
 def _with_several_scales(operation: Operation) -> str | None:

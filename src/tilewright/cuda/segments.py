@@ -2,6 +2,7 @@
 
 A segment copies in what it needs from the host, launches its kernels, and copies out what is
 needed afterwards. All its tensors and scratch lie in one block, so that a graph can replay it.
+No argument of the sequence that a step writes may overlap another.
 """
 
 from __future__ import annotations

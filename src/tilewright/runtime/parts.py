@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.operations.convolution import (
     Conv,
@@ -14,9 +14,10 @@ from tilewright.operations.convolution import (
     ConvTranspose,
     ConvTransposeBackward,
 )
-from tilewright.operations.elementwise import ElementwiseBackward
+from tilewright.operations.elements import DType, is_float, is_half
+from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.operation import Operation
-from tilewright.operations.specs import TensorSpec
+from tilewright.operations.specs import TensorSpec, dense
 
 
 class Part(NamedTuple):
@@ -53,11 +54,7 @@ def of_transpose_gradient(operation: ConvTransposeBackward) -> list[Part]:
     dy, x, w = (operation.inputs[name] for name in ("dy", "x", "w"))
     window, parts, gradient = operation._plain_window, [], "dy"
     if operation.post_ops:
-        y, gradient = (
-            TensorSpec(dy.shape, operation.compute_type, dy.order),
-            "dy before the post-ops",
-        )
-        bias = operation.inputs.get("bias")
+        y, bias, gradient = dense(dy), operation.inputs.get("bias"), "dy before the post-ops"
         parts.append(Part(ConvTranspose(x, w, bias, out=y, **operation._forward_window), {}))
         undoing = ElementwiseBackward(dy, y, operation.post_ops, out=y)
         parts.append(Part(undoing, {"x": "y", "dx": gradient}))
@@ -68,3 +65,53 @@ def of_transpose_gradient(operation: ConvTransposeBackward) -> list[Part]:
         weights = ConvBackwardWeights(x, dy, w.shape, out=dw, **window)
         parts.append(Part(weights, {"dy": "x", "x": gradient}))
     return parts
+
+
+def rounds_between_parts(operation: ConvTransposeBackward) -> bool:
+    """Whether its parts need `in_float_copies`, since their own types would round their sums."""
+    dy, x, w = (operation.inputs[name] for name in ("dy", "x", "w"))
+    is_plain_half = is_half(dy.dtype) and dy.dtype == x.dtype == w.dtype and not operation.post_ops
+    return bool(operation._converted) and not is_plain_half
+
+
+def in_float_copies(
+    operation: Operation,
+    wide: DType,
+    inputs: Mapping[str, TensorSpec],
+    constant: Collection[str] = (),
+    **changes: Any,
+) -> tuple[list[Part], Part]:
+    """The operation on copies in one type, between their conversions; and that main part alone."""
+    before = {
+        name: Elementwise(spec, dtype=wide)
+        for name, spec in inputs.items()
+        if name in operation._converted or (name not in operation._exact and spec.dtype != wide)
+    }
+    after = {
+        name: _narrowing(spec, wide, operation.rounding)
+        for name, spec in operation.outputs.items()
+        if spec.quantization or (is_float(spec.dtype) and spec.dtype != wide)
+    }
+    specs = {name: step.outputs["y"] for name, step in before.items()}
+    specs |= {name: step.inputs["x"] for name, step in after.items()}
+    if isinstance(operation, Elementwise):
+        changes["dtype"] = None
+    main = Part(operation._with_specs(specs, **changes), {name: _copy(name) for name in specs})
+    parts = [
+        *(
+            Part(step, {"x": name, "y": _copy(name)}, is_ahead=name in constant)
+            for name, step in before.items()
+        ),
+        main,
+        *(Part(step, {"x": _copy(name), "y": name}) for name, step in after.items()),
+    ]
+    return parts, main
+
+
+def _narrowing(result: TensorSpec, wide: DType, rounding: str) -> Elementwise:
+    dtype = None if result.quantization else result.dtype
+    return Elementwise(dense(result, wide), dtype=dtype, rounding=rounding, out=result)
+
+
+def _copy(name: str) -> str:
+    return f"float copy of {name}"

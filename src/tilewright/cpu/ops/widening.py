@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.cpu.composite import compose
 from tilewright.cpu.context import Context
-from tilewright.operations.elements import FLOAT64, DType, is_float
+from tilewright.operations.elements import FLOAT64, DType
 from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.operation import Operation
 from tilewright.operations.pooling import Pool
@@ -16,9 +16,9 @@ from tilewright.operations.products import SumOfProducts
 from tilewright.operations.promotion import first_input
 from tilewright.operations.quantization import Quantization
 from tilewright.operations.reduction import Reduce
-from tilewright.operations.specs import TensorSpec, dense
+from tilewright.operations.specs import TensorSpec
 from tilewright.operations.sums import IntegerSums
-from tilewright.runtime.parts import Part
+from tilewright.runtime.parts import in_float_copies
 from tilewright.runtime.plan import Declined, Proposal
 
 _NAME = "float copies"
@@ -60,30 +60,9 @@ def propose(operation: Operation, context: Context) -> Iterator[Proposal | Decli
         inputs |= _exact_factors(operation, operation.sums)
         changes["algorithm"] = "direct"
 
-    wide = _wide_type(operation)
-    before = {
-        name: Elementwise(spec, dtype=wide)
-        for name, spec in inputs.items()
-        if name in operation._converted or (name not in operation._exact and spec.dtype != wide)
-    }
-    after = {
-        name: _narrowing(spec, wide, operation.rounding)
-        for name, spec in operation.outputs.items()
-        if spec.quantization or (is_float(spec.dtype) and spec.dtype != wide)
-    }
-    specs = {name: step.outputs["y"] for name, step in before.items()}
-    specs |= {name: step.inputs["x"] for name, step in after.items()}
-    if isinstance(operation, Elementwise):
-        changes["dtype"] = None
-    main = Part(operation._with_specs(specs, **changes), {name: _copy(name) for name in specs})
-    parts = [
-        *(
-            Part(step, {"x": name, "y": _copy(name)}, is_ahead=name in context.constant)
-            for name, step in before.items()
-        ),
-        main,
-        *(Part(step, {"x": _copy(name), "y": name}) for name, step in after.items()),
-    ]
+    parts, main = in_float_copies(
+        operation, _wide_type(operation), inputs, context.constant, **changes
+    )
     for answer in compose(operation, context, parts, main):
         if "algorithm" not in changes or answer.algorithm == "direct":
             yield replace(answer, name=f"{answer.name}, on {_NAME}")
@@ -108,14 +87,5 @@ def _exact_factors(operation: SumOfProducts, sums: IntegerSums) -> dict[str, Ten
     }
 
 
-def _narrowing(result: TensorSpec, wide: DType, rounding: str) -> Elementwise:
-    dtype = None if result.quantization else result.dtype
-    return Elementwise(dense(result, wide), dtype=dtype, rounding=rounding, out=result)
-
-
 def _varies(spec: TensorSpec) -> bool:
     return spec.quantization is not None and spec.quantization.axis is not None
-
-
-def _copy(name: str) -> str:
-    return f"float copy of {name}"

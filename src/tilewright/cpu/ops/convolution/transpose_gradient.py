@@ -8,15 +8,12 @@ from tilewright.errors import UnsupportedError
 from tilewright.operations.convolution import (
     ConvTransposeBackward,
 )
-from tilewright.operations.elements import is_half
-from tilewright.runtime.parts import of_transpose_gradient
+from tilewright.runtime.parts import of_transpose_gradient, rounds_between_parts
 from tilewright.runtime.plan import Declined
 
 
 def propose(operation: ConvTransposeBackward, context: Context) -> Answers:
-    dy, x, w = (operation.inputs[name] for name in ("dy", "x", "w"))
-    is_plain_half = is_half(dy.dtype) and dy.dtype == x.dtype == w.dtype and not operation.post_ops
-    if operation._converted and not is_plain_half:
+    if rounds_between_parts(operation):
         return [Declined("two convolutions", "they would round between their steps")]
     parts = of_transpose_gradient(operation)
     try:
