@@ -74,6 +74,19 @@ class Network:
     def pad(self, x):
         return self.add(layers.Pad([(1, -1)], value=self.pick(0, 0.3125, 99), axes=[3]), x)
 
+    def padded_conv(self, x):
+        w, _ = self.weights(4, 4, 3, 3, axis=0)
+        x = self.add(layers.Pad([(1, 1), (0, 2)], value=self.pick(0, 0.25), axes=[2, 3]), x)
+        return self.add(layers.Conv(), self.rounded(x), w)
+
+    def gate(self, x):
+        share = self.add(layers.Activation("hard_sigmoid", (0.25, 0.5)), x)
+        return self.add(layers.Arithmetic("multiply"), x, self.rounded(share))
+
+    def resize(self, x):
+        larger = self.add(layers.Resize(self.pick("linear", "nearest"), scales=(1, 1, 2, 1)), x)
+        return self.add(layers.Slice((3,), (9,), (2,)), self.rounded(larger))
+
     def turn(self, x):
         return self.add(layers.Transpose((0, 1, 3, 2)), x)
 
@@ -90,6 +103,7 @@ class Network:
 
 
 MOTIFS = ("conv", "conv", "pool", "pad", "residual", "product", "views", "turn", "reduction")
+MOTIFS += ("padded_conv", "gate", "resize")
 
 
 def working_layers(model, inputs):
@@ -111,7 +125,7 @@ def test_fusing_changes_no_integer_of_random_networks():
         fused.update(line.split("reference")[1].split("(")[0].strip() for line in lines)
 
     assert {"Conv", "ConvTranspose", "Dense"} <= fused
-    assert {"Elementwise", "PadKernel", "Pool", "ReduceKernel"} <= fused
+    assert {"Elementwise", "PadKernel", "Pool", "ReduceKernel", "ResizeKernel"} <= fused
 
 
 @pytest.fixture
@@ -126,6 +140,41 @@ def test_only_integers_pass_between_the_kernels(usual):
     steps = working_layers(model, usual.inputs)
     assert [step.result.partition("[")[0] for step in steps] == ["uint8"] * 5 + ["float32"]
     assert not {"NumPy", "reference"} & {step.runs_on for step in steps}
+
+
+def test_a_pad_is_folded_and_a_function_of_bytes_is_one_table():
+    network = Network(0, is_usual=True).chain("padded_conv", "gate", "gate", "resize")
+    model = Model(network.graph)
+
+    np.testing.assert_equal(model.run(network.inputs), interpret(network.graph, network.inputs))
+    kinds = [step.layer.partition("(")[0] for step in working_layers(model, network.inputs)]
+    assert kinds == ["Elementwise", "Conv", "Lookup", "ResizeKernel", "Elementwise"]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "stays"), [(0, 0, False), (0.125, -1, False), (0.75, 0, True), (0, 0.75, True)]
+)
+def test_a_clip_goes_only_if_saturation_does_its_work(low, high, stays):
+    """Its bounds lie so many steps inside the result's range."""
+    graph, x = Graph(), np.arange(-200, 200, dtype="f4") / 4
+    y = graph.add(layers.Clip((low - 135) / 4, (120 - high) / 4), graph.input("x", x.shape))
+    graph.output(graph.add(layers.Quantize(), y, np.float32(0.25), np.int8(7)))
+    model = Model(graph)
+
+    np.testing.assert_equal(model.run(x), interpret(graph, {"x": x}))
+    assert ("post_ops=clip" in str(model)) == stays
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16"])
+def test_narrow_integers_are_copied_exactly_by_a_kernel(dtype):
+    graph, limits = Graph(), np.iinfo(dtype)
+    x = np.linspace(limits.min, limits.max, 20 * 30).astype(dtype).reshape(20, 30)
+    turned = graph.add(layers.Transpose(), graph.input("x", x.shape, dtype))
+    graph.output(graph.add(layers.Reshape((-1,)), turned), "y")
+    model = Model(graph)
+
+    np.testing.assert_array_equal(model.run(x)["y"], x.T.ravel(), strict=True)
+    assert [step.runs_on for step in working_layers(model, x)] == ["map"]
 
 
 def test_an_empty_batch_gives_an_empty_result(usual):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tilewright as tw
+from tests.support.checks import assert_matches_reference, kernel_plans
 
 SUMS = (1, 0, "int32")
 TYPE_PAIRS = [("uint8", "int8"), ("int8", "int8"), ("uint8", "uint8"), ("int8", "uint8")]
@@ -105,6 +106,16 @@ def test_requantisation_with_a_scale_for_each_channel(rounding, cpu, rng):
 
     assert (y.scale, y.zero_point, y.dtype) == (0.25, 7, np.int8)
     np.testing.assert_array_equal(y.q, (rounded + 7).clip(-128, 127))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_pixels_of_a_few_adjacent_bytes_are_summed_exactly(channels, any_cpu, rng):
+    x = tw.Quantized(random_bytes(rng, (2, 5, 37, channels), "int8"), 1, -3)
+    w = tw.Quantized(random_bytes(rng, (8, channels, 3, 3), "int8"), 1)
+    operation = tw.Conv(x, w, padding=1, layout="nhwc", weights_layout="oihw", quantize=SUMS)
+
+    for plan in kernel_plans(operation, any_cpu):
+        assert_matches_reference(plan, x.q, w.q)
 
 
 def test_sums_come_out_exactly_on_their_own_scale(rng):

@@ -17,6 +17,7 @@ from tilewright.operations.convolution import (
     ConvTransposeBackward,
 )
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
+from tilewright.operations.lookup import Lookup
 from tilewright.operations.matmul import MatrixProduct
 from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
@@ -55,6 +56,7 @@ CANDIDATES: dict[Any, Sequence[Candidate]] = {
     ConvTransposeBackward: [_deferred("convolution.transpose_gradient")],
     DotProductAttention: [_deferred("attention")],
     Elementwise | ElementwiseBackward: [_deferred("elementwise")],
+    Lookup: [_deferred("lookup")],
     MatrixProduct: [_deferred("matmul.planner")],
     Pad | PadBackward: [_deferred("pad")],
     Pooling: [_deferred("pooling")],

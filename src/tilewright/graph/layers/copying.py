@@ -8,8 +8,11 @@ from tilewright.graph.layers.arithmetic import Cast, Elementwise
 from tilewright.graph.layers.base import Bound, Layer, Specs, like
 from tilewright.graph.layers.movement import Concat
 from tilewright.operations.elements import is_float
+from tilewright.operations.quantization import Quantization
 from tilewright.operations.specs import TensorSpec
 from tilewright.runtime.engine import Engine
+
+_WHOLE_NUMBERS = Quantization(scales=(1.0,), zero_points=(0,))
 
 
 class Copy(Layer, is_saved=False):
@@ -25,6 +28,9 @@ class Copy(Layer, is_saved=False):
         (x,) = inputs
         if is_float(x.dtype):  # however small, since NumPy would end its neighbours' native call
             return Elementwise().bind(engine, inputs, outputs, ())
+        if x.dtype.kind in "iu" and x.dtype.itemsize <= 2:
+            x, y = (spec._changed(quantization=_WHOLE_NUMBERS) for spec in (x, *outputs))
+            return Elementwise().bind(engine, [x], [y], ())
         return Cast(x.dtype.name).bind(engine, inputs, outputs, constant)
 
 

@@ -15,7 +15,7 @@ from tilewright.errors import ArgumentError, DTypeError, ShapeError
 from tilewright.graph.layers.base import Apply, Bound, Composite, Glue, Kernel, Specs, as_axis, like
 from tilewright.graph.layers.indexing import Gather
 from tilewright.graph.layers.views import Reshape
-from tilewright.operations import dynamic_quantization
+from tilewright.operations import dynamic_quantization, lookup
 from tilewright.operations.elements import FLOAT32, DType, is_float
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
@@ -71,6 +71,13 @@ class DynamicQuantize(Kernel):
     def operation(self, *inputs: Any, out: Any = None) -> Operation:
         (x,) = inputs
         return dynamic_quantization.DynamicQuantize(x, out=out)
+
+
+class Lookup(Kernel, is_saved=False):
+    """For bytes x and a table of 256, the entry for each."""
+
+    def operation(self, *inputs: Any, out: Any = None) -> Operation:
+        return lookup.Lookup(*inputs, out=out)
 
 
 class Spread(Composite):

@@ -53,7 +53,9 @@ class ResizeKernel(Kernel, is_saved=False):
     def operation(self, *inputs: Any, out: Any = None) -> resize.Resize:
         (x,) = inputs
         arithmetic = "exact" if self.convention == "onnx" else None
-        return resize.Resize(x, **vars(self), index_arithmetic=arithmetic, out=out)
+        return resize.Resize(
+            x, **vars(self), index_arithmetic=arithmetic, rounding="half_even", out=out
+        )
 
     def bind(
         self, engine: Engine, inputs: Specs, outputs: Specs, constant: Collection[int]

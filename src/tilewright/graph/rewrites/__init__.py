@@ -23,6 +23,7 @@ from tilewright.graph.rewrites.recognize_attention import recognize_attention
 from tilewright.graph.rewrites.recognize_norms import recognize_norms
 from tilewright.graph.rewrites.recognize_views import recognize_views
 from tilewright.graph.rewrites.share_repeats import share_repeats
+from tilewright.graph.rewrites.tabulate import tabulate
 from tilewright.graph.structure import Graph
 from tilewright.operations.specs import TensorSpec
 
@@ -55,10 +56,14 @@ def simplify(graph: Graph, shapes: Mapping[str, Sequence[int]] | None = None) ->
     return _apply(FOLDS, fold_constants(graph, shapes))
 
 
-def optimize(graph: Graph, inputs: Mapping[str, TensorSpec]) -> Graph:
-    """The graph that runs, on inputs that lie as given. Its specs hold memory orders."""
+def optimize(graph: Graph, inputs: Mapping[str, TensorSpec], has_tables: bool = False) -> Graph:
+    """The graph that runs, on inputs that lie as given. Its specs hold memory orders.
+
+    `has_tables` says whether the engine has a kernel that looks bytes up.
+    """
     simple = simplify(graph, {name: spec.shape for name, spec in inputs.items()})
-    ordered = choose_orders(_apply(LOWERINGS, simple), inputs)
+    lowered = _apply(LOWERINGS, simple)
+    ordered = choose_orders(tabulate(lowered) if has_tables else lowered, inputs)
     return join_in_place(
         fuse_post_ops(ordered, is_ordered=True)
     )  # its copies can take post-ops too

@@ -6,7 +6,7 @@ Beyond those, it refuses wherever a shape or a value would change.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.errors import Error
@@ -14,6 +14,8 @@ from tilewright.graph.layers.base import Layer
 from tilewright.graph.layers.convolution import Conv
 from tilewright.graph.layers.movement import Pad, PadKernel
 from tilewright.graph.layers.pooling import Pool
+from tilewright.graph.layers.quantization import Dequantize, Quantize
+from tilewright.graph.rewrites.quantizations import quantization_of
 from tilewright.graph.structure import Graph, Node
 from tilewright.operations import convolution
 from tilewright.operations.layouts import Layout
@@ -24,15 +26,35 @@ from tilewright.operations.windows import Pads, Slide, flat
 
 def fold_pad(graph: Graph) -> Graph:
     producers, nodes = graph._sole_producers(), []
+    decoders = {n.outputs[0]: n for n in graph.nodes if isinstance(n.layer, Dequantize)}
     for node in graph.nodes:
         while node.inputs and node.inputs[0] in producers and node.outputs[0] in graph.specs:
             pad = producers[node.inputs[0]]
+            pad = _pad_of_integers(graph, pad, producers, decoders) or pad
             if (layer := _folded(graph, pad, node)) is None:
                 break
             name, inputs = f"folded-{pad.name}-into-{node.name}", (*pad.inputs, *node.inputs[1:])
             node = Node(name, layer, inputs, node.outputs)
         nodes.append(node)
     return graph._with_nodes(nodes)
+
+
+def _pad_of_integers(
+    graph: Graph, last: Node, producers: Mapping[str, Node], decoders: Mapping[str, Node]
+) -> Node | None:
+    """The pad in Dequantize, Pad, Quantize, Dequantize, if the last two change no value."""
+    encoder = producers.get(last.inputs[0]) if isinstance(last.layer, Dequantize) else None
+    pad = encoder and isinstance(encoder.layer, Quantize) and producers.get(encoder.inputs[0])
+    if not (encoder and pad and isinstance(pad.layer, Pad) and pad.inputs[0] in decoders):
+        return None
+    first = decoders[pad.inputs[0]]
+    steps = {quantization_of(graph, node) for node in (first, encoder, last)}
+    if len(steps) > 1 or None in steps or pad.layer.value != 0:
+        return None
+    before, after = (
+        [graph.specs[t].dtype for t in (n.inputs[0], *n.outputs)] for n in (first, last)
+    )
+    return pad if before == after and before[0].itemsize <= 2 else None
 
 
 def _folded(graph: Graph, before: Node, node: Node) -> Layer | None:

@@ -5,6 +5,7 @@ A convolution of bytes then sums in int32. Whatever no kernel can take stays as 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from tilewright.errors import Error
 from tilewright.graph.algorithms import TRANSFORMS
 from tilewright.graph.layers.arithmetic import Elementwise
-from tilewright.graph.layers.base import Kernel
+from tilewright.graph.layers.base import Fusable, Kernel
 from tilewright.graph.layers.convolution import Convolution
 from tilewright.graph.layers.matmul import Dense
 from tilewright.graph.layers.movement import PadKernel
@@ -21,9 +22,11 @@ from tilewright.graph.layers.normalization import BatchNorm, GroupNormKernel, La
 from tilewright.graph.layers.pooling import Pool
 from tilewright.graph.layers.quantization import Dequantize, OnIntegers, Quantize
 from tilewright.graph.layers.reduction import ReduceKernel, Softmax
+from tilewright.graph.layers.resize import ResizeKernel
 from tilewright.graph.rewrites.fold_constants import Folder
 from tilewright.graph.rewrites.quantizations import quantization_of
 from tilewright.graph.structure import Graph, Node
+from tilewright.operations.elements import range_of
 from tilewright.operations.operation import Operation
 from tilewright.operations.products import SumOfProducts
 from tilewright.operations.promotion import Element
@@ -31,8 +34,9 @@ from tilewright.operations.quantization import Quantization
 
 _PRODUCTS = (Convolution, Dense)
 _NORMS = (BatchNorm, LayerNormKernel, GroupNormKernel, Softmax)
-_SWEEPS = (*_NORMS, Elementwise, Pool, ReduceKernel, PadKernel)
+_SWEEPS = (*_NORMS, Elementwise, Pool, ReduceKernel, PadKernel, ResizeKernel)
 _DATA, _WEIGHTS, _BIAS = range(3)
+_SLACK = 0.25  # in steps: well short of the half at which rounding turns
 
 
 class _Integers(NamedTuple):
@@ -152,8 +156,24 @@ def _on_integers(
     if target is None:
         return replace(node, layer=OnIntegers(node.layer, reads), inputs=inputs)
     element = Element(graph.specs[target.name].dtype, target.quantization)
-    layer = OnIntegers(node.layer, reads, element, target.rounding)
+    layer = OnIntegers(_without_idle_bounds(node.layer, element), reads, element, target.rounding)
     return Node(node.name, layer, inputs, (target.name, *node.outputs[1:]))
+
+
+def _without_idle_bounds(layer: Kernel, result: Element) -> Kernel:
+    """A layer less a last ReLU or clip whose bounds round to the ends of the result's range.
+
+    Converters choose the steps after a ReLU so.
+    """
+    if not isinstance(layer, Fusable) or not layer.post_ops or result.quantization is None:
+        return layer
+    (kind, numbers), steps = layer.post_ops[-1], result.quantization
+    if kind not in ("relu", "clip") or steps.axis is not None:
+        return layer
+    low, high = (n / steps.scales[0] + steps.zero_points[0] for n in numbers or (0, math.inf))
+    least, most = range_of(result.dtype)
+    is_idle = low <= least + _SLACK and high >= most - _SLACK and result.dtype.itemsize <= 2
+    return replace(layer, post_ops=layer.post_ops[:-1]) if is_idle else layer
 
 
 def _operation(graph: Graph, node: Node) -> Operation | None:

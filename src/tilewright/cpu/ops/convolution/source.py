@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -31,9 +31,11 @@ from tilewright.cpu.threading.program import Program
 from tilewright.kernels.grids import Box, round_up
 from tilewright.kernels.views import View, dot
 from tilewright.kernels.windows import Axis, Phase, indices_within
+from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, DType
+from tilewright.language.tails import as_mask, load_first, store_first
 from tilewright.language.values import Int, Value, minimum
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape, dense_strides
@@ -175,6 +177,12 @@ class PatchLayout(Patch):
         stepped = [stride * s.step for stride, s in zip(strides, self.patch_axes, strict=False)]
         size = round_up(self.size, problem.machine.target.lanes(self._dtype))
         base, array = program.local(self._dtype, size), program.array(self.name)
+        are_adjacent = strides[C] == 1 and stepped[X] == self.channels == problem.channels(
+            self.name
+        )
+        spreads = are_adjacent and self.channels < self.strides[X] == 4 // self._dtype.itemsize
+        spreads = spreads and array.dtype == self._dtype
+        clears: Any = "padding" if self.is_padded else None
         return Staged(
             array=View.of(
                 array if self.raw is None else array.quantized(None),
@@ -187,9 +195,9 @@ class PatchLayout(Patch):
             axes=tuple(self.runs(program, i) for i in (Z, Y, X)),
             cells=View(base, self.cell_strides).fixing(C),
             ahead=prefetch_distance(problem, self.name),
-            clears="always" if self._spare_channels else "padding" if self.is_padded else None,
-            joins_rows=strides[C] == 1
-            and stepped[X] == self.channels == self.strides[X] == problem.channels(self.name),
+            clears="always" if self._spare_channels and not spreads else clears,
+            joins_rows=are_adjacent and self.channels == self.strides[X],
+            spread_channels=Fixed(self.channels) if spreads else None,
         )
 
 
@@ -256,6 +264,8 @@ class Staged(NamedTuple):
     ahead: Int
     clears: Literal["always", "padding"] | None
     joins_rows: bool  # a row's pixels adjoin in both, so few channels still fill the vectors
+    # The number of channels, if a row's pixels adjoin in the array and each becomes one word.
+    spread_channels: int | None = None
 
     def open(self, k: Kernel, box: Box, channel: Int, channels: Int) -> View:
         """Stage the box, and give a view like that of `InPlace`."""
@@ -270,7 +280,10 @@ class Staged(NamedTuple):
             if self.joins_rows:
                 extent, channels = (*extent[:X], 1), extent[X] * channels
             extents = (*extent, channels)
-            transfer(k, extents, source, target, order=source.order, ahead=(self.ahead, None))
+            if self.spread_channels:
+                _spread(k, extent, source, target, self.spread_channels)
+            else:
+                transfer(k, extents, source, target, order=source.order, ahead=(self.ahead, None))
         return self.cells
 
     def _has_padding(self, k: Kernel, box: Box) -> Value:
@@ -279,6 +292,19 @@ class Staged(NamedTuple):
             highest = axis.start(axis.runs - 1, first) + (axis.length(cells) - 1) * axis.step
             margin = minimum(margin, minimum(axis.start(0, first), axis.sources - 1 - highest))
         return margin < 0
+
+
+def _spread(k: Kernel, extent: Sequence[Int], source: View, target: View, channels: int) -> None:
+    """Copy pixels of a few narrow channels to a word each, whose spare channels get zeros."""
+    lanes, pixels = k.lanes(source.base.dtype), k.lanes(I32)
+    places = (divmod(lane, lanes // pixels) for lane in range(lanes))
+    picks = [pixel * channels + c if c < channels else lanes for pixel, c in places]
+    with k.outlined(), k.loops(*extent[:X]) as row:
+        for first, count in k.whole_strips(extent[X], pixels):
+            read = load_first(k, source.at(*row, first), lanes, as_mask(k, count * channels))
+            store_first(
+                k, target.at(*row, first).cast(I32), read.shuffle(picks).bitcast(I32), count
+            )
 
 
 def _span(axis: Runs, run: Value, first_cell: Int, cells: Int) -> tuple[Int, Int, Int]:
