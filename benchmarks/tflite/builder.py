@@ -1,6 +1,7 @@
 """Writes TFLite files through LiteRT's own schema, which shares no code with our reader."""
 
 import re
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import flatbuffers
@@ -42,6 +43,10 @@ def table(kind, **fields):
     return made
 
 
+def _new_graph():
+    return table("SubGraph", tensors=[], inputs=[], outputs=[], operators=[])
+
+
 def packed(model):
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), b"TFL3")
@@ -62,7 +67,7 @@ class Builder:
     """A model under construction. Each method that makes a tensor returns its index."""
 
     def __init__(self):
-        self.graph = table("SubGraph", tensors=[], inputs=[], outputs=[], operators=[])
+        self.graph = _new_graph()
         self.model = table(
             "Model", version=3, operator_codes=[], subgraphs=[self.graph], buffers=[table("Buffer")]
         )
@@ -105,6 +110,7 @@ class Builder:
         """
         code = getattr(schema.BuiltinOperator, kind, schema.BuiltinOperator.CUSTOM)
         entry = table("OperatorCode", builtin_code=code, deprecated_builtin_code=min(code, 127))
+        entry.version = 2 if kind == "BROADCAST_TO" else 1  # the oldest that LiteRT has
         entry.customCode = kind if code == schema.BuiltinOperator.CUSTOM else None
         is_several = isinstance(element, list)
         results = [self.tensor((), each, name) for each in (element if is_several else [element])]
@@ -117,6 +123,15 @@ class Builder:
         self.model.operatorCodes.append(entry)
         self.graph.operators.append(operator)
         return results if is_several else results[0]
+
+    @contextmanager
+    def subgraph(self, inputs):
+        """Builds a subgraph of inputs (shape, element): yields its index, them and its outputs."""
+        outer, self.graph = self.graph, _new_graph()
+        self.model.subgraphs.append(self.graph)
+        tensors = [self.input(*each) for each in inputs]
+        yield len(self.model.subgraphs) - 1, tensors, self.graph.outputs
+        self.graph = outer
 
     def build(self, *outputs, infers_shapes=True):
         """The bytes of the file. LiteRT works out the shapes that its results declare."""

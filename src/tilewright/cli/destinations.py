@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.errors import ArgumentError
-from tilewright.graph.saving import MAGIC
+from tilewright.graph.loading import format_of
 
 
 def require_destination(target: Path, model: Path, *inputs: Path) -> None:
@@ -27,11 +27,10 @@ def require_destination(target: Path, model: Path, *inputs: Path) -> None:
 def _weight_files(model: Path) -> set[Path]:
     """The files that hold an ONNX model's external data."""
     with model.open("rb") as file:
-        if file.read(len(MAGIC)) == MAGIC:
+        if format_of(file) != "onnx":
             return set()
         from tilewright.graph.onnx.parsing import parse
 
-        file.seek(0)
         message, _ = parse(file, model.stat().st_size)
     return {model.parent / location for location in _locations(message)}
 

@@ -14,8 +14,8 @@ from tilewright.cli.depths import upright_rgba
 from tilewright.cli.options import count, numbers
 from tilewright.errors import ArgumentError, FormatError, ShapeError
 from tilewright.graph.limits import require_memory
-from tilewright.graph.structure import Input
-from tilewright.operations.elements import is_float
+from tilewright.graph.structure import Input, Steps
+from tilewright.operations.elements import is_float, range_of
 from tilewright.operations.intake import Array
 
 if TYPE_CHECKING:
@@ -47,7 +47,8 @@ def add_image_options(parser: ArgumentParser) -> None:
         "--normalize",
         choices=_NORMALIZATIONS,
         help="ImageNet's statistics, 0 to 1, -1 to 1, or 0 to 255 "
-        "(default: imagenet for colour, unit for grey, none for a model of integers)",
+        "(default: imagenet for colour, unit for grey, none for a model of integers, "
+        "and the range of its type for a quantised input)",
     )
     for name, what in (("--mean", "subtract"), ("--std", "then divide by")):
         explanation = f"what to {what}, for pixels from 0 to 1: one number, or R,G,B"
@@ -70,12 +71,14 @@ def add_image_options(parser: ArgumentParser) -> None:
     )
 
 
-def read_image(path: Path, declared: Input, options: Namespace) -> tuple[Array, str]:
+def read_image(
+    path: Path, declared: Input, options: Namespace, steps: Steps | None
+) -> tuple[Array, str]:
     """The array for the input, and a note on how it was made."""
     image = _decoded(path, options.white)
     frame = _frame(declared, options.layout)
     pixels = _pixels(image, frame, options.fit)
-    values, scaling = _normalized(pixels, declared, options)
+    values, scaling = _normalized(pixels, declared, options, steps)
     mode = _MODES[frame.channels]
     if options.bgr and frame.channels > 1:
         values, mode = values[..., [2, 1, 0, 3][: frame.channels]], mode.replace("RGB", "BGR")
@@ -144,9 +147,14 @@ def _pixels(image: Image, frame: _Frame, fit: str) -> Array:
     return np.atleast_3d(np.asarray(image, np.float32)) / 255
 
 
-def _normalized(pixels: Array, declared: Input, options: Namespace) -> tuple[Array, str]:
-    channels, is_real = pixels.shape[-1], is_float(declared.dtype)
+def _normalized(
+    pixels: Array, declared: Input, options: Namespace, steps: Steps | None
+) -> tuple[Array, str]:
+    channels, is_real = pixels.shape[-1], is_float(declared.dtype) or steps is not None
     is_own = options.mean or options.std
+    if steps and not (is_own or options.normalize):  # its steps were chosen to cover its images
+        least, most = range_of(declared.dtype)
+        return np.rint(pixels * (most - least) + least).astype(np.int64), f"{least} to {most}"
     usual = "none" if not is_real else "imagenet" if channels == 3 and not is_own else "unit"
     name = options.normalize or usual
     mean, std = options.mean or _NORMALIZATIONS[name][0], options.std or _NORMALIZATIONS[name][1]
@@ -157,4 +165,7 @@ def _normalized(pixels: Array, declared: Input, options: Namespace) -> tuple[Arr
         )
     values = (pixels - np.array(mean, np.float32)) / np.array(std, np.float32)
     note = f"mean {mean}, std {std}" if is_own else f"normalize {name}"
+    if steps:
+        levels = np.rint(values / steps.scale + steps.zero_point).clip(*range_of(declared.dtype))
+        return levels.astype(np.int64), f"{note}, quantised"
     return values if is_real else np.rint(values).astype(np.int64), note

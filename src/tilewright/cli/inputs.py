@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.cli.images import read_image
 from tilewright.cli.options import path as as_path
 from tilewright.errors import ArgumentError, FormatError
-from tilewright.graph.structure import Input
+from tilewright.graph.structure import Input, Steps
 from tilewright.operations.elements import is_bfloat16
 from tilewright.operations.intake import Array
 
@@ -43,7 +43,9 @@ def group_files(words: Sequence[str], inputs: Mapping[str, Input]) -> list[Files
     return [dict(pairs)]
 
 
-def read_sample(files: Files, inputs: Mapping[str, Input], options: Namespace) -> Sample:
+def read_sample(
+    files: Files, inputs: Mapping[str, Input], options: Namespace, quantization: Mapping[str, Steps]
+) -> Sample:
     sample = Sample({}, {})
     for name, path in files.items():
         stored = _stored(path)
@@ -56,7 +58,7 @@ def read_sample(files: Files, inputs: Mapping[str, Input], options: Namespace) -
             )
         name = next(iter(inputs)) if name is None else name
         if stored is None:
-            image, note = read_image(path, inputs[name], options)
+            image, note = read_image(path, inputs[name], options, quantization.get(name))
             stored = image if inputs[name].shape else image[None]
             sample.notes[name] = note
         sample.arrays[name] = _sole(stored, path) if isinstance(stored, dict) else stored

@@ -15,13 +15,19 @@ from tilewright.cli.labels import labels_for
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.graph.report import printable, table
 from tilewright.graph.saving import replacing
+from tilewright.graph.structure import Steps
 from tilewright.operations.elements import is_bfloat16, is_float, is_half
 from tilewright.operations.intake import Array
 
 Outputs = Mapping[str, Array]
 
 
-def describe(outputs: Outputs, top: int, labels: list[str] | None) -> Answer:
+def describe(
+    outputs: Outputs, top: int, labels: list[str] | None, quantization: Mapping[str, Steps]
+) -> Answer:
+    """Quantised outputs are summed up and ranked as the real numbers that they stand for."""
+    types = {name: y.dtype.name for name, y in outputs.items()}
+    outputs = {name: _real(y, quantization.get(name)) for name, y in outputs.items()}
     names = {name: labels_for(_classes(y), labels or []) for name, y in outputs.items()}
     if labels is not None and not any(names.values()):
         counts = " or ".join(str(_classes(y)) for y in outputs.values() if _classes(y))
@@ -30,9 +36,10 @@ def describe(outputs: Outputs, top: int, labels: list[str] | None) -> Answer:
         )
     lines, facts = [], {}
     for name, y in outputs.items():
-        facts[name] = found = _summary(y)
+        facts[name] = found = _summary(y, types[name])
         spread = ", ".join(f"{key} {found[key]:.6g}" for key in ("min", "mean", "max"))
-        lines.append(f"  {printable(name)}: {y.dtype} {shape_text(y.shape)}, {spread}")
+        kind = f"quantised {types[name]}" if name in quantization else types[name]
+        lines.append(f"  {printable(name)}: {kind} {shape_text(y.shape)}, {spread}")
         if _classes(y):
             found["top"] = [_ranked(row, top, names[name]) for row in y.reshape(-1, _classes(y))]
             lines.append(_ranking_text(found["top"]))
@@ -60,18 +67,22 @@ def _joined(name: str, arrays: Sequence[Array]) -> Array:
     return joined.astype(np.float32) if is_bfloat16(joined.dtype) else joined
 
 
+def _real(y: Array, steps: Steps | None) -> Array:
+    return y if steps is None else (y.astype(np.float64) - steps.zero_point) * steps.scale
+
+
 def _classes(y: Array) -> int:
     """The number of classes if the output is rows of scores, and otherwise 0."""
     long_axes = [size for size in y.shape[1:] or y.shape if size != 1]
     return long_axes[0] if is_float(y.dtype) and y.size and len(long_axes) == 1 else 0
 
 
-def _summary(y: Array) -> dict[str, Any]:
+def _summary(y: Array, dtype: str) -> dict[str, Any]:
     values = y if y.size else np.array(math.nan)
     with np.errstate(all="ignore"):
         low, mean, high = values.min(), values.mean(dtype=np.float64), values.max()
     spread = {"min": low.item(), "mean": mean.item(), "max": high.item()}
-    return {"shape": y.shape, "dtype": y.dtype.name, **spread}
+    return {"shape": y.shape, "dtype": dtype, **spread}
 
 
 def _ranked(row: Array, top: int, labels: Sequence[str] | None) -> list[dict[str, Any]]:

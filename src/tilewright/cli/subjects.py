@@ -22,7 +22,7 @@ def add_subject(parser: ArgumentParser) -> None:
         "subject",
         nargs="+",
         metavar="PROBLEM|MODEL",
-        help="a function with its parameters, or an ONNX or saved model",
+        help="a function with its parameters, or an ONNX, TFLite or saved model",
     )
     parser.add_argument(
         "--constant",

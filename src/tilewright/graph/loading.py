@@ -6,7 +6,7 @@ import io
 import os
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 from tilewright.errors import ArgumentError, FormatError
 from tilewright.graph import saving
@@ -41,6 +41,15 @@ def load(source: Any, engine: EngineLike = None, algorithm: str | None = None) -
         raise FormatError(f"cannot load {name}: {error}") from error
 
 
+def format_of(file: BinaryIO) -> Literal["twm", "tflite", "onnx"]:
+    """What a file's first bytes say that it is. ONNX has no mark of its own."""
+    start = file.read(len(saving.MAGIC))
+    file.seek(0)
+    if saving.MAGIC.startswith(start):
+        return "twm"
+    return "tflite" if start[4:] == _TFLITE_IDENTIFIER else "onnx"
+
+
 def _from_path(path: Path) -> saving.Contents:
     if path.exists() and not path.is_file():
         raise FormatError("it is not a file")
@@ -57,13 +66,9 @@ def _from_memory(source: Any) -> saving.Contents:
 
 
 def _read(file: BinaryIO, length: int, path: Path | None) -> saving.Contents:
-    start = file.read(len(saving.MAGIC))
-    file.seek(0)
-    if saving.MAGIC.startswith(start):
+    if (kind := format_of(file)) == "twm":
         return saving.read(file, length)
-    if start[4:] == _TFLITE_IDENTIFIER:
-        return _read_tflite(file, length)
-    return _read_onnx(file, length, path)
+    return _read_tflite(file, length) if kind == "tflite" else _read_onnx(file, length, path)
 
 
 def _read_tflite(file: BinaryIO, length: int) -> saving.Contents:
@@ -77,7 +82,7 @@ def _read_tflite(file: BinaryIO, length: int) -> saving.Contents:
 def _read_onnx(file: BinaryIO, length: int, path: Path | None) -> saving.Contents:
     if length >= _LARGEST_ONNX_BYTES:
         raise FormatError(f"it has {length:,} bytes, and ONNX files are under 2 GiB")
-    _require_package("onnx", "this is not a saved Tilewright model, and reading ONNX")
+    _require_package("onnx", "this is no TFLite or saved Tilewright model, and reading ONNX")
     from tilewright.graph.onnx import importer, parsing, tensors
 
     model, payloads = parsing.parse(file, length)

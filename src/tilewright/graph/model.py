@@ -28,7 +28,7 @@ from tilewright.graph.layers.randomness import Draws
 from tilewright.graph.memory import Weights
 from tilewright.graph.outputs import Outputs
 from tilewright.graph.stages import Shared, Stage, Visit
-from tilewright.graph.structure import Graph, Input, Node, Output
+from tilewright.graph.structure import Graph, Input, Node, Output, Steps
 from tilewright.language.bounded import BoundedCache
 from tilewright.lazy import lazy
 from tilewright.operations.convolution.geometry import ALGORITHMS
@@ -75,6 +75,11 @@ class Model:
     def metadata(self) -> Mapping[str, str]:
         """The file's own keys and values."""
         return MappingProxyType(self._graph._about.metadata)
+
+    @property
+    def quantization(self) -> Mapping[str, Steps]:
+        """The `scale` and `zero_point` that a TFLite file gives its inputs and outputs, by name."""
+        return MappingProxyType(self._graph._about.quantization)
 
     @property
     def algorithm(self) -> str:

@@ -25,14 +25,14 @@ from tilewright.graph import loops  # noqa: F401, since files name its layers
 from tilewright.graph.control import Subgraph
 from tilewright.graph.layers.base import Layer
 from tilewright.graph.limits import MOST_LAYERS, require_memory, require_shallow
-from tilewright.graph.structure import About, Graph, Node, Output, compact
+from tilewright.graph.structure import About, Graph, Node, Output, Steps, compact
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import show
 from tilewright.operations.specs import TensorSpec
 from tilewright.planning.saving import decode, encode
 
 MAGIC = b"\x89TWM\r\n\x1a\n"
-VERSION = 2  # adds algorithms, subgraphs, metadata, and the outputs' shapes and types
+VERSION = 2  # adds algorithms, subgraphs, metadata, and what is declared of inputs and outputs
 _HEADER = struct.Struct("<8sIQQI")
 _LONGEST_JSON = 64 << 20
 _CHUNK_BYTES = 1 << 20
@@ -204,7 +204,8 @@ class _Reader:
 
 def _described(about: About) -> dict[str, Any]:
     declared = {name: [shape, str(dtype)] for name, (shape, dtype) in about.outputs.items()}
-    return {"metadata": about.metadata, "origin": about.origin, "declared": declared}
+    texts = {"metadata": about.metadata, "origin": about.origin}
+    return {**texts, "declared": declared, "quantization": about.quantization}
 
 
 def _about(description: Mapping[str, Any]) -> About:
@@ -212,7 +213,12 @@ def _about(description: Mapping[str, Any]) -> About:
         name: Output(_parameter(shape), TensorSpec((), dtype).dtype)
         for name, (shape, dtype) in description.get("declared", {}).items()
     }
-    return About(description.get("metadata", {}), dict(description.get("origin", {})), declared)
+    steps = {
+        name: Steps(float(scale), int(zero_point))
+        for name, (scale, zero_point) in description.get("quantization", {}).items()
+    }
+    origin = dict(description.get("origin", {}))
+    return About(description.get("metadata", {}), origin, declared, steps)
 
 
 def _bytes_of(array: Array) -> memoryview:

@@ -44,6 +44,13 @@ class Output(NamedTuple):
     dtype: np.dtype[Any] | None
 
 
+class Steps(NamedTuple):
+    """How integers stand for real numbers: real = (integer - zero_point) * scale."""
+
+    scale: float
+    zero_point: int
+
+
 @dataclass(frozen=True)
 class About:
     """What a file says of its network. None of it bears on what is computed."""
@@ -51,6 +58,7 @@ class About:
     metadata: Mapping[str, str] = field(default_factory=dict)
     origin: Mapping[str, str | int] = field(default_factory=dict)  # its producer, and the like
     outputs: Mapping[str, Output] = field(default_factory=dict)
+    quantization: Mapping[str, Steps] = field(default_factory=dict)  # of inputs and outputs
 
     def __post_init__(self) -> None:
         given = self.metadata

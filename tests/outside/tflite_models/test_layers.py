@@ -3,9 +3,18 @@
 import numpy as np
 import pytest
 
+import tilewright as tw
 from tests.support.graphs import DEFINITIONS
 from tests.support.pooling import pick
-from tests.support.tflite_files import Element, Fed, Steps, assert_agrees, one_operator, run_litert
+from tests.support.tflite_files import (
+    Builder,
+    Element,
+    Fed,
+    Steps,
+    assert_agrees,
+    one_operator,
+    run_litert,
+)
 
 PROBLEMS = 12
 TYPES = ["float32", "int8", "uint8"]
@@ -228,3 +237,24 @@ def test_a_layer_is_within_one_step(name, dtype, rng):
         # The reference kernel of LRN leaves out the last channel of each window.
         resolver = "AUTO" if name == "lrn" else "BUILTIN_REF"
         assert_agrees(model, arrays, DEFINITIONS if number else None, resolver, steps=1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_weights_with_a_scale_for_each_filter_stand_for_their_real_numbers(dtype, rng):
+    """LiteRT rounds the floats to bytes first, and has no such kernel for uint8."""
+    x, w = image(rng, dtype, 8), quantized(rng.normal(size=(6, 3, 3, 8)), "uint8", axis=0)
+    w = quantized(real(w), "int8", 0, is_symmetric=True) if dtype == "float32" else w
+    bias, options = rng.normal(size=6).astype("f4"), window(rng)
+    (exact,) = run_litert(*one_operator("CONV_2D", real(x), real(w), bias, **options)).values()
+    model = Builder()
+    q, *steps = x.value if dtype == "uint8" else (x.value,)
+    inputs = [
+        model.input(q.shape, Element(dtype, *steps)),
+        model.constant(*w),
+        model.constant(bias),
+    ]
+    data = model.build(model.add("CONV_2D", inputs, **options), infers_shapes=False)
+
+    (y,) = tw.load_model(data).run(q).values()
+
+    np.testing.assert_allclose(y, exact, atol=1e-5 * abs(exact).max())

@@ -1,7 +1,7 @@
 """Write a model as TOSA, as a Graphviz drawing, or in Tilewright's own format.
 
 The ending of OUTPUT chooses the format: .mlir for TOSA, .dot or .gv for the
-drawing, and .twm for a file that loads without the onnx package.
+drawing, and .twm for a file that loads without onnx or tflite.
 
 examples:
   tilewright export resnet18.onnx resnet18.mlir --shape 8x3x224x224
@@ -28,7 +28,7 @@ _FORMATS = {".mlir": "tosa", ".dot": "dot", ".gv": "dot", ".twm": "twm"}
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("model", type=path, metavar="MODEL", help="an ONNX or saved model")
+    parser.add_argument("model", type=path, metavar="MODEL", help="an ONNX, TFLite or saved model")
     parser.add_argument("output", metavar="OUTPUT", help="a file, or - for standard output")
     parser.add_argument(
         "--format", choices=("tosa", "dot", "twm"), help="needed if OUTPUT's ending does not tell"

@@ -24,7 +24,7 @@ from tilewright.graph.report import table
 from tilewright.language.target import host_targets
 from tilewright.planning.lookup import CPU
 
-_PACKAGES = ("numpy", "llvmlite", "onnx", "pillow")
+_PACKAGES = ("numpy", "llvmlite", "onnx", "tflite", "pillow")
 
 
 def add_options(parser: ArgumentParser) -> None:

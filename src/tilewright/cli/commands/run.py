@@ -6,7 +6,7 @@ each input, or .npz files that hold them by name.
 
 examples:
   tilewright run resnet18.onnx cat.jpg dog.png --labels imagenet.txt
-  tilewright run mobilenet.onnx cat.jpg --normalize signed --top 3 --json
+  tilewright run mobilenet.tflite cat.jpg --normalize signed --top 3 --json
   tilewright run model.onnx tokens=tokens.npy mask=mask.npy --output results.npz
 """
 
@@ -32,7 +32,7 @@ from tilewright.graph.report import printable
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("model", type=path, metavar="MODEL", help="an ONNX or saved model")
+    parser.add_argument("model", type=path, metavar="MODEL", help="an ONNX, TFLite or saved model")
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="an image, .npy or .npz file")
     parser.add_argument(
         "--labels", type=path, metavar="FILE", help="the classes' names: one a line, or JSON"
@@ -67,14 +67,14 @@ def execute(options: Namespace) -> Answer:
             paths = list(map(str, files.values()))
             title = printable(", ".join(paths))
             progress.show(title, number / (len(runs) + 1))
-            arrays, notes = read_sample(files, inputs, options)
+            arrays, notes = read_sample(files, inputs, options, model.quantization)
             shapes = {name: array.shape for name, array in arrays.items()}
             try:
                 with blaming_sizes(model, shapes, stored=arrays.keys() - notes):
                     outputs = model.run(arrays)
             except Error as error:
                 raise type(error)(f"{title}: {error}") from None
-            answer = results.describe(outputs, options.top, labels)
+            answer = results.describe(outputs, options.top, labels, model.quantization)
             lines += [f"{title} ({'; '.join(notes.values())})" if notes else title, answer.text]
             facts.append({"files": paths, "images": [*notes.values()], "outputs": answer.facts})
             if options.output:

@@ -23,7 +23,7 @@ _MOST_FIELDS, _MOST_DEPTH = 200_000, 12
 _TICKET_BYTES = 16  # random, so that no tensor's own data is taken for one
 _VARINT, _SIZED = 0, 2  # wire types
 _LONGEST_VARINT = 10
-_DAMAGED = "it is truncated or damaged, or is no ONNX or saved model"
+_DAMAGED = "it is truncated or damaged, or is no ONNX, TFLite or saved model"
 
 
 def parse(file: BinaryIO, length: int) -> tuple[proto.ModelProto, dict[bytes, Array]]:

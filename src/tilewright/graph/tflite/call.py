@@ -11,6 +11,7 @@ from tilewright.errors import FormatError, UnsupportedError
 from tilewright.graph.importing import Late, add_layer
 from tilewright.graph.layers.arithmetic import Activation, Arithmetic, Cast
 from tilewright.graph.layers.base import Layer, as_results
+from tilewright.graph.structure import Graph
 from tilewright.graph.tflite.parsing import Operator, Tensor
 from tilewright.graph.tflite.tensors import Tensors
 from tilewright.operations.elements import is_float
@@ -24,11 +25,15 @@ FUSED_ACTIVATIONS: Sequence[tuple[str, tuple[float, ...]]] = (
     ("tanh", ()),
 )
 
+# Adds a subgraph of the file to a graph: from its index, that graph and its inputs to its outputs.
+Inline: TypeAlias = Callable[[int, Graph, Sequence[str]], list[str]]
+
 
 class Call:
     """One operator of a file. Indexing gives an input as real numbers, if it is quantised."""
 
-    def __init__(self, tensors: Tensors, operator: Operator) -> None:
+    def __init__(self, tensors: Tensors, operator: Operator, inline: Inline) -> None:
+        self.inline = inline
         self.tensors, self.operator, self.graph = tensors, operator, tensors.graph
         self.results = [tensors.declared[index] for index in operator.outputs]
         self.label = self.results[0].name or operator.kind.lower()
@@ -81,10 +86,10 @@ class Call:
         """Add a layer, and give its first result."""
         return add_layer(self.graph, self.label, kind, inputs, fields, 1)
 
-    def emit_several(self, kind: type[Layer], /, *inputs: str, **fields: Any) -> Sequence[str]:
+    def emit_several(self, kind: type[Layer], /, *inputs: str, **fields: Any) -> tuple[str, ...]:
         """Add a layer with as many results as the operator has."""
         count = len(self.results)
-        return as_results(add_layer(self.graph, self.label, kind, inputs, fields, count))
+        return tuple(as_results(add_layer(self.graph, self.label, kind, inputs, fields, count)))
 
     def compute(self, kind: str, *values: Any) -> str:
         """Add arithmetic on tensors, or on arrays."""

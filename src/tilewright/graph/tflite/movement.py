@@ -18,9 +18,9 @@ from tilewright.graph.layers.blocks import (
     ChannelsToBlocks,
     SpaceToBatch,
 )
-from tilewright.graph.layers.indexing import Gather, GatherND, Range, ShapeOf
+from tilewright.graph.layers.indexing import Gather, GatherND, Range, Scatter, ShapeOf
 from tilewright.graph.layers.movement import Concat, Pad, Tile
-from tilewright.graph.layers.placing import OneHot
+from tilewright.graph.layers.placing import OneHot, ReverseSequences
 from tilewright.graph.layers.selection import NonZero, TopK
 from tilewright.graph.layers.views import (
     Expand,
@@ -113,7 +113,7 @@ def _reverse(call: Call) -> Any:
 
 def _split(call: Call) -> Any:
     count = len(call.results)
-    return tuple(call.emit_several(Split, call.stored(1), axis=_number(call, 0), parts=count))
+    return call.emit_several(Split, call.stored(1), axis=_number(call, 0), parts=count)
 
 
 def _split_by_sizes(call: Call) -> Any:
@@ -122,7 +122,7 @@ def _split_by_sizes(call: Call) -> Any:
         length = call.emit(Gather, call.emit(ShapeOf, x), axis.tensor)
         rest = call.compute("subtract", length, sum(listed) + 1)
         sizes = call.compute("where", np.equal(listed, -1), rest, sizes)
-    return tuple(call.emit_several(Split, x, axis=axis, sizes=Late(sizes)))
+    return call.emit_several(Split, x, axis=axis, sizes=Late(sizes))
 
 
 def _number(call: Call, position: int) -> Late:
@@ -214,6 +214,16 @@ def _cast(call: Call) -> str:
     return call.typed(complex_part(0, call) if is_complex else call.stored(0))
 
 
+def _reverse_sequence(call: Call) -> Any:
+    axes = {"batch_axis": call.option("batch_dim"), "time_axis": call.option("seq_dim")}
+    return call.emit(ReverseSequences, call.stored(0), call.stored(1), **axes)
+
+
+def _scatter(call: Call) -> Any:
+    zeros = call.emit(Expand, call.constant(0, call.results[0].dtype), shape=call.late(2))
+    return call.emit(Scatter, zeros, call.stored(0), call.stored(1), combine="add")
+
+
 def _zeros_like(call: Call) -> Any:
     zero, shape = call.constant(0, call.results[0].dtype), call.emit(ShapeOf, call.stored(0))
     return call.emit(Expand, zero, shape=Late(shape))
@@ -239,7 +249,9 @@ OPERATORS: Mapping[str, Converter] = {
     "RANGE": partial(_with_inputs, Range, start=0, limit=1, delta=2),
     "RANK": lambda call: call.constant(len(call.declared(0).shape), np.int32),
     "RESHAPE": _reshape,
+    "REVERSE_SEQUENCE": _reverse_sequence,
     "REVERSE_V2": _reverse,
+    "SCATTER_ND": _scatter,
     "SHAPE": lambda call: call.typed(call.emit(ShapeOf, call.stored(0))),
     "SLICE": _slice,
     "SPACE_TO_BATCH_ND": _space_to_batch,

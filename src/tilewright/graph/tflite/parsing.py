@@ -157,7 +157,7 @@ class _Reader:
         read = [index for operator in operators for index in operator.inputs if index != -1]
         written = [index for operator in operators for index in operator.outputs]
         for index in (*inputs, *outputs, *read, *written):
-            _entry("tensor", tensors, index)
+            entry("tensor", tensors, index)
         return Subgraph(self._text(source.Name()), tensors, inputs, outputs, operators)
 
     def _tensor(self, source: Any) -> Tensor:
@@ -174,7 +174,7 @@ class _Reader:
             tuple(None if mark < 0 else size for size, mark in zip(sizes, marks, strict=True)),
             self._quantization(source.Quantization()) if "int" in kind else None,
             source.IsVariable(),
-            _entry("buffer", self._buffers, source.Buffer()) if source.Buffer() else None,
+            entry("buffer", self._buffers, source.Buffer()) if source.Buffer() else None,
             self._sparsity(source.Sparsity()),
         )
 
@@ -202,7 +202,7 @@ class _Reader:
         return Level(0, *(self._vector(each, "Values").astype(np.int64) for each in vectors))
 
     def _operator(self, source: Any) -> Operator:
-        kind = _entry("operator code", self._kinds, source.OpcodeIndex())
+        kind = entry("operator code", self._kinds, source.OpcodeIndex())
         inputs, outputs = (self._vector(source, side).tolist() for side in ("Inputs", "Outputs"))
         table = _member(_OPTIONS, source.BuiltinOptionsType(), source.BuiltinOptions())
         options = {
@@ -235,7 +235,8 @@ class _Reader:
             raise FormatError(f"it has over {_MOST_TABLES:,} tensors, buffers and operators")
 
 
-def _entry(what: str, entries: Sequence[Any], index: int) -> Any:
+def entry(what: str, entries: Sequence[Any], index: int) -> Any:
+    """The entry of one of a file's lists at an index that the file gives."""
     if not 0 <= index < len(entries):
         raise FormatError(f"it is damaged: it refers to {what} {index}, but has {len(entries)}")
     return entries[index]
