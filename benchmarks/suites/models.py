@@ -2,36 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import closing
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from benchmarks.harness import Comparison, Report, Settings, Unavailable
-from benchmarks.harness.comparison import selected
-from benchmarks.harness.worker import Worker
+from benchmarks.harness.prepared import Prepared
 from benchmarks.models import sides
 from benchmarks.models.catalogue import ARCHITECTURES
 from benchmarks.models.sides import ONNXRUNTIME, OPENVINO, TILEWRIGHT, Network
-
-
-class Models:
-    title = "ONNX models of many families, from NumPy's arrays to a new result"
-
-    def run(self, settings: Settings) -> Report:
-        with TemporaryDirectory() as folder:
-            cases, notes = [], []
-            with closing(Worker(settings)) as worker:
-                for case in selected(_networks(Path(folder)), settings):
-                    try:
-                        worker.call(sides.write, case)
-                        cases.append(case)
-                    except Unavailable as reason:
-                        notes.append(f"{case.label} is skipped: {reason}")
-            rivals = (OPENVINO.name, ONNXRUNTIME.name)
-            every_side = (TILEWRIGHT, OPENVINO, ONNXRUNTIME)
-            report = Comparison(self.title, lambda: cases, every_side, rivals).run(settings)
-        report.text = "\n".join([report.text, *notes])
-        return report
 
 
 def _networks(folder: Path) -> list[Network]:
@@ -42,4 +18,10 @@ def _networks(folder: Path) -> list[Network]:
     ]
 
 
-SUITE = Models()
+SUITE = Prepared(
+    title="ONNX models of many families, from NumPy's arrays to a new result",
+    cases=_networks,
+    write=sides.write,
+    sides=(TILEWRIGHT, OPENVINO, ONNXRUNTIME),
+    rivals=(OPENVINO.name, ONNXRUNTIME.name),
+)
