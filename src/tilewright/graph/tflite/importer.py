@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
@@ -45,25 +45,31 @@ def to_graph(file: File, subgraph: int = 0) -> Imported:
     if not source.outputs:
         raise FormatError("it has no output")
     _require_few(file, subgraph)
-    tensors, naming = Tensors(graph, source.tensors), Graph()
-    inputs, outputs, declared = dict[str, Tensor](), dict[str, Tensor](), {}
-    for index in source.inputs:
-        inputs[name := graph._fresh(source.tensors[index].name or "input")] = source.tensors[index]
+    tensors, described = Tensors(graph, source.tensors), source.tensors
+    inputs = _named(graph, described, source.inputs, "input")
+    others = _named(graph, described, sorted({*source.outputs} - {*source.inputs}), "output")
+    names = {index: name for name, index in (inputs | others).items()}
+    for name, index in inputs.items():
         with whole.defining(tensors, "an input", [index]) as made:
-            made.append(graph.input(name, inputs[name].open_shape, inputs[name].dtype))
+            made.append(graph.input(name, described[index].open_shape, described[index].dtype))
     whole.convert(tensors, source)
-    naming._reserve(inputs)
-    for index in dict.fromkeys(source.outputs):
-        tensor = source.tensors[index]
+    outputs, declared = {names[index]: index for index in source.outputs}, {}
+    for name, index in outputs.items():
         with whole.defining(tensors, "an output", []):
-            stored = tensors.stored(index)
-            name = stored if index in source.inputs else naming._fresh(tensor.name or "output")
-            outputs[name], declared[name] = tensor, Output(tensor.open_shape, tensor.dtype)
-            graph.output(stored, name)
+            declared[name] = Output(described[index].open_shape, described[index].dtype)
+            graph.output(tensors.stored(index), name)
     require_supported(whole.refusals)
+    ends = [{name: described[i] for name, i in side.items()} for side in (inputs, outputs)]
     origin = {"description": file.description, "graph_name": source.name}
-    graph._about = About({}, origin, declared, _steps(inputs | outputs))
-    return Imported(graph, inputs, outputs)
+    graph._about = About({}, origin, declared, _steps(ends[0] | ends[1]))
+    return Imported(graph, *ends)
+
+
+def _named(
+    graph: Graph, tensors: Sequence[Tensor], indices: Iterable[int], role: str
+) -> dict[str, int]:
+    """Some tensors' indices, by names that are new to a graph."""
+    return {graph._fresh(tensors[index].name or role): index for index in dict.fromkeys(indices)}
 
 
 class _Import:
