@@ -11,8 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import tilewright as tw
-from benchmarks.gpu.sides import pytorch_version, tilewright_version, use_cudnn_fully
-from benchmarks.harness import Array, Case, Side, Trial, random_array, relative_error
+from benchmarks.harness import Array, Case, Trial, random_array, relative_error
 from benchmarks.models.catalogue import ARCHITECTURES
 
 
@@ -39,13 +38,13 @@ def _built(case: Network) -> tuple[Any, Array, Callable[[Array], float]]:
         exported.from_timm(ARCHITECTURES[case.group].model).cuda(),
         torch.tensor(x).cuda(),
     )
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
+    with torch.no_grad():
         exported.calibrate(model, images)
         exact = deepcopy(model).double()(images.double()).cpu().numpy()
     return model, x, lambda y: relative_error(y, exact)
 
 
-def _tilewright(case: Network) -> Trial:
+def tilewright(case: Network) -> Trial:
     import torch
 
     module, x, check = _built(case)
@@ -58,13 +57,8 @@ def _tilewright(case: Network) -> Trial:
     )
 
 
-def _pytorch(case: Network) -> Trial:
+def pytorch(case: Network) -> Trial:
     import torch
 
     model, x, check = _built(case)
-    use_cudnn_fully()
     return Trial(torch.no_grad()(lambda: model(torch.from_numpy(x).cuda()).cpu().numpy()), check)
-
-
-TILEWRIGHT = Side("tilewright", _tilewright, tilewright_version)
-PYTORCH = Side("pytorch", _pytorch, pytorch_version)

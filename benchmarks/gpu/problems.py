@@ -16,6 +16,7 @@ from benchmarks.sweeps.tensors import Sweep
 Call = Callable[[], Any]
 
 CONVOLUTION_BATCH = 32
+TINY = "tiny"
 _LEAST_ELEMENTS = 1 << 26  # so that no GPU's cache holds a tensor
 _HALF_TOLERANCE = 1e-3  # a few roundings to float16
 
@@ -81,8 +82,8 @@ def half_layers() -> list[Case]:
 
 
 def tiny_calls() -> list[Case]:
-    layer = replace(layers()[0], group="conv", name="call", batch=1, size=(8, 8), filters=8)
-    return [layer, Function(group="softmax", name="call", dims=(4, 8), direction="float32")]
+    layer = replace(layers()[0], group="conv", name=TINY, batch=1, size=(8, 8), filters=8)
+    return [layer, Function(group="softmax", name=TINY, dims=(4, 8), direction="float32")]
 
 
 def functions() -> list[Case]:

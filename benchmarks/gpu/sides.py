@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import tilewright as tw
-from benchmarks.gpu.problems import Call, Problem, problem_of
+from benchmarks.gpu import networks
+from benchmarks.gpu.problems import TINY, Call, Problem, problem_of
 from benchmarks.harness import Case, Side, Trial, Unavailable
 from benchmarks.peers import versions
-from benchmarks.peers.traffic import Traffic
 
 _BURST = 4
 _HEAD_START_CYCLES = 2_000_000  # about a millisecond
@@ -31,56 +30,54 @@ def on_the_gpus_clock(call: Call) -> float:
     return float(start.elapsed_time(end)) / 1e3 / _BURST
 
 
-def error(problem: Problem, result: Any) -> float:
-    import torch
+def checker(problem: Problem) -> Callable[[Any], float]:
+    """The function from a result to its relative error."""
+    exact = problem.pytorch(*(t.double().contiguous() for t in problem.tensors))().double()
+    return lambda result: float((result - exact).norm() / exact.norm())
 
-    with torch.backends.cudnn.flags(enabled=False):
-        exact = problem.pytorch(*(t.double().contiguous() for t in problem.tensors))().double()
-    return float((result - exact).norm() / exact.norm())
+
+def _timer(case: Case) -> Callable[[Call], float] | None:
+    """A tiny call is timed only until it returns."""
+    return None if case.name == TINY else on_the_gpus_clock
 
 
 def tilewright(case: Case) -> Trial:
     import torch
 
+    if isinstance(case, networks.Network):
+        return networks.tilewright(case)
     problem = problem_of(case, "cuda")
-    call = problem.tilewright(*problem.tensors)
-    return Trial(call, lambda y: error(problem, torch.from_dlpack(y)), timer=on_the_gpus_clock)
-
-
-def use_cudnn_fully() -> None:
-    """cuDNN may search for its fastest algorithm, but not round to TF32."""
-    import torch
-
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    call, check = problem.tilewright(*problem.tensors), checker(problem)
+    return Trial(call, lambda y: check(torch.from_dlpack(y)), timer=_timer(case))
 
 
 def pytorch(case: Case) -> Trial:
-    use_cudnn_fully()
-    problem = problem_of(case, "cuda")
-    return Trial(
-        problem.pytorch(*problem.tensors), partial(error, problem), timer=on_the_gpus_clock
-    )
+    """cuDNN may search for its fastest algorithm, but not round to TF32."""
+    import torch
+
+    cudnn = torch.backends.cudnn
+    cudnn.benchmark = cudnn.allow_tf32 = False  # the check needs no search
+    if isinstance(case, networks.Network):
+        trial = networks.pytorch(case)
+    else:
+        problem = problem_of(case, "cuda")
+        trial = Trial(problem.pytorch(*problem.tensors), checker(problem), timer=_timer(case))
+    cudnn.benchmark = True
+    return trial
 
 
-def moving(case: Traffic) -> Trial:
+def moving(case: Case) -> Trial:
     """A copy of as many bytes as the case must read and write: the bandwidth that can be had."""
     import torch
 
+    if not hasattr(case, "traffic"):
+        raise Unavailable("it stands only beside the sweeps")
     source, target = (torch.rand(sum(case.traffic) // 2, device="cuda") for _ in range(2))
     return Trial(partial(target.copy_, source), None, timer=on_the_gpus_clock)
 
 
-def _on_the_hosts_clock(prepare: Callable[[Case], Trial], case: Case) -> Trial:
-    return replace(prepare(case), timer=None)
-
-
-def starting(side: Side) -> Side:
-    """The side, timed only until its call returns."""
-    return replace(side, prepare=partial(_on_the_hosts_clock, side.prepare))
-
-
-def tilewright_version() -> str:
-    pytorch_version()
+def _tilewright_version() -> str:
+    _pytorch_version()
     try:
         tw.plan(tw.Elementwise(tw.TensorSpec((1,))), "cuda")
     except tw.UnsupportedError as error:
@@ -88,7 +85,7 @@ def tilewright_version() -> str:
     return versions.tilewright()
 
 
-def pytorch_version() -> str:
+def _pytorch_version() -> str:
     import torch
 
     if not torch.cuda.is_available():
@@ -97,6 +94,6 @@ def pytorch_version() -> str:
     return f"{torch.__version__} with cuDNN {cudnn} on {gpu}"
 
 
-TILEWRIGHT = Side("tilewright", tilewright, tilewright_version)
-PYTORCH = Side("pytorch", pytorch, pytorch_version)
-MOVING = Side("moving", moving, pytorch_version)
+TILEWRIGHT = Side("tilewright", tilewright, _tilewright_version)
+PYTORCH = Side("pytorch", pytorch, _pytorch_version)
+MOVING = Side("moving", moving, _pytorch_version)

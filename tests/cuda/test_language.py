@@ -50,7 +50,7 @@ def test_threads_of_a_warp_swap_vectors(gpu, dtype):
 
 def copy_odd_vectors(k, x, y, waits):
     mine = k.shared(F32, 4 * k.threads) + 4 * k.thread
-    k.start_copy(mine, x + 4 * k.thread, 4, (k.thread & 1).equals(1), "ca")
+    k.start_copy(mine, x + 4 * k.thread, 4, (k.thread & 1).equals(1))
     k.group_copies()
     if waits:
         k.await_copies(0)

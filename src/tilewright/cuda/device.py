@@ -53,8 +53,9 @@ class Device:
 
     def graph(self, launch_all: Callable[[Callable[[Launch], object]], None]) -> Graph:
         """The graph of the launches that a function hands to its argument, one after the other."""
-        with lock, self.driver:
-            self._free_retired()
+        with self.driver:
+            with lock:
+                self._free_retired()
             handle = self.driver.record(launch_all)
         return Graph(handle, partial(self.driver.discard, handle), self._retired)
 

@@ -79,18 +79,18 @@ class GpuKernel(Kernel):
         """Wait for all threads of the block, and see what they have stored. All must call it."""
         self.module.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", [("i32", "0")])
 
-    def start_copy(
-        self, target: Pointer, source: Pointer, lanes: int, counts: Value, mode: str
-    ) -> None:
-        """Start to copy 4, 8 or 16 bytes to shared memory, or zeros unless it `counts`."""
+    def start_copy(self, target: Pointer, source: Pointer, lanes: int, counts: Value) -> None:
+        """Start to copy 4, 8 or 16 bytes to shared memory, or zeros unless it `counts`.
+
+        It goes by way of L1, without which blocks that read the same lines queue up at L2.
+        """
         size = lanes * target.dtype.itemsize
         spaces = {"ptr addrspace(3)": target, "ptr addrspace(1)": source}
         operands = [
             (t, self.module.let(f"addrspacecast ptr {p.ir} to {t}")) for t, p in spaces.items()
         ]
         operands.append(("i32", (counts.cast(I32) * size).ir))
-        caching = mode if size == VECTOR_BYTES else "ca"  # only whole vectors can pass by L1
-        self.module.call("void", f"llvm.nvvm.cp.async.{caching}.shared.global.{size}.s", operands)
+        self.module.call("void", f"llvm.nvvm.cp.async.ca.shared.global.{size}.s", operands)
 
     def group_copies(self) -> None:
         """Make a group of the copies that this thread has started since the last one."""

@@ -2,11 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from benchmarks.gpu import problems, sides
-from benchmarks.harness import Unavailable
+from benchmarks.harness import Measurement, Row, Settings, Unavailable
+from benchmarks.suites import cuda
 from tests.support.gpu.lending import Lent
 from tests.support.gpu.machines import imitated_gpus
 
@@ -32,5 +34,21 @@ def test_both_sides_pass_the_check(torch, case):
     with suppress(Unavailable):
         results.append(problem.pytorch(*problem.tensors)())
     for result in results:
-        assert sides.error(problem, result) < case.tolerance
-        assert sides.error(problem, result * 2 + 1) > case.tolerance
+        check = sides.checker(problem)
+        assert check(result) < case.tolerance < check(result * 2 + 1)
+
+
+def test_the_report_gives_each_part_its_own_rows():
+    def measure(cases, sides, settings):
+        def row(case):
+            times = {"tilewright": 1.0, "pytorch": 2.0 + ("float16" in case.label)}
+            return Row(
+                case.label, case.group, "", 1, 0, {n: Measurement(t) for n, t in times.items()}
+            )
+
+        return list(map(row, cases)), {"tilewright": "1", "pytorch": "2"}
+
+    with mock.patch.object(cuda, "measure", measure):
+        figures = cuda.SUITE.run(Settings(threads=1)).figures
+    assert figures["float32 convolutions: geometric mean over pytorch"] == pytest.approx(2)
+    assert figures["float16 convolutions: minimum over pytorch"] == pytest.approx(3)

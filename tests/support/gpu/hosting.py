@@ -68,7 +68,7 @@ _BODIES = {
 def _copying_body(name):
     """A copy spoils its target at once, and is made only when it is awaited."""
     thread = f"%thread = load i64, {_state(State.THREAD)}\n"
-    if copy := re.fullmatch(r"cp\.async\.c[ag]\.shared\.global\.(\d+)\.s", name):
+    if copy := re.fullmatch(r"cp\.async\.ca\.shared\.global\.(\d+)\.s", name):
         checks = "".join(f"call void @check(ptr %a{i}, i64 {int(copy[1]) - 1})\n" for i in (0, 1))
         call = "start_copy", f", ptr %a0, ptr %a1, i64 {copy[1]}, i64 %wide"
         thread += f"{checks}%wide = zext i32 %a2 to i64\n"
@@ -132,6 +132,7 @@ class HostedKernel:
         self.threads, listed, places = threads, _HEADER.search(text)[1], count(1)
         self.types = [parameter.split()[0] for parameter in listed.split(", ")]
         self.shared = []
+        scheduler.code()  # now, since a launch holds the driver's lock and must not take LLVM's
         for number, (name, size) in enumerate(_SHARED.findall(text)):
             self.shared.append(array := _shared_memory(number, int(size)))
             cast = f"addrspacecast ptr addrspace(3) @{name} to ptr"

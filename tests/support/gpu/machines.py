@@ -32,6 +32,7 @@ def _ptx_of(name, settings, trace):
         kernel = trace()
         _texts[name, settings] = text = compiler.translate(kernel, assembly=True)
         _modules[text] = str(kernel.module), kernel.threads
+        _kernel_of(text)
         if os.environ.get("TILEWRIGHT_TEST_PTXAS"):
             assert_assembles_without_spills(text, f"{name}{settings}")
     return _texts[name, settings]

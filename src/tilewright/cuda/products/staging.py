@@ -70,8 +70,7 @@ class Stager:
         self.strides, self.size = strides, max(lines * strides[0], tile.depth * strides[1])
         self._lane_stride = strides[operand.is_along_depth] if operand.lanes > 1 else 1
         self.is_copied = (
-            bool(tile.copies)
-            and (base.dtype, base.quantizer, self._lane_stride) == (tile.dtype, None, 1)
+            (base.dtype, base.quantizer, self._lane_stride) == (tile.dtype, None, 1)
             and operand.lanes * base.dtype.itemsize >= I32.itemsize
             and not tile.is_tf32
         )
@@ -108,7 +107,7 @@ class Stager:
                     counts &= position.within(bound.size)
                 offset, place = select(counts, offset, 0), panel.at(line, depth)
                 if self.is_copied:
-                    k.start_copy(place, view.base + offset, lanes, counts, self._tile.copies)
+                    k.start_copy(place, view.base + offset, lanes, counts)
                 else:
                     fetched.append((view.load(offset, lanes), counts, place))
         return fetched

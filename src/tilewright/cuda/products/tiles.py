@@ -38,7 +38,7 @@ class _Rates(NamedTuple):
 
 
 _PLAIN = _Rates(2.3e11, 1.4e9, 1.8e10, 0.9, 2e-7, 1.3e-6)
-_TENSOR_CORES = _Rates(5e12, 7.6e8, 1.6e10, 1.2, 3e-8, 2.2e-6)
+_TENSOR_CORES = _Rates(3e12, 1.1e9, 1.6e10, 0.9, 8e-8, 1.5e-6)
 _SPLIT_RESULTS_PER_SECOND = 5e9  # written, and read again
 
 
@@ -51,7 +51,6 @@ class BlockTile:
     threads: int
     dtype: DType  # of the factors
     on_tensor_cores: bool = False
-    copies: str = "ca"
 
     @property
     def depth(self) -> int:
@@ -102,5 +101,5 @@ class BlockTile:
 def tiles_of(dtype: DType, on_tensor_cores: bool) -> list[BlockTile]:
     """Each shape of tile for factors of a type, both ways round."""
     shapes = _FLOAT64_SHAPES if dtype == F64 else _SHAPES
-    upright = [BlockTile(*shape[:3], dtype, on_tensor_cores, *shape[3:]) for shape in shapes]
+    upright = [BlockTile(*shape, dtype, on_tensor_cores) for shape in shapes]
     return list(dict.fromkeys([*upright, *(tile.transposed() for tile in upright)]))
