@@ -11,6 +11,7 @@ from tests.support.pooling import assert_kernels_match, pick, random_inputs, ran
 from tests.support.types import dtype_named, spec_named
 from tilewright.cuda import program
 from tilewright.cuda.routine import Kernels
+from tilewright.operations.lookup import Lookup
 from tilewright.operations.post_ops import KINDS, WITH_OPERAND, PostOp
 from tilewright.operations.windows import PADDING_MODES
 
@@ -122,3 +123,9 @@ def test_large_arrays_and_far_windows_get_indices_of_64_bits(gpu, rng):
     assert_kernels_match(far, gpu, random_inputs(rng, far))
     with pytest.raises(tw.UnsupportedError, match="over CUDA's limits"):
         index_type(tw.Elementwise(tw.TensorSpec(((1 << 40) + 1,))))
+
+
+@pytest.mark.parametrize("shape", [(3, 64), (5, 7)])
+def test_each_byte_takes_its_entry_of_a_table(gpu, rng, shape):
+    x, table = rng.integers(-128, 128, shape, np.int8), rng.permutation(256).astype(np.uint8)
+    assert_matches_reference(*gpu.plans(Lookup(x, table)), x, table)

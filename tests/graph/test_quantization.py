@@ -267,3 +267,11 @@ def test_sums_that_could_overflow_int32_are_taken_as_real_numbers():
     y = Model(graph, DEFINITIONS).run(np.full((1, depth), 255, "u1"))["y"]
 
     assert y.item() == depth * 255 * -128
+
+
+def test_a_pad_has_no_rounding_of_its_own_to_match_that_of_a_quantize():
+    graph, one, zero = Graph(), np.float32(1), np.int8(0)
+    x = graph.add(layers.Dequantize(), graph.input("x", (4,), "int8"), one, zero)
+    padded = graph.add(layers.Pad([(1, 0)]), x)
+    graph.output(graph.add(layers.Quantize(rounding="armnn"), padded, 2 * one, zero), "y")
+    assert Model(graph).run(np.int8([1, -1, 5, 3]))["y"].tolist() == [0, 1, -1, 3, 2]

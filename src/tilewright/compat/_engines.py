@@ -36,16 +36,17 @@ def steps_of(
     outputs: Sequence[Constant | Temporary],
 ) -> Iterable[Step]:
     """The steps of the primitive's routine, or one call with checks if some array needs a copy."""
-    if _needs_no_copy(primitive, inputs, outputs):
+    if needs_no_copy(primitive, inputs, outputs):
         return primitive._routine.as_steps(inputs, outputs)
     return [Step(primitive._run_checked, inputs, outputs)]
 
 
-def _needs_no_copy(
+def needs_no_copy(
     primitive: Primitive,
     inputs: Sequence[Constant | Temporary],
     outputs: Sequence[Constant | Temporary],
 ) -> bool:
+    """Whether the primitive's routine can take these arrays just as they lie."""
     for (name, spec), tensor in zip(primitive.plan.specs.items(), (*inputs, *outputs), strict=True):
         if isinstance(tensor, Temporary):
             if tensor.spec != spec:

@@ -10,6 +10,7 @@ from tilewright.cuda import (
     attention,
     convolution,
     elementwise,
+    lookup,
     matmul,
     pad,
     pooling,
@@ -31,6 +32,7 @@ from tilewright.operations.convolution import (
     ConvTransposeBackward,
 )
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
+from tilewright.operations.lookup import Lookup
 from tilewright.operations.matmul import MatrixProduct
 from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
@@ -55,6 +57,7 @@ _CANDIDATES: Mapping[Any, Callable[[Any, Context], Iterable[Offer | Declined]]] 
     Reduction: statistics.propose,
     Pad | PadBackward: pad.propose,
     MatrixProduct: matmul.propose,
+    Lookup: lookup.propose,
     Pooling: pooling.propose,
     DotProductAttention: attention.propose,
     Resizing: resize.propose,

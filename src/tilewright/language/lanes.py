@@ -56,12 +56,12 @@ def permute(vectors: Sequence[Value], picks: Value) -> Value:
     if isa == "neon":
         places = picks * 0x04040404 + 0x03020100
         tables = [each.bitcast(BYTE) for each in (*words, places)]
-        return _intrinsic(f"aarch64.neon.tbl{len(words)}.v16i8", *tables).bitcast(dtype)
+        return target_intrinsic(f"aarch64.neon.tbl{len(words)}.v16i8", *tables).bitcast(dtype)
     if isa == "avx512":
         name = "permvar.si" if len(words) == 1 else "vpermi2var.d"
-        picked = _intrinsic(f"x86.avx512.{name}.512", words[0], picks, *words[1:])
+        picked = target_intrinsic(f"x86.avx512.{name}.512", words[0], picks, *words[1:])
     elif isa == "avx2":
-        picked = _intrinsic("x86.avx2.permd", *words, picks)
+        picked = target_intrinsic("x86.avx2.permd", *words, picks)
     else:
         picked, places = words[0], picks & (picks.lanes - 1)
         for lane in range(picks.lanes):
@@ -72,7 +72,8 @@ def permute(vectors: Sequence[Value], picks: Value) -> Value:
     return select(picks >= 0, picked, 0).bitcast(dtype)
 
 
-def _intrinsic(name: str, first: Value, *others: Value) -> Value:
+def target_intrinsic(name: str, first: Value, *others: Value) -> Value:
+    """An intrinsic of one instruction set, whose result has the type of its first operand."""
     operands = [(each.type, each.ir) for each in (first, *others)]
     result = first.module.call(first.type, f"llvm.{name}", operands)
     return Value(first.module, result, first.dtype, first.lanes)

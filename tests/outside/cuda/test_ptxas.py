@@ -20,6 +20,7 @@ from tests.support.problems import three_directions
 from tests.support.types import spec_named
 from tilewright.language import compiler
 from tilewright.operations.dynamic_quantization import DynamicQuantize
+from tilewright.operations.lookup import Lookup
 from tilewright.operations.post_ops import KINDS, WITH_OPERAND, PostOp
 from tilewright.operations.windows import PADDING_MODES
 
@@ -111,6 +112,7 @@ def sweeps():
 
 
 def quantised_products():
+    yield from chosen(Lookup(tw.TensorSpec((64, 64), "int8"), tw.TensorSpec((256,), "int8")))
     x = spec_named("quint8", (8, 64, 28, 28), order="channels_last")
     for shape, groups in ((128, 64, 3, 3), 1), ((64, 1, 3, 3), 64), ((3, 64, 3, 3), 1):
         w, bias = spec_named("qint8", shape), tw.TensorSpec(shape[:1], "int32")

@@ -17,6 +17,7 @@ from tests.support.tflite_files import (
     one_operator,
     run_litert,
 )
+from tilewright.compat import armnn
 
 RANDOM = np.random.default_rng(0)
 IMAGE = RANDOM.normal(0, 3, (2, 4, 6, 8)).astype("f4")
@@ -209,6 +210,9 @@ def test_a_loop_with_a_branch_in_it(count, tmp_path):
     assert_agrees(data, arrays)
     tw.load_model(data).save(saved := tmp_path / "loop.twm")
     np.testing.assert_equal(tw.load_model(saved).run(arrays), tw.load_model(data).run(arrays))
+    (path := tmp_path / "loop.tflite").write_bytes(data)
+    with pytest.raises(RuntimeError, match="it has IF and WHILE"):
+        armnn.ITfLiteParser().CreateNetworkFromBinaryFile(path)
 
 
 @pytest.mark.parametrize("is_blocked", [False, True])

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.compat._engines import _needs_no_copy
+from tilewright.compat._engines import needs_no_copy
 from tilewright.language.bounded import BoundedCache
 from tilewright.operations.elements import DType
 from tilewright.operations.elementwise import Elementwise
@@ -177,7 +177,7 @@ class Encoder:
             [Constant(np.asarray(array)) for array in side] for side in (inputs.values(), outputs)
         )
         # A GPU's steps would keep an argument there, unaware that a later one is the same array.
-        is_direct = primitive.plan.engine == "cpu" and _needs_no_copy(primitive, *samples)
+        is_direct = primitive.plan.engine == "cpu" and needs_no_copy(primitive, *samples)
         needs_checks = self._may_overlap or not is_direct
         places = {name: array.place for name, array in inputs.items()}
         for name in () if needs_checks else {*constant} - {*primitive._routine.prepares}:

@@ -19,7 +19,7 @@ from tilewright.kernels.axes import GRANULE, Axis, cut_axes, merge_axes
 from tilewright.kernels.grids import Box, Grid
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
-from tilewright.language.lanes import _intrinsic
+from tilewright.language.lanes import target_intrinsic
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BYTE, I32
 from tilewright.language.tails import load_first, store_first
@@ -84,6 +84,6 @@ def _looking_up(k: Kernel, table: Pointer) -> Callable[[Value], Value]:
             return select((picks & count // 2).equals(0), low, high)
         operands = parts[first // size :][:registers]
         operands.insert(registers if isa == "neon" else 1, picks & piece - 1)
-        return _intrinsic(name, *operands)
+        return target_intrinsic(name, *operands)
 
     return look_up

@@ -1,7 +1,16 @@
 """The layers that a `Graph` is built from. Their arrays are their inputs, not their fields."""
 
 # Only imported, so that a saved model can name their layers.
-from tilewright.graph.layers import blocks, einsum, encoders, multihead, placing, sampling, signals  # noqa: F401
+from tilewright.graph.layers import (  # noqa: F401
+    blocks,
+    detection,
+    einsum,
+    encoders,
+    multihead,
+    placing,
+    sampling,
+    signals,
+)
 from tilewright.graph.layers.arithmetic import Activation, Arithmetic, Cast, Clip
 from tilewright.graph.layers.attention import Attention
 from tilewright.graph.layers.base import Layer

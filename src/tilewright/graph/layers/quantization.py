@@ -116,7 +116,7 @@ class OnIntegers(Kernel, is_saved=False):
         y, *others = out or self.infer(*inputs)
         y = y._changed(quantization=self.writes and self.writes.quantization)
         operation = self.kernel.operation(*self._inputs(inputs), out=(y, *others))
-        is_usual = self.rounding == "half_even"
+        is_usual = self.rounding == "half_even" or "rounding" not in operation._arguments
         return operation if is_usual else operation._replace(rounding=self.rounding)
 
     def infer(self, *inputs: TensorSpec) -> Specs:

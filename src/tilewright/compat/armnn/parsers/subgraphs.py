@@ -44,6 +44,11 @@ def add_subgraphs(network: INetwork, data: bytes) -> Iterator[Sequence[Mapping[s
     file = parsing.parse(data)
     if len(file.subgraphs) > _MOST_SUBGRAPHS:
         raise UnsupportedError(f"it has {len(file.subgraphs)} subgraphs, over {_MOST_SUBGRAPHS}")
+    kinds = {operator.kind for source in file.subgraphs for operator in source.operators}
+    if nesting := sorted(kinds & {"IF", "WHILE"}):
+        raise UnsupportedError(
+            f"it has {' and '.join(nesting)}, which a network cannot hold: use tw.load_model"
+        )
     for number, source in enumerate(file.subgraphs):
         body, last = source, source.operators[-1] if source.operators else None
         # The reader has no custom operators, so it stops short of this one.
