@@ -36,7 +36,7 @@ HAS_NO_OPERATION = {
     **dict.fromkeys(("RandomNormal", "RandomUniform", "Bernoulli", "Multinomial"), "random draws"),
     **dict.fromkeys(("If", "Loop", "Scan"), "control flow, whose subgraphs are compiled"),
     "Scatter": "updates that meet in one place",
-    "NonMaxSuppression": "the overlaps of boxes, in a search whose length depends on them",
+    **dict.fromkeys(("NonMaxSuppression", "_Detections"), "a search among the overlaps of boxes"),
     "_Recurrence": "the gates of a recurrent cell, between its products",
 }
 
