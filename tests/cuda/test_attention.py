@@ -9,6 +9,8 @@ import tilewright as tw
 from tests.support.attention import both_ways, check, problem
 from tests.support.pooling import pick, random_spec
 from tilewright.cuda import attention, reduction
+from tilewright.graph.layers.attention import GuardedAttention
+from tilewright.planning.lookup import CPU
 
 
 def small_slabs():
@@ -69,3 +71,12 @@ def test_scratch_grows_with_the_length_and_not_its_square(gpu):
         ).scratch_bytes
 
     assert scratch_bytes(16_384) < 3 * scratch_bytes(8192)
+
+
+def test_a_guarded_layer_gives_zeros_for_weights_that_are_nan(gpu, rng):
+    q, k, v = rng.standard_normal((3, 2, 5, 4), np.float32)
+    q[1, 2] = np.nan
+    expected, _ = GuardedAttention().evaluate(CPU, q, k, v)
+    y, _ = GuardedAttention().evaluate(gpu.engine, q, k, v)
+    assert not expected[1, 2].any()
+    np.testing.assert_allclose(y, expected, 0, 1e-6)

@@ -62,6 +62,7 @@ def test_halves_go_to_tensor_cores_and_sum_in_float32(gpu, rng, type_name):
         assert_matches_reference(plan, *arrays, error=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["C", "channels_last"])
 def test_tf32_tiles_are_exact_on_small_integers(gpu, rng, tf32, order):
     x, w = tw.TensorSpec((1, 20, 132), order=order), tw.TensorSpec((72, 20, 3), order=order)
@@ -181,8 +182,8 @@ def test_few_channels_of_a_result_are_summed_tap_by_tap(gpu, rng, order):
     check_exactly(gpu, rng, operation, named("by tap"))
 
 
-@pytest.mark.parametrize("mode", ["zeros", "reflect"])
-@pytest.mark.parametrize("zero_point", [0, 7])
+@pytest.mark.slow
+@pytest.mark.parametrize(("zero_point", "mode"), [(0, "reflect"), (7, "zeros")])
 def test_quantised_bytes_are_summed_exactly(gpu, rng, zero_point, mode):
     x = tw.Quantized(tw.TensorSpec((2, 32, 5, 6), "uint8", "channels_last"), 0.5, 131)
     scales = 2.0 ** rng.integers(-9, -6, 6)

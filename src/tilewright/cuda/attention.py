@@ -33,8 +33,8 @@ from tilewright.operations.attention import Attention, DotProductAttention
 from tilewright.operations.elements import is_half
 from tilewright.operations.specs import TensorSpec
 
-_MOST_SCORES = 1 << 26  # in a slab, unless that has only
-_FEWEST_QUERIES = 128
+_MOST_SCORES = 1 << 26  # in a slab
+_FEWEST_QUERIES = 128  # of each head in a slab, however many scores that makes
 _GROUP, _QUERY, _KEY, _SIZE = range(-4, 0)
 
 
@@ -54,9 +54,9 @@ class Scores(NamedTuple):
         elif self.mask is not None:
             added = cursor.read(self.mask, dtype)
             score = select(added.equals(-math.inf), added, score + added)
-        return (
-            score if self.lead is None else select(cursor.position(self.lead) > 0, -math.inf, score)
-        )
+        if self.lead is not None:
+            score = select(cursor.position(self.lead) > 0, -math.inf, score)
+        return score
 
 
 class LargestScore(NamedTuple):
@@ -109,9 +109,8 @@ class Weights(NamedTuple):
         is_zero = score.equals(-math.inf)
         if self.zeroes_nan_rows:
             is_zero |= factor.differs(factor)
-        elements.write(
-            scores.products, select(is_zero, 0, exp_of_negative(score - largest) * factor)
-        )
+        weight = select(is_zero, 0, exp_of_negative(score - largest) * factor)
+        elements.write(scores.products, weight)
 
 
 class ScoresGradient(NamedTuple):

@@ -55,10 +55,8 @@ def _by_tap(
 ) -> Iterator[Offer]:
     """For a result with too few channels to fill a tile, the taps can join its columns."""
     g, data = operation.geometry, next(iter(operation.inputs.values()))
-    taps, depth = (
-        prod(s.taps for s in g.slides),
-        g.out_channels if operation._is_adjoint else g.in_channels,
-    )
+    taps = prod(s.taps for s in g.slides)
+    depth = g.out_channels if operation._is_adjoint else g.in_channels
     if taps > launches and taps * plain.columns <= _MOST_SUMS_BY_TAP * depth:
         columns = ceil_div(taps * plain.columns, launches)
         sizes = Sizes(g.groups, data.size // (g.groups * depth), columns, depth)
@@ -130,12 +128,9 @@ def _weights_beside_channels(operation: Convolution, program: Program) -> View:
     size = program.specs[name := next(iter(operation.outputs))].size
     out, in_, *taps = g.weights_layout.axes
     order = (*taps, out, in_) if operation._is_adjoint and g.in_channels > 1 else (*taps, in_, out)
-    data_strides = strides_of(program.view(name).along(g.layout.axes))
-    if (
-        data_strides[1] != 1
-        or abs(strides_of(w.along(order))[-1]) <= 1
-        or not is_busy(program, size)
-    ):
+    is_channels_last = strides_of(program.view(name).along(g.layout.axes))[1] == 1
+    lie_apart = abs(strides_of(w.along(order))[-1]) > 1
+    if not (is_channels_last and lie_apart and is_busy(program, size)):
         return w
     copy = program.scratch(TensorSpec(spec.shape, spec.dtype, [a for a in order if a is not None]))
     add_copy(program, w.as_stored(), copy, spec.shape)

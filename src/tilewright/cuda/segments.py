@@ -7,7 +7,7 @@ No argument of the sequence that a step writes may overlap another.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -55,17 +55,21 @@ def can_hold(tensor: Tensor) -> bool:
 
 
 def link(steps: Iterable[Step], crossing: Crossing) -> Iterator[Call]:
-    """A call for each segment. Writing a constant ends one, since others may alias that."""
+    """A call for each segment of some neighbouring steps."""
     runs: list[list[Step]] = []
     for step in steps:
-        last = runs[-1][-1] if runs else None
-        is_joined = last and last.work.device is step.work.device
-        if not (last and is_joined) or any(type(t.owner) is Constant for t in last.outputs):
+        if not runs or _ends_segment(runs[-1][-1], step):
             runs.append([])
         runs[-1].append(step)
     for run, own in zip(runs, crossings(runs, crossing), strict=True):
         segment = Segment(run, own)
         yield Call(segment.run, [*segment.copied_in, *segment.copied_out])
+
+
+def _ends_segment(step: Step, following: Step) -> bool:
+    """A constant that is written must reach the host at once, since others may alias it."""
+    writes_constant = any(type(tensor.owner) is Constant for tensor in step.outputs)
+    return writes_constant or step.work.device is not following.work.device
 
 
 class _Use(NamedTuple):
@@ -86,29 +90,17 @@ class _Use(NamedTuple):
 
 
 class Segment:
+    """The steps' tensors have twins on the GPU, which lie in an arena of its own."""
+
     def __init__(self, steps: Sequence[Step], crossing: Crossing) -> None:
         self._device: Device = steps[0].work.device
         self.copied_in, self.copied_out = _copies(steps, crossing)
         self._graphs: BoundedCache[int, Graph | bool] = BoundedCache(_MOST_BLOCKS)
         twins = _twins(use for step in steps for use in _uses(step))
 
-        # Each program, with a prepared array or a tensor for each of its arrays and its scratch.
-        self._programs: list[tuple[Program, list[Tensor | DeviceArray]]] = []
+        self._programs = [_bound(step, twins) for step in steps]
         there = [Step(None, (), [twins[tensor] for tensor in self.copied_in])]
-        for step in steps:
-            routine, arrays, placed = step.work, list[Any](), []
-            for (name, spec), tensor in zip(
-                routine.operation._specs.items(), step.tensors, strict=True
-            ):
-                if isinstance(tensor, Constant) and tensor.is_prepared:
-                    arrays.append(array := routine.uploaded(name, tensor.value))
-                    placed.append(Placed(array._spec))
-                else:
-                    arrays.append(twins[tensor])
-                    placed.append(Placed(spec, _Use(arrays[-1], spec).offset % VECTOR_BYTES == 0))
-            program = routine.program_for(placed)
-            arrays.append(Temporary(TensorSpec((program.scratch_bytes,), BYTE)))
-            self._programs.append((program, arrays))
+        for step, (_, arrays) in zip(steps, self._programs, strict=True):
             inputs = [twins.get(tensor, tensor) for tensor in step.inputs]
             there.append(Step(None, inputs, arrays[len(inputs) :], step.in_place))
         self._arena = Arena(there, [twins[tensor] for tensor in self.copied_out])
@@ -124,17 +116,20 @@ class Segment:
         with driver:
             for (offset, _), array in zip(self._ins, arrays, strict=False):
                 copy_in(driver, start + offset, array)
-            if (graph := self._graphs.get(start)) is None:  # one run does not pay for a graph
-                self._graphs.put(start, True)
-                self._launch(start, driver.launch)
-            else:
-                if not isinstance(graph, Graph):
-                    self._graphs.put(
-                        start, graph := self._device.graph(partial(self._launch, start))
-                    )
-                driver.replay(graph.handle)
+            self._start(start)
             for (offset, spec), array in zip(self._outs, arrays[len(self._ins) :], strict=True):
                 copy_out(driver, array, start + offset, spec)
+
+    def _start(self, start: int) -> None:
+        """Start the kernels on the block at an address: as a graph, from the second time on."""
+        device, graph = self._device, self._graphs.get(start)
+        if graph is None:
+            self._graphs.put(start, True)
+            self._launch(start, device.driver.launch)
+            return
+        if not isinstance(graph, Graph):
+            self._graphs.put(start, graph := device.graph(partial(self._launch, start)))
+        device.driver.replay(graph.handle)
 
     def _launch(self, start: int, launch: Callable[[Launch], object]) -> None:
         for program, arrays in self._programs:
@@ -147,6 +142,21 @@ class Segment:
         """The place of a tensor's first element in the block, in bytes."""
         assert isinstance(twin.owner, Temporary)
         return self._arena.offsets[twin.owner] + (twin.offset if isinstance(twin, View) else 0)
+
+
+def _bound(step: Step, twins: Mapping[Tensor, Tensor]) -> tuple[Program, list[Any]]:
+    """A step's program, with a prepared array or a twin for each of its arrays, and its scratch."""
+    routine: Linkable = step.work
+    arrays, placed = list[Any](), []
+    for (name, spec), tensor in zip(routine.operation._specs.items(), step.tensors, strict=True):
+        if isinstance(tensor, Constant) and tensor.is_prepared:
+            arrays.append(array := routine.uploaded(name, tensor.value))
+            placed.append(Placed(array._spec))
+        else:
+            arrays.append(twin := twins[tensor])
+            placed.append(Placed(spec, _Use(twin, spec).offset % VECTOR_BYTES == 0))
+    program = routine.program_for(placed)
+    return program, [*arrays, Temporary(TensorSpec((program.scratch_bytes,), BYTE))]
 
 
 def _uses(step: Step) -> list[_Use]:

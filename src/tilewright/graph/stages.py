@@ -201,8 +201,7 @@ class Stage:
 
     def _compile(self, key: Hashable, forms: Mapping[str, _Form], trace: Trace) -> Variant:
         graph, specs = self._with_symbols(forms, trace)
-        shared = self._shared
-        graph = rewrites.optimize(graph, specs, has_tables=shared.engine.name == CPU.name)
+        graph, shared = rewrites.optimize(graph, specs), self._shared
         rest = remainder_of(graph)
         outputs = {name: t for name, t in graph.outputs.items() if t in graph.specs}
         passed = [name for name in rest.reads if name not in forms]

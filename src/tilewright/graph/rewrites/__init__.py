@@ -56,17 +56,12 @@ def simplify(graph: Graph, shapes: Mapping[str, Sequence[int]] | None = None) ->
     return _apply(FOLDS, fold_constants(graph, shapes))
 
 
-def optimize(graph: Graph, inputs: Mapping[str, TensorSpec], has_tables: bool = False) -> Graph:
-    """The graph that runs, on inputs that lie as given. Its specs hold memory orders.
-
-    `has_tables` says whether the engine has a kernel that looks bytes up.
-    """
+def optimize(graph: Graph, inputs: Mapping[str, TensorSpec]) -> Graph:
+    """The graph that runs, on inputs that lie as given. Its specs hold memory orders."""
     simple = simplify(graph, {name: spec.shape for name, spec in inputs.items()})
-    lowered = _apply(LOWERINGS, simple)
-    ordered = choose_orders(tabulate(lowered) if has_tables else lowered, inputs)
-    return join_in_place(
-        fuse_post_ops(ordered, is_ordered=True)
-    )  # its copies can take post-ops too
+    ordered = choose_orders(tabulate(_apply(LOWERINGS, simple)), inputs)
+    fused = fuse_post_ops(ordered, is_ordered=True)  # its copies can take post-ops too
+    return join_in_place(fused)
 
 
 def _apply(rewrites: Sequence[Rewrite], graph: Graph) -> Graph:
