@@ -12,6 +12,7 @@ from tests.support.problems import three_directions
 from tests.support.types import HALVES, spec_named
 from tilewright.cuda.convolution import MOST_PHASES
 from tilewright.cuda.products import direct
+from tilewright.cuda.products.tiles import BlockTile
 
 
 def check_exactly(gpu, rng, operation, choose=list):
@@ -226,3 +227,13 @@ def test_what_no_kernel_serves_is_refused_with_a_reason(gpu):
         gpu.plans(tw.Conv(x, w, algorithm="winograd"))
     with pytest.raises(tw.UnsupportedError, match=f"{MOST_PHASES + 1} phases"):
         gpu.plans(tw.ConvTranspose(x, w, stride=MOST_PHASES + 1))
+
+
+@pytest.mark.parametrize("terms", [1025, 2100])
+def test_small_terms_after_a_spike_are_not_lost(gpu, terms):
+    """Each is under half the last place of the spike. The depth is not split, as on a full GPU."""
+    x, w = np.full((1, terms, 4), 5.9e-8, np.float32), np.ones((4, terms, 1), np.float32)
+    x[:, 0] = 1
+    with mock.patch.object(BlockTile, "splits", lambda *_: 1):
+        y = named("32 x 32")(tw.plans(tw.Conv(x, w), "cuda"))[0].compile()(x, w)
+    np.testing.assert_allclose(y, x[0, :, 0].sum(dtype=np.float64), 1e-4)

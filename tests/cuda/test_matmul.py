@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support.checks import assert_matches_reference, small_integers
+from tests.support.checks import assert_matches_reference, normal, small_integers
 from tests.support.types import spec_named
 
 
@@ -26,6 +26,13 @@ def test_batches_a_transposed_view_a_bias_and_post_ops(gpu, rng, type_name):
 def test_gradients_are_summed_over_broadcast_axes(gpu, rng, a, b):
     a, b = tw.TensorSpec(a), tw.TensorSpec(b)
     check(gpu, rng, tw.MatmulBackward(tw.Matmul(a, b).outputs["y"], a, b))
+
+
+def test_a_wider_factor_of_a_gradient_is_not_narrowed(gpu, rng):
+    half, b = spec_named("float16", (16, 16)), tw.TensorSpec((16, 16))
+    operation = tw.MatmulBackward(half, half, b)
+    plan = next(plan for plan in gpu.plans(operation) if "tiles" in plan.name)
+    assert_matches_reference(plan, *(normal(rng, spec) for spec in (half, half, b)), error=1e-6)
 
 
 def test_the_function_copies_arrays_of_the_host(gpu, rng):

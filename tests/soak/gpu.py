@@ -1,4 +1,4 @@
-"""Random operations and networks on a GPU, real or imitated."""
+"""Random operations, hard convolutions and networks on a GPU, real or imitated."""
 
 from contextlib import contextmanager
 
@@ -6,8 +6,9 @@ import numpy as np
 
 import tilewright as tw
 from tests.soak.bounds import Bounds
-from tests.soak.operations import random_inputs, random_operation
+from tests.soak.operations import random_convolution, random_inputs, random_operation
 from tests.support.checks import run_guarded
+from tests.support.contract import Contract, hard_inputs
 from tests.support.gpu.machines import AsTheyLie, imitated_gpus
 from tests.support.graphs import assert_same, interpret, random_graph
 from tests.support.pooling import pick
@@ -26,7 +27,7 @@ def _engine(kind):
 
 def gpu_case(kind, rng, tally):
     with _engine(kind) as gpu:
-        (_network if rng.random() < 0.03 else _operation)(gpu, rng, tally)
+        rng.choice([_operation, _contract, _network], p=[0.82, 0.15, 0.03])(gpu, rng, tally)
 
 
 def _operation(gpu, rng, tally):
@@ -43,6 +44,15 @@ def _operation(gpu, rng, tally):
         tally.note(plan.name)
         tally["elements compared"] += bounds.check(run_guarded(plan, *arrays), "direct", plan)
     tally[f"operation {operation.name}"] += 1
+
+
+def _contract(gpu, rng, tally):
+    operation = random_convolution(rng)._settled()._replace(algorithm="auto")
+    tally.note(operation)
+    contract = Contract(operation, arrays := hard_inputs(rng, operation))
+    plan = pick(rng, *gpu.plans(operation))
+    contract.check(run_guarded(plan, *arrays)[0], plan)
+    tally["contracts kept"] += 1
 
 
 def _network(gpu, rng, tally):

@@ -43,6 +43,8 @@ def tiles():
         yield from every_plan(three_directions(x, w, padding=1)[2 * (name == "float16")])
         x = spec_named(name, (2, 33, 5, 5, 5), order="channels_last")
         yield from every_plan(tw.Conv(x, spec_named(name, (33, 33, 3, 3, 3)), padding=1))
+    long = tw.TensorSpec((4096, 4096))  # which is summed in chunks
+    yield from chosen(tw.Matmul(long, long))
     x, w = spec_named("bfloat16", (8, 64, 28, 28)), spec_named("bfloat16", (256, 64, 3, 3))
     yield from chosen(*three_directions(x, w, padding=1))
     tw.set_tf32(True)

@@ -57,10 +57,11 @@ def methods(sizes: Sizes, dtype: DType, context: Context, on_tensor_cores: bool)
 
 
 def methods_for(operation: SumOfProducts, sizes: Sizes, context: Context) -> list[Method]:
-    dtype, (a, b, *_) = arithmetic_type(operation), operation.inputs.values()
-    may_round = is_half(a.dtype) or (a.dtype == F32 and context.allows_tf32)
-    if dtype == F32 and a.dtype == b.dtype and may_round:
-        return methods(sizes, a.dtype, context, on_tensor_cores=True)
+    """Tensor cores serve only factors that all have one type, so that none is narrowed."""
+    dtype, factors = arithmetic_type(operation), {*operation._arrays} - {"bias"}
+    first, *others = {spec.dtype for name, spec in operation.inputs.items() if name in factors}
+    if dtype == F32 and not others and (is_half(first) or (first == F32 and context.allows_tf32)):
+        return methods(sizes, first, context, on_tensor_cores=True)
     return methods(sizes, I32 if operation.sums else dtype, context, on_tensor_cores=False)
 
 

@@ -1,7 +1,7 @@
 """A product in tiles. A block multiplies one slice of the depth while the next is on its way.
 
-Where the tiles are too few or the sums too long, blocks split the depth, and a reduction adds their
-results in a fixed order.
+Where the tiles are too few or the chunks too many, blocks split the depth, and a reduction adds
+their results in a fixed order.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import MOST_SHARED_BYTES, GpuKernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import BYTE
-from tilewright.language.values import Int, ceil_div, minimum, select
+from tilewright.language.values import Int, Value, ceil_div, minimum, select
 from tilewright.operations.specs import TensorSpec
 
 _MOST_STAGES = 3  # slices in shared memory at once
@@ -38,6 +38,7 @@ class Blocks(NamedTuple):
     space: Space  # the splits, the groups, and the tiles down and across
     split_depth: Int
     split_stride: Int  # between the results of one split and the next
+    totals: Pointer | None  # where a split has several chunks: room for each block's sums
 
 
 class Target(NamedTuple):
@@ -54,7 +55,7 @@ def add_tiled(program: Program, product: Product, tile: BlockTile) -> None:
     splits = tile.splits(product.sizes, program.device.driver.multiprocessors)
     split_depth = ceil_div(depth, splits * tile.depth) * tile.depth
     splits = ceil_div(depth, split_depth)
-    program.reaches(rows + tile.rows, columns + tile.columns, depth + 2 * split_depth + 128)
+    program.reaches(rows + tile.rows, columns + tile.columns, depth + split_depth + 2 * tile.chunk)
 
     destination, results = product.result, groups * rows * columns
     if splits > 1:
@@ -67,9 +68,12 @@ def add_tiled(program: Program, product: Product, tile: BlockTile) -> None:
         (product.a, product.b, destination), product.shape, _orders(product)
     )
     axes = Axes(*map(Space.of, sizes))
-    grid = Blocks(Space.of([splits, groups, down, across]), split_depth, results)
+    blocks, totals = splits * groups * down * across, None
+    if split_depth > tile.chunk:
+        totals = program.scratch(TensorSpec((blocks, tile.rows, tile.columns), tile.sum_type)).base
+    grid = Blocks(Space.of([splits, groups, down, across]), split_depth, results, totals)
     operands = _operand(a, sizes, ROWS), _operand(b, sizes, COLUMNS)
-    target, blocks = _target(destination, sizes), splits * groups * down * across
+    target = _target(destination, sizes)
     program.step(multiply, blocks, tile.threads, tile, axes, grid, *operands, target)
     if splits > 1:
         final = product.result.changed(lambda view: view.along([None, *range(len(shape))]))
@@ -150,7 +154,7 @@ def multiply(
         with staging(first + stage * tile.depth, stage * size):
             pass
     filled, free = k.variable(0), k.variable((stages - 1) * size)
-    with k.loop(first, stop, tile.depth) as depth:
+    with _slices(k, multiplier, first, stop, grid.totals) as depth:
         k.await_copies(stages - 2)
         k.barrier()
         now = filled.value
@@ -164,6 +168,30 @@ def multiply(
     moved = view._replace(origin=view.origin + split * grid.split_stride)
     target = target._replace(destination=target.destination._replace(view=moved))
     _write(k, multiplier, memory.cast(tile.sum_type), target, axes, (group, top, left))
+
+
+@contextmanager
+def _slices(
+    k: GpuKernel, multiplier: Multiplier, first: Int, stop: Int, totals: Pointer | None
+) -> Iterator[Value]:
+    """A loop over the depth. After each chunk the sums join their totals, and start from zero."""
+    tile, sums = multiplier.tile, [total for band in multiplier.sums for total in band]
+    if totals is None:
+        with k.loop(first, stop, tile.depth) as depth:
+            yield depth
+        return
+    with k.loop(first, stop, tile.chunk) as start:
+        with k.loop(start, minimum(start + tile.chunk, stop), tile.depth) as depth:
+            yield depth
+        own = totals + (k.block * (tile.rows * tile.columns) + k.thread * 4)
+        places = [own + i * k.threads * 4 for i in range(len(sums))]
+        with k.when(start > first):
+            for total, place in zip(sums, places, strict=True):
+                total.value += place.load(4)
+        with k.when(start + tile.chunk < stop):
+            for total, place in zip(sums, places, strict=True):
+                place.store(total.value)
+                total.value = 0
 
 
 def _write(

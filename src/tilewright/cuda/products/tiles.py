@@ -12,17 +12,11 @@ from tilewright.language.module import F32, F64, DType
 from tilewright.language.values import ceil_div
 
 # Rows, columns and threads. A thread has up to 64 sums, but in float64 only room for 16.
-_SHAPES = (
-    (128, 128, 256),
-    (128, 64, 128),
-    (64, 64, 128),
-    (128, 32, 128),
-    (128, 16, 128),
-    (32, 32, 64),
-)
+_SHAPES = ((128, 64, 128), (64, 64, 128), (128, 32, 128), (128, 16, 128), (32, 32, 64))
 _FLOAT64_SHAPES = ((64, 64, 256), (32, 32, 64))
+_TENSOR_CORE_SHAPES = ((128, 128, 256), *_SHAPES)  # plain sums would leave room for one such block
 _SLICE_BYTES = 64  # of one line
-_LONGEST_SUM = 8192  # since the error of a running sum grows with it
+_MOST_CHUNKS = 64  # of one split
 _REGISTERS, _REGISTERS_BESIDE_SUMS = 1 << 16, 64  # of a multiprocessor; of a thread
 
 
@@ -57,6 +51,14 @@ class BlockTile:
         return _SLICE_BYTES // self.dtype.itemsize
 
     @property
+    def chunk(self) -> int:
+        """The depth of one running sum, whose roundings then cannot add up to 1e-4 of its terms.
+
+        Tensor cores add 16 products at once, but truncate.
+        """
+        return 8192 if self.on_tensor_cores else 1024
+
+    @property
     def sum_type(self) -> DType:
         return F32 if self.on_tensor_cores else self.dtype
 
@@ -69,7 +71,10 @@ class BlockTile:
 
     def splits(self, sizes: Sizes, multiprocessors: int) -> int:
         """Into how many parts to cut the depth, which blocks then sum apart."""
-        least, most = ceil_div(sizes.depth, _LONGEST_SUM), sizes.depth // (2 * self.depth)
+        least, most = (
+            ceil_div(sizes.depth, _MOST_CHUNKS * self.chunk),
+            sizes.depth // (2 * self.depth),
+        )
         filling = (n * multiprocessors // self._count(sizes) for n in (0, 1, 2, 4, 8, 16))
         options = sorted({max(1, least, min(splits, most)) for splits in filling})
         return min(options, key=lambda splits: self.seconds(sizes, splits, multiprocessors))
@@ -100,6 +105,7 @@ class BlockTile:
 
 def tiles_of(dtype: DType, on_tensor_cores: bool) -> list[BlockTile]:
     """Each shape of tile for factors of a type, both ways round."""
-    shapes = _FLOAT64_SHAPES if dtype == F64 else _SHAPES
+    plain = _FLOAT64_SHAPES if dtype == F64 else _SHAPES
+    shapes = _TENSOR_CORE_SHAPES if on_tensor_cores else plain
     upright = [BlockTile(*shape, dtype, on_tensor_cores) for shape in shapes]
     return list(dict.fromkeys([*upright, *(tile.transposed() for tile in upright)]))
