@@ -36,7 +36,6 @@ from tilewright.operations.specs import TensorSpec
 
 _LONGEST_RUN = 64  # terms that one thread adds up, since the error of a running sum grows with it
 _UNROLLED = 4  # loads that a thread has under way at once
-_FEW_FIELDS = 2
 _FEWEST_ELEMENTS = 16  # of a thread along a row, since merging takes as long as some of them
 _LONGEST_CACHED_RUN = 8  # loads of a thread that later passes repeat
 _LARGEST_UNROLLED_WINDOW = 32  # taps
@@ -58,17 +57,16 @@ class Share(NamedTuple):
     def cursor(self, element: Int) -> Cursor:
         return Cursor(self.home.k, (*self.home.at, *self.space.locate(element)), self.lanes)
 
-    def batches(self, unrolled: int) -> Iterator[list[Cursor]]:
+    def batches(self) -> Iterator[list[Cursor]]:
         """Loops over the elements, a few loads at a time. The body is traced more than once."""
         k, size, step = self.home.k, self.space.size, self.step
         if isinstance(size, int):
             yield [self.cursor(element) for element in range(size)]
             return
         rest = k.variable(self.first)
-        if unrolled > 1:
-            with k.loop(self.first, size - step * (unrolled - 1), step * unrolled) as start:
-                yield [self.cursor(start + step * i) for i in range(unrolled)]
-                rest.value = start + step * unrolled
+        with k.loop(self.first, size - step * (_UNROLLED - 1), step * _UNROLLED) as start:
+            yield [self.cursor(start + step * i) for i in range(_UNROLLED)]
+            rest.value = start + step * _UNROLLED
         with k.loop(rest.value, size, step) as element:
             yield [self.cursor(element)]
 
@@ -79,8 +77,7 @@ class Share(NamedTuple):
         empty = initial_state(self.home.k, reducer, self.lanes)
         add = reducer.merge if are_states else reducer.add
         running, is_alone = Accumulator(empty), isinstance(self.step, int)
-        # An item for many fields takes enough loads, and registers, by itself.
-        for batch in self.batches(_UNROLLED if len(empty) <= _FEW_FIELDS else 1):
+        for batch in self.batches():
             items = list(map(item_at, batch))
             if is_alone or len(items) == 1:
                 for item in items:

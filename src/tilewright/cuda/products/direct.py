@@ -1,6 +1,6 @@
 """A product as a reduction, with nothing staged: for layers too thin for a tile, as depthwise.
 
-A thread sums a few neighbouring rows at once, which share its loads of b.
+Where the rows are pixels, a thread sums a few neighbours at once, which share its loads of b.
 """
 
 from __future__ import annotations
@@ -21,7 +21,6 @@ from tilewright.kernels.views import changed_in, dot
 from tilewright.language.module import BOOL, DType
 from tilewright.language.values import Value, select
 
-_MOST_BYTES_TOGETHER = 36  # of a thread's sums in each lane, which must fit in shared memory
 _PIXELS_TOGETHER = (4, 3, 2)
 _BUSY_RESULTS = 4096  # for each multiprocessor
 
@@ -95,7 +94,7 @@ def _moved(tree: Any, index: Sequence[Any]) -> Any:
 
 def add_direct(program: Program, product: Product, dtype: DType, *, is_window: bool = True) -> None:
     """`is_window` says that the depth is made of taps and channels, which may be compiled in."""
-    runs = _pixels_together(program, product) if is_window else _taps_together(product, dtype)
+    runs = _pixels_together(program, product) if is_window else {}
 
     def in_runs(part: Any) -> Any:
         strides = (stride * runs.get(axis, 1) for axis, stride in enumerate(part.strides))
@@ -125,11 +124,3 @@ def _pixels_together(program: Program, product: Product) -> Mapping[int, int]:
     fastest = by_stride(strides_of(product.result.view), long_axes)[-1]
     axes = [axis for axis in (*product.rows[-2::-1], product.rows[-1]) if axis != fastest]
     return next(({a: n} for a in axes for n in _PIXELS_TOGETHER if shape[a] % n == 0), {})
-
-
-def _taps_together(product: Product, dtype: DType) -> Mapping[int, int]:
-    """The last axes of the rows, whole."""
-    sizes = [product.shape[axis] for axis in product.rows]
-    fitting = _MOST_BYTES_TOGETHER // dtype.itemsize
-    first = next(i for i in range(len(sizes) + 1) if prod(sizes[i:]) <= fitting)
-    return {axis: n for axis, n in zip(product.rows[first:], sizes[first:], strict=True) if n > 1}
