@@ -18,7 +18,7 @@ from tilewright.cuda.nest import in_vectors, merge_axes, strides_of, widest_lane
 from tilewright.cuda.program import Program
 from tilewright.cuda.sweeps import THREADS
 from tilewright.cuda.views import Cursor, Space, View
-from tilewright.kernels.axes import by_stride
+from tilewright.kernels.axes import by_stride, fastest_axis
 from tilewright.kernels.reducers import (
     Accumulator,
     Item,
@@ -137,8 +137,7 @@ def add_reduction(
     is_unrolled = is_window and depth <= _LARGEST_UNROLLED_WINDOW
     is_alone = is_unrolled or is_serial or depth <= 1
     kept = by_stride(paces, (axis for axis in range(len(shape)) if axis not in reduced))
-    long_axes = by_stride(paces, (axis for axis, size in enumerate(shape) if size > 1))
-    is_along_rows = not is_alone and long_axes[-1] in reduced
+    is_along_rows = not is_alone and fastest_axis(paces, shape, range(len(shape))) in reduced
     groups = [kept, reduced if is_alone else by_stride(paces, reduced)]
     (body, lead), (outer, inner) = merge_axes((body, lead), shape, groups)
 
@@ -175,9 +174,9 @@ def add_reduction(
 
 def are_cached_rows(shape: Sequence[int], reduced: Sequence[int], *views: View) -> bool:
     """Whether each result's elements are neighbours in all the views, and few enough for a team."""
-    long_axes = [axis for axis, size in enumerate(shape) if size > 1]
+    axes = range(len(shape))
     is_short = 1 < prod(shape[axis] for axis in reduced) <= THREADS * _LONGEST_RUN
-    return is_short and all(by_stride(strides_of(v), long_axes)[-1] in reduced for v in views)
+    return is_short and all(fastest_axis(strides_of(v), shape, axes) in reduced for v in views)
 
 
 def add_passes(

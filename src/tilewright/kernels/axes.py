@@ -50,6 +50,12 @@ def by_stride(strides: Sequence[int], axes: Iterable[int]) -> list[int]:
     return sorted(axes, key=lambda axis: -abs(strides[axis]) or -math.inf)
 
 
+def fastest_axis(strides: Sequence[int], shape: Sequence[int], axes: Iterable[int]) -> int | None:
+    """The fastest of the axes that are longer than one element, if any is."""
+    long_axes = by_stride(strides, (axis for axis in axes if shape[axis] > 1))
+    return long_axes[-1] if long_axes else None
+
+
 def nests(outer: Axis, inner: Axis) -> bool:
     """Whether in every array a step along `outer` goes on from where `inner` ends."""
     return outer.strides == tuple(stride * inner.size for stride in inner.strides)

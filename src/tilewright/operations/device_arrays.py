@@ -136,7 +136,7 @@ def _array_interface(value: Any) -> Any:
 
 
 def _view_of_plain_tensor(value: Any) -> DeviceView | None:
-    """A view of a tensor of floats on PyTorch's default stream, in a tenth of DLPack's time."""
+    """A view of a tensor of floats on PyTorch's default stream, without the cost of DLPack."""
     if (dtype := plain_float_type(value)) is None or not value.is_cuda:
         return None
     address, size = value.data_ptr(), dtype.itemsize

@@ -15,7 +15,7 @@ from tilewright.cuda.products.matrices import Matrix, Product, multiply_add
 from tilewright.cuda.program import Program
 from tilewright.cuda.reduction import Share, add_reduction
 from tilewright.cuda.views import Cursor, Iota, Space, View
-from tilewright.kernels.axes import by_stride
+from tilewright.kernels.axes import fastest_axis
 from tilewright.kernels.reducers import Identity, Item, Reducer, State, Sum
 from tilewright.kernels.views import changed_in, dot
 from tilewright.language.module import BOOL, DType
@@ -120,7 +120,6 @@ def _pixels_together(program: Program, product: Product) -> Mapping[int, int]:
     shape = product.shape
     if not is_busy(program, prod(product.sizes[:3])):
         return {}
-    long_axes = [axis for axis, size in enumerate(shape) if size > 1]
-    fastest = by_stride(strides_of(product.result.view), long_axes)[-1]
+    fastest = fastest_axis(strides_of(product.result.view), shape, range(len(shape)))
     axes = [axis for axis in (*product.rows[-2::-1], product.rows[-1]) if axis != fastest]
     return next(({a: n} for a in axes for n in _PIXELS_TOGETHER if shape[a] % n == 0), {})

@@ -20,7 +20,7 @@ from tilewright.cuda.products.tiles import BlockTile
 from tilewright.cuda.program import Program
 from tilewright.cuda.reduction import add_reduction
 from tilewright.cuda.views import Cursor, Space, View
-from tilewright.kernels.axes import by_stride
+from tilewright.kernels.axes import by_stride, fastest_axis
 from tilewright.language.arguments import Fixed
 from tilewright.language.gpu import MOST_SHARED_BYTES, GpuKernel
 from tilewright.language.memory import Pointer
@@ -47,8 +47,8 @@ class Target(NamedTuple):
 
 
 def add_tiled(program: Program, product: Product, tile: BlockTile) -> None:
-    written = by_stride(strides_of(product.result.view), (*product.rows, *product.columns))
-    if [axis for axis in written if product.shape[axis] > 1][-1:] in ([a] for a in product.rows):
+    written = strides_of(product.result.view)
+    if fastest_axis(written, product.shape, (*product.rows, *product.columns)) in product.rows:
         product, tile = product.transposed(), tile.transposed()  # since threads write along rows
     groups, rows, columns, depth = product.sizes
     across, down = ceil_div(columns, tile.columns), ceil_div(rows, tile.rows)
