@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
+from tilewright.kernels.grids import round_up
+from tilewright.language.kernel import Kernel
+from tilewright.language.values import Int, Value, maximum, minimum, select
 from tilewright.operations.intake import Array
 
 
@@ -24,3 +29,26 @@ def repeated_elements(positions: range, size: int, mode: str) -> Array:
         return places.clip(0, size - 1)
     places %= period(size, mode)
     return np.where(places < size, places, mirror(size, mode) - places)
+
+
+class Repeats(NamedTuple):
+    """How the padding of one axis repeats the data, for kernels."""
+
+    size: Int
+    period: Int
+    mirror: Int
+    lift: Int  # whole periods, enough to leave no position negative
+
+    @classmethod
+    def of(cls, size: int, mode: str, before: int) -> Repeats:
+        """For planners: the repeats at the positions from `-before` on."""
+        length = period(size, mode)
+        return cls(size, length, mirror(size, mode), round_up(max(0, before), length or 1))
+
+    def element(self, k: Kernel, position: Value) -> Value:
+        """The index in the array that a position reads."""
+        element = k.variable(minimum(maximum(position, 0), self.size - 1))
+        with k.when(element.value.differs(position) & (self.period > 0)):
+            phase = (position + self.lift) % self.period
+            element.value = select(phase < self.size, phase, self.mirror - phase)
+        return element.value

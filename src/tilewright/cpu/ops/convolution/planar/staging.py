@@ -10,39 +10,16 @@ from tilewright.cpu.ops.convolution.planar.patch import RowPatch, is_shuffled
 from tilewright.cpu.ops.convolution.problem import C, N, X, Y, Z
 from tilewright.cpu.ops.convolution.source import Runs
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels import padding as repeats
-from tilewright.kernels.grids import Box, round_up
+from tilewright.kernels.grids import Box
+from tilewright.kernels.padding import Repeats
 from tilewright.kernels.views import View
-from tilewright.kernels.windows import Axis, indices_within
+from tilewright.kernels.windows import indices_within
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, I64
 from tilewright.language.values import Int, Value, ceil_div, maximum, minimum, select
 from tilewright.runtime.arrays import CACHE_LINE
-
-
-class _Repeats(NamedTuple):
-    """How the padding of one axis repeats the data."""
-
-    sources: Int
-    period: Int
-    mirror: Int
-    lift: Int  # whole periods, enough to leave no position negative
-
-    @classmethod
-    def of(cls, axis: Axis, mode: str) -> _Repeats:
-        period = repeats.period(axis.sources, mode)
-        lift = round_up(max(0, -axis.offsets[0]), period or 1)
-        return cls(axis.sources, period, repeats.mirror(axis.sources, mode), lift)
-
-    def element(self, k: Kernel, position: Value) -> Value:
-        """The index in the array that a position reads."""
-        element = k.variable(minimum(maximum(position, 0), self.sources - 1))
-        with k.when(element.value.differs(position) & (self.period > 0)):
-            phase = (position + self.lift) % self.period
-            element.value = select(phase < self.sources, phase, self.mirror - phase)
-        return element.value
 
 
 class _Rows(NamedTuple):
@@ -72,7 +49,7 @@ class Stager(NamedTuple):
     array: View
     cells: View  # the patch
     axes: tuple[Runs, ...]  # z, y and x
-    repeats: tuple[_Repeats, ...]  # along those, unless the padding is zeros
+    repeats: tuple[Repeats, ...]  # along those, unless the padding is zeros
     pitch: Int  # the stride in the array along a run
     is_transposed: bool
     offsets: Pointer
@@ -85,11 +62,12 @@ class Stager(NamedTuple):
         mode = p.operation.geometry.padding_mode if patch.name == p.source else "zeros"
         array = View(program.array(patch.name), patch.array_strides)
         cells = View(program.local(p.dtype, patch.size + slack), patch.strides[: C + 1])
+        repeats = (Repeats.of(axis.sources, mode, -axis.offsets[0]) for axis in p.axes[Z:])
         return cls(
             array=array.fixing(C) if patch.is_transposed else array,
             cells=cells.fixing(X),
             axes=tuple(patch.runs(program, i) for i in (Z, Y, X)),
-            repeats=() if mode == "zeros" else tuple(_Repeats.of(a, mode) for a in p.axes[Z:]),
+            repeats=() if mode == "zeros" else tuple(repeats),
             pitch=Fixed(pitch) if is_shuffled(pitch) else pitch,
             is_transposed=patch.is_transposed,
             offsets=program.local(I64, 2 * patch.rows),
