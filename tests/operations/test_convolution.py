@@ -134,3 +134,25 @@ def test_an_operation_cannot_change():
 def test_a_spec_checks_itself(arguments, error):
     with pytest.raises(error):
         TensorSpec(*arguments)
+
+
+def test_spatial_data_has_any_number_of_axes():
+    shape, taps = (2, 1, 2, 1, 1, 2, 1, 1, 1, 2, 1, 5), (*[1] * 11, 3)
+    x = np.arange(80, dtype=np.float32).reshape(shape)
+    options = {"layout": "spatial", "algorithm": "reference"}
+    y = tw.conv(x, np.ones(taps), **options)
+    np.testing.assert_array_equal(y, x[..., :3] + x[..., 1:4] + x[..., 2:])
+    dw = tw.conv_backward_weights(np.ones_like(y), x, taps, **options)
+    assert dw.ravel().tolist() == [x[..., tap : tap + 3].sum() for tap in range(3)]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"w": np.ones((2, 1, 2, 2, 2))}, {"stride": (2, 1, 1, 1, 1)}, {"padding": (1, 0, 0, 0, 0)}],
+    ids=lambda changes: next(iter(changes)),
+)
+@pytest.mark.parametrize("function", [tw.conv, tw.conv_transpose])
+def test_a_fourth_axis_with_a_window_is_refused(function, changes):
+    arguments = {"x": np.ones((4, 4, 4, 4, 4)), "w": np.ones((1, 1, 2, 2, 2))} | changes
+    with pytest.raises(tw.ShapeError, match=r"window along axes \(0, 2, 3, 4\), but at most 3"):
+        function(**arguments, layout="spatial")

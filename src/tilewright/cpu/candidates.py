@@ -17,6 +17,7 @@ from tilewright.operations.convolution import (
     ConvTransposeBackward,
 )
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
+from tilewright.operations.layouts import MOST_WINDOWS
 from tilewright.operations.lookup import Lookup
 from tilewright.operations.matmul import MatrixProduct
 from tilewright.operations.operation import Operation
@@ -36,10 +37,17 @@ def _deferred(module: str, function: str = "propose") -> Candidate:
     return lambda *asked: getattr(_module(module), function)(*asked)
 
 
+def _of_few_axes(candidate: Candidate) -> Candidate:
+    """A candidate that is asked only about convolutions of up to three spatial axes."""
+    return lambda operation, context: (
+        () if operation.geometry.layout.rank > MOST_WINDOWS else candidate(operation, context)
+    )
+
+
 _CONVOLUTION = [
-    _deferred("convolution.candidates", "propose_convolution"),
-    _deferred("convolution.fft"),
-    _deferred("convolution.padding_modes"),
+    _of_few_axes(_deferred("convolution.candidates", "propose_convolution")),
+    _of_few_axes(_deferred("convolution.fft")),
+    _of_few_axes(_deferred("convolution.padding_modes")),
 ]
 
 
@@ -49,8 +57,11 @@ def _with_passes(operation: Operation, context: Context) -> Any:
 
 # By a class of operation, a base of several, or a union.
 CANDIDATES: dict[Any, Sequence[Candidate]] = {
-    Conv | ConvBackwardData | ConvTranspose: [_with_passes, _deferred("matmul.pointwise")],
-    Conv: [_deferred("matmul.windows")],
+    Conv | ConvBackwardData | ConvTranspose: [
+        _with_passes,
+        _of_few_axes(_deferred("matmul.pointwise")),
+    ],
+    Conv: [_of_few_axes(_deferred("matmul.windows"))],
     ConvBackward: [_deferred("convolution.both_gradients")],
     ConvBackwardWeights: [*_CONVOLUTION, _deferred("convolution.bias_gradient")],
     ConvTransposeBackward: [_deferred("convolution.transpose_gradient")],

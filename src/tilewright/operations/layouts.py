@@ -13,6 +13,8 @@ from tilewright.operations.specs import Shape
 
 T = TypeVar("T")
 
+MOST_WINDOWS = 3  # the number of axes that may have a window
+
 # A pattern places the two leading logical axes, 0 and 1, around the spatial ones, "*".
 _DATA = {"channels_first": "01*", "channels_last": "0*1", "spatial": "*"}
 _WEIGHTS = {"oihw": "01*", "hwio": "*10", "ohwi": "0*1", "spatial": "*"}
@@ -35,10 +37,9 @@ class Layout:
 
     @classmethod
     def from_pattern(cls, name: str, pattern: str, rank: int) -> Layout:
-        space = "".join(str(2 + axis) for axis in range(rank))
-        places = pattern.replace("*", space)
-        found = (places.find(str(axis)) for axis in range(2 + rank))
-        return cls(name, tuple(None if place < 0 else place for place in found))
+        before, after = pattern.split("*")
+        places = [*map(int, before), *range(2, 2 + rank), *map(int, after)]
+        return cls(name, tuple(places.index(i) if i in places else None for i in range(2 + rank)))
 
     @property
     def rank(self) -> int:
@@ -84,8 +85,11 @@ def data_layout(name: str, layout: Any, shape: Shape) -> Layout:
         )
     others = len(_DATA[text]) - 1
     rank = len(shape) - others
-    if not 1 <= rank <= 3 or promised not in (None, rank):
-        wanted = f"{promised + others}" if promised else f"{1 + others} to {3 + others}"
+    if text == "spatial":
+        if not shape:
+            raise ShapeError(f"{name} has shape (), but layout {layout!r} needs at least one axis")
+    elif not 1 <= rank <= MOST_WINDOWS or promised not in (None, rank):
+        wanted = f"{promised + others}" if promised else f"{1 + others} to {MOST_WINDOWS + others}"
         hint = (
             " For a plain signal or image, use layout='spatial'." if rank < 1 <= len(shape) else ""
         )
@@ -93,6 +97,16 @@ def data_layout(name: str, layout: Any, shape: Shape) -> Layout:
             f"{name} has shape {shape}, but layout {layout!r} needs {wanted} axes.{hint}"
         )
     return Layout.from_pattern(text, _DATA[text], rank)
+
+
+def check_windows(name: str, shape: Shape, windowed: Sequence[int]) -> None:
+    """Refuse an array if too many of its axes, those in `windowed`, have a window."""
+    if len(windowed) > MOST_WINDOWS:
+        raise ShapeError(
+            f"{name} has shape {shape} and a window along axes {tuple(windowed)}, but at most "
+            f"{MOST_WINDOWS} axes may have one. The others need a window of 1, a stride of 1 "
+            "and no padding."
+        )
 
 
 def weights_layout(name: str, layout: Any, data: Layout) -> Layout:

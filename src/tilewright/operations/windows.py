@@ -32,6 +32,11 @@ class Slide(NamedTuple):
         return window_span(self.taps, self.dilation)
 
     @property
+    def has_window(self) -> bool:
+        """Whether the axis has several taps, a stride or padding. If not, it is like a batch."""
+        return (self.taps, self.stride, self.before, self.after, self.unread) != (1, 1, 0, 0, 0)
+
+    @property
     def unread(self) -> int:
         """The number of positions, data or padding, past the last window."""
         return self.size + self.before + self.after - extent(self.outputs, self.stride, self.span)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from itertools import product
+from string import ascii_uppercase
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,7 @@ def _scattered(geometry: Geometry, data: Array, weights: Array) -> Array:
 def _weights_gradient(geometry: Geometry, x: Array, dy: Array, shape: tuple[int, ...]) -> Array:
     result = np.zeros(shape)
     x, dy, dw = _grouped(geometry, x, dy, result)
-    space = "zyx"[: len(geometry.slides)]
+    space = (ascii_uppercase + "abcdef")[: len(geometry.slides)]
     for tap, reads, writes in _taps(geometry):
         dw[tap] = np.einsum(f"ngo{space},ngi{space}->goi", dy[writes], x[reads], optimize=True)
     return result

@@ -189,6 +189,9 @@ class Window:
             raise ShapeError(
                 f"{self.name}: padding_mode {self.padding_mode!r} has no data to repeat"
             )
+        if len(slides) > layouts.MOST_WINDOWS:
+            windowed = [axis for axis, slide in enumerate(slides) if slide.has_window]
+            layouts.check_windows(f"{self.name}: {self.data_name}", self.data_shape, windowed)
         return Geometry(
             batch=batch,
             groups=self.groups,

@@ -24,6 +24,7 @@ from tilewright.errors import UnsupportedError
 from tilewright.kernels.grids import Box
 from tilewright.language.kernel import Kernel
 from tilewright.operations.convolution import ConvBackward
+from tilewright.operations.layouts import MOST_WINDOWS
 from tilewright.runtime.parts import of_both_gradients
 from tilewright.runtime.plan import Declined, Proposal
 
@@ -47,6 +48,7 @@ def _may_share(operation: ConvBackward) -> bool:
     slides = operation.geometry.slides
     return (
         operation.geometry.padding_mode == "zeros"
+        and len(slides) <= MOST_WINDOWS
         and max(prod(s.taps for s in slides), prod(s.stride for s in slides)) <= _MOST_TAPS
         and not any(spec.quantization for spec in operation._specs.values())
     )

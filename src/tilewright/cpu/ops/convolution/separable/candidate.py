@@ -52,6 +52,7 @@ def _may_separate(operation: Convolution) -> bool:
     has_finish = operation.post_ops or "bias" in operation.inputs
     return (
         operation.algorithm == "auto"
+        and operation.geometry.layout.rank <= 3
         and geometry.in_channels == geometry.out_channels == 1
         and sum(slide.taps > 1 for slide in geometry.slides) > 1
         and (geometry.padding_mode == "zeros" or not operation._is_adjoint)
