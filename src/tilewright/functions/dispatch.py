@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import marshal
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,7 +11,7 @@ import numpy as np
 from tilewright import hooks
 from tilewright.errors import ArgumentError, DTypeError
 from tilewright.operations.device_arrays import DeviceView, borrow_writable, gpu_of
-from tilewright.operations.intake import Array, as_any_array, common_gpu
+from tilewright.operations.intake import Array, as_any_array, common_gpu, dask_array_in, is_dask
 from tilewright.operations.operation import Operation
 from tilewright.operations.post_ops import PostOp, as_post_ops, operand_name
 from tilewright.operations.quantization import Quantization, Quantized
@@ -69,7 +68,7 @@ def resolve(kind: type[Operation], options: dict[str, Any]) -> tuple[_Known, dic
     key: tuple[object, ...] = (kind, settings)
     if not _HOST_TYPES.issuperset(map(type, given := (*arrays.values(), *targets))):
         engine = _engine_for(kind, engine, arrays, targets)
-        if any(map(_is_dask, arrays.values())):
+        if any(map(is_dask, arrays.values())):
             return _lazily(kind, options, arrays, quantized, engine), arrays
         key += (*map(gpu_of, given),)
     key += (engine if engine is None else find_engine(engine),)
@@ -94,8 +93,10 @@ def _take(
     """An argument as an array. The quantisation of a `Quantized` is recorded in `quantized`."""
     if type(value) is Quantized:
         quantized[name], value = value._quantization, value.q
-    if type(value) is np.ndarray or _is_dask(value):
-        return value  # type: ignore[no-any-return]
+    if type(value) is np.ndarray:
+        return value
+    if (lazy := dask_array_in(value)) is not None:
+        return lazy  # type: ignore[no-any-return]
     array = as_any_array(f"{kind.name}: {name}", value)
     if name == "mask" and isinstance(value, list | tuple):  # other lists of flags count as numbers
         return np.asarray(value)
@@ -112,11 +113,6 @@ def _engine_for(
     outs = {f"out[{i}]": target for i, target in enumerate(targets) if target is not None}
     ordinal = common_gpu(kind.name, arrays | outs)
     return engine if ordinal is None else engine_beside(kind.name, engine, ordinal)
-
-
-def _is_dask(value: object) -> bool:
-    """Whether a value is a Dask array. None exists until the caller has imported Dask."""
-    return isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
 def _plain_quantize(given: Any) -> Any:
@@ -161,7 +157,7 @@ def _target(name: str, value: Any) -> _AnyArray:
         return writable(name, value)
     if isinstance(value, list):
         raise DTypeError(f"{name} must be an array to write in, got a list; several go in a tuple")
-    if _is_dask(value):
+    if dask_array_in(value) is not None:
         raise ArgumentError(f"{name} cannot be a Dask array, which has no memory to fill")
     return (writable if gpu_of(value) is None else borrow_writable)(name, value)
 
@@ -186,7 +182,7 @@ def _lazily(
     dask = hooks.import_dask()
 
     def spec_of_either(name: str, array: Array) -> TensorSpec:
-        return dask._spec_of(name, array) if _is_dask(array) else spec_of(name, array)
+        return dask._spec_of(name, array) if is_dask(array) else spec_of(name, array)
 
     operation = _describe(kind, options, arrays, (), quantized, spec_of_either)
     return _Known(dask._LazyPrimitive(operation, engine), False)

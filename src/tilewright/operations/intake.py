@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -69,6 +70,20 @@ def _unmasked(value: Any, depth: int = _DEEPEST_NESTING) -> Any:
 def as_any_array(name: str, value: Any) -> Array | DeviceView:
     """A caller's value as a NumPy array or, if it lies on a GPU, as a view of it there."""
     return as_array(name, value) if gpu_of(value) is None else borrow(name, value)
+
+
+def is_dask(value: object) -> bool:
+    """Whether a value is a Dask array. None exists until the caller has imported Dask."""
+    return isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
+def dask_array_in(value: Any) -> Any:
+    """The Dask array that a value is, or that an array of xarray holds. Otherwise None."""
+    xarray = sys.modules.get("xarray")
+    wrappers = getattr(xarray, "DataArray", ()), getattr(xarray, "Variable", ())
+    if isinstance(value, wrappers) and value.chunks is not None:  # else `data` may read a file
+        value = value.data
+    return value if is_dask(value) else None
 
 
 def common_gpu(name: str, arrays: Mapping[str, Any]) -> int | None:
