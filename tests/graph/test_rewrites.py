@@ -71,6 +71,7 @@ def after_folding(pad, layer, *arrays, exposes_pad=False):
     [
         (-math.inf, layers.Pool("max", 3), 1),
         (-math.inf, layers.Pool("max", 3, padding=1), 2),
+        (math.inf, layers.Pool("min", 3, padding=1), 2),
         (0, layers.Pool("average", 3), 1),
         (0, layers.Pool("average", 3, padding=1, divisor="padded"), 2),
         (0, layers.Pool("l2", 3, convention="armnn"), 1),
@@ -88,6 +89,8 @@ def test_a_neutral_pad_folds_into_pooling(value, pool, padding):
     ("pad", "pool"),
     [
         (layers.Pad(IMAGE_PAD), layers.Pool("max", 3)),
+        (layers.Pad(IMAGE_PAD), layers.Pool("min", 3)),
+        (layers.Pad(IMAGE_PAD, value=-math.inf), layers.Pool("min", 3)),
         (layers.Pad(IMAGE_PAD, value=np.finfo("f4").min), layers.Pool("max", 3)),
         (layers.Pad(IMAGE_PAD, value=1), layers.Pool("average", 3)),
         (layers.Pad(IMAGE_PAD), layers.Pool("average", 3, padding=1, divisor="valid")),

@@ -10,7 +10,8 @@ from tests.support.types import QUANTIZED, spec_named
 from tilewright import reference
 from tilewright.operations.elements import is_float
 
-KINDS = ("max", "average", "l2")
+EXTREMES = ("max", "min")
+KINDS = (*EXTREMES, "average", "l2")
 
 
 def pick(rng, *options):
@@ -68,7 +69,7 @@ def random_operation(rng, type_name=None):
             continue
         if 0 in y_shape or math.prod(shape) > 100_000:
             continue
-        with_indices = pick(rng, False, kind == "max")
+        with_indices = pick(rng, False, kind in EXTREMES)
         indices = random_spec(rng, y_shape, "int64", order) if with_indices else None
         if rng.random() < 0.4:
             dy = random_spec(rng, y_shape, name, order)
@@ -133,7 +134,7 @@ def _slack(operation, wanted):
     """How far a result may be off before it is rounded to its type: a few roundings, or nothing."""
     first = next(iter(operation.inputs.values()))
     is_forward = isinstance(operation, tw.Pool)
-    if operation.geometry.kind == "max":
+    if operation.geometry.is_extreme:
         is_exact = is_float(first.dtype) or (is_forward and not first.quantization)
     else:
         is_exact = operation.rounding == "armnn" and not operation.post_ops

@@ -48,8 +48,8 @@ def pool(
 
     Args:
         x: Data with 1 to 3 spatial axes. It decides the type and the memory order of the result.
-            A max without post-ops keeps an integer type, and its scale.
-        kind: "max", "average" or "l2".
+            A max or a min without post-ops keeps an integer type, and its scale.
+        kind: "max", "min", "average" or "l2".
         size: The window: one integer, or one per axis. With none, pooling is global.
         stride: The distance between windows. By default, their size.
         padding: One amount, one per axis, a (before, after) pair per axis, "valid", or "same"
@@ -65,20 +65,23 @@ def pool(
             the divisor, or that mean "rescaled" by the window's area.
         drop_last: When a last window that starts past the data is left out: under "ceil" (the
             default), "always" or "never".
-        nan: Whether a max will "propagate" NaN (the default) or "skip" it.
-        empty: The result of a window with no data: a number, or the type's "lowest". By
-            default -inf for a max, else 0.
-        return_indices: Return the named pair (y, indices). An index is the flat position of the
-            window's first maximum in its input plane, or -1 if no element of x won.
+        nan: Whether a max or a min will "propagate" NaN (the default) or "skip" it.
+        empty: The result of a window with no data: a number, or the type's "lowest" or
+            "highest". By default -inf for a max, +inf for a min, else 0.
+        return_indices: Return the named pair (y, indices). An index is the least flat position
+            in its input plane that holds the window's extreme, or -1 if no element of x won.
         post_ops: Steps from `tw.post`, or their names, applied in order.
         layout: "channels_first" for (N, C, ...), "channels_last" for (N, ..., C), or "spatial"
             for data with neither batch nor channels. Names like "nchw" and "nhwc" work too.
+            "spatial" takes any number of axes, if at most three have a window, stride or padding.
         windows: The number of outputs along each axis, in place of as many as fit. The first
             window starts at minus the padding before, and any may lie outside the input.
         padding_mode: What lies outside the input: nothing ("ignore"), "zeros" that can win a
-            max, or the nearest element ("edge"). The last two count as data in every divisor.
+            max or a min, or copies of x as `np.pad` makes them: "edge", "reflect", "symmetric" or
+            "wrap". All but "ignore" count as data in every divisor.
         divisor_padding: The padding that the "padded" divisor counts, if not `padding`.
-        initial: The value that a max starts from: a number or "lowest". By default -inf.
+        initial: The value that a max or a min starts from: a number, "lowest" or "highest". By
+            default -inf for a max and +inf for a min.
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
         rounding: How a quantised result is rounded: "half_even", "armnn" or "down". By default,
             as the convention does, or else halves to even.
@@ -117,8 +120,8 @@ def pool_backward(
 ) -> Any:
     """The gradient of `pool` for x, given the gradient `dy` for its result.
 
-    An average needs only the shape of x, and so does a max that is given the forward call's
-    `indices`: pass the shape as a tuple. An index outside the plane, such as -1, sends its
+    An average needs only the shape of x, and so does a max or a min that is given the forward
+    call's `indices`: pass the shape as a tuple. An index outside the plane, such as -1, sends its
     gradient nowhere. The other keywords are those of the forward call.
     """
     return call(PoolBackward, locals())

@@ -73,10 +73,11 @@ class Result(NamedTuple):
     divisor: Divisor | None = None
     takes_root: bool = False
     factor: Number | None = None  # what a step of a quantised x is worth
-    initial: Number | None = None  # beats any lesser maximum
+    initial: Number | None = None  # beats any lesser maximum, or greater minimum
     padding: Override | None = None  # so does this, in the windows that touch padding
     empty: Override | None = None
     epilogue: Epilogue = Epilogue()
+    is_max: bool = True  # which way `initial` and `padding` win
 
     def finalize(self, cursor: Cursor, outputs: Outputs, state: State) -> None:
         value, overrules = state[0], []
@@ -92,10 +93,14 @@ class Result(NamedTuple):
             overrules.append(condition)
             return select(condition, _typed(number, self.dtype), value)
 
+        def loses_to(number: Number) -> Value:
+            rival = _typed(number, self.dtype)
+            return value < rival if self.is_max else value > rival
+
         if self.initial is not None:
-            value = overrule(value < _typed(self.initial, self.dtype), self.initial)
+            value = overrule(loses_to(self.initial), self.initial)
         if self.padding is not None:
-            loses = value < _typed(self.padding.number, self.dtype)
+            loses = loses_to(self.padding.number)
             value = overrule(self.padding.applies(outputs) & loses, self.padding.number)
         if self.empty is not None:
             value = overrule(self.empty.applies(outputs), self.empty.number)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -28,21 +27,22 @@ class Rules(NamedTuple):
         geometry, mode = self.geometry, self.geometry.padding_mode
         padded = [(self._count(i), w.taps) for i, w in enumerate(self.windows) if _leaves_data(w)]
         missed = [(self._count(i), 1) for i, w in enumerate(self.windows) if _may_miss_data(w)]
-        has_zeros = geometry.kind == "max" and mode == "zeros"
+        has_zeros = geometry.is_extreme and mode == "zeros"
         return Result(
             dtype,
             y,
             indices,
             self.divisor(),
             takes_root=geometry.kind == "l2",
-            initial=None if geometry.initial == -math.inf else geometry.initial,
+            initial=geometry.initial if geometry.has_initial else None,
             padding=Override(0.0, tuple(padded)) if padded and has_zeros else None,
             empty=Override(geometry.empty, tuple(missed)) if missed and mode == "ignore" else None,
+            is_max=geometry.kind != "min",
         )
 
     def divisor(self) -> Divisor | None:
         geometry = self.geometry
-        if geometry.kind == "max" or (geometry.kind == "l2" and geometry.l2 == "sum"):
+        if geometry.is_extreme or (geometry.kind == "l2" and geometry.l2 == "sum"):
             return None
         constant, counts, is_rescaled = 1.0, [], geometry.l2 == "rescaled"
         for i, axis in enumerate(self.axes):

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.operations.intake import Array
 from tilewright.operations.pooling import Pooling
-from tilewright.operations.pooling.geometry import Axis, PoolGeometry
+from tilewright.operations.pooling.geometry import REPEATING_MODES, Axis, PoolGeometry, neutral
 from tilewright.reference.post_ops import apply_post_ops
 
 _NOWHERE = -1
@@ -20,8 +20,8 @@ _NOWHERE = -1
 def forward(operation: Pooling, inputs: Mapping[str, Array]) -> list[Array]:
     geometry = operation.geometry
     x, extras = geometry.layout.view(inputs["x"]), []
-    if geometry.kind == "max":
-        y, indices = _maxima(geometry, x)
+    if geometry.is_extreme:
+        y, indices = _extremes(geometry, x)
         extras = [_physical(geometry, indices)] if "indices" in operation.outputs else []
     elif operation.rounding == "armnn":
         y = _as_armnn(geometry, x)
@@ -37,8 +37,8 @@ def backward(operation: Pooling, inputs: Mapping[str, Array]) -> list[Array]:
     geometry = operation.geometry
     arrays = {name: geometry.layout.view(array) for name, array in inputs.items()}
     dy, divisors = arrays["dy"], _divisors(geometry)
-    if geometry.kind == "max":
-        indices = arrays["indices"] if "indices" in arrays else _maxima(geometry, arrays["x"])[1]
+    if geometry.is_extreme:
+        indices = arrays["indices"] if "indices" in arrays else _extremes(geometry, arrays["x"])[1]
         dx = _scatter_to_indices(geometry, dy, indices)
     elif geometry.kind == "average":
         dx = _scatter_sums(geometry, dy / divisors)
@@ -64,10 +64,22 @@ def _positions(axis: Axis) -> Iterator[tuple[Array, Array]]:
 def _taps(axis: Axis, mode: str) -> Iterator[tuple[Array, Array]]:
     """For each tap: the inputs that it reads, and which outputs they feed."""
     for positions, exists in _positions(axis):
-        if mode == "edge":
-            positions = positions.clip(0, axis.stop - 1)
+        positions = _repeated(positions, axis.stop, mode)
         reads = exists & (positions >= 0) & (positions < axis.stop)
         yield positions[reads], reads
+
+
+def _repeated(positions: Array, size: int, mode: str) -> Array:
+    """The element that each position holds a copy of, if the mode makes copies."""
+    if mode not in REPEATING_MODES or not size:
+        return positions
+    if mode == "edge":
+        return positions.clip(0, size - 1)
+    forth = np.arange(size)
+    back = {"wrap": forth[:0], "symmetric": forth[::-1], "reflect": forth[-2:0:-1]}[mode]
+    cycle = np.concatenate([forth, back])
+    elements: Array = cycle[positions % len(cycle)]
+    return elements
 
 
 def _tap_counts(geometry: PoolGeometry, divisor: str) -> Array:
@@ -91,7 +103,7 @@ def _has_data(geometry: PoolGeometry) -> Array:
 
 def _divisors(geometry: PoolGeometry) -> Array | float:
     """What each window's sum, of values or of squares, is divided by."""
-    if geometry.kind == "max" or (geometry.kind == "l2" and geometry.l2 == "sum"):
+    if geometry.is_extreme or (geometry.kind == "l2" and geometry.l2 == "sum"):
         return 1.0
     counts = _tap_counts(geometry, geometry.divisor)
     return counts / _tap_counts(geometry, "kernel") if geometry.l2 == "rescaled" else counts
@@ -128,32 +140,41 @@ def _scatter_sums(geometry: PoolGeometry, dy: Array) -> Array:
     return dy
 
 
-def _maxima(geometry: PoolGeometry, x: Array) -> tuple[Array, Array]:
-    """Each window's maximum and its flat position. The last axis goes first, to settle ties."""
-    least = _nearest(-math.inf, x.dtype)
+def _extremes(geometry: PoolGeometry, x: Array) -> tuple[Array, Array]:
+    """Each window's maximum or minimum, and the least flat position that holds it."""
+    worst = _nearest(neutral(geometry.kind), x.dtype)
+    better = np.greater if geometry.is_max else np.less
+
+    def beats(a: Array, b: Array) -> Array:
+        wins: Array = better(a, b) | (np.isnan(a) & ~np.isnan(b))
+        return wins
+
     if geometry.nan == "skip":
-        x = np.where(np.isnan(x), least, x)
+        x = np.where(np.isnan(x), worst, x)
     plane = np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:])
     places: Array = np.broadcast_to(plane, x.shape)
     for axis in reversed(geometry.axes):
         shape = (*x.shape[:-1], axis.outputs)
-        best, winners = np.full(shape, least), np.full(shape, _NOWHERE)
+        best, winners = np.full(shape, worst), np.full(shape, _NOWHERE)
         for positions, reads in _taps(axis, geometry.padding_mode):
             new, old, holder = x[..., positions], best[..., reads], winners[..., reads]
-            wins = (holder == _NOWHERE) | (new > old) | (np.isnan(new) & ~np.isnan(old))
+            place = places[..., positions]
+            wins = (holder == _NOWHERE) | beats(new, old) | (~beats(old, new) & (place < holder))
             best[..., reads] = np.where(wins, new, old)
-            winners[..., reads] = np.where(wins, places[..., positions], holder)
+            winners[..., reads] = np.where(wins, place, holder)
         x, places = np.moveaxis(best, -1, 2), np.moveaxis(winners, -1, 2)
 
-    floor = _nearest(geometry.initial, x.dtype)
+    bound = _nearest(geometry.initial, x.dtype)
     if geometry.padding_mode == "zeros":
         is_padded = _tap_counts(geometry, "valid") < _tap_counts(geometry, "kernel")
-        floor = np.where(is_padded, np.maximum(floor, np.zeros_like(floor)), floor)
-    return np.where(x < floor, floor, x), np.where(x < floor, _NOWHERE, places)
+        zero = np.zeros_like(bound)
+        bound = np.where(is_padded & ~better(bound, zero), zero, bound)
+    loses = better(bound, x)
+    return np.where(loses, bound, x), np.where(loses, _NOWHERE, places)
 
 
 def _scatter_to_indices(geometry: PoolGeometry, dy: Array, indices: Array) -> Array:
-    """The gradient of a max: dy added at its indices. One outside its own window adds nothing."""
+    """An extreme's gradient: dy added at its indices. One outside its window adds nothing."""
     sizes = [axis.size for axis in geometry.axes]
     dx = np.zeros((*dy.shape[:2], math.prod(sizes)))
     in_plane = (indices >= 0) & (indices < dx.shape[2])

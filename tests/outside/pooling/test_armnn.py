@@ -11,7 +11,7 @@ from tests.support.armnn import call_with_real_armnn
 from tests.support.armnn_pooling import run_pooling
 from tests.support.checks import any_values
 from tests.support.outside import require_data
-from tests.support.pooling import KINDS, pick, sampled_result
+from tests.support.pooling import pick, sampled_result
 
 PROBLEMS = 300
 
@@ -47,7 +47,7 @@ def random_keywords(rng):
     sizes = size + rng.integers(0, 12, 2)
     layout, channels = pick(rng, "nchw", "nhwc"), pick(rng, 1, 3, 16, 19)
     return (2, channels, *sizes) if layout == "nchw" else (2, *sizes, channels), {
-        "kind": pick(rng, *KINDS),
+        "kind": pick(rng, "max", "average", "l2"),
         "size": size.tolist(),
         "stride": rng.integers(1, 5, 2).tolist(),
         "padding": rng.integers(0, size[:, None], (2, 2)).tolist(),

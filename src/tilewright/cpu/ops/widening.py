@@ -50,7 +50,7 @@ def is_only_way(operation: Operation) -> bool:
 def propose(operation: Operation, context: Context) -> Iterator[Proposal | Declined]:
     inputs, changes = dict(operation.inputs), dict[str, Any]()
     if isinstance(operation, Pool) and operation.rounding == "armnn":
-        if operation.geometry.kind != "max":
+        if not operation.geometry.is_extreme:
             yield Declined(_NAME, "they would not be summed in Arm NN's order")
             return
     elif isinstance(operation, SumOfProducts) and operation.sums:

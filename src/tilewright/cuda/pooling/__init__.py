@@ -25,6 +25,9 @@ from tilewright.operations.specs import TensorSpec, dense_strides
 
 
 def propose(operation: Pooling, context: Context) -> list[Offer]:
+    if operation.geometry.repeats_data and operation.geometry.padding_mode != "edge":
+        return []
+
     def lay_out(program: Program) -> None:
         planner = _Planner(operation, program)
         planner.forward() if isinstance(operation, Pool) else planner.backward()
@@ -58,7 +61,7 @@ class _Planner:
         shares, argmax, divisor, gradient = dy, None, self.rules.divisor(), Gradient(dtype, dx)
         if "indices" in program.specs:
             argmax = program.view("indices")
-        elif geometry.kind == "max":
+        elif geometry.is_extreme:
             argmax = self._like_dy(self.index_type)
             self._fold(self.rules.result(dtype, None, self._with_taps(argmax)), finds_argmax=True)
         elif geometry.kind == "l2":
@@ -73,11 +76,11 @@ class _Planner:
         add_sweep(program, body, self.layout.logical(geometry.x_shape, 1), dx)
 
     def _reducer(self, dtype: DType, finds_argmax: bool) -> Reducer:
-        if self.geometry.kind != "max":
+        if not self.geometry.is_extreme:
             return Dot(dtype, fuses=False) if self.geometry.kind == "l2" else Sum(dtype)
-        return (
-            ArgExtreme(dtype, self.index_type, in_order=False) if finds_argmax else Extreme(dtype)
-        )
+        if finds_argmax:
+            return ArgExtreme(dtype, self.index_type, self.geometry.is_max, in_order=False)
+        return Extreme(dtype, self.geometry.is_max)
 
     def _fold(self, finalizer: Finalizer, finds_argmax: bool = False) -> None:
         program, axes, rank = self.program, self.geometry.axes, 2 + 2 * self.rank

@@ -5,7 +5,6 @@ Beyond those, it refuses wherever a shape or a value would change.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -19,7 +18,7 @@ from tilewright.graph.rewrites.quantizations import quantization_of
 from tilewright.graph.structure import Graph, Node
 from tilewright.operations import convolution
 from tilewright.operations.layouts import Layout
-from tilewright.operations.pooling.geometry import Axis, PoolGeometry
+from tilewright.operations.pooling.geometry import Axis, PoolGeometry, neutral
 from tilewright.operations.specs import TensorSpec
 from tilewright.operations.windows import Pads, Slide, flat
 
@@ -86,8 +85,8 @@ def _into_pool(pad: PadKernel, pool: Pool, x: TensorSpec, padded: TensorSpec) ->
     if padding is None or pool.size is None or pool.return_indices:
         return None
     divisor = pool.asked_divisor()
-    if pool.kind == "max":
-        is_neutral = pad.value == -math.inf
+    if old.is_extreme:
+        is_neutral = pad.value == neutral(old.kind)
     else:
         has_own_padding = any(axis.before or axis.after for axis in old.axes)
         is_neutral = pad.value == 0 and not (divisor == "valid" and has_own_padding)
@@ -101,7 +100,7 @@ def _into_pool(pad: PadKernel, pool: Pool, x: TensorSpec, padded: TensorSpec) ->
 
 def _keeps_values(geometry: PoolGeometry) -> bool:
     """A window that lay on the pad alone is now empty, and must still give what it gave."""
-    of_padding = geometry.initial if geometry.kind == "max" else 0
+    of_padding = geometry.initial if geometry.is_extreme else 0
     return geometry.empty == of_padding or all(map(_always_meets_data, geometry.axes))
 
 

@@ -1,13 +1,14 @@
 """Pooling. TOSA has the maximum and the average of dense windows, and leaves padding out of both.
 
-So padding that counts becomes data, windows that are not dense are gathered, and L2 is the root of
-an average of squares.
+So padding that counts becomes data, windows that are not dense are gathered, a minimum is the
+maximum of the numbers in reverse order, and L2 is the root of an average of squares.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -20,7 +21,7 @@ from tilewright.graph.tosa.movement import pad, take
 from tilewright.graph.tosa.tensors import Tensor, cast, elementwise, where
 from tilewright.graph.tosa.windows import from_channels_last, overhang, to_channels_last
 from tilewright.operations.intake import Array
-from tilewright.operations.pooling.geometry import Axis, PoolGeometry
+from tilewright.operations.pooling.geometry import MOST_WINDOWED_AXES, Axis, PoolGeometry
 from tilewright.operations.windows import extent, flat
 
 
@@ -29,9 +30,16 @@ def lower_pool(layer: Pool, x: Tensor) -> Tensor:
         raise UnsupportedError("TOSA's pooling gives no indices")
     operation = layer.operation_with(x.spec)
     geometry = operation.geometry
+    if len(geometry.axes) > MOST_WINDOWED_AXES:
+        raise UnsupportedError(
+            f"pooling is exported with up to {MOST_WINDOWED_AXES} spatial axes, "
+            f"but x {x.shape} has {len(geometry.axes)}"
+        )
     x = to_channels_last(cast(x, operation.outputs["y"].dtype), geometry.layout)
-    if geometry.kind == "max":
-        y = _maxima(x, geometry)
+    if geometry.is_extreme and x.dtype.name in ("bool", "int32"):
+        raise UnsupportedError(f"TOSA has no {geometry.kind} pooling of {x.dtype}")
+    if geometry.is_extreme:
+        y = _maxima(x, geometry) if geometry.is_max else _minima(x, geometry)
     elif geometry.kind == "average":
         y = _averages(x, geometry)
     else:
@@ -43,9 +51,19 @@ def lower_pool(layer: Pool, x: Tensor) -> Tensor:
     return from_channels_last(y, geometry.layout)
 
 
+def _minima(x: Tensor, geometry: PoolGeometry) -> Tensor:
+    if x.dtype.kind == "f":
+        return -_maxima(-x, replace(geometry, kind="max", initial=-geometry.initial))
+    ends = np.iinfo(x.dtype).min + np.iinfo(x.dtype).max  # negation would overflow
+
+    def reverse(values: Tensor) -> Tensor:
+        return cast(-cast(values, np.int32) + ends, x.dtype)
+
+    mirror = replace(geometry, kind="max", initial=ends - geometry.initial)
+    return reverse(_maxima(reverse(x), mirror))
+
+
 def _maxima(x: Tensor, geometry: PoolGeometry) -> Tensor:
-    if x.dtype.name in ("bool", "int32"):
-        raise UnsupportedError(f"TOSA has no max pooling of {x.dtype}")
     nan_mode = mlir.nan_mode(skips=geometry.nan == "skip")
     filler = 0 if geometry.padding_mode == "zeros" else _nearest(-math.inf, x)
     y = _pooled("max_pool2d", *_arranged(x, geometry, filler), nan_mode=nan_mode)

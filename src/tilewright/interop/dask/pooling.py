@@ -14,6 +14,7 @@ from tilewright.interop.dask.calls import (
     call,
     finest_grid,
     finished,
+    in_one_block,
     map_calls,
     widened,
 )
@@ -25,6 +26,8 @@ from tilewright.operations.quantization import bare
 
 
 def forward(operation: Pooling, tensors: Tensors) -> list[Any]:
+    if operation.geometry.repeats_data and operation.geometry.padding_mode != "edge":
+        return in_one_block(operation, tensors)
     if _is_reduction(operation):
         return _as_reduction(operation, tensors)
     layout, axes = operation.geometry.layout, _axis_maps(operation)
@@ -45,6 +48,8 @@ def forward(operation: Pooling, tensors: Tensors) -> list[Any]:
 def backward(operation: Pooling, tensors: Tensors) -> list[Any]:
     """The gradient for x. A block redoes every window that reaches it, and keeps its own part."""
     geometry, layout, axes = operation.geometry, operation.geometry.layout, _axis_maps(operation)
+    if operation.geometry.repeats_data and operation.geometry.padding_mode != "edge":
+        return in_one_block(operation, tensors)
     if _is_reduction(operation) and (geometry.kind == "average" or "indices" not in tensors):
         x = tensors.get("x", geometry.x_shape)
         return [tw.reduce_backward(tensors["dy"], x, *_reduction(operation))]
@@ -117,7 +122,7 @@ def _is_reduction(operation: Pooling) -> bool:
     """Whether a pooling is a plain global reduction, so that no task needs a whole plane."""
     geometry = operation.geometry
     is_global = operation.geometry.is_fitted and all(axis.outputs == 1 for axis in geometry.axes)
-    has_plain_rules = geometry.nan == "propagate" and geometry.initial == -math.inf
+    has_plain_rules = geometry.nan == "propagate" and not geometry.has_initial
     return is_global and geometry.kind != "l2" and has_plain_rules
 
 
@@ -125,7 +130,8 @@ def _reduction(operation: Pooling) -> tuple[str, tuple[int, ...]]:
     """The kind and the axes of the reduction that equals a global pooling."""
     layout = operation.geometry.layout
     axes = layout.order(range(2, 2 + layout.rank))
-    return "mean" if operation.geometry.kind == "average" else "max", axes
+    kind = operation.geometry.kind
+    return "mean" if kind == "average" else kind, axes
 
 
 def _as_reduction(operation: Pooling, tensors: Tensors) -> list[Any]:
@@ -134,4 +140,4 @@ def _as_reduction(operation: Pooling, tensors: Tensors) -> list[Any]:
     y = y if "y" in operation._exact else finished(operation, y, tensors)
     if "indices" not in operation.outputs:
         return [y]
-    return [y, tw.reduce(x, "argmax", axes, keepdims=True)]
+    return [y, tw.reduce(x, f"arg{kind}", axes, keepdims=True)]

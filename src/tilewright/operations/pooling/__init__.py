@@ -12,7 +12,7 @@ from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation, each_out, result_spec
 from tilewright.operations.parameters import flag
 from tilewright.operations.pooling.conventions import CONVENTIONS, Convention
-from tilewright.operations.pooling.geometry import PoolGeometry, PoolOptions, resolve
+from tilewright.operations.pooling.geometry import EXTREMES, PoolGeometry, PoolOptions, resolve
 from tilewright.operations.post_ops import PostOps, as_post_ops
 from tilewright.operations.promotion import (
     chosen_result,
@@ -44,7 +44,7 @@ class Pooling(Operation):
 
 
 class Pool(Pooling):
-    """y[n, c, p] = the maximum, the average or the L2 norm of x[n, c] over window p."""
+    """y[n, c, p] = the maximum, minimum, average or L2 norm of x[n, c] over window p."""
 
     name = "pool"
     _arrays = ("x",)
@@ -67,14 +67,16 @@ class Pool(Pooling):
         post_ops = as_post_ops(self.name, post_ops)
         return_indices = flag(f"{self.name}: return_indices", return_indices)
         outs = each_out(self.name, out, 1 + return_indices)
-        is_max = isinstance(kind, str) and kind == "max"
-        usual = (kept_result if is_max and not post_ops else usual_result)(x, self.compute_type)
+        is_extreme = isinstance(kind, str) and kind in EXTREMES
+        selects = is_extreme and not post_ops
+        usual = (kept_result if selects else usual_result)(x, self.compute_type)
         element = chosen_result(self.name, usual, quantize, outs[0])
-        is_exact = not (is_float(element.dtype) or element.quantization)
+        is_plain_integer = not (is_float(x.dtype) or x.quantization)
+        is_exact = selects and is_plain_integer and element == usual
         self._exact = ("x", "y", "indices") if is_exact else ("indices",)
         self.geometry, arguments = resolve(self.name, x.shape, element.dtype, kind, size, **options)
-        if return_indices and not is_max:
-            raise ArgumentError(f"{self.name}: only max pooling has indices, not {kind!r}")
+        if return_indices and not is_extreme:
+            raise ArgumentError(f"{self.name}: only max and min pooling have indices, not {kind!r}")
         if not is_float(element.dtype) and np.isnan(self.geometry.empty):
             raise ArgumentError(
                 f"{self.name}: empty is NaN, which a result of {element.dtype} lacks"
@@ -125,7 +127,7 @@ class PoolBackward(Pooling):
         if indices is not None:
             indices = self._indices(indices)
         elif kind != "average" and not isinstance(x, TensorSpec):
-            other = ", or else indices" if kind == "max" else ""
+            other = ", or else indices" if self.geometry.is_extreme else ""
             raise ArgumentError(
                 f"{self.name}: the gradient of {kind!r} needs the values of x{other}; "
                 f"got only the shape {x}"
@@ -135,9 +137,9 @@ class PoolBackward(Pooling):
         self._define({"dx": dx}, dy=dy, x=x, **arguments, indices=indices)
 
     def _indices(self, given: Any) -> TensorSpec:
-        if self.geometry.kind != "max":
+        if not self.geometry.is_extreme:
             raise ArgumentError(
-                f"{self.name}: only max pooling has indices, not {self.geometry.kind!r}"
+                f"{self.name}: only max and min pooling have indices, not {self.geometry.kind!r}"
             )
         spec = describe(f"{self.name}: indices", given)
         if spec.dtype.kind not in "iu" or spec.quantization:

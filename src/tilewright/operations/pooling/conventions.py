@@ -15,11 +15,21 @@ class Convention(NamedTuple):
     l2: str = "sum"
     drop_last: str = "ceil"
     nan: str = "propagate"
-    empty: float | str | None = None  # the max of an empty window; the other kinds give 0
+    empty: float | str | None = None  # the max of an empty window; a sum gives 0
     initial: float | str | None = None
     # Whether rounding up may give a first window that is larger than the padded input.
     allows_oversize: bool = True
     rounding: str = "half_even"
+
+    def mirrored(self) -> Convention:
+        """The same rules for a min: what a max has at the low end, it has at the high end."""
+        return self._replace(empty=_opposite(self.empty), initial=_opposite(self.initial))
+
+
+def _opposite(value: float | str | None) -> float | str | None:
+    if isinstance(value, str):
+        return {"lowest": "highest"}[value]
+    return value and -value
 
 
 CONVENTIONS: Mapping[str, Convention] = {

@@ -24,6 +24,7 @@ from tilewright.operations.parameters import (
 from tilewright.operations.pooling.conventions import CHOICES, CONVENTIONS, Convention
 from tilewright.operations.specs import Shape
 from tilewright.operations.windows import (
+    PADDING_MODES,
     Padding,
     PerAxis,
     extent,
@@ -33,8 +34,11 @@ from tilewright.operations.windows import (
 )
 from tilewright.symbolic.sizes import greater
 
-KINDS = ("max", "average", "l2")
-PADDING_MODES = ("ignore", "zeros", "edge")
+EXTREMES = ("max", "min")
+KINDS = (*EXTREMES, "average", "l2")
+MODES = ("ignore", *PADDING_MODES)
+REPEATING_MODES = tuple(mode for mode in PADDING_MODES if mode != "zeros")
+MOST_WINDOWED_AXES = 3
 # Along one axis, a window may have this many taps more than twice the size of the input.
 MOST_SPARE_TAPS = 1 << 12
 
@@ -86,6 +90,14 @@ class Axis(NamedTuple):
     def span(self) -> int:
         return window_span(self.taps, self.dilation)
 
+    @property
+    def has_window(self) -> bool:
+        """Whether the axis is more than a batch, each of whose outputs reads its own input."""
+        if self.is_adaptive:
+            return self.outputs != self.size
+        placement = (self.taps, self.stride, self.before, self.after)
+        return placement != (1, 1, 0, 0) or self.outputs != self.size
+
 
 @dataclass(frozen=True)
 class PoolGeometry:
@@ -101,8 +113,27 @@ class PoolGeometry:
     l2: str
     nan: str
     empty: float  # the result of a window with no data
-    initial: float  # what a max starts from
+    initial: float  # what a max or a min starts from
     is_fitted: bool  # whether the windows' size follows from that of x: global or adaptive pooling
+
+    @property
+    def is_extreme(self) -> bool:
+        """Whether each result is one of its window's elements: a max or a min."""
+        return self.kind in EXTREMES
+
+    @property
+    def is_max(self) -> bool:
+        return self.kind == "max"
+
+    @property
+    def has_initial(self) -> bool:
+        """Whether `initial` can beat an element."""
+        return self.initial != neutral(self.kind)
+
+    @property
+    def repeats_data(self) -> bool:
+        """Whether the padding holds copies of the data."""
+        return self.padding_mode in REPEATING_MODES
 
     @property
     def x_shape(self) -> Shape:
@@ -111,6 +142,11 @@ class PoolGeometry:
     @property
     def y_shape(self) -> Shape:
         return self.layout.physical((self.batch, self.channels, *(a.outputs for a in self.axes)))
+
+
+def neutral(kind: str) -> float:
+    """The number that never wins: +inf for a min, else -inf."""
+    return math.inf if kind == "min" else -math.inf
 
 
 def resolve(
@@ -127,18 +163,19 @@ def resolve(
     kind = choice(f"{name}: kind", kind, KINDS)
     layout = data_layout(f"{name}: x", options.get("layout", "channels_first"), x_shape)
     batch, channels, *sizes = layout.logical(x_shape, 1)
-    mode = choice(f"{name}: padding_mode", options.get("padding_mode", "ignore"), PADDING_MODES)
+    mode = choice(f"{name}: padding_mode", options.get("padding_mode", "ignore"), MODES)
     rules = _rules(name, kind, mode, options)
     if size is None:
         axes, placement = _adaptive_axes(name, sizes, options)
         mode = "ignore"
     else:
         axes, placement = _sliding_axes(name, sizes, size, rules, options)
-    if mode == "edge" and not all(axis.stop for axis in axes):
-        raise ShapeError(f"{name}: padding_mode 'edge' has no data to repeat in x {x_shape}")
+    _check_windowed_axes(name, x_shape, axes)
+    if mode in REPEATING_MODES and any(not axis.stop and axis.has_window for axis in axes):
+        raise ShapeError(f"{name}: padding_mode {mode!r} has no data to repeat in x {x_shape}")
 
-    empty = _value(f"{name}: empty", rules.empty, dtype, -math.inf if kind == "max" else 0.0)
-    initial = _value(f"{name}: initial", rules.initial, dtype, -math.inf)
+    empty = _value(f"{name}: empty", rules.empty, dtype, neutral(kind) if kind in EXTREMES else 0.0)
+    initial = _value(f"{name}: initial", rules.initial, dtype, neutral(kind))
     if math.isnan(initial):
         raise ArgumentError(f"{name}: initial cannot be NaN")
     shared = {"padding_mode": mode, "divisor": rules.divisor, "l2": rules.l2, "nan": rules.nan}
@@ -155,9 +192,20 @@ def resolve(
     )
     values = {
         "empty": None if rules.empty is None else empty,
-        "initial": None if initial == -math.inf else initial,
+        "initial": initial if geometry.has_initial else None,
     }
     return geometry, {"kind": kind, **placement, **shared, **values, "layout": layout.name}
+
+
+def _check_windowed_axes(name: str, x_shape: Shape, axes: list[Axis]) -> None:
+    if len(axes) <= MOST_WINDOWED_AXES:
+        return
+    windowed = tuple(i for i, axis in enumerate(axes) if axis.has_window)
+    if len(windowed) > MOST_WINDOWED_AXES:
+        raise ShapeError(
+            f"{name}: at most {MOST_WINDOWED_AXES} axes can have a window, but axes {windowed} of "
+            f"x {x_shape} have one. Give the others a size and a stride of 1, and no padding."
+        )
 
 
 def _rules(name: str, kind: str, mode: str, options: PoolOptions) -> Convention:
@@ -165,10 +213,14 @@ def _rules(name: str, kind: str, mode: str, options: PoolOptions) -> Convention:
     rules = Convention()
     if (system := options.get("convention")) is not None:
         rules = CONVENTIONS[choice(f"{name}: convention", system, CONVENTIONS)]
-    if kind != "max":
+    if kind == "min":
+        rules = rules.mirrored()
+    elif kind != "max":
         rules = rules._replace(empty=None, initial=None)
         if options.get("initial") is not None:
-            raise ArgumentError(f"{name}: initial applies to max pooling only, not to {kind!r}")
+            raise ArgumentError(
+                f"{name}: initial applies to max and min pooling only, not to {kind!r}"
+            )
     given: dict[str, Any] = {
         key: choice(f"{name}: {key}", value, CHOICES[key]) if key in CHOICES else value
         for key, value in options.items()
@@ -181,7 +233,7 @@ def _rules(name: str, kind: str, mode: str, options: PoolOptions) -> Convention:
     return rules._replace(
         divisor=rules.divisor if divides else usual.divisor,
         l2=rules.l2 if kind == "l2" else usual.l2,
-        nan=rules.nan if kind == "max" else usual.nan,
+        nan=rules.nan if kind in EXTREMES else usual.nan,
     )
 
 
@@ -285,6 +337,7 @@ def _within_limits(name: str, number: int, axis: Axis) -> Axis:
 
 def _value(name: str, given: Any, dtype: np.dtype[Any], default: float) -> float:
     if isinstance(given, str):
-        choice(f"{name}, as a word,", given, ("lowest",))
-        return lowest(dtype) if is_float(dtype) else -math.inf
+        word = choice(f"{name}, as a word,", given, ("lowest", "highest"))
+        least = lowest(dtype) if is_float(dtype) else -math.inf
+        return least if word == "lowest" else -least
     return default if given is None else real(name, given)

@@ -68,6 +68,8 @@ def _obstacle(operation: Pooling) -> str | None:
     geometry, dtype = operation.geometry, next(iter(operation.inputs.values())).dtype
     if dtype.kind in "iu" and dtype.itemsize == 8 and len(operation.outputs) > 1:
         return f"indices are sought among floats, and none holds every {dtype}"
+    if geometry.repeats_data and geometry.padding_mode != "edge":
+        return f"no kernel reads through padding_mode {geometry.padding_mode!r}"
     taps = math.prod(axis.taps for axis in geometry.axes)
     plane = math.prod(axis.size for axis in geometry.axes)
     if geometry.padding_mode == "edge" and taps > plane + _MOST_REPEATED_TAPS:

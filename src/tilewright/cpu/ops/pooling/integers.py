@@ -24,13 +24,15 @@ def on_integers(stage: Stage, x: TensorSpec, y: TensorSpec, is_strict: bool) -> 
         return _sum_steps(stage, result, x.quantization.scales[0], y)
     if is_float(y.dtype) or (x.dtype, x.quantization) != (y.dtype, y.quantization):
         return stage
+    if result.epilogue.stages:
+        return stage
     if y.quantization is None:
         result = result.within(y.dtype)
-    elif result.epilogue.stages or result.initial is not None or result.padding or result.empty:
+    elif result.initial is not None or result.padding or result.empty:
         return stage
     if not isinstance(reducer, Extreme):
         return stage._replace(finalizer=result)
-    # A max keeps the integers as they are, and so fits the most of them in a vector.
+    # An extreme keeps the integers as they are, and so fits the most of them in a vector.
     dtype = BYTE if x.dtype == BOOL else x.dtype
     result = result._replace(y=_raw(result.y), dtype=dtype)
     return Stage(stage.axes, _raw(stage.source), reducer._replace(dtype=dtype), result)

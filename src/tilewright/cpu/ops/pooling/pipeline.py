@@ -43,7 +43,7 @@ class Pipeline:
         self.taps = tuple(map(Forward, self.windows))
 
     def stages(self, splits: bool) -> tuple[Stage, ...]:
-        """The stages in order. With `splits`, a sum or a maximum takes the last axis apart."""
+        """The stages in order. With `splits`, a sum or an extreme takes the last axis apart."""
         stages = [self._forward()] if self.problem.is_forward else self._backward()
         can_split = stages[-1].indexing is None and not self.problem.is_strict
         if splits and can_split and len(self.taps) > 1:
@@ -60,10 +60,11 @@ class Pipeline:
 
     def _backward(self) -> list[Stage]:
         kind, dtype, dy = self.geometry.kind, self.dtype, self._view("dy")
-        adjoint = tuple(Adjoint.of(w, counts_repeats=kind != "max") for w in self.windows)
+        is_extreme = self.geometry.is_extreme
+        adjoint = tuple(Adjoint.of(w, counts_repeats=not is_extreme) for w in self.windows)
         gradient, divisor = Gradient(dtype, self._view("dx")), self.rules.divisor()
         each = tuple(Forward.one_to_one(axis.outputs) for axis in self.problem.space)
-        if kind == "max":
+        if is_extreme:
             indexing, earlier = self._indexing, []
             # A vector of channels is read once for each tap, but one along a row serves several.
             reads = count_terms(self.taps if self.problem.channels_inside else adjoint)
@@ -106,14 +107,15 @@ class Pipeline:
     def _pooling(self, finalizer: Finalizer) -> Stage:
         """The stage that reduces each window of x."""
         kind, x, is_strict = self.geometry.kind, self._view("x"), self.problem.is_strict
-        if kind != "max":
+        if not self.geometry.is_extreme:
             dtype = F32 if is_strict else self._sum_type(self.taps)
             total = Dot(dtype, fuses=not is_strict) if kind == "l2" else Sum(dtype)
             return Stage(self.taps, x, total, finalizer)
         propagates = self.geometry.nan == "propagate" and is_float(x.base.dtype)
+        is_max = self.geometry.is_max
         if not self.problem.finds_argmax:
-            return Stage(self.taps, x, Extreme(self.dtype, propagates_nan=propagates), finalizer)
-        argmax = ArgExtreme(self.dtype, self._indexing.dtype, propagates_nan=propagates)
+            return Stage(self.taps, x, Extreme(self.dtype, is_max, propagates), finalizer)
+        argmax = ArgExtreme(self.dtype, self._indexing.dtype, is_max, propagates)
         return Stage(self.taps, x, argmax, finalizer, self._indexing)
 
     def _sum_type(self, axes: Sequence[Gather]) -> DType:

@@ -40,15 +40,15 @@ class Problem:
 
     @property
     def finds_argmax(self) -> bool:
-        """Whether the indices of maxima must be worked out."""
+        """Whether the indices of extremes must be worked out."""
         if self.is_forward:
             return "indices" in self.operation.outputs
-        return self.operation.geometry.kind == "max" and "indices" not in self.operation.inputs
+        return self.operation.geometry.is_extreme and "indices" not in self.operation.inputs
 
     @property
     def is_strict(self) -> bool:
         """Whether sums must round as Arm NN's do: in float32, and in row-major order."""
-        return self.operation.rounding == "armnn" and self.operation.geometry.kind != "max"
+        return self.operation.rounding == "armnn" and not self.operation.geometry.is_extreme
 
     @property
     def has_fitted_windows(self) -> bool:
