@@ -49,6 +49,7 @@ class Trial:
     note: str = ""  # the plan or the implementation that runs
     facts: Mapping[str, float] = field(default_factory=dict)
     timer: Callable[[Callable[[], Any]], float] | None = None  # of `run`, if not the host's clock
+    tolerance: float | None = None  # in place of the case's, where the sides round differently
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,10 @@ CHECKOUT = Path(__file__).parents[2]
 
 class Failure(Exception):
     """A side raised, crashed or gave a wrong result."""
+
+
+class Stopped(Failure):
+    """A process ran past its `time_limit`."""
 
 
 class Worker:
@@ -51,6 +56,8 @@ class Worker:
         except (EOFError, BrokenPipeError):
             status = process.wait()
             self.close()
+            if status == -signal.SIGALRM:
+                raise Stopped("it ran past its time limit") from None
             raise Failure(f"its process ended with status {status}") from None
         if isinstance(answer, Exception):
             raise answer
@@ -72,8 +79,9 @@ def begin(side: Side, case: Case) -> Measurement:
     _trial = side.prepare(case)
     result = _trial.run()
     error = _trial.check(result) if _trial.check else None
-    if error is not None and not error <= case.tolerance:
-        raise Failure(f"{_trial.note}: an error of {error:.1e}, over {case.tolerance:.0e}")
+    tolerance = case.tolerance if _trial.tolerance is None else _trial.tolerance
+    if error is not None and not error <= tolerance:
+        raise Failure(f"{_trial.note}: an error of {error:.1e}, over {tolerance:.1e}")
     return Measurement(math.inf, error, _trial.note, dict(_trial.facts))
 
 
@@ -88,14 +96,24 @@ def best_time(
     times: list[float] = []
     deadline = time.perf_counter() + budget
     while len(times) < 2 or time.perf_counter() < deadline:
-        times.append((timer or _on_the_hosts_clock)(run))
+        times.append((timer or time_once)(run))
     return min(times)
 
 
-def _on_the_hosts_clock(run: Callable[[], object]) -> float:
+def time_once(run: Callable[[], object]) -> float:
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """End this worker's process if the block takes longer. Nothing gentler stops a kernel."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def serve() -> None:

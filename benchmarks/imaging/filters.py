@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.harness import Array, Case, random_array, relative_error
+from benchmarks.imaging.definitions import sampled_places
 
 _SAMPLES = 200
 
@@ -41,9 +42,8 @@ class Filter(Case):
         return np.pad(image, widths, "constant" if self.mode == "zeros" else self.mode)
 
     def error(self, result: Array) -> float:
-        """Against float64, at two corners and at random places."""
-        (image, weights), rng = self.inputs(), np.random.default_rng(0)
-        places = tuple(np.r_[0, size - 1, rng.integers(size, size=_SAMPLES)] for size in self.size)
+        """Against float64, at the corners and at random places."""
+        (image, weights), places = self.inputs(), sampled_places(self.size, _SAMPLES)
         windows = np.lib.stride_tricks.sliding_window_view(self.padded(image), self.window)[places]
         expected = (windows * weights.astype(np.float64)).reshape(len(windows), -1).sum(1)
         return relative_error(result[places], expected)

@@ -11,13 +11,13 @@ from benchmarks.harness import Array, Side, Trial, Unavailable
 from benchmarks.imaging.filters import Filter
 from benchmarks.peers import versions
 
-_NDIMAGE_MODES = {
+NDIMAGE_MODES = {
     "zeros": "constant",
     "edge": "nearest",
     "reflect": "mirror",
     "symmetric": "reflect",
 }
-_OPENCV_BORDERS = {
+OPENCV_BORDERS = {
     "zeros": "BORDER_CONSTANT",
     "edge": "BORDER_REPLICATE",
     "reflect": "BORDER_REFLECT_101",
@@ -35,7 +35,7 @@ def _tilewright(case: Filter) -> Trial:
 def _ndimage(case: Filter) -> Trial:
     from scipy import ndimage
 
-    run = partial(ndimage.correlate, *case.inputs(), np.float32, _NDIMAGE_MODES[case.mode])
+    run = partial(ndimage.correlate, *case.inputs(), np.float32, NDIMAGE_MODES[case.mode])
     return Trial(run, case.error)
 
 
@@ -62,7 +62,7 @@ def _opencv(case: Filter) -> Trial:
     if len(case.window) == 3 and 1 not in case.window:
         raise Unavailable("filter2D has no windows of three axes")
     cv2.setNumThreads(versions.threads())
-    (image, weights), border = case.inputs(), getattr(cv2, _OPENCV_BORDERS[case.mode])
+    (image, weights), border = case.inputs(), getattr(cv2, OPENCV_BORDERS[case.mode])
     slices, kernel = image if case.window[0] == 1 else image[None], weights.squeeze()
 
     def run() -> Array:

@@ -1,0 +1,1 @@
+"""Gaussian, box, minimum and maximum filters, called by name in each library."""
