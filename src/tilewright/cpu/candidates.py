@@ -70,7 +70,7 @@ CANDIDATES: dict[Any, Sequence[Candidate]] = {
     Lookup: [_deferred("lookup")],
     MatrixProduct: [_deferred("matmul.planner")],
     Pad | PadBackward: [_deferred("pad")],
-    Pooling: [_deferred("pooling")],
+    Pooling: [_deferred("pooling"), _deferred("filtering.pooling")],
     Reduction: [_deferred("reduction")],
     Resizing: [_deferred("resize")],
 }

@@ -30,6 +30,7 @@ FMA_LATENCY = 4  # until the result of an FMA can be used; the vendors' figure
 LOOP = 2.0  # to enter a loop, or to go round one
 NEST = 18.0  # to set up a nest of loops, and to mispredict its end
 NUMPY_CALL = 3_300  # with the Python around it; about a microsecond
+PLANNING = 3_300_000  # a layer of a network that must be planned anew for each shape
 LEAST_TASK = 20_000  # less work than this is not worth handing to another thread
 
 # Bytes that one core streams in a cycle.

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from tilewright.cpu.composite import ComposedRoutine
 from tilewright.cpu.context import Answers, Candidate, Context
+from tilewright.cpu.gemm.accuracy import LONGEST_SUM
 from tilewright.cpu.machine import rates
-from tilewright.cpu.ops.convolution.finishing import bare, finishing_parts
-from tilewright.cpu.ops.convolution.separable.factors import factorize
+from tilewright.cpu.ops.convolution.separable.factors import factorize, may_factorize
 from tilewright.cpu.ops.convolution.separable.passes import Passes
+from tilewright.cpu.threading.program import Program
+from tilewright.language.llvm import lock
 from tilewright.lazy import lazy
 from tilewright.operations.convolution import Convolution
-from tilewright.operations.elements import is_half
 from tilewright.operations.intake import Array
-from tilewright.operations.layouts import Layout
 from tilewright.runtime.plan import Proposal
 from tilewright.runtime.routine import Prepared, Routine
-from tilewright.symbolic.traces import nominal, pinned
+from tilewright.symbolic.traces import is_symbolic, nominal, pinned
 
-_OVERHEAD = rates.seconds(300 * rates.NUMPY_CALL)  # to find the factors and to start each pass
+_OVERHEAD = 5 * rates.NUMPY_CALL  # to recognise weights that were seen before
+# The filters of a depthwise layer are seldom outer products, and looking costs it its place in a
+# network's one native call. So passes must promise it this many times the speed, and more.
+_LEAST_GAIN_IN_GROUPS = 1.5
+_MOST_REMEMBERED, _MOST_REMEMBERED_BYTES = 8, 4 << 20
 
 
 def with_passes(candidates: Sequence[Candidate]) -> Candidate:
@@ -33,13 +34,14 @@ def with_passes(candidates: Sequence[Candidate]) -> Candidate:
         proposals = [answer for answer in answers if isinstance(answer, Proposal)]
         if not (proposals and _may_separate(operation)):
             return answers
-        best, plain = min(proposals, key=lambda p: p.cost), bare(operation)
-        if Passes(nominal(plain), context).seconds + _OVERHEAD < best.cost:
-            passes = Passes(pinned(plain), context)
-            note = {"if the window is an outer product": passes}
-            build = partial(_PassesIfSeparable, operation, context, passes, best)
+        best, sample = min(proposals, key=lambda p: p.cost), nominal(operation)
+        ways = [Passes(sample, context.machine, is_box) for is_box in (False, True)]
+        if way := next((way for way in ways if _gains(way, best, operation)), None):
+            kind = "a box" if way.is_box else "an outer product"
+            note = {f"if the window is {kind}": way.schedule.details["passes"]}
+            passes = Passes(pinned(operation), context.machine)
             answers[answers.index(best)] = replace(
-                best, build=build, details={**best.details, **note}
+                best, build=partial(_PassesIfSeparable, passes, best), details=best.details | note
             )
         return answers
 
@@ -47,75 +49,111 @@ def with_passes(candidates: Sequence[Candidate]) -> Candidate:
 
 
 def _may_separate(operation: Convolution) -> bool:
-    geometry, (source, data) = operation.geometry, next(iter(operation.inputs.items()))
-    ((target, result),) = operation.outputs.items()
-    has_finish = operation.post_ops or "bias" in operation.inputs
+    geometry = operation.geometry
     return (
         operation.algorithm == "auto"
-        and operation.geometry.layout.rank <= 3
         and geometry.in_channels == geometry.out_channels == 1
-        and sum(slide.taps > 1 for slide in geometry.slides) > 1
+        and any(slide.taps > 1 for slide in geometry.slides)
         and (geometry.padding_mode == "zeros" or not operation._is_adjoint)
-        # No pass may round to a narrow type before the last step.
-        and not (is_half(data.dtype) or (has_finish and result.quantization))
-        and operation._converted.keys() <= {source, target}
-        and all(s.quantization is None or s.quantization.axis is None for s in (data, result))
+        and operation.inputs["w"].quantization is None
     )
 
 
+def _gains(passes: Passes, usual: Proposal, operation: Convolution) -> bool:
+    """Whether the passes can serve, and are quicker than the usual way."""
+    schedule, geometry = passes.schedule, passes.operation.geometry
+    if schedule.obstacle:
+        return False
+    if not passes.is_box and max(slide.taps for slide in geometry.slides) > LONGEST_SUM:
+        return False
+    cycles = schedule.cycles + _OVERHEAD + rates.PLANNING * is_symbolic(operation)
+    if geometry.groups > 1:
+        cycles = _LEAST_GAIN_IN_GROUPS * cycles + rates.PLANNING / 10
+    return rates.seconds(cycles) < usual.cost
+
+
+class _Way(NamedTuple):
+    """How to run for some weights: a program and its table, or else the usual way."""
+
+    program: Program | None = None
+    table: Array | None = None
+
+
 class _PassesIfSeparable(Routine):
-    def __init__(
-        self, operation: Convolution, context: Context, passes: Passes, usual: Proposal
-    ) -> None:
-        self._operation, self._context = operation, context
-        self._passes, self._usual = passes, usual.build()
+    def __init__(self, passes: Passes, usual: Proposal) -> None:
+        self._passes, self._proposal, self._usual = passes, usual, usual.build()
+        self._programs: dict[tuple[bool, bool], Program | None] = {}
+        self._recent: tuple[tuple[bytes, _Way], ...] = ()
         self.prepares = tuple(dict.fromkeys(["w", *self._usual.prepares]))
 
     @property
     def scratch_bytes(self) -> int:
-        return max(self._usual.scratch_bytes, self._passes.scratch_bytes)
+        programs = filter(None, (self._program(is_box, True) for is_box in (False, True)))
+        return max(routine.scratch_bytes for routine in (self._usual, *programs))
 
     def load(self) -> None:
-        self._usual.load()
+        if self._passes.operation.geometry.groups > 1:
+            self._usual.load()
 
     def prepare(self, name: str, prepared: Prepared) -> None:
-        if name in self._usual.prepares and not (name == "w" and self._factors(prepared)):
-            self._usual.prepare(name, prepared)
+        if name in self._usual.prepares and not (
+            name == "w" and self._way(_plain(prepared)).program
+        ):
+            self._loaded_usual.prepare(name, prepared)
 
     def run(self, *arrays: Any) -> None:
-        source, w, *others, target = arrays
-        if factors := self._factors(w):
-            self._passes.run(_plain(source), factors, target)
-            if self._finish:
-                self._finish.run(*arrays)
+        source, w, *others = arrays
+        program, table = self._way(_plain(w))
+        if program:
+            program.run(_plain(source), table, *map(_plain, others))
         else:
-            self._usual.run(
-                source, w if "w" in self._usual.prepares else _plain(w), *others, target
-            )
-
-    def _factors(self, w: Array | Prepared) -> list[Array]:
-        """The factors of the weights, in their layout. There are none if they do not separate."""
-        layout, axes = self._operation.geometry.weights_layout, self._passes.axes
-        if isinstance(w, Prepared):
-            factors: list[Array] = w._form(("factors", layout.name, *axes), self._factors)
-            return factors
-        found = factorize(layout.view(w), axes)
-        return [_laid_out(layout, factor) for factor in found]
+            w = w if "w" in self._usual.prepares else _plain(w)
+            self._loaded_usual.run(source, w, *others)
 
     @lazy
-    def _finish(self) -> Routine | None:
-        if not (parts := finishing_parts(self._operation)):
-            return None
-        routines = [self._context.plan(part.operation)._routine for part in parts]
-        finish = ComposedRoutine(self._operation, parts, routines)
-        finish.load()
-        return finish
+    def _loaded_usual(self) -> Routine:
+        """The usual routine. It is compiled only once some weights need it."""
+        self._usual.load()
+        return self._usual
 
+    def _way(self, w: Array) -> _Way:
+        filters = self._passes.operation.geometry.weights_layout.view(w)
+        if not may_factorize(filters, self._passes.axes[0]):
+            return _Way()
+        return self._remembered(w.tobytes(), partial(self._choose, filters))
 
-def _laid_out(layout: Layout, factor: Array) -> Array:
-    result = np.empty(layout.physical(factor.shape), factor.dtype)
-    layout.view(result)[...] = factor
-    return result
+    def _remembered(self, key: bytes, choose: Callable[[], _Way]) -> _Way:
+        """Comparing bytes is many times quicker than hashing them, or than finding factors."""
+        for known, way in self._recent:
+            if known == key:
+                return way
+        way, most = choose(), min(_MOST_REMEMBERED, _MOST_REMEMBERED_BYTES // len(key))
+        self._recent = ((key, way), *self._recent)[: max(most, 1)]
+        return way
+
+    def _choose(self, filters: Array) -> _Way:
+        passes = self._passes
+        filters = filters.astype(passes.operation.compute_type)
+        is_shared = bool((filters == filters[:1]).all())
+        filters = filters[:1] if is_shared else filters
+        first = filters.reshape(len(filters), -1)[:, :1]
+        if (filters.reshape(len(filters), -1) == first).all() and abs(first).max() < float("inf"):
+            if program := self._program(True, is_shared):
+                return _Way(program, replace(passes, is_box=True).table([first]))
+        if program := self._program(False, is_shared):
+            passes = replace(passes, is_shared=is_shared)
+            if factors := factorize(filters, passes.axes):
+                return _Way(program, passes.table(factors))
+        return _Way()
+
+    def _program(self, is_box: bool, is_shared: bool) -> Program | None:
+        """The program for one kind of weights, if it gains. It is compiled when it first runs."""
+        with lock:
+            if (key := (is_box, is_shared)) not in self._programs:
+                passes = replace(self._passes, is_box=is_box, is_shared=is_shared)
+                gains = _gains(passes, self._proposal, passes.operation)
+                self._programs[key] = passes.program() if gains else None
+            return self._programs[key]
 
 
 def _plain(array: Array | Prepared) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.operations.intake import Array
 
 _ROUNDINGS = 24  # by which a weight may differ: the tails of a Gaussian made in float32 need most
+_CORNERS_SLACK = 4 * _ROUNDINGS * float(np.finfo(np.float32).eps)
 
 
 def factorize(filters: Array, axes: Sequence[int]) -> list[Array]:
@@ -19,8 +20,6 @@ def factorize(filters: Array, axes: Sequence[int]) -> list[Array]:
     no pass before it can overflow.
     """
     slack = _ROUNDINGS * float(np.finfo(filters.dtype).eps)
-    if not _has_fitting_corners(filters, axes[0], 4 * slack):
-        return []
     w = filters.astype(np.float64)
     is_whole = bool((w == np.rint(w)).all() and abs(w).max() < 2**53)
     places = np.unravel_index(abs(w).reshape(len(w), -1).argmax(1), w.shape[1:])
@@ -44,9 +43,10 @@ def factorize(filters: Array, axes: Sequence[int]) -> list[Array]:
     return factors if fits else []
 
 
-def _has_fitting_corners(filters: Array, axis: int, slack: float) -> bool:
+def may_factorize(filters: Array, axis: int) -> bool:
     """A test of four weights, which turns most filters away in a microsecond or two."""
     first, last = [0] * filters.ndim, [0, *[-1] * (filters.ndim - 1)]
     diagonal = filters.item(*first) * filters.item(*last)
     first[axis], last[axis] = -1, 0
-    return bool(abs(filters.item(*first) * filters.item(*last) - diagonal) <= slack * abs(diagonal))
+    other = filters.item(*first) * filters.item(*last)
+    return bool(abs(other - diagonal) <= _CORNERS_SLACK * abs(diagonal))

@@ -1,0 +1,153 @@
+"""The one kernel of all filters: the passes along each axis, over one box of the results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tilewright.cpu.ops.filtering.columns import (
+    MOST_VECTORS,
+    NO_ROW,
+    Method,
+    Rows,
+    Scan,
+    Target,
+    store,
+)
+from tilewright.cpu.ops.filtering.reading import Reach, Reading
+from tilewright.cpu.ops.filtering.rows import Row
+from tilewright.kernels.finalizers import Finalizer
+from tilewright.kernels.grids import Box
+from tilewright.kernels.reducers import initial_state
+from tilewright.kernels.views import View, changed_in, dot
+from tilewright.language.kernel import Kernel, nested
+from tilewright.language.memory import Pointer
+from tilewright.language.values import Int, Value, ceil_div, minimum, select
+
+
+class Column(NamedTuple):
+    """One of the slow axes. Its pass takes a block of outputs at a time, into its own scratch."""
+
+    reading: Reading
+    method: Method
+    block: Int
+    table: Pointer  # for each position of a box, the offset of the row that stands there
+    fill: Pointer | None
+    scratch: Pointer  # [output, *later slots, row]
+    stride: Int  # along this axis, in any pass's scratch
+
+    def list_rows(self, k: Kernel, reach: Reach, source_stride: Int | None) -> None:
+        """Fill the table, for the source or else for scratch. It goes on for a tile's overhang."""
+        reading = self.reading
+        overhang = 0 if isinstance(self.method, Scan) else self.method.rows - 1
+        with k.loop(reach.first, reach.stop + overhang * reading.windows.dilation) as place:
+            position = minimum(place, reach.stop - 1)
+            if source_stride is None:
+                offset = (reading.slot(k, position) - reach.low) * self.stride
+            else:
+                offset = reading.element(k, position) * source_stride
+            if reading.is_filled:
+                offset = select(reading.holds_data(position), offset, NO_ROW)
+            self.table[place - reach.first] = offset
+
+
+class Filter(NamedTuple):
+    """A problem's arrays and passes. Views are indexed [*planes, *columns, element of the row]."""
+
+    source: View
+    fill: Pointer  # what padding holds that repeats nothing, as the source stores it
+    # What an element counts for: "itself", its "square", its "product" with the one weight of a
+    # box, or itself if it is a "number" and else nothing.
+    item: str
+    weights: View | None  # [*planes]
+    columns: tuple[Column, ...]
+    row: Row
+    finalizer: Finalizer
+
+
+def filter_box(k: Kernel, box: Box, kernel: Filter) -> None:
+    planes, space = box.split(len(box.start) - len(kernel.columns) - 1)
+    readings = (axis.reading for axis in (*kernel.columns, kernel.row))
+    reaches = [axis.reach(k, *part) for axis, *part in zip(readings, *space, strict=True)]
+    for i, column in enumerate(kernel.columns):
+        column.list_rows(k, reaches[i], None if i else kernel.source.strides[len(planes.start)])
+    kernel.row.prepare(k, reaches[-1])
+    fill, dtype = kernel.row.fill, kernel.row.reducer.dtype
+    store(fill, [kernel.source.base.decode(kernel.fill.load(k.lanes(dtype)), dtype)] * MOST_VECTORS)
+    with nested(k.loop(start, start + n) for start, n in zip(*planes, strict=True)) as plane:
+        weights = kernel.weights and kernel.weights.at(*plane)
+        _Task(k, kernel, reaches, plane, weights).descend(kernel.source.at(*plane), [])
+
+
+class _Task(NamedTuple):
+    """One plane of a box."""
+
+    k: Kernel
+    kernel: Filter
+    reaches: Sequence[Reach]
+    plane: Sequence[Value]
+    weights: Pointer | None
+
+    def descend(self, source: Pointer, outputs: list[Value]) -> None:
+        """Run the next pass on what the earlier ones gave for these outputs, and all that follow."""
+        k, level = self.k, len(outputs)
+        if level == len(self.kernel.columns):
+            with k.outlined():
+                self._finish(source, outputs)
+            return
+        column, reach = self.kernel.columns[level], self.reaches[level]
+        _, _, taps, stride, dilation, *_ = column.reading.windows
+        # Outputs that lie a dilation apart share their rows. A scan also gives those between strides.
+        apart = stride if isinstance(column.method, Scan) else 1
+        with (
+            k.loop(minimum(dilation, reach.outputs)) as residue,
+            k.loop(residue, reach.outputs, column.block * dilation) as first,
+        ):
+            count = minimum(ceil_div(reach.outputs - first, dilation), column.block)
+            table, rows = column.table + first * stride, (count - 1) * apart + 1
+            with k.outlined():
+                for part, offset, length in self._parts(level, source):
+                    part = part._replace(table=table, step=dilation, fill=column.fill)
+                    target = Target(column.scratch + offset, column.stride, rows, length)
+                    column.method.emit(part, taps, target, self.weights)
+            with k.loop(count) as i:
+                output = first + reach.start + i * dilation
+                self.descend(column.scratch + i * apart * column.stride, [*outputs, output])
+
+    def _parts(self, level: int, source: Pointer) -> Iterator[tuple[Rows, Int, Int]]:
+        """Loop over the runs of elements in a pass: each with its offset in scratch and its length."""
+        k, kernel, row = self.k, self.kernel, self.kernel.row
+        later, (*reaches, along) = kernel.columns[level + 1 :], self.reaches[level + 1 :]
+        with nested(k.loop(reach.low, reach.high) for reach in reaches) as slots:
+            places = [slot - reach.low for slot, reach in zip(slots, reaches, strict=True)]
+            offset = dot(places, [column.stride for column in later])
+            if level:
+                length = (along.high - along.low) * row.unit
+                yield Rows(k, row.reducer, source + offset, 0), offset, length
+                return
+            *strides, stride = kernel.source.strides[len(self.plane) + 1 :]
+            pairs = zip(later, slots, strict=True)
+            source += dot([column.reading.element_in(k, slot) for column, slot in pairs], strides)
+            slot = k.variable(along.low)  # wrapped slots start over at the row's end
+            with k.repeat_while(lambda: slot.value < along.high):
+                start, element = slot.value, row.reading.element_in(k, slot.value)
+                count = minimum(along.high - start, row.reading.windows.size - element)
+                slot.value = start + count
+                first = source + element * row.unit * stride
+                rows = Rows(k, row.reducer, first, 0, stride=stride, item=self._item)
+                yield rows, offset + (start - along.low) * row.unit, count * row.unit
+
+    def _item(self, element: Value) -> Value:
+        item, reducer = self.kernel.item, self.kernel.row.reducer
+        if item == "product":
+            assert self.weights is not None
+            return element * self.weights.invariant(0)
+        if item == "number":
+            return reducer.add(initial_state(self.k, reducer, element.lanes), [element])[0]
+        return element * element if item == "square" else element
+
+    def _finish(self, staged: Pointer, outputs: list[Value]) -> None:
+        row, reach = self.kernel.row, self.reaches[-1]
+        index = (*self.plane, *outputs, reach.start * row.unit)
+        finalizer = changed_in(self.kernel.finalizer, lambda view: view.shifted(*index), View)
+        row.emit(self.k, reach, staged, self.weights, finalizer, outputs)

@@ -1,0 +1,86 @@
+"""How a task reads along one axis: which elements it stages, and which stands at each position."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.cpu.ops.filtering.problem import Line
+from tilewright.kernels.padding import Repeats
+from tilewright.kernels.windows import Windows
+from tilewright.language.arguments import Fixed
+from tilewright.language.kernel import Kernel
+from tilewright.language.values import (
+    Int,
+    Value,
+    ceil_div,
+    is_known,
+    maximum,
+    minimum,
+)
+from tilewright.operations.windows import PADDING_MODES
+
+
+class Reach(NamedTuple):
+    """Along one axis of a box: its outputs, the positions under them, and the slots it stages."""
+
+    start: Int
+    outputs: Int
+    first: Value
+    stop: Value
+    low: Value
+    high: Value
+
+
+class Reading(NamedTuple):
+    """A line for kernels. A slot is an element's index, but wrapped positions have their own."""
+
+    windows: Windows
+    up: Int
+    repeats: Repeats | None  # without these, what is not data is filled in
+    wraps: bool
+    has_gaps: bool  # whether any position is not an element's own
+
+    @classmethod
+    def of(cls, line: Line, mode: str) -> Reading:
+        size, outputs, taps, stride, dilation, before, up = line
+        stride, dilation, up = (Fixed(1) if n == 1 else n for n in (stride, dilation, up))
+        has_gaps = any(line.margins) or up > 1
+        repeats = has_gaps and mode in PADDING_MODES and mode != "zeros"
+        return cls(
+            Windows(size, outputs, taps, stride, dilation, before),
+            up,
+            Repeats.of(size, mode, before) if repeats else None,
+            repeats and mode == "wrap",
+            has_gaps,
+        )
+
+    @property
+    def is_filled(self) -> bool:
+        return self.has_gaps and self.repeats is None
+
+    def reach(self, k: Kernel, start: Int, outputs: Int) -> Reach:
+        size, first = self.windows.size, k.integer(self.windows.bounds(start)[0])
+        stop = first + self.windows.extent(outputs)
+        if self.wraps:
+            return Reach(start, outputs, first, stop, first, stop)
+        low, high = first, stop
+        if self.repeats:  # what a mirror at either end shows
+            low, high = minimum(low, 2 * size - stop - 1), maximum(high, 1 - first)
+        low, high = (k.integer(ceil_div(maximum(end, 0), self.up)) for end in (low, high))
+        low = minimum(low, size - 1)
+        return Reach(start, outputs, first, stop, low, maximum(minimum(high, size), low + 1))
+
+    def element(self, k: Kernel, position: Value) -> Value:
+        """The index of the element that stands at a position, if `holds_data` says that one does."""
+        return self.repeats.element(k, position) if self.repeats else position // self.up
+
+    def holds_data(self, position: Value) -> Value:
+        if is_known(self.up, 1):
+            return position.within(self.windows.size)
+        return position.within(self.windows.size * self.up) & (position % self.up).equals(0)
+
+    def slot(self, k: Kernel, position: Value) -> Value:
+        return position if self.wraps else self.element(k, position)
+
+    def element_in(self, k: Kernel, slot: Value) -> Value:
+        return self.element(k, slot) if self.wraps else slot
