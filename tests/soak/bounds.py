@@ -29,7 +29,7 @@ _NUDGES = ((1,), (-1,), (1, -1), (-1, 1))
 class Bounds:
     def __init__(self, operation, arrays):
         self._operation, self._evaluate = operation, partial(reference.evaluate, operation, *arrays)
-        with mock.patch.object(resize, "_integers", lambda numbers, *_: numbers):
+        with mock.patch.object(resize, "_without_noise", lambda sums: sums):
             self._wanted = self._evaluate()
             self._magnitudes, self._before_post_ops = self._measure(arrays)
         self._limits = {}
@@ -101,8 +101,6 @@ class Bounds:
             yield self._stored(wanted - slack, spec), self._stored(wanted + slack, spec), is_open
 
     def _stored(self, numbers, spec):
-        if spec.dtype.kind in "iu" and not spec.quantization and self._operation.name == "resize":
-            return resize._integers(numbers, spec.dtype, self._operation.rounding)
         return comparable(reference.encode(numbers, spec, self._operation.rounding))
 
     def _nudged(self, signs, error):

@@ -10,7 +10,7 @@ from tests.support import resizing
 from tests.support.checks import any_values
 from tests.support.pooling import KINDS, pick, random_keywords
 from tests.support.problems import forward_results
-from tests.support.types import QUANTIZED, spec_named
+from tests.support.types import INTEGERS, QUANTIZED, spec_named
 from tilewright import reference
 from tilewright.operations import layouts, post_ops
 from tilewright.operations.elements import is_float
@@ -215,8 +215,12 @@ class _Draw:
             operand = self.tensor(self.pick(shape, tuple(broadcast)))
         return post_ops.PostOp(kind, tuple(numbers), operand)
 
+    def _integer_out(self, operation):
+        first, *others = operation.outputs.values()
+        return tw.TensorSpec(first.shape, self.pick(*INTEGERS), self.order), *[None] * len(others)
+
     def finish(self, operation):
-        """Add post-ops, a quantised result and views for results, where the operation has them."""
+        """Add post-ops, an integer result and views for results, where the operation has them."""
         changes, shape = {"out": None}, next(iter(operation.outputs.values())).shape
         if "results" in operation._arguments:  # whose post-ops are the forward call's
             shape = operation.inputs["dy"].shape
@@ -227,6 +231,9 @@ class _Draw:
         if may_quantize and self.chance(0.5 if self.type in QUANTIZED else 0.03):
             name = self.pick(*QUANTIZED)
             changes["quantize"] = (self.pick(0.02, 0.11, 1), QUANTIZED[name][1], name[1:])
+            changes["rounding"] = self.pick(None, None, "armnn", "down")
+        elif may_quantize and self.chance(0.1):
+            changes["out"] = self._integer_out(operation)
             changes["rounding"] = self.pick(None, None, "armnn", "down")
         operation = operation._replace(**changes)
         if self.is_tidy:

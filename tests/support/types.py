@@ -11,6 +11,7 @@ from tilewright.cpu.engine import CpuEngine
 HALVES = ["float16", "bfloat16"]
 SMALL_INTEGERS = ["bool", "uint8", "int8", "uint16", "int16"]
 QUANTIZED = {"quint8": (0.03, 101), "qint8": (0.02, -7), "qint16": (1e-4, 0)}
+INTEGERS = tuple(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", ""))
 
 
 def dtype_named(name):

@@ -165,7 +165,7 @@ MISTAKES = {
     "quantize must be .scale, zero_point, dtype.": lambda: tw.elementwise(X, quantize=0.5),
     "quantize: 'byte8' is not a type": lambda: tw.elementwise(X, quantize=(1, 0, "byte8")),
     "rounding must be one of 'half_even'": lambda: tw.elementwise(X, rounding="up"),
-    "For integers, use quantize": lambda: tw.elementwise(X, dtype="uint8"),
+    "floating-point or an integer type, got bool": lambda: tw.elementwise(X, dtype=bool),
     "argmax gives positions": lambda: tw.reduce(X, "argmax", quantize=(1, 0, "int8")),
     "empty is NaN, which a result of uint8 lacks": lambda: tw.pool(X, "max", 2, empty=np.nan),
     "bias has type int64.*must be int32": lambda: tw.conv(X, W, [1, 2, 3, 4]),

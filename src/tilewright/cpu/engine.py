@@ -73,6 +73,7 @@ class CpuEngine(Engine):
             yield replace(definition, algorithm=asked)
             return
         yield replace(definition, algorithm="reference")
+        operation = operation._as_quantized()
         machine = Machine(self.target, self._given_caches or host_caches(), pool.threads)
         context = Context(machine, constant, self)
         answers = [] if widening.is_only_way(operation) else list(ask_all(operation, context))

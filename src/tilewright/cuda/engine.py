@@ -80,6 +80,7 @@ class CudaEngine(Engine):
             build = partial(WithoutData, self.device, operation)
             yield Proposal("reference", 0.0, build, algorithm=asked, primitive=CudaPrimitive)
             return
+        operation = operation._as_quantized()
         for answer in _ask(
             operation, Context(self.device.driver.multiprocessors, self.allows_tf32)
         ):

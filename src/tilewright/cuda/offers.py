@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from tilewright.cuda.program import Program
 from tilewright.language.module import F64, DType
 from tilewright.operations.operation import Operation
+from tilewright.operations.quantization import WHOLE
 
 # As on an H100.
 BYTES_PER_SECOND = 22e9  # for each multiprocessor
@@ -48,7 +49,7 @@ def bound_by_memory(
 def arithmetic_type(operation: Operation) -> DType:
     """The type to compute in. Float64 sums quantised values exactly, so ties round by the rule."""
     specs = operation._specs.values()
-    sizes = [spec.dtype.itemsize for spec in specs if spec.quantization]
-    needs_float64 = sizes and (operation.rounding != "armnn" or max(sizes) > 2)
+    sizes = [spec.dtype.itemsize for spec in specs if spec.quantization not in (None, WHOLE)]
+    needs_float64 = sizes and (not operation._imitates_armnn or max(sizes) > 2)
     is_wide = any(spec.dtype == F64 for spec in specs)  # as batch norm's vectors may be
     return F64 if needs_float64 or is_wide else operation.compute_type

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.kernels.epilogue import Epilogue, Stage, epilogue_of
 from tilewright.kernels.views import AnyView
 from tilewright.language.memory import Pointer
-from tilewright.language.module import F32, F64, I32
+from tilewright.language.module import F32, F64
 from tilewright.language.quantizer import Quantizer
 from tilewright.operations.intake import Array
 from tilewright.operations.products import SumOfProducts
@@ -35,7 +35,8 @@ def result_of(
     if sums is None:
         return result, Epilogue(tuple(stages))
 
-    dtype, scales = F64 if spec.dtype == I32 else F32, np.array(sums.scales)
+    dtype = F64 if spec.quantization and spec.dtype.itemsize > 2 else F32
+    scales = np.array(sums.scales)
     if spec.quantization is not None:  # a division would take longer than the sums of a thin layer
         (step,), (zero_point,) = spec.quantization.scales, spec.quantization.zero_points
         result = result.quantized(Quantizer(None, zero_point, operation.rounding))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.language.module import F32, F64, I32, I64, DType
-from tilewright.language.values import Number, Value, constant, intrinsic, minimum, select
+from tilewright.language.module import BOOL, F32, F64, I32, I64, DType
+from tilewright.language.values import Number, Value, constant, intrinsic, is_known, minimum, select
 
 
 class Quantizer(NamedTuple):
@@ -23,11 +23,14 @@ class Quantizer(NamedTuple):
 
     def encode(self, real: Value, dtype: DType) -> Value:
         """Quantise: divide, round, add the zero point, saturate. NaN gives the lowest integer."""
+        is_plain = self.scale is None and is_known(self.zero_point, 0)
         if dtype.itemsize > 2:
             real = real.cast(F64)  # a float32 holds neither limit
-        elif self.rounding == "armnn":
+        elif self.rounding == "armnn" and not is_plain:
             real = real.cast(F32)  # Arm NN divides in float32, which can move a value onto a half
         steps = real if self.scale is None else real / _as_type(self.scale, real.dtype)
+        if not np.can_cast(dtype, I32):  # no such type has a zero point
+            return _round_long(steps, dtype, self.rounding)
         limits, zero = np.iinfo(dtype), _as_type(self.zero_point, real.dtype)
         low, high = int(limits.min) - zero, int(limits.max) - zero
         steps = minimum(select(steps > low, steps, low), high)
@@ -47,6 +50,24 @@ def _round(x: Value, rule: str) -> Value:
     if rule == "down":
         nearest -= (shifted - pivot > x).cast(word)
     return nearest.cast(I32)
+
+
+def _round_long(x: Value, dtype: DType, rule: str) -> Value:
+    """A float64 rounded and saturated, for the types that an int32 cannot hold."""
+    limits = np.iinfo(dtype)
+    # The greatest integer of 64 bits is no float64, and would round up to one past the type.
+    low, high = float(limits.min), float(np.nextafter(float(limits.max), 0))
+    clamped = minimum(select(x > low, x, low), high)
+    whole = clamped.cast(dtype)
+    rest = clamped - whole.cast(F64)
+    if rule == "down":
+        moves = rest < 0
+    elif rule == "armnn":
+        moves = abs(rest) >= 0.5
+    else:
+        moves = (abs(rest) > 0.5) | (abs(rest).equals(0.5) & (whole & 1).cast(BOOL))
+    step = moves.cast(dtype)
+    return select(x > high, int(limits.max), select(rest < 0, whole - step, whole + step))
 
 
 def _as_type(number: Number, dtype: DType) -> Number:

@@ -7,17 +7,16 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from tilewright.errors import ArgumentError, DTypeError, ShapeError
-from tilewright.operations.elements import FLOAT64, INT32, as_dtype, compute_type, is_float
+from tilewright.operations.elements import FLOAT64, as_dtype, compute_type
 from tilewright.operations.operation import Operation, each_out, result_spec
 from tilewright.operations.post_ops import PostOps, as_post_ops, type_for_operands
 from tilewright.operations.promotion import (
-    Element,
     chosen_result,
     first_input,
     forward_input,
     usual_result,
 )
-from tilewright.operations.quantization import Quantize
+from tilewright.operations.quantization import WHOLE, Quantize
 
 
 class Elementwise(Operation):
@@ -41,18 +40,15 @@ class Elementwise(Operation):
         usual = usual_result(x, self.compute_type)
         element = chosen_result(self.name, usual, quantize, out)
         if dtype is not None:
-            if element.quantization:
+            if element.quantization not in (None, WHOLE):
                 raise ArgumentError(f"{self.name}: dtype is for a result that is not quantised")
-            element = Element(as_dtype(f"{self.name}: dtype", dtype))
-            if not is_float(element.dtype):
+            element = element._replace(dtype=as_dtype(f"{self.name}: dtype", dtype))
+            if element.dtype.kind == "b":
                 raise DTypeError(
-                    f"{self.name}: dtype must be a floating-point type, got {element.dtype}. "
-                    f"For integers, use quantize=(1, 0, '{element.dtype}')."
+                    f"{self.name}: dtype must be a floating-point or an integer type, got bool"
                 )
-            if compute_type(f"{self.name}: the result", element.dtype) == FLOAT64:
-                self.compute_type = FLOAT64
-        if element.dtype == INT32:  # float32 holds integers exactly only up to 2**24
-            self.compute_type = FLOAT64
+        if compute_type(f"{self.name}: the result", element.dtype) == FLOAT64:
+            self.compute_type = FLOAT64  # also for integers, which float32 holds only up to 2**24
         post_ops = as_post_ops(self.name, post_ops)
         self.compute_type = type_for_operands(self.name, post_ops, self.compute_type)
         y = result_spec(self.name, x.shape, element, x, out)

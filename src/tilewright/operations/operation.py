@@ -24,6 +24,7 @@ from tilewright.operations.post_ops import (
     with_operands,
 )
 from tilewright.operations.promotion import Element, as_rounding, check_quantization, check_range
+from tilewright.operations.quantization import WHOLE
 from tilewright.operations.specs import Shape, TensorSpec, describe, overlaps_itself
 from tilewright.symbolic.trees import Branch
 
@@ -71,7 +72,7 @@ class Operation(Branch):
             )
         if "rounding" in arguments:
             arguments["rounding"] = as_rounding(self.name, arguments["rounding"])
-            if not self._is_rounded(results[0]):
+            if not self._is_rounded(*next(iter(outputs.items()))):
                 del arguments["rounding"]
         if not numbers_fit_float32(self.post_ops):
             self.compute_type = FLOAT64
@@ -81,9 +82,22 @@ class Operation(Branch):
         self.outputs = MappingProxyType(dict(outputs))
         self._arguments = MappingProxyType(arguments)
 
-    def _is_rounded(self, result: TensorSpec) -> bool:
+    def _is_rounded(self, name: str, result: TensorSpec) -> bool:
         """Whether `rounding` bears on a result. If not, it is left out of the identity."""
-        return result.quantization is not None
+        return result.dtype.kind in "iu" and name not in self._exact
+
+    @property
+    def _imitates_armnn(self) -> bool:
+        """Whether a quantised result comes from Arm NN's float32 arithmetic, in its order."""
+        result = next(iter(self.outputs.values()))
+        return self.rounding == "armnn" and result.quantization not in (None, WHOLE)
+
+    def _as_quantized(self) -> Self:
+        """The form that kernels see: a result that is rounded to plain integers is quantised."""
+        name, result = next(iter(self.outputs.items()))
+        if result.quantization or "rounding" not in self._arguments:
+            return self
+        return self._with_specs({name: result._changed(quantization=WHOLE)})
 
     @property
     def _specs(self) -> dict[str, TensorSpec]:

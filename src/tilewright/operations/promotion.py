@@ -100,10 +100,16 @@ def safer_result(name: str, safer: DType, usual: Element, out: Any) -> Element:
 
 
 def chosen_result(name: str, usual: Element, quantize: Quantize, out: Any) -> Element:
-    """The type of result that `quantize=` or a quantised `out` asks for, or else `usual`."""
+    """The type of result that `quantize=` or an `out` of integers asks for, or else `usual`.
+
+    Plain integers of the usual type take its quantisation, if it has one.
+    """
     if quantize is not None:
         return Element(*as_quantize(f"{name}: quantize", quantize))
-    if out is not None and (spec := describe(f"{name}: out", out)).quantization:
+    if out is None:
+        return usual
+    spec = describe(f"{name}: out", out)
+    if spec.quantization or (spec.dtype.kind in "iu" and spec.dtype != usual.dtype):
         return Element(spec.dtype, spec.quantization)
     return usual
 

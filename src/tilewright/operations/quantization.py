@@ -89,6 +89,17 @@ class Quantization:
         return f"scale={show(self.scales)}, zero_point={show(self.zero_points)}, axis={self.axis}"
 
 
+class _Whole(Quantization):
+    """Integers of any type that stand for themselves."""
+
+    def fitted(self, name: str, shape: tuple[int, ...], dtype: DType) -> Quantization:
+        return self
+
+
+# What engines take a plain integer result for. No caller sees it, and it equals no caller's.
+WHOLE: Quantization = _Whole((1.0,), (0,))
+
+
 class Quantized:
     """An array of integers `q` that stands for (q - zero_point) * scale. It does not copy `q`.
 

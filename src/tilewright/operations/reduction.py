@@ -23,7 +23,7 @@ from tilewright.operations.promotion import (
     safer_result,
     usual_result,
 )
-from tilewright.operations.quantization import Quantize
+from tilewright.operations.quantization import WHOLE, Quantize
 from tilewright.operations.specs import Shape, TensorSpec, as_shape
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -109,15 +109,16 @@ class Reduce(Reduction):
         if kind in POSITIONS:
             if quantize is not None:
                 raise DTypeError(f"{self.name}: {kind} gives positions, which cannot be quantised")
-            element, self._exact = Element(np.dtype(np.int64)), ("y",)
+            element = usual = Element(np.dtype(np.int64))
+            self._exact = ("y",)
         else:
             usual = (usual_result if kind in SUMS else kept_result)(x, self.compute_type)
             if kind == "sum" and not (is_float(x.dtype) or x.quantization):
                 usual = safer_result(self.name, FLOAT64, usual, out)  # float32 counts only to 2**24
             element = chosen_result(self.name, usual, quantize, out)
-            if element.dtype == FLOAT64:
+            if usual.dtype == FLOAT64 and element.quantization in (None, WHOLE):
                 self.compute_type = FLOAT64
-        if kind not in SUMS and not (element.quantization or is_half(x.dtype)):
+        if kind not in SUMS and element == usual and not (element.quantization or is_half(x.dtype)):
             self._exact = ("x", "y")
         y = self._reduced_spec(x, self.keepdims, element, out)
         self._define(

@@ -23,7 +23,7 @@ def forward(operation: Pooling, inputs: Mapping[str, Array]) -> list[Array]:
     if geometry.is_extreme:
         y, indices = _extremes(geometry, x)
         extras = [_physical(geometry, indices)] if "indices" in operation.outputs else []
-    elif operation.rounding == "armnn":
+    elif operation._imitates_armnn:
         y = _as_armnn(geometry, x)
     elif geometry.kind == "average":
         y = _sums(geometry, x) / _divisors(geometry)

@@ -7,23 +7,21 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from tilewright.operations.elements import DType
 from tilewright.operations.intake import Array
 from tilewright.operations.resize import Resize, ResizeBackward
 from tilewright.operations.resize.geometry import DECIMALS, Filter, ResizedAxis
 
 
 def forward(operation: Resize, inputs: Mapping[str, Array]) -> list[Array]:
-    y, geometry, spec = inputs["x"], operation.geometry, operation.outputs["y"]
+    y, geometry = inputs["x"], operation.geometry
     for axis in geometry.axes:
         x = np.moveaxis(y, axis.number, 0)
         y = np.zeros((axis.outputs, *x.shape[1:]), x.dtype)
         for o, i, weight in _taps(axis, geometry.filter):
             y[o] = x[i] if geometry.filter.mode == "nearest" else y[o] + weight * x[i]
         y = np.moveaxis(y, 0, axis.number)
-    if spec.dtype.kind in "iu" and not spec.quantization and y.dtype.kind == "f":
-        return [_integers(y, spec.dtype, operation.rounding)]
-    return [y]
+    is_plain_sum = geometry.filter.mode != "nearest" and not operation.outputs["y"].quantization
+    return [_without_noise(y) if is_plain_sum and operation.rounding == "down" else y]
 
 
 def backward(operation: ResizeBackward, inputs: Mapping[str, Array]) -> list[Array]:
@@ -92,13 +90,7 @@ def _weight(offset: float, axis: ResizedAxis, filter_: Filter) -> float:
     return a * (distance - 1) * (distance - 2) ** 2 if distance < 2 else 0
 
 
-def _integers(numbers: Array, dtype: DType, rounding: str) -> Array:
-    limits = np.iinfo(dtype)
-    if rounding == "down":
-        whole = np.floor(numbers.round(DECIMALS))
-    elif rounding == "armnn":
-        whole = np.trunc(numbers) + np.sign(numbers) * (abs(numbers) % 1 >= 0.5)
-    else:
-        whole = np.rint(numbers)
-    # As a float, the greatest integer may lie past the range.
-    return np.where(whole >= limits.max, limits.max, whole.clip(min=limits.min).astype(dtype))
+def _without_noise(sums: Array) -> Array:
+    """Sums that are all but whole as whole ones, so that rounding down keeps a flat area."""
+    whole = np.rint(sums)
+    return np.where(abs(sums - whole) <= 10.0**-DECIMALS / 2, whole, sums)

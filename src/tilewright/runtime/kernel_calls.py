@@ -6,8 +6,9 @@ import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from tilewright.language.arguments import Address, Leaf
+from tilewright.language.arguments import Address, Fixed, Leaf
 from tilewright.language.quantizer import Quantizer
+from tilewright.operations.quantization import WHOLE
 from tilewright.operations.specs import TensorSpec
 from tilewright.symbolic.sizes import call
 
@@ -25,6 +26,8 @@ class KernelCall:
 
 def address_of(region: int, spec: TensorSpec, rounding: str) -> Address:
     """The first element of an array, with its quantizer unless that varies along an axis."""
+    if spec.quantization == WHOLE:
+        return Address(region, spec.dtype, quantizer=Quantizer(None, Fixed(0), rounding))
     if spec.quantization is None or spec.quantization.axis is not None:
         return Address(region, spec.dtype)
     (scale,), (zero_point,) = spec.quantization.scales, spec.quantization.zero_points

@@ -14,8 +14,9 @@ from tilewright.operations.operation import Operation
 from tilewright.operations.pooling import Pool
 from tilewright.operations.products import SumOfProducts
 from tilewright.operations.promotion import first_input
-from tilewright.operations.quantization import Quantization
+from tilewright.operations.quantization import WHOLE, Quantization
 from tilewright.operations.reduction import Reduce
+from tilewright.operations.resize import Resize
 from tilewright.operations.specs import TensorSpec
 from tilewright.operations.sums import IntegerSums
 from tilewright.runtime.parts import in_float_copies
@@ -32,6 +33,8 @@ def is_only_way(operation: Operation) -> bool:
         allowed = ("x", "y")
     elif isinstance(operation, Reduce):
         return any(map(_varies, operation._converted.values()))
+    elif isinstance(operation, Resize) and operation.outputs["y"].quantization == WHOLE:
+        allowed = ("y",)
     elif operation.compute_type != usual_type:
         return True  # something else asks for wider arithmetic than the data does
     elif isinstance(operation, SumOfProducts) and (sums := operation.sums):
@@ -49,7 +52,7 @@ def is_only_way(operation: Operation) -> bool:
 
 def propose(operation: Operation, context: Context) -> Iterator[Proposal | Declined]:
     inputs, changes = dict(operation.inputs), dict[str, Any]()
-    if isinstance(operation, Pool) and operation.rounding == "armnn":
+    if isinstance(operation, Pool) and operation._imitates_armnn:
         if not operation.geometry.is_extreme:
             yield Declined(_NAME, "they would not be summed in Arm NN's order")
             return
@@ -73,7 +76,7 @@ def _wide_type(operation: Operation) -> DType:
     if isinstance(operation, SumOfProducts):
         return FLOAT64 if operation.sums else operation.compute_type
     is_quantized = next(iter(operation.inputs.values())).quantization is not None
-    return FLOAT64 if is_quantized and operation.rounding != "armnn" else operation.compute_type
+    return FLOAT64 if is_quantized and not operation._imitates_armnn else operation.compute_type
 
 
 def _exact_factors(operation: SumOfProducts, sums: IntegerSums) -> dict[str, TensorSpec]:

@@ -20,7 +20,7 @@ from tilewright.operations.resize.geometry import (
     resized_axes,
     resolve,
 )
-from tilewright.operations.specs import Shape, TensorSpec, as_shape
+from tilewright.operations.specs import Shape, as_shape
 from tilewright.operations.windows import PerAxis
 
 
@@ -58,8 +58,8 @@ class Resize(Resizing):
         usual = usual_result if x.dtype.kind == "b" and not picks else kept_result
         (out,) = each_out(self.name, out, 1)
         element = chosen_result(self.name, usual(x, self.compute_type), quantize, out)
-        has_integers = element.dtype.kind in "biu" and not element.quantization
-        self._exact = ("x", "y") if picks and has_integers else ()
+        has_integers = element.dtype.kind in "biu" and not (element.quantization or x.quantization)
+        self._exact = ("x", "y") if picks and has_integers and element.dtype == x.dtype else ()
         self._define(
             {"y": result_spec(self.name, self.geometry.y_shape, element, x, out)},
             x=x,
@@ -67,9 +67,6 @@ class Resize(Resizing):
             **arguments,
             rounding=convention.rounding if rounding is None else rounding,
         )
-
-    def _is_rounded(self, result: TensorSpec) -> bool:
-        return result.dtype.kind in "iu" and not self._exact
 
 
 class ResizeBackward(Resizing):

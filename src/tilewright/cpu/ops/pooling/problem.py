@@ -48,7 +48,7 @@ class Problem:
     @property
     def is_strict(self) -> bool:
         """Whether sums must round as Arm NN's do: in float32, and in row-major order."""
-        return self.operation.rounding == "armnn" and not self.operation.geometry.is_extreme
+        return self.operation._imitates_armnn and not self.operation.geometry.is_extreme
 
     @property
     def has_fitted_windows(self) -> bool:
