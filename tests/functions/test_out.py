@@ -69,7 +69,7 @@ def test_the_added_array_may_be_a_shifted_view_of_out():
         (partial(as_strided, strides=(48, 0, 16, 4)), tw.ArgumentError, "out overlaps itself"),
         (partial(as_strided, strides=(96, 48, 8, 4)), tw.ArgumentError, "out overlaps itself"),
         (lambda a: a[:1], tw.ShapeError, r"out has shape \(1, 2, 3, 4\).*has \(2, 2, 3, 4\)"),
-        (lambda a: a.view(np.int32), tw.DTypeError, "out has type int32.*has float32"),
+        (lambda a: a.view(bool)[..., ::4], tw.DTypeError, "out has type bool.*has float32"),
         (np.ndarray.tolist, tw.DTypeError, "out must be an array to write in, got a list"),
         (lambda a: (a, a), tw.ArgumentError, "out needs an array for each of 1 results, got 2"),
     ],

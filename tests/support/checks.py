@@ -75,7 +75,7 @@ def assert_matches_reference(plan, *arrays, error=0.0):
         if not error:
             stored = reference.encode(wanted, spec, operation.rounding)
             np.testing.assert_array_equal(comparable(actual), comparable(stored), err_msg=context)
-        elif spec.quantization or is_half(spec.dtype):
+        elif (spec.dtype.kind in "iu" and wanted.dtype.kind == "f") or is_half(spec.dtype):
             size = np.sqrt(np.mean(np.square(wanted[np.isfinite(wanted)]))) if wanted.size else 0
             slack = error * (abs(np.nan_to_num(wanted, posinf=0, neginf=0)) + np.nan_to_num(size))
             low, high = (
