@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support.checks import any_values, assert_matches_reference, normal, small_integers
+from tests.soak.bounds import Bounds
+from tests.soak.operations import random_filter, random_inputs
+from tests.support.checks import (
+    any_values,
+    assert_matches_reference,
+    normal,
+    run_guarded,
+    small_integers,
+)
 from tests.support.pooling import pick, random_spec
 from tests.support.problems import three_directions
 from tests.support.types import HALVES, spec_named
@@ -237,3 +245,34 @@ def test_small_terms_after_a_spike_are_not_lost(gpu, terms):
     with mock.patch.object(BlockTile, "splits", lambda *_: 1):
         y = named("32 x 32")(tw.plans(tw.Conv(x, w), "cuda"))[0].compile()(x, w)
     np.testing.assert_allclose(y, x[0, :, 0].sum(dtype=np.float64), 1e-4)
+
+
+@pytest.mark.parametrize("number", range(12))
+def test_random_problems_of_many_axes(gpu, rng, number):
+    operation = random_filter(rng)._settled()
+    while any(
+        s.quantization and s.quantization.axis is not None for s in operation._specs.values()
+    ):
+        operation = random_filter(rng)._settled()
+    bounds = Bounds(operation, arrays := random_inputs(rng, operation))
+    for plan in gpu.plans(operation)[:2]:
+        bounds.check(run_guarded(plan, *arrays), "direct", plan)
+
+
+def test_the_most_axes(gpu, rng):
+    x, w = tw.TensorSpec((2, *[1] * 29, 3, 9)), tw.TensorSpec((*[1] * 31, 3))
+    for operation in three_directions(x, w, layout="spatial", padding="same"):
+        arrays = [small_integers(rng, spec) for spec in operation.inputs.values()]
+        for plan in gpu.plans(operation):
+            assert_matches_reference(plan, *arrays)
+
+
+@pytest.mark.parametrize("kind", ["max", "average", "l2"])
+def test_pooling_takes_many_axes_too(gpu, rng, kind):
+    x = tw.TensorSpec((2, 5, 3, 4, 6, 2))
+    window = {"size": (1, 3, 1, 2, 3, 1), "stride": (1, 2, 1, 1, 1, 1), "layout": "spatial"}
+    forward = tw.Pool(x, kind, return_indices=kind == "max", **window)
+    for operation in forward, tw.PoolBackward(forward.outputs["y"], x, kind, **window):
+        bounds = Bounds(operation, arrays := random_inputs(rng, operation))
+        (plan,) = gpu.plans(operation)
+        bounds.check(run_guarded(plan, *arrays), "direct", plan)

@@ -67,6 +67,14 @@ def some_of_every_kind(rng, count):
     raise AssertionError(f"tests/soak/operations.py never draws {missing}")
 
 
+def random_filter(rng):
+    """A convolution or one of its relatives, on data of more than three spatial axes."""
+    while True:
+        operation = _small_operation(rng, lambda draw: draw.finish(_many_axes(draw)))
+        if operation.geometry.layout.rank > 3 and all(s.size for s in operation._specs.values()):
+            return operation
+
+
 def random_convolution(rng):
     """In one float type, with no post-ops. Some ask for the FFT or pairs, as few would choose."""
     while True:
@@ -262,9 +270,10 @@ def _images(draw, channels):
     return layout, layout.physical((draw.pick(1, 1, 2, 3, 9), channels, *draw.sizes(rank)))
 
 
-def _convolution(draw, directions="ffffdddwwwt"):
+def _convolution(draw, directions="ffffdddwwwt", has_many_axes=False):
     groups, depth, filters = 1, draw.pick(*_CHANNELS), draw.pick(*_CHANNELS)
     style = draw.pick("plain", "plain", "3x3", "3x3", "grouped", "depthwise", "filter")
+    style = "filter" if has_many_axes else style
     if style == "grouped":
         groups, depth, filters = (draw.pick(*_CHANNELS[2:12]) for _ in range(3))
     elif style == "depthwise":
@@ -273,6 +282,8 @@ def _convolution(draw, directions="ffffdddwwwt"):
         depth = filters = 1
     layout, x_shape = _images(draw, groups * depth)
     rank, is_spatial = layout.rank, layout.name == "spatial"
+    if has_many_axes and not is_spatial:
+        raise tw.ShapeError("only the spatial layout has many axes")
     filters = 1 if is_spatial else filters
     amounts = (0, 0, 1, 1, 1, 2, 3, 8, -1)
     window = {
@@ -294,6 +305,8 @@ def _convolution(draw, directions="ffffdddwwwt"):
     weights_layout = layouts.weights_layout("w", window["weights_layout"], layout)
     w_shape = weights_layout.physical((groups * filters, depth, *taps))
     window |= {"groups": groups, "layout": layout.name}
+    if is_spatial and (has_many_axes or draw.chance(0.3)):
+        x_shape, w_shape, window = _with_plain_axes(draw, x_shape, w_shape, window)
 
     is_bytes = draw.type in ("qint8", "quint8") and draw.chance(0.8)
     x, w = draw.tensor(x_shape), draw.tensor(w_shape, "qint8" if is_bytes else "float32")
@@ -317,6 +330,26 @@ def _convolution(draw, directions="ffffdddwwwt"):
         return forward
     gradient, results = draw.tensor(forward.outputs["y"].shape), draw.results("dx", "dw")
     return tw.ConvTransposeBackward(gradient, dy, w, bias, results=results, **window)
+
+
+def _with_plain_axes(draw, x_shape, w_shape, window):
+    """The same window, on data with more axes that have none."""
+    rank = len(x_shape)
+    rows = {"x": x_shape, "w": w_shape}
+    for key in ("padding", "stride", "dilation"):
+        if (given := window.get(key, 1)) != "same":
+            rows[key] = given if isinstance(given, list) else [given] * rank
+    rows = {key: list(row) for key, row in rows.items()}
+    for count in range(draw.pick(1, 2, 3, 3, 4, 6)):
+        axis = draw.rng.integers(rank + count + 1)
+        plain = {"x": draw.pick(1, 2, 2, 3, 3, 5), "w": 1, "padding": 0, "stride": 1}
+        for key, row in rows.items():
+            row.insert(axis, plain.get(key, draw.pick(1, 1, 2)))
+    return tuple(rows.pop("x")), tuple(rows.pop("w")), window | rows
+
+
+def _many_axes(draw):
+    return _convolution(draw, "ffffddwwtbg", has_many_axes=True)
 
 
 def _both_gradients(draw):
@@ -512,6 +545,7 @@ def _pad(draw):
 
 _FAMILIES = (
     *[_convolution] * 10,
+    *[_many_axes] * 3,
     *[_pooling] * 5,
     *[_sample_norm] * 4,
     *[_matmul, _normalization, _reduction, _attention, _resizing] * 3,

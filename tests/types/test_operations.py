@@ -141,7 +141,8 @@ def check(operation, rng):
         arrays[-2:] = forward_results(
             operation, dict(zip(operation.inputs, arrays, strict=True))
         ).values()
-    is_rounded = "rounding" in operation._arguments and not plan.specs["y"].quantization
+    first = next(iter(operation.outputs.values()))
+    is_rounded = "rounding" in operation._arguments and not first.quantization
     assert_matches_reference(plan, *arrays, error=0 if is_rounded else 2e-6)
     assert tw.loads(tw.dumps(operation)) == operation == pickle.loads(pickle.dumps(operation))
 

@@ -48,6 +48,7 @@ _CONVOLUTION = [
     _of_few_axes(_deferred("convolution.candidates", "propose_convolution")),
     _of_few_axes(_deferred("convolution.fft")),
     _of_few_axes(_deferred("convolution.padding_modes")),
+    _deferred("convolution.many_axes"),
 ]
 
 

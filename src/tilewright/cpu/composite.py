@@ -11,12 +11,13 @@ from typing import Any
 from tilewright.cpu.context import Context
 from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
+from tilewright.operations.specs import TensorSpec
 from tilewright.runtime import sequence
-from tilewright.runtime.arrays import allocator
+from tilewright.runtime.arrays import allocator, memory_of, view_as
 from tilewright.runtime.parts import Part
 from tilewright.runtime.plan import Declined, Proposal
 from tilewright.runtime.routine import Prepared, Routine
-from tilewright.runtime.steps import Derived, Step, Temporary, Tensor
+from tilewright.runtime.steps import Derived, Step, Temporary, Tensor, View
 
 
 def compose(
@@ -72,6 +73,8 @@ class ComposedRoutine(Routine):
             if own := _prepares(part, routine).get(name):
                 if part.is_ahead:
                     self.prepare(part.arrays[-1][0], _run_ahead(part, routine, prepared))
+                elif part.takes_views:
+                    routine.prepare(own, _prepared_view(part.operation.inputs[own], prepared))
                 else:
                     routine.prepare(own, prepared)
 
@@ -123,11 +126,26 @@ def _steps(part: Part, routine: Routine, tensors: Mapping[str, Tensor]) -> Itera
         tensor = tensors[name := part.renamed.get(own, own)]
         if tensor.is_prepared and own not in routine.prepares:
             tensor = Derived(tensor, attrgetter("_snapshot"))
+        if part.takes_views:
+            spec = part.operation._specs[own]
+            if tensor.is_prepared:
+                return Derived(tensor, partial(_prepared_view, spec), is_prepared=True)
+            return View(tensor, 0, spec)
         return Derived(tensor, itemgetter(part.slices[name])) if name in part.slices else tensor
 
     inputs, outputs = part.operation.inputs, part.operation.outputs
     in_place = [i for i, name in enumerate(inputs) if name in routine.in_place]
     return routine.as_steps([*map(tensor_for, inputs)], [*map(tensor_for, outputs)], in_place)
+
+
+def _prepared_view(spec: TensorSpec, source: Prepared) -> Prepared:
+    """A view of a prepared input, which keeps it. Both start at the same element."""
+
+    def view(snapshot: Array) -> Prepared:
+        return Prepared(view_as(spec, memory_of(snapshot)[0]), spec.quantization)
+
+    prepared: Prepared = source._form(("view", spec), view)
+    return prepared
 
 
 def _run_ahead(part: Part, routine: Routine, source: Prepared) -> Prepared:

@@ -20,7 +20,7 @@ from tilewright.cuda.reduction import add_reduction
 from tilewright.cuda.views import View
 from tilewright.language.values import ceil_div
 from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution, Geometry
-from tilewright.operations.specs import TensorSpec
+from tilewright.operations.specs import MOST_AXES, TensorSpec
 from tilewright.runtime.plan import Declined
 
 MOST_PHASES = 4096  # each of which is a launch
@@ -57,7 +57,8 @@ def _by_tap(
     g, data = operation.geometry, next(iter(operation.inputs.values()))
     taps = prod(s.taps for s in g.slides)
     depth = g.out_channels if operation._is_adjoint else g.in_channels
-    if taps > launches and taps * plain.columns <= _MOST_SUMS_BY_TAP * depth:
+    fits_spec = 4 + 2 * g.layout.rank <= MOST_AXES  # the sums have an axis for pixels and for taps
+    if fits_spec and taps > launches and taps * plain.columns <= _MOST_SUMS_BY_TAP * depth:
         columns = ceil_div(taps * plain.columns, launches)
         sizes = Sizes(g.groups, data.size // (g.groups * depth), columns, depth)
         method = methods_for(operation, sizes, context)[0]

@@ -33,6 +33,8 @@ class Part(NamedTuple):
     is_ahead: bool = False
     # For an array that it sees only a part of, by the whole's name: the index of that part.
     slices: Mapping[str, tuple[slice, ...]] = MappingProxyType({})
+    # Whether its specs are views of the arrays' memory, in other shapes or types than their own.
+    takes_views: bool = False
 
     @property
     def arrays(self) -> list[tuple[str, TensorSpec]]:

@@ -1,0 +1,15 @@
+"""Convolutions of more than three spatial axes, as equal ones that kernels can take."""
+
+from __future__ import annotations
+
+from tilewright.cpu.composite import compose
+from tilewright.cpu.context import Answers, Context
+from tilewright.operations.convolution import Convolution
+from tilewright.operations.layouts import MOST_WINDOWS
+from tilewright.runtime.folding import folded
+
+
+def propose(operation: Convolution, context: Context) -> Answers:
+    if operation.geometry.layout.rank <= MOST_WINDOWS or "dbias" in operation.outputs:
+        return ()
+    return compose(operation, context, *folded(operation))
