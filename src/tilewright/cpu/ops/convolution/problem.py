@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -10,15 +10,18 @@ from math import prod
 from tilewright.cpu.gemm.panels import Panels
 from tilewright.cpu.machine.processor import Machine
 from tilewright.kernels.epilogue import operand_strides
+from tilewright.kernels.lines import Line
 from tilewright.kernels.windows import Axis
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.module import I32, DType
 from tilewright.operations.convolution import ConvBackwardWeights, Convolution, Geometry
 from tilewright.operations.specs import Shape
+from tilewright.operations.windows import Slide
 from tilewright.symbolic.traces import TooSpecific, is_symbolic, nominal
 
 N, Z, Y, X, C = range(5)
 CHANNELS_LAST, CHANNELS_FIRST = (N, Z, Y, X, C), (N, C, Z, Y, X)
+_SHORT_ROW_VECTORS = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Problem:
     axes: tuple[Axis, ...]  # n, z, y, x
     strides: Mapping[str, Shape]  # for the source, the target, the bias and the post-ops' arrays
     weight_strides: Shape  # z, y, x, input, output, group
+    unit: int = 1  # the elements of x that make a pixel, which a padding mode repeats as one
 
     @property
     def dtype(self) -> DType:
@@ -145,9 +149,18 @@ def as_problem(operation: Convolution, machine: Machine, constant: frozenset[str
     if "bias" in specs:
         logical["bias"] = (0, sum(specs["bias"].steps), *[0] * len(geometry.slides))
 
+    w = geometry.weights_layout.logical(specs[weights].steps, 0)
+    batch, slides, unit = geometry.batch, dict(enumerate(geometry.slides)), 1
     # Spatial axes go from the slowest in memory to the fastest, after any that are missing.
-    space = sorted(range(len(geometry.slides)), key=lambda i: _slowness(logical[source][2 + i]))
-    if _ends_in_colours(geometry, space[-1]):
+    space = sorted(slides, key=lambda i: _slowness(logical[source][2 + i]))
+    if joint := _pixels_in_rows(
+        geometry, space, logical, machine.target.lanes(operation.compute_type)
+    ):
+        pixel, row, unit = joint
+        slides[row] = _by_elements(slides[row], unit)
+        logical = {n: (*s[: 2 + row], s[pixel], *s[3 + row :]) for n, s in logical.items()}
+        batch, space = batch if pixel else 1, [i for i in space if 2 + i != pixel]
+    elif _ends_in_colours(geometry, space[-1]):
         space.insert(0, space.pop())
     missing = 3 - len(space)
 
@@ -155,10 +168,9 @@ def as_problem(operation: Convolution, machine: Machine, constant: frozenset[str
         return (*[0] * missing, *(strides[2 + i] for i in space))
 
     make_axis = Axis.adjoint if operation._is_adjoint else Axis.forward
-    axes = [make_axis(geometry.slides[i]) for i in space]
+    axes = [make_axis(slides[i]) for i in space]
     if weights == "w" and geometry.padding_mode == "zeros":
         axes = [axis.trimmed() for axis in axes]
-    w = geometry.weights_layout.logical(specs[weights].steps, 0)
     channels = (geometry.in_channels, w[1]), (geometry.out_channels, w[0])
     if operation._is_adjoint:
         channels = channels[::-1]
@@ -173,15 +185,44 @@ def as_problem(operation: Convolution, machine: Machine, constant: frozenset[str
         groups=geometry.groups,
         inputs=inputs,
         outputs=outputs,
-        axes=(Axis.plain(geometry.batch), *[Axis()] * missing, *axes),
+        axes=(Axis.plain(batch), *[Axis()] * missing, *axes),
         strides={name: (s[0], *spatial(s), s[1]) for name, s in logical.items()},
         weight_strides=(*spatial(w), input_stride, output_stride, w[0] * geometry.out_channels),
+        unit=unit,
     )
     return _with_long_rows(problem)
 
 
 def _slowness(stride: int) -> float:
     return -abs(stride) if stride else -float("inf")
+
+
+def _pixels_in_rows(
+    geometry: Geometry, space: Sequence[int], strides: Mapping[str, Shape], lanes: int
+) -> tuple[int, int, int] | None:
+    """A short fastest axis with no window, such as colours, if it can join the axis around it.
+
+    Gives its logical axis, the spatial one around it, and its size.
+    """
+    slides = geometry.slides
+    if geometry.groups * geometry.in_channels * geometry.out_channels > 1 or is_symbolic(slides):
+        return None
+    last = slides[space[-1]]
+    options = [(0, space[-1], geometry.batch)] if not is_symbolic(geometry.batch) else []
+    if len(space) > 1 and Line.forward(last, "zeros").is_plain:
+        options.insert(0, (2 + space[-1], space[-2], last.size))
+    for pixel, row, unit in options:
+        adjoin = all(s[2 + row] == unit * s[pixel] for s in strides.values())
+        is_dense = slides[row].stride == 1 and min(slides[row].size, slides[row].outputs) > 1
+        if adjoin and is_dense and 1 < unit < _SHORT_ROW_VECTORS * lanes:
+            return pixel, row, unit
+    return None
+
+
+def _by_elements(slide: Slide, unit: int) -> Slide:
+    """The same windows on a row of elements, of which so many make a pixel."""
+    size, taps, stride, *lengths = slide
+    return Slide(size * unit, taps, stride, *(length * unit for length in lengths))
 
 
 def _ends_in_colours(geometry: Geometry, last: int) -> bool:

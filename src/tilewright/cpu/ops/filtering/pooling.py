@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.machine import rates
 from tilewright.cpu.machine.processor import Machine
-from tilewright.cpu.ops.filtering.problem import Line, Problem
+from tilewright.cpu.ops.filtering.problem import Problem
 from tilewright.cpu.ops.filtering.program import Formula, add_filter, view_of
 from tilewright.cpu.ops.filtering.schedule import Schedule, for_long_sums
 from tilewright.cpu.ops.pooling.integers import on_integers
@@ -18,6 +18,7 @@ from tilewright.cpu.ops.pooling.stage import Stage
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.epilogue import epilogue_of, operand_strides
 from tilewright.kernels.finalizers import Gradient, Result
+from tilewright.kernels.lines import Line
 from tilewright.kernels.pooling import Rules, windows_of
 from tilewright.kernels.reducers import Extreme, Sum
 from tilewright.kernels.views import View
@@ -56,7 +57,7 @@ class _Sliding:
             return "needs windows of one size that overlap"
         if "indices" in operation.outputs:
             return "finds no indices"
-        if operation.rounding == "armnn" and not geometry.is_extreme:
+        if operation._imitates_armnn and not geometry.is_extreme:
             return "does not sum in Arm NN's order"
         result = self._rules(geometry.axes).result(operation.compute_type, None)
         if isinstance(operation, Pool):
@@ -75,9 +76,12 @@ class _Sliding:
         steps = {name: specs[name].steps for name in (source, target)} | operand_strides(operation)
         strides = {name: geometry.layout.logical(each, 0) for name, each in steps.items()}
         lines = [Line(count, count) for count in (geometry.batch, geometry.channels)]
-        lines += (Line.forward(a, a.stop) if is_forward else Line.adjoint(a) for a in geometry.axes)
+        lines += (
+            Line.forward(a, geometry.padding_mode) if is_forward else Line.adjoint(a)
+            for a in geometry.axes
+        )
         dtype = self._working_type()
-        problem = Problem.of(lines, strides, geometry.padding_mode, dtype, self.machine.target)
+        problem = Problem.of(lines, strides, dtype, self.machine.target)
         problem, kind = (
             (problem, "extreme") if geometry.is_extreme else (for_long_sums(problem), "sum")
         )

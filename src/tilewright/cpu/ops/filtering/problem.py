@@ -7,61 +7,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tilewright.kernels.axes import Axis, by_stride, merge_in_order, nests
+from tilewright.kernels.lines import Line
 from tilewright.language.module import DType
 from tilewright.language.target import Target
-from tilewright.operations.pooling import geometry
 from tilewright.operations.specs import Shape
-from tilewright.operations.windows import Slide, extent, window_span
 
 _SHORT_VECTORS = 4  # a fastest axis of fewer vectors than this is no row by itself
-
-
-class Line(NamedTuple):
-    """One axis: tap j of output o reads position `o * stride + j * dilation - before`.
-
-    Element i of the source lies at position `i * up`, with zeros in between.
-    """
-
-    size: int
-    outputs: int
-    taps: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    up: int = 1
-
-    @classmethod
-    def forward(cls, axis: Slide | geometry.Axis, size: int) -> Line:
-        stride, dilation = axis.stride if axis.outputs > 1 else 1, axis.dilation
-        return cls(
-            size, axis.outputs, axis.taps, stride, dilation if axis.taps > 1 else 1, axis.before
-        )
-
-    @classmethod
-    def adjoint(cls, axis: Slide | geometry.Axis) -> Line:
-        """The line from an axis's outputs back to its inputs. Its taps are in reverse."""
-        line = cls.forward(axis, axis.size)
-        before = line.span - 1 - line.before
-        return cls(line.outputs, line.size, line.taps, 1, line.dilation, before, line.stride)
-
-    @property
-    def span(self) -> int:
-        return window_span(self.taps, self.dilation)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether each output reads just the element in its own place."""
-        return self == Line(self.size, self.size)
-
-    @property
-    def margins(self) -> tuple[int, int]:
-        """The numbers of positions that are read before the first element, and after the last."""
-        after = self.positions(self.outputs) - self.before - extent(self.size, self.up, 1)
-        return max(self.before, 0), max(after, 0)
-
-    def positions(self, outputs: int) -> int:
-        """The number of positions under so many neighbouring windows."""
-        return extent(outputs, self.stride, self.span)
 
 
 class Problem(NamedTuple):
@@ -77,7 +28,6 @@ class Problem(NamedTuple):
     unit: int
     origins: Shape  # the caller's axis behind each column and the row, or -1
     strides: Mapping[str, Shape]
-    padding_mode: str
     dtype: DType  # in which the passes work
 
     @classmethod
@@ -85,7 +35,6 @@ class Problem(NamedTuple):
         cls,
         lines: Sequence[Line],
         strides: Mapping[str, Shape],
-        padding_mode: str,
         dtype: DType,
         target: Target,
         planes: Collection[int] = (),
@@ -118,7 +67,6 @@ class Problem(NamedTuple):
             unit=pixel.size if pixel else 1,
             origins=tuple(a.origin if a.origin in windowed else -1 for a in (*columns, row)),
             strides=dict(zip(strides, by_array, strict=True)),
-            padding_mode=padding_mode,
             dtype=dtype,
         )
 
@@ -126,16 +74,13 @@ class Problem(NamedTuple):
     def lines(self) -> tuple[Line, ...]:
         return (*self.columns, self.row)
 
-    @property
-    def wraps(self) -> bool:
-        return self.padding_mode == "wrap"
 
-    def most_slots(self, line: Line, outputs: int) -> int:
-        """The most elements along a line that are staged for so many neighbouring outputs."""
-        positions = line.positions(outputs)
-        if self.wraps:
-            return positions
-        return min(line.size, max(positions, *(margin + 1 for margin in line.margins)))
+def most_slots(line: Line, outputs: int) -> int:
+    """The most elements along a line that are staged for so many neighbouring outputs."""
+    positions = line.positions(outputs)
+    if line.wraps:
+        return positions
+    return min(line.size, max(positions, *(margin + 1 for margin in line.margins)))
 
 
 def _choose_row(

@@ -45,7 +45,7 @@ def add_filter(program: Program, schedule: Schedule, formula: Formula) -> None:
     p, lanes = schedule.problem, schedule.lanes
     steps = schedule.grid.steps[len(p.planes) :]
     slots, tile = schedule.slots(steps), MOST_VECTORS * lanes
-    before, after = (0, 0) if p.wraps or p.row.up > 1 else p.row.margins
+    before, after = (0, 0) if p.row.wraps or p.row.up > 1 else p.row.margins
     # A scan reads on to the end of its last run, and any pass to the end of its last tile.
     run = RADIX**schedule.row.levels * p.row.dilation * p.unit
     slack = tile + run * schedule.row.scans
@@ -68,7 +68,7 @@ def add_filter(program: Program, schedule: Schedule, formula: Formula) -> None:
             schedule.columns[i],
             math.prod(slots[i + 1 : -1]) * pitch,
         )
-        reading = Reading.of(line, p.padding_mode)
+        reading = Reading.of(line)
         return Column(
             reading=reading,
             method=method(i),
@@ -85,7 +85,7 @@ def add_filter(program: Program, schedule: Schedule, formula: Formula) -> None:
     scan = Scan(Fixed(ROW_SCAN_GROUP), Fixed(1), program.local(p.dtype, run)) if scans else None
     runs = Runs(Fixed(levels), scan, tuple((Fixed(level), tap) for level, tap in terms))
     row = Row(
-        reading=Reading.of(p.row, p.padding_mode),
+        reading=Reading.of(p.row),
         unit=Fixed(p.unit) if p.unit <= LONGEST_SHUFFLED_STRIDE else p.unit,
         vectors=Fixed(schedule.row_vectors),
         reducer=formula.reducer,

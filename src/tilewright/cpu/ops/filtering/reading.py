@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.cpu.ops.filtering.problem import Line
+from tilewright.kernels.lines import Line
 from tilewright.kernels.padding import Repeats
 from tilewright.kernels.windows import Windows
 from tilewright.language.arguments import Fixed
@@ -17,7 +17,6 @@ from tilewright.language.values import (
     maximum,
     minimum,
 )
-from tilewright.operations.windows import PADDING_MODES
 
 
 class Reach(NamedTuple):
@@ -41,18 +40,12 @@ class Reading(NamedTuple):
     has_gaps: bool  # whether any position is not an element's own
 
     @classmethod
-    def of(cls, line: Line, mode: str) -> Reading:
-        size, outputs, taps, stride, dilation, before, up = line
+    def of(cls, line: Line) -> Reading:
+        size, outputs, taps, stride, dilation, before, up, mode = line
         stride, dilation, up = (Fixed(1) if n == 1 else n for n in (stride, dilation, up))
-        has_gaps = any(line.margins) or up > 1
-        repeats = has_gaps and mode in PADDING_MODES and mode != "zeros"
-        return cls(
-            Windows(size, outputs, taps, stride, dilation, before),
-            up,
-            Repeats.of(size, mode, before) if repeats else None,
-            repeats and mode == "wrap",
-            has_gaps,
-        )
+        windows = Windows(size, outputs, taps, stride, dilation, before)
+        repeats = Repeats.of(size, mode, before) if line.repeats_data else None
+        return cls(windows, up, repeats, line.wraps, any(line.margins) or up > 1)
 
     @property
     def is_filled(self) -> bool:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from tilewright.cpu.machine import rates
 from tilewright.cpu.machine.processor import Machine
-from tilewright.cpu.ops.filtering.problem import Line, Problem
+from tilewright.cpu.ops.filtering.problem import Problem, most_slots
 from tilewright.cpu.ops.filtering.rows import RADIX
 from tilewright.cpu.threading.balance import balanced
 from tilewright.kernels.grids import Grid, even_step, round_up, runs
+from tilewright.kernels.lines import Line
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
 from tilewright.language.module import F64
 from tilewright.language.values import ceil_div
@@ -141,7 +142,7 @@ class Schedule:
         }
 
     def slots(self, steps: Sequence[int]) -> list[int]:
-        return list(map(self.problem.most_slots, self.problem.lines, steps))
+        return list(map(most_slots, self.problem.lines, steps))
 
     def _column_passes(self, line: Line, read: float) -> Iterator[ColumnPass]:
         registers, taps = self.machine.target.registers, line.taps
@@ -247,7 +248,7 @@ class Schedule:
             rows = math.prod(steps[: i + 1]) * math.prod(slots[i + 1 : -1])
             cycles += rows * (vectors(slots[-1]) * column.cycles + 2 * rates.NEST / column.block)
         positions, line = p.row.positions(steps[-1]), p.row
-        copied = min(sum(line.margins), positions) * (p.padding_mode not in ("zeros", "ignore"))
+        copied = min(sum(line.margins), positions) * line.repeats_data
         copied += steps[-1] * (line.stride > 1) + slots[-1] * (line.up > 1)
         store = rates.COPY * self._spread(list(p.strides.values())[1][-1]) + 4 * rates.ALU
         each = vectors(positions) * self.row.cycles + vectors(steps[-1]) * store

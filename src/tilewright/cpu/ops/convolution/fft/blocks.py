@@ -9,8 +9,9 @@ from itertools import product
 from math import log2, prod
 
 from tilewright.cpu.machine import rates
-from tilewright.cpu.ops.convolution.fft.lines import Line, Slices, shape_of
+from tilewright.cpu.ops.convolution.fft.filling import Slices, shape_of
 from tilewright.kernels.grids import Grid, cut, even_step
+from tilewright.kernels.lines import Line
 from tilewright.language.module import DType
 from tilewright.language.values import ceil_div
 from tilewright.operations.convolution import ConvBackwardWeights, Convolution
@@ -74,7 +75,7 @@ class Blocks:
     @cached_property
     def lengths(self) -> Shape:
         """The length of the transform along each axis."""
-        return tuple(map(_fast_length, map(Line.reach, self.lines, self.steps)))
+        return tuple(map(_fast_length, map(Line.positions, self.lines, self.steps)))
 
     @property
     def spectrum(self) -> Shape:
@@ -83,12 +84,12 @@ class Blocks:
     @property
     def boxes(self) -> Grid:
         """The boxes of targets, one for each block."""
-        return Grid(tuple(line.targets for line in self.lines), self.steps)
+        return Grid(tuple(line.outputs for line in self.lines), self.steps)
 
     def places(self, box: Slices) -> list[slice]:
         """The slices of a block that hold its box's targets."""
         pairs = zip(shape_of(box), self.lines, strict=True)
-        return [slice(0, targets * line.down, line.down) for targets, line in pairs]
+        return [slice(0, targets * line.stride, line.stride) for targets, line in pairs]
 
     @cached_property
     def taps(self) -> list[slice]:
@@ -171,7 +172,7 @@ def slices(grid: Grid) -> list[Slices]:
 
 
 def _step(line: Line, ratio: float) -> int:
-    return even_step(line.targets, (ratio - 1) * max(line.span, 8) / line.down)
+    return even_step(line.outputs, (ratio - 1) * max(line.span, 8) / line.stride)
 
 
 def _fast_length(least: int) -> int:

@@ -7,6 +7,7 @@ from math import prod
 
 from tilewright.cpu.composite import compose
 from tilewright.cpu.context import Answers, Context
+from tilewright.cpu.ops import widening
 from tilewright.cpu.ops.convolution.fft.blocks import Blocks
 from tilewright.cpu.ops.convolution.fft.forward import Forward
 from tilewright.cpu.ops.convolution.fft.gradient import Gradient
@@ -27,6 +28,8 @@ def propose(operation: Convolution, context: Context) -> Answers:
         return ()  # other candidates build these from the plain forms
     if reason := _reason_to_decline(operation):
         return [Declined("fft", reason, "fft")]
+    if _needs_float_copies(operation):
+        return [each for each in widening.propose(operation, context) if each.algorithm == "fft"]
     if finishing := finishing_parts(operation):
         main = Part(bare(operation), {})
         answers = compose(operation, context, [main, *finishing], main)
@@ -56,9 +59,13 @@ def _reason_to_decline(operation: Convolution) -> str | None:
     slides = operation.geometry.slides
     if operation.algorithm != "fft" and prod(s.taps / s.stride for s in slides) < _LEAST_TAPS:
         return f"a window of {tuple(s.taps for s in slides)} is too small to gain"
-    for name, spec in operation._converted.items():
-        if spec.quantization:
-            return f"{name} is quantised"
-        if name in operation.outputs and (operation.post_ops or "bias" in operation.inputs):
-            return f"{name} would be rounded to {spec.dtype} before the bias and the post-ops"
-    return None
+    return "integer sums must be exact" if operation.sums else None
+
+
+def _needs_float_copies(operation: Convolution) -> bool:
+    """Whether an input is quantised, or the result would be rounded before it is finished."""
+    is_finished = bool(operation.post_ops) or "bias" in operation.inputs
+    return any(
+        is_finished if name in operation.outputs else spec.quantization
+        for name, spec in operation._converted.items()
+    )

@@ -88,7 +88,7 @@ class Check:
             self.program.argument(*pair) for pair in enumerate(types)
         )
         strides = dense_strides(blocks.lengths, range(len(blocks.lines)))
-        steps = [stride * line.down for stride, line in zip(strides, blocks.lines, strict=True)]
+        steps = [stride * line.stride for stride, line in zip(strides, blocks.lines, strict=True)]
         shape, result_steps, (inputs, outputs) = blocks.steps, steps, blocks.channels
         if diagonal:
             shape, result_steps, outputs = (SAMPLES, 1), [1, steps[-1]], 1

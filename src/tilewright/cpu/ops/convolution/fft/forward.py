@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.fft.blocks import slices
 from tilewright.cpu.ops.convolution.fft.check import Check, FilterSummary
-from tilewright.cpu.ops.convolution.fft.lines import Slices, shape_of
+from tilewright.cpu.ops.convolution.fft.filling import Slices, shape_of
 from tilewright.cpu.ops.convolution.fft.patches import correlate_in_float64, direct, windows_holding
 from tilewright.cpu.ops.convolution.fft.probe import Block, Probe, is_outlier
 from tilewright.cpu.ops.convolution.fft.routine import FftRoutine, Stack
@@ -50,7 +50,8 @@ class Forward(FftRoutine):
                     stack.fill(stack.data, source, blocks.lines)
                     self._correlate(stack, w, spectra, summary)
                     for box, results in zip(stack.boxes, stack.results, strict=True):
-                        target[*stack.planes, :, *box] = results[..., *blocks.places(box)]
+                        own = target[*stack.planes, :, *box]
+                        self._patches.store(results[..., *blocks.places(box)], own)
 
         share(self._stacks, work)
         scratch.give_back(memory)

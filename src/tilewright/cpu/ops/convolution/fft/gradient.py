@@ -13,10 +13,11 @@ import numpy as np
 
 from tilewright.cpu.gemm.accuracy import least_magnitude, tolerance
 from tilewright.cpu.ops.convolution.fft.errors import MOST_ROUNDED_ERROR, relative_error
-from tilewright.cpu.ops.convolution.fft.lines import Line, Slices
+from tilewright.cpu.ops.convolution.fft.filling import Slices
 from tilewright.cpu.ops.convolution.fft.patches import correlate_in_float64, windows_holding
 from tilewright.cpu.ops.convolution.fft.routine import FftRoutine, Stack
 from tilewright.cpu.ops.convolution.fft.threads import share
+from tilewright.kernels.lines import Line
 from tilewright.language.module import F64
 from tilewright.operations.intake import Array
 
@@ -29,7 +30,7 @@ class Gradient(FftRoutine):
         blocks, (dy, x) = self._blocks, map(self._by_groups, arrays[:2])
         dw, splits, count = self._filters(arrays[2]), blocks.splits, blocks.groups.boxes
         # dy stands where the weights would, dilated by the stride.
-        dilated = [Line(a.targets, a.targets, 1, 1, 0, a.down, a.down) for a in blocks.lines]
+        dilated = [Line(a.outputs, a.outputs, stride=a.stride, up=a.stride) for a in blocks.lines]
         parts = np.zeros((splits, *dw.shape))
 
         def work(tasks: Iterator[tuple[int, ...]]) -> None:

@@ -15,12 +15,15 @@ import numpy as np
 from tilewright.cpu.context import Context
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.fft.blocks import Blocks, slices
-from tilewright.cpu.ops.convolution.fft.lines import Line, Slices, shape_of
+from tilewright.cpu.ops.convolution.fft.filling import Slices, shape_of
 from tilewright.errors import UnsupportedError
 from tilewright.kernels.grids import Grid
+from tilewright.kernels.lines import Line
 from tilewright.language.values import ceil_div
 from tilewright.operations.convolution import Conv, ConvBackwardWeights, Convolution
+from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.intake import Array
+from tilewright.operations.specs import spec_of
 from tilewright.runtime.routine import Routine
 
 _LEAST_CYCLES = 40 * rates.NUMPY_CALL  # of a patch, so that the calls around its kernel pay
@@ -32,7 +35,7 @@ class Patches:
     """Runs direct kernels on parts of a block."""
 
     def __init__(self, blocks: Blocks, context: Context) -> None:
-        self._lines, self._context = blocks.lines, context
+        self._operation, self._lines, self._context = blocks.operation, blocks.lines, context
         self._routines: dict[Hashable, Routine] = {}
         self._taps = prod(line.taps for line in blocks.lines)
         self.product_cycles = rates.FMA / context.machine.target.lanes(blocks.dtype)
@@ -75,15 +78,27 @@ class Patches:
         )
         return dw
 
+    def store(self, results: Array, target: Array) -> None:
+        """Write a block's results to their place, rounded to its type."""
+        (whole,) = self._operation.outputs.values()
+        if whole.quantization is None:
+            target[...] = results
+            return
+        if (key := (results.shape, results.strides, target.strides)) not in self._routines:
+            out = spec_of("y", target)._changed(quantization=whole.quantization)
+            narrowing = Elementwise(results, rounding=self._operation.rounding, out=out)
+            self._routines[key] = self._context.plan(narrowing)._routine
+        self._routines[key].run(results, target)
+
     def _sources(self, patch: Slices) -> Iterator[slice]:
         for line, targets in zip(self._lines, patch, strict=True):
-            first = targets.start * line.down
-            yield slice(first, first + line.reach(targets.stop - targets.start))
+            first = targets.start * line.stride
+            yield slice(first, first + line.positions(targets.stop - targets.start))
 
     def _run(self, describe: Callable[..., Convolution], *arrays: Array) -> None:
         key = tuple((array.shape, array.strides) for array in arrays)
         if key not in self._routines:
-            stride, dilation = zip(*((a.down, a.dilation) for a in self._lines), strict=True)
+            stride, dilation = zip(*((a.stride, a.dilation) for a in self._lines), strict=True)
             self._routines[key] = direct(describe(stride=stride, dilation=dilation), self._context)
         self._routines[key].run(*arrays)
 
@@ -106,7 +121,7 @@ def windows_holding(marked: Array, lines: Sequence[Line], extent: Sequence[int])
         while more := min(taps, line.taps - taps):
             shift = more * line.dilation
             marked, taps = marked[:-shift] | marked[shift:], taps + more
-        marked = marked[: count * line.down : line.down].swapaxes(0, axis)
+        marked = marked[: count * line.stride : line.stride].swapaxes(0, axis)
     return marked
 
 

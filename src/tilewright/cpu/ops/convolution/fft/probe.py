@@ -13,7 +13,7 @@ from tilewright.cpu.gemm.accuracy import tolerance
 from tilewright.cpu.ops.convolution.fft.blocks import Blocks
 from tilewright.cpu.ops.convolution.fft.check import SAMPLES, Check, FilterSummary
 from tilewright.cpu.ops.convolution.fft.errors import relative_error
-from tilewright.cpu.ops.convolution.fft.lines import Slices
+from tilewright.cpu.ops.convolution.fft.filling import Slices
 from tilewright.language.module import DType
 from tilewright.language.target import Target
 from tilewright.operations.intake import Array

@@ -11,9 +11,10 @@ import numpy as np
 
 from tilewright.cpu.context import Context
 from tilewright.cpu.ops.convolution.fft.blocks import Blocks, slices
-from tilewright.cpu.ops.convolution.fft.lines import Line, Slices, fill, shape_of
+from tilewright.cpu.ops.convolution.fft.filling import Slices, fill, shape_of
 from tilewright.cpu.ops.convolution.fft.patches import Patches
 from tilewright.cpu.threading.pool import pool
+from tilewright.kernels.lines import Line
 from tilewright.operations.intake import Array
 from tilewright.runtime import scratch
 from tilewright.runtime.routine import Routine

@@ -25,9 +25,11 @@ _LONG_RUN, _SHORT_RUN = 512, 128
 
 
 def reason_to_decline(problem: Problem) -> str | None:
-    for name, spec in problem.operation._converted.items():
-        if spec.quantization:
-            return f"{name} is quantised"
+    if problem.operation.sums:
+        return "has no integer sums"
+    for name, spec in problem.operation.inputs.items():
+        if spec.quantization and any(spec.quantization.zero_points):
+            return f"{name} has a zero point"
     if problem.phases > _MOST_PHASES:
         return f"the strides make over {_MOST_PHASES} phases"
     return None

@@ -18,7 +18,7 @@ from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, I64
-from tilewright.language.values import Int, Value, ceil_div, maximum, minimum, select
+from tilewright.language.values import Int, Value, ceil_div, is_known, maximum, minimum, select
 from tilewright.runtime.arrays import CACHE_LINE
 
 
@@ -50,6 +50,7 @@ class Stager(NamedTuple):
     cells: View  # the patch
     axes: tuple[Runs, ...]  # z, y and x
     repeats: tuple[Repeats, ...]  # along those, unless the padding is zeros
+    unit: Int  # the elements of a pixel along x
     pitch: Int  # the stride in the array along a run
     is_transposed: bool
     offsets: Pointer
@@ -62,12 +63,14 @@ class Stager(NamedTuple):
         mode = p.operation.geometry.padding_mode if patch.name == p.source else "zeros"
         array = View(program.array(patch.name), patch.array_strides)
         cells = View(program.local(p.dtype, patch.size + slack), patch.strides[: C + 1])
-        repeats = (Repeats.of(axis.sources, mode, -axis.offsets[0]) for axis in p.axes[Z:])
+        units = zip(p.axes[Z:], (1, 1, p.unit), strict=True)
+        repeats = (Repeats.of(a.sources // n, mode, -a.offsets[0] // n) for a, n in units)
         return cls(
             array=array.fixing(C) if patch.is_transposed else array,
             cells=cells.fixing(X),
             axes=tuple(patch.runs(program, i) for i in (Z, Y, X)),
             repeats=() if mode == "zeros" else tuple(repeats),
+            unit=Fixed(1) if p.unit == 1 or mode == "zeros" else p.unit,
             pitch=Fixed(pitch) if is_shuffled(pitch) else pitch,
             is_transposed=patch.is_transposed,
             offsets=program.local(I64, 2 * patch.rows),
@@ -101,7 +104,7 @@ class Stager(NamedTuple):
                 if self.repeats:
                     with k.loop(length - (high - low)) as margin:
                         place = _skipping(margin, low, high)
-                        element = self.repeats[-1].element(k, start + place * axis.step)
+                        element = self._repeated(k, start + place * axis.step)
                         for source, target in run.each(k, element - start, place):
                             target.store(source.read(target.dtype, 1))
         return self.cells
@@ -119,6 +122,14 @@ class Stager(NamedTuple):
             k.loops(channels, rows * height.down) as (c, row),
         ):
             (origin.at(0, 0, row, 0, c) + offset + self.ahead).prefetch(level=2)
+
+    def _repeated(self, k: Kernel, position: Value) -> Value:
+        """The element of a row that a position on its padding repeats."""
+        repeats, unit = self.repeats[-1], self.unit
+        if is_known(unit, 1):
+            return repeats.element(k, position)
+        lifted = position + repeats.lift * unit
+        return repeats.element(k, lifted // unit - repeats.lift) * unit + lifted % unit
 
     def _list_rows(self, k: Kernel, box: Box, channels: Int) -> Value:
         """List the rows that hold data, and clear the others. Give the length of the list."""

@@ -9,12 +9,13 @@ import numpy as np
 
 from tilewright.cpu.gemm.epilogue import plan_result
 from tilewright.cpu.machine.processor import Machine
-from tilewright.cpu.ops.filtering.problem import Line, Problem
+from tilewright.cpu.ops.filtering.problem import Problem
 from tilewright.cpu.ops.filtering.program import Formula, add_filter, view_of
 from tilewright.cpu.ops.filtering.schedule import Schedule, for_long_sums
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.epilogue import operand_strides
 from tilewright.kernels.finalizers import Result
+from tilewright.kernels.lines import Line
 from tilewright.kernels.reducers import Sum
 from tilewright.kernels.views import View
 from tilewright.lazy import lazy
@@ -53,7 +54,9 @@ class Passes:
         lines = [Line(count, count) for count in (geometry.batch, geometry.groups)]
         for slide in geometry.slides:
             lines.append(
-                Line.adjoint(slide) if operation._is_adjoint else Line.forward(slide, slide.size)
+                Line.adjoint(slide)
+                if operation._is_adjoint
+                else Line.forward(slide, geometry.padding_mode)
             )
         steps = {name: specs[name].steps for name in (source, target)} | operand_strides(operation)
         strides = {name: geometry.layout.logical(each, 0) for name, each in steps.items()}
@@ -62,9 +65,7 @@ class Passes:
         by_group |= {"bias": sum(specs["bias"].steps)} if "bias" in specs else {}
         strides |= {name: (0, step, *[0] * len(geometry.slides)) for name, step in by_group.items()}
         dtype, planes = operation.compute_type, () if self.is_shared else (1,)
-        problem = Problem.of(
-            lines, strides, geometry.padding_mode, dtype, self.machine.target, planes
-        )
+        problem = Problem.of(lines, strides, dtype, self.machine.target, planes)
         problem, kind = (for_long_sums(problem), "sum") if self.is_box else (problem, "weighted")
         return Schedule(problem, kind, specs[source], specs[target], self.machine)
 
