@@ -9,7 +9,7 @@ import pytest
 from tests.support.outside import CHECKOUT
 
 
-@pytest.mark.parametrize("name", ["armnn", "mkldnn", "mps"])
+@pytest.mark.parametrize("name", ["armnn", "mkldnn", "mps", "ndimage"])
 def test_every_public_name_is_in_the_table_of_members(name):
     interface = importlib.import_module(f"tilewright.compat.{name}")
     page = (CHECKOUT / "docs" / f"{name}.md").read_text(encoding="utf-8")

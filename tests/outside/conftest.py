@@ -1,6 +1,7 @@
 """Checks against outside systems. Ask for those through `tests.support.outside`."""
 
 from contextlib import closing
+from unittest import mock
 
 import pytest
 
@@ -9,6 +10,17 @@ from benchmarks.harness.worker import Worker
 from benchmarks.peers import onednn
 from tests.support.networks import imagenet_input
 from tests.support.outside import missing, require_model, require_module
+from tilewright.planning.lookup import CPU
+from tilewright.planning.plans import primitives
+
+
+@pytest.fixture
+def without_kernels():
+    """The reference computes each call, so that many problems take no time to compile."""
+    primitives.clear()
+    with mock.patch.dict(vars(CPU), target=None):
+        yield
+    primitives.clear()
 
 
 @pytest.fixture(scope="session")

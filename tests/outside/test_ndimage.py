@@ -1,4 +1,4 @@
-"""Filters beside SciPy's, with the names of the modes that the manual gives."""
+"""`tw.conv` beside SciPy's filters, with the names of the modes that the manual gives."""
 
 import numpy as np
 import pytest

@@ -1,7 +1,5 @@
 """However the inputs are cut, the results are those of the call in memory."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
@@ -12,17 +10,6 @@ from tests.soak.operations import random_inputs, some_of_every_kind
 from tests.support.pooling import pick, random_keywords
 from tests.support.problems import call_function
 from tilewright.operations.windows import PADDING_MODES
-from tilewright.planning.lookup import CPU
-from tilewright.planning.plans import primitives
-
-
-@pytest.fixture
-def without_kernels():
-    """The reference computes each block, so that many problems take no time to compile."""
-    primitives.clear()
-    with mock.patch.dict(vars(CPU), target=None):
-        yield
-    primitives.clear()
 
 
 def assert_equal_in_chunks(rng, function, *arrays, **keywords):
