@@ -19,6 +19,7 @@ from tests.support.pooling import pick, random_spec
 from tests.support.problems import three_directions
 from tests.support.types import HALVES, spec_named
 from tilewright.cuda.convolution import MOST_PHASES
+from tilewright.cuda.engine import _with_several_scales
 from tilewright.cuda.products import direct
 from tilewright.cuda.products.tiles import BlockTile
 
@@ -250,9 +251,7 @@ def test_small_terms_after_a_spike_are_not_lost(gpu, terms):
 @pytest.mark.parametrize("number", range(12))
 def test_random_problems_of_many_axes(gpu, rng, number):
     operation = random_filter(rng)._settled()
-    while any(
-        s.quantization and s.quantization.axis is not None for s in operation._specs.values()
-    ):
+    while _with_several_scales(operation):
         operation = random_filter(rng)._settled()
     bounds = Bounds(operation, arrays := random_inputs(rng, operation))
     for plan in gpu.plans(operation)[:2]:

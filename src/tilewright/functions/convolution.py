@@ -58,11 +58,13 @@ def conv(
         layout: "channels_first" for (N, C, ...) data and (O, I/groups, ...) weights,
             "channels_last" for (N, ..., C) and (..., I/groups, O), or "spatial" for data and
             weights with neither batch nor channels. Names like "nchw" and "nhwc" work too.
+            "spatial" takes any number of axes, if at most three have a window, stride or padding.
         weights_layout: "oihw", "hwio" or "ohwi", in place of what `layout` implies.
         algorithm: "auto", "direct", "winograd", "paired", "fft" or "reference".
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
-        rounding: How a quantised result is rounded: "half_even" (the default), "armnn" or "down".
+        rounding: How an integer result is rounded: "half_even" (the default), "armnn" or "down".
         out: An array for the result. It may overlap an input.
+            An array of integers gets the result rounded and saturated.
         engine: "cpu" or "cuda". By default, where the inputs lie.
 
     Returns:

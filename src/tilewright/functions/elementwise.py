@@ -30,11 +30,13 @@ def elementwise(
     Args:
         x: Data of any rank. It decides the type and the memory order of the result.
         post_ops: Steps from `tw.post`, or their names, applied in order.
-        dtype: A floating-point type for the result, in place of the one that `x` decides.
+        dtype: A type for the result, in place of the one that `x` decides. Integers are rounded,
+            and saturate.
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
-        rounding: How a quantised result is rounded: "half_even" (the default), "armnn" or "down".
+        rounding: How an integer result is rounded: "half_even" (the default), "armnn" or "down".
         out: An array for the result, which may be `x` itself. With no post-ops and another memory
             order than that of `x`, the call is a fast reorder.
+            An array of integers gets the result rounded and saturated.
         engine: "cpu" or "cuda". By default, where the inputs lie.
     """
     return call(Elementwise, locals())

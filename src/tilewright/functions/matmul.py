@@ -36,9 +36,10 @@ def matmul(
         bias: One number for each column, or any array that broadcasts to the result.
         post_ops: Steps from `tw.post`, or their names, applied in order after the bias.
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
-        rounding: How that is rounded: "half_even" (the default), "armnn" or "down".
+        rounding: How an integer result is rounded: "half_even" (the default), "armnn" or "down".
         algorithm: "auto", "direct", "paired" or "reference".
         out: An array for the result. It may overlap an input.
+            An array of integers gets the result rounded and saturated.
         engine: "cpu" or "cuda". By default, where the inputs lie.
 
     Returns:

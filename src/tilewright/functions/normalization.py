@@ -48,8 +48,9 @@ def batch_norm(
         axis: The axis of the channels.
         post_ops: Steps from `tw.post`, or their names, applied to y in order.
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
-        rounding: How a quantised result is rounded: "half_even" (the default), "armnn" or "down".
+        rounding: How an integer result is rounded: "half_even" (the default), "armnn" or "down".
         out: A tuple with an array or None for each result. y may be x itself.
+            An array of integers gets y rounded and saturated.
         engine: "cpu" or "cuda". By default, where the inputs lie.
     """
     return call(BatchNorm, locals())

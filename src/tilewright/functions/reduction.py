@@ -33,8 +33,8 @@ def reduce(
         axis: One axis, several, or None for all.
         keepdims: Whether the reduced axes stay in the result, with size 1.
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
-        rounding: How a quantised result is rounded: "half_even" (the default), "armnn" or "down".
-        out: An array for the result.
+        rounding: How an integer result is rounded: "half_even" (the default), "armnn" or "down".
+        out: An array for the result. An array of integers gets the result rounded and saturated.
         engine: "cpu" or "cuda". By default, where the inputs lie.
     """
     return call(Reduce, locals())

@@ -50,6 +50,7 @@ def resize(
             chooses one: the mode's own, "stretched", or the "area" that an output covers.
         layout: "channels_first" for (N, C, ...), "channels_last" for (N, ..., C), or "spatial"
             for data with neither batch nor channels. Names like "nchw" and "nhwc" work too.
+            "spatial" takes any number of axes.
         axes: In place of `layout`: the axes to resize, any number of them.
         scales: The outputs per input: one number, or one per axis. They space the samples, and
             give the size if that is None. By default, the ratios of the sizes.
@@ -68,6 +69,7 @@ def resize(
         rounding: How an integer result is rounded: "half_even", "armnn" (halves away from zero)
             or "down".
         out: An array for the result. It may overlap `x`.
+            An array of integers gets the result rounded and saturated.
         engine: Only "cpu" has this operation.
     """
     return call(Resize, locals())

@@ -32,8 +32,9 @@ def softmax(
         axis: One axis, several, or None for all.
         log: Whether to give the logarithm, which stays accurate where the softmax rounds to 0 or 1.
         quantize: (scale, zero_point, dtype), perhaps with an axis, for a `Quantized` result.
-        rounding: How a quantised result is rounded: "half_even" (the default), "armnn" or "down".
+        rounding: How an integer result is rounded: "half_even" (the default), "armnn" or "down".
         out: An array for the result. It may be x itself.
+            An array of integers gets the result rounded and saturated.
         engine: "cpu" or "cuda". By default, where the inputs lie.
     """
     return call(Softmax, locals())

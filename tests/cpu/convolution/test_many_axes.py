@@ -20,6 +20,7 @@ from tests.support.outside import require_module
 from tests.support.problems import three_directions
 from tests.support.types import spec_named
 from tilewright import TensorSpec, reference
+from tilewright.graph import Graph, Model, layers
 from tilewright.runtime.folding import folded
 
 SPATIAL = {"layout": "spatial", "padding": "same"}
@@ -123,3 +124,20 @@ def test_dask_arrays_are_cut_along_any_axis(rng):
         lambda data: tw.conv_transpose(data, w, layout="spatial"),
     ):
         assert_array_equal(call(lazy).compute(), call(x))
+
+
+@pytest.mark.parametrize("padded_axis", [0, 1])
+def test_a_network_takes_any_sizes_but_is_not_exported(rng, padded_axis):
+    w = small_integers(rng, TensorSpec((1, 3, 3, 3, 1)))
+    widths = [(int(axis == padded_axis),) * 2 for axis in range(5)]
+    graph = Graph()
+    y = graph.add(layers.Pad(widths), graph.input("x", ("batch", 6, "height", 8, 3)))
+    y = graph.add(layers.Conv(layout="spatial"), y, w)
+    graph.output(graph.add(layers.Activation("relu"), y), "y")
+    model = Model(graph)
+    for batch, height in (2, 7), (1, 9), (3, 20), (4, 21):
+        x = small_integers(rng, TensorSpec((batch, 6, height, 8, 3)))
+        sums = tw.conv(np.pad(x, widths), w, layout="spatial", algorithm="reference")
+        assert_array_equal(model.run(x)["y"], np.maximum(sums, 0))
+    with pytest.raises(tw.UnsupportedError, match="exported with up to 3 spatial axes"):
+        model.to_tosa({"x": x.shape})

@@ -17,7 +17,7 @@ from tilewright.graph.layers.quantization import Dequantize, Quantize
 from tilewright.graph.rewrites.quantizations import quantization_of
 from tilewright.graph.structure import Graph, Node
 from tilewright.operations import convolution
-from tilewright.operations.layouts import Layout
+from tilewright.operations.layouts import MOST_WINDOWS, Layout
 from tilewright.operations.pooling.geometry import Axis, PoolGeometry, neutral
 from tilewright.operations.specs import TensorSpec
 from tilewright.operations.windows import Pads, Slide, flat
@@ -114,5 +114,7 @@ def _summed(pad: PadKernel, layout: Layout, axes: Sequence[Axis | Slide]) -> Pad
     batch, channels, *space = layout.logical(pad.widths, (0, 0))
     if any((*batch, *channels)) or any(axis.before < 0 or axis.after < 0 for axis in axes):
         return None
-    pairs = zip(space, axes, strict=True)
+    pairs = list(zip(space, axes, strict=True))
+    if len(pairs) > MOST_WINDOWS and any(any(own) and not axis.has_window for own, axis in pairs):
+        return None  # padding gives an axis a window, and few may have one
     return tuple((before + axis.before, after + axis.after) for (before, after), axis in pairs)

@@ -15,6 +15,7 @@ from tilewright.graph.tosa.movement import broadcast, concatenate, pad, take
 from tilewright.graph.tosa.tensors import Tensor, cast
 from tilewright.graph.tosa.windows import from_channels_last, overhang, to_channels_last
 from tilewright.operations import convolution
+from tilewright.operations.layouts import MOST_WINDOWS
 from tilewright.operations.windows import Slide, flat, window_span
 
 _NO_SLIDE = Slide(size=1, taps=1, stride=1, dilation=1, before=0, after=0, outputs=1)
@@ -29,6 +30,11 @@ def lower_convolution(
     operation = layer.operation_with(x.spec, w.spec)
     assert isinstance(operation, convolution.Convolution)
     geometry, result = operation.geometry, operation.outputs["y"]
+    if geometry.layout.rank > MOST_WINDOWS:
+        raise UnsupportedError(
+            f"a convolution is exported with up to {MOST_WINDOWS} spatial axes, "
+            f"but x has shape {x.shape}"
+        )
     x = to_channels_last(cast(x, result.dtype), geometry.layout)
     w = to_channels_last(cast(w, result.dtype), geometry.weights_layout)
     batch, channels, *space = geometry.layout.logical(result.shape, 1)
