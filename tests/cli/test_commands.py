@@ -90,6 +90,8 @@ def test_a_problem_is_the_operation_that_python_would_build():
     assert parse_problem([typed]) == expected
     pool = tw.Pool(tw.TensorSpec((1, 1, 5)), "max", 2, ceil=True)
     assert parse_problem(["pool x=1x1x5 kind=max size=2 ceil=True stride=none"]) == pool
+    pool = tw.Pool(tw.TensorSpec((1, 1, 5)), "min", 3, padding=1, padding_mode="wrap")
+    assert parse_problem(["pool x=1x1x5 kind=min size=3 padding=1 padding_mode=wrap"]) == pool
 
 
 def test_every_function_can_be_a_problem():

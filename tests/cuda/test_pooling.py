@@ -3,7 +3,15 @@ import pytest
 
 import tilewright as tw
 from tests.support.checks import any_values
-from tests.support.pooling import KINDS, assert_kernels_match, random_inputs, random_operation
+from tests.support.pooling import (
+    EXTREMES,
+    KINDS,
+    REPEATING,
+    assert_kernels_match,
+    each_direction,
+    random_inputs,
+    random_operation,
+)
 from tests.support.types import spec_named
 
 
@@ -25,7 +33,7 @@ def test_random_problems_of_other_types(gpu, rng, name):
 @pytest.mark.parametrize("kind", KINDS)
 def test_global_pooling_is_shared_by_teams(gpu, rng, kind, order):
     x = tw.TensorSpec((1, 8, 70, 71), order=order)
-    forward = tw.Pool(x, kind, return_indices=kind == "max")
+    forward = tw.Pool(x, kind, return_indices=kind in EXTREMES)
     for operation in forward, tw.PoolBackward(forward.outputs["y"], x, kind):
         assert_kernels_match(operation, gpu, random_inputs(rng, operation))
 
@@ -33,8 +41,18 @@ def test_global_pooling_is_shared_by_teams(gpu, rng, kind, order):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_thread_takes_several_planes_of_channels_first_data(gpu, rng, kind):
     x, window = tw.TensorSpec((2, 6, 9, 11)), {"size": 3, "stride": 2, "padding": 1}
-    forward = tw.Pool(x, kind, return_indices=kind == "max", **window)
+    forward = tw.Pool(x, kind, return_indices=kind in EXTREMES, **window)
     for operation in forward, tw.PoolBackward(forward.outputs["y"], x, kind, **window):
+        assert_kernels_match(operation, gpu, random_inputs(rng, operation, [np.nan]))
+
+
+@pytest.mark.parametrize("mode", REPEATING)
+@pytest.mark.parametrize("kind", ["min", "average"])
+@pytest.mark.parametrize("size", [(2, 3), (9, 30)])
+def test_padding_that_repeats_the_data(gpu, rng, size, kind, mode):
+    x = tw.TensorSpec((1, 4, 3, 5), order="channels_last")
+    window = {"stride": (1, 20), "dilation": (2, 1), "padding": [(7, 8), (13, 12)]}
+    for operation in each_direction(x, kind, size=size, padding_mode=mode, **window):
         assert_kernels_match(operation, gpu, random_inputs(rng, operation, [np.nan]))
 
 
@@ -46,8 +64,9 @@ def test_the_error_of_an_average_does_not_grow_with_its_window(gpu, order):
 
 def test_wide_integers_are_only_compared(gpu, rng):
     for name in "int64", "uint64":
-        operation = tw.Pool(x := spec_named(name, (1, 2, 9)), "max", 2, padding=2)
-        assert_kernels_match(operation, gpu, [any_values(rng, x)])
+        for kind in EXTREMES:
+            operation = tw.Pool(x := spec_named(name, (1, 2, 9)), kind, 2, padding=2)
+            assert_kernels_match(operation, gpu, [any_values(rng, x)])
 
 
 def test_indices_outside_their_windows_send_nothing(gpu, rng):

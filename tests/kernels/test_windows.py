@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import numpy as np
 import pytest
 
 from tilewright.kernels.windows import Axis, Windows, indices_within
@@ -26,16 +27,18 @@ def test_indices_within_a_range():
         assert list(range(*indices_within(start, step, count, low, 4))) == wanted
 
 
-@pytest.mark.parametrize("repeats_edges", [False, True])
-def test_windows_know_what_they_read(repeats_edges):
+@pytest.mark.parametrize("mode", ["ignore", "edge", "reflect", "symmetric", "wrap"])
+def test_windows_know_what_they_read(mode):
     for s in SLIDES:
         windows = Windows(s.size, s.outputs, s.taps, s.stride, s.dilation, s.before)
-        windows = windows._replace(repeats_edges=repeats_edges)
+        windows = windows.repeating(mode)
         for output in range(s.outputs):
             on_data = [p for p in positions(s, output) if 0 <= p < s.size]
             assert windows.count_taps(output, 0, s.size) == len(on_data)
-            read = list(map(windows.nearest, positions(s, output))) if repeats_edges else on_data
-            assert not read or windows.first_read(output) == read[0]
+            read = on_data
+            if mode != "ignore":
+                read = [np.pad(range(s.size), 9, mode)[p + 9] for p in positions(s, output)]
+            assert not read or windows.is_periodic or windows.first_read(output) == read[0]
             for element in read:
                 assert element in range(*windows.inputs_of(output, output + 1))
                 assert output in range(*windows.outputs_of(element, element + 1))

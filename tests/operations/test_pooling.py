@@ -74,6 +74,7 @@ def test_rules_that_do_not_bear_on_the_kind_make_no_other_operation():
     "operation",
     [
         tw.Pool(X, "max", 3, padding=4, convention="onednn", return_indices=True),
+        tw.Pool(X, "min", 3, padding=4, convention="onednn", padding_mode="wrap"),
         tw.Pool(X, "average", output_size=(3, 4), post_ops="relu", empty=np.nan),
         tw.PoolBackward(tw.TensorSpec((2, 3, 4, 4)), X.shape, "average", 2),
         tw.PoolBackward(tw.TensorSpec((2, 3, 4, 5)), X, "l2", 2, ceil=True, convention="armnn"),

@@ -8,7 +8,7 @@ import numpy as np
 import tilewright as tw
 from tests.support import resizing
 from tests.support.checks import any_values
-from tests.support.pooling import KINDS, pick, random_keywords
+from tests.support.pooling import EXTREMES, KINDS, pick, random_keywords
 from tests.support.problems import forward_results
 from tests.support.types import INTEGERS, QUANTIZED, spec_named
 from tilewright import reference
@@ -394,9 +394,11 @@ def _matmul(draw, usual=_CHANNELS):
 
 def _pooling(draw):
     layout, shape = _images(draw, draw.pick(*_CHANNELS))
+    if draw.chance(0.2):  # any of the axes may have a window
+        layout = layouts.data_layout("x", "spatial", shape)
     x, kind = draw.tensor(shape), draw.pick(*KINDS)
     keywords = random_keywords(draw.rng, range(layout.rank)) | {"layout": layout.name}
-    with_indices = kind == "max" and draw.chance(0.4)
+    with_indices = kind in EXTREMES and draw.chance(0.4)
     forward = tw.Pool(x, kind, return_indices=with_indices, **keywords)
     if draw.chance(0.55):
         return forward

@@ -1,6 +1,7 @@
 """Random pooling problems, and the check of every kernel that serves one."""
 
 import math
+from itertools import product
 
 import numpy as np
 
@@ -8,10 +9,14 @@ import tilewright as tw
 from tests.support.checks import any_values, comparable, kernel_plans, run_guarded, small_integers
 from tests.support.types import QUANTIZED, spec_named
 from tilewright import reference
+from tilewright.cpu.machine.processor import Caches
 from tilewright.operations.elements import is_float
 
 EXTREMES = ("max", "min")
 KINDS = (*EXTREMES, "average", "l2")
+REPEATING = ("edge", "reflect", "symmetric", "wrap")
+# With these, a small array is cut into many boxes, as a large one is.
+TINY_CACHES = Caches(l1=1 << 10, l2=1 << 12, l3=1 << 14)
 
 
 def pick(rng, *options):
@@ -27,21 +32,32 @@ def random_keywords(rng, sizes):
         "empty": pick(rng, None, None, 7),
     }
     if rng.random() < 0.2:
-        return rules | {"output_size": pick(rng, None, rng.integers(1, 9, rank).tolist())}
+        plain = _plain_axes(rng, rank)
+        wanted = [None if axis in plain else int(rng.integers(1, 9)) for axis in range(rank)]
+        return rules | {"output_size": wanted if rank > 3 else pick(rng, None, wanted)}
 
     def each(*options):
         return [pick(rng, *options) for _ in range(rank)]
 
-    return rules | {
+    keywords = rules | {
         "size": each(1, 2, 2, 3, 3, 4, 7),
         "stride": each(1, 1, 2, 2, 3, 5),
         "dilation": each(1, 1, 1, 1, 2, 3),
         "padding": list(zip(each(0, 0, 1, 1, 3, -1), each(0, 0, 1, 1, 4, -1), strict=True)),
         "ceil": pick(rng, False, True),
         "windows": pick(rng, None, None, None, each(1, 3, 9)),
-        "padding_mode": pick(rng, "ignore", "ignore", "zeros", "edge"),
+        "padding_mode": pick(rng, "ignore", "ignore", "zeros", *REPEATING),
         "divisor_padding": pick(rng, None, None, each(0, 1, 2)),
     }
+    plain = {"size": 1, "stride": 1, "padding": (0, 0)}
+    for axis, (key, value) in product(_plain_axes(rng, rank), plain.items()):
+        keywords[key][axis] = value
+    return keywords | ({"windows": None} if rank > 3 else {})
+
+
+def _plain_axes(rng, rank):
+    """Axes to leave without a window: now and then some, and always all but three."""
+    return rng.permutation(rank)[: max(rank - 3, pick(rng, 0, 0, 0, 1, 2))].tolist()
 
 
 def random_spec(rng, shape, type_name, order):
@@ -62,12 +78,16 @@ def random_operation(rng, type_name=None):
         shape = (pick(rng, 1, 2), pick(rng, 1, 2, 3, 5, 16, 21, 70, 300), *sizes)
         name = type_name or pick(rng, "float32", "float32", "float64")
         order, kind = pick(rng, "C", "channels_last"), pick(rng, *KINDS)
-        x, keywords = random_spec(rng, shape, name, order), random_keywords(rng, sizes)
+        if rng.random() < 0.2:  # any axis may have a window, or be the channels
+            keywords = random_keywords(rng, shape) | {"layout": "spatial"}
+        else:
+            keywords = random_keywords(rng, sizes)
+        x = random_spec(rng, shape, name, order)
         try:
             y_shape = tw.Pool(x, kind, **keywords).outputs["y"].shape
         except tw.ShapeError:  # the window does not fit
             continue
-        if 0 in y_shape or math.prod(shape) > 100_000:
+        if 0 in y_shape or max(math.prod(shape), math.prod(y_shape)) > 100_000:
             continue
         with_indices = pick(rng, False, kind in EXTREMES)
         indices = random_spec(rng, y_shape, "int64", order) if with_indices else None
@@ -82,6 +102,14 @@ def random_operation(rng, type_name=None):
                 keywords["quantize"] = pick(rng, None, (scale, zero_point, name[1:]))
             operation = tw.Pool(x, kind, return_indices=with_indices, **keywords)
         return _with_random_results(rng, operation, order)
+
+
+def each_direction(x, kind, **keywords):
+    """A pooling and its gradient. An extreme also gives indices, and has a gradient from them."""
+    forward = tw.Pool(x, kind, return_indices=kind in EXTREMES, **keywords)
+    dy, *indices = forward.outputs.values()
+    gradients = (tw.PoolBackward(dy, x, kind, indices=i, **keywords) for i in (None, *indices))
+    return [forward, *gradients]
 
 
 def _with_random_results(rng, operation, order):

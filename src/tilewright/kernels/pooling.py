@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.kernels.finalizers import Divisor, Override, Result, TapCount
+from tilewright.kernels.padding import period
 from tilewright.kernels.views import AnyView
 from tilewright.kernels.windows import Windows
 from tilewright.language.arguments import Fixed, known
@@ -62,9 +63,24 @@ class Rules(NamedTuple):
         return TapCount(Fixed(axis), self.windows[axis], Fixed(0), self.windows[axis].size)
 
 
-def windows_of(axis: Axis, padding_mode: str) -> Windows:
+def windows_of(axis: Axis, padding_mode: str, is_extreme: bool = False) -> Windows:
+    """The windows of an axis. Those of a max or a min leave out copies that change nothing."""
+    windows = _on_data(axis).repeating(padding_mode)
+    if is_extreme and _holds_what_it_copies(windows):
+        return _on_data(axis)
+    if not windows.is_periodic:
+        return windows
+    # Whole periods change no tap, and the gradient would step through each of them.
+    length = period(axis.stop, padding_mode)
+    stride, dilation = ((step - 1) % length + 1 for step in (axis.stride, axis.dilation))
+    before = axis.before % length if abs(axis.before) > length else axis.before
+    near = axis._replace(stride=stride, dilation=dilation, before=before)
+    return _on_data(near).repeating(padding_mode)
+
+
+def _on_data(axis: Axis) -> Windows:
     stride = axis.stride if axis.outputs > 1 else axis.span
-    windows = Windows(
+    return Windows(
         axis.stop,
         axis.outputs,
         axis.taps,
@@ -73,7 +89,14 @@ def windows_of(axis: Axis, padding_mode: str) -> Windows:
         axis.before,
         axis.is_adaptive,
     )
-    return windows._replace(repeats_edges=padding_mode == "edge" and _leaves_data(windows))
+
+
+def _holds_what_it_copies(windows: Windows) -> bool:
+    """Whether there are copies, and each window covers the originals of those under it."""
+    if windows.margins is None or windows.wraps or known(windows.dilation) > 1:
+        return False
+    (front, back), (first, last) = map(known, windows.overhangs), windows.margins.uncopied
+    return max(front + known(first), back + known(windows.size - last)) <= known(windows.span)
 
 
 def _leaves_data(windows: Windows) -> bool:

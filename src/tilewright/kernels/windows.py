@@ -6,12 +6,16 @@ planners and kernels run the same arithmetic. `Axis` lists a convolution's taps 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
 from typing import NamedTuple, overload
 
-from tilewright.language.arguments import Fixed
+from tilewright.kernels.padding import Repeats
+from tilewright.language.arguments import Fixed, known
+from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value, ceil_div, is_known, maximum, minimum, select
 from tilewright.operations.pooling import geometry
 from tilewright.operations.windows import Slide
@@ -32,6 +36,14 @@ def _steps_below(limit: Int, start: Int, step: Int) -> Int:
     return ceil_div(maximum(limit - start, 0), step)
 
 
+class Margins(NamedTuple):
+    """The positions outside the data that windows cover, where those hold copies of the data."""
+
+    mode: str
+    repeats: Repeats
+    uncopied: tuple[Int, Int]  # a range of the elements that have no copy there
+
+
 class Windows(NamedTuple):
     """Tap j of output o lies at `o * stride + j * dilation - before`. Data lies in range(size).
 
@@ -46,12 +58,42 @@ class Windows(NamedTuple):
     dilation: Int
     before: Int
     is_adaptive: bool = False
-    repeats_edges: bool = False  # whether a tap outside the data reads the nearest element
+    margins: Margins | None = None  # with none, a tap outside the data reads nothing
 
     @classmethod
     def of(cls, axis: Slide | geometry.Axis) -> Windows:
         """The evenly spaced windows of an axis of a convolution or a pooling."""
         return cls(axis.size, axis.outputs, axis.taps, axis.stride, axis.dilation, axis.before)
+
+    def repeating(self, mode: str) -> Windows:
+        """For planners: the same windows, whose taps outside the data read through a mode."""
+        size, (front, back) = known(self.size), map(known, self.overhangs)
+        if not (mode in geometry.REPEATING_MODES and (front or back)):
+            return self
+        mode = mode if size > 1 else "edge"
+        head, tail = {
+            "edge": (min(front, 1), min(back, 1)),
+            "reflect": (front and front + 1, back and back + 1),
+            "symmetric": (front, back),
+            "wrap": (back, front),
+        }[mode]
+        margins = Margins(mode, Repeats.of(size, mode, front), (head, size - tail))
+        return self._replace(margins=margins)
+
+    @property
+    def overhangs(self) -> tuple[Int, Int]:
+        """How far evenly spaced windows reach before the data, and past it."""
+        return maximum(self.before, 0), maximum(self.bounds(self.outputs - 1)[1] - self.size, 0)
+
+    @property
+    def is_periodic(self) -> bool:
+        """Whether the margins run through the data, so that later taps may read lesser elements."""
+        return self.margins is not None and self.margins.mode != "edge"
+
+    @property
+    def wraps(self) -> bool:
+        """Whether a margin holds the data's far end."""
+        return self.margins is not None and self.margins.mode == "wrap"
 
     @property
     def span(self) -> Int:
@@ -61,7 +103,7 @@ class Windows(NamedTuple):
     @property
     def is_dense(self) -> bool:
         """Whether each window is one run of neighbours, each of which it reads once."""
-        return is_known(self.dilation, 1) and not self.repeats_edges
+        return is_known(self.dilation, 1) and self.margins is None
 
     def extent(self, outputs: Int) -> Int:
         """The number of positions, data or padding, under so many neighbouring windows."""
@@ -81,10 +123,16 @@ class Windows(NamedTuple):
         """The element of the data that is nearest to a position."""
         return minimum(maximum(position, 0), self.size - 1)
 
+    def element(self, k: Kernel, position: Value) -> Value:
+        """The element that a position holds a copy of. If it holds none, the nearest."""
+        if self.margins is None or not self.is_periodic:
+            return k.integer(self.nearest(position))
+        return self.margins.repeats.element(k, position)
+
     def first_read(self, output: Int) -> Int:
-        """The first element that a window reads, if it reads any."""
+        """The first element that a window reads, if it reads any. The margins are not periodic."""
         low, _ = self.bounds(output)
-        if self.repeats_edges:
+        if self.margins is not None:
             return self.nearest(low)
         if self.is_dense:
             return maximum(low, 0)
@@ -100,10 +148,15 @@ class Windows(NamedTuple):
 
     def inputs_of(self, start: Int, stop: Int) -> tuple[Int, Int]:
         """A range of the data that holds every element that a range of outputs reads."""
-        low, high = maximum(self.bounds(start)[0], 0), minimum(self.bounds(stop - 1)[1], self.size)
-        if self.repeats_edges:
-            return minimum(low, self.size - 1), maximum(high, 1)
-        return low, high
+        low, high = self.bounds(start)[0], self.bounds(stop - 1)[1]
+        if self.wraps:
+            leaves = _is_positive(maximum(-low, high - self.size))
+            low, high = low * (1 - leaves), maximum(high, self.size * leaves)
+        elif self.is_periodic:
+            low, high = minimum(low, 2 * self.size - 1 - high), maximum(high, 1 - low)
+        elif self.margins is not None:
+            low, high = minimum(low, self.size - 1), maximum(high, 1)
+        return maximum(low, 0), minimum(high, self.size)
 
     # The adjoint: from positions to the outputs that read them.
 
@@ -118,18 +171,79 @@ class Windows(NamedTuple):
     def outputs_of(self, start: Int, stop: Int) -> tuple[Int, Int]:
         """A range of outputs that holds every window that reads a range of the data."""
         low, high = self.covering(start)[0], minimum(self.covering(stop - 1)[1], self.outputs)
-        if self.repeats_edges:  # windows that lie wholly outside read the edges too
-            low *= minimum(start, 1)
-            high = maximum(high, self.outputs * minimum(maximum(stop + 1 - self.size, 0), 1))
-        return low, high
+        if self.margins is None:
+            return low, high
+        first, last = self.margins.uncopied
+        front, back = _is_positive(first - start), _is_positive(stop - last)
+        if self.wraps:
+            front, back = back, front
+        return low * (1 - front), maximum(high, self.outputs * back)
 
-    def count_reads(self, output: Int, element: Value) -> Int:
-        """The number of a window's taps that read an element of the data."""
+    @contextmanager
+    def readers(self, k: Kernel, element: Value, once: bool) -> Iterator[tuple[Value, Int]]:
+        """Loop over the windows that may read an element, each with how often it counts.
+
+        A window counts for each of its taps on the element or a copy, or else `once` for them all.
+        """
+        if not self.is_periodic:
+            low, high = self.outputs_of(element, element + 1)
+            with k.loop(low, select(element < self.size, k.integer(high), 0)) as output:
+                reads = 1 if self.is_dense else self._count_reads(output, element)
+                yield output, minimum(reads, 1) if once else reads
+            return
+        done = k.variable(0)
+        with self._copies(k, element) as position:
+            low, high = self.covering(position)
+            if once:
+                low, done.value = maximum(low, done.value), high
+            with k.loop(low, minimum(high, self.outputs)) as output:
+                if is_known(self.dilation, 1):
+                    yield output, 1
+                elif once:
+                    yield output, self._reads_any_copy(k, output, element)
+                else:
+                    yield output, self.count_taps(output, position, position + 1)
+
+    def _count_reads(self, output: Int, element: Value) -> Int:
+        """The number of a window's taps that read an element. The margins are not periodic."""
         start, stop = element, element + 1
-        if self.repeats_edges:
+        if self.margins is not None:
             low, high = self.bounds(output)
             start, stop = select(start > 0, start, low), select(stop < self.size, stop, high)
         return self.count_taps(output, start, stop)
+
+    def _reads_any_copy(self, k: Kernel, output: Value, element: Value) -> Value:
+        """1 if some tap of a window reads an element, else 0."""
+        reads = k.variable(self.count_taps(output, element, element + 1))
+        with k.when(self._is_copied(element)), k.loop(*self.bounds(output), self.dilation) as tap:
+            reads.value = select(self.element(k, tap).equals(element), 1, reads.value)
+        return reads.value
+
+    @contextmanager
+    def _copies(self, k: Kernel, element: Value) -> Iterator[Value]:
+        """Loop in rising order over positions that hold an element, and over all under windows."""
+        assert self.margins is not None
+        _, period, mirror, lift = self.margins.repeats
+        is_copied, twin = self._is_copied(element), mirror - element
+        position = k.variable(select(is_copied, element - lift, element))
+        stop = select(is_copied, k.integer(self.bounds(self.outputs - 1)[1]), element + 1)
+        stop = select(element < self.size, stop, position.value)
+        # Where a period holds the element twice, the steps to the next copy alternate.
+        step = k.variable(select((twin >= self.size) & (twin < period), twin - element, period))
+        with k.repeat_while(lambda: position.value < stop):
+            yield position.value
+            position.value += step.value
+            step.value = select(step.value < period, period - step.value, step.value)
+
+    def _is_copied(self, element: Value) -> Value:
+        assert self.margins is not None
+        first, last = self.margins.uncopied
+        return (element < first) | (element >= last)
+
+
+def _is_positive(number: Int) -> Int:
+    """1 or 0, for an int as for a run-time value."""
+    return minimum(maximum(number, 0), 1)
 
 
 class Phase(NamedTuple):

@@ -4,17 +4,20 @@ from numpy.testing import assert_array_equal
 
 import tilewright as tw
 from tests.support.checks import kernel_plans, normal
-from tests.support.pooling import KINDS, assert_kernels_match, random_inputs, random_operation
+from tests.support.pooling import (
+    KINDS,
+    TINY_CACHES,
+    assert_kernels_match,
+    random_inputs,
+    random_operation,
+)
 from tests.support.threads import same_at_any_thread_count
 from tests.support.types import spec_named
 from tilewright.cpu.engine import CpuEngine
-from tilewright.cpu.machine.processor import Caches
 
 ORDERS = ("C", "channels_last")
 SPECIALS = (np.nan, np.inf, -np.inf)
 STEM = {"size": 3, "stride": 2, "padding": 1}
-# With these, a small array is cut into many boxes, as a large one is.
-TINY_CACHES = Caches(l1=1 << 10, l2=1 << 12, l3=1 << 14)
 
 
 def both_directions(shape, order, kind, **keywords):

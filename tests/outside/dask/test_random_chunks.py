@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.outside.dask.chunking import chunked, computed, each_result
+from tests.outside.dask.chunking import chunked, computed, da, each_result
 from tests.soak.bounds import Bounds
 from tests.soak.operations import random_inputs, some_of_every_kind
-from tests.support.pooling import pick, random_keywords
+from tests.support.pooling import EXTREMES, REPEATING, pick, random_keywords
 from tests.support.problems import call_function
+from tilewright.interop.dask.calls import call
 from tilewright.operations.windows import PADDING_MODES
 
 
@@ -48,13 +49,17 @@ def check_convolutions(rng, rank):
 
 def check_max_pooling(rng, rank):
     x = integers(rng, 2, 3, *[23, 24, 25][:rank])
-    keywords = random_keywords(rng, x.shape[2:])
-    y, indices = assert_equal_in_chunks(rng, tw.pool, x, "max", return_indices=True, **keywords)
+    check_extreme(rng, x, random_keywords(rng, x.shape[2:]))
+
+
+def check_extreme(rng, x, keywords):
+    kind = pick(rng, *EXTREMES)
+    y, indices = assert_equal_in_chunks(rng, tw.pool, x, kind, return_indices=True, **keywords)
     dy = integers(rng, *y.shape)
-    assert_equal_in_chunks(rng, tw.pool_backward, dy, x, "max", **keywords)
+    assert_equal_in_chunks(rng, tw.pool_backward, dy, x, kind, **keywords)
 
     def from_indices(dy, indices):
-        return tw.pool_backward(dy, x.shape, "max", indices=indices, **keywords)
+        return tw.pool_backward(dy, x.shape, kind, indices=indices, **keywords)
 
     assert_equal_in_chunks(rng, from_indices, dy, indices)
 
@@ -68,6 +73,47 @@ def test_halos_and_strides_are_exact(check, rng, without_kernels):
 @pytest.mark.parametrize("check", [check_convolutions, check_max_pooling])
 def test_the_kernels_give_the_same_on_blocks(check, rng):
     check(rng, 2)
+
+
+@pytest.mark.parametrize("mode", REPEATING)
+def test_pooling_whose_padding_repeats_far_chunks(mode, rng, without_kernels):
+    for _ in range(25):
+        x = integers(rng, *pick(rng, (90,), (40, 41)))
+        keywords = random_keywords(rng, x.shape) | {"padding_mode": mode, "layout": "spatial"}
+        if "size" in keywords:
+            keywords["padding"] = rng.choice([-2, 0, 1, 2, 5, 50], (x.ndim, 2)).tolist()
+        check_extreme(rng, x, keywords)
+        if "size" in keywords:  # whose averages are exact
+            keywords["size"] = pick(rng, 2, 4)
+            y = assert_equal_in_chunks(rng, tw.pool, x, "average", **keywords)
+            assert_equal_in_chunks(rng, tw.pool_backward, y, x, "average", **keywords)
+
+
+def test_a_block_that_wraps_reads_only_the_ends_of_an_axis(rng, without_kernels):
+    x = da.from_array(integers(rng, 100, 100), 10)
+    window = {"stride": 1, "padding": 1, "padding_mode": "wrap", "layout": "spatial"}
+
+    for result in tw.pool(x, "max", 3, **window), tw.pool_backward(x, x, "max", 3, **window):
+        with mock.patch("tilewright.interop.dask.pooling.call", wraps=call) as calls:
+            result.compute(scheduler="synchronous")
+        assert max(each.args[1]["x"].size for each in calls.call_args_list) <= 25 * 25
+
+
+def test_wrapping_along_an_axis_of_scales(rng, without_kernels):
+    q, scales = rng.integers(-99, 99, (60, 2), np.int8), 2.0 ** rng.integers(-3, 3, 60)
+    window = {"stride": 1, "padding": (1, 0), "padding_mode": "wrap", "layout": "spatial"}
+
+    def pooled(q):
+        return tw.pool(tw.Quantized(q, scales, 0, axis=0), "max", (3, 1), **window)
+
+    np.testing.assert_array_equal(pooled(da.from_array(q, 10)).compute(), pooled(q))
+
+
+def test_pooling_of_many_axes(rng, without_kernels):
+    for _ in range(10):
+        x = integers(rng, 3, 4, 5, 6, 7)
+        window = {"size": rng.permutation([1, 1, 2, 2, 3]).tolist(), "padding": "same"}
+        check_extreme(rng, x, window | {"padding_mode": pick(rng, *REPEATING), "layout": "spatial"})
 
 
 @pytest.mark.parametrize("mode", ["zeros", "wrap"])

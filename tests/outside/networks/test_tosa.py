@@ -82,7 +82,7 @@ def test_random_pooling_of_signals_images_and_volumes(cases, rng):
     while len(cases.graph.outputs) < 200:
         rank = rng.integers(1, 4)
         layer = layers.Pool(
-            str(rng.choice(["max", "average", "l2"])),
+            str(rng.choice(["max", "min", "average", "l2"])),
             *rng.integers(1, 4, (2, rank)),
             padding=rng.integers(-1, 4, (rank, 2)),
             dilation=rng.choice([1, 1, 2], rank),
@@ -93,20 +93,21 @@ def test_random_pooling_of_signals_images_and_volumes(cases, rng):
             cases.add(layer, inputs[rank - 1])
         except tw.ShapeError:  # the window does not fit
             continue
-    for kind in ("max", "average", "l2"):
+    for kind in ("max", "min", "average", "l2"):
         cases.add(layers.Pool(kind), inputs[1])
         cases.add(layers.Pool(kind, output_size=(3, 4), convention="pytorch"), inputs[1])
     cases.check(engine=Definitions())
 
 
-def test_max_pooling_of_nan_infinity_and_integers(cases, rng):
+@pytest.mark.parametrize("kind", ["max", "min"])
+def test_extremes_of_nan_infinity_and_integers(kind, cases, rng):
     row = [math.nan, math.nan, 1, math.nan, -math.inf, -math.inf, math.inf, 2]
     x = cases.input(np.array([[row]], np.float32))
     for convention in (None, "armnn", "onnx"):
-        cases.add(layers.Pool("max", 2, convention=convention), x)
+        cases.add(layers.Pool(kind, 2, convention=convention), x)
     for dtype in (np.int8, np.int16):
         x = cases.input(rng.integers(-128, 128, (1, 2, 5, 5)).astype(dtype))
-        cases.add(layers.Pool("max", 2, padding=((2, 0), (1, 1)), convention="armnn"), x)
+        cases.add(layers.Pool(kind, 2, padding=((2, 0), (1, 1)), convention="armnn"), x)
     cases.check(tolerance=0)
 
 

@@ -18,16 +18,14 @@ from tilewright.kernels.finalizers import Finalizer, Gradient, NormGradient
 from tilewright.kernels.pooling import Rules, windows_of
 from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, Reducer, Sum, index_type
 from tilewright.kernels.windows import Windows
+from tilewright.language.arguments import known
 from tilewright.language.module import I32, DType
 from tilewright.operations.pooling import Pool, Pooling
-from tilewright.operations.pooling.geometry import Axis
+from tilewright.operations.pooling.geometry import Axis, PoolGeometry
 from tilewright.operations.specs import TensorSpec, dense_strides
 
 
 def propose(operation: Pooling, context: Context) -> list[Offer]:
-    if operation.geometry.repeats_data and operation.geometry.padding_mode != "edge":
-        return []
-
     def lay_out(program: Program) -> None:
         planner = _Planner(operation, program)
         planner.forward() if isinstance(operation, Pool) else planner.backward()
@@ -41,7 +39,7 @@ class _Planner:
         self.layout, self.dtype = operation.geometry.layout, arithmetic_type(operation)
         axes = self.geometry.axes
         self.rank, self.index_type = len(axes), index_type(prod(axis.size for axis in axes))
-        windows = [_windows(axis, self.geometry.padding_mode) for axis in axes]
+        windows = [_windows(axis, self.geometry) for axis in axes]
         self.rules = Rules(self.geometry, axes, windows)
         program.reaches(prod(axis.taps for axis in axes), *map(_reach, axes))
 
@@ -122,12 +120,15 @@ class _Planner:
         return outer._replace(inner=view.along(space).strides)
 
 
-def _windows(axis: Axis, padding_mode: str) -> Windows:
+def _windows(axis: Axis, geometry: PoolGeometry) -> Windows:
     """The windows of an axis, with a multiplier for each run-time number that they divide by."""
-    windows = windows_of(axis, padding_mode)
+    windows = windows_of(axis, geometry.padding_mode, geometry.is_extreme)
     names = ("size", "outputs") if axis.is_adaptive else ("stride", "dilation")
     numbers = {name: getattr(windows, name) for name in names}
     divisors: dict[str, Any] = {name: Divisor(n) for name, n in numbers.items() if type(n) is int}
+    if (margins := windows.margins) and windows.is_periodic:
+        repeats = margins.repeats._replace(period=Divisor(known(margins.repeats.period)))
+        divisors["margins"] = margins._replace(repeats=repeats)
     return windows._replace(**divisors)
 
 
@@ -136,4 +137,4 @@ def _reach(axis: Axis) -> int:
     if axis.is_adaptive:
         return (axis.size + 1) * (axis.outputs + 1)
     slid = (axis.outputs + 1) * axis.stride + 2 * axis.span + axis.dilation
-    return slid + axis.size + 2 * abs(axis.before) + max(axis.counted)
+    return slid + 3 * axis.size + 2 * abs(axis.before) + max(axis.counted)

@@ -42,11 +42,11 @@ class Fold(NamedTuple):
             places, reads = [], k.constant(1, BOOL)
             for windows, (start, stop), tap in zip(axes, bounds, self.taps, strict=True):
                 position = cursor.position(tap) * windows.dilation + start
+                if windows.margins is not None:
+                    places.append(windows.element(k, position))
+                    continue
                 places.append(clamp(position, 0, maximum(windows.size - 1, 0)))
-                if windows.is_adaptive:
-                    reads &= position < stop
-                elif not windows.repeats_edges:
-                    reads &= position.within(windows.size)
+                reads &= position < stop if windows.is_adaptive else position.within(windows.size)
             value = select(reads, cursor.read(self.x, dtype, *places), neutral)
             if self.skips_nan:
                 value = select(value.differs(value), neutral, value)
@@ -82,17 +82,17 @@ class Gather(NamedTuple):
         with ExitStack() as loops:
             outputs, reads = [], k.integer(1)
             for windows, place in zip(self.plane.windows, places, strict=True):
-                first, stop = windows.outputs_of(place, place + 1)
-                stop = select(place < windows.size, k.integer(stop), 0)
-                outputs.append(loops.enter_context(k.loop(first, stop)))
-                reads *= 1 if windows.is_dense else windows.count_reads(outputs[-1], place)
+                readers = windows.readers(k, place, once=self.argmax is not None)
+                output, times = loops.enter_context(readers)
+                outputs.append(output)
+                reads *= times
             share, counts = cursor.read(self.shares, dtype, *outputs), reads > 0
             if self.divisor is not None:
                 share *= 1 / self.divisor.at(outputs, dtype)
             if self.argmax is not None:
                 index = cursor.read(self.argmax, None, *outputs)
                 counts &= index.equals(k.integer(dot(places, self.plane.pitches)).cast(index.dtype))
-            elif any(windows.repeats_edges for windows in self.plane.windows):
+            elif any(windows.margins for windows in self.plane.windows):
                 share *= reads.cast(dtype)
             total.value += select(counts, share, 0)
         self.finalizer.finalize(cursor, places, [total.value])

@@ -8,17 +8,20 @@ the microkernels `pixels`, `multipass`, `rows` and `runs` are the ways to lay ve
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.machine import rates
-from tilewright.cpu.ops.pooling.cursors import Scratch
+from tilewright.cpu.ops.pooling import folding
+from tilewright.cpu.ops.pooling.cursors import Data, Scratch
 from tilewright.cpu.ops.pooling.kernel import pool_box
 from tilewright.cpu.ops.pooling.pipeline import Pipeline, fix_small
 from tilewright.cpu.ops.pooling.problem import Problem
 from tilewright.cpu.ops.pooling.row_tiles import RowTiler
 from tilewright.cpu.ops.pooling.schedule import Schedule, Scheduler
+from tilewright.cpu.ops.pooling.stage import Stage
 from tilewright.cpu.ops.pooling.tiles import Options
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.views import View
@@ -39,6 +42,7 @@ _CANDIDATES: dict[str, tuple[Callable[[RowTiler], Options], str]] = {
 
 
 def propose(operation: Pooling, context: Context) -> Answers:
+    yield from folding.propose(operation, context)
     if reason := _obstacle(operation):
         yield Declined("pooling", reason)
         return
@@ -57,39 +61,53 @@ def propose(operation: Pooling, context: Context) -> Answers:
                 break
             best = (min(each, key=lambda option: nominal(option[0])) for each in options)
             cycles, chosen = zip(*best, strict=True)
-            scheduler = Scheduler(problem, stages, chosen, machine)
-            total = sum(nominal(cycles)) + traffic
-            schedule = scheduler.schedule(total)
-            build = partial(_build, scheduler, schedule, splits=stages is split)
-            yield Proposal(name, rates.seconds(total), build, schedule.details)
+            steps, total = [], 0.0
+            for part in _steps(stages):
+                is_last = part.stop == len(stages)
+                scheduler = Scheduler(problem, stages[part], chosen[part], machine, is_last)
+                total += (own := sum(nominal(cycles[part])) + traffic)
+                steps.append((scheduler, scheduler.schedule(own)))
+            details = {"stages": ", ".join(map(str, chosen)), **steps[-1][1].details}
+            build = partial(_build, steps, splits=stages is split)
+            yield Proposal(name, rates.seconds(total), build, details)
 
 
 def _obstacle(operation: Pooling) -> str | None:
     geometry, dtype = operation.geometry, next(iter(operation.inputs.values())).dtype
     if dtype.kind in "iu" and dtype.itemsize == 8 and len(operation.outputs) > 1:
         return f"indices are sought among floats, and none holds every {dtype}"
-    if geometry.repeats_data and geometry.padding_mode != "edge":
-        return f"no kernel reads through padding_mode {geometry.padding_mode!r}"
     taps = math.prod(axis.taps for axis in geometry.axes)
     plane = math.prod(axis.size for axis in geometry.axes)
-    if geometry.padding_mode == "edge" and taps > plane + _MOST_REPEATED_TAPS:
-        return f"a window of {taps} taps would mostly repeat the edges"
+    if geometry.repeats_data and taps > plane + _MOST_REPEATED_TAPS:
+        return f"a window of {taps} taps would mostly read copies of the data"
     return None
 
 
-def _build(scheduler: Scheduler, schedule: Schedule, splits: bool) -> Program:
-    problem = scheduler.problem
-    program = Program(problem.operation, scheduler.machine.target)
-    extents = scheduler.extents(schedule.by_axis(schedule.grid.steps))
+def _steps(stages: Sequence[Stage]) -> list[slice]:
+    """The stages of each step. One that wraps reads too far for a box, so it starts a new step."""
+    starts = [i for i, stage in enumerate(stages) if i == 0 or stage.wraps]
+    return [slice(*ends) for ends in pairwise([*starts, len(stages)])]
 
-    def scratch(stage: int, dtype: DType) -> Scratch:
-        shape, margin = extents[stage + 1], program.target.lanes(dtype)
+
+def _build(steps: Sequence[tuple[Scheduler, Schedule]], splits: bool) -> Program:
+    problem, target = steps[0][0].problem, steps[0][0].machine.target
+    program = Program(problem.operation, target)
+    written: list[tuple[Sequence[int], bool]] = []  # each stage's shape, and whether it is whole
+    for scheduler, schedule in steps:
+        extents = scheduler.extents(schedule.by_axis(schedule.grid.steps))
+        written += [(shape, False) for shape in extents[1:-1]]
+        written.append((problem.targets_of(scheduler.stages[-1]), True))
+
+    def scratch(stage: int, dtype: DType) -> Data:
+        (shape, is_whole), margin = written[stage], program.target.lanes(dtype)
         strides = fix_small(dense_strides(shape, problem.order), problem.order[-1])
+        if is_whole:
+            return View(program.shared(dtype, math.prod(shape)), strides)
         return Scratch(View(program.local(dtype, math.prod(shape) + 2 * margin) + margin, strides))
 
-    program.step(
-        pool_box, schedule.grid, schedule, Pipeline(problem, program, scratch).stages(splits)
-    )
+    stages = Pipeline(problem, program, scratch).stages(splits)
+    for (_, schedule), part in zip(steps, _steps(stages), strict=True):
+        program.step(pool_box, schedule.grid, schedule, stages[part])
     return program
 
 

@@ -47,6 +47,7 @@ class Cursor(NamedTuple):
     along: int  # the axis whose stride separates the lanes in memory
     lanes: int
     columns: Sequence[int] = (0,)  # each lane's place on the last axis, counted from `position`
+    channels: Sequence[int] = (0,)  # each lane's channel, counted likewise
     filled: Int | None = None  # how many lanes exist, if not all do
     prefetches: bool = True
     row_length: Int | None = None  # in elements, if the region's rows are stored whole and in order
@@ -62,6 +63,15 @@ class Cursor(NamedTuple):
         if not any(self.columns):
             return first
         return first + self.k.vector(self.columns, dtype) * self.k.integer(strides[-1]).cast(dtype)
+
+    def plane_index(self, strides: Sequence[Int], dtype: DType) -> Value:
+        """What the image and the channel add to a flat position."""
+        first = self.k.integer(dot(self.position[:SPACE], strides)).cast(dtype)
+        step = self.k.integer(strides[CHANNEL]).cast(dtype)
+        is_shared = len(set(self.channels)) == 1
+        return first + step * (
+            self.channels[0] if is_shared else self.k.vector(self.channels, dtype)
+        )
 
     def read(self, data: Data, dtype: DType) -> Value:
         """The numbers that the lanes stand for. Those past a run-time count hold zero."""

@@ -9,8 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import NamedTuple, TypeAlias
 
+from tilewright.kernels.padding import repeated_elements
 from tilewright.kernels.pooling import LONGEST_FIXED_STRIDE
 from tilewright.kernels.windows import Windows
 from tilewright.language.arguments import Fixed, known
@@ -45,6 +47,8 @@ class Forward(NamedTuple):
         """For planners: a target's sources in order, with None for each that does not exist."""
         windows = self.windows
         taps = range(*map(known, (*windows.bounds(target), windows.dilation)))
+        if windows.margins and not 0 <= taps[0] <= taps[-1] < known(windows.size):
+            return [*map(int, repeated_elements(taps, known(windows.size), windows.margins.mode))]
         return [position if 0 <= position < known(windows.size) else None for position in taps]
 
     def bounds(self, target: Int) -> tuple[Int, Int]:
@@ -60,34 +64,38 @@ class Forward(NamedTuple):
         return self.windows.inputs_of(start, stop)
 
     def most_sources(self, targets: int) -> int:
-        """For planners: the longest `reach` of this many targets."""
+        """For planners: the longest `reach` of this many targets, away from any margins."""
         windows, size = self.windows, known(self.windows.size)
         if windows.is_adaptive:
             return min(size, targets * size // known(windows.outputs) + 2)
         return lesser(size, known(windows.extent(targets)))
 
+    def longest_reach(self, targets: int) -> int:
+        """For planners: the longest `reach` of this many targets, unless the windows wrap."""
+        return self.most_sources(targets + _spill(self.windows))
+
     @property
     def usual_sources(self) -> float:
         """For planners: how many sources a target tends to have."""
         taps = known(self.windows.taps)
-        return taps if self.windows.repeats_edges else lesser(taps, known(self.windows.size))
+        return taps if self.windows.margins else lesser(taps, known(self.windows.size))
 
     @contextmanager
     def sources(self, k: Kernel, target: Value) -> Iterator[Value]:
         """Loop over a target's sources."""
         windows = self.windows
         low, high = windows.bounds(target)
-        if not windows.repeats_edges:
+        if windows.margins is None:
             low, high = windows.first_read(target), minimum(high, windows.size)
         with k.loop(low, high, windows.dilation) as position:
-            yield k.integer(windows.nearest(position)) if windows.repeats_edges else position
+            yield windows.element(k, position) if windows.margins else position
 
 
 class Adjoint(NamedTuple):
     """Gathers the windows that read each element of x. Its methods mirror those of `Forward`."""
 
     windows: Windows
-    counts_repeats: bool  # whether a window that reads an edge twice is a source twice
+    counts_repeats: bool  # whether a window that reads an element twice is a source twice
     is_disjoint: bool  # whether no element has two windows
 
     @classmethod
@@ -105,9 +113,26 @@ class Adjoint(NamedTuple):
 
     def listed(self, target: int) -> list[int | None]:
         size, outputs, taps, stride, dilation, before = map(known, self.windows[:6])
-        starts = [divmod(target + before - tap * dilation, stride) for tap in range(taps)]
-        numbers = [number for number, rest in reversed(starts) if rest == 0 and target < size]
-        return [number if 0 <= number < outputs else None for number in numbers]
+        offsets = [before - tap * dilation for tap in reversed(range(taps))]
+        copies = self._copies(target)
+        starts = [divmod(at + offset, stride) for at in (target, *copies) for offset in offsets]
+        numbers = [number for number, rest in starts if rest == 0 and target < size]
+        if not copies:
+            return [number if 0 <= number < outputs else None for number in numbers]
+        numbers = [number for number in numbers if 0 <= number < outputs]
+        return [*sorted(numbers if self.counts_repeats else set(numbers))]
+
+    def _copies(self, target: int) -> list[int]:
+        """The positions in the margins that hold a copy of a target."""
+        margins, size = self.windows.margins, known(self.windows.size)
+        if margins is None or target in range(*map(known, margins.uncopied)):
+            return []
+        front, back = map(known, self.windows.overhangs)
+        return [
+            position
+            for side in (range(-front, 0), range(size, size + back))
+            for position in compress(side, repeated_elements(side, size, margins.mode) == target)
+        ]
 
     def bounds(self, target: Int) -> tuple[Int, Int]:
         return self.windows.covering(target)
@@ -122,9 +147,10 @@ class Adjoint(NamedTuple):
         windows, outputs = self.windows, known(self.windows.outputs)
         if windows.is_adaptive:
             return min(outputs, targets * outputs // known(windows.size) + 2)
-        if windows.repeats_edges:
-            return outputs
         return min(outputs, ceil_div(targets - 1 + known(windows.span), known(windows.stride)))
+
+    def longest_reach(self, targets: int) -> int:
+        return self.most_sources(targets + 2 * _spill(self.windows))
 
     @property
     def usual_sources(self) -> float:
@@ -134,16 +160,13 @@ class Adjoint(NamedTuple):
     @contextmanager
     def sources(self, k: Kernel, target: Value) -> Iterator[Value]:
         windows = self.windows
-        low, high = windows.outputs_of(target, target + 1)
-        high = select(target < windows.size, k.integer(high), 0)
         if self.is_disjoint:  # with no loop, the window's address can be hoisted
-            with k.when(low < high):
+            low, high = windows.outputs_of(target, target + 1)
+            with k.when(low < select(target < windows.size, k.integer(high), 0)):
                 yield k.integer(low)
             return
-        with k.loop(low, high) as window:
-            reads = 1 if windows.is_dense else windows.count_reads(window, target)
-            with k.loop(reads if self.counts_repeats else minimum(reads, 1)):
-                yield window
+        with windows.readers(k, target, not self.counts_repeats) as (window, reads), k.loop(reads):
+            yield window
 
     def run_stop(self, target: Value) -> Value:
         """Where the run of targets stops that have the same dense windows as this one."""
@@ -153,6 +176,11 @@ class Adjoint(NamedTuple):
 
 
 Gather: TypeAlias = Forward | Adjoint
+
+
+def _spill(windows: Windows) -> int:
+    """A bound on the positions by which margins lengthen a reach: their own, and their copies'."""
+    return sum(map(known, windows.overhangs)) + 1 if windows.margins else 0
 
 
 def count_terms(axes: Sequence[Gather]) -> float:

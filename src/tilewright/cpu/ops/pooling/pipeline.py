@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from tilewright.cpu.ops.pooling.cursors import SPACE, Data, Scratch
+from tilewright.cpu.ops.pooling.cursors import SPACE, Data
 from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward, Gather, count_terms
 from tilewright.cpu.ops.pooling.integers import on_integers
 from tilewright.cpu.ops.pooling.problem import INDEXING, Problem
@@ -27,7 +27,7 @@ _LONGEST_NARROW_SUM = 256
 _MOST_WIDE_READS = 4
 
 # Gives the scratch, of some type, that the stage with some number writes.
-ScratchMaker: TypeAlias = Callable[[int, DType], Scratch]
+ScratchMaker: TypeAlias = Callable[[int, DType], Data]
 
 
 class Pipeline:
@@ -38,7 +38,8 @@ class Pipeline:
         operation = problem.operation
         self.geometry = operation.geometry
         self.dtype = operation.compute_type
-        self.windows = [windows_of(axis, self.geometry.padding_mode) for axis in problem.space]
+        mode, is_extreme = self.geometry.padding_mode, self.geometry.is_extreme
+        self.windows = [windows_of(axis, mode, is_extreme) for axis in problem.space]
         self.rules = Rules(self.geometry, problem.space, self.windows)
         self.taps = tuple(map(Forward, self.windows))
 
@@ -69,7 +70,7 @@ class Pipeline:
             # A vector of channels is read once for each tap, but one along a row serves several.
             reads = count_terms(self.taps if self.problem.channels_inside else adjoint)
             if self.problem.finds_argmax:
-                argmax: Data = self.scratch(0, indexing.dtype)
+                argmax = self.scratch(0, indexing.dtype)
                 earlier = [self._pooling(self.rules.result(dtype, None, argmax))]
             elif reads > _MOST_WIDE_READS:
                 argmax = self.scratch(0, indexing.dtype)
@@ -115,7 +116,8 @@ class Pipeline:
         is_max = self.geometry.is_max
         if not self.problem.finds_argmax:
             return Stage(self.taps, x, Extreme(self.dtype, is_max, propagates), finalizer)
-        argmax = ArgExtreme(self.dtype, self._indexing.dtype, is_max, propagates)
+        in_order = not any(windows.is_periodic for windows in self.windows)
+        argmax = ArgExtreme(self.dtype, self._indexing.dtype, is_max, propagates, in_order)
         return Stage(self.taps, x, argmax, finalizer, self._indexing)
 
     def _sum_type(self, axes: Sequence[Gather]) -> DType:
@@ -123,8 +125,12 @@ class Pipeline:
 
     @property
     def _indexing(self) -> Indexing:
-        plane = math.prod(axis.size for axis in self.problem.space)
-        return Indexing(self._strides(INDEXING)[SPACE:], index_type(plane))
+        plane, strides = (
+            math.prod(axis.size for axis in self.geometry.axes),
+            self._strides(INDEXING),
+        )
+        planes = strides[:SPACE] if any(strides[:SPACE]) else None
+        return Indexing(strides[SPACE:], index_type(plane), planes)
 
     def _view(self, name: str) -> View:
         return View(self.program.array(name), self._strides(name))

@@ -27,8 +27,11 @@ class Strip:
         windows, reach = axis.windows, self.offsets[-1]
         if isinstance(axis, Forward):
             end = windows.size - reach
-        else:
+        elif windows.margins is None:
             end = minimum(windows.outputs - reach, windows.size)
+        else:  # a target with copies has more sources
+            first, last = windows.margins.uncopied
+            start, end = maximum(start, first), minimum(windows.outputs - reach, last)
         return minimum(maximum(start, -self.offsets[0]), stop), minimum(end, stop) + 1 - self.width
 
     @property
@@ -140,5 +143,11 @@ class Pixels:
         return True
 
     def cursors(self, k: Kernel, region: Region, index: Sequence[Int]) -> list[Cursor]:
-        shifts = (shift_along(CHANNEL, v * self.lanes, len(index)) for v in range(self.vectors))
-        return [Cursor(k, region, index, shift, CHANNEL, self.lanes) for shift in shifts]
+        def cursor(first: int) -> Cursor:
+            shift, channels = (
+                shift_along(CHANNEL, first, len(index)),
+                range(first, first + self.lanes),
+            )
+            return Cursor(k, region, index, shift, CHANNEL, self.lanes, channels=channels)
+
+        return list(map(cursor, range(0, self.channels, self.lanes)))

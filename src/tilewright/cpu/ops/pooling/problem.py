@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE
+from tilewright.cpu.ops.pooling.stage import Stage
 from tilewright.kernels.epilogue import operand_strides
 from tilewright.operations.pooling import Pool, Pooling
 from tilewright.operations.pooling.geometry import Axis
@@ -29,8 +30,11 @@ class Problem:
         steps = {name: spec.steps for name, spec in operation._specs.items()}
         steps |= operand_strides(operation)
         strides = {name: geometry.layout.logical(steps[name], 0) for name in steps}
-        sizes = [axis.size for axis in geometry.axes]
-        strides[INDEXING] = (0, 0, *dense_strides(sizes, range(len(sizes))))
+        # Indices that the caller never sees need to tell apart only the taps of a window.
+        is_seen = "indices" in steps
+        sizes = [axis.size if is_seen or axis.has_window else 1 for axis in geometry.axes]
+        pitches = zip(dense_strides(sizes, range(len(sizes))), geometry.axes, strict=True)
+        strides[INDEXING] = (0, 0, *(p if is_seen or a.has_window else 0 for p, a in pitches))
         planes = (Axis(count, count, taps=1) for count in (geometry.batch, geometry.channels))
         return cls(operation, (*planes, *geometry.axes), strides)._simplified()
 
@@ -83,27 +87,50 @@ class Problem:
         space = range(SPACE, len(self.axes))
         return (IMAGE, *space, CHANNEL) if self.channels_inside else (IMAGE, CHANNEL, *space)
 
+    def targets_of(self, stage: Stage) -> Shape:
+        """The number of a stage's targets along each axis."""
+        return (self.axes[IMAGE].size, self.channels, *stage.extents(self.space))
+
     def _pace(self, axis: int) -> float:
         return abs(self.main_strides[axis]) or math.inf
 
     def _simplified(self) -> Problem:
-        def slowest_first(axes: Sequence[int]) -> list[int]:
-            return sorted(axes, key=self._pace, reverse=True)
-
-        space = [i for i in range(SPACE, len(self.axes)) if not _is_single(self.axes[i])] or [SPACE]
+        """The same problem in as few axes as its strides allow, however the caller named them."""
+        long = [i for i, axis in enumerate(self.axes) if not _is_single(axis)]
+        plain = self._slowest_first([i for i in long if not self.axes[i].has_window])
+        space = [i for i in long if i not in plain]
         if not (self.finds_argmax or self.is_strict):  # those go by row-major order
-            space = slowest_first(space)
-        problem = self._with_axes([*slowest_first([IMAGE, CHANNEL]), *space])
-        for axis in reversed(range(SPACE, len(problem.axes) - 1)):
-            if problem._can_join(axis) and all(map(is_whole, problem.axes[axis : axis + 2])):
-                size = problem.axes[axis].size * problem.axes[axis + 1].size
-                problem = problem._with_axes([i for i in range(len(problem.axes)) if i != axis])
-                problem = problem._replacing(axis, Axis(size, 1, taps=size, stride=size))
-        if problem._can_join(IMAGE):
-            planes = problem.axes[IMAGE].size * problem.channels
-            problem = problem._replacing(IMAGE, Axis(1, 1, taps=1))
-            problem = problem._replacing(CHANNEL, Axis(planes, planes, taps=1))
-        return problem
+            space = self._slowest_first(space)
+        problem = self._with_axes([*plain, *space])
+        for outer in reversed(range(len(problem.axes) - 1)):
+            pair = problem.axes[outer : outer + 2]
+            are_plain = outer + 1 < len(plain)
+            if (are_plain or all(map(is_whole, pair))) and problem._can_join(outer):
+                size = pair[0].size * pair[1].size
+                joined = Axis(size, size, 1) if are_plain else Axis(size, 1, taps=size, stride=size)
+                problem = problem._with_axes([i for i in range(len(problem.axes)) if i != outer])
+                problem = problem._replacing(outer, joined)
+        return problem._with_roles()
+
+    def _with_roles(self) -> Problem:
+        """The axes as images, channels and space. Those without a window come slowest first.
+
+        The fastest of them is the channels and the slowest the images. Others stay spatial.
+        """
+        plain = [i for i, axis in enumerate(self.axes) if not axis.has_window]
+        space = [i for i in range(len(self.axes)) if i not in plain]
+        if plain and not space:  # a copy, whose rows may as well be long
+            space = [max(plain, key=lambda i: self.axes[i].size)]
+            plain.remove(space[0])
+        channel = plain.pop() if plain else None
+        image = plain.pop(0) if plain else None
+        inner = [i for i in plain if self._pace(i) < self._pace(space[-1])]
+        outer = [i for i in plain if i not in inner]
+        spatial = [*outer, *space, *inner]
+        return self._with_axes([image, channel, *spatial] if spatial else [image, channel, None])
+
+    def _slowest_first(self, axes: Sequence[int]) -> list[int]:
+        return sorted(axes, key=self._pace, reverse=True)
 
     def _can_join(self, outer: int) -> bool:
         """Whether every array steps along an axis as if the next one just went on."""
@@ -111,9 +138,14 @@ class Problem:
         steps = (strides[outer : outer + 2] for strides in self.strides.values())
         return all(outer_step == size * inner_step for outer_step, inner_step in steps)
 
-    def _with_axes(self, kept: Sequence[int]) -> Problem:
-        strides = {name: tuple(steps[i] for i in kept) for name, steps in self.strides.items()}
-        return Problem(self.operation, tuple(self.axes[i] for i in kept), strides)
+    def _with_axes(self, kept: Sequence[int | None]) -> Problem:
+        """Some of the axes, in another order. None stands for a new axis of one element."""
+        strides = {
+            name: tuple(0 if i is None else steps[i] for i in kept)
+            for name, steps in self.strides.items()
+        }
+        axes = tuple(Axis(1, 1, taps=1) if i is None else self.axes[i] for i in kept)
+        return Problem(self.operation, axes, strides)
 
     def _replacing(self, position: int, axis: Axis) -> Problem:
         return replace(self, axes=(*self.axes[:position], axis, *self.axes[position + 1 :]))

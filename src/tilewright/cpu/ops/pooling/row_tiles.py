@@ -15,7 +15,7 @@ from itertools import product
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.pooling.cursors import CHANNEL
 from tilewright.cpu.ops.pooling.gathers import Adjoint, Forward, Gather, count_terms
-from tilewright.cpu.ops.pooling.patterns import cut_row, whole_row
+from tilewright.cpu.ops.pooling.patterns import cut_row, exact_row, whole_row
 from tilewright.cpu.ops.pooling.problem import INDEXING, is_whole
 from tilewright.cpu.ops.pooling.rows import Rows, RowTile
 from tilewright.cpu.ops.pooling.tiles import ONE_PORT, Options, Tiler
@@ -26,6 +26,7 @@ from tilewright.language.values import ceil_div
 _MOST_SHUFFLES = 160  # in one tile, which bounds the time to compile it
 _MOST_VECTORS = 9  # that a tile reads or writes
 _MOST_FITTED_TAPS = 8  # of a window whose width follows from the image's, and is compiled in
+_DEEPEST_MARGIN = 32  # each of its copies is one more term for a target of the gradient
 _SPARE_REGISTERS = 3
 # Of the widest tile that fits the registers. One of these covers any row with little overlap.
 _WIDTH_SHARES = (1, 7 / 8, 3 / 4, 5 / 8)
@@ -41,7 +42,11 @@ class RowTiler(Tiler):
         for tile in sorted(tiles, key=self._cycles):
             if tile.is_masked:
                 first, stop = map(known, last.reach(0, extent))
-                row = whole_row(last, tile.width, first, self._capacity(stop - first))
+                if last.windows.margins:
+                    row = exact_row(last, extent, tile.width)
+                    stop = first + row.pattern.source_width
+                else:
+                    row = whole_row(last, tile.width, first, self._capacity(stop - first))
                 yield self._cycles(tile), Rows(tile, extent, (row,), stop - first)
                 return
             if segments := cut_row(last, extent, tile.width):
@@ -51,7 +56,7 @@ class RowTiler(Tiler):
     def rows_or_runs(self) -> Options:
         """Runs, unless each target along the last axis has just the source in its own place."""
         windows = self._last.windows
-        keeps_columns = windows.taps == windows.stride == 1 and not windows.repeats_edges
+        keeps_columns = windows.taps == windows.stride == 1 and windows.margins is None
         return self.rows() if keeps_columns and isinstance(self._last, Forward) else self.runs()
 
     @cached_property
@@ -85,14 +90,21 @@ class RowTiler(Tiler):
         is_packed = depth < self._lanes and all(s[-1] == depth * s[CHANNEL] for s in arrays)
         elements = max(known(windows.span), known(windows.stride)) * depth
         is_small = elements <= _MOST_VECTORS * self._lanes
-        return is_small and (depth == 1 or is_packed) and not windows.repeats_edges
+        if windows.margins:
+            deepest = min(_DEEPEST_MARGIN, known(windows.size))
+            is_small = is_small and max(map(known, windows.overhangs)) <= deepest
+        return is_small and (depth == 1 or is_packed)
 
     def _masked_tiles(self) -> Iterator[RowTile]:
         """Tiles that hold a whole row, of several planes."""
         last, extent, windows = self._last, self._extents[-1], self._last.windows
         width, end = self._capacity(extent), known(windows.bounds(windows.outputs - 1)[1])
         pads_end = False
-        if isinstance(last, Adjoint):
+        if windows.margins:
+            first, stop = map(known, last.reach(0, extent))
+            if stop - first > last.longest_reach(extent):
+                return  # a few windows wrap around a long row
+        elif isinstance(last, Adjoint):
             if known(windows.size) < min(extent, end):
                 return  # a window reaches into the cropped end of the row, which it does not read
         elif end > known(windows.size) or (self.problem.axes[-1].after > 0 and windows.taps != 1):

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from itertools import zip_longest
+from functools import cached_property, reduce
+from itertools import chain, zip_longest
 from typing import NamedTuple, TypeAlias
 
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, SPACE, Cursor, Region, shift_along
@@ -91,7 +91,11 @@ class Rows(NamedTuple):
         column, pattern = self._column(number), segment.pattern
         first = segment.first_source(stage.axes[-1], column)
         tile = self._cursors(k, targets, [*row, column], self.width, self.extent)
-        strip = self._cursors(k, sources, [*row, first], pattern.source_width, self.source_extent)
+        runs = [
+            self._cursors(k, sources, [*row, start], len(run), self.source_extent)
+            for start, run in zip((first, segment.second_run), pattern.runs, strict=False)
+        ]
+        strip = [list(chain(*plane)) for plane in zip(*runs, strict=True)]
         gather = _Gather(k, stage, self.tile, pattern, row, tile, strip)
         for target, state in gather.by_tap() if self.tile.by_tap else gather.by_column():
             stage.finalize(target, state)
@@ -112,7 +116,8 @@ class Rows(NamedTuple):
         def cursor(plane: int, start: int) -> Cursor:
             columns = [(start + lane) // tile.depth for lane in range(tile.lanes)]
             shift = shift_along(along, start, len(index), plane)
-            whole = Cursor(k, region, index, shift, along, tile.lanes, columns, count)
+            channels = [plane + (start + lane) % tile.depth for lane in range(tile.lanes)]
+            whole = Cursor(k, region, index, shift, along, tile.lanes, columns, channels, count)
             if not tile.is_masked or start != starts[-1]:
                 return whole
             length = extent * tile.depth
@@ -138,36 +143,42 @@ class _Gather:
 
     def by_column(self) -> Results:
         """Reduce down each column of sources, then across the columns of each target."""
-        stage, layers = self.stage, self._layers
+        stage, vectors = self.stage, self._vectors
+        used = sorted(
+            {self._column(t, s, c)[0] for t, s in self.pattern.pairs for c in self._pixel}
+        )
         first_row = stage.first_source(self.row)
-        totals = {
-            (p, layer, v): Accumulator(stage.start(_in_row(cursor, first_row)))
-            for p, strip in enumerate(self.strips)
-            for layer in layers
-            for v, cursor in enumerate(strip)
-        }
+        totals = [
+            [Accumulator(stage.start(_in_row(strip[v], first_row))) for _, v in used]
+            for strip in self.strips
+        ]
         with stage.sources(self.k, self.row) as row:
             for p, strip in enumerate(self.strips):
-                for v, cursor in enumerate(strip):
-                    item = stage.read(source := _in_row(cursor, row))
-                    for layer in layers:
-                        fed = [self.tile.pitch * column + layer for column in cursor.columns]
-                        target = self.targets[p][0]._replace(columns=fed)
-                        totals[p, layer, v].update(stage.add, item, source, target)
+                for v, (run, _) in enumerate(vectors):
+                    item = stage.read(source := _in_row(strip[v], row))
+                    for (layer, home), total in zip(used, totals[p], strict=True):
+                        if home == v:
+                            fed = [
+                                self.tile.pitch * (run.start + c) + layer for c in source.columns
+                            ]
+                            target = self.targets[p][0]._replace(
+                                columns=fed, channels=source.channels
+                            )
+                            total.update(stage.add, item, source, target)
 
-        def layer_of(target: int, source: int) -> int:
-            return layers.index(target - self.tile.pitch * source) if len(layers) > 1 else 0
+        def pick(target: int, source: int, channel: int) -> Pick:
+            column, lane = self._column(target, source, channel)
+            return used.index(column), lane
 
         filler = initial_state(self.k, stage.reducer, self.tile.lanes)
         fills = self.tile.pads_end and isinstance(stage.reducer, Extreme | ArgExtreme)  # 0 may win
         for p, tile in enumerate(self.targets):
             columns = [
                 self.strips[p][v].masked(total.state, filler) if fills else total.state
-                for (plane, _, v), total in totals.items()
-                if plane == p
+                for (_, v), total in zip(used, totals[p], strict=True)
             ]
             for v, target in enumerate(tile):
-                terms = [_shuffled(columns, filler, picks) for picks in self._picks(v, layer_of)]
+                terms = [_shuffled(columns, filler, picks) for picks in self._picks(v, pick)]
                 yield target, reduce(stage.reducer.merge, terms or [filler])
 
     def by_tap(self) -> Results:
@@ -178,33 +189,49 @@ class _Gather:
                 items = [stage.read(_in_row(cursor, row)) for cursor in strip]
                 zeros = [self.k.constant(0, value.dtype, value.lanes) for value in items[0]]
                 for v, target in enumerate(self.targets[p]):
-                    for picks in self._picks(v, lambda target, source: 0):
+                    for picks in self._picks(v, lambda _, *place: self._locate(*place)):
                         item = _shuffled(items, zeros, picks)
                         totals[p][v].update(stage.add, item, strip[0], target)
         for tile, row_totals in zip(self.targets, totals, strict=True):
             yield from zip(tile, (total.state for total in row_totals), strict=True)
 
     @property
-    def _layers(self) -> list[int]:
-        """A column of windows has a gradient for each of its taps, and so a state for each."""
-        if self.stage.argmax is None:
-            return [0]
-        return sorted({target - self.tile.pitch * source for target, source in self.pattern.pairs})
+    def _pixel(self) -> range:
+        """The channels that lie side by side."""
+        return range(self.tile.depth)
 
-    def _picks(self, vector: int, layer_of: Callable[[int, int], int]) -> list[Sequence[Pick]]:
+    @cached_property
+    def _vectors(self) -> list[tuple[range, int]]:
+        """For each vector of a strip: its run of sources, and its first element in that run."""
+        return [(run, start) for run in self.pattern.runs for start in self.tile.starts(len(run))]
+
+    def _locate(self, source: int, channel: int) -> tuple[int, int]:
+        """The first vector of a strip that holds a channel of a source, and the lane."""
+        return next(
+            (v, lane)
+            for v, (run, start) in enumerate(self._vectors)
+            if source in run
+            and (lane := (source - run.start) * self.tile.depth + channel - start) < self.tile.lanes
+        )
+
+    def _column(self, target: int, source: int, channel: int) -> tuple[tuple[int, int], int]:
+        """The state that a target takes of a source, as a layer and a vector, and the lane.
+
+        A column of windows has a max's gradient for each of its taps, and so a layer for each.
+        """
+        layer = 0 if self.stage.argmax is None else target - self.tile.pitch * source
+        vector, lane = self._locate(source, channel)
+        return (layer, vector), lane
+
+    def _picks(self, vector: int, pick: Callable[[int, int, int], Pick]) -> list[Sequence[Pick]]:
         """What each term of one vector of targets takes. Lanes past the tile repeat its last."""
-        tile, starts = self.tile, self.tile.starts(self.pattern.source_width)
-
-        def pick(target: int, source: int | None, channel: int) -> Pick:
-            if source is None:
-                return None
-            element = source * tile.depth + channel
-            home = element // tile.lanes
-            return layer_of(target, source) * len(starts) + home, element - starts[home]
-
+        tile = self.tile
         first, last = tile.starts(tile.width)[vector], tile.width * tile.depth - 1
         lanes = [divmod(min(first + lane, last), tile.depth) for lane in range(tile.lanes)]
-        by_lane = [[pick(t, s, channel) for s in self.pattern.sources[t]] for t, channel in lanes]
+        by_lane = [
+            [None if s is None else pick(t, s, channel) for s in self.pattern.sources[t]]
+            for t, channel in lanes
+        ]
         return [picks for picks in zip_longest(*by_lane) if any(picks)]
 
 

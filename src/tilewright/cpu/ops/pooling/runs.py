@@ -11,7 +11,7 @@ from tilewright.cpu.ops.pooling.stage import Stage, planes, positions
 from tilewright.kernels.reducers import Accumulator, State, merge_lanes
 from tilewright.language.kernel import Kernel
 from tilewright.language.module import I32
-from tilewright.language.values import Int, Value, maximum, minimum, select
+from tilewright.language.values import Int, Value, maximum, minimum
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,7 @@ class Runs:
             for column, wanted in self._covering(k, taps, index[-1]):
                 strip = self._vectors(k, sources, [*row, column])
                 for total, source, target in zip(totals, strip, tile, strict=True):
-                    (value,) = stage.read(source)
-                    if wanted is not None:
-                        value = select(wanted, value, reducer.identity[0][0])
-                    total.update(stage.add, [value], source, target)
+                    total.update(stage.add, stage.read(source), source, target, wanted)
         for total, target in zip(totals, tile, strict=True):
             stage.finalize(target, merge_lanes(total.state, reducer.merge))
 
@@ -128,5 +125,7 @@ class Runs:
 
     def _scalars(self, k: Kernel, region: Region, index: Sequence[Int]) -> list[Cursor]:
         last = len(index) - 1
-        shifts = (shift_along(last, 0, len(index), plane) for plane in range(self.channels))
-        return [Cursor(k, region, index, shift, last, 1) for shift in shifts]
+        return [
+            Cursor(k, region, index, shift_along(last, 0, len(index), p), last, 1, channels=(p,))
+            for p in range(self.channels)
+        ]

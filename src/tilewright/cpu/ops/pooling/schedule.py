@@ -48,10 +48,9 @@ class Schedule(NamedTuple):
 
     @property
     def details(self) -> dict[str, object]:
-        """What a printed plan shows."""
+        """What a printed plan shows of the boxes."""
         distance = self.prefetch_distance
         return {
-            "stages": ", ".join(map(str, self.microkernels)),
             "box": " x ".join(map(str, self.grid.steps)),
             "prefetch": "the next box" if distance is None else f"{distance} elements ahead",
             "stores": "streamed" if self.streams else "cached",
@@ -66,6 +65,7 @@ class Scheduler:
     stages: Sequence[Stage]
     microkernels: tuple[Microkernel, ...]
     machine: Machine
+    is_last: bool = True  # whether the last stage writes the operation's results
 
     def schedule(self, cycles: float) -> Schedule:
         order = tuple(map(Fixed, self.problem.order))
@@ -79,13 +79,13 @@ class Scheduler:
             if isinstance(kernel, Rows) and len(extents) > 1:  # its region grows to whole tiles
                 extents[0][-1] = min(extents[0][-1] + 2 * kernel.width, known(kernel.extent))
             pairs = zip(stage.axes, extents[0][SPACE:], strict=True)
-            extents.insert(0, [*box[:SPACE], *(axis.most_sources(n) for axis, n in pairs)])
+            extents.insert(0, [*box[:SPACE], *(axis.longest_reach(n) for axis, n in pairs)])
         return extents
 
     def _sizes_and_units(self) -> tuple[Shape, Shape]:
         """Along each axis of the grid: the number of targets, and those that a tile takes."""
         problem = self.problem
-        sizes = [axis.outputs if problem.is_forward else axis.size for axis in problem.axes]
+        sizes = list(problem.targets_of(self.stages[-1]))
         units = [1] * len(sizes)
         units[CHANNEL] = max(microkernel.channels for microkernel in self.microkernels)
         units[-1] = self.microkernels[-1].width
@@ -127,7 +127,8 @@ class Scheduler:
             and problem.channels * spec.dtype.itemsize % CACHE_LINE == 0
             for name, spec in operation.outputs.items()
         )
-        return is_lined and self._follows_memory and outgrows_caches(operation, self.machine)
+        may_stream = self.is_last and is_lined and self._follows_memory
+        return may_stream and outgrows_caches(operation, self.machine)
 
     @property
     def _follows_memory(self) -> bool:

@@ -8,12 +8,14 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Cursor, Data, Region
-from tilewright.cpu.ops.pooling.gathers import Gather
+from tilewright.cpu.ops.pooling.gathers import Forward, Gather
 from tilewright.kernels.finalizers import Finalizer
 from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, State, Sum, initial_state
+from tilewright.language.arguments import known
 from tilewright.language.kernel import Kernel, nested
 from tilewright.language.module import DType
 from tilewright.language.values import Int, Value, minimum, select
+from tilewright.operations.pooling.geometry import Axis
 
 _MOST_NEW_SOURCES = 9
 
@@ -23,6 +25,7 @@ class Indexing(NamedTuple):
 
     strides: tuple[Int, ...]
     dtype: DType
+    planes: tuple[Int, ...] | None = None  # the strides of images and channels, if they count too
 
 
 class Stage(NamedTuple):
@@ -38,7 +41,7 @@ class Stage(NamedTuple):
     def start(self, first: Cursor) -> State:
         """The state before a target's first source, which is its argmax until another beats it."""
         state = initial_state(first.k, self.reducer, first.lanes)
-        if isinstance(self.reducer, ArgExtreme):
+        if isinstance(self.reducer, ArgExtreme) and self.reducer.in_order:
             return [state[0], self._index(first).broadcast(first.lanes)]
         return state
 
@@ -49,20 +52,56 @@ class Stage(NamedTuple):
             loaded.append(source.read(self.argmax, self.indexing.dtype))
         return loaded
 
-    def add(self, state: State, loaded: State, source: Cursor, target: Cursor) -> State:
-        """A target's state after one more source. They must come in row-major order."""
-        if isinstance(self.reducer, ArgExtreme):
-            loaded = [loaded[0], self._index(source)]
-        elif self.argmax is not None:
-            loaded = [select(loaded[1].equals(self._index(target)), loaded[0], 0)]
-        return self.reducer.add(state, loaded)
+    def add(
+        self,
+        state: State,
+        loaded: State,
+        source: Cursor,
+        target: Cursor,
+        wanted: Value | None = None,
+    ) -> State:
+        """A target's state after one more source, of which perhaps only some lanes are wanted."""
+        reducer, value = self.reducer, loaded[0]
+        if wanted is not None:
+            value = select(wanted, value, reducer.identity[0][0])
+        if self.argmax is not None:
+            own = self._with_plane(self._index(target), target)
+            value = select(loaded[1].equals(own), value, 0)
+        if not isinstance(reducer, ArgExtreme):
+            return reducer.add(state, [value])
+        index = self._index(source)
+        if reducer.in_order:
+            return reducer.add(state, [value, index])
+        if wanted is not None:
+            index = select(wanted, index, reducer.no_index)
+        if not reducer.propagates_nan:  # a skipped NaN still ties with the identity for the index
+            value = select(value.differs(value), reducer.identity[0][0], value)
+        return reducer.merge(state, [value, index])
 
     def finalize(self, target: Cursor, state: State) -> None:
+        if isinstance(self.reducer, ArgExtreme):
+            state = [state[0], self._with_plane(state[1], target)]
         self.finalizer.finalize(target, target.coordinates(), state)
 
     def _index(self, cursor: Cursor) -> Value:
         assert self.indexing is not None
-        return cursor.flat_index(*self.indexing)
+        return cursor.flat_index(self.indexing.strides, self.indexing.dtype)
+
+    def _with_plane(self, index: Value, target: Cursor) -> Value:
+        """An index within a plane as the operation numbers it."""
+        assert self.indexing is not None
+        _, dtype, planes = self.indexing
+        return index if planes is None else index + target.plane_index(planes, dtype)
+
+    @property
+    def wraps(self) -> bool:
+        """Whether a box of targets may have sources at both ends of an axis."""
+        return any(axis.windows.wraps for axis in self.axes)
+
+    def extents(self, space: Sequence[Axis]) -> list[int]:
+        """For planners: the number of targets along each spatial axis."""
+        pairs = zip(self.axes, space, strict=True)
+        return [known(g.windows.outputs) if isinstance(g, Forward) else a.size for g, a in pairs]
 
     @property
     def advances(self) -> list[int] | None:

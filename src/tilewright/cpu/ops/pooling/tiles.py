@@ -76,7 +76,7 @@ class Tiler:
         axis = self.stage.axes[-1]
         windows, sign = axis.windows, 1 if isinstance(axis, Forward) else -1
         taps, stride, dilation, before = map(known, windows[2:6])
-        if windows.is_adaptive or windows.repeats_edges or is_size(taps) or is_size(before):
+        if windows.is_adaptive or is_size(taps) or is_size(before):
             return None
         if is_size(stride) or (stride, dilation) != (1, 1) or not 1 < taps <= _MOST_STRIP_TAPS:
             return None
@@ -150,10 +150,7 @@ class Tiler:
     @property
     def _extents(self) -> list[int]:
         """The number of targets along each spatial axis."""
-        pairs = zip(self.stage.axes, self.problem.space, strict=True)
-        return [
-            known(g.windows.outputs) if isinstance(g, Forward) else axis.size for g, axis in pairs
-        ]
+        return self.stage.extents(self.problem.space)
 
     @property
     def _rows(self) -> int:
