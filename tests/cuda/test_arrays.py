@@ -126,7 +126,7 @@ def test_a_bad_out_is_refused_and_nothing_is_written(bindings):
     for out, message in [
         (Lent(frozen), "read-only"),
         (Lent(zeros[:1]), "out has shape"),
-        (Lent(zeros.view(np.int32)), "out has type"),
+        (Lent(zeros.view(np.float16)[..., ::2]), "out has type"),
         (Lent(repeating), "overlaps itself"),
         (zeros, r"x lies on cuda:0, but out\[0\] in the host's memory"),
     ]:
