@@ -53,6 +53,8 @@ def test_wide_results_and_weights_get_wide_arithmetic():
     x = np.array([65535, 65533], np.uint16)
 
     assert ndimage.correlate1d(x, [1001], output=np.int32).tolist() == [65600535, 65598533]
+    assert ndimage.correlate1d(x, [1001], output=float).tolist() == [65600535, 65598533]
+    assert ndimage.sobel(x, output=float, mode="constant", cval=0.1)[0] == 65533 - 0.1
     assert ndimage.correlate1d(x, [0.1], output=float).tolist() == [65535 * 0.1, 65533 * 0.1]
     assert ndimage.correlate1d(np.float32([2.0**-100]), [2.0**200]).tolist() == [2.0**100]
 

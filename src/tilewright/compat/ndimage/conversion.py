@@ -19,7 +19,7 @@ def converted(x: Any, dtype: DType, out: Array | None = None) -> Any:
     if dtype.kind == "b":
         return x > 0.5
     if is_float(x.dtype) or is_float(dtype):
-        return elementwise(x, dtype=dtype, out=out)
+        return elementwise(x, dtype=dtype.name, out=out)  # only a name makes the call remembered
     if not np.can_cast(x.dtype, dtype):  # not by way of float64, which would round 64 bits
         (low, high), (own_low, own_high) = range_of(dtype), range_of(x.dtype)
         x = x.clip(max(low, own_low), min(high, own_high))

@@ -82,6 +82,12 @@ class Recipe:
             return sum(math.prod(float(abs(w).sum()) for w in _windows(t)) for t in self.terms)
 
     @lazy
+    def is_whole(self) -> bool:
+        """Whether whole numbers give whole results."""
+        windows = (step.weights for term in self.terms for step in term)
+        return all(w is not None and np.array_equal(w, np.rint(w)) for w in windows)
+
+    @lazy
     def fits_float32(self) -> bool:
         """Whether every window is within the range of float32."""
         windows = (w for term in self.terms for w in _windows(term))

@@ -112,8 +112,10 @@ def _needs_float64(recipe: Recipe, own: DType, result: DType, cval: float) -> bo
     """Whether float32 lacks the range of the weights or the constant, or the result's digits."""
     if not recipe.fits_float32 or (cval and not fits_float32(abs(cval))):
         return True
-    if result.itemsize <= 2 or result.kind == "f":
-        return result.itemsize == 8
+    if result.itemsize <= 2 or result == FLOAT32:
+        return False
+    if result == FLOAT64 and (cval % 1 or not recipe.is_whole):
+        return True
     return not recipe.gain * max(map(abs, (*range_of(own), cval))) < _EXACT_IN_FLOAT32
 
 
