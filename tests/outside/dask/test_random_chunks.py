@@ -1,5 +1,7 @@
 """However the inputs are cut, the results are those of the call in memory."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 

@@ -36,10 +36,13 @@ def test_every_argument_of_every_function_stays_lazy(labelled, rng):
         for i, (name, spec) in enumerate(operation.inputs.items()):
             lazy = chunked(rng, arrays[i], most=2)
             with nothing_may_run():
-                results = call_function(operation, [*arrays[:i], labelled(lazy), *arrays[i + 1 :]])
+                results, bare = (
+                    each_result(call_function(operation, [*arrays[:i], given, *arrays[i + 1 :]]))
+                    for given in (labelled(lazy), lazy)
+                )
 
-            assert [(type(r), r.shape, r.dtype) for r in each_result(results)] == [
-                (da.Array, result.shape, result.dtype) for result in operation.outputs.values()
+            assert [(type(r), r.chunks, r.dtype) for r in results] == [
+                (da.Array, r.chunks, r.dtype) for r in bare
             ]
             seen.add("quantised" if spec.quantization else name)
     assert {"x", "w", "dy", "post_ops[0]", "quantised"} <= seen
