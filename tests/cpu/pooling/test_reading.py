@@ -93,6 +93,14 @@ def test_spellings_of_one_problem_reach_the_kernels_alike(
         assert (first.axes, first.main_strides) == (second.axes, second.main_strides)
 
 
+def test_pixels_that_indices_keep_apart_from_their_channels_stay_a_row():
+    x = tw.TensorSpec((1, 20, 30, 3))
+
+    problem = Problem.of(tw.Pool(x, "max", (3, 1), layout="nhwc", return_indices=True))
+
+    assert [axis.size for axis in problem.axes] == [1, 3, 20, 30]
+
+
 @pytest.mark.parametrize(
     ("shape", "size"),
     [

@@ -115,7 +115,8 @@ class Problem:
     def _with_roles(self) -> Problem:
         """The axes as images, channels and space. Those without a window come slowest first.
 
-        The fastest of them is the channels and the slowest the images. Others stay spatial.
+        The fastest of them is the channels, and the slowest the images unless it lies within the
+        rows. Others stay spatial.
         """
         plain = [i for i, axis in enumerate(self.axes) if not axis.has_window]
         space = [i for i in range(len(self.axes)) if i not in plain]
@@ -123,9 +124,9 @@ class Problem:
             space = [max(plain, key=lambda i: self.axes[i].size)]
             plain.remove(space[0])
         channel = plain.pop() if plain else None
-        image = plain.pop(0) if plain else None
         inner = [i for i in plain if self._pace(i) < self._pace(space[-1])]
         outer = [i for i in plain if i not in inner]
+        image = outer.pop(0) if outer else None
         spatial = [*outer, *space, *inner]
         return self._with_axes([image, channel, *spatial] if spatial else [image, channel, None])
 
