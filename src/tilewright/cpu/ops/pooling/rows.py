@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from itertools import chain, zip_longest
+from itertools import chain, product, zip_longest
 from typing import NamedTuple, TypeAlias
 
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, SPACE, Cursor, Region, shift_along
@@ -143,10 +143,8 @@ class _Gather:
 
     def by_column(self) -> Results:
         """Reduce down each column of sources, then across the columns of each target."""
-        stage, vectors = self.stage, self._vectors
-        used = sorted(
-            {self._column(t, s, c)[0] for t, s in self.pattern.pairs for c in self._pixel}
-        )
+        stage, reads = self.stage, product(self.pattern.pairs, range(self.tile.depth))
+        used = sorted({self._column(*pair, channel)[0] for pair, channel in reads})
         first_row = stage.first_source(self.row)
         totals = [
             [Accumulator(stage.start(_in_row(strip[v], first_row))) for _, v in used]
@@ -154,17 +152,11 @@ class _Gather:
         ]
         with stage.sources(self.k, self.row) as row:
             for p, strip in enumerate(self.strips):
-                for v, (run, _) in enumerate(vectors):
-                    item = stage.read(source := _in_row(strip[v], row))
+                for v, cursor in enumerate(strip):
+                    item = stage.read(source := _in_row(cursor, row))
                     for (layer, home), total in zip(used, totals[p], strict=True):
                         if home == v:
-                            fed = [
-                                self.tile.pitch * (run.start + c) + layer for c in source.columns
-                            ]
-                            target = self.targets[p][0]._replace(
-                                columns=fed, channels=source.channels
-                            )
-                            total.update(stage.add, item, source, target)
+                            total.update(stage.add, item, source, self._fed(p, layer, v))
 
         def pick(target: int, source: int, channel: int) -> Pick:
             column, lane = self._column(target, source, channel)
@@ -195,10 +187,11 @@ class _Gather:
         for tile, row_totals in zip(self.targets, totals, strict=True):
             yield from zip(tile, (total.state for total in row_totals), strict=True)
 
-    @property
-    def _pixel(self) -> range:
-        """The channels that lie side by side."""
-        return range(self.tile.depth)
+    def _fed(self, plane: int, layer: int, vector: int) -> Cursor:
+        """The targets that one vector of sources feeds in a layer."""
+        source, (run, _) = self.strips[plane][vector], self._vectors[vector]
+        columns = [self.tile.pitch * (run.start + column) + layer for column in source.columns]
+        return self.targets[plane][0]._replace(columns=columns, channels=source.channels)
 
     @cached_property
     def _vectors(self) -> list[tuple[range, int]]:
