@@ -22,7 +22,7 @@ from tilewright.operations.lookup import Lookup
 from tilewright.operations.matmul import MatrixProduct
 from tilewright.operations.operation import Operation
 from tilewright.operations.pad import Pad, PadBackward
-from tilewright.operations.pooling import Pooling
+from tilewright.operations.pooling import PoolBackward, Pooling
 from tilewright.operations.reduction import Reduction
 from tilewright.operations.resize import Resizing
 from tilewright.runtime.plan import Declined, Proposal
@@ -72,6 +72,8 @@ CANDIDATES: dict[Any, Sequence[Candidate]] = {
     MatrixProduct: [_deferred("matmul.planner")],
     Pad | PadBackward: [_deferred("pad")],
     Pooling: [_deferred("pooling"), _deferred("filtering.pooling")],
+    Conv | ConvBackwardData | Pooling: [_deferred("reordering")],
+    PoolBackward: [_deferred("pooling.scatter")],
     Reduction: [_deferred("reduction")],
     Resizing: [_deferred("resize")],
 }

@@ -204,6 +204,15 @@ class Windows(NamedTuple):
                 else:
                     yield output, self.count_taps(output, position, position + 1)
 
+    def reads(self, k: Kernel, output: Value, element: Value) -> Value:
+        """Whether any tap of a window reads an element."""
+        if not self.is_periodic:
+            return k.integer(self._count_reads(output, element)) > 0
+        taps = k.variable(0)
+        with self._copies(k, element) as position:
+            taps.value += self.count_taps(output, position, position + 1)
+        return taps.value > 0
+
     def _count_reads(self, output: Int, element: Value) -> Int:
         """The number of a window's taps that read an element. The margins are not periodic."""
         start, stop = element, element + 1

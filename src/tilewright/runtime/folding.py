@@ -12,18 +12,15 @@ from math import prod
 from typing import Any, TypeAlias
 
 from tilewright.operations.convolution import ConvBackwardWeights, Convolution
-from tilewright.operations.elementwise import Elementwise
 from tilewright.operations.layouts import MOST_WINDOWS
 from tilewright.operations.post_ops import operands
 from tilewright.operations.specs import TensorSpec
-from tilewright.runtime.parts import Part
+from tilewright.runtime.parts import Part, copying
 
 _Run: TypeAlias = Sequence[int]  # axes that act as one, from the slowest to the fastest
 
 # What the keywords that have an entry for each axis say of a plain one.
 _PLAIN = {"stride": 1, "dilation": 1, "padding": (0, 0), "output_padding": 0}
-# By size in bytes, the types that an elementwise copy moves without changing a bit.
-_CARRIERS = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}
 
 
 def folded(operation: Convolution) -> tuple[list[Part], Part]:
@@ -52,9 +49,9 @@ def folded(operation: Convolution) -> tuple[list[Part], Part]:
     before, after = [], []
     for name, copy in copies.items():
         if name in operation.inputs:
-            before.append(_move(name, arrays[name], _name_of_copy(name), copy))
+            before.append(copying(name, arrays[name], _name_of_copy(name), copy))
         else:
-            after.append(_move(_name_of_copy(name), copy, name, arrays[name]))
+            after.append(copying(_name_of_copy(name), copy, name, arrays[name]))
     return [*before, main, *after], main
 
 
@@ -131,13 +128,6 @@ def _copy(spec: TensorSpec, batch: _Run) -> TensorSpec:
     """The spec of a copy in which the batch's axes nest. It repeats along others as before."""
     order = (*batch, *(axis for axis in spec.order if axis not in batch))
     return spec._changed(strides=_unrepeated(spec, batch)._changed(order=order).steps)
-
-
-def _move(source: str, given: TensorSpec, target: str, wanted: TensorSpec) -> Part:
-    """The part that copies the elements of one array to another as they are."""
-    shape, dtype = _unrepeated(wanted, ()).shape, _CARRIERS[given.dtype.itemsize]
-    x, y = (TensorSpec(shape, dtype, strides=spec.steps) for spec in (given, wanted))
-    return Part(Elementwise(x, out=y), {"x": source, "y": target}, takes_views=True)
 
 
 def _name_of_copy(name: str) -> str:

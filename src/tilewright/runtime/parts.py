@@ -19,6 +19,9 @@ from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
 from tilewright.operations.operation import Operation
 from tilewright.operations.specs import TensorSpec, dense
 
+# By size in bytes, the types that an elementwise copy moves without changing a bit.
+_CARRIERS = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}
+
 
 class Part(NamedTuple):
     """An operation within another. Its arrays are those of the same name, unless `renamed`.
@@ -41,6 +44,14 @@ class Part(NamedTuple):
         """Its inputs and then its outputs, under the names that the whole knows them by."""
         own = self.operation._specs.items()
         return [(self.renamed.get(name, name), spec) for name, spec in own]
+
+
+def copying(source: str, given: TensorSpec, target: str, wanted: TensorSpec) -> Part:
+    """The part that copies the elements of one array to another as they are."""
+    shape = [size if step else 1 for size, step in zip(wanted.shape, wanted.steps, strict=True)]
+    dtype = _CARRIERS[given.dtype.itemsize]
+    x, y = (TensorSpec(shape, dtype, strides=spec.steps) for spec in (given, wanted))
+    return Part(Elementwise(x, out=y), {"x": source, "y": target}, takes_views=True)
 
 
 def of_both_gradients(operation: ConvBackward) -> list[Part]:

@@ -15,11 +15,10 @@ from tilewright.cpu.ops.filtering.columns import (
     store,
 )
 from tilewright.cpu.ops.filtering.reading import Reach, Reading
-from tilewright.cpu.ops.filtering.rows import Row
-from tilewright.kernels.finalizers import Finalizer
+from tilewright.cpu.ops.filtering.rows import Finalizer, Row
 from tilewright.kernels.grids import Box
 from tilewright.kernels.reducers import initial_state
-from tilewright.kernels.views import View, changed_in, dot
+from tilewright.kernels.views import View, dot
 from tilewright.language.kernel import Kernel, nested
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
@@ -34,18 +33,18 @@ class Column(NamedTuple):
     table: Pointer  # for each position of a box, the offset of the row that stands there
     fill: Pointer | None
     scratch: Pointer  # [output, *later slots, row]
-    stride: Int  # along this axis, in any pass's scratch
+    strides: tuple[Int, ...]  # of the scratch, but for its rows
 
-    def list_rows(self, k: Kernel, reach: Reach, source_stride: Int | None) -> None:
+    def list_rows(self, k: Kernel, reach: Reach, stride: Int, is_first: bool) -> None:
         """Fill the table, for the source or else for scratch. It goes on for a tile's overhang."""
         reading = self.reading
         overhang = 0 if isinstance(self.method, Scan) else self.method.rows - 1
         with k.loop(reach.first, reach.stop + overhang * reading.windows.dilation) as place:
             position = minimum(place, reach.stop - 1)
-            if source_stride is None:
-                offset = (reading.slot(k, position) - reach.low) * self.stride
+            if is_first:
+                offset = reading.element(k, position) * stride
             else:
-                offset = reading.element(k, position) * source_stride
+                offset = (reading.slot(k, position) - reach.low) * stride
             if reading.is_filled:
                 offset = select(reading.holds_data(position), offset, NO_ROW)
             self.table[place - reach.first] = offset
@@ -61,6 +60,7 @@ class Filter(NamedTuple):
     item: str
     weights: View | None  # [*planes]
     columns: tuple[Column, ...]
+    joins_rows: bool  # whether the rows adjoin, so that a pass may take several as one
     row: Row
     finalizer: Finalizer
 
@@ -70,7 +70,8 @@ def filter_box(k: Kernel, box: Box, kernel: Filter) -> None:
     readings = (axis.reading for axis in (*kernel.columns, kernel.row))
     reaches = [axis.reach(k, *part) for axis, *part in zip(readings, *space, strict=True)]
     for i, column in enumerate(kernel.columns):
-        column.list_rows(k, reaches[i], None if i else kernel.source.strides[len(planes.start)])
+        stride = kernel.columns[i - 1].strides[1] if i else kernel.source.strides[len(planes.start)]
+        column.list_rows(k, reaches[i], stride, is_first=not i)
     kernel.row.prepare(k, reaches[-1])
     fill, dtype = kernel.row.fill, kernel.row.reducer.dtype
     store(fill, [kernel.source.base.decode(kernel.fill.load(k.lanes(dtype)), dtype)] * MOST_VECTORS)
@@ -93,7 +94,8 @@ class _Task(NamedTuple):
         k, level = self.k, len(outputs)
         if level == len(self.kernel.columns):
             with k.outlined():
-                self._finish(source, outputs)
+                row, finalizer = self.kernel.row, self.kernel.finalizer
+                row.emit(k, self.reaches[-1], source, self.weights, finalizer, self.plane, outputs)
             return
         column, reach = self.kernel.columns[level], self.reaches[level]
         _, _, taps, stride, dilation, *_ = column.reading.windows
@@ -108,22 +110,26 @@ class _Task(NamedTuple):
             with k.outlined():
                 for part, offset, length in self._parts(level, source):
                     part = part._replace(table=table, step=dilation, fill=column.fill)
-                    target = Target(column.scratch + offset, column.stride, rows, length)
+                    target = Target(column.scratch + offset, column.strides[0], rows, length)
                     column.method.emit(part, taps, target, self.weights)
             with k.loop(count) as i:
                 output = first + reach.start + i * dilation
-                self.descend(column.scratch + i * apart * column.stride, [*outputs, output])
+                self.descend(column.scratch + i * apart * column.strides[0], [*outputs, output])
 
     def _parts(self, level: int, source: Pointer) -> Iterator[tuple[Rows, Int, Int]]:
         """Loop over the runs of elements in a pass: each with its offset in scratch and its length."""
         k, kernel, row = self.k, self.kernel, self.kernel.row
         later, (*reaches, along) = kernel.columns[level + 1 :], self.reaches[level + 1 :]
-        with nested(k.loop(reach.low, reach.high) for reach in reaches) as slots:
+        joined = reaches[-1] if kernel.joins_rows and later else None
+        stops = [reach.low + 1 if reach is joined else reach.high for reach in reaches]
+        rows = joined.high - joined.low if joined else 1
+        with nested(map(k.loop, [reach.low for reach in reaches], stops)) as slots:
             places = [slot - reach.low for slot, reach in zip(slots, reaches, strict=True)]
-            offset = dot(places, [column.stride for column in later])
+            offset = dot(places, kernel.columns[level].strides[1:])
             if level:
-                length = (along.high - along.low) * row.unit
-                yield Rows(k, row.reducer, source + offset, 0), offset, length
+                source += dot(places, kernel.columns[level - 1].strides[2:])
+                length = (along.high - along.low) * row.unit * rows
+                yield Rows(k, row.reducer, source, 0), offset, length
                 return
             *strides, stride = kernel.source.strides[len(self.plane) + 1 :]
             pairs = zip(later, slots, strict=True)
@@ -134,8 +140,8 @@ class _Task(NamedTuple):
                 count = minimum(along.high - start, row.reading.windows.size - element)
                 slot.value = start + count
                 first = source + element * row.unit * stride
-                rows = Rows(k, row.reducer, first, 0, stride=stride, item=self._item)
-                yield rows, offset + (start - along.low) * row.unit, count * row.unit
+                part = Rows(k, row.reducer, first, 0, stride=stride, item=self._item)
+                yield part, offset + (start - along.low) * row.unit, count * row.unit * rows
 
     def _item(self, element: Value) -> Value:
         item, reducer = self.kernel.item, self.kernel.row.reducer
@@ -145,9 +151,3 @@ class _Task(NamedTuple):
         if item == "number":
             return reducer.add(initial_state(self.k, reducer, element.lanes), [element])[0]
         return element * element if item == "square" else element
-
-    def _finish(self, staged: Pointer, outputs: list[Value]) -> None:
-        row, reach = self.kernel.row, self.reaches[-1]
-        index = (*self.plane, *outputs, reach.start * row.unit)
-        finalizer = changed_in(self.kernel.finalizer, lambda view: view.shifted(*index), View)
-        row.emit(self.k, reach, staged, self.weights, finalizer, outputs)

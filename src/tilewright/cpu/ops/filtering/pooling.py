@@ -1,15 +1,16 @@
-"""Pooling with windows that overlap, and the gradient of such an average, as a filter."""
+"""Pooling with windows that overlap, and the gradient of such an average, as filters."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.machine import rates
 from tilewright.cpu.machine.processor import Machine
+from tilewright.cpu.ops.filtering import keys
 from tilewright.cpu.ops.filtering.problem import Problem
 from tilewright.cpu.ops.filtering.program import Formula, add_filter, view_of
 from tilewright.cpu.ops.filtering.schedule import Schedule, for_long_sums
@@ -20,86 +21,90 @@ from tilewright.kernels.epilogue import epilogue_of, operand_strides
 from tilewright.kernels.finalizers import Gradient, Result
 from tilewright.kernels.lines import Line
 from tilewright.kernels.pooling import Rules, windows_of
-from tilewright.kernels.reducers import Extreme, Sum
+from tilewright.kernels.reducers import ArgExtreme, Extreme, Sum
 from tilewright.kernels.views import View
-from tilewright.language.module import F64, DType
+from tilewright.language.memory import Pointer
+from tilewright.language.module import F32, F64, I64, DType
 from tilewright.operations.elements import is_float, range_of
-from tilewright.operations.pooling import Pool, Pooling
+from tilewright.operations.pooling import Pooling
 from tilewright.operations.pooling.geometry import Axis
+from tilewright.operations.specs import Shape, TensorSpec, dense, dense_strides
 from tilewright.runtime.plan import Declined, Proposal
 from tilewright.symbolic.traces import is_symbolic, nominal, pinned
 
 _NAME = "passes"
 _LARGEST_EXACT_SUM = 1 << 23  # in float32, and such that only a true half is rounded to one
+_SPACE = 2  # the first logical axis that is spatial
 
 
 def propose(operation: Pooling, context: Context) -> Answers:
-    sliding = _Sliding(nominal(operation), context.machine)
-    if reason := sliding.obstacle or sliding.schedule.obstacle:
+    geometry = operation.geometry
+    if geometry.is_fitted or all(axis.taps <= axis.stride for axis in geometry.axes):
+        return [Declined(_NAME, "needs windows of one size that overlap")]
+    kind = (
+        _Gradient
+        if "dx" in operation.outputs
+        else _Positions
+        if "indices" in operation.outputs
+        else _Values
+    )
+    draft = kind(nominal(operation), context.machine)
+    if reason := draft.obstacle or draft.schedules[-1].obstacle:
         return [Declined(_NAME, reason)]
-    cycles = sliding.schedule.cycles + rates.PLANNING * is_symbolic(operation)
+    cycles = sum(each.cycles for each in draft.schedules) + rates.PLANNING * is_symbolic(operation)
 
     def build() -> Program:
-        return _Sliding(pinned(operation), context.machine).program()
+        program = Program(own := pinned(operation), context.machine.target)
+        kind(own, context.machine).add_to(program)
+        return program
 
-    return [Proposal(_NAME, rates.seconds(cycles), build, sliding.schedule.details)]
+    return [Proposal(_NAME, rates.seconds(cycles), build, draft.schedules[-1].details)]
 
 
 @dataclass(frozen=True)
-class _Sliding:
+class _Values:
+    """The forward direction without indices, and the base of the others."""
+
     operation: Pooling
     machine: Machine
 
     @property
     def obstacle(self) -> str | None:
         operation, geometry = self.operation, self.operation.geometry
-        if geometry.is_fitted or all(axis.taps <= axis.stride for axis in geometry.axes):
-            return "needs windows of one size that overlap"
-        if "indices" in operation.outputs:
-            return "finds no indices"
         if operation._imitates_armnn and not geometry.is_extreme:
             return "does not sum in Arm NN's order"
         result = self._rules(geometry.axes).result(operation.compute_type, None)
-        if isinstance(operation, Pool):
-            return result.empty and "a window may hold no data"
-        if geometry.kind != "average" or geometry.repeats_data:
-            return "has only the gradient of an average whose padding repeats nothing"
-        if (result.divisor and result.divisor.counts) or any(a.after < 0 for a in geometry.axes):
-            return "needs one divisor for all windows, and no cropping"
-        return None
+        return result.empty and "a window may hold no data"
 
     @cached_property
-    def schedule(self) -> Schedule:
-        operation, geometry = self.operation, self.operation.geometry
-        (source, *_), (target,) = operation.inputs, operation.outputs
-        specs, is_forward = operation._specs, isinstance(operation, Pool)
-        steps = {name: specs[name].steps for name in (source, target)} | operand_strides(operation)
-        strides = {name: geometry.layout.logical(each, 0) for name, each in steps.items()}
-        lines = [Line(count, count) for count in (geometry.batch, geometry.channels)]
-        lines += (
-            Line.forward(a, geometry.padding_mode) if is_forward else Line.adjoint(a)
-            for a in geometry.axes
-        )
-        dtype = self._working_type()
-        problem = Problem.of(lines, strides, dtype, self.machine.target)
-        problem, kind = (
-            (problem, "extreme") if geometry.is_extreme else (for_long_sums(problem), "sum")
-        )
-        return Schedule(problem, kind, specs[source], specs[target], self.machine)
+    def schedules(self) -> list[Schedule]:
+        x, y = self.operation.inputs["x"], self.operation.outputs["y"]
+        problem = self._problem(self._forward_lines, self._strides({"x": x}), self._working_type)
+        if self.operation.geometry.is_extreme:
+            return [Schedule(problem, "extreme", x, y, self.machine)]
+        return [Schedule(for_long_sums(problem), "sum", x, y, self.machine)]
 
-    def program(self) -> Program:
-        program = Program(self.operation, self.machine.target)
-        formula = self._forward if isinstance(self.operation, Pool) else self._gradient
-        add_filter(program, self.schedule, formula(program))
-        return program
+    def add_to(self, program: Program) -> None:
+        (schedule,), geometry = self.schedules, self.operation.geometry
+        p, x = schedule.problem, self.operation.inputs["x"]
+        _, source, reducer, result, *_ = self._stage(partial(view_of, program, p), p)
+        assert isinstance(source, View)
+        assert isinstance(reducer, Sum | Extreme)
+        item = "square" if geometry.kind == "l2" else "itself"
+        if geometry.nan == "skip" and is_float(x.dtype):
+            item = "number"
+        fill = x.quantization.zero_points[0] if x.quantization else 0.0
+        if geometry.is_extreme and geometry.padding_mode == "ignore":
+            fill = range_of(x.dtype)[not geometry.is_max]
+        add_filter(program, schedule, Formula(source, reducer, result, item, fill))
 
+    @property
     def _working_type(self) -> DType:
         operation, geometry = self.operation, self.operation.geometry
-        (x, *_), (y,) = operation.inputs.values(), operation.outputs.values()
+        x, y = operation.inputs["x"], operation.outputs["y"]
         if geometry.is_extreme:
             draft = Program(operation, self.machine.target)
-            stage = self._stage(lambda name: View(draft.array(name), ()), geometry.axes, x.dtype)
-            return stage.reducer.dtype
+            return self._stage(lambda name: View(draft.array(name), ()), None).reducer.dtype
         if not (is_float(x.dtype) or is_float(y.dtype)):  # an exact sum rounds by the rule
             low, high = range_of(x.dtype)
             largest = (high - low) ** (1 + (geometry.kind == "l2"))
@@ -107,43 +112,146 @@ class _Sliding:
                 return F64
         return operation.compute_type
 
-    def _forward(self, program: Program) -> Formula:
-        geometry, p = self.operation.geometry, self.schedule.problem
-        axes = [Axis(1, 1, 1) if i < 0 else geometry.axes[i - 2] for i in p.origins]
-        _, source, reducer, result, *_ = self._stage(partial(view_of, program, p), axes, p.dtype)
-        assert isinstance(source, View)
-        assert isinstance(reducer, Sum | Extreme)
-        assert isinstance(result, Result)
-        item = "square" if geometry.kind == "l2" else "itself"
-        if geometry.nan == "skip" and is_float(source.base.dtype):
-            item = "number"
-        return Formula(source, reducer, result, item, self._fill())
-
-    def _gradient(self, program: Program) -> Formula:
-        p, divisor = self.schedule.problem, self._rules(self.operation.geometry.axes).divisor()
-        assert divisor is not None
-        gradient = Gradient(
-            self.operation.compute_type, view_of(program, p, "dx"), 1 / divisor.constant
-        )
-        return Formula(view_of(program, p, "dy"), Sum(p.dtype), gradient, fill=self._fill())
-
-    def _stage(self, view: Callable[[str], View], axes: Sequence[Axis], sums: DType) -> Stage:
+    def _stage(self, view: Callable[[str], View], p: Problem | None) -> Stage:
         """The source, the reducer and the finalizer. Padding is read, so it overrules nothing."""
         operation, geometry = self.operation, self.operation.geometry
         x, y, dtype = operation.inputs["x"], operation.outputs["y"], operation.compute_type
-        result = self._rules(axes).result(dtype, view("y"))
+        indices = view("indices") if "indices" in operation.outputs else None
+        rules = self._rules(self._axes_of(p) if p else geometry.axes)
+        result = rules.result(dtype, view("y"), indices)
         result = result._replace(padding=None, epilogue=epilogue_of(operation, view))
-        propagates = geometry.nan == "propagate" and is_float(x.dtype)
-        reducer = Extreme(dtype, geometry.is_max, propagates) if geometry.is_extreme else Sum(sums)
+        reducer: Sum | Extreme | ArgExtreme = Sum(p.dtype if p else dtype)
+        if indices:
+            reducer = ArgExtreme(dtype, I64)
+        elif geometry.is_extreme:
+            propagates = geometry.nan == "propagate" and is_float(x.dtype)
+            reducer = Extreme(dtype, geometry.is_max, propagates)
         return on_integers(Stage((), view("x"), reducer, result), x, y, is_strict=False)
 
-    def _fill(self) -> float:
-        """What padding holds, as the source stores it."""
-        geometry, source = self.operation.geometry, next(iter(self.operation.inputs.values()))
-        if geometry.is_extreme and geometry.padding_mode == "ignore":
-            return range_of(source.dtype)[not geometry.is_max]
-        return source.quantization.zero_points[0] if source.quantization else 0
+    @property
+    def _forward_lines(self) -> list[Line]:
+        geometry = self.operation.geometry
+        return [Line.forward(axis, geometry.padding_mode) for axis in geometry.axes]
+
+    def _strides(self, source: Mapping[str, TensorSpec]) -> dict[str, Shape]:
+        """The strides along the logical axes: of a source, the results and the post-ops' arrays."""
+        operation = self.operation
+        steps = {name: spec.steps for name, spec in {**source, **operation.outputs}.items()}
+        steps |= operand_strides(operation)
+        return {name: operation.geometry.layout.logical(each, 0) for name, each in steps.items()}
+
+    def _problem(
+        self,
+        space: Sequence[Line],
+        strides: Mapping[str, Shape],
+        dtype: DType,
+        apart: Sequence[int] = (),
+    ) -> Problem:
+        geometry = self.operation.geometry
+        lines = [*(Line(count, count) for count in (geometry.batch, geometry.channels)), *space]
+        return Problem.of(lines, strides, dtype, self.machine.target, apart=apart)
+
+    def _copying(
+        self, name: str, copy: TensorSpec, numbering: Shape = (), apart: Sequence[int] = ()
+    ) -> Schedule:
+        """The schedule of a first step, which takes each element of an input to its place in a copy."""
+        source, layout = self.operation.inputs[name], self.operation.geometry.layout
+        strides = {name: layout.logical(source.steps, 0), "copy": layout.logical(copy.steps, 0)}
+        strides |= {"numbering": numbering} if numbering else {}
+        space = [Line(size, size) for size in layout.logical(source.shape, 1)[_SPACE:]]
+        problem = self._problem(space, strides, self.operation.compute_type, apart)
+        return Schedule(problem, "sum", source, copy, self.machine)
+
+    def _axes_of(self, p: Problem) -> list[Axis]:
+        """The pooling's axes that stand behind a problem's columns and its row."""
+        axes = self.operation.geometry.axes
+        return [Axis(1, 1, 1) if i < 0 else axes[i - _SPACE] for i in p.origins]
 
     def _rules(self, axes: Sequence[Axis]) -> Rules:
         geometry = self.operation.geometry
         return Rules(geometry, axes, [windows_of(axis, geometry.padding_mode) for axis in axes])
+
+
+class _Positions(_Values):
+    """A max or a min with its indices, as the greatest of the keys in each window."""
+
+    @property
+    def obstacle(self) -> str | None:
+        geometry = self.operation.geometry
+        if self.operation.compute_type != F32:
+            return "a key has no room for both a float64 and its index"
+        if math.prod(geometry.x_shape) // geometry.batch > keys.NOWHERE:
+            return "a key has no room for such large indices"
+        return super().obstacle
+
+    @cached_property
+    def schedules(self) -> list[Schedule]:
+        geometry, x = self.operation.geometry, self.operation.inputs["x"]
+        sizes = [*(axis.size for axis in geometry.axes), geometry.channels]
+        *space, channel = dense_strides(sizes, range(len(sizes)))
+        copy, y = dense(x, I64), self.operation.outputs["indices"]
+        problem = self._problem(self._forward_lines, self._strides({"x": copy}), I64)
+        packing = self._copying("x", copy, (0, channel if geometry.channels > 1 else 0, *space))
+        return [packing, Schedule(problem, "extreme", copy, y, self.machine)]
+
+    def add_to(self, program: Program) -> None:
+        (first, second), geometry = self.schedules, self.operation.geometry
+        copy, p = program.shared(I64, first.target.size), first.problem
+        packing = keys.Packing(
+            view_of(program, p, "copy", copy),
+            p.strides["numbering"],
+            geometry.is_max,
+            geometry.nan == "skip",
+        )
+        add_filter(program, first, Formula(view_of(program, p, "x"), Sum(F32), packing))
+        p = second.problem
+        result = self._stage(partial(view_of, program, p), p).finalizer
+        assert isinstance(result, Result)
+        unpacking = keys.Unpacking(result, 1 / geometry.channels if geometry.channels > 1 else None)
+        fill = keys.LEAST_KEY if geometry.padding_mode == "ignore" else 0
+        source = view_of(program, p, "x", copy)
+        add_filter(program, second, Formula(source, Extreme(I64), unpacking, fill=fill))
+
+
+class _Gradient(_Values):
+    """The gradient of an average: sums of dy over its divisors, which a first step may apply."""
+
+    @property
+    def obstacle(self) -> str | None:
+        geometry = self.operation.geometry
+        if geometry.kind != "average" or geometry.repeats_data:
+            return "has only the gradient of an average whose padding repeats nothing"
+        if any(axis.after < 0 for axis in geometry.axes):
+            return "the padding crops"
+        return super().obstacle
+
+    @cached_property
+    def schedules(self) -> list[Schedule]:
+        operation, geometry = self.operation, self.operation.geometry
+        source, dx, dtype = operation.inputs["dy"], operation.outputs["dx"], operation.compute_type
+        divisor, earlier = self._rules(geometry.axes).divisor(), []
+        if divisor and divisor.counts:
+            source = dense(source, dtype)
+            apart = [_SPACE + i for i, axis in enumerate(geometry.axes) if axis.has_window]
+            earlier = [self._copying("dy", source, apart=apart)]
+        lines = list(map(Line.adjoint, geometry.axes))
+        problem = for_long_sums(self._problem(lines, self._strides({"dy": source}), dtype))
+        return [*earlier, Schedule(problem, "sum", source, dx, self.machine)]
+
+    def add_to(self, program: Program) -> None:
+        (*earlier, last), dtype = self.schedules, self.operation.compute_type
+        shares: Pointer | None = None
+        for first in earlier:
+            p, shares = first.problem, program.shared(dtype, first.target.size)
+            divisor = self._rules(self._axes_of(p)).divisor()
+            share = Result(dtype, view_of(program, p, "copy", shares), divisor=divisor)
+            add_filter(program, first, Formula(view_of(program, p, "dy"), Sum(dtype), share))
+        p, quantization = last.problem, last.source.quantization
+        scale = None if earlier else 1 / math.prod(line.taps for line in p.lines)
+        gradient = Gradient(dtype, view_of(program, p, "dx"), scale)
+        fill = quantization.zero_points[0] if quantization else 0
+        add_filter(
+            program,
+            last,
+            Formula(view_of(program, p, "dy", shares), Sum(p.dtype), gradient, fill=fill),
+        )

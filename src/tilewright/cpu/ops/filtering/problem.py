@@ -38,12 +38,13 @@ class Problem(NamedTuple):
         dtype: DType,
         target: Target,
         planes: Collection[int] = (),
+        apart: Collection[int] = (),
     ) -> Problem:
         """The problem for some lines, and the strides along them of each array, the source first.
 
-        No vector lies along the axes in `planes`.
+        No vector lies along the axes in `planes`. Those in `apart` count as having a window.
         """
-        windowed = {i for i, line in enumerate(lines) if not line.is_plain}
+        windowed = {i for i, line in enumerate(lines) if i in apart or not line.is_plain}
         steps, shape = list(strides.values()), [line.size for line in lines]
         axes = merge_in_order(
             shape, steps, by_stride(steps[0], range(len(lines))), {*windowed, *planes}

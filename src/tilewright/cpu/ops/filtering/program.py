@@ -12,16 +12,17 @@ from tilewright.cpu.ops.filtering.columns import MOST_VECTORS, Fold, Method, Sca
 from tilewright.cpu.ops.filtering.kernel import Column, Filter, filter_box
 from tilewright.cpu.ops.filtering.problem import Problem
 from tilewright.cpu.ops.filtering.reading import Reading
-from tilewright.cpu.ops.filtering.rows import RADIX, CountsAlongRow, Row, Runs
+from tilewright.cpu.ops.filtering.rows import RADIX, CountsAlongRow, Finalizer, Row, Runs
 from tilewright.cpu.ops.filtering.schedule import ROW_SCAN_GROUP, SCAN_GROUP, Schedule
 from tilewright.cpu.threading.program import Program
-from tilewright.kernels.finalizers import Finalizer, TapCount
+from tilewright.kernels.finalizers import TapCount
 from tilewright.kernels.grids import round_up
 from tilewright.kernels.reducers import Extreme, Sum
 from tilewright.kernels.views import View, changed_in, find_in
 from tilewright.language.arguments import Fixed
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE, Pointer
 from tilewright.language.module import I32, I64, DType
+from tilewright.operations.specs import dense_strides
 from tilewright.runtime.arrays import CACHE_LINE
 
 
@@ -37,8 +38,10 @@ class Formula(NamedTuple):
     offsets: Sequence[int] = ()  # where the weights of each line start
 
 
-def view_of(program: Program, problem: Problem, name: str) -> View:
-    return View(program.array(name), problem.strides[name]).fixing(len(problem.strides[name]) - 1)
+def view_of(program: Program, problem: Problem, name: str, base: Pointer | None = None) -> View:
+    """The view of one of the operation's arrays, or of other memory with that name's strides."""
+    strides = problem.strides[name]
+    return View(base or program.array(name), strides).fixing(len(strides) - 1)
 
 
 def add_filter(program: Program, schedule: Schedule, formula: Formula) -> None:
@@ -54,29 +57,28 @@ def add_filter(program: Program, schedule: Schedule, formula: Formula) -> None:
     fill, stored_fill = program.local(p.dtype, tile), _stored_fill(program, formula, tile)
     finalizer, counted = _with_listed_counts(formula.finalizer, len(p.columns))
 
-    def method(i: int) -> Method:
-        name, rows, _, vectors, _ = schedule.columns[i]
-        if name == "scan":
-            return Scan(Fixed(SCAN_GROUP), Fixed(vectors), program.local(p.dtype, pitch))
-        if name == "weigh":
-            return Weigh(Fixed(rows), Fixed(vectors), formula.offsets[i])
-        return Fold(Fixed(rows), Fixed(vectors))
+    joins_rows = schedule.joins_rows(steps)
 
     def column(i: int) -> Column:
-        line, chosen, stride = (
-            p.columns[i],
-            schedule.columns[i],
-            math.prod(slots[i + 1 : -1]) * pitch,
-        )
+        line, (name, block, rows, vectors, _) = p.columns[i], schedule.columns[i]
+        is_dense = joins_rows and i + 1 < len(p.columns)
+        sizes = [*slots[i + 1 : -1], slots[-1] * p.unit if is_dense else pitch]
+        stride = _pitch(math.prod(sizes) + slack, p.dtype) if is_dense else math.prod(sizes)
+        method: Method = Fold(Fixed(rows), Fixed(vectors))
+        if name == "scan":
+            carry = program.local(p.dtype, math.prod(sizes[-2:]) + slack if is_dense else pitch)
+            method = Scan(Fixed(SCAN_GROUP), Fixed(vectors), carry)
+        elif name == "weigh":
+            method = Weigh(Fixed(rows), Fixed(vectors), formula.offsets[i])
         reading = Reading.of(line)
         return Column(
             reading=reading,
-            method=method(i),
-            block=chosen.block,
-            table=program.local(I64, line.positions(steps[i]) + chosen.rows * line.dilation),
+            method=method,
+            block=block,
+            table=program.local(I64, line.positions(steps[i]) + rows * line.dilation),
             fill=(fill if i else stored_fill) if reading.is_filled else None,
-            scratch=program.local(p.dtype, chosen.rows * stride) + margin,
-            stride=stride,
+            scratch=program.local(p.dtype, rows * stride) + (0 if is_dense else margin),
+            strides=(stride, *dense_strides(sizes, range(len(sizes)))[:-1]),
         )
 
     levels, scans, terms, _ = schedule.row
@@ -99,7 +101,14 @@ def add_filter(program: Program, schedule: Schedule, formula: Formula) -> None:
     )
     columns = tuple(map(column, range(len(p.columns))))
     kernel = Filter(
-        formula.source, stored_fill, formula.item, formula.weights, columns, row, finalizer
+        formula.source,
+        stored_fill,
+        formula.item,
+        formula.weights,
+        columns,
+        joins_rows,
+        row,
+        finalizer,
     )
     program.step(filter_box, schedule.grid, kernel)
 

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tilewright.cpu.ops.filtering.columns import Counts, Rows, Scan, Target, Vectors, store, tiles
 from tilewright.cpu.ops.filtering.reading import Reach, Reading
-from tilewright.kernels.finalizers import Finalizer, Outputs, TapCount
-from tilewright.kernels.reducers import Extreme, Sum
-from tilewright.kernels.views import View
+from tilewright.kernels.finalizers import Outputs, TapCount
+from tilewright.kernels.reducers import Extreme, State, Sum
+from tilewright.kernels.views import View, dot
 from tilewright.kernels.windows import indices_within
 from tilewright.language.kernel import Kernel
 from tilewright.language.memory import Pointer
-from tilewright.language.module import I32, DType
+from tilewright.language.module import I32, I64, DType
 from tilewright.language.tails import load_first, store_first
 from tilewright.language.values import Int, Value, ceil_div, fma, is_known, maximum, minimum
 
@@ -40,10 +40,11 @@ class CountsAlongRow(NamedTuple):
         return outputs[-1]
 
 
-class _Cursor(NamedTuple):
-    """One vector of results, in views that start at its row."""
+class Cursor(NamedTuple):
+    """One vector of results."""
 
     k: Kernel
+    row: Sequence[Int]  # the index of the first result of its row in the box
     column: Int
     lanes: int
     filled: Int
@@ -57,8 +58,17 @@ class _Cursor(NamedTuple):
         stored = view.base.encode(value)
         store_first(self.k, self._place(view), stored, self.filled, view.strides[-1])
 
+    def offsets(self, strides: Sequence[Int]) -> Value:
+        """The offset of each lane, in an array of these strides."""
+        first = dot(self.row, strides) + self.column * strides[-1]
+        return self.k.vector(range(self.lanes), I64) * strides[-1] + first
+
     def _place(self, view: View) -> Pointer:
-        return view.base + self.column * view.strides[-1]
+        return view.at(*self.row) + self.column * view.strides[-1]
+
+
+class Finalizer(Protocol):
+    def finalize(self, cursor: Cursor, outputs: Outputs, state: State) -> None: ...
 
 
 class Row(NamedTuple):
@@ -93,9 +103,11 @@ class Row(NamedTuple):
         staged: Pointer,
         weights: Pointer | None,
         finalizer: Finalizer,
+        plane: Sequence[Value],
         outputs: Outputs,
     ) -> None:
-        """Write a row's results, from its slots. The finalizer's views start at the first result."""
+        """Write the results of one row, from its slots."""
+        first = (*plane, *outputs, reach.start * self.unit)
         lanes, windows = k.lanes(self.reducer.dtype), self.reading.windows
         length = ((reach.outputs - 1) * windows.stride + 1) * self.unit
         levels = self._levels(k, self._padded(k, reach, staged), length)
@@ -113,7 +125,7 @@ class Row(NamedTuple):
         for column, counts in tiles(k, reach.outputs * self.unit, lanes, vectors, is_exact=True):
             values = combine(column, counts) if picked is None else [(picked + column).load(lanes)]
             for v, (value, count) in enumerate(zip(values, counts, strict=True)):
-                cursor = _Cursor(k, column + v * lanes, lanes, count)
+                cursor = Cursor(k, first, column + v * lanes, lanes, count)
                 taps = [(self.counts + cursor.column).load(lanes)] if self.counted else []
                 finalizer.finalize(cursor, [*outputs, *taps], [value])
 
@@ -201,7 +213,11 @@ class Row(NamedTuple):
             (self.counts + column).store(k.integer(windows.taps).cast(I32).broadcast(lanes))
         last_start = counted.stop - windows.span
         first, stop = indices_within(
-            reach.first, windows.stride, reach.outputs, counted.start, last_start + 1
+            windows.bounds(reach.start)[0],
+            windows.stride,
+            reach.outputs,
+            counted.start,
+            last_start + 1,
         )
         for ends in (0, first), (maximum(first, stop), reach.outputs):
             with k.loop(*ends) as output:

@@ -144,6 +144,17 @@ class Schedule:
     def slots(self, steps: Sequence[int]) -> list[int]:
         return list(map(most_slots, self.problem.lines, steps))
 
+    def joins_rows(self, steps: Sequence[int]) -> bool:
+        """Whether boxes of these steps stage whole rows that adjoin in the source."""
+        p, row = self.problem, self.problem.row
+        *_, between, within = next(iter(p.strides.values()))
+        is_whole = (
+            steps[-1] == row.outputs
+            and 0 <= row.before <= row.positions(row.outputs) - row.size * row.up
+        )
+        adjoin = between == within * row.size * p.unit and not (row.wraps or p.columns[-1].wraps)
+        return len(p.columns) > 1 and is_whole and adjoin
+
     def _column_passes(self, line: Line, read: float) -> Iterator[ColumnPass]:
         registers, taps = self.machine.target.registers, line.taps
         tallest = (8 if registers >= 32 else 6) if self.kind == "weighted" else 4
@@ -246,7 +257,10 @@ class Schedule:
 
         for i, column in enumerate(self.columns):
             rows = math.prod(steps[: i + 1]) * math.prod(slots[i + 1 : -1])
-            cycles += rows * (vectors(slots[-1]) * column.cycles + 2 * rates.NEST / column.block)
+            each = vectors(slots[-1]) * column.cycles + 2 * rates.NEST / column.block
+            if i + 1 < len(p.columns) and self.joins_rows(steps):
+                each = slots[-1] * p.unit / self.lanes * column.cycles
+            cycles += rows * each
         positions, line = p.row.positions(steps[-1]), p.row
         copied = min(sum(line.margins), positions) * line.repeats_data
         copied += steps[-1] * (line.stride > 1) + slots[-1] * (line.up > 1)
