@@ -11,6 +11,7 @@ from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.machine import rates
 from tilewright.cpu.machine.processor import Machine
 from tilewright.cpu.ops.filtering import keys
+from tilewright.cpu.ops.filtering.means import WholeMean, whole_sums
 from tilewright.cpu.ops.filtering.problem import Problem
 from tilewright.cpu.ops.filtering.program import Formula, add_filter, view_of
 from tilewright.cpu.ops.filtering.schedule import Schedule, for_long_sums
@@ -23,6 +24,7 @@ from tilewright.kernels.lines import Line
 from tilewright.kernels.pooling import Rules, windows_of
 from tilewright.kernels.reducers import ArgExtreme, Extreme, Sum
 from tilewright.kernels.views import View
+from tilewright.language.arguments import Fixed
 from tilewright.language.memory import Pointer
 from tilewright.language.module import F32, F64, I64, DType
 from tilewright.operations.elements import is_float, range_of
@@ -90,6 +92,9 @@ class _Values:
         _, source, reducer, result, *_ = self._stage(partial(view_of, program, p), p)
         assert isinstance(source, View)
         assert isinstance(reducer, Sum | Extreme)
+        if isinstance(reducer, Sum) and p.dtype.kind == "u":
+            taps = Fixed(math.prod(line.taps for line in p.lines))
+            result = WholeMean(view_of(program, p, "y", program.array("y").quantized(None)), taps)
         item = "square" if geometry.kind == "l2" else "itself"
         if geometry.nan == "skip" and is_float(x.dtype):
             item = "number"
@@ -105,6 +110,8 @@ class _Values:
         if geometry.is_extreme:
             draft = Program(operation, self.machine.target)
             return self._stage(lambda name: View(draft.array(name), ()), None).reducer.dtype
+        if (whole := whole_sums(operation, self._rules(geometry.axes).divisor())) is not None:
+            return whole
         if not (is_float(x.dtype) or is_float(y.dtype)):  # an exact sum rounds by the rule
             low, high = range_of(x.dtype)
             largest = (high - low) ** (1 + (geometry.kind == "l2"))

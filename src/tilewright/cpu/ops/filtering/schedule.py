@@ -16,7 +16,7 @@ from tilewright.cpu.threading.balance import balanced
 from tilewright.kernels.grids import Grid, even_step, round_up, runs
 from tilewright.kernels.lines import Line
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
-from tilewright.language.module import F64
+from tilewright.language.module import F32, F64
 from tilewright.language.values import ceil_div
 from tilewright.operations.specs import TensorSpec
 
@@ -32,7 +32,7 @@ _MOST_GROWTH, _ALWAYS_AFFORDABLE_BYTES = 8, 1 << 22  # of a thread's scratch, ov
 def for_long_sums(problem: Problem) -> Problem:
     """The problem in a type that suits sums with no weights. A row can do with more levels."""
     is_long = max(line.taps for line in problem.columns) > MOST_CARRIES * SCAN_GROUP
-    return problem._replace(dtype=F64) if is_long else problem
+    return problem._replace(dtype=F64) if is_long and problem.dtype == F32 else problem
 
 
 class ColumnPass(NamedTuple):
