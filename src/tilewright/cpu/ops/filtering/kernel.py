@@ -18,7 +18,7 @@ from tilewright.cpu.ops.filtering.reading import Reach, Reading
 from tilewright.cpu.ops.filtering.rows import Finalizer, Row
 from tilewright.kernels.grids import Box
 from tilewright.kernels.reducers import initial_state
-from tilewright.kernels.views import View, dot
+from tilewright.kernels.views import View, dot, find_in
 from tilewright.language.kernel import Kernel, nested
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
@@ -95,7 +95,7 @@ class _Task(NamedTuple):
         if level == len(self.kernel.columns):
             with k.outlined():
                 row, finalizer = self.kernel.row, self.kernel.finalizer
-                row.emit(k, self.reaches[-1], source, self.weights, finalizer, self.plane, outputs)
+                row.emit(k, self.reaches[-1], source, self.weights, finalizer, self.plane, outputs, self._upcoming(outputs))
             return
         column, reach = self.kernel.columns[level], self.reaches[level]
         _, _, taps, stride, dilation, *_ = column.reading.windows
@@ -142,6 +142,17 @@ class _Task(NamedTuple):
                 first = source + element * row.unit * stride
                 part = Rows(k, row.reducer, first, 0, stride=stride, item=self._item)
                 yield part, offset + (start - along.low) * row.unit, count * row.unit * rows
+
+    def _upcoming(self, outputs: Sequence[Value]) -> list[View]:
+        """The rows to prefetch beside one of results: one that the next block reads, and the next."""
+        kernel, along = self.kernel, self.reaches[-1]
+        first, unit = kernel.columns[0], kernel.row.unit
+        ends = [c.reading.windows.bounds(i)[1] for c, i in zip(kernel.columns, outputs, strict=True)]
+        ends[0] += first.block * first.reading.windows.stride - 1
+        source = kernel.source.shifted(*self.plane, *ends, along.low * unit)
+        target: View = next(find_in(kernel.finalizer, View))
+        target = target.shifted(*self.plane, *outputs[:-1], outputs[-1] + 1, along.start * unit)
+        return [View(view.base, view.strides[-1:]) for view in (source, target)]
 
     def _item(self, element: Value) -> Value:
         item, reducer = self.kernel.item, self.kernel.row.reducer

@@ -21,6 +21,7 @@ from tilewright.language.memory import Pointer
 from tilewright.language.module import I32, I64, DType
 from tilewright.language.tails import load_first, store_first
 from tilewright.language.values import Int, Value, ceil_div, fma, is_known, maximum, minimum
+from tilewright.runtime.arrays import CACHE_LINE
 
 RADIX = 4  # the runs of one level that make a run of the next
 
@@ -105,6 +106,7 @@ class Row(NamedTuple):
         finalizer: Finalizer,
         plane: Sequence[Value],
         outputs: Outputs,
+        upcoming: Sequence[View],
     ) -> None:
         """Write the results of one row, from its slots."""
         first = (*plane, *outputs, reach.start * self.unit)
@@ -124,6 +126,10 @@ class Row(NamedTuple):
         vectors = self.vectors if picked is None else 1
         for column, counts in tiles(k, reach.outputs * self.unit, lanes, vectors, is_exact=True):
             values = combine(column, counts) if picked is None else [(picked + column).load(lanes)]
+            for view in upcoming:
+                line = CACHE_LINE // view.base.dtype.itemsize
+                for first_lane in range(0, len(counts) * lanes, line):
+                    view.at(column + first_lane).prefetch(level=2)
             for v, (value, count) in enumerate(zip(values, counts, strict=True)):
                 cursor = Cursor(k, first, column + v * lanes, lanes, count)
                 taps = [(self.counts + cursor.column).load(lanes)] if self.counted else []

@@ -116,7 +116,7 @@ class Schedule:
         p = self.problem
         boxes = (line.outputs / step for line, step in zip(p.lines, self.steps, strict=True))
         work = math.prod(p.planes) * math.prod(boxes) * self._box_cycles(self.steps)
-        return work + 0.7 * rates.traffic(self.machine, self.source.nbytes + self.target.nbytes)
+        return work + rates.traffic(self.machine, self.source.nbytes + self.target.nbytes)
 
     @property
     def obstacle(self) -> str | None:
@@ -157,7 +157,7 @@ class Schedule:
 
     def _column_passes(self, line: Line, read: float) -> Iterator[ColumnPass]:
         registers, taps = self.machine.target.registers, line.taps
-        tallest = (8 if registers >= 32 else 6) if self.kind == "weighted" else 4
+        tallest = 8 if registers >= 32 else 6
         rows = (
             1
             if line.stride > 1

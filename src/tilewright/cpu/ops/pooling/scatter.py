@@ -14,6 +14,7 @@ from tilewright.cpu.composite import compose
 from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.machine import rates
 from tilewright.cpu.machine.processor import Machine
+from tilewright.cpu.ops import widening
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.axes import by_stride
 from tilewright.kernels.grids import Box, Grid, even_step
@@ -50,9 +51,10 @@ class _Scatter(NamedTuple):
 def propose(operation: PoolBackward, context: Context) -> Answers:
     geometry, sample = operation.geometry, nominal(operation.geometry)
     overlap = math.prod(axis.taps / axis.stride for axis in sample.axes)
-    is_narrow = operation.outputs["dx"].dtype != operation.compute_type  # it would round each sum
-    if not geometry.is_extreme or geometry.is_fitted or overlap < _LEAST_OVERLAP or is_narrow:
+    if not geometry.is_extreme or geometry.is_fitted or overlap < _LEAST_OVERLAP:
         return ()
+    if operation.outputs["dx"].dtype != operation.compute_type:  # it would round each sum
+        return [each for each in widening.propose(operation, context) if _NAME in each.name]
     if "indices" not in operation.inputs:
         return _after_finding_indices(operation, context)
     axes = sum(axis.size > 1 for axis in sample.axes)

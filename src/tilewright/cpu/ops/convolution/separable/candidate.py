@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tilewright.cpu.context import Answers, Candidate, Context
 from tilewright.cpu.gemm.accuracy import LONGEST_SUM
@@ -22,9 +25,11 @@ from tilewright.runtime.routine import Prepared, Routine
 from tilewright.symbolic.traces import is_symbolic, nominal, pinned
 
 _OVERHEAD = 5 * rates.NUMPY_CALL  # to recognise weights that were seen before
-# The filters of a depthwise layer are seldom outer products, and looking costs it its place in a
-# network's one native call. So passes must promise it this many times the speed, and more.
-_LEAST_GAIN_IN_GROUPS = 1.5
+# The convolutions' estimates are this much lower than a filter's, for the same measured time.
+_DISCOUNT = 0.6
+# With more groups than an image has colours, the filters are a network's and seldom outer products.
+# Looking would cost the layer its place in one native call, so passes must promise it far more.
+_MOST_COLOURS, _LEAST_GAIN_OF_LAYER = 4, 2.5
 _MOST_REMEMBERED, _MOST_REMEMBERED_BYTES = 8, 4 << 20
 
 
@@ -35,13 +40,14 @@ def with_passes(candidates: Sequence[Candidate]) -> Candidate:
         if not (proposals and _may_separate(operation)):
             return answers
         best, sample = min(proposals, key=lambda p: p.cost), nominal(operation)
-        ways = [Passes(sample, context.machine, is_box) for is_box in (False, True)]
-        if way := next((way for way in ways if _gains(way, best, operation)), None):
+        ways = (Passes(sample, context.machine, is_box) for is_box in (False, True))
+        if way := next((way for way in ways if _cost(way, operation) < best.cost), None):
             kind = "a box" if way.is_box else "an outer product"
-            note = {f"if the window is {kind}": way.schedule.details["passes"]}
-            passes = Passes(pinned(operation), context.machine)
             answers[answers.index(best)] = replace(
-                best, build=partial(_PassesIfSeparable, passes, best), details=best.details | note
+                best,
+                cost=(best.cost + _cost(way, operation)) / 2,  # either way may be taken
+                build=partial(_PassesIfSeparable, Passes(pinned(operation), context.machine), best),
+                details={**best.details, f"if the window is {kind}": way.schedule.details["passes"]},
             )
         return answers
 
@@ -59,17 +65,16 @@ def _may_separate(operation: Convolution) -> bool:
     )
 
 
-def _gains(passes: Passes, usual: Proposal, operation: Convolution) -> bool:
-    """Whether the passes can serve, and are quicker than the usual way."""
+def _cost(passes: Passes, operation: Convolution) -> float:
+    """The seconds that the usual way must exceed. They are infinite if the passes cannot serve."""
     schedule, geometry = passes.schedule, passes.operation.geometry
-    if schedule.obstacle:
-        return False
-    if not passes.is_box and max(slide.taps for slide in geometry.slides) > LONGEST_SUM:
-        return False
-    cycles = schedule.cycles + _OVERHEAD + rates.PLANNING * is_symbolic(operation)
-    if geometry.groups > 1:
-        cycles = _LEAST_GAIN_IN_GROUPS * cycles + rates.PLANNING / 10
-    return rates.seconds(cycles) < usual.cost
+    is_long = not passes.is_box and max(slide.taps for slide in geometry.slides) > LONGEST_SUM
+    if is_long or schedule.obstacle:
+        return math.inf
+    cycles = _DISCOUNT * schedule.cycles + _OVERHEAD + rates.PLANNING * is_symbolic(operation)
+    if geometry.groups > _MOST_COLOURS:
+        cycles = _LEAST_GAIN_OF_LAYER * cycles + rates.PLANNING / 10
+    return rates.seconds(cycles)
 
 
 class _Way(NamedTuple):
@@ -81,7 +86,7 @@ class _Way(NamedTuple):
 
 class _PassesIfSeparable(Routine):
     def __init__(self, passes: Passes, usual: Proposal) -> None:
-        self._passes, self._proposal, self._usual = passes, usual, usual.build()
+        self._passes, self._usual, self._usual_cost = passes, usual.build(), usual.cost
         self._programs: dict[tuple[bool, bool], Program | None] = {}
         self._recent: tuple[tuple[bytes, _Way], ...] = ()
         self.prepares = tuple(dict.fromkeys(["w", *self._usual.prepares]))
@@ -92,7 +97,7 @@ class _PassesIfSeparable(Routine):
         return max(routine.scratch_bytes for routine in (self._usual, *programs))
 
     def load(self) -> None:
-        if self._passes.operation.geometry.groups > 1:
+        if self._passes.operation.geometry.groups > _MOST_COLOURS:
             self._usual.load()
 
     def prepare(self, name: str, prepared: Prepared) -> None:
@@ -136,10 +141,10 @@ class _PassesIfSeparable(Routine):
         filters = filters.astype(passes.operation.compute_type)
         is_shared = bool((filters == filters[:1]).all())
         filters = filters[:1] if is_shared else filters
-        first = filters.reshape(len(filters), -1)[:, :1]
-        if (filters.reshape(len(filters), -1) == first).all() and abs(first).max() < float("inf"):
-            if program := self._program(True, is_shared):
-                return _Way(program, replace(passes, is_box=True).table([first]))
+        weights = filters.reshape(len(filters), -1)
+        is_box = (weights == weights[:, :1]).all() and np.isfinite(weights).all()
+        if is_box and (program := self._program(True, is_shared)):
+            return _Way(program, replace(passes, is_box=True, is_shared=is_shared).table([weights[:, :1]]))
         if program := self._program(False, is_shared):
             passes = replace(passes, is_shared=is_shared)
             if factors := factorize(filters, passes.axes):
@@ -151,7 +156,7 @@ class _PassesIfSeparable(Routine):
         with lock:
             if (key := (is_box, is_shared)) not in self._programs:
                 passes = replace(self._passes, is_box=is_box, is_shared=is_shared)
-                gains = _gains(passes, self._proposal, passes.operation)
+                gains = _cost(passes, passes.operation) < self._usual_cost
                 self._programs[key] = passes.program() if gains else None
             return self._programs[key]
 
