@@ -25,7 +25,11 @@ def propose(operation: Convolution | Pooling, context: Context) -> Answers:
     is_dense = isinstance(operation, Convolution) and operation.geometry.in_channels > 1
     if is_dense or is_symbolic(operation):
         return ()
-    names = {"dy"} if operation._arguments.get("kind") == "average" and "dy" in operation.inputs else {"x", "dy"}
+    names = (
+        {"dy"}
+        if operation._arguments.get("kind") == "average" and "dy" in operation.inputs
+        else {"x", "dy"}
+    )
     copies = {}
     for name in names & operation.inputs.keys():
         spec = operation.inputs[name]

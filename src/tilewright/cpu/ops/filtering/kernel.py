@@ -95,7 +95,16 @@ class _Task(NamedTuple):
         if level == len(self.kernel.columns):
             with k.outlined():
                 row, finalizer = self.kernel.row, self.kernel.finalizer
-                row.emit(k, self.reaches[-1], source, self.weights, finalizer, self.plane, outputs, self._upcoming(outputs))
+                row.emit(
+                    k,
+                    self.reaches[-1],
+                    source,
+                    self.weights,
+                    finalizer,
+                    self.plane,
+                    outputs,
+                    self._upcoming(outputs),
+                )
             return
         column, reach = self.kernel.columns[level], self.reaches[level]
         _, _, taps, stride, dilation, *_ = column.reading.windows
@@ -147,7 +156,9 @@ class _Task(NamedTuple):
         """The rows to prefetch beside one of results: one that the next block reads, and the next."""
         kernel, along = self.kernel, self.reaches[-1]
         first, unit = kernel.columns[0], kernel.row.unit
-        ends = [c.reading.windows.bounds(i)[1] for c, i in zip(kernel.columns, outputs, strict=True)]
+        ends = [
+            c.reading.windows.bounds(i)[1] for c, i in zip(kernel.columns, outputs, strict=True)
+        ]
         ends[0] += first.block * first.reading.windows.stride - 1
         source = kernel.source.shifted(*self.plane, *ends, along.low * unit)
         target: View = next(find_in(kernel.finalizer, View))

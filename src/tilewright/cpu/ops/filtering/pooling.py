@@ -1,4 +1,4 @@
-"""Pooling with windows that overlap, and the gradient of such an average, as filters."""
+"""Pooling, with or without indices, and the gradient of an average, as filters."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tilewright.cpu.ops.filtering import keys
 from tilewright.cpu.ops.filtering.means import WholeMean, whole_sums
 from tilewright.cpu.ops.filtering.problem import Problem
 from tilewright.cpu.ops.filtering.program import Formula, add_filter, view_of
+from tilewright.cpu.ops.filtering.rows import RADIX
 from tilewright.cpu.ops.filtering.schedule import Schedule, for_long_sums
 from tilewright.cpu.ops.pooling.integers import on_integers
 from tilewright.cpu.ops.pooling.stage import Stage
@@ -26,9 +27,9 @@ from tilewright.kernels.reducers import ArgExtreme, Extreme, Sum
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.memory import Pointer
-from tilewright.language.module import F32, F64, I64, DType
+from tilewright.language.module import F64, I64, DType
 from tilewright.operations.elements import is_float, range_of
-from tilewright.operations.pooling import Pooling
+from tilewright.operations.pooling import Pool, Pooling
 from tilewright.operations.pooling.geometry import Axis
 from tilewright.operations.specs import Shape, TensorSpec, dense, dense_strides
 from tilewright.runtime.plan import Declined, Proposal
@@ -41,15 +42,12 @@ _SPACE = 2  # the first logical axis that is spatial
 
 def propose(operation: Pooling, context: Context) -> Answers:
     geometry = operation.geometry
-    if geometry.is_fitted or all(axis.taps <= axis.stride for axis in geometry.axes):
-        return [Declined(_NAME, "needs windows of one size that overlap")]
-    kind = (
-        _Gradient
-        if "dx" in operation.outputs
-        else _Positions
-        if "indices" in operation.outputs
-        else _Values
-    )
+    if geometry.is_fitted:
+        return [Declined(_NAME, "needs windows of one size")]
+    if all(axis.taps <= min(axis.stride, RADIX) for axis in geometry.axes):
+        return [Declined(_NAME, "small windows that do not overlap have nothing to share")]
+    forward = _Positions if "indices" in operation.outputs else _Values
+    kind = forward if isinstance(operation, Pool) else _Gradient
     draft = kind(nominal(operation), context.machine)
     if reason := draft.obstacle or draft.schedules[-1].obstacle:
         return [Declined(_NAME, reason)]
@@ -184,40 +182,52 @@ class _Positions(_Values):
 
     @property
     def obstacle(self) -> str | None:
-        geometry = self.operation.geometry
-        if self.operation.compute_type != F32:
-            return "a key has no room for both a float64 and its index"
-        if math.prod(geometry.x_shape) // geometry.batch > keys.NOWHERE:
+        x, dtype = self.operation.inputs["x"], self.operation.compute_type
+        if x.dtype.kind in "iu" and x.dtype.itemsize == I64.itemsize:
+            return f"indices are sought among floats, and none holds every {x.dtype}"
+        if x.size // self.operation.geometry.batch > keys.nowhere(dtype):
             return "a key has no room for such large indices"
+        if dtype == F64 and self._on_keys.strides["x"][-1] != 1:
+            return "keys of two words need rows without gaps"
         return super().obstacle
 
     @cached_property
     def schedules(self) -> list[Schedule]:
-        geometry, x = self.operation.geometry, self.operation.inputs["x"]
+        geometry, y = self.operation.geometry, self.operation.outputs["indices"]
         sizes = [*(axis.size for axis in geometry.axes), geometry.channels]
         *space, channel = dense_strides(sizes, range(len(sizes)))
-        copy, y = dense(x, I64), self.operation.outputs["indices"]
-        problem = self._problem(self._forward_lines, self._strides({"x": copy}), I64)
-        packing = self._copying("x", copy, (0, channel if geometry.channels > 1 else 0, *space))
-        return [packing, Schedule(problem, "extreme", copy, y, self.machine)]
+        copy, p = dense(self.operation.inputs["x"], I64), self._on_keys
+        words = 2 if self.operation.compute_type == F64 else 1
+        spread = copy._changed(strides=[words * step for step in copy.steps])
+        packing = self._copying("x", spread, (0, channel if geometry.channels > 1 else 0, *space))
+        *outer, along = p.strides["x"]
+        strides = {**p.strides, "x": (*(words * step for step in outer), along)}
+        p = p._replace(unit=p.unit * words, strides=strides)
+        return [packing, Schedule(p, "extreme", copy, y, self.machine)]
 
     def add_to(self, program: Program) -> None:
         (first, second), geometry = self.schedules, self.operation.geometry
-        copy, p = program.shared(I64, first.target.size), first.problem
-        packing = keys.Packing(
-            view_of(program, p, "copy", copy),
-            p.strides["numbering"],
-            geometry.is_max,
-            geometry.nan == "skip",
-        )
-        add_filter(program, first, Formula(view_of(program, p, "x"), Sum(F32), packing))
-        p = second.problem
+        dtype, p = self.operation.compute_type, first.problem
+        copy, skips_nan = program.shared(I64, first.target.span + 1), geometry.nan == "skip"
+        target, numbering = view_of(program, p, "copy", copy), p.strides["numbering"]
+        packing = keys.Packing(target, numbering, geometry.is_max, skips_nan)
+        add_filter(program, first, Formula(view_of(program, p, "x"), Sum(dtype), packing))
+
+        p, channels = second.problem, geometry.channels
         result = self._stage(partial(view_of, program, p), p).finalizer
         assert isinstance(result, Result)
-        unpacking = keys.Unpacking(result, 1 / geometry.channels if geometry.channels > 1 else None)
-        fill = keys.LEAST_KEY if geometry.padding_mode == "ignore" else 0
-        source = view_of(program, p, "x", copy)
-        add_filter(program, second, Formula(source, Extreme(I64), unpacking, fill=fill))
+        formula = Formula(
+            source=view_of(program, p, "x", copy),
+            reducer=(keys.GreatestPair if dtype == F64 else Extreme)(I64),
+            finalizer=keys.Unpacking(result, 1 / channels if channels > 1 else None),
+            fill=keys.LEAST_KEY if geometry.padding_mode == "ignore" else 0,
+        )
+        add_filter(program, second, formula)
+
+    @cached_property
+    def _on_keys(self) -> Problem:
+        strides = self._strides({"x": dense(self.operation.inputs["x"], I64)})
+        return self._problem(self._forward_lines, strides, I64)
 
 
 class _Gradient(_Values):

@@ -13,6 +13,7 @@ from tilewright.language.target import Target
 from tilewright.operations.specs import Shape
 
 _SHORT_VECTORS = 4  # a fastest axis of fewer vectors than this is no row by itself
+_MOST_COLOURS = 8
 
 
 class Problem(NamedTuple):
@@ -89,7 +90,11 @@ def _choose_row(
 ) -> tuple[Axis, Axis | None]:
     """The fastest axis that suits vectors, and the short one within its pixels if there is one."""
     for outer, inner in reversed(list(pairwise(axes))):
-        if inner.origin in windowed or inner.size >= _SHORT_VECTORS * lanes:
+        if inner.origin in windowed:
+            if inner.size > _MOST_COLOURS or outer.size < lanes:
+                return inner, None
+            continue  # gathering the pixels of one colour costs less than a row for each pixel
+        if inner.size >= _SHORT_VECTORS * lanes:
             return inner, None
         if outer.origin in windowed and nests(outer, inner):
             return outer, inner

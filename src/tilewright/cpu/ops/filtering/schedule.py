@@ -16,7 +16,7 @@ from tilewright.cpu.threading.balance import balanced
 from tilewright.kernels.grids import Grid, even_step, round_up, runs
 from tilewright.kernels.lines import Line
 from tilewright.language.memory import LONGEST_SHUFFLED_STRIDE
-from tilewright.language.module import F32, F64
+from tilewright.language.module import F32, F64, I64
 from tilewright.language.values import ceil_div
 from tilewright.operations.specs import TensorSpec
 
@@ -213,8 +213,9 @@ class Schedule:
 
     @property
     def _merging_cycles(self) -> float:
-        """The cycles to combine two vectors. An extreme of floats also looks for NaN."""
-        return rates.ALU * (3 if self.kind == "extreme" and self.problem.dtype.kind == "f" else 1)
+        """The cycles to combine two vectors. Floats are tested for NaN, and keys in parts."""
+        is_slow = self.kind == "extreme" and self.problem.dtype in (F32, F64, I64)
+        return rates.ALU * (3 if is_slow else 1)
 
     @property
     def _reading_cycles(self) -> float:

@@ -47,7 +47,10 @@ def with_passes(candidates: Sequence[Candidate]) -> Candidate:
                 best,
                 cost=(best.cost + _cost(way, operation)) / 2,  # either way may be taken
                 build=partial(_PassesIfSeparable, Passes(pinned(operation), context.machine), best),
-                details={**best.details, f"if the window is {kind}": way.schedule.details["passes"]},
+                details={
+                    **best.details,
+                    f"if the window is {kind}": way.schedule.details["passes"],
+                },
             )
         return answers
 
@@ -144,7 +147,9 @@ class _PassesIfSeparable(Routine):
         weights = filters.reshape(len(filters), -1)
         is_box = (weights == weights[:, :1]).all() and np.isfinite(weights).all()
         if is_box and (program := self._program(True, is_shared)):
-            return _Way(program, replace(passes, is_box=True, is_shared=is_shared).table([weights[:, :1]]))
+            return _Way(
+                program, replace(passes, is_box=True, is_shared=is_shared).table([weights[:, :1]])
+            )
         if program := self._program(False, is_shared):
             passes = replace(passes, is_shared=is_shared)
             if factors := factorize(filters, passes.axes):
