@@ -1,20 +1,16 @@
 """Batch and image sizes arrive at run time, so many of them share a few kernels."""
 
 from functools import partial
-from unittest import mock
 
-import numpy as np
 import pytest
 
 import tilewright as tw
 from tests.support.convolutions import DIRECTIONS, HOST, layer, plans_named
 from tilewright.cpu.composite import ComposedRoutine
 from tilewright.cpu.engine import CpuEngine
-from tilewright.cpu.machine.processor import Caches
-from tilewright.cpu.ops.convolution.separable import candidate as separable
-from tilewright.cpu.threading.program import Program
+from tilewright.cpu.machine.processor import Caches, Machine
+from tilewright.cpu.ops.convolution.separable.passes import Passes
 from tilewright.language.target import TARGETS
-from tilewright.runtime.sequence import Sequence
 
 ROW = tw.TensorSpec((6,))
 OPERATIONS = {
@@ -156,24 +152,11 @@ def test_convolutions_of_any_size_share_a_few_kernels(name, direction, order):
 
 @pytest.mark.parametrize("direction", DIRECTIONS[:2])
 def test_separable_passes_over_any_size_share_a_few_kernels(direction):
-    """Passes are planned at the first call, so this records their programs in place of a run."""
-    with (
-        mock.patch.object(separable, "_OVERHEAD", -np.inf),
-        mock.patch.object(Program, "load", autospec=True) as load,
-        mock.patch.object(Sequence, "run") as run,
-    ):
-        for n in SIDES:
-            operation = layer((1 + n % 3, 1, n + 1, n), (1, 1, 9, 9), padding=4).operation(
-                direction
-            )
-            data, w = (np.empty(spec.shape, spec.dtype) for spec in operation.inputs.values())
-            w.fill(0.5)
-            (result,) = (np.empty(spec.shape, spec.dtype) for spec in operation.outputs.values())
-            HOST.plans(operation)[0]._routine.run(data, w, result)
-    assert run.call_count >= len(SIDES)
-    programs = [call.args[0] for call in load.call_args_list]
-    keys = {(step.emit, step.skeleton) for program in programs for step in program.steps}
-    assert len(keys) <= HOST.target.registers * 3 // 4  # they differ in the shape of the tile
+    machine, keys = Machine(HOST.target, Caches(), threads=2), set()
+    for n in SIDES:
+        operation = layer((1 + n % 3, 1, n + 1, n), (1, 1, 9, 9), padding=4).operation(direction)
+        keys |= {step.skeleton for step in Passes(operation, machine).program().steps}
+    assert len(keys) <= 2  # with a batch, and without
 
 
 @pytest.mark.parametrize("isa", ["avx2", pytest.param("avx512", marks=pytest.mark.slow)])

@@ -136,7 +136,7 @@ def test_axes_without_a_window_count_in_the_indices(rng):
     ],
 )
 def test_four_axes_with_a_window_are_refused(window):
-    with pytest.raises(tw.ShapeError, match=r"at most 3 .* \(0, 1, 2, 3\) of x \(4, 4, 4, 4\)"):
+    with pytest.raises(tw.ShapeError, match=r"4, 4\) and a window along axes \(0, 1, 2, 3\)"):
         tw.Pool(tw.TensorSpec((4, 4, 4, 4)), "max", layout="spatial", **window)
 
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from tests.soak.files import loads_case, onnx_case, saved_model_case
 from tests.soak.gpu import gpu_case
-from tests.soak.kernels import contract_case, network_case, operation_case
+from tests.soak.kernels import contract_case, filter_case, network_case, operation_case
 
 # Each kind of case, with its share of the seeds.
 KINDS = {
-    "operation": (operation_case, 0.73),
+    "operation": (operation_case, 0.68),
+    "filter": (filter_case, 0.05),
     "contract": (contract_case, 0.15),
     "network": (network_case, 0.01),
     "loads": (loads_case, 0.07),

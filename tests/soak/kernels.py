@@ -16,6 +16,8 @@ from tests.soak.operations import random_convolution, random_inputs, random_oper
 from tests.support.checks import kernel_plans, run_guarded
 from tests.support.contract import Contract, hard_inputs
 from tests.support.emulation import NEON, emulated_engine
+from tests.support.filters import KINDS as FILTERS
+from tests.support.filters import check_random_filter
 from tests.support.graphs import assert_same, interpret, random_graph
 from tests.support.guards import guarded
 from tests.support.pooling import pick
@@ -68,6 +70,12 @@ def check_operation(rng, tally, operation):
         if hasattr(tw, operation.name) and rng.random() < 0.3:
             loosest = max(plans, key=lambda plan: plan.algorithm != "direct").algorithm
             bounds.check(_by_function(rng, operation, arrays, engine), loosest, "the function")
+
+
+def filter_case(rng, tally):
+    """The plans that take wide windows one axis at a time, in small boxes."""
+    with random_engine(rng, tally) as engine:
+        tally["filters in passes"] += check_random_filter(rng, engine, pick(rng, *FILTERS))
 
 
 def contract_case(rng, tally):

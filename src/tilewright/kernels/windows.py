@@ -192,7 +192,7 @@ class Windows(NamedTuple):
                 yield output, minimum(reads, 1) if once else reads
             return
         done = k.variable(0)
-        with self._copies(k, element) as position:
+        with self._copies(k, element, 0, self.outputs - 1) as position:
             low, high = self.covering(position)
             if once:
                 low, done.value = maximum(low, done.value), high
@@ -200,7 +200,7 @@ class Windows(NamedTuple):
                 if is_known(self.dilation, 1):
                     yield output, 1
                 elif once:
-                    yield output, self._reads_any_copy(k, output, element)
+                    yield output, self.reads(k, output, element).cast(k.index_type)
                 else:
                     yield output, self.count_taps(output, position, position + 1)
 
@@ -208,8 +208,8 @@ class Windows(NamedTuple):
         """Whether any tap of a window reads an element."""
         if not self.is_periodic:
             return k.integer(self._count_reads(output, element)) > 0
-        taps = k.variable(0)
-        with self._copies(k, element) as position:
+        taps = k.variable(self.count_taps(output, element, element + 1))
+        with k.when(taps.value.equals(0)), self._copies(k, element, output, output) as position:
             taps.value += self.count_taps(output, position, position + 1)
         return taps.value > 0
 
@@ -221,21 +221,15 @@ class Windows(NamedTuple):
             start, stop = select(start > 0, start, low), select(stop < self.size, stop, high)
         return self.count_taps(output, start, stop)
 
-    def _reads_any_copy(self, k: Kernel, output: Value, element: Value) -> Value:
-        """1 if some tap of a window reads an element, else 0."""
-        reads = k.variable(self.count_taps(output, element, element + 1))
-        with k.when(self._is_copied(element)), k.loop(*self.bounds(output), self.dilation) as tap:
-            reads.value = select(self.element(k, tap).equals(element), 1, reads.value)
-        return reads.value
-
     @contextmanager
-    def _copies(self, k: Kernel, element: Value) -> Iterator[Value]:
-        """Loop in rising order over positions that hold an element, and over all under windows."""
+    def _copies(self, k: Kernel, element: Value, first: Int, last: Int) -> Iterator[Value]:
+        """Loop in rising order over positions of an element: all those under some windows."""
         assert self.margins is not None
         _, period, mirror, lift = self.margins.repeats
         is_copied, twin = self._is_copied(element), mirror - element
-        position = k.variable(select(is_copied, element - lift, element))
-        stop = select(is_copied, k.integer(self.bounds(self.outputs - 1)[1]), element + 1)
+        skipped = 0 if is_known(first, 0) else (self.bounds(first)[0] + lift) // period * period
+        position = k.variable(select(is_copied, element - lift + skipped, element))
+        stop = select(is_copied, k.integer(self.bounds(last)[1]), element + 1)
         stop = select(element < self.size, stop, position.value)
         # Where a period holds the element twice, the steps to the next copy alternate.
         step = k.variable(select((twin >= self.size) & (twin < period), twin - element, period))

@@ -10,6 +10,7 @@ from tests.support.checks import any_values, assert_matches_reference, normal, s
 from tests.support.convolutions import (
     DIRECTIONS,
     HOST,
+    check_plans,
     cramped,
     laid_out,
     layer,
@@ -99,10 +100,22 @@ def test_rows_of_any_stride(along_x, rng):
 
 
 def test_rows_run_past_an_axis_of_colours(rng):
-    x, w = Spec((28, 37, 3)), Spec((3, 3, 1))
-    for operation in three_directions(x, w, layout="spatial", padding="same"):
-        assert "box: (1, 3, " in str(planar(operation))
-        check(operation, HOST, rng)
+    x, w = Spec((28, 37, 3), strides=(148, 4, 1)), Spec((3, 3, 1))
+    operation = tw.Conv(x, w, layout="spatial", padding="same")
+    assert "box: (1, 3, " in str(planar(operation))
+    check(operation, HOST, rng)
+
+
+@pytest.mark.parametrize("mode", PADDING_MODES)
+@pytest.mark.parametrize(
+    ("x", "w"), [((9, 11, 3), (3, 4, 1)), ((2, 7), (9, 1)), ((3, 4, 11, 2), (2, 3, 5, 1))]
+)
+def test_colours_that_adjoin_are_part_of_their_row(x, w, mode, rng):
+    window = {"layout": "spatial", "padding": "same", "padding_mode": mode}
+    forward, data, weights = three_directions(Spec(x), Spec(w), **window)
+    assert f", {x[-2] * x[-1]})\n" in str(plans_named(forward, HOST, "planar")[0])
+    for operation in forward, data, weights:
+        check_plans(operation, HOST, rng, "planar")
 
 
 def test_bias_and_post_ops_follow_each_phase(rng):

@@ -1,7 +1,6 @@
 """Windows that are outer products, as passes along each axis."""
 
 from contextlib import contextmanager
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,12 +10,10 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tests.support.checks import assert_matches_reference, normal, run_guarded
 from tests.support.contract import DATA, Contract, hard_inputs
-from tests.support.convolutions import HOST, cramped, window_axes
+from tests.support.convolutions import HOST, cramped, plans_named, window_axes
+from tests.support.filters import always_in_passes, expecting_passes, small_boxes
 from tests.support.problems import three_directions
 from tests.support.threads import same_at_any_thread_count
-from tilewright.cpu.engine import CpuEngine
-from tilewright.cpu.machine.processor import Caches
-from tilewright.cpu.ops.convolution.separable import candidate, passes
 from tilewright.cpu.ops.convolution.separable.factors import factorize
 from tilewright.operations.windows import PADDING_MODES
 
@@ -31,23 +28,10 @@ def gaussian(size, dtype=np.float32):
 
 
 @contextmanager
-def expecting_passes(expected=True):
-    with mock.patch.object(
-        passes.Passes, "run", autospec=True, side_effect=passes.Passes.run
-    ) as run:
-        yield
-    assert run.called == expected
-
-
-@contextmanager
-def in_thin_slabs():
-    """Yields an engine that takes passes for a problem of any size, and cuts it into many slabs."""
-    with (
-        mock.patch.object(candidate, "_OVERHEAD", -np.inf),
-        mock.patch.object(passes, "_LEAST_DEPTH", 3),
-        expecting_passes(),
-    ):
-        yield CpuEngine(HOST.target, Caches(l3=4 << 10))
+def in_small_boxes():
+    """Yields an engine that takes passes for a problem of any size, and cuts it into many boxes."""
+    with always_in_passes(), small_boxes(), expecting_passes():
+        yield cramped(HOST)
 
 
 @pytest.mark.parametrize(
@@ -91,14 +75,14 @@ def test_random_problems_are_exact_on_whole_numbers(space, groups, order, mode, 
     factors = np.meshgrid(*(rng.choice([-3, -1, 2, 5], n) for n in taps), indexing="ij")
     weights = np.multiply.outer(np.arange(1, groups + 1)[:, None], np.prod(factors, axis=0))
 
-    with in_thin_slabs() as engine:
+    with in_small_boxes() as engine:
         assert_matches_reference(tw.plan(operation, engine), data, weights.astype(np.float32))
 
 
 @pytest.mark.parametrize("direction", range(2))
 def test_the_contract_holds(direction, rng):
     operation = three_directions(Spec((40, 50, 3)), Spec((7, 5, 1)), **SPATIAL)[direction]
-    with in_thin_slabs() as engine:
+    with in_small_boxes() as engine:
         plan = tw.plan(operation, engine)
         for data in DATA:
             arrays = hard_inputs(rng, operation, [data], ["outer product"])
@@ -108,7 +92,7 @@ def test_the_contract_holds(direction, rng):
 def test_a_huge_value_under_a_zero_weight_moves_nothing():
     x, w = np.ones((20, 20), np.float32), SOBEL.astype(np.float32).T.copy()
     x[10] = -3.4e38
-    with in_thin_slabs() as engine:
+    with in_small_boxes() as engine:
         for data, weights in (x, w), (x.T.copy(), w.T.copy()):
             y = tw.plan(tw.Conv(data, weights, layout="spatial"), engine).compile()(data, weights)
             assert y[9, 9] == 0
@@ -118,7 +102,7 @@ def test_the_bias_and_the_post_ops_follow(rng):
     x, w = Spec((2, 19, 21, 4)), np.multiply.outer(gaussian(5), np.float32([[1, 2, -3, 4]]))
     options = {"groups": 4, "layout": "nhwc", "padding": 2, "post_ops": [tw.post.add(x), "relu"]}
     arrays = normal(rng, x), w, normal(rng, Spec((4,))), normal(rng, x)
-    with in_thin_slabs() as engine:
+    with in_small_boxes() as engine:
         assert_matches_reference(
             tw.plan(tw.Conv(x, w, Spec((4,)), **options), engine), *arrays, error=2e-6
         )
@@ -128,7 +112,7 @@ def test_bytes_are_rounded_once(rng):
     image = rng.integers(0, 256, (30, 40), np.uint8)
     w = np.outer([1, 4, 6, 4, 1], [1, 2, 1]).astype(np.float32) / 64
     operation = tw.Conv(image, w, quantize=(1.0, 0, np.uint8), padding_mode="edge", **SPATIAL)
-    with in_thin_slabs() as engine:
+    with in_small_boxes() as engine:
         assert_matches_reference(tw.plan(operation, engine), image, w)
 
 
@@ -142,9 +126,7 @@ def test_the_weights_of_each_call_decide(rng):
                 np.testing.assert_allclose(primitive(x, given_weights), wanted, 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("size", "taps", "algorithm"), [(700, 3, "auto"), (40, 9, "auto"), (700, 21, "direct")]
-)
+@pytest.mark.parametrize(("size", "taps", "algorithm"), [(20, 3, "auto"), (700, 21, "direct")])
 def test_small_problems_and_named_algorithms_take_no_passes(size, taps, algorithm):
     with expecting_passes(False):
         tw.conv(np.ones((size, size), np.float32), gaussian(taps), algorithm=algorithm, **SPATIAL)
@@ -156,3 +138,32 @@ def test_the_bits_do_not_depend_on_the_threads(rng):
         same_at_any_thread_count(
             lambda: [tw.plan(tw.Conv(x, w, **SPATIAL), cramped(HOST)).compile()(x, w)]
         )
+
+
+def test_weights_that_change_in_place_are_looked_at_again(rng):
+    x, w = rng.random((300, 300), np.float32), np.empty((9, 9), np.float32)
+    for weights in gaussian(9), 2 * gaussian(9), np.triu(gaussian(9)), 0.5, gaussian(9):
+        w[...] = weights
+        wanted = tw.conv(x, w, algorithm="direct", **SPATIAL)
+        np.testing.assert_allclose(tw.conv(x, w, **SPATIAL), wanted, 1e-5)
+
+
+def test_a_box_costs_the_same_for_any_window():
+    def passes(taps):
+        return str(tw.plan(tw.Conv(Spec((1 << 20,)), Spec((taps,)), **SPATIAL)))
+
+    assert "if the window is a box: fold 1 rows" in passes(48001)
+    assert "and a scan" in passes(48001)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "uint8"])
+@pytest.mark.parametrize("window", ["Gaussian", "disc"])
+def test_a_narrow_result_is_an_epilogue_of_any_plan(window, dtype, rng):
+    image = rng.integers(0, 256, (70, 90, 3)).astype(dtype)
+    w = (gaussian(21) if window == "Gaussian" else gaussian(21) > 0.01)[..., None]
+    w = (w / w.sum()).astype(np.float32)
+    operation = tw.Conv(image, w, padding_mode="reflect", out=image, **SPATIAL)
+    for plan in plans_named(operation, HOST, "planar", "fft"):
+        assert "float copies" not in plan.name
+        assert_matches_reference(plan, image, w, error=5e-6)
+    assert {"planar", "fft"} <= {plan.name for plan in HOST.plans(operation)}

@@ -135,6 +135,8 @@ def test_both_gradients_of_a_convolution(mode, rng, without_kernels):
 
 
 def check_any_operation(rng, operation):
+    if not next(iter(operation.outputs.values())).quantization:
+        operation = operation._replace(out=None)  # a lazy call has no `out` to ask for integers
     arrays = random_inputs(rng, operation := operation._settled())
     lazy = rng.integers(len(arrays))
     given = [

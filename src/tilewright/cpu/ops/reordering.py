@@ -40,8 +40,9 @@ def propose(operation: Convolution | Pooling, context: Context) -> Answers:
             copies[name] = copy
     if not copies:
         return ()
-    main = Part(operation._with_specs(copies), {name: f"dense {name}" for name in copies})
-    parts = [copying(n, operation.inputs[n], main.renamed[n], copies[n]) for n in sorted(copies)]
+    renamed = {name: f"dense {name}" for name in copies}
+    main = Part(operation._with_specs(copies), renamed, takes_views=True)
+    parts = [copying(n, operation.inputs[n], renamed[n], copies[n]) for n in sorted(copies)]
     answers = compose(operation, context, [*parts, main], main)
     return [replace(answer, name=f"{answer.name}, on a dense copy") for answer in answers]
 

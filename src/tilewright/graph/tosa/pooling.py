@@ -21,7 +21,8 @@ from tilewright.graph.tosa.movement import pad, take
 from tilewright.graph.tosa.tensors import Tensor, cast, elementwise, where
 from tilewright.graph.tosa.windows import from_channels_last, overhang, to_channels_last
 from tilewright.operations.intake import Array
-from tilewright.operations.pooling.geometry import MOST_WINDOWED_AXES, Axis, PoolGeometry
+from tilewright.operations.layouts import MOST_WINDOWS
+from tilewright.operations.pooling.geometry import Axis, PoolGeometry
 from tilewright.operations.windows import extent, flat
 
 
@@ -30,9 +31,9 @@ def lower_pool(layer: Pool, x: Tensor) -> Tensor:
         raise UnsupportedError("TOSA's pooling gives no indices")
     operation = layer.operation_with(x.spec)
     geometry = operation.geometry
-    if len(geometry.axes) > MOST_WINDOWED_AXES:
+    if len(geometry.axes) > MOST_WINDOWS:
         raise UnsupportedError(
-            f"pooling is exported with up to {MOST_WINDOWED_AXES} spatial axes, "
+            f"pooling is exported with up to {MOST_WINDOWS} spatial axes, "
             f"but x {x.shape} has {len(geometry.axes)}"
         )
     x = to_channels_last(cast(x, operation.outputs["y"].dtype), geometry.layout)

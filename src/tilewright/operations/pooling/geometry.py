@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.errors import ArgumentError, ShapeError
 from tilewright.operations.elements import is_float, lowest
-from tilewright.operations.layouts import Layout, data_layout
+from tilewright.operations.layouts import Layout, check_windows, data_layout
 from tilewright.operations.parameters import (
     LARGEST_INTEGER,
     choice,
@@ -38,7 +38,6 @@ EXTREMES = ("max", "min")
 KINDS = (*EXTREMES, "average", "l2")
 MODES = ("ignore", *PADDING_MODES)
 REPEATING_MODES = tuple(mode for mode in PADDING_MODES if mode != "zeros")
-MOST_WINDOWED_AXES = 3
 # Along one axis, a window may have this many taps more than twice the size of the input.
 MOST_SPARE_TAPS = 1 << 12
 
@@ -170,7 +169,7 @@ def resolve(
         mode = "ignore"
     else:
         axes, placement = _sliding_axes(name, sizes, size, rules, options)
-    _check_windowed_axes(name, x_shape, axes)
+    check_windows(f"{name}: x", x_shape, [i for i, axis in enumerate(axes) if axis.has_window])
     if mode in REPEATING_MODES and any(not axis.stop and axis.has_window for axis in axes):
         raise ShapeError(f"{name}: padding_mode {mode!r} has no data to repeat in x {x_shape}")
 
@@ -195,17 +194,6 @@ def resolve(
         "initial": initial if geometry.has_initial else None,
     }
     return geometry, {"kind": kind, **placement, **shared, **values, "layout": layout.name}
-
-
-def _check_windowed_axes(name: str, x_shape: Shape, axes: list[Axis]) -> None:
-    if len(axes) <= MOST_WINDOWED_AXES:
-        return
-    windowed = tuple(i for i, axis in enumerate(axes) if axis.has_window)
-    if len(windowed) > MOST_WINDOWED_AXES:
-        raise ShapeError(
-            f"{name}: at most {MOST_WINDOWED_AXES} axes can have a window, but axes {windowed} of "
-            f"x {x_shape} have one. Give the others a size and a stride of 1, and no padding."
-        )
 
 
 def _rules(name: str, kind: str, mode: str, options: PoolOptions) -> Convention:

@@ -1,9 +1,9 @@
-"""Passes across rows: output row j combines source rows j up to j + taps - 1, element by element."""
+"""Passes across rows: output row j combines the source rows from j on, element by element."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple, TypeAlias
 
 from tilewright.cpu.blocks.products import add_products
@@ -65,7 +65,8 @@ class Weigh(NamedTuple):
     vectors: int
     weights: Int  # where this axis's lie among all
 
-    def emit(self, source: Rows, taps: Int, target: Target, weights: Pointer) -> None:
+    def emit(self, source: Rows, taps: Int, target: Target, weights: Pointer | None) -> None:
+        assert weights is not None
         for column, counts in source.tiles(target.length, self.vectors):
             tile = self._tile(source, taps, column, counts, weights + self.weights)
             for row, vectors in enumerate(tile):
@@ -155,13 +156,8 @@ class Scan(NamedTuple):
             with k.loop(start, stop, group) as done:
                 numbers = [first + direction * (done + i) for i in range(group)]
                 for column, counts in source.tiles(length, self.vectors):
-                    run = carried = _load_like(self.carry + column, [identity] * len(counts))
-                    items = (source.read(row, column, counts) for row in numbers)
-                    if isinstance(source.reducer, Sum):  # the carry is rounded once for a group
-                        runs = (source.merge(carried, s) for s in accumulate(items, source.merge))
-                    else:
-                        runs = accumulate(items, source.merge, initial=carried)
-                        next(runs)
+                    run = _load_like(self.carry + column, [identity] * len(counts))
+                    runs = _runs(source, run, (source.read(row, column, counts) for row in numbers))
                     for row, run in zip(numbers, runs, strict=True):
                         use(row, column, run)
                     store(self.carry + column, run)
@@ -201,6 +197,13 @@ def tiles(
 def store(place: Pointer, vectors: Vectors) -> None:
     for v, vector in enumerate(vectors):
         (place + v * vector.lanes).store(vector)
+
+
+def _runs(source: Rows, carried: Vectors, rows: Iterator[Vectors]) -> Iterator[Vectors]:
+    """A run, carried on over each of some rows. A sum's carry is rounded once for all of them."""
+    if isinstance(source.reducer, Sum):
+        return (source.merge(carried, run) for run in accumulate(rows, source.merge))
+    return islice(accumulate(rows, source.merge, initial=carried), 1, None)
 
 
 def _load_like(place: Pointer, vectors: Vectors) -> Vectors:

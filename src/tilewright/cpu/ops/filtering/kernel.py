@@ -15,13 +15,15 @@ from tilewright.cpu.ops.filtering.columns import (
     store,
 )
 from tilewright.cpu.ops.filtering.reading import Reach, Reading
-from tilewright.cpu.ops.filtering.rows import Finalizer, Row
+from tilewright.cpu.ops.filtering.results import Cursor, Finalizer, ListedCounts
+from tilewright.cpu.ops.filtering.rows import Row
 from tilewright.kernels.grids import Box
 from tilewright.kernels.reducers import initial_state
 from tilewright.kernels.views import View, dot, find_in
 from tilewright.language.kernel import Kernel, nested
 from tilewright.language.memory import Pointer
 from tilewright.language.values import Int, Value, ceil_div, minimum, select
+from tilewright.runtime.arrays import CACHE_LINE
 
 
 class Column(NamedTuple):
@@ -67,12 +69,14 @@ class Filter(NamedTuple):
 
 def filter_box(k: Kernel, box: Box, kernel: Filter) -> None:
     planes, space = box.split(len(box.start) - len(kernel.columns) - 1)
-    readings = (axis.reading for axis in (*kernel.columns, kernel.row))
+    readings = [*(column.reading for column in kernel.columns), kernel.row.reading]
     reaches = [axis.reach(k, *part) for axis, *part in zip(readings, *space, strict=True)]
     for i, column in enumerate(kernel.columns):
         stride = kernel.columns[i - 1].strides[1] if i else kernel.source.strides[len(planes.start)]
         column.list_rows(k, reaches[i], stride, is_first=not i)
-    kernel.row.prepare(k, reaches[-1])
+    kernel.row.list_repeats(k, reaches[-1])
+    for counts in find_in(kernel.finalizer, ListedCounts):
+        counts.fill(k, reaches[-1], kernel.row.unit)
     fill, dtype = kernel.row.fill, kernel.row.reducer.dtype
     store(fill, [kernel.source.base.decode(kernel.fill.load(k.lanes(dtype)), dtype)] * MOST_VECTORS)
     with nested(k.loop(start, start + n) for start, n in zip(*planes, strict=True)) as plane:
@@ -90,25 +94,15 @@ class _Task(NamedTuple):
     weights: Pointer | None
 
     def descend(self, source: Pointer, outputs: list[Value]) -> None:
-        """Run the next pass on what the earlier ones gave for these outputs, and all that follow."""
+        """Run the remaining passes on what the earlier ones gave for these outputs."""
         k, level = self.k, len(outputs)
         if level == len(self.kernel.columns):
             with k.outlined():
-                row, finalizer = self.kernel.row, self.kernel.finalizer
-                row.emit(
-                    k,
-                    self.reaches[-1],
-                    source,
-                    self.weights,
-                    finalizer,
-                    self.plane,
-                    outputs,
-                    self._upcoming(outputs),
-                )
+                self._finish(source, outputs)
             return
         column, reach = self.kernel.columns[level], self.reaches[level]
         _, _, taps, stride, dilation, *_ = column.reading.windows
-        # Outputs that lie a dilation apart share their rows. A scan also gives those between strides.
+        # Outputs a dilation apart share their rows. A scan also gives the rows between strides.
         apart = stride if isinstance(column.method, Scan) else 1
         with (
             k.loop(minimum(dilation, reach.outputs)) as residue,
@@ -126,7 +120,7 @@ class _Task(NamedTuple):
                 self.descend(column.scratch + i * apart * column.strides[0], [*outputs, output])
 
     def _parts(self, level: int, source: Pointer) -> Iterator[tuple[Rows, Int, Int]]:
-        """Loop over the runs of elements in a pass: each with its offset in scratch and its length."""
+        """Loop over the stretches of a pass, each with its offset in scratch and its length."""
         k, kernel, row = self.k, self.kernel, self.kernel.row
         later, (*reaches, along) = kernel.columns[level + 1 :], self.reaches[level + 1 :]
         joined = reaches[-1] if kernel.joins_rows and later else None
@@ -152,8 +146,22 @@ class _Task(NamedTuple):
                 part = Rows(k, row.reducer, first, 0, stride=stride, item=self._item)
                 yield part, offset + (start - along.low) * row.unit, count * row.unit * rows
 
+    def _finish(self, staged: Pointer, outputs: Sequence[Value]) -> None:
+        """Write the results of one row, from its slots."""
+        k, row, reach = self.k, self.kernel.row, self.reaches[-1]
+        first, upcoming = (*self.plane, *outputs, reach.start * row.unit), self._upcoming(outputs)
+        for column, counts, windows in row.windows(k, reach, staged, self.weights):
+            lanes = windows[0].lanes
+            for view in upcoming:
+                for lane in range(0, len(counts) * lanes, CACHE_LINE // view.base.dtype.itemsize):
+                    view.at(column + lane).prefetch(level=2)
+            for v, (count, window) in enumerate(zip(counts, windows, strict=True)):
+                own = column + v * lanes
+                cursor = Cursor(k, first, own, lanes, count)
+                self.kernel.finalizer.finalize(cursor, [*outputs, own], [window])
+
     def _upcoming(self, outputs: Sequence[Value]) -> list[View]:
-        """The rows to prefetch beside one of results: one that the next block reads, and the next."""
+        """The rows to prefetch: one that the next block reads, and the next of the results."""
         kernel, along = self.kernel, self.reaches[-1]
         first, unit = kernel.columns[0], kernel.row.unit
         ends = [

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.cpu.ops.filtering.rows import Cursor
+from tilewright.cpu.ops.filtering.results import Cursor
 from tilewright.kernels.finalizers import Outputs, Result
 from tilewright.kernels.reducers import Extreme, State
 from tilewright.kernels.views import View

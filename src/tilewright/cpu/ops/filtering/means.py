@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.cpu.ops.filtering.rows import Cursor
+from tilewright.cpu.ops.filtering.results import Cursor
 from tilewright.kernels.finalizers import Divisor, Outputs
 from tilewright.kernels.reducers import State
 from tilewright.kernels.views import View
@@ -16,7 +16,7 @@ from tilewright.operations.pooling import Pooling
 
 
 class WholeMean(NamedTuple):
-    """A finalizer that divides by multiplying, since its divisor is compiled in. Halves go to even."""
+    """A finalizer whose divisor is compiled in, so that it multiplies. Halves go to even."""
 
     y: View
     divisor: int

@@ -14,6 +14,7 @@ from tilewright.cpu.ops.filtering import keys
 from tilewright.cpu.ops.filtering.means import WholeMean, whole_sums
 from tilewright.cpu.ops.filtering.problem import Problem
 from tilewright.cpu.ops.filtering.program import Formula, add_filter, view_of
+from tilewright.cpu.ops.filtering.results import Finalizer
 from tilewright.cpu.ops.filtering.rows import RADIX
 from tilewright.cpu.ops.filtering.schedule import Schedule, for_long_sums
 from tilewright.cpu.ops.pooling.integers import on_integers
@@ -90,16 +91,19 @@ class _Values:
         _, source, reducer, result, *_ = self._stage(partial(view_of, program, p), p)
         assert isinstance(source, View)
         assert isinstance(reducer, Sum | Extreme)
+        finalizer: Finalizer = result
         if isinstance(reducer, Sum) and p.dtype.kind == "u":
             taps = Fixed(math.prod(line.taps for line in p.lines))
-            result = WholeMean(view_of(program, p, "y", program.array("y").quantized(None)), taps)
+            finalizer = WholeMean(
+                view_of(program, p, "y", program.array("y").quantized(None)), taps
+            )
         item = "square" if geometry.kind == "l2" else "itself"
         if geometry.nan == "skip" and is_float(x.dtype):
             item = "number"
         fill = x.quantization.zero_points[0] if x.quantization else 0.0
         if geometry.is_extreme and geometry.padding_mode == "ignore":
             fill = range_of(x.dtype)[not geometry.is_max]
-        add_filter(program, schedule, Formula(source, reducer, result, item, fill))
+        add_filter(program, schedule, Formula(source, reducer, finalizer, item, fill))
 
     @property
     def _working_type(self) -> DType:
@@ -121,6 +125,8 @@ class _Values:
         """The source, the reducer and the finalizer. Padding is read, so it overrules nothing."""
         operation, geometry = self.operation, self.operation.geometry
         x, y, dtype = operation.inputs["x"], operation.outputs["y"], operation.compute_type
+        if p and p.dtype == F64 and not (is_float(y.dtype) or operation.post_ops):
+            dtype = F64  # or an exact mean would be rounded twice
         indices = view("indices") if "indices" in operation.outputs else None
         rules = self._rules(self._axes_of(p) if p else geometry.axes)
         result = rules.result(dtype, view("y"), indices)
@@ -159,7 +165,7 @@ class _Values:
     def _copying(
         self, name: str, copy: TensorSpec, numbering: Shape = (), apart: Sequence[int] = ()
     ) -> Schedule:
-        """The schedule of a first step, which takes each element of an input to its place in a copy."""
+        """The schedule of a first step, which takes each element of an input to a copy."""
         source, layout = self.operation.inputs[name], self.operation.geometry.layout
         strides = {name: layout.logical(source.steps, 0), "copy": layout.logical(copy.steps, 0)}
         strides |= {"numbering": numbering} if numbering else {}

@@ -64,7 +64,7 @@ class Reading(NamedTuple):
         return Reach(start, outputs, first, stop, low, maximum(minimum(high, size), low + 1))
 
     def element(self, k: Kernel, position: Value) -> Value:
-        """The index of the element that stands at a position, if `holds_data` says that one does."""
+        """The index of the element at a position, if `holds_data` says that there is one."""
         return self.repeats.element(k, position) if self.repeats else position // self.up
 
     def holds_data(self, position: Value) -> Value:

@@ -56,7 +56,7 @@ class RowPass(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """All of it but the finest cut into tasks follows from shapes, and so does the order of a sum."""
+    """Only the finest cut into tasks follows the threads, and no sum's order follows that."""
 
     problem: Problem
     kind: str  # "weighted", "sum" or "extreme"
@@ -122,8 +122,6 @@ class Schedule:
     def obstacle(self) -> str | None:
         """Why the kernel cannot serve the problem, if it cannot."""
         p, arrays = self.problem, self.source.nbytes + self.target.nbytes
-        if any(line.stride > 1 and line.dilation > 1 for line in p.columns):
-            return "a slow axis has both a stride and a dilation"
         spans = [line.positions(line.outputs) + line.span for line in p.lines]
         if max(spans) * p.unit > _MOST_GROWTH * arrays + _ALWAYS_AFFORDABLE_BYTES or (
             self._footprint(self.steps) > _MOST_GROWTH * arrays + _ALWAYS_AFFORDABLE_BYTES
@@ -170,7 +168,7 @@ class Schedule:
             return
         cycles = reads * (read + self._merging_cycles) + rates.COPY
         yield ColumnPass("fold", rows, rows, vectors, cycles)
-        if line.stride < taps:
+        if line.stride < taps and 1 in (line.stride, line.dilation):
             block = ceil_div(taps, line.stride)
             cycles = line.stride * (2 * read + 3 * self._merging_cycles + 3 * rates.COPY)
             yield ColumnPass(
@@ -201,7 +199,7 @@ class Schedule:
                 yield RowPass(levels, True, terms, cycles + len(terms) * term)
 
     def _cover(self, lengths: Sequence[int]) -> tuple[tuple[int, int], ...]:
-        """The level and the first tap of the fewest runs that make a window. Extremes may overlap."""
+        """The level and first tap of the fewest runs that make a window. An extreme's overlap."""
         taps, terms, done = self.problem.row.taps, list[tuple[int, int]](), 0
         for level, length in reversed(list(enumerate(lengths))):
             while done + length <= taps:

@@ -9,6 +9,7 @@ import math
 
 from tilewright.cpu.composite import compose
 from tilewright.cpu.context import Answers, Context
+from tilewright.cpu.ops import widening
 from tilewright.kernels.windows import Windows
 from tilewright.language.arguments import known
 from tilewright.operations.pad import PadBackward
@@ -23,8 +24,10 @@ _MOST_GROWTH = 16
 def propose(operation: Pooling, context: Context) -> Answers:
     geometry, layout = operation.geometry, operation.geometry.layout
     is_linear = isinstance(operation, PoolBackward) and geometry.kind == "average"
-    if not (is_linear and geometry.repeats_data) or operation._converted:
+    if not (is_linear and geometry.repeats_data):
         return ()
+    if operation._converted:  # the padded gradient must not be rounded
+        return widening.propose(operation, context)
     if any(axis.stop < axis.size for axis in geometry.axes):  # a pad would repeat the cropped end
         return ()
     pads = [(known(a), known(b)) for a, b in (Windows.of(axis).overhangs for axis in geometry.axes)]

@@ -8,6 +8,7 @@ for any boxes.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.cpu.composite import compose
@@ -44,7 +45,8 @@ class _Scatter(NamedTuple):
     indices: View
     dx: View
     windows: tuple[Windows, ...]
-    sizes: tuple[Int, ...]  # of the axes that an index counts along
+    sizes: tuple[Int, ...]
+    counted: tuple[int, ...]  # the axes that an index counts along
     order: tuple[int, ...]  # the axes as the grid has them
 
 
@@ -91,17 +93,20 @@ def _build(operation: PoolBackward, machine: Machine, cycles: float) -> Program:
         steps.append(even_step(axis.size, max(axis.size / tasks, _SPANS_PER_BOX * (axis.span - 1))))
         tasks = max(1, tasks * steps[-1] / axis.size)
     windows = tuple(windows_of(axis, geometry.padding_mode, is_extreme=True) for axis in axes)
-    sizes = tuple(Fixed(1) if axis.size == 1 else axis.size for axis in geometry.axes)
-    scatter = _Scatter(dy, indices, dx, windows, sizes, tuple(map(Fixed, order)))
-    program.step(_emit, Grid(tuple(axes[i].size for i in order), tuple(steps)), scatter)
+    sizes = tuple(axis.size for axis in axes)
+    counted = [i for i in range(_SPACE, len(axes)) if sizes[i] > 1 or axes[i].has_window]
+    scatter = _Scatter(
+        dy, indices, dx, windows, sizes, tuple(map(Fixed, counted)), tuple(map(Fixed, order))
+    )
+    program.step(_emit, Grid(tuple(sizes[i] for i in order), tuple(steps)), scatter)
     return program
 
 
 def _emit(k: Kernel, box: Box, scatter: _Scatter) -> None:
-    dy, indices, dx, windows, sizes, order = scatter
+    dy, indices, dx, windows, sizes, counted, order = scatter
     k.hoist_invariants()
 
-    def by_axis(numbers: list[Value] | tuple[Int, ...]) -> list[Value]:
+    def by_axis(numbers: Sequence[Int]) -> list[Value]:
         return [k.integer(numbers[order.index(axis)]) for axis in range(len(order))]
 
     ranges = [(start, start + extent) for start, extent in zip(*box, strict=True)]
@@ -112,16 +117,16 @@ def _emit(k: Kernel, box: Box, scatter: _Scatter) -> None:
     with nested(k.loop(*ends) for ends in readers) as numbers:
         window = by_axis(numbers)
         index = indices.at(*window)[0]
-        with k.when(index.within(math.prod(sizes))):
-            element = []
-            for size in reversed(sizes[1:]):
-                element.insert(0, index % size)
-                index //= size
-            element = [*window[:_SPACE], index, *element]
-            counts = k.constant(1, index.dtype).equals(1)
-            for axis in range(_SPACE, len(order)):
-                counts &= (element[axis] - starts[axis]).within(extents[axis])
-                counts &= windows[axis].reads(k, window[axis], element[axis])
-            with k.when(counts):
+        with k.when(index.within(math.prod(sizes[axis] for axis in counted))):
+            element, misses = list(window), k.integer(0)
+            for axis in reversed(counted):
+                if axis == counted[0]:
+                    element[axis] = index
+                else:
+                    element[axis], index = index % sizes[axis], index // sizes[axis]
+                is_inside = (element[axis] - starts[axis]).within(extents[axis])
+                counts = is_inside & windows[axis].reads(k, window[axis], element[axis])
+                misses |= (~counts).cast(misses.dtype)
+            with k.when(misses.equals(0)):
                 place = dx.at(*element)
                 place[0] += dy.at(*window).read(place.dtype, 1)

@@ -128,7 +128,7 @@ class Tiler:
 
     def _tap_cycles(self, lanes: int) -> float:
         """The cycles to load a vector of sources, perhaps by a gather, and add it to a state."""
-        is_adjacent = abs(self.problem.main_strides[self.problem.order[-1]]) <= 1
+        is_adjacent = self.problem.main_strides[self.problem.order[-1]] in (0, 1)
         return self._combine_cycles + (0 if is_adjacent or lanes == 1 else lanes * ONE_PORT)
 
     @property

@@ -71,7 +71,7 @@ def _may_separate(operation: Convolution) -> bool:
 def _cost(passes: Passes, operation: Convolution) -> float:
     """The seconds that the usual way must exceed. They are infinite if the passes cannot serve."""
     schedule, geometry = passes.schedule, passes.operation.geometry
-    is_long = not passes.is_box and max(slide.taps for slide in geometry.slides) > LONGEST_SUM
+    is_long = not passes.is_box and sum(slide.taps for slide in geometry.slides) > LONGEST_SUM
     if is_long or schedule.obstacle:
         return math.inf
     cycles = _DISCOUNT * schedule.cycles + _OVERHEAD + rates.PLANNING * is_symbolic(operation)
