@@ -46,7 +46,10 @@ def test_random_filters_on_arm(kind, neon, rng):
         pass
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("average", "float32"), ("min", "uint8")])
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("average", "float32"), pytest.param("min", "uint8", marks=pytest.mark.slow)],
+)
 def test_scans_along_both_axes_at_the_edges_of_tiles_and_blocks(kind, dtype, cpu, rng):
     lanes = cpu.target.lanes(np.dtype(dtype))
     taps = 40, 64 * lanes + 7

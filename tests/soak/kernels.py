@@ -6,7 +6,6 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from tests.support.checks import kernel_plans, run_guarded
 from tests.support.contract import Contract, hard_inputs
 from tests.support.emulation import NEON, emulated_engine
 from tests.support.filters import KINDS as FILTERS
-from tests.support.filters import check_random_filter
+from tests.support.filters import always_in_passes, check_random_filter
 from tests.support.graphs import assert_same, interpret, random_graph
 from tests.support.guards import guarded
 from tests.support.pooling import pick
@@ -26,7 +25,6 @@ from tests.support.targets import runnable_targets
 from tests.support.threads import using_threads
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine.processor import Caches
-from tilewright.cpu.ops.convolution.separable import candidate as separable
 from tilewright.graph import Model
 
 # Small caches cut a small problem into as many blocks as a large one has.
@@ -82,8 +80,7 @@ def contract_case(rng, tally):
     """Every plan of a convolution, on data and weights that are hard for the fast paths."""
     operation = random_convolution(rng)._settled()
     arrays = hard_inputs(rng, operation)
-    always_passes = mock.patch.object(separable, "_OVERHEAD", -np.inf)
-    with random_engine(rng, tally) as engine, always_passes:
+    with random_engine(rng, tally) as engine, always_in_passes():
         tally.note(operation)
         contract = Contract(operation, arrays)
         for plan in kernel_plans(operation, engine)[::-1]:

@@ -16,6 +16,7 @@ from tests.support.outside import require_module
 from tests.support.problems import call_function
 from tests.support.types import INTEGERS, spec_named
 from tilewright import reference
+from tilewright.cpu.engine import CpuEngine
 from tilewright.operations.quantization import ROUNDINGS
 from tilewright.planning.lookup import find_engine
 
@@ -66,7 +67,14 @@ def check_plans(operation, arrays, engine):
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_every_plan_rounds_and_saturates(cpu, rng, name):
+def test_every_plan_rounds_and_saturates(rng, name):
+    for operation, arrays in problems(name, rng, [str(rng.choice(INTEGERS[:4])), "int64"]):
+        check_plans(operation, arrays, CpuEngine())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_every_plan_rounds_and_saturates_on_every_instruction_set(cpu, rng, name):
     results = rng.choice(INTEGERS[:4], 1).tolist() + rng.choice(INTEGERS[4:], 2, False).tolist()
     for operation, arrays in problems(name, rng, results):
         check_plans(operation, arrays, cpu)

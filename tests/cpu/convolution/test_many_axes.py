@@ -28,7 +28,9 @@ SPATIAL = {"layout": "spatial", "padding": "same"}
 SCATTERED, SCATTERED_TAPS = (2, 5, 3, 4, 6, 2), (1, 3, 1, 2, 3, 1)
 
 
-@pytest.mark.parametrize("number", range(12))
+@pytest.mark.parametrize(
+    "number", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))]
+)
 def test_random_problems(cpu, rng, number):
     operation = random_filter(rng)._settled()
     assert tw.loads(tw.dumps(operation)) == operation

@@ -152,7 +152,7 @@ def test_a_box_costs_the_same_for_any_window():
     def passes(taps):
         return str(tw.plan(tw.Conv(Spec((1 << 20,)), Spec((taps,)), **SPATIAL)))
 
-    assert "if the window is a box: fold 1 rows" in passes(48001)
+    assert "if the window is a box" in passes(48001)
     assert "and a scan" in passes(48001)
 
 

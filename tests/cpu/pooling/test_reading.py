@@ -23,6 +23,7 @@ def check(operations, engine, rng, plans=slice(None)):
         assert_kernels_match(operation, engine, random_inputs(rng, operation, SPECIALS), plans)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", REPEATING)
 def test_each_mode_on_every_instruction_set(mode, any_cpu, rng):
     x = tw.TensorSpec((1, 3, 5, 70), order="C" if mode in ("edge", "wrap") else "channels_last")

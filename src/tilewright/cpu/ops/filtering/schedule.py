@@ -23,10 +23,11 @@ from tilewright.operations.specs import TensorSpec
 SCAN_GROUP, ROW_SCAN_GROUP = 4, 8
 MOST_CARRIES = 256  # in a sum of float32, so that its error does not grow with the window
 _MOST_TERMS = 16
+_STREAMED_LOAD = 0.8 * rates.SPLIT_LOAD  # one with nothing but its FMA to wait for
 _HALOS_PER_BOX = 4  # so that at most a quarter of an earlier pass is done twice
 _LEAST_RUN_BYTES = 2 << 10  # shorter rows stream badly
 _TASK_CYCLES = 8 * rates.LEAST_TASK
-_MOST_GROWTH, _ALWAYS_AFFORDABLE_BYTES = 8, 1 << 22  # of a thread's scratch, over the arrays
+_MOST_GROWTH, _ALWAYS_AFFORDABLE = 64, 1 << 20  # elements of a thread's scratch, over the arrays'
 
 
 def for_long_sums(problem: Problem) -> Problem:
@@ -70,7 +71,9 @@ class Schedule:
 
     @property
     def row_vectors(self) -> int:
-        return rates.SUMS_IN_FLIGHT if self.kind == "weighted" and self.problem.row.taps > 9 else 4
+        """The width of the row's tile. Long chains of FMAs need enough of them side by side."""
+        is_long = self.kind == "weighted" and self.problem.row.taps > rates.SUMS_IN_FLIGHT + 1
+        return rates.SUMS_IN_FLIGHT if is_long else rates.SUMS_IN_FLIGHT // 2
 
     @cached_property
     def columns(self) -> list[ColumnPass]:
@@ -102,12 +105,10 @@ class Schedule:
         p = self.problem
         planes = runs(p.planes, max(1, int(_TASK_CYCLES / self._box_cycles(self.steps))))
         space = Grid(tuple(line.outputs for line in p.lines), tuple(self.steps))
-        granules = [*[1] * len(p.planes), *self._granules]
-        granules[1 + len(p.planes) :] = (
-            round_up(max(granule, line.span // line.stride), granule)
-            for line, granule in zip(p.lines[1:], self._granules[1:], strict=True)
-        )
-        if self.row.scans and self.kind == "sum":  # its blocks start where a box does
+        granules = [*[1] * len(p.planes), self._granules[0]]
+        for line, granule in zip(p.lines[1:], self._granules[1:], strict=True):
+            granules.append(round_up(ceil_div(line.span, line.stride), granule))
+        if self.row.scans:  # its blocks start where a box does, and even a max tells -0 by them
             granules.pop()
         return balanced(planes.times(space), self.machine, self.cycles, granules)
 
@@ -121,11 +122,10 @@ class Schedule:
     @property
     def obstacle(self) -> str | None:
         """Why the kernel cannot serve the problem, if it cannot."""
-        p, arrays = self.problem, self.source.nbytes + self.target.nbytes
-        spans = [line.positions(line.outputs) + line.span for line in p.lines]
-        if max(spans) * p.unit > _MOST_GROWTH * arrays + _ALWAYS_AFFORDABLE_BYTES or (
-            self._footprint(self.steps) > _MOST_GROWTH * arrays + _ALWAYS_AFFORDABLE_BYTES
-        ):
+        p = self.problem
+        most = _MOST_GROWTH * (self.source.size + self.target.size) + _ALWAYS_AFFORDABLE
+        longest = max(line.positions(line.outputs) + line.span for line in p.lines) * p.unit
+        if longest > most or self._footprint(self.steps) > most * p.dtype.itemsize:
             return "the padding would dwarf the data"
         return None
 
@@ -146,21 +146,16 @@ class Schedule:
         """Whether boxes of these steps stage whole rows that adjoin in the source."""
         p, row = self.problem, self.problem.row
         *_, between, within = next(iter(p.strides.values()))
-        is_whole = (
-            steps[-1] == row.outputs
-            and 0 <= row.before <= row.positions(row.outputs) - row.size * row.up
-        )
+        spare = row.positions(row.outputs) - row.size * row.up
+        is_whole = steps[-1] == row.outputs and 0 <= row.before <= spare
         adjoin = between == within * row.size * p.unit and not (row.wraps or p.columns[-1].wraps)
         return len(p.columns) > 1 and is_whole and adjoin
 
     def _column_passes(self, line: Line, read: float) -> Iterator[ColumnPass]:
         registers, taps = self.machine.target.registers, line.taps
         tallest = 8 if registers >= 32 else 6
-        rows = (
-            1
-            if line.stride > 1
-            else next(n for n in (tallest, 5, 4, 3, 2, 1) if n <= min(taps, tallest))
-        )
+        # Strided outputs do not share their rows in step. Each height is a kernel, so some go.
+        rows = 1 if line.stride > 1 else tallest if taps >= tallest else min(taps, 5)
         vectors, reads = min((registers - 2) // (rows + 1), 4), (taps + rows - 1) / rows
         if self.kind == "weighted" and taps > 1:
             cycles = rates.overlapped(taps * rates.FMA, reads * read) + rates.COPY
@@ -171,19 +166,14 @@ class Schedule:
         if line.stride < taps and 1 in (line.stride, line.dilation):
             block = ceil_div(taps, line.stride)
             cycles = line.stride * (2 * read + 3 * self._merging_cycles + 3 * rates.COPY)
-            yield ColumnPass(
-                "scan",
-                block,
-                min(taps, line.outputs * line.stride),
-                4 if registers >= 32 else 2,
-                cycles,
-            )
+            rows = min(taps, line.outputs * line.stride)
+            yield ColumnPass("scan", block, rows, registers // 8, cycles)
 
     def _row_passes(self) -> Iterator[RowPass]:
         p, taps = self.problem, self.problem.row.taps
         term = max(rates.SPLIT_LOAD, self._merging_cycles)
         if self.kind == "weighted" and taps > 1:
-            yield RowPass(0, False, (), taps * rates.SPLIT_LOAD * 0.8)
+            yield RowPass(0, False, (), taps * _STREAMED_LOAD)
             return
         lengths = [RADIX**level for level in range(taps.bit_length()) if RADIX**level <= taps]
         for levels, run in enumerate(lengths):

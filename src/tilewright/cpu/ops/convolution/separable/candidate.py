@@ -43,13 +43,14 @@ def with_passes(candidates: Sequence[Candidate]) -> Candidate:
         ways = (Passes(sample, context.machine, is_box) for is_box in (False, True))
         if way := next((way for way in ways if _cost(way, operation) < best.cost), None):
             kind = "a box" if way.is_box else "an outer product"
+            note = f"{len(way.axes)} direct passes ({way.schedule.details['passes']})"
             answers[answers.index(best)] = replace(
                 best,
                 cost=(best.cost + _cost(way, operation)) / 2,  # either way may be taken
                 build=partial(_PassesIfSeparable, Passes(pinned(operation), context.machine), best),
                 details={
                     **best.details,
-                    f"if the window is {kind}": way.schedule.details["passes"],
+                    f"if the window is {kind}": note,
                 },
             )
         return answers
