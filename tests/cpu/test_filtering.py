@@ -6,10 +6,16 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.support.checks import any_values, assert_matches_reference, normal, small_integers
+from tests.support.checks import (
+    any_values,
+    assert_matches_reference,
+    kernel_plans,
+    normal,
+    small_integers,
+)
 from tests.support.convolutions import HOST, plans_named
 from tests.support.filters import KINDS, check_random_filter
-from tests.support.threads import same_at_any_thread_count
+from tests.support.threads import same_at_any_thread_count, using_threads
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine.processor import Caches
 
@@ -54,7 +60,7 @@ def test_scans_along_both_axes_at_the_edges_of_tiles_and_blocks(kind, dtype, cpu
     lanes = cpu.target.lanes(np.dtype(dtype))
     taps = 40, 64 * lanes + 7
     tile = 4 * lanes
-    for shape in (39, 9), (40, tile - 1), (41, tile), (83, tile + lanes + 1), (2, 33 * tile + 1):
+    for shape in (39, 5 * tile - 1), (41, 5 * tile), (83, 5 * tile + lanes + 1), (2, 33 * tile + 1):
         x = Spec(shape, dtype)
         plan = passes(tw.Pool(x, kind, taps, padding_mode="symmetric", **SLIDING), cpu)
         assert re.search("scan 40 rows, .* and a scan", str(plan))
@@ -139,3 +145,28 @@ def test_awkward_pixels_may_be_copied_first(view, dtype, rng):
         assert len(plans) > 1
         for plan in plans:
             assert_matches_reference(plan, *arrays)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("taps", [3, 17])
+def test_a_mean_of_the_greatest_numbers_does_not_overflow(taps, dtype):
+    x = np.full((40, 50), np.finfo(dtype).min / 1.001, dtype)
+    for plan in kernel_plans(tw.Pool(x, "average", taps, **SLIDING), HOST):
+        np.testing.assert_allclose(plan.compile()(x), x, 1e-5, err_msg=plan.name)
+
+
+@pytest.mark.parametrize("mode", ["symmetric", "wrap"])
+@pytest.mark.parametrize("taps", [(1, 7, 7), (5, 5, 5), (101, 101, 101)])
+def test_a_volume_larger_than_memory_takes_little_scratch(taps, mode):
+    x, window = Spec((2000, 2048, 2048), "uint16"), {**SLIDING, "padding_mode": mode}
+    with using_threads(2):
+        plans = [tw.plan(tw.Pool(x, "average", taps, out=x, **window))]
+        plans += [tw.plan(tw.Conv(x, Spec(taps), **window))] * (max(taps) < 100)
+        assert max(plan.scratch_bytes for plan in plans) < x.nbytes / 100
+
+
+def test_a_window_that_wraps_many_times_stages_each_element_once(rng):
+    x = normal(rng, Spec((9, 10, 11, 3)))
+    plan = tw.plan(tw.Pool(x, "max", (301, 301, 301, 1), padding_mode="wrap", **SLIDING))
+    assert plan.name == "passes" and plan.scratch_bytes < 1 << 20
+    assert (plan.compile()(x) == x.max((0, 1, 2))).all()

@@ -7,6 +7,7 @@ a guard page, runs a static Arm program on that image, and copies back what chan
 import ctypes
 import subprocess
 import tempfile
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -81,6 +82,7 @@ class Emulator:
         tools = ("aarch64-linux-gnu-as", "aarch64-linux-gnu-ld", "qemu-aarch64")
         self._assembler, self._linker, self._qemu = map(require_program, tools)
         self._folder, self._numbers = folder, {}
+        self.lock = threading.Lock()  # the FFT launches from several threads, and files are shared
         self._compile("launcher", launcher.trace)
         symbols = [f"--defsym=IMAGE={_IMAGE}", f"--defsym=PAGE={_PAGE}"]
         self._tool(self._assembler, *symbols, "-o", "start.o", _START)
@@ -104,7 +106,8 @@ class Emulator:
                 functions, first = _functions(arrays[i]), len(kernels)
                 kernels += [f"kernel{-number}" for number in functions]
                 functions[:] = _JUMPS + 4 * np.arange(first, len(kernels))
-        executable = self._link(kernels)
+        with self.lock:
+            executable = self._link(kernels)
         pool = np.zeros(RECORD_WORDS, np.int64)
         pool[Pool.THREADS], pool[Pool.FLUSH_DENORMALS] = 1, program.pool.flush_denormals
 
@@ -144,7 +147,10 @@ def emulated_engine(folder):
     def load_all(requests, threads=1):
         requests = list(requests)
         native = iter(native_load([each for each in requests if not _is_emulated(each)], threads))
-        return [emulator.load(each) if _is_emulated(each) else next(native) for each in requests]
+        with emulator.lock:
+            return [
+                emulator.load(each) if _is_emulated(each) else next(native) for each in requests
+            ]
 
     def emulating_call(*positions):
         def launch(*given):

@@ -11,6 +11,7 @@ from tests.support.checks import any_values, assert_matches_reference
 from tilewright import reference
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.separable import candidate
+from tilewright.cpu.ops.convolution.separable.routine import PassesIfSeparable
 from tilewright.cpu.ops.filtering import schedule
 from tilewright.cpu.ops.pooling import scatter
 from tilewright.operations.windows import PADDING_MODES
@@ -37,7 +38,7 @@ def always_in_passes():
 
 @contextmanager
 def expecting_passes(expected=True):
-    routine, ways = candidate._PassesIfSeparable, []
+    routine, ways = PassesIfSeparable, []
     choose = routine._way
     with mock.patch.object(routine, "_way", lambda *a: ways.append(choose(*a)) or ways[-1]):
         yield

@@ -35,7 +35,7 @@ OPERATIONS = {
     "matmul_backward": lambda s, **more: tw.MatmulBackward(
         s(9, 5), s(9, 19), floats(19, 5), **more
     ),
-    "pool, max": lambda s, **more: tw.Pool(s(2, 5, 6, 7), "max", 2, **more),
+    "pool, max and min": lambda s, **more: tw.Pool(s(2, 5, 6, 7), "max", 2, **more),
     "pool, average and l2": lambda s, **more: tw.Pool(s(2, 5, 6, 7), "average", 2, **more),
     "pool_backward": lambda s, **more: tw.PoolBackward(
         s(2, 5, 3, 3), s(2, 5, 6, 7), "max", 2, **more
@@ -170,7 +170,7 @@ def test_a_quantised_result_matches_the_reference(name, rng):
     "name",
     [
         "conv",
-        "pool, max",
+        "pool, max and min",
         "reduce, min and max",
         "elementwise",
         "pad",

@@ -110,6 +110,11 @@ class Result(NamedTuple):
             place = reduce(lambda kept, lost: select(lost, -1, kept), overrules, state[1])
             cursor.write(self.indices, place)
 
+    def after_scaling(self, terms: int) -> Result:
+        """For planners: the same finalizer, for sums that were already divided by `terms`."""
+        assert self.divisor is not None
+        return self._replace(divisor=self.divisor._replace(constant=self.divisor.constant / terms))
+
     def within(self, dtype: DType) -> Result:
         """For planners: the same finalizer, with the nearest numbers that an integer type holds."""
         low, high = range_of(dtype)

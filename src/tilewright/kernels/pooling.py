@@ -10,8 +10,10 @@ from tilewright.kernels.padding import period
 from tilewright.kernels.views import AnyView
 from tilewright.kernels.windows import Windows
 from tilewright.language.arguments import Fixed, known
-from tilewright.language.module import DType
+from tilewright.language.module import F32, DType
+from tilewright.operations.elements import is_bfloat16
 from tilewright.operations.pooling.geometry import Axis, PoolGeometry
+from tilewright.operations.specs import TensorSpec
 
 LONGEST_FIXED_STRIDE = 4  # a compiled-in stride saves the backward pass its divisions
 
@@ -61,6 +63,12 @@ class Rules(NamedTuple):
     def _count(self, axis: int) -> TapCount:
         """The number of a window's taps that lie on data, along one axis."""
         return TapCount(Fixed(axis), self.windows[axis], Fixed(0), self.windows[axis].size)
+
+
+def may_overflow(geometry: PoolGeometry, x: TensorSpec, sums: DType) -> bool:
+    """Whether an average's sums could leave the range that its elements and results are in."""
+    is_wide = x.dtype == sums or (is_bfloat16(x.dtype) and sums == F32)
+    return geometry.kind == "average" and is_wide and not x.quantization
 
 
 def windows_of(axis: Axis, padding_mode: str, is_extreme: bool = False) -> Windows:

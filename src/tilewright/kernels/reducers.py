@@ -74,6 +74,23 @@ class Dot(NamedTuple):
         return _add_fields(a, b)
 
 
+class ScaledSum(NamedTuple):
+    """The sum of items over a power of two, so that the mean of huge values does not overflow."""
+
+    dtype: DType
+    terms: int  # the power of two: the most items that it is safe for
+
+    @property
+    def identity(self) -> Identity:
+        return [(0, self.dtype)]
+
+    def add(self, state: State, item: Item) -> State:
+        return [fma(item[0], 1 / self.terms, state[0])]
+
+    def merge(self, a: State, b: State) -> State:
+        return _add_fields(a, b)
+
+
 class SumAndDot(NamedTuple):
     """The sums of a and of a * b, for items (a, b). Items of one value give its two moments."""
 

@@ -1,6 +1,7 @@
 """Windows that are outer products, as passes along each axis."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from tests.support.filters import always_in_passes, expecting_passes, small_boxe
 from tests.support.problems import three_directions
 from tests.support.threads import same_at_any_thread_count
 from tilewright.cpu.ops.convolution.separable.factors import factorize
+from tilewright.cpu.ops.convolution.separable.routine import PassesIfSeparable
+from tilewright.graph import Graph, Model, layers
 from tilewright.operations.windows import PADDING_MODES
 
 Spec = tw.TensorSpec
@@ -167,3 +170,18 @@ def test_a_narrow_result_is_an_epilogue_of_any_plan(window, dtype, rng):
         assert "float copies" not in plan.name
         assert_matches_reference(plan, image, w, error=5e-6)
     assert {"planar", "fft"} <= {plan.name for plan in HOST.plans(operation)}
+
+
+@pytest.mark.parametrize("is_separable", [True, False])
+def test_constant_weights_decide_once_for_a_network(is_separable, rng):
+    x, w = rng.random((1, 8, 90, 90), np.float32), np.tile(gaussian(13), (8, 1, 1, 1))
+    w[0, 0, 6, 6] *= 1 if is_separable else 2
+    graph = Graph()
+    graph.output(graph.add(layers.Conv(groups=8, padding=6), graph.input("x", x.shape), w), "y")
+    with expecting_passes(is_separable):
+        model = Model(graph)
+        model.run(x)
+    with mock.patch.object(PassesIfSeparable, "run") as run:
+        (y,) = model.run(x).values()
+    assert not run.called
+    np.testing.assert_allclose(y, tw.conv(x, w, groups=8, padding=6, algorithm="direct"), 1e-5)

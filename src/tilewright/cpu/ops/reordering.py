@@ -5,15 +5,18 @@ A window reads each element several times, so putting it in order once can pay.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from tilewright.cpu.composite import compose
 from tilewright.cpu.context import Answers, Context
+from tilewright.cpu.ops.convolution.separable import seconds_in_passes
 from tilewright.kernels.axes import by_stride
 from tilewright.operations.convolution import Convolution
 from tilewright.operations.pooling import Pooling
 from tilewright.operations.specs import TensorSpec, dense
 from tilewright.runtime.parts import Part, copying
+from tilewright.runtime.plan import Proposal
 from tilewright.symbolic.traces import is_symbolic
 
 _MOST_BYTES = 256 << 20  # a larger array may be a mapped file that memory cannot hold
@@ -21,30 +24,43 @@ _SHORT_ROW = 16  # elements; fewer fill no vector
 
 
 def propose(operation: Convolution | Pooling, context: Context) -> Answers:
-    geometry, result = operation.geometry, next(iter(operation.outputs.values()))
-    is_dense = isinstance(operation, Convolution) and operation.geometry.in_channels > 1
-    if is_dense or is_symbolic(operation):
-        return ()
-    names = (
-        {"dy"}
-        if operation._arguments.get("kind") == "average" and "dy" in operation.inputs
-        else {"x", "dy"}
+    if is_symbolic(operation) or not (copies := _copies(operation)):
+        return
+    renamed, tidy = {name: f"dense {name}" for name in copies}, operation._with_specs(copies)
+    main = Part(tidy, renamed, takes_views=True)
+    parts = [copying(name, operation.inputs[name], renamed[name], copies[name]) for name in copies]
+    # A convolution's estimate leaves out the passes that it may take, which gain from a copy too.
+    before, after = (
+        seconds_in_passes(each, context) if isinstance(each, Convolution) else math.inf
+        for each in (operation, tidy)
     )
-    copies = {}
-    for name in names & operation.inputs.keys():
+    for answer in compose(operation, context, [*parts, main], main):
+        answer = replace(answer, name=f"{answer.name}, on a dense copy")
+        if isinstance(answer, Proposal):
+            gain = min(before, answer.cost) - min(after, answer.cost)
+            answer = replace(answer, cost=answer.cost - max(gain, 0) / 2)
+        yield answer
+
+
+def _copies(operation: Convolution | Pooling) -> dict[str, TensorSpec]:
+    """The spec of a dense copy, for each array that windows read and that lies awkwardly."""
+    result, names = next(iter(operation.outputs.values())), [next(iter(operation.inputs))]
+    if isinstance(operation, Convolution):
+        if operation.geometry.in_channels > 1:
+            return {}
+    elif "x" in operation.inputs and operation.geometry.kind != "average":
+        names.append("x")
+    # A pooling layer of a network has kernels that change the order by themselves.
+    copies, may_reorder = (
+        {},
+        isinstance(operation, Convolution) or operation.geometry.layout.name == "spatial",
+    )
+    for name in names:
         spec = operation.inputs[name]
-        copy = (
-            spec._changed(order=result.order) if geometry.layout.name == "spatial" else dense(spec)
-        )
+        copy = spec._changed(order=result.order) if may_reorder else dense(spec)
         if spec.nbytes <= _MOST_BYTES and _is_awkward(spec, copy):
             copies[name] = copy
-    if not copies:
-        return ()
-    renamed = {name: f"dense {name}" for name in copies}
-    main = Part(operation._with_specs(copies), renamed, takes_views=True)
-    parts = [copying(n, operation.inputs[n], renamed[n], copies[n]) for n in sorted(copies)]
-    answers = compose(operation, context, [*parts, main], main)
-    return [replace(answer, name=f"{answer.name}, on a dense copy") for answer in answers]
+    return copies
 
 
 def _is_awkward(spec: TensorSpec, copy: TensorSpec) -> bool:

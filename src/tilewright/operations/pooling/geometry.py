@@ -311,10 +311,10 @@ def _count_windows(name: str, number: int, axis: Axis, ceil: bool, rules: Conven
 
 
 def _within_limits(name: str, number: int, axis: Axis) -> Axis:
-    if axis.taps > 2 * axis.size + MOST_SPARE_TAPS:
+    if axis.taps > (most := 2 * axis.size + MOST_SPARE_TAPS):
         raise ShapeError(
             f"{name}: on spatial axis {number}, the window of {axis.taps} is over the limit of "
-            f"{MOST_SPARE_TAPS} more than twice the input's size {axis.size}"
+            f"{most}: twice the input's size {axis.size}, plus {MOST_SPARE_TAPS}"
         )
     if (reach := extent(axis.outputs, axis.stride, axis.span)) > LARGEST_INTEGER:
         raise ShapeError(

@@ -18,17 +18,19 @@ from tilewright.cpu.ops.filtering.results import Finalizer
 from tilewright.cpu.ops.filtering.rows import RADIX
 from tilewright.cpu.ops.filtering.schedule import Schedule, for_long_sums
 from tilewright.cpu.ops.pooling.integers import on_integers
+from tilewright.cpu.ops.pooling.pipeline import LONGEST_NARROW_SUM
 from tilewright.cpu.ops.pooling.stage import Stage
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.epilogue import epilogue_of, operand_strides
 from tilewright.kernels.finalizers import Gradient, Result
 from tilewright.kernels.lines import Line
-from tilewright.kernels.pooling import Rules, windows_of
+from tilewright.kernels.pooling import Rules, may_overflow, windows_of
 from tilewright.kernels.reducers import ArgExtreme, Extreme, Sum
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.memory import Pointer
 from tilewright.language.module import F64, I64, DType
+from tilewright.language.values import power_of_two
 from tilewright.operations.elements import is_float, range_of
 from tilewright.operations.pooling import Pool, Pooling
 from tilewright.operations.pooling.geometry import Axis
@@ -103,7 +105,13 @@ class _Values:
         fill = x.quantization.zero_points[0] if x.quantization else 0.0
         if geometry.is_extreme and geometry.padding_mode == "ignore":
             fill = range_of(x.dtype)[not geometry.is_max]
-        add_filter(program, schedule, Formula(source, reducer, finalizer, item, fill))
+        weights = None
+        if may_overflow(geometry, x, p.dtype):
+            assert isinstance(result, Result)
+            terms = power_of_two(math.prod(line.taps for line in p.lines))
+            finalizer, item = result.after_scaling(terms), "product"
+            weights = View(program.constants([1 / terms], p.dtype), ())
+        add_filter(program, schedule, Formula(source, reducer, finalizer, item, fill, weights))
 
     @property
     def _working_type(self) -> DType:
@@ -114,12 +122,14 @@ class _Values:
             return self._stage(lambda name: View(draft.array(name), ()), None).reducer.dtype
         if (whole := whole_sums(operation, self._rules(geometry.axes).divisor())) is not None:
             return whole
+        taps = math.prod(axis.taps for axis in geometry.axes)
         if not (is_float(x.dtype) or is_float(y.dtype)):  # an exact sum rounds by the rule
             low, high = range_of(x.dtype)
             largest = (high - low) ** (1 + (geometry.kind == "l2"))
-            if largest * math.prod(axis.taps for axis in geometry.axes) > _LARGEST_EXACT_SUM:
+            if largest * taps > _LARGEST_EXACT_SUM:
                 return F64
-        return operation.compute_type
+        has_long_squares = geometry.kind == "l2" and taps > LONGEST_NARROW_SUM
+        return F64 if has_long_squares else operation.compute_type
 
     def _stage(self, view: Callable[[str], View], p: Problem | None) -> Stage:
         """The source, the reducer and the finalizer. Padding is read, so it overrules nothing."""

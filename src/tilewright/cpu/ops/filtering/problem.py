@@ -14,6 +14,7 @@ from tilewright.operations.specs import Shape
 
 _SHORT_VECTORS = 4  # a fastest axis of fewer vectors than this is no row by itself
 _MOST_COLOURS = 8
+_MARGINS = 4  # times its size, beyond which a row is mostly margin
 
 
 class Problem(NamedTuple):
@@ -77,11 +78,16 @@ class Problem(NamedTuple):
         return (*self.columns, self.row)
 
 
+def stages_copies(line: Line) -> bool:
+    """Whether wrapped positions are staged like elements, since their originals lie far off."""
+    return line.wraps and sum(line.margins) <= line.size
+
+
 def most_slots(line: Line, outputs: int) -> int:
     """The most elements along a line that are staged for so many neighbouring outputs."""
     positions = line.positions(outputs)
     if line.wraps:
-        return positions
+        return positions if stages_copies(line) else line.size
     return min(line.size, max(positions, *(margin + 1 for margin in line.margins)))
 
 
@@ -89,11 +95,16 @@ def _choose_row(
     axes: Sequence[Axis], lines: Sequence[Line], windowed: Collection[int], lanes: int
 ) -> tuple[Axis, Axis | None]:
     """The fastest axis that suits vectors, and the short one within its pixels if there is one."""
+
+    def is_mostly_margin(axis: Axis) -> bool:
+        return axis.origin in windowed and sum(lines[axis.origin].margins) > _MARGINS * axis.size
+
     for outer, inner in reversed(list(pairwise(axes))):
         if inner.origin in windowed:
-            if inner.size > _MOST_COLOURS or outer.size < lanes:
+            is_poor = inner.size <= _MOST_COLOURS or is_mostly_margin(inner)
+            if not is_poor or outer.size < lanes or is_mostly_margin(outer):
                 return inner, None
-            continue  # gathering the pixels of one colour costs less than a row for each pixel
+            continue  # gathering along the next axis costs less than setting up each such row
         if inner.size >= _SHORT_VECTORS * lanes:
             return inner, None
         if outer.origin in windowed and nests(outer, inner):

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.cpu.ops.filtering.columns import MOST_VECTORS, Fold, Method, Scan, Weigh
 from tilewright.cpu.ops.filtering.kernel import Column, Filter, filter_box
-from tilewright.cpu.ops.filtering.problem import Problem
+from tilewright.cpu.ops.filtering.problem import Problem, stages_copies
 from tilewright.cpu.ops.filtering.reading import Reading
 from tilewright.cpu.ops.filtering.results import Finalizer, ListedCounts
 from tilewright.cpu.ops.filtering.rows import RADIX, Row, Runs
@@ -57,7 +57,7 @@ class _Layout:
         self._problem = p = schedule.problem
         self._steps = schedule.grid.steps[len(p.planes) :]
         self._joins_rows = schedule.joins_rows(self._steps)
-        self._margins = (0, 0) if p.row.wraps or p.row.up > 1 else p.row.margins
+        self._margins = (0, 0) if stages_copies(p.row) or p.row.up > 1 else p.row.margins
         self._tile = MOST_VECTORS * schedule.lanes
         self._run = RADIX**schedule.row.levels * p.row.dilation * p.unit * schedule.row.scans
         self._fill = program.local(p.dtype, self._tile)

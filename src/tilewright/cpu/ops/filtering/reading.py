@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tilewright.cpu.ops.filtering.problem import stages_copies
 from tilewright.kernels.lines import Line
 from tilewright.kernels.padding import Repeats
 from tilewright.kernels.windows import Windows
@@ -31,12 +32,13 @@ class Reach(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """A line for kernels. A slot is an element's index, but wrapped positions have their own."""
+    """A line for kernels. A slot is an element's index, or else a wrapped position."""
 
     windows: Windows
     up: Int
     repeats: Repeats | None  # without these, what is not data is filled in
-    wraps: bool
+    wraps: bool  # whether wrapped positions have slots
+    is_whole: bool  # whether any box may read any element
     has_gaps: bool  # whether any position is not an element's own
 
     @classmethod
@@ -45,7 +47,10 @@ class Reading(NamedTuple):
         stride, dilation, up = (Fixed(1) if n == 1 else n for n in (stride, dilation, up))
         windows = Windows(size, outputs, taps, stride, dilation, before)
         repeats = Repeats.of(size, mode, before) if line.repeats_data else None
-        return cls(windows, up, repeats, line.wraps, any(line.margins) or up > 1)
+        wraps = stages_copies(line)
+        return cls(
+            windows, up, repeats, wraps, line.wraps and not wraps, any(line.margins) or up > 1
+        )
 
     @property
     def is_filled(self) -> bool:
@@ -56,6 +61,8 @@ class Reading(NamedTuple):
         stop = first + self.windows.extent(outputs)
         if self.wraps:
             return Reach(start, outputs, first, stop, first, stop)
+        if self.is_whole:
+            return Reach(start, outputs, first, stop, k.integer(0), k.integer(size))
         low, high = first, stop
         if self.repeats:  # what a mirror at either end shows
             low, high = minimum(low, 2 * size - stop - 1), maximum(high, 1 - first)

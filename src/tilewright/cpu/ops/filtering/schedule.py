@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tilewright.cpu.machine import rates
 from tilewright.cpu.machine.processor import Machine
-from tilewright.cpu.ops.filtering.problem import Problem, most_slots
+from tilewright.cpu.ops.filtering.problem import Problem, most_slots, stages_copies
 from tilewright.cpu.ops.filtering.rows import RADIX
 from tilewright.cpu.threading.balance import balanced
 from tilewright.kernels.grids import Grid, even_step, round_up, runs
@@ -25,6 +25,7 @@ MOST_CARRIES = 256  # in a sum of float32, so that its error does not grow with 
 _MOST_TERMS = 16
 _STREAMED_LOAD = 0.8 * rates.SPLIT_LOAD  # one with nothing but its FMA to wait for
 _HALOS_PER_BOX = 4  # so that at most a quarter of an earlier pass is done twice
+_MOST_BYTES = 32 << 20  # for each thread; to keep to this, boxes give up that ratio
 _LEAST_RUN_BYTES = 2 << 10  # shorter rows stream badly
 _TASK_CYCLES = 8 * rates.LEAST_TASK
 _MOST_GROWTH, _ALWAYS_AFFORDABLE = 64, 1 << 20  # elements of a thread's scratch, over the arrays'
@@ -90,11 +91,12 @@ class Schedule:
         """The outputs of a box along each line. Only the first column is free of halos."""
         p = self.problem
         steps = [line.outputs for line in p.lines]
-        while self._footprint(steps) > self.machine.caches.l2 / 2:
-            room = {i: steps[i] / self._least_step(i) for i in range(1, len(steps))}
-            if room[axis := max(room, key=room.__getitem__)] < 2:
-                break
-            steps[axis] = round_up(ceil_div(steps[axis], 2), self._granules[axis])
+        for most_bytes, halos in (self.machine.caches.l2 / 2, _HALOS_PER_BOX), (_MOST_BYTES, 0.5):
+            while self._footprint(steps) > most_bytes:
+                room = {i: steps[i] / self._least_step(i, halos) for i in range(1, len(steps))}
+                if room[axis := max(room, key=room.__getitem__)] < 2:
+                    break
+                steps[axis] = round_up(ceil_div(steps[axis], 2), self._granules[axis])
         first, each = p.columns[0], self._box_cycles(steps) / steps[0]
         most = max(_TASK_CYCLES / each, 2 * first.span / first.stride)
         steps[0] = even_step(steps[0], most, self._granules[0])
@@ -148,7 +150,7 @@ class Schedule:
         *_, between, within = next(iter(p.strides.values()))
         spare = row.positions(row.outputs) - row.size * row.up
         is_whole = steps[-1] == row.outputs and 0 <= row.before <= spare
-        adjoin = between == within * row.size * p.unit and not (row.wraps or p.columns[-1].wraps)
+        adjoin = between == within * row.size * p.unit and not any(map(stages_copies, p.lines[-2:]))
         return len(p.columns) > 1 and is_whole and adjoin
 
     def _column_passes(self, line: Line, read: float) -> Iterator[ColumnPass]:
@@ -222,12 +224,13 @@ class Schedule:
         blocks = (c.block * line.dilation for c, line in zip(self.columns, p.columns, strict=True))
         return [*blocks, self.row_vectors * self.lanes // math.gcd(p.unit, self.lanes)]
 
-    def _least_step(self, axis: int) -> float:
+    def _least_step(self, axis: int, halos: float) -> float:
         p, line = self.problem, self.problem.lines[axis]
-        run = _LEAST_RUN_BYTES / (p.unit * self.source.dtype.itemsize) if line is p.row else 0
-        return max(
-            _HALOS_PER_BOX * line.span / line.stride, run / line.stride, self._granules[axis]
-        )
+        if line.wraps and not stages_copies(line):  # a smaller box would stage as much
+            return line.outputs
+        pixel_bytes = p.unit * self.source.dtype.itemsize
+        run = _LEAST_RUN_BYTES / pixel_bytes / _HALOS_PER_BOX if line is p.row else 0
+        return max(halos * max(line.span, run) / line.stride, self._granules[axis])
 
     def _footprint(self, steps: Sequence[int]) -> int:
         """The bytes that a task comes back to."""

@@ -14,15 +14,16 @@ from tilewright.cpu.ops.pooling.stage import Indexing, Stage
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.epilogue import epilogue_of
 from tilewright.kernels.finalizers import Finalizer, Gradient, NormGradient, Result
-from tilewright.kernels.pooling import Rules, windows_of
-from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, Sum, index_type
+from tilewright.kernels.pooling import Rules, may_overflow, windows_of
+from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, ScaledSum, Sum, index_type
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
 from tilewright.language.module import F32, F64, DType
 from tilewright.operations.elements import is_float
 
 # Sums of more terms than this run in float64, so that their error does not grow with the window.
-_LONGEST_NARROW_SUM = 256
+LONGEST_NARROW_SUM = 256
+_LONGEST_SUM = 1 << 48
 # Given indices that are read more often than this are first narrowed from 64 bits.
 _MOST_WIDE_READS = 4
 
@@ -97,7 +98,7 @@ class Pipeline:
         is_forward, partial = self.problem.is_forward, self.scratch(number, reducer.dtype)
         kept = [Forward.one_to_one(axis.outputs if is_forward else axis.size) for axis in outer]
         kept_last = Forward.one_to_one(last.stop if is_forward else last.outputs)
-        rest = Sum(reducer.dtype) if isinstance(reducer, Dot) else reducer
+        rest = Sum(reducer.dtype) if isinstance(reducer, Dot | ScaledSum) else reducer
         return [
             Stage(
                 (*stage.axes[:-1], kept_last), stage.source, reducer, Result(rest.dtype, partial)
@@ -110,6 +111,15 @@ class Pipeline:
         kind, x, is_strict = self.geometry.kind, self._view("x"), self.problem.is_strict
         if not self.geometry.is_extreme:
             dtype = F32 if is_strict else self._sum_type(self.taps)
+            if not is_strict and may_overflow(
+                self.geometry, self.problem.operation.inputs["x"], dtype
+            ):
+                assert isinstance(finalizer, Result)
+                is_long = count_terms(self.taps) > LONGEST_NARROW_SUM
+                terms = _LONGEST_SUM if is_long else LONGEST_NARROW_SUM
+                return Stage(
+                    self.taps, x, ScaledSum(dtype, Fixed(terms)), finalizer.after_scaling(terms)
+                )
             total = Dot(dtype, fuses=not is_strict) if kind == "l2" else Sum(dtype)
             return Stage(self.taps, x, total, finalizer)
         propagates = self.geometry.nan == "propagate" and is_float(x.base.dtype)
@@ -121,7 +131,7 @@ class Pipeline:
         return Stage(self.taps, x, argmax, finalizer, self._indexing)
 
     def _sum_type(self, axes: Sequence[Gather]) -> DType:
-        return F64 if count_terms(axes) > _LONGEST_NARROW_SUM else self.dtype
+        return F64 if count_terms(axes) > LONGEST_NARROW_SUM else self.dtype
 
     @property
     def _indexing(self) -> Indexing:

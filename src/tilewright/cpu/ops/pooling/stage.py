@@ -10,7 +10,15 @@ from typing import NamedTuple
 from tilewright.cpu.ops.pooling.cursors import CHANNEL, IMAGE, SPACE, Cursor, Data, Region
 from tilewright.cpu.ops.pooling.gathers import Forward, Gather
 from tilewright.kernels.finalizers import Finalizer
-from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, State, Sum, initial_state
+from tilewright.kernels.reducers import (
+    ArgExtreme,
+    Dot,
+    Extreme,
+    ScaledSum,
+    State,
+    Sum,
+    initial_state,
+)
 from tilewright.language.arguments import known
 from tilewright.language.kernel import Kernel, nested
 from tilewright.language.module import DType
@@ -33,7 +41,7 @@ class Stage(NamedTuple):
 
     axes: tuple[Gather, ...]
     source: Data
-    reducer: Sum | Dot | Extreme | ArgExtreme
+    reducer: Sum | ScaledSum | Dot | Extreme | ArgExtreme
     finalizer: Finalizer
     indexing: Indexing | None = None  # where an argmax is found or read
     argmax: Data | None = None  # for the gradient of a max: the one target that a source counts for
