@@ -127,3 +127,11 @@ def test_batch_and_image_size_need_no_new_kernel():
 def test_bits_do_not_depend_on_threads(rng):
     x = rng.standard_normal(200_001, "float32")
     same_at_any_thread_count(lambda: [tw.elementwise(x, "gelu")])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize("strides", [(3, -1), (-3, 1), (-3, -1), (4, 1), (4, -1)])
+def test_pixels_that_are_reversed_or_have_gaps(strides, dtype, cpu, rng):
+    x = Spec((2, 23, 3), dtype, strides=(200, *strides))
+    (plan,) = kernel_plans(tw.Elementwise(x, out=Spec(x.shape)), cpu)
+    assert_matches_reference(plan, rng.integers(0, 256, x.shape).astype(dtype))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tilewright.kernels.views import View
 from tilewright.language.kernel import Kernel
 from tilewright.language.tails import as_mask
-from tilewright.language.values import Int, Value, is_known
+from tilewright.language.values import Int, Value, is_known, power_of_two
 
 # Processors may not prefetch for masked accesses, so these do, by this many elements.
 _AHEAD = 512
@@ -26,8 +26,10 @@ class ShortRows(NamedTuple):
         if self._is_dense(view):
             (view.base + _AHEAD).prefetch()
             return view.base.load(lanes, as_mask(self.k, self.rows * self.columns))
-        # A line is a row or a column, whichever takes fewer loads. Each lane is a place in one.
         cells = [divmod(lane % (self.rows * self.columns), self.columns) for lane in range(lanes)]
+        if isinstance(down, int) and isinstance(along, int) and down and abs(along) == 1:
+            return self._load_stretch(view, [row * down + column * along for row, column in cells])
+        # A line is a row or a column, whichever takes fewer loads. Each lane is a place in one.
         length, between, within = self.columns, down, along
         if _effort(self.columns, along, down) < _effort(self.rows, down, along):
             cells = [(column, row) for row, column in cells]
@@ -56,6 +58,13 @@ class ShortRows(NamedTuple):
             (view.base + row * down).store(
                 value.shuffle(picks), as_mask(self.k, self.columns), along
             )
+
+    def _load_stretch(self, view: View, offsets: list[int]) -> Value:
+        """Pixels that are reversed or have small gaps, as all that they span and a shuffle."""
+        low, length = min(offsets), max(offsets) - min(offsets) + 1
+        (view.base + _AHEAD).prefetch()
+        stretch = (view.base + low).load(max(power_of_two(length), 2), as_mask(self.k, length))
+        return stretch.shuffle([offset - low for offset in offsets])
 
     def _is_dense(self, view: View) -> bool:
         return is_known(view.strides[-2], self.columns) and is_known(view.strides[-1], 1)

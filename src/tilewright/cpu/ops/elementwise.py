@@ -125,7 +125,7 @@ def _build(
             order = [*(axis for axis in range(len(axes)) if axis != fast), fast]
             return View.of(base, strides, order)
         view = View.of(base, strides, range(len(axes))).fixing(last - 1)
-        if strides[-2] == schedule.short_row:
+        if strides[-2] in (schedule.short_row, -schedule.short_row):
             return view._replace(strides=(*view.strides[:-2], Fixed(strides[-2]), view.strides[-1]))
         return view
 
