@@ -19,6 +19,7 @@ from tilewright.runtime.parts import Part, copying
 from tilewright.runtime.plan import Proposal
 from tilewright.symbolic.traces import is_symbolic
 
+ON_A_COPY = ", on a dense copy"  # the end of such a plan's name
 _MOST_BYTES = 256 << 20  # a larger array may be a mapped file that memory cannot hold
 _SHORT_ROW = 16  # elements; fewer fill no vector
 
@@ -35,7 +36,7 @@ def propose(operation: Convolution | Pooling, context: Context) -> Answers:
         for each in (operation, tidy)
     )
     for answer in compose(operation, context, [*parts, main], main):
-        answer = replace(answer, name=f"{answer.name}, on a dense copy")
+        answer = replace(answer, name=answer.name + ON_A_COPY)
         if isinstance(answer, Proposal):
             gain = min(before, answer.cost) - min(after, answer.cost)
             answer = replace(answer, cost=answer.cost - max(gain, 0) / 2)
