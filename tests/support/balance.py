@@ -20,6 +20,7 @@ from tilewright.cpu import engine
 from tilewright.cpu.composite import ComposedRoutine
 from tilewright.cpu.machine import rates
 from tilewright.cpu.machine.processor import Caches
+from tilewright.cpu.ops.convolution.separable.routine import PassesIfSeparable
 from tilewright.cpu.threading.program import Program
 from tilewright.language.arguments import fill
 from tilewright.language.target import TARGETS
@@ -78,6 +79,8 @@ def _programs(routine):
     if isinstance(routine, ComposedRoutine):
         for _, part in routine._parts:
             yield from _programs(part)
+    elif isinstance(routine, PassesIfSeparable):
+        yield from _programs(routine._usual)
     else:
         assert isinstance(routine, Program)
         yield routine

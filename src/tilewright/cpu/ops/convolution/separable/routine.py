@@ -14,6 +14,7 @@ from tilewright.cpu.threading.program import Program
 from tilewright.language.llvm import lock
 from tilewright.lazy import lazy
 from tilewright.operations.intake import Array
+from tilewright.operations.post_ops import operands
 from tilewright.runtime.routine import Prepared, Routine
 from tilewright.runtime.steps import Constant, Step, Tensor
 
@@ -35,6 +36,8 @@ class PassesIfSeparable(Routine):
         self._programs: dict[tuple[bool, bool], Program | None] = {}
         self._recent: tuple[tuple[bytes, _Way], ...] = ()
         self.prepares = tuple(dict.fromkeys(["w", *usual.prepares]))
+        # Passes read a post-op's array just before they store in its place.
+        self.in_place = tuple(n for n in usual.in_place if n in operands(passes.operation.post_ops))
 
     @property
     def scratch_bytes(self) -> int:
@@ -64,9 +67,9 @@ class PassesIfSeparable(Routine):
             return super().as_steps(inputs, outputs, in_place)
         program, table = self._way(w.value._snapshot)
         if program:
-            return program.as_steps([source, Constant(table), *others], outputs)
+            return program.as_steps([source, Constant(table), *others], outputs, in_place)
         w = w if "w" in self._usual.prepares else Constant(w.value._snapshot)
-        return self._loaded_usual.as_steps([source, w, *others], outputs)
+        return self._loaded_usual.as_steps([source, w, *others], outputs, in_place)
 
     @lazy
     def _loaded_usual(self) -> Routine:
