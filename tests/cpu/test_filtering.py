@@ -13,7 +13,7 @@ from tests.support.checks import (
     normal,
     small_integers,
 )
-from tests.support.convolutions import HOST, plans_named
+from tests.support.convolutions import HOST
 from tests.support.filters import KINDS, check_random_filter
 from tests.support.threads import same_at_any_thread_count, using_threads
 from tilewright.cpu.engine import CpuEngine
@@ -24,7 +24,7 @@ SLIDING = {"stride": 1, "padding": "same", "layout": "spatial"}
 
 
 def passes(operation, engine=HOST):
-    return plans_named(operation, engine, "passes")[0]
+    return next(plan for plan in engine.plans(operation) if plan.name == "passes")
 
 
 def check_random_filters(kind, cpu, rng, count):
@@ -170,3 +170,12 @@ def test_a_window_that_wraps_many_times_stages_each_element_once(rng):
     plan = tw.plan(tw.Pool(x, "max", (301, 301, 301, 1), padding_mode="wrap", **SLIDING))
     assert plan.name == "passes" and plan.scratch_bytes < 1 << 20
     assert (plan.compile()(x) == x.max((0, 1, 2))).all()
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_indices_in_float64_with_results_and_operands_in_any_order(order, any_cpu, rng):
+    """A vector of 16 bytes holds just one key of two words."""
+    x, y = Spec((9, 13), "float64"), Spec((9, 13), "float64", order)
+    more = {"post_ops": tw.post.add(y), "out": (y, Spec(y.shape, "int64", order))}
+    operation = tw.Pool(x, "max", 5, return_indices=True, **more, **SLIDING)
+    assert_matches_reference(passes(operation, any_cpu), normal(rng, x), normal(rng, y))

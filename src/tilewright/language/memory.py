@@ -94,6 +94,8 @@ class Pointer:
             text = f"load {type_name(self.dtype, count)}, {self._operand(count)}"
             part = Value(module, module.let(text), self.dtype, count)
             return part if count == lanes else part.shuffle([min(i, count) for i in range(lanes)])
+        if lanes == 1:  # masked intrinsics take only vectors
+            return self.load(2, _as_count(count), stride).lane(0)
         if is_known(stride, 0):
             return self[0].broadcast(lanes)
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
@@ -132,6 +134,9 @@ class Pointer:
         if isinstance(count, int) and (lanes == 1 or is_known(stride, 1)):
             part = value if count == lanes else value.shuffle(range(count))
             self.module.do(f"store {part.typed}, {self._operand(count)}")
+            return
+        if lanes == 1:
+            self.store(value.broadcast(2), _as_count(count), stride)
             return
         mask = self._mask(lanes, count)
         if isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
@@ -204,3 +209,8 @@ class Pointer:
             return f"{adjacent}.{{}}.p0", [("ptr", self.ir), alignment]
         addresses, lanes = self + offsets, offsets.lanes
         return f"{apart}.{{}}.v{lanes}p0", [(f"<{lanes} x ptr>", addresses.ir), alignment]
+
+
+def _as_count(count: Int) -> Int:
+    """The count of a single lane as a number, where it may have come as a mask."""
+    return count.cast(I64) if isinstance(count, Value) else count
