@@ -8,6 +8,7 @@ import numpy as np
 
 import tilewright as tw
 from tests.support.checks import any_values, assert_matches_reference
+from tests.support.pooling import pick
 from tilewright import reference
 from tilewright.cpu.machine import rates
 from tilewright.cpu.ops.convolution.separable import candidate
@@ -60,32 +61,28 @@ def _has_passes(plan):
     return plan.name.startswith(("passes", "scatter")) or "if the window is" in str(plan)
 
 
-def _pick(rng, *options):
-    return options[rng.integers(len(options))]
-
-
 def _random_window(rng):
     """The spec of x, the taps, and the keywords that place the windows. One axis may be long."""
-    rank = _pick(rng, 1, 2, 2, 3, 3)
-    longest = [_pick(rng, 5, 20) for _ in range(rank)]
-    longest[rng.integers(rank)] = _pick(rng, 8, 40, 3000 if rank == 1 else 250)
+    rank = pick(rng, 1, 2, 2, 3, 3)
+    longest = [pick(rng, 5, 20) for _ in range(rank)]
+    longest[rng.integers(rank)] = pick(rng, 8, 40, 3000 if rank == 1 else 250)
     sizes, taps, *placement = zip(*(_random_axis(rng, most) for most in longest), strict=True)
-    shape = (_pick(rng, 1, 1, 2), _pick(rng, 1, 1, 2, 3, 4, 5, 17, 70), *sizes)
-    x = Spec(shape, _pick(rng, *TYPES), _pick(rng, "C", "channels_last", "channels_last", "F"))
+    shape = (pick(rng, 1, 1, 2), pick(rng, 1, 1, 2, 3, 4, 5, 17, 70), *sizes)
+    x = Spec(shape, pick(rng, *TYPES), pick(rng, "C", "channels_last", "channels_last", "F"))
     if rng.random() < 0.25:
-        gaps = _pick(rng, 1, 1, 2, 3, 7)
-        x = x._changed(strides=[step * gaps * _pick(rng, 1, 1, -1) for step in x.steps])
+        gaps = pick(rng, 1, 1, 2, 3, 7)
+        x = x._changed(strides=[step * gaps * pick(rng, 1, 1, -1) for step in x.steps])
     window = dict(zip(("stride", "dilation", "padding"), placement, strict=True))
-    return x, taps, window | {"padding_mode": _pick(rng, *PADDING_MODES)}
+    return x, taps, window | {"padding_mode": pick(rng, *PADDING_MODES)}
 
 
 def _random_axis(rng, longest):
-    size, stride = int(rng.integers(1, longest)), _pick(rng, 1, 1, 1, 1, 2, 3)
-    taps = int(_pick(rng, 1, 2, 3, rng.integers(1, 12), rng.integers(1, size + 8)))
-    dilation = _pick(rng, 1, 1, 1, 2, 3)
+    size, stride = int(rng.integers(1, longest)), pick(rng, 1, 1, 1, 1, 2, 3)
+    taps = int(pick(rng, 1, 2, 3, rng.integers(1, 12), rng.integers(1, size + 8)))
+    dilation = pick(rng, 1, 1, 1, 2, 3)
     span = (taps - 1) * dilation + 1
     same, any_pads = (span // 2, (span - 1) // 2), rng.integers(-2, span + 3, 2).tolist()
-    pads = _pick(rng, same, same, (0, 0), any_pads)
+    pads = pick(rng, same, same, (0, 0), any_pads)
     if size + sum(pads) < span or size + sum(min(pad, 0) for pad in pads) < 1:
         pads = span - 1, span - 1
     return size, taps, stride, dilation, pads
@@ -103,13 +100,13 @@ def _with_oddities(rng, values, taps):
 
 
 def _or_ignoring(rng, window):
-    return window | {"padding_mode": _pick(rng, *[window["padding_mode"]] * 2, "ignore")}
+    return window | {"padding_mode": pick(rng, *[window["padding_mode"]] * 2, "ignore")}
 
 
 def _outer_product(rng, x, taps, window, weights=(-3, -1, 1, 2)):
     groups = x.shape[1]
     factors = np.meshgrid(*(rng.choice(weights, n) for n in taps), indexing="ij")
-    scales = np.arange(groups) % _pick(rng, 1, 3) + 1
+    scales = np.arange(groups) % pick(rng, 1, 3) + 1
     w = np.multiply.outer(scales[:, None], np.prod(factors, axis=0)).astype(np.float32)
     operation = tw.Conv(x, w, groups=groups, **window)
     if rng.random() < 0.3:
@@ -125,7 +122,7 @@ def _box(rng, x, taps, window):
 
 def _extreme_options(rng, window):
     choices = {"kind": ("max", "min"), "nan": ("propagate", "skip"), "initial": (None, None, 1)}
-    return _or_ignoring(rng, window) | {key: _pick(rng, *each) for key, each in choices.items()}
+    return _or_ignoring(rng, window) | {key: pick(rng, *each) for key, each in choices.items()}
 
 
 def _extreme(rng, x, taps, window):
@@ -142,7 +139,7 @@ def _gradient_of_extreme(rng, x, taps, window):
     options = _extreme_options(rng, window) | {"size": taps}
     forward = tw.Pool(x, return_indices=True, **options)
     values = _with_oddities(rng, _whole_numbers(rng, x), taps)
-    dy = forward.outputs["y"]._changed(dtype=_pick(rng, "float32", "float16"))
+    dy = forward.outputs["y"]._changed(dtype=pick(rng, "float32", "float16"))
     if rng.random() < 0.5:
         operation = tw.PoolBackward(dy, x, **options)
         return operation, [_whole_numbers(rng, dy), values.astype(operation.inputs["x"].dtype)], 0
@@ -154,8 +151,8 @@ def _gradient_of_extreme(rng, x, taps, window):
 
 
 def _sum(rng, x, taps, window):
-    options = _or_ignoring(rng, window) | {"divisor": _pick(rng, "valid", "padded")}
-    operation = tw.Pool(x, _pick(rng, "average", "average", "l2"), taps, **options)
+    options = _or_ignoring(rng, window) | {"divisor": pick(rng, "valid", "padded")}
+    operation = tw.Pool(x, pick(rng, "average", "average", "l2"), taps, **options)
     if x.dtype.kind != "f" and operation.geometry.kind == "average" and rng.random() < 0.6:
         out = operation.outputs["y"]._changed(dtype=x.dtype)
         return operation._replace(out=out), [any_values(rng, x)], 0
@@ -163,7 +160,7 @@ def _sum(rng, x, taps, window):
 
 
 def _gradient_of_average(rng, x, taps, window):
-    options = _or_ignoring(rng, window) | {"divisor": _pick(rng, "valid", "padded")}
+    options = _or_ignoring(rng, window) | {"divisor": pick(rng, "valid", "padded")}
     dy = tw.Pool(x, "average", taps, **options).outputs["y"]
     operation = tw.PoolBackward(dy, x.shape, "average", taps, **options)
     return operation, [abs(_whole_numbers(rng, dy))], 1e-6

@@ -23,6 +23,11 @@ def mirror(size: int, mode: str) -> int:
     return period(size, mode) - (mode == "symmetric")
 
 
+def with_mirror_images(start: Int, stop: Int, size: Int) -> tuple[Int, Int]:
+    """A range of positions, widened to hold what a mirror at either end of the data shows in it."""
+    return minimum(start, 2 * size - 1 - stop), maximum(stop, 1 - start)
+
+
 def repeated_elements(positions: range, size: int, mode: str) -> Array:
     places = np.arange(positions.start, positions.stop, positions.step)
     if not period(size, mode):

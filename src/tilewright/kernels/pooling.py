@@ -71,6 +71,13 @@ def may_overflow(geometry: PoolGeometry, x: TensorSpec, sums: DType) -> bool:
     return geometry.kind == "average" and is_wide and not x.quantization
 
 
+def obstacle_to_indices(x: DType) -> str | None:
+    """Why no kernel can find the positions of the extremes among elements of a type."""
+    if x.kind in "iu" and x.itemsize == 8:
+        return f"indices are sought among floats, and none holds every {x}"
+    return None
+
+
 def windows_of(axis: Axis, padding_mode: str, is_extreme: bool = False) -> Windows:
     """The windows of an axis. Those of a max or a min leave out copies that change nothing."""
     windows = _on_data(axis).repeating(padding_mode)

@@ -13,7 +13,7 @@ from functools import cached_property
 from math import gcd
 from typing import NamedTuple, overload
 
-from tilewright.kernels.padding import Repeats
+from tilewright.kernels.padding import Repeats, with_mirror_images
 from tilewright.language.arguments import Fixed, known
 from tilewright.language.kernel import Kernel
 from tilewright.language.values import Int, Value, ceil_div, is_known, maximum, minimum, select
@@ -153,7 +153,7 @@ class Windows(NamedTuple):
             leaves = _is_positive(maximum(-low, high - self.size))
             low, high = low * (1 - leaves), maximum(high, self.size * leaves)
         elif self.is_periodic:
-            low, high = minimum(low, 2 * self.size - 1 - high), maximum(high, 1 - low)
+            low, high = with_mirror_images(low, high, self.size)
         elif self.margins is not None:
             low, high = minimum(low, self.size - 1), maximum(high, 1)
         return maximum(low, 0), minimum(high, self.size)

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewright.compat.ndimage.errors import AxisError, FilterError
 from tilewright.errors import ArgumentError, DTypeError
+from tilewright.functions.dispatch import SCALARS
 from tilewright.operations.parameters import integer, real, show
 
 # The padding mode for each of SciPy's. "zeros" stands for any constant.
@@ -23,12 +24,11 @@ _MODES = {
     "grid-constant": "zeros",
     "grid-wrap": "wrap",
 }
-_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 def frozen(value: Any) -> Any:
     """An argument as a cache key: a Python scalar, or a tuple of them for any iterable."""
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return value
     if isinstance(value, np.ndarray | np.generic):
         return frozen(value.tolist())

@@ -52,10 +52,8 @@ def _copies(operation: Convolution | Pooling) -> dict[str, TensorSpec]:
     elif "x" in operation.inputs and operation.geometry.kind != "average":
         names.append("x")
     # A pooling layer of a network has kernels that change the order by themselves.
-    copies, may_reorder = (
-        {},
-        isinstance(operation, Convolution) or operation.geometry.layout.name == "spatial",
-    )
+    may_reorder = isinstance(operation, Convolution) or operation.geometry.layout.name == "spatial"
+    copies = {}
     for name in names:
         spec = operation.inputs[name]
         copy = spec._changed(order=result.order) if may_reorder else dense(spec)

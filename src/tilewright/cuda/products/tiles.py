@@ -71,10 +71,8 @@ class BlockTile:
 
     def splits(self, sizes: Sizes, multiprocessors: int) -> int:
         """Into how many parts to cut the depth, which blocks then sum apart."""
-        least, most = (
-            ceil_div(sizes.depth, _MOST_CHUNKS * self.chunk),
-            sizes.depth // (2 * self.depth),
-        )
+        least = ceil_div(sizes.depth, _MOST_CHUNKS * self.chunk)
+        most = sizes.depth // (2 * self.depth)
         filling = (n * multiprocessors // self._count(sizes) for n in (0, 1, 2, 4, 8, 16))
         options = sorted({max(1, least, min(splits, most)) for splits in filling})
         return min(options, key=lambda splits: self.seconds(sizes, splits, multiprocessors))

@@ -13,7 +13,7 @@ import dask.array as da
 import numpy as np
 
 import tilewright as tw
-from tilewright.interop.dask.boxes import Box, grid_of, shape_of
+from tilewright.interop.dask.boxes import Box, Kept, grid_of, moved_positions, shape_of
 from tilewright.interop.dask.calls import (
     Tensors,
     block_for,
@@ -24,7 +24,7 @@ from tilewright.interop.dask.calls import (
     widened,
 )
 from tilewright.interop.dask.tasks import Block
-from tilewright.interop.dask.windows import Adaptive, Kept, Share, Sliding
+from tilewright.interop.dask.windows import Adaptive, Share, Sliding
 from tilewright.operations.intake import Array
 from tilewright.operations.pooling import Pooling
 from tilewright.operations.quantization import Quantized, bare, with_scale
@@ -84,7 +84,7 @@ def _pool(
     arrays = _in_order(operation, arrays, shares)
     y, *indices = call(operation, arrays, **changes, **_placement(operation, shares))
     plane = [share.inputs for share in shares]
-    return [y, *(_moved(local, plane, _plane(operation)) for local in indices)]
+    return [y, *(moved_positions(local, plane, _plane(operation)) for local in indices)]
 
 
 def _pool_backward(
@@ -97,7 +97,7 @@ def _pool_backward(
     arrays = _in_order(operation, arrays, shares)
     if "indices" in arrays:
         plane = [share.inputs for share in shares]
-        changes["indices"] = _moved(arrays["indices"], _plane(operation), plane)
+        changes["indices"] = moved_positions(arrays["indices"], _plane(operation), plane)
     (dx,) = call(operation, arrays, **changes, **_placement(operation, shares))
     return [dx if dx[kept].size == dx.size else dx[kept].copy(order="K")]
 
@@ -135,19 +135,6 @@ def _rearranged(tensor: Any, axis: int, move: Callable[..., Any]) -> Any:
         )
         quantization = replace(quantization, scales=scales, zero_points=zero_points)
     return with_scale(move(bare(tensor), axis=axis), quantization)
-
-
-def _moved(positions: Array, source: Sequence[Kept], target: Sequence[Kept]) -> Array:
-    """Flat positions in one part of a plane as those in another, or -1 for what either lacks."""
-    is_held = (positions >= 0) & (positions < math.prod(part.size for part in source))
-    moved, step = np.zeros_like(positions), 1
-    for old, new in zip(reversed(source), reversed(target), strict=True):
-        positions, place = np.divmod(positions, old.size)
-        element = old.element(place)
-        place = new.place(element)
-        is_held &= (place >= 0) & (place < new.size) & (new.element(place) == element)
-        moved, step = moved + place * step, step * new.size
-    return np.where(is_held, moved, -1)
 
 
 def _plane(operation: Pooling) -> list[Kept]:

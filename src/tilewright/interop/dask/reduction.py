@@ -12,7 +12,14 @@ import numpy as np
 from dask.array.core import normalize_chunks
 
 import tilewright as tw
-from tilewright.interop.dask.boxes import Box, broadcast_box, grid_of, moved_positions, shape_of
+from tilewright.interop.dask.boxes import (
+    Box,
+    Kept,
+    broadcast_box,
+    grid_of,
+    moved_positions,
+    shape_of,
+)
 from tilewright.interop.dask.calls import Tensors, call, finished, map_calls, widened
 from tilewright.interop.dask.tasks import Block, Result, map_boxes
 from tilewright.interop.dask.trees import extreme, merged, per_block, total
@@ -120,9 +127,9 @@ def _first_extremes(x: Any, kind: str, axes: Shape) -> Any:
     return da.where(holds, positions, _NOWHERE).min(axes, keepdims=True)
 
 
-def _reduced_parts(axes: Shape, box: Box, shape: Shape) -> tuple[Box, Box]:
+def _reduced_parts(axes: Shape, box: Box, shape: Shape) -> tuple[list[Kept], list[Kept]]:
     """The ranges along the reduced axes, of the box and of the whole array."""
-    return tuple(box[axis] for axis in axes), tuple(range(shape[axis]) for axis in axes)
+    return [Kept(box[axis]) for axis in axes], [Kept(range(shape[axis])) for axis in axes]
 
 
 def _block_gradient(operation: ReduceBackward, arrays: Tensors, box: Box) -> list[Array]:

@@ -3,40 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tilewright.interop.dask.boxes import Cuts, cut_at, edges_of
+from tilewright.interop.dask.boxes import Cuts, Kept, cut_at, edges_of
 from tilewright.kernels.windows import Windows
 from tilewright.language.arguments import known
 from tilewright.operations.pooling.geometry import Axis
 from tilewright.operations.windows import Slide
-
-
-class Kept(NamedTuple):
-    """The part of an axis that a block holds: a range, or the whole axis but for a gap.
-
-    Padding that wraps reads the two ends of an axis, so they need not have the middle between them.
-    """
-
-    hull: range
-    gap: range = range(0)
-
-    @property
-    def size(self) -> int:
-        return len(self.hull) - len(self.gap)
-
-    @property
-    def run(self) -> range:
-        """The same elements as one range, of the axis followed by a copy of itself."""
-        return range(self.gap.stop, self.hull.stop + self.gap.start) if self.gap else self.hull
-
-    def place(self, element: Any) -> Any:
-        """Where the block has an element of the axis, or each of an array of them."""
-        return element - self.hull.start - len(self.gap) * (element >= self.gap.stop)
-
-    def element(self, place: Any) -> Any:
-        """The inverse of `place`."""
-        return place + self.hull.start + len(self.gap) * (place >= self.gap.start)
 
 
 class Share(NamedTuple):

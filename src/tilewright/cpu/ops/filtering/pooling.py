@@ -17,6 +17,7 @@ from tilewright.cpu.ops.filtering.program import Formula, add_filter, view_of
 from tilewright.cpu.ops.filtering.results import Finalizer
 from tilewright.cpu.ops.filtering.rows import RADIX
 from tilewright.cpu.ops.filtering.schedule import Schedule, for_long_sums
+from tilewright.cpu.ops.pooling.cursors import SPACE
 from tilewright.cpu.ops.pooling.integers import on_integers
 from tilewright.cpu.ops.pooling.pipeline import LONGEST_NARROW_SUM
 from tilewright.cpu.ops.pooling.stage import Stage
@@ -24,7 +25,7 @@ from tilewright.cpu.threading.program import Program
 from tilewright.kernels.epilogue import epilogue_of, operand_strides
 from tilewright.kernels.finalizers import Gradient, Result
 from tilewright.kernels.lines import Line
-from tilewright.kernels.pooling import Rules, may_overflow, windows_of
+from tilewright.kernels.pooling import Rules, may_overflow, obstacle_to_indices, windows_of
 from tilewright.kernels.reducers import ArgExtreme, Extreme, Sum
 from tilewright.kernels.views import View
 from tilewright.language.arguments import Fixed
@@ -40,7 +41,6 @@ from tilewright.symbolic.traces import is_symbolic, nominal, pinned
 
 _NAME = "passes"
 _LARGEST_EXACT_SUM = 1 << 23  # in float32, and such that only a true half is rounded to one
-_SPACE = 2  # the first logical axis that is spatial
 
 
 def propose(operation: Pooling, context: Context) -> Answers:
@@ -102,7 +102,7 @@ class _Values:
         item = "square" if geometry.kind == "l2" else "itself"
         if geometry.nan == "skip" and is_float(x.dtype):
             item = "number"
-        fill = x.quantization.zero_points[0] if x.quantization else 0.0
+        fill = schedule.stored_zero
         if geometry.is_extreme and geometry.padding_mode == "ignore":
             fill = range_of(x.dtype)[not geometry.is_max]
         weights = None
@@ -179,14 +179,14 @@ class _Values:
         source, layout = self.operation.inputs[name], self.operation.geometry.layout
         strides = {name: layout.logical(source.steps, 0), "copy": layout.logical(copy.steps, 0)}
         strides |= {"numbering": numbering} if numbering else {}
-        space = [Line(size, size) for size in layout.logical(source.shape, 1)[_SPACE:]]
+        space = [Line(size, size) for size in layout.logical(source.shape, 1)[SPACE:]]
         problem = self._problem(space, strides, self.operation.compute_type, apart)
         return Schedule(problem, "sum", source, copy, self.machine)
 
     def _axes_of(self, p: Problem) -> list[Axis]:
         """The pooling's axes that stand behind a problem's columns and its row."""
         axes = self.operation.geometry.axes
-        return [Axis(1, 1, 1) if i < 0 else axes[i - _SPACE] for i in p.origins]
+        return [Axis(1, 1, 1) if i < 0 else axes[i - SPACE] for i in p.origins]
 
     def _rules(self, axes: Sequence[Axis]) -> Rules:
         geometry = self.operation.geometry
@@ -199,8 +199,8 @@ class _Positions(_Values):
     @property
     def obstacle(self) -> str | None:
         x, dtype = self.operation.inputs["x"], self.operation.compute_type
-        if x.dtype.kind in "iu" and x.dtype.itemsize == I64.itemsize:
-            return f"indices are sought among floats, and none holds every {x.dtype}"
+        if reason := obstacle_to_indices(x.dtype):
+            return reason
         if x.size // self.operation.geometry.batch > keys.nowhere(dtype):
             return "a key has no room for such large indices"
         if dtype == F64 and self._on_keys.strides["x"][-1] != 1:
@@ -265,7 +265,7 @@ class _Gradient(_Values):
         divisor, earlier = self._rules(geometry.axes).divisor(), []
         if divisor and divisor.counts:
             source = dense(source, dtype)
-            apart = [_SPACE + i for i, axis in enumerate(geometry.axes) if axis.has_window]
+            apart = [SPACE + i for i, axis in enumerate(geometry.axes) if axis.has_window]
             earlier = [self._copying("dy", source, apart=apart)]
         lines = list(map(Line.adjoint, geometry.axes))
         problem = for_long_sums(self._problem(lines, self._strides({"dy": source}), dtype))
@@ -279,12 +279,8 @@ class _Gradient(_Values):
             divisor = self._rules(self._axes_of(p)).divisor()
             share = Result(dtype, view_of(program, p, "copy", shares), divisor=divisor)
             add_filter(program, first, Formula(view_of(program, p, "dy"), Sum(dtype), share))
-        p, quantization = last.problem, last.source.quantization
+        p = last.problem
         scale = None if earlier else 1 / math.prod(line.taps for line in p.lines)
         gradient = Gradient(dtype, view_of(program, p, "dx"), scale)
-        fill = quantization.zero_points[0] if quantization else 0
-        add_filter(
-            program,
-            last,
-            Formula(view_of(program, p, "dy", shares), Sum(p.dtype), gradient, fill=fill),
-        )
+        source = view_of(program, p, "dy", shares)
+        add_filter(program, last, Formula(source, Sum(p.dtype), gradient, fill=last.stored_zero))

@@ -56,6 +56,7 @@ class _Layout:
         self._program, self._schedule, self._formula = program, schedule, formula
         self._problem = p = schedule.problem
         self._steps = schedule.grid.steps[len(p.planes) :]
+        self._slots = schedule.slots(self._steps)
         self._joins_rows = schedule.joins_rows(self._steps)
         self._margins = (0, 0) if stages_copies(p.row) or p.row.up > 1 else p.row.margins
         self._tile = MOST_VECTORS * schedule.lanes
@@ -80,7 +81,7 @@ class _Layout:
         )
 
     def _column(self, i: int) -> Column:
-        p, program, slots = self._problem, self._program, self._schedule.slots(self._steps)
+        p, program, slots = self._problem, self._program, self._slots
         line, (name, block, rows, vectors, _) = p.columns[i], self._schedule.columns[i]
         if self._joins_rows and i + 1 < len(p.columns):
             margin, sizes = 0, [*slots[i + 1 : -1], slots[-1] * p.unit]

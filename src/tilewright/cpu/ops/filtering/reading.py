@@ -6,18 +6,11 @@ from typing import NamedTuple
 
 from tilewright.cpu.ops.filtering.problem import stages_copies
 from tilewright.kernels.lines import Line
-from tilewright.kernels.padding import Repeats
+from tilewright.kernels.padding import Repeats, with_mirror_images
 from tilewright.kernels.windows import Windows
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel
-from tilewright.language.values import (
-    Int,
-    Value,
-    ceil_div,
-    is_known,
-    maximum,
-    minimum,
-)
+from tilewright.language.values import Int, Value, ceil_div, is_known, maximum, minimum
 
 
 class Reach(NamedTuple):
@@ -63,10 +56,8 @@ class Reading(NamedTuple):
             return Reach(start, outputs, first, stop, first, stop)
         if self.is_whole:
             return Reach(start, outputs, first, stop, k.integer(0), k.integer(size))
-        low, high = first, stop
-        if self.repeats:  # what a mirror at either end shows
-            low, high = minimum(low, 2 * size - stop - 1), maximum(high, 1 - first)
-        low, high = (k.integer(ceil_div(maximum(end, 0), self.up)) for end in (low, high))
+        ends = with_mirror_images(first, stop, size) if self.repeats else (first, stop)
+        low, high = (k.integer(ceil_div(maximum(end, 0), self.up)) for end in ends)
         low = minimum(low, size - 1)
         return Reach(start, outputs, first, stop, low, maximum(minimum(high, size), low + 1))
 

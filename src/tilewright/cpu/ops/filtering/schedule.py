@@ -71,6 +71,12 @@ class Schedule:
         return self.machine.target.lanes(self.problem.dtype)
 
     @property
+    def stored_zero(self) -> float:
+        """The element of the source that stands for 0."""
+        quantization = self.source.quantization
+        return quantization.zero_points[0] if quantization else 0
+
+    @property
     def row_vectors(self) -> int:
         """The width of the row's tile. Long chains of FMAs need enough of them side by side."""
         is_long = self.kind == "weighted" and self.problem.row.taps > rates.SUMS_IN_FLIGHT + 1

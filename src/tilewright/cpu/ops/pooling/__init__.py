@@ -24,6 +24,7 @@ from tilewright.cpu.ops.pooling.schedule import Schedule, Scheduler
 from tilewright.cpu.ops.pooling.stage import Stage
 from tilewright.cpu.ops.pooling.tiles import Options
 from tilewright.cpu.threading.program import Program
+from tilewright.kernels.pooling import obstacle_to_indices
 from tilewright.kernels.views import View
 from tilewright.language.module import DType
 from tilewright.operations.pooling import Pooling
@@ -74,8 +75,8 @@ def propose(operation: Pooling, context: Context) -> Answers:
 
 def _obstacle(operation: Pooling) -> str | None:
     geometry, dtype = operation.geometry, next(iter(operation.inputs.values())).dtype
-    if dtype.kind in "iu" and dtype.itemsize == 8 and len(operation.outputs) > 1:
-        return f"indices are sought among floats, and none holds every {dtype}"
+    if "indices" in operation.outputs and (reason := obstacle_to_indices(dtype)):
+        return reason
     taps = math.prod(axis.taps for axis in geometry.axes)
     plane = math.prod(axis.size for axis in geometry.axes)
     if geometry.repeats_data and taps > plane + _MOST_REPEATED_TAPS:

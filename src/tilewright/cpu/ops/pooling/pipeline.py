@@ -135,10 +135,8 @@ class Pipeline:
 
     @property
     def _indexing(self) -> Indexing:
-        plane, strides = (
-            math.prod(axis.size for axis in self.geometry.axes),
-            self._strides(INDEXING),
-        )
+        plane = math.prod(axis.size for axis in self.geometry.axes)
+        strides = self._strides(INDEXING)
         planes = strides[:SPACE] if any(strides[:SPACE]) else None
         return Indexing(strides[SPACE:], index_type(plane), planes)
 

@@ -144,10 +144,8 @@ class Pixels:
 
     def cursors(self, k: Kernel, region: Region, index: Sequence[Int]) -> list[Cursor]:
         def cursor(first: int) -> Cursor:
-            shift, channels = (
-                shift_along(CHANNEL, first, len(index)),
-                range(first, first + self.lanes),
-            )
+            shift = shift_along(CHANNEL, first, len(index))
+            channels = range(first, first + self.lanes)
             return Cursor(k, region, index, shift, CHANNEL, self.lanes, channels=channels)
 
         return list(map(cursor, range(0, self.channels, self.lanes)))

@@ -16,6 +16,7 @@ from tilewright.cpu.context import Answers, Context
 from tilewright.cpu.machine import rates
 from tilewright.cpu.machine.processor import Machine
 from tilewright.cpu.ops import widening
+from tilewright.cpu.ops.pooling.cursors import SPACE
 from tilewright.cpu.threading.program import Program
 from tilewright.kernels.axes import by_stride
 from tilewright.kernels.grids import Box, Grid, even_step
@@ -35,7 +36,6 @@ _NAME = "scatter"
 _LEAST_OVERLAP = 16  # windows over one element; with fewer, a gather of vectors always wins
 _SPANS_PER_BOX = 4  # so that a box looks at few windows of its neighbours
 _CYCLES_PER_AXIS = 6  # to find one coordinate of an index, and to check it
-_SPACE = 2
 
 
 class _Scatter(NamedTuple):
@@ -94,7 +94,7 @@ def _build(operation: PoolBackward, machine: Machine, cycles: float) -> Program:
         tasks = max(1, tasks * steps[-1] / axis.size)
     windows = tuple(windows_of(axis, geometry.padding_mode, is_extreme=True) for axis in axes)
     sizes = tuple(axis.size for axis in axes)
-    counted = [i for i in range(_SPACE, len(axes)) if sizes[i] > 1 or axes[i].has_window]
+    counted = [i for i in range(SPACE, len(axes)) if sizes[i] > 1 or axes[i].has_window]
     scatter = _Scatter(
         dy, indices, dx, windows, sizes, tuple(map(Fixed, counted)), tuple(map(Fixed, order))
     )

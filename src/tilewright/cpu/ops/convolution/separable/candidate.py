@@ -46,7 +46,8 @@ def _with_second_way(usual: Proposal, operation: Convolution, context: Context) 
     def gains(passes: Passes) -> bool:
         return _seconds(passes, passes.operation, context) < usual.cost
 
-    ways = (Passes(nominal(operation), context.machine, is_box) for is_box in (False, True))
+    draft = nominal(operation)
+    ways = (Passes(draft, context.machine, is_box) for is_box in (False, True))
     way = next((way for way in ways if _seconds(way, operation, context) < usual.cost), None)
     if way is None:
         return usual

@@ -76,16 +76,15 @@ class Passes:
         base, epilogue = plan_result(program, operation, target, p.strides, ())
         result = Result(
             operation.compute_type,
-            view_of(program, p, target)._replace(base=base),
+            view_of(program, p, target, base),
             epilogue=epilogue.with_operands(lambda view: view.fixing(row)),
         )
-        quantization = operation.inputs[source].quantization
         formula = Formula(
             source=view_of(program, p, source),
             reducer=Sum(p.dtype),
             finalizer=result,
             item="product" if self.is_box else "itself",
-            fill=quantization.zero_points[0] if quantization else 0,
+            fill=self.schedule.stored_zero,
             weights=View(program.array("w").cast(p.dtype), p.strides["w"]),
             offsets=[0, *accumulate(line.taps * (line.taps > 1) for line in p.columns)],
         )
