@@ -12,7 +12,6 @@ import tilewright as tw
 from tests.soak.bounds import Bounds
 from tests.support.checks import any_values, kernel_plans, run_guarded
 from tests.support.gpu.machines import AsTheyLie, imitated_gpus
-from tests.support.outside import require_module
 from tests.support.problems import call_function
 from tests.support.types import INTEGERS, spec_named
 from tilewright import reference
@@ -175,13 +174,6 @@ def test_an_empty_sum_rounds_its_bias(engine):
     out = np.empty((1, 2), np.uint64)
     tw.matmul(np.ones((1, 0)), np.ones((0, 2)), [2.5, -4], out=out, engine=engine)
     assert out.tolist() == [[2, 0]]
-
-
-def test_dask_arrays_are_narrowed_by_dtype():
-    x = require_module("dask.array").from_array(np.array([-1, 0.5, 1.5, 999]), chunks=3)
-    assert tw.elementwise(x, dtype="uint8").compute().tolist() == [0, 0, 2, 255]
-    y = tw.elementwise(x, dtype=np.int64, rounding="armnn")
-    assert (y.dtype, y.compute().tolist()) == (np.int64, [-1, 1, 2, 999])
 
 
 @pytest.mark.parametrize(

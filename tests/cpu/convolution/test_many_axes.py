@@ -16,7 +16,6 @@ from tests.support.checks import (
     run_guarded,
     small_integers,
 )
-from tests.support.outside import require_module
 from tests.support.problems import three_directions
 from tests.support.types import spec_named
 from tilewright import TensorSpec, reference
@@ -113,19 +112,6 @@ def test_a_stack_is_filtered_in_place_slice_by_slice(rng):
     expected = [[tw.conv(image, w, **SPATIAL) for image in row] for row in stack]
     assert tw.conv(stack, w[None, None], out=stack, **SPATIAL) is stack
     assert_array_equal(stack, expected)
-
-
-def test_dask_arrays_are_cut_along_any_axis(rng):
-    x, w = (small_integers(rng, TensorSpec(shape)) for shape in (SCATTERED, SCATTERED_TAPS))
-    lazy = require_module("dask.array").from_array(x, chunks=(1, 3, 2, 4, 6, 2))
-    window = {"padding_mode": "wrap", **SPATIAL}
-    for call in (
-        lambda data: tw.conv(data, w, **window),
-        lambda data: tw.conv_backward_data(data, w, SCATTERED, **window),
-        lambda data: tw.conv_backward_weights(data, data, w.shape, **window),
-        lambda data: tw.conv_transpose(data, w, layout="spatial"),
-    ):
-        assert_array_equal(call(lazy).compute(), call(x))
 
 
 @pytest.mark.parametrize("padded_axis", [0, 1])

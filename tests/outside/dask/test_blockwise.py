@@ -124,3 +124,10 @@ def test_an_image_of_bytes_is_resized_as_in_memory(rng):
     options = {"scales": 2, "convention": "opencv", "layout": "channels_last"}
 
     assert_same((tw.resize(chunked(rng, x), **options),), (tw.resize(x, **options),))
+
+
+def test_plain_integer_results_are_narrowed_by_dtype():
+    x = da.from_array(np.array([-1, 0.5, 1.5, 999]), chunks=3)
+    assert tw.elementwise(x, dtype="uint8").compute().tolist() == [0, 0, 2, 255]
+    y = tw.elementwise(x, dtype=np.int64, rounding="armnn")
+    assert (y.dtype, y.compute().tolist()) == (np.int64, [-1, 1, 2, 999])

@@ -217,3 +217,17 @@ def test_a_chunk_may_be_too_narrow_for_the_pairs_that_are_asked_for(rng):
     gradients = tw.matmul_backward(lazy, lazy, lazy, algorithm="paired")
 
     np.testing.assert_allclose(dask.compute(y, *gradients), [a @ a, a @ a.T, a.T @ a], atol=1e-4)
+
+
+def test_a_convolution_of_many_axes_is_cut_along_each(rng):
+    x = rng.integers(-3, 4, (2, 5, 3, 4, 6, 2)).astype(np.float32)
+    w = rng.integers(-3, 4, (1, 3, 1, 2, 3, 1)).astype(np.float32)
+    lazy = da.from_array(x, chunks=(1, 3, 2, 4, 6, 2))
+    window = {"layout": "spatial", "padding": "same", "padding_mode": "wrap"}
+    for call in (
+        lambda data: tw.conv(data, w, **window),
+        lambda data: tw.conv_backward_data(data, w, x.shape, **window),
+        lambda data: tw.conv_backward_weights(data, data, w.shape, **window),
+        lambda data: tw.conv_transpose(data, w, layout="spatial"),
+    ):
+        np.testing.assert_array_equal(call(lazy).compute(), call(x))
