@@ -54,6 +54,20 @@ def test_floats_at_and_beside_every_tie_round_as_in_numpy(name, any_cpu, rng):
         assert_same_floats(converted(any_cpu, values, dtype), values.astype(dtype))
 
 
+@pytest.mark.parametrize("name", HALVES)
+def test_float64_beside_every_tie_is_rounded_only_once(name, any_cpu):
+    dtype = dtype_named(name)
+    ladder = np.arange(np.array(np.inf, dtype).view(np.uint16)).astype(np.uint16).view(dtype)
+    ties = (ladder[1:].astype(np.float64) + ladder[:-1].astype(np.float64)) / 2
+    edges = [1e-300, 1e300, np.inf, np.nan]
+    values = np.concatenate([ties * (1 - 2.0**-40), ties * (1 + 2.0**-40), edges])
+    wanted = np.concatenate([ladder[:-1], ladder[1:], np.array([0, np.inf, np.inf, np.nan], dtype)])
+    for sign in 1, -1:
+        plan = any_cpu.plans(tw.Elementwise(values, dtype=dtype))[0]
+        assert plan.algorithm != "reference"
+        assert_same_floats(plan.compile()(sign * values), wanted if sign > 0 else -wanted)
+
+
 @pytest.mark.parametrize("stride", [Fixed(1), Fixed(3), -2], ids=repr)
 @pytest.mark.parametrize("name", ["float16", "int8"])
 def test_tails_touch_only_their_own_elements(name, stride, any_cpu, rng):

@@ -15,6 +15,7 @@ import numpy as np
 from tilewright.language.module import (
     BOOL,
     F32,
+    F64,
     I32,
     DType,
     Module,
@@ -156,7 +157,7 @@ class Value:
         if old != new and is_half(old):
             return _half_to_float32(self).cast(new)
         if old != new and is_half(new):
-            return _float32_to_half(self.cast(F32), new)
+            return _float32_to_half(_to_odd_float32(self), new)
         if old.kind in "bu" and old.itemsize < I32.itemsize and new.kind == "f":
             return self.cast(I32).cast(new)  # x86 converts only signed integers quickly
         if type_name(old) == type_name(new):
@@ -352,6 +353,19 @@ def _half_to_float32(half: Value) -> Value:
         return half._result(f"fpext {_native_type(half)} {native} to {wide}", F32)
     bits = half.bitcast(_BITS).cast(I32)
     return (bits << 16).bitcast(F32) if is_bfloat16(half.dtype) else _from_float16_bits(bits)
+
+
+def _to_odd_float32(value: Value) -> Value:
+    """A number as float32, with the last bit set if that is inexact.
+
+    Rounding this to a narrower float equals rounding the number itself, since it makes no new tie.
+    """
+    if value.dtype == F32 or value.dtype.itemsize < F32.itemsize:
+        return value.cast(F32)
+    wide = value.cast(F64)
+    near = wide.cast(F32)
+    toward_zero = near.bitcast(I32) - (abs(near.cast(F64)) > abs(wide)).cast(I32)
+    return (toward_zero | near.cast(F64).differs(wide).cast(I32)).bitcast(F32)
 
 
 def _float32_to_half(value: Value, dtype: DType) -> Value:
