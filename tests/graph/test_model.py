@@ -10,6 +10,7 @@ import tilewright as tw
 from tests.support.checks import relative_error
 from tests.support.threads import same_at_any_thread_count
 from tests.support.types import HALVES, dtype_named
+from tilewright import reference
 from tilewright.graph import Graph, Model, layers
 
 
@@ -249,3 +250,17 @@ def test_mistakes_in_building_are_named_at_once():
         graph.input("x", (1,))
     with pytest.raises(tw.ArgumentError, match="has an output"):
         Model(graph)
+
+
+@pytest.mark.parametrize("mode", ["zeros", "edge", "reflect", "symmetric", "wrap"])
+@pytest.mark.parametrize("kind", ["min", "average"])
+def test_a_pooling_layer_has_the_padding_modes_at_any_size(kind, mode, rng, tmp_path):
+    graph, window = Graph(), {"stride": 1, "padding": "same", "padding_mode": mode}
+    x = graph.input("x", (1, 2, "height", "width"))
+    graph.output(graph.add(layers.Pool(kind, (3, 7), **window), x), "y")
+    Model(graph).save(tmp_path / "model.twm")
+    model = tw.load_model(tmp_path / "model.twm")
+    for size in (40, 50), (41, 47), (45, 60), (2, 3):
+        data = rng.standard_normal((1, 2, *size), "f4")
+        (wanted,) = reference.evaluate(tw.Pool(data, kind, (3, 7), **window), data)
+        np.testing.assert_allclose(model.run(data)["y"], wanted, atol=1e-6)

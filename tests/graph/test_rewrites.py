@@ -96,6 +96,8 @@ def test_a_neutral_pad_folds_into_pooling(value, pool, padding):
         (layers.Pad(IMAGE_PAD), layers.Pool("average", 3, padding=1, divisor="valid")),
         (layers.Pad(IMAGE_PAD), layers.Pool("l2", 3, padding=1, convention="armnn")),
         (layers.Pad(IMAGE_PAD, "reflect"), layers.Pool("average", 3)),
+        (layers.Pad(IMAGE_PAD), layers.Pool("average", 3, padding_mode="edge")),
+        (layers.Pad(IMAGE_PAD, value=-math.inf), layers.Pool("max", 3, padding_mode="zeros")),
         (layers.Pad([(0, 1), *IMAGE_PAD[1:]]), layers.Pool("average", 3)),
         (layers.Pad([(0, 0), (1, 0), *IMAGE_PAD[2:]]), layers.Pool("average", 3)),
         (layers.Pad([(-1, 1)], axes=[3]), layers.Pool("average", 3)),

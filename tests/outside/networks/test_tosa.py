@@ -15,6 +15,7 @@ from tests.support.tosa import run_tosa
 from tilewright.cpu.engine import CpuEngine
 from tilewright.graph import Graph, Model, layers
 from tilewright.graph.layers.matmul import Gemm
+from tilewright.operations.pooling.geometry import MODES
 from tilewright.operations.post_ops import KINDS, WITH_OPERAND
 
 
@@ -79,7 +80,7 @@ def test_arm_nn_pooling_with_both_padding_methods_and_roundings(kind, cases):
 
 def test_random_pooling_of_signals_images_and_volumes(cases, rng):
     inputs = [cases.input(cases.normal(2, 3, *size)) for size in [(11,), (7, 9), (5, 6, 7)]]
-    while len(cases.graph.outputs) < 200:
+    while len(cases.graph.outputs) < 300:
         rank = rng.integers(1, 4)
         layer = layers.Pool(
             str(rng.choice(["max", "min", "average", "l2"])),
@@ -88,6 +89,7 @@ def test_random_pooling_of_signals_images_and_volumes(cases, rng):
             dilation=rng.choice([1, 1, 2], rank),
             ceil=bool(rng.integers(2)),
             convention=str(rng.choice(["armnn", "mps", "onednn", "onnx", "pytorch"])),
+            padding_mode=str(rng.choice([*["ignore"] * 4, *MODES])),
         )
         try:
             cases.add(layer, inputs[rank - 1])

@@ -39,6 +39,7 @@ class Pool(Fusable):
     empty: float | str | None = None
     return_indices: bool = False
     layout: str = "channels_first"
+    padding_mode: str = "ignore"
 
     def asked_divisor(self) -> str:
         """The divisor that the keywords ask for, whether or not the kind has a use for one."""

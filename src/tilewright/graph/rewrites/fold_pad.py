@@ -67,7 +67,7 @@ def _folded(graph: Graph, before: Node, node: Node) -> Layer | None:
         operation = node.layer.operation(*inputs)
         assert isinstance(operation, convolution.Conv)
         return _into_conv(pad, node.layer, operation.geometry)
-    if isinstance(node.layer, Pool):
+    if isinstance(node.layer, Pool) and node.layer.padding_mode == "ignore":
         return _into_pool(pad, node.layer, x, inputs[0])
     return None
 

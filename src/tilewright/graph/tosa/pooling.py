@@ -24,6 +24,7 @@ from tilewright.operations.intake import Array
 from tilewright.operations.layouts import MOST_WINDOWS
 from tilewright.operations.pooling.geometry import Axis, PoolGeometry
 from tilewright.operations.windows import extent, flat
+from tilewright.reference.pooling import repeated
 
 
 def lower_pool(layer: Pool, x: Tensor) -> Tensor:
@@ -95,10 +96,9 @@ def _arranged(x: Tensor, geometry: PoolGeometry, filler: float) -> tuple[Tensor,
     """The data with its windows laid out as TOSA can take them."""
     widths, picks, windows = [(0, 0)], {}, []
     for number, axis in enumerate(geometry.axes, start=1):
-        if axis.is_adaptive or axis.dilation > 1 or geometry.padding_mode == "edge":
+        if axis.is_adaptive or axis.dilation > 1 or geometry.repeats_data:
             places, exists = _taps(axis)
-            if geometry.padding_mode == "edge":
-                places = places.clip(0, axis.stop - 1)
+            places = repeated(places, axis.stop, geometry.padding_mode)
             reads = exists & (places >= 0) & (places < axis.stop)
             picks[number] = np.where(reads, places, axis.size).ravel()
             widths.append((0, int(not reads.all())))
