@@ -16,6 +16,7 @@ from tests.support.checks import (
 from tests.support.convolutions import HOST
 from tests.support.filters import KINDS, check_random_filter
 from tests.support.threads import same_at_any_thread_count, using_threads
+from tilewright import reference
 from tilewright.cpu.engine import CpuEngine
 from tilewright.cpu.machine.processor import Caches
 
@@ -153,6 +154,20 @@ def test_a_mean_of_the_greatest_numbers_does_not_overflow(taps, dtype):
     x = np.full((40, 50), np.finfo(dtype).min / 1.001, dtype)
     for plan in kernel_plans(tw.Pool(x, "average", taps, **SLIDING), HOST):
         np.testing.assert_allclose(plan.compile()(x), x, 1e-5, err_msg=plan.name)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("mode", ["ignore", "zeros", "edge", "wrap"])
+@pytest.mark.parametrize("taps", [3, 17])
+def test_the_gradient_of_a_mean_overflows_only_where_the_true_one_does(taps, mode, dtype):
+    dy = np.full((40, 50), np.finfo(dtype).min / 8, dtype)  # an edge's corner sums several
+    operation = tw.PoolBackward(dy, dy.shape, "average", taps, padding_mode=mode, **SLIDING)
+    with np.errstate(over="ignore"):
+        (wanted,) = reference.evaluate(operation, dy)
+    fits = abs(wanted) < np.finfo(dtype).max
+    assert fits.mean() > 0.99
+    for plan in kernel_plans(operation, HOST):
+        np.testing.assert_allclose(plan.compile()(dy)[fits], wanted[fits], 1e-5, err_msg=plan.name)
 
 
 @pytest.mark.parametrize("mode", ["symmetric", "wrap"])

@@ -74,3 +74,10 @@ def test_indices_outside_their_windows_send_nothing(gpu, rng):
     operation = tw.PoolBackward(dy, (1, 4, 11, 11), "max", 3, stride=2, indices=indices)
     wild = rng.integers(-9, 130, dy.shape) + (rng.integers(0, 2, dy.shape) << 32)
     assert_kernels_match(operation, gpu, [np.ones(dy.shape, np.float32), wild])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("size", [3, None])
+def test_a_mean_of_the_greatest_numbers_does_not_overflow(gpu, size, dtype):
+    x = np.full((1, 2, 20, 30), np.finfo(dtype).min / 1.001, dtype)
+    np.testing.assert_allclose(tw.pool(x, "average", size, engine="cuda"), x.flat[0], 1e-5)

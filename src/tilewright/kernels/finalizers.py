@@ -157,12 +157,18 @@ class Gradient(NamedTuple):
     x: AnyView | None = None
 
     def finalize(self, cursor: Cursor, outputs: Outputs, state: State) -> None:
-        value = state[0].cast(self.dtype)
+        value = state[0]
         if self.scale is not None:
-            value *= _typed(self.scale, self.dtype)
+            value *= _typed(self.scale, value.dtype)
+        value = value.cast(self.dtype)
         if self.x is not None:  # a NaN that no window read has no gradient
             value = select(value.equals(0), 0, value * cursor.read(self.x, self.dtype))
         cursor.write(self.dx, value)
+
+    def after_scaling(self, terms: int) -> Gradient:
+        """For planners: the same finalizer, for sums that were already divided by `terms`."""
+        assert self.scale is not None
+        return self._replace(scale=self.scale * terms)
 
 
 Finalizer: TypeAlias = Result | NormGradient | Gradient

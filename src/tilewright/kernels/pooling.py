@@ -12,8 +12,8 @@ from tilewright.kernels.windows import Windows
 from tilewright.language.arguments import Fixed, known
 from tilewright.language.module import F32, DType
 from tilewright.operations.elements import is_bfloat16
+from tilewright.operations.pooling import Pooling
 from tilewright.operations.pooling.geometry import Axis, PoolGeometry
-from tilewright.operations.specs import TensorSpec
 
 LONGEST_FIXED_STRIDE = 4  # a compiled-in stride saves the backward pass its divisions
 
@@ -65,10 +65,12 @@ class Rules(NamedTuple):
         return TapCount(Fixed(axis), self.windows[axis], Fixed(0), self.windows[axis].size)
 
 
-def may_overflow(geometry: PoolGeometry, x: TensorSpec, sums: DType) -> bool:
-    """Whether an average's sums could leave the range that its elements and results are in."""
-    is_wide = x.dtype == sums or (is_bfloat16(x.dtype) and sums == F32)
-    return geometry.kind == "average" and is_wide and not x.quantization
+def may_overflow(operation: Pooling, sums: DType) -> bool:
+    """Whether the sums of an average or its gradient could leave the range of their terms."""
+    terms = next(iter(operation.inputs.values()))
+    is_wide = terms.dtype == sums or (is_bfloat16(terms.dtype) and sums == F32)
+    is_average = operation.geometry.kind == "average" and not operation._imitates_armnn
+    return is_average and is_wide and not terms.quantization
 
 
 def obstacle_to_indices(x: DType) -> str | None:

@@ -14,12 +14,21 @@ from tilewright.cuda.program import Program
 from tilewright.cuda.reduction import add_reduction
 from tilewright.cuda.sweeps import add_sweep
 from tilewright.cuda.views import Iota, View
-from tilewright.kernels.finalizers import Finalizer, Gradient, NormGradient
-from tilewright.kernels.pooling import Rules, windows_of
-from tilewright.kernels.reducers import ArgExtreme, Dot, Extreme, Reducer, Sum, index_type
+from tilewright.kernels.finalizers import Finalizer, Gradient, NormGradient, Result
+from tilewright.kernels.pooling import Rules, may_overflow, windows_of
+from tilewright.kernels.reducers import (
+    ArgExtreme,
+    Dot,
+    Extreme,
+    Reducer,
+    ScaledSum,
+    Sum,
+    index_type,
+)
 from tilewright.kernels.windows import Windows
-from tilewright.language.arguments import known
+from tilewright.language.arguments import Fixed, known
 from tilewright.language.module import I32, DType
+from tilewright.language.values import power_of_two
 from tilewright.operations.pooling import Pool, Pooling
 from tilewright.operations.pooling.geometry import Axis, PoolGeometry
 from tilewright.operations.specs import TensorSpec, dense_strides
@@ -85,6 +94,10 @@ class _Planner:
         taps, x = range(2 + self.rank, rank), self._by_plane(program.view("x"), 2 * self.rank)
         iotas = tuple(Iota.coordinate(axis, rank) for axis in taps)
         reducer = self._reducer(finalizer.dtype, finds_argmax)
+        if may_overflow(self.operation, finalizer.dtype):
+            assert isinstance(finalizer, Result)
+            terms = Fixed(power_of_two(prod(axis.taps for axis in axes)))
+            reducer, finalizer = ScaledSum(finalizer.dtype, terms), finalizer.after_scaling(terms)
         fold = Fold(x, self._plane(rank), iotas, reducer, self.geometry.nan == "skip", finalizer)
         shape = (*self.layout.logical(self.geometry.y_shape, 1), *(axis.taps for axis in axes))
         batch, channel, *space = strides_of(program.view("x").along(self.layout.axes))

@@ -105,13 +105,18 @@ class _Values:
         fill = schedule.stored_zero
         if geometry.is_extreme and geometry.padding_mode == "ignore":
             fill = range_of(x.dtype)[not geometry.is_max]
-        weights = None
-        if may_overflow(geometry, x, p.dtype):
-            assert isinstance(result, Result)
-            terms = power_of_two(math.prod(line.taps for line in p.lines))
-            finalizer, item = result.after_scaling(terms), "product"
-            weights = View(program.constants([1 / terms], p.dtype), ())
-        add_filter(program, schedule, Formula(source, reducer, finalizer, item, fill, weights))
+        formula = Formula(source, reducer, finalizer, item, fill)
+        add_filter(program, schedule, self._without_overflow(program, p, formula))
+
+    def _without_overflow(self, program: Program, p: Problem, formula: Formula) -> Formula:
+        """The same formula, which for an average sums its terms over a power of two."""
+        if not may_overflow(self.operation, p.dtype):
+            return formula
+        assert isinstance(formula.finalizer, Result | Gradient)
+        terms = power_of_two(math.prod(line.taps for line in p.lines))
+        weights = View(program.constants([1 / terms], p.dtype), ())
+        finalizer = formula.finalizer.after_scaling(terms)
+        return formula._replace(finalizer=finalizer, item="product", weights=weights)
 
     @property
     def _working_type(self) -> DType:
@@ -283,4 +288,6 @@ class _Gradient(_Values):
         scale = None if earlier else 1 / math.prod(line.taps for line in p.lines)
         gradient = Gradient(dtype, view_of(program, p, "dx"), scale)
         source = view_of(program, p, "dy", shares)
-        add_filter(program, last, Formula(source, Sum(p.dtype), gradient, fill=last.stored_zero))
+        formula = Formula(source, Sum(p.dtype), gradient, fill=last.stored_zero)
+        formula = formula if earlier else self._without_overflow(program, p, formula)
+        add_filter(program, last, formula)

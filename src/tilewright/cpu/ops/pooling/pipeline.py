@@ -83,7 +83,8 @@ class Pipeline:
 
         total = Sum(self._sum_type(adjoint))
         if kind == "average" and divisor is not None and not divisor.counts:
-            return [Stage(adjoint, dy, total, gradient._replace(scale=1 / divisor.constant))]
+            gradient = gradient._replace(scale=1 / divisor.constant)
+            return [self._mean(adjoint, dy, total.dtype, gradient)]
         shares = self.scratch(0, dtype)
         if kind == "average":
             share = Stage(each, dy, Sum(dtype), Result(dtype, shares, divisor=divisor))
@@ -111,17 +112,10 @@ class Pipeline:
         kind, x, is_strict = self.geometry.kind, self._view("x"), self.problem.is_strict
         if not self.geometry.is_extreme:
             dtype = F32 if is_strict else self._sum_type(self.taps)
-            if not is_strict and may_overflow(
-                self.geometry, self.problem.operation.inputs["x"], dtype
-            ):
-                assert isinstance(finalizer, Result)
-                is_long = count_terms(self.taps) > LONGEST_NARROW_SUM
-                terms = _LONGEST_SUM if is_long else LONGEST_NARROW_SUM
-                return Stage(
-                    self.taps, x, ScaledSum(dtype, Fixed(terms)), finalizer.after_scaling(terms)
-                )
-            total = Dot(dtype, fuses=not is_strict) if kind == "l2" else Sum(dtype)
-            return Stage(self.taps, x, total, finalizer)
+            if kind == "l2":
+                return Stage(self.taps, x, Dot(dtype, fuses=not is_strict), finalizer)
+            assert isinstance(finalizer, Result)
+            return self._mean(self.taps, x, dtype, finalizer)
         propagates = self.geometry.nan == "propagate" and is_float(x.base.dtype)
         is_max = self.geometry.is_max
         if not self.problem.finds_argmax:
@@ -129,6 +123,15 @@ class Pipeline:
         in_order = not any(windows.is_periodic for windows in self.windows)
         argmax = ArgExtreme(self.dtype, self._indexing.dtype, is_max, propagates, in_order)
         return Stage(self.taps, x, argmax, finalizer, self._indexing)
+
+    def _mean(
+        self, axes: tuple[Gather, ...], source: View, dtype: DType, divide: Result | Gradient
+    ) -> Stage:
+        """A stage whose finalizer divides its sums. They overflow only where the quotient does."""
+        if not may_overflow(self.problem.operation, dtype):
+            return Stage(axes, source, Sum(dtype), divide)
+        terms = _LONGEST_SUM if count_terms(axes) > LONGEST_NARROW_SUM else LONGEST_NARROW_SUM
+        return Stage(axes, source, ScaledSum(dtype, Fixed(terms)), divide.after_scaling(terms))
 
     def _sum_type(self, axes: Sequence[Gather]) -> DType:
         return F64 if count_terms(axes) > LONGEST_NARROW_SUM else self.dtype
