@@ -7,7 +7,7 @@ planners and kernels run the same arithmetic. `Axis` lists a convolution's taps 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
@@ -192,7 +192,7 @@ class Windows(NamedTuple):
                 yield output, minimum(reads, 1) if once else reads
             return
         done = k.variable(0)
-        with self._copies(k, element, 0, self.outputs - 1) as position:
+        with self._copies(k, element) as position:
             low, high = self.covering(position)
             if once:
                 low, done.value = maximum(low, done.value), high
@@ -204,14 +204,39 @@ class Windows(NamedTuple):
                 else:
                     yield output, self.count_taps(output, position, position + 1)
 
-    def reads(self, k: Kernel, output: Value, element: Value) -> Value:
-        """Whether any tap of a window reads an element."""
+    @contextmanager
+    def ranges_reading(self, k: Kernel, start: Int, stop: Int) -> Iterator[tuple[Int, Int]]:
+        """Loop over rising ranges of outputs, which hold every window that reads a range of data.
+
+        Where windows wrap, this leaves out those between the two ends that `outputs_of` joins.
+        """
+        if not self.wraps:
+            yield self.outputs_of(start, stop)
+            return
+        done = k.variable(0)
+        with self._periods(k, 0, self.outputs - 1) as shift:
+            low, high = self.covering(start + shift)[0], self.covering(stop - 1 + shift)[1]
+            low, done.value = maximum(low, done.value), high
+            yield low, minimum(high, self.outputs)
+
+    def reads(self, k: Kernel, outputs: Value, elements: Value) -> Value:
+        """Whether any tap of a window reads an element. In a vector, the windows must rise."""
         if not self.is_periodic:
-            return k.integer(self._count_reads(output, element)) > 0
-        taps = k.variable(self.count_taps(output, element, element + 1))
-        with k.when(taps.value.equals(0)), self._copies(k, element, output, output) as position:
-            taps.value += self.count_taps(output, position, position + 1)
-        return taps.value > 0
+            return (k.integer(self._count_reads(outputs, elements)) > 0) & (elements < self.size)
+        assert self.margins is not None
+        copies = [elements] if self.wraps else [elements, self.margins.repeats.mirror - elements]
+        taps = k.variable(k.constant(0, elements.dtype, elements.lanes))
+        with self._periods(k, outputs.lane(0), outputs.lane(outputs.lanes - 1)) as shift:
+            for position in (copy + shift for copy in copies):
+                taps.value += self.count_taps(outputs, position, position + 1)
+        return (taps.value > 0) & (elements < self.size)
+
+    def _periods(self, k: Kernel, first: Int, last: Int) -> AbstractContextManager[Value]:
+        """Loop over the first position of each period that some windows reach into."""
+        assert self.margins is not None
+        _, period, _, lift = self.margins.repeats
+        start = (self.bounds(first)[0] + lift) // period * period - lift
+        return k.loop(start, self.bounds(last)[1], period)
 
     def _count_reads(self, output: Int, element: Value) -> Int:
         """The number of a window's taps that read an element. The margins are not periodic."""
@@ -222,14 +247,13 @@ class Windows(NamedTuple):
         return self.count_taps(output, start, stop)
 
     @contextmanager
-    def _copies(self, k: Kernel, element: Value, first: Int, last: Int) -> Iterator[Value]:
-        """Loop in rising order over positions of an element: all those under some windows."""
+    def _copies(self, k: Kernel, element: Value) -> Iterator[Value]:
+        """Loop in rising order over positions of an element: all those under any window."""
         assert self.margins is not None
         _, period, mirror, lift = self.margins.repeats
         is_copied, twin = self._is_copied(element), mirror - element
-        skipped = 0 if is_known(first, 0) else (self.bounds(first)[0] + lift) // period * period
-        position = k.variable(select(is_copied, element - lift + skipped, element))
-        stop = select(is_copied, k.integer(self.bounds(last)[1]), element + 1)
+        position = k.variable(select(is_copied, element - lift, element))
+        stop = select(is_copied, k.integer(self.bounds(self.outputs - 1)[1]), element + 1)
         stop = select(element < self.size, stop, position.value)
         # Where a period holds the element twice, the steps to the next copy alternate.
         step = k.variable(select((twin >= self.size) & (twin < period), twin - element, period))

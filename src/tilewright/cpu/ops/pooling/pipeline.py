@@ -151,5 +151,5 @@ class Pipeline:
 
 
 def fix_small(strides: Sequence[int], along: int) -> tuple[int, ...]:
-    """Compile in the stride along the vectors, if a plain load or a broadcast then serves."""
-    return tuple(Fixed(s) if i == along and s in (0, 1) else s for i, s in enumerate(strides))
+    """Compile in the stride along the vectors, if no gather is then needed."""
+    return tuple(Fixed(s) if i == along and s in (-1, 0, 1) else s for i, s in enumerate(strides))

@@ -64,7 +64,7 @@ class Tiler:
         """The tile for windows at stride 1, each of so many rows."""
         vectors = min(self.problem.channels // lanes, 2)
         strip = Strip(max(1, min(self._most_vectors // vectors, _WIDEST_STRIP)), offsets)
-        loads = len(strip.readers) / strip.width * rates.SPLIT_LOAD
+        loads = len(strip.readers) / strip.width * (rates.SPLIT_LOAD + self._gather_cycles(lanes))
         each = rows * max(loads, len(offsets) * self._combine_cycles) + rates.STORE
         pixels = self._rows * self._extents[-1]
         cycles = pixels * round_up(self.problem.channels, vectors * lanes) / lanes * each
@@ -128,8 +128,14 @@ class Tiler:
 
     def _tap_cycles(self, lanes: int) -> float:
         """The cycles to load a vector of sources, perhaps by a gather, and add it to a state."""
-        is_adjacent = self.problem.main_strides[self.problem.order[-1]] in (0, 1)
-        return self._combine_cycles + (0 if is_adjacent or lanes == 1 else lanes * ONE_PORT)
+        return self._combine_cycles + self._gather_cycles(lanes)
+
+    def _gather_cycles(self, lanes: int) -> float:
+        """The cycles that a load takes beyond one of adjacent elements in rising order."""
+        stride = self.problem.main_strides[self.problem.order[-1]]
+        if stride in (0, 1) or lanes == 1:
+            return 0
+        return ONE_PORT * (1 if stride == -1 else lanes)
 
     @property
     def _combine_cycles(self) -> float:
