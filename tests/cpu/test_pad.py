@@ -77,3 +77,13 @@ def test_bits_of_the_gradient_do_not_depend_on_threads(rng):
     dy = rng.standard_normal((300, 400), "float32")
 
     same_at_any_thread_count(lambda: [tw.pad_backward(dy, 100, mode="reflect")])
+
+
+@pytest.mark.parametrize("channels", [1, 3, 19])
+def test_long_sums_at_the_edges_of_many_boxes(channels, cpu, rng):
+    widths = [(60, 90), (70, 200), (0, 0)]
+    operation = tw.PadBackward(tw.TensorSpec((300, 400, channels)), widths, mode="edge")
+    (plan,) = kernel_plans(operation, cpu)
+
+    assert_matches_reference(plan, small_integers(rng, operation.inputs["dy"]))
+    assert_matches_reference(plan, np.full((300, 400, channels), 0.1, np.float32), error=6e-8)

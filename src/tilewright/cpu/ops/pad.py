@@ -8,7 +8,7 @@ the runs cut from it while the box is in the cache.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -93,27 +93,32 @@ def _build(
     paddings = tuple(_padding(operation, axis) for axis in boxed)
     is_forward, value = isinstance(operation, Pad), getattr(operation, "value", 0.0)
     action = "fill" if operation.mode == "zeros" else "copy" if is_forward else "sum"
+    if action != "sum":
+        program.step(_emit_box, grid, paddings, pixel, source, target, action, value)
+        return program
+    terms = tuple(_most_terms(each, each is paddings[-1]) for each in paddings)
+    dtype = F64 if math.prod(terms) > _LONGEST_NARROW_SUM else operation.compute_type
     sums = None
-    if action == "sum":
-        is_long = math.prod(map(_most_copies, paddings)) > _LONGEST_NARROW_SUM
-        if (dtype := F64 if is_long else operation.compute_type) != target.base.dtype:
-            order, shape = range(len(grid.steps) + 1), (*grid.steps, int(pixel))
-            scratch = program.local(dtype, math.prod(shape))
-            sums = View.of(scratch, dense_strides(shape, order), order)
-    program.step(_emit_box, grid, paddings, pixel, source, target, sums, action, value)
+    if dtype != target.base.dtype:
+        order, shape = range(len(grid.steps) + 1), (*grid.steps, int(pixel))
+        sums = View.of(program.local(dtype, math.prod(shape)), dense_strides(shape, order), order)
+    may_be_narrow = target.base.dtype == operation.compute_type
+    arrays = source, target, sums
+    program.step(_emit_sums, grid, paddings, pixel, *arrays, terms if may_be_narrow else None)
     return program
 
 
-def _most_copies(padding: _Padding) -> int:
-    """A bound on the padded places that copy any one element."""
+def _most_terms(padding: _Padding, is_row: bool) -> int:
+    """A bound on the terms that one axis adds to an element. Along a row, each run is one."""
     size, padded_size, before, period, _ = padding
     if period:
         is_plain = (padded_size, before % period) == (size, 0)
-        copies = 1 if is_plain else 2 * ceil_div(padded_size, period)
+        terms = 1 if is_plain else (1 if period == size else 2) * ceil_div(padded_size, period)
     else:
-        copies = 1 + maximum(before, 0) + maximum(padded_size - size - before, 0)
-    assert isinstance(copies, int)
-    return copies
+        ends = maximum(before, 0), maximum(padded_size - size - before, 0)
+        terms = 1 + sum(minimum(end, 1) if is_row else end for end in ends)
+    assert isinstance(terms, int)
+    return terms
 
 
 def _padding(operation: Pad | PadBackward, axis: Axis) -> _Padding:
@@ -136,33 +141,60 @@ def _emit_box(
     pixel: Int,
     source: View,
     target: View,
-    sums: View | None,
     action: str,
     value: Number,
 ) -> None:
-    """The views have a last axis for the elements of a pixel, which the box and the paddings lack.
-
-    A gradient is summed in the target, or else in `sums`, which holds the box in a wider type.
-    """
-    origin, extents = box
-    spans = [(start, start + extent) for start, extent in zip(origin, extents, strict=True)]
-    whole_pixels, result = [*extents[:-1], 1, extents[-1] * pixel], target.shifted(*origin)
-    if sums is not None:
-        target = sums.shifted(*(-start for start in origin))
-    if action == "sum":
-        _move(k, whole_pixels, k.zeros(target.base.dtype), sums or result)
-
-    for runs in _blocks(k, paddings, spans, _runs_from if action == "sum" else _runs_into):
-        plain = _along(runs, target if action == "sum" else source)
-        padded = (source if action == "sum" else target).shifted(*(run.place for run in runs))
+    """The views have a last axis for a pixel's elements, which the box and the paddings lack."""
+    for runs in _blocks(k, paddings, _spans(box), _runs_into):
+        plain, padded = _along(runs, source), target.shifted(*(run.place for run in runs))
         if action == "fill":
             assert isinstance(value, Value)
             filler = target.base.encode(value.cast(F32) if target.base.quantizer else value)
             _emit_filled_block(k, runs, pixel, plain, padded, filler)
         else:
-            _emit_block(k, runs, pixel, plain, padded, is_adjoint=action == "sum")
-    if sums is not None:
-        _move(k, whole_pixels, sums, result)
+            _emit_block(k, runs, pixel, plain, padded)
+
+
+def _emit_sums(
+    k: Kernel,
+    box: Box,
+    paddings: tuple[_Padding, ...],
+    pixel: Int,
+    source: View,
+    target: View,
+    sums: View | None,
+    terms: tuple[Int, ...] | None,
+) -> None:
+    """A box of the gradient, summed in the target or else in `sums`, which has a wider type.
+
+    Given the most `terms` along each axis, only a box with long sums takes the wider type.
+    """
+    (origin, extents), spans = box, _spans(box)
+    whole_pixels, result = [*extents[:-1], 1, extents[-1] * pixel], target.shifted(*origin)
+    cases: Iterable[bool] = [sums is not None]
+    if sums is not None and terms is not None:
+        count = k.integer(1)
+        for (start, stop), padding, most in zip(spans, paddings, terms, strict=True):
+            has_copies = (k.integer(start) < 1) | (stop >= padding.size) | (padding.period > 0)
+            count *= select(has_copies, k.integer(most), 1)
+        cases = k.cases(count > _LONGEST_NARROW_SUM)
+    for is_wide in cases:
+        totals = sums if sums is not None and is_wide else result
+        _move(k, whole_pixels, k.zeros(totals.base.dtype), totals)
+        for runs in _blocks(k, paddings, spans, _runs_from):
+            plain = _along(runs, totals.shifted(*(-start for start in origin)))
+            padded = source.shifted(*(run.place for run in runs))
+            for is_one_element in k.cases(runs[-1].step.equals(0)):
+                if is_one_element:
+                    _add_rows_up(k, runs, pixel, padded, plain)
+                else:
+                    _emit_block(k, runs, pixel, padded, plain, accumulate=True)
+        if is_wide:
+            _move(k, whole_pixels, totals, result)
+
+
+def _spans(box: Box) -> list[tuple[Int, Int]]:
+    return [(start, start + extent) for start, extent in zip(*box, strict=True)]
 
 
 def _run_at(k: Kernel, padding: _Padding, place: Value) -> _Run:
@@ -242,12 +274,28 @@ def _emit_filled_block(
 
 
 def _emit_block(
-    k: Kernel, runs: Sequence[_Run], pixel: Int, plain: View, padded: View, is_adjoint: bool
+    k: Kernel,
+    runs: Sequence[_Run],
+    pixel: Int,
+    source: View,
+    target: View,
+    accumulate: bool = False,
 ) -> None:
-    source, target = (padded, plain) if is_adjoint else (plain, padded)
     for is_forwards in k.cases(runs[-1].step > 0):
         extents = _joined(runs, pixel) if is_forwards else [*(run.length for run in runs), pixel]
-        _move(k, extents, source, target, accumulate=is_adjoint)
+        _move(k, extents, source, target, accumulate)
+
+
+def _add_rows_up(k: Kernel, runs: Sequence[_Run], pixel: Int, padded: View, plain: View) -> None:
+    """Add each row of a block to the one pixel that it repeats, by way of a sum in float64."""
+    lanes = k.lanes(F64) if isinstance(pixel, Value) else 1
+    with k.loops(*(run.length for run in runs[:-1])) as row:
+        for start, count in k.strips(pixel, lanes):
+            place, stride = plain.at(*row, 0, start), plain.strides[-1]
+            total = k.variable(place.read(F64, lanes, count, stride))
+            with k.loop(runs[-1].length) as i:
+                total.value += padded.at(*row, i, start).read(F64, lanes, count, padded.strides[-1])
+            place.write(total.value, count, stride)
 
 
 def _move(
