@@ -27,6 +27,7 @@ _MOST_SHUFFLES = 160  # in one tile, which bounds the time to compile it
 _MOST_VECTORS = 9  # that a tile reads or writes
 _MOST_FITTED_TAPS = 8  # of a window whose width follows from the image's, and is compiled in
 _DEEPEST_MARGIN = 32  # each of its copies is one more term for a target of the gradient
+_MOST_CACHED_ROWS = 32  # a window of more reads most of them from the second cache
 _SPARE_REGISTERS = 3
 # Of the widest tile that fits the registers. One of these covers any row with little overlap.
 _WIDTH_SHARES = (1, 7 / 8, 3 / 4, 5 / 8)
@@ -168,7 +169,8 @@ class RowTiler(Tiler):
         if is_too_wide or held > self.machine.target.registers or shuffles > _MOST_SHUFFLES:
             return math.inf
         rows = count_terms(self.stage.axes[:-1])
-        down = rows * (rates.LOOP + reads * layers * self._tap_cycles(tile.lanes))
+        tap = max(self._tap_cycles(tile.lanes), rates.COPY * (rows > _MOST_CACHED_ROWS))
+        down = rows * (rates.LOOP + reads * layers * tap)
         across = shuffles * ONE_PORT + terms * self._combine_cycles
         if tile.by_tap:
             across = rows * (across + shuffles * ONE_PORT * reads_argmax)
