@@ -15,7 +15,7 @@ from tilewright.kernels.views import AnyView
 from tilewright.kernels.windows import Windows
 from tilewright.language.module import I32, DType
 from tilewright.language.values import Int, Number, Value, intrinsic, select
-from tilewright.operations.elements import range_of
+from tilewright.operations.elements import nearest_integer
 
 Outputs: TypeAlias = Sequence[Value]  # a window's number along each spatial axis
 
@@ -117,11 +117,10 @@ class Result(NamedTuple):
 
     def within(self, dtype: DType) -> Result:
         """For planners: the same finalizer, with the nearest numbers that an integer type holds."""
-        low, high = range_of(dtype)
 
         def nearest(number: Number) -> int:
             assert isinstance(number, float)
-            whole = np.array(round(min(max(number, low), high)), dtype)
+            whole = np.array(nearest_integer(number, dtype), dtype)
             return int(whole.astype(np.int64))  # which is how integers reach a kernel
 
         padding, empty = (

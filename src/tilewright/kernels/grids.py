@@ -21,6 +21,11 @@ class Box(NamedTuple):
     start: tuple[Int, ...]
     extent: tuple[Int, ...]
 
+    @property
+    def ranges(self) -> list[tuple[Int, Int]]:
+        """The start and the stop along each axis."""
+        return [(start, start + extent) for start, extent in zip(*self, strict=True)]
+
     def split(self, axes: int) -> tuple[Box, Box]:
         """The box along the first so many axes, and the box along the others."""
         return Box(*(part[:axes] for part in self)), Box(*(part[axes:] for part in self))

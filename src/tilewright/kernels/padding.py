@@ -28,11 +28,12 @@ def with_mirror_images(start: Int, stop: Int, size: Int) -> tuple[Int, Int]:
     return minimum(start, 2 * size - 1 - stop), maximum(stop, 1 - start)
 
 
-def repeated_elements(positions: range, size: int, mode: str) -> Array:
-    places = np.arange(positions.start, positions.stop, positions.step)
+def repeated_elements(places: range | Array, size: int, mode: str) -> Array:
+    if isinstance(places, range):
+        places = np.arange(places.start, places.stop, places.step)
     if not period(size, mode):
         return places.clip(0, size - 1)
-    places %= period(size, mode)
+    places = places % period(size, mode)
     return np.where(places < size, places, mirror(size, mode) - places)
 
 

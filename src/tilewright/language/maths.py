@@ -94,6 +94,11 @@ def clamp(x: Value, low: float | Value, high: float | Value) -> Value:
     return minimum(maximum(x, low), high)
 
 
+def quotient(x: Value, reciprocal: Number) -> Value:
+    """x // n for an integer from 0 to 2**50, given 1 / n in float64. Vectors have no division."""
+    return ((x.cast(F64) + 0.5) * reciprocal).cast(x.dtype)
+
+
 def sqrt(x: Value) -> Value:
     return intrinsic("sqrt", x)
 

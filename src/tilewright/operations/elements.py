@@ -71,6 +71,12 @@ def range_of(dtype: DType) -> tuple[float, float]:
     return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
+def nearest_integer(number: float, dtype: DType) -> int:
+    """The integer of a type that is nearest to a number. NaN gives the lowest."""
+    low, high = range_of(dtype)
+    return round(low if math.isnan(number) else min(max(number, low), high))
+
+
 def lowest(dtype: DType) -> float:
     """The least finite value of a floating-point type."""
     return -(2 - 2.0**-7) * 2.0**127 if is_bfloat16(dtype) else float(np.finfo(dtype).min)

@@ -64,12 +64,12 @@ def _positions(axis: Axis) -> Iterator[tuple[Array, Array]]:
 def _taps(axis: Axis, mode: str) -> Iterator[tuple[Array, Array]]:
     """For each tap: the inputs that it reads, and which outputs they feed."""
     for positions, exists in _positions(axis):
-        positions = repeated(positions, axis.stop, mode)
+        positions = _repeated(positions, axis.stop, mode)
         reads = exists & (positions >= 0) & (positions < axis.stop)
         yield positions[reads], reads
 
 
-def repeated(positions: Array, size: int, mode: str) -> Array:
+def _repeated(positions: Array, size: int, mode: str) -> Array:
     """The element that each position holds a copy of, if the mode makes copies."""
     if mode not in REPEATING_MODES or not size:
         return positions

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
 from tilewright.functions.elementwise import elementwise
-from tilewright.operations.elements import DType, is_float, range_of
+from tilewright.operations.elements import DType, is_float, nearest_integer, range_of
 from tilewright.operations.intake import Array, is_dask
 
 
@@ -31,8 +30,7 @@ def nearest(number: float, dtype: DType) -> float:
     if is_float(dtype):
         with np.errstate(all="ignore"):
             return float(dtype.type(number))
-    low, high = range_of(dtype)
-    return low if math.isnan(number) else round(min(max(number, low), high))
+    return nearest_integer(number, dtype)
 
 
 def as_complex(real: Any, imag: Any, dtype: DType) -> Any:

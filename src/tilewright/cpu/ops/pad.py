@@ -145,7 +145,7 @@ def _emit_box(
     value: Number,
 ) -> None:
     """The views have a last axis for a pixel's elements, which the box and the paddings lack."""
-    for runs in _blocks(k, paddings, _spans(box), _runs_into):
+    for runs in _blocks(k, paddings, box.ranges, _runs_into):
         plain, padded = _along(runs, source), target.shifted(*(run.place for run in runs))
         if action == "fill":
             assert isinstance(value, Value)
@@ -169,7 +169,7 @@ def _emit_sums(
 
     Given the most `terms` along each axis, only a box with long sums takes the wider type.
     """
-    (origin, extents), spans = box, _spans(box)
+    (origin, extents), spans = box, box.ranges
     whole_pixels, result = [*extents[:-1], 1, extents[-1] * pixel], target.shifted(*origin)
     cases: Iterable[bool] = [sums is not None]
     if sums is not None and terms is not None:
@@ -191,10 +191,6 @@ def _emit_sums(
                     _emit_block(k, runs, pixel, padded, plain, accumulate=True)
         if is_wide:
             _move(k, whole_pixels, totals, result)
-
-
-def _spans(box: Box) -> list[tuple[Int, Int]]:
-    return [(start, start + extent) for start, extent in zip(*box, strict=True)]
 
 
 def _run_at(k: Kernel, padding: _Padding, place: Value) -> _Run:

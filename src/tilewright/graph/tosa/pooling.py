@@ -20,11 +20,12 @@ from tilewright.graph.tosa.arithmetic import sqrt
 from tilewright.graph.tosa.movement import pad, take
 from tilewright.graph.tosa.tensors import Tensor, cast, elementwise, where
 from tilewright.graph.tosa.windows import from_channels_last, overhang, to_channels_last
+from tilewright.kernels.padding import repeated_elements
+from tilewright.operations.elements import nearest_integer
 from tilewright.operations.intake import Array
 from tilewright.operations.layouts import MOST_WINDOWS
 from tilewright.operations.pooling.geometry import Axis, PoolGeometry
 from tilewright.operations.windows import extent, flat
-from tilewright.reference.pooling import repeated
 
 
 def lower_pool(layer: Pool, x: Tensor) -> Tensor:
@@ -98,7 +99,8 @@ def _arranged(x: Tensor, geometry: PoolGeometry, filler: float) -> tuple[Tensor,
     for number, axis in enumerate(geometry.axes, start=1):
         if axis.is_adaptive or axis.dilation > 1 or geometry.repeats_data:
             places, exists = _taps(axis)
-            places = repeated(places, axis.stop, geometry.padding_mode)
+            if geometry.repeats_data:
+                places = repeated_elements(places, axis.stop, geometry.padding_mode)
             reads = exists & (places >= 0) & (places < axis.stop)
             picks[number] = np.where(reads, places, axis.size).ravel()
             widths.append((0, int(not reads.all())))
@@ -181,6 +183,4 @@ def _per_pixel(per_axis: Sequence[Array]) -> Array:
 
 
 def _nearest(number: float, x: Tensor) -> float:
-    if x.dtype.kind == "f":
-        return number
-    return round(min(max(number, np.iinfo(x.dtype).min), np.iinfo(x.dtype).max))
+    return number if x.dtype.kind == "f" else nearest_integer(number, x.dtype)

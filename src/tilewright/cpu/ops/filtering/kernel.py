@@ -79,7 +79,7 @@ def filter_box(k: Kernel, box: Box, kernel: Filter) -> None:
         counts.fill(k, reaches[-1], kernel.row.unit)
     fill, dtype = kernel.row.fill, kernel.row.reducer.dtype
     store(fill, [kernel.source.base.decode(kernel.fill.load(k.lanes(dtype)), dtype)] * MOST_VECTORS)
-    with nested(k.loop(start, start + n) for start, n in zip(*planes, strict=True)) as plane:
+    with nested(k.loop(*ends) for ends in planes.ranges) as plane:
         weights = kernel.weights and kernel.weights.at(*plane)
         _Task(k, kernel, reaches, plane, weights).descend(kernel.source.at(*plane), [])
 

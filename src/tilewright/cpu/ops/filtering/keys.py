@@ -16,7 +16,8 @@ from tilewright.cpu.ops.filtering.results import Cursor
 from tilewright.kernels.finalizers import Outputs, Result
 from tilewright.kernels.reducers import Extreme, State
 from tilewright.kernels.views import View
-from tilewright.language.module import F32, F64, I32, I64, DType
+from tilewright.language.maths import quotient
+from tilewright.language.module import F32, I32, I64, DType
 from tilewright.language.values import Int, Number, Value, maximum, select
 
 LEAST_KEY = -(1 << 63)
@@ -76,7 +77,7 @@ class Unpacking(NamedTuple):
         value = _ranked(rank).bitcast(dtype)
         index = position = ~low & nowhere(dtype)
         if self.per_channel is not None:
-            index = ((position.cast(F64) + 0.5) * self.per_channel).cast(I64)
+            index = quotient(position, self.per_channel)
         index = select(position.equals(nowhere(dtype)), -1, index)
         self.result.finalize(cursor, outputs, [value if self.result.is_max else 0.0 - value, index])
 

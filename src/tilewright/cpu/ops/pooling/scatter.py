@@ -27,6 +27,7 @@ from tilewright.kernels.views import View, dot
 from tilewright.kernels.windows import Windows
 from tilewright.language.arguments import Fixed
 from tilewright.language.kernel import Kernel, nested
+from tilewright.language.maths import quotient
 from tilewright.language.memory import Pointer
 from tilewright.language.module import F64, I64, DType
 from tilewright.language.values import Int, Value, maximum, power_of_two, select
@@ -131,7 +132,7 @@ def _emit(k: Kernel, box: Box, scatter: _Scatter) -> None:
         return [k.integer(numbers[scatter.order.index(axis)]) for axis in range(len(windows))]
 
     starts, extents = map(by_axis, box)
-    ranges = [(start, start + extent) for start, extent in zip(starts, extents, strict=True)]
+    ranges = dict(zip(scatter.order, box.ranges, strict=True))
     with nested(k.loop(*ranges[axis]) for axis in outer) as row:
         for start, count in k.strips(extents[last], lanes):
             zeros = k.constant(0, dx.base.dtype, lanes)
@@ -169,9 +170,9 @@ def _winners(
     index = select(is_read, index, 0)
     for axis in reversed(counted):
         element[axis] = index
-        if axis != counted[0]:  # vectors cannot divide integers, and this is exact for any index
-            middle = index.cast(scatter.index_type).cast(F64) + 0.5
-            index = (middle * (1 / k.real(sizes[axis], F64))).cast(scatter.index_type).cast(I64)
+        if axis != counted[0]:
+            reciprocal = 1 / k.real(sizes[axis], F64)
+            index = quotient(index.cast(scatter.index_type), reciprocal).cast(I64)
             element[axis] -= index * sizes[axis]
         is_read &= scatter.windows[axis].reads(k, window[axis], element[axis])
     return element, is_read

@@ -88,7 +88,7 @@ class AlongRows(NamedTuple):
     def emit(self, k: Kernel, box: Box) -> None:
         planes, run = box.split(self.outer)
         height, left, right = prod(run.extent[:-1]), run.start[-1], run.start[-1] + run.extent[-1]
-        loops = (k.loop(start, start + extent) for start, extent in zip(*planes, strict=True))
+        loops = (k.loop(*ends) for ends in planes.ranges)
         pitch, stride = self.target.strides[-2:]
         with nested(loops) as index, k.loop(0, height, self.rows) as row:
             top = minimum(row, height - self.rows)  # the last group overlaps the one before
