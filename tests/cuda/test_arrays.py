@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.support.gpu.driver import LEGACY, PER_THREAD
 from tests.support.gpu.lending import Lent, LentByInterface, LentUnversioned, taken
 from tests.support.guards import guarded
 
@@ -44,7 +45,7 @@ def test_a_lender_gets_its_array_back_only_when_the_kernels_are_done(bindings):
 @pytest.mark.parametrize("stream", [2, OTHER_STREAM])
 def test_a_consumers_stream_waits_and_the_host_does_not(bindings, stream):
     seen = taken(tw.elementwise(own(), "abs"), stream)
-    assert bindings.pending and np.isnan(seen).all() and not bindings.events
+    assert bindings.pending and np.isnan(seen).all()
     bindings.finish(stream)
     np.testing.assert_array_equal(seen, abs(X))
 
@@ -214,12 +215,14 @@ def test_quantised_and_empty_arrays_by_the_interface(bindings):
 @pytest.mark.parametrize("stream", [2, OTHER_STREAM])
 def test_the_stream_that_the_interface_names_is_awaited(bindings, stream):
     x, out = np.zeros_like(X), np.zeros_like(X)
-    bindings.foreign_work = {stream: [lambda: np.copyto(x, X)], 99: [lambda: out.fill(7)]}
+    queued = bindings.streams[LEGACY if stream == PER_THREAD else stream].pending
+    queued.append(lambda: np.copyto(x, X))
+    bindings.streams[99].pending.append(lambda: out.fill(7))
 
     lent = LentByInterface(bindings, x, stream=stream)
     tw.elementwise(lent, "abs", out=LentByInterface(bindings, out, stream=99))
 
-    assert not bindings.foreign_work
+    assert not bindings.pending
     np.testing.assert_array_equal(out, abs(X))
 
 

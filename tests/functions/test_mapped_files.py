@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+import tempfile
 import tracemalloc
 
 import numpy as np
@@ -75,12 +76,12 @@ def test_no_temporary_is_made_where_none_is_needed(path):
     assert peak_bytes(lambda: blur(x, out=same)) > x.nbytes
 
 
-@on_linux
 @pytest.mark.parametrize("lend", [np.asarray, OnlyDLPack])
-def test_mappings_that_have_no_name(tmp_path, lend):
-    with (tmp_path / "raw").open("w+b") as file:
+def test_mappings_that_have_no_name(path, lend):
+    if lend is OnlyDLPack and not overlap._LISTS_MAPPINGS:
+        pytest.skip("only Linux tells that another library's array is a mapping")
+    with tempfile.TemporaryFile() as file:
         IMAGE.tofile(file)
         x, out = (np.ndarray(IMAGE.shape, "f4", mmap.mmap(file.fileno(), 0)) for _ in range(2))
-    (tmp_path / "raw").unlink()
 
     np.testing.assert_array_equal(blur(lend(x), out=out), blur(IMAGE))

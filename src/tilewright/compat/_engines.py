@@ -47,6 +47,8 @@ def needs_no_copy(
     outputs: Sequence[Constant | Temporary],
 ) -> bool:
     """Whether the primitive's routine can take these arrays just as they lie."""
+    if primitive.plan.engine != "cpu":  # any of them may stand for a place on the GPU
+        return False
     for (name, spec), tensor in zip(primitive.plan.specs.items(), (*inputs, *outputs), strict=True):
         if isinstance(tensor, Temporary):
             if tensor.spec != spec:

@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.cuda.device import Device
 from tilewright.cuda.driver import Driver
 from tilewright.errors import DTypeError
-from tilewright.operations.device_arrays import LEGACY_STREAM, DeviceView
+from tilewright.operations.device_arrays import DeviceView, as_stream
 from tilewright.operations.dlpack import DeviceType
 from tilewright.operations.intake import Array
 from tilewright.operations.parameters import show
@@ -29,7 +29,6 @@ class DeviceArray(DeviceView):
         self._block = block = device.pool.take(size)
         ordinal, address = device.driver.ordinal, block.address + offset
         super().__init__(ordinal, address, spec.shape, strides, spec.dtype, block)
-        self._lenders_stream = LEGACY_STREAM
 
     def to_numpy(self) -> Array:
         """A copy in the host's memory."""
@@ -58,11 +57,10 @@ class DeviceArray(DeviceView):
             raise BufferError(f"{self} is exported only as it is: let the consumer copy it")
         if stream is not None and (type(stream) is not int or stream == 0 or stream < _NO_WAITING):
             raise ValueError(f"stream must be None, -1 or a positive integer, got {show(stream)}")
-        if stream is not None and stream != LEGACY_STREAM:
-            self._block.is_on_other_streams = True
-            if stream != _NO_WAITING:
-                with self._device.driver:
-                    self._device.driver.hold_back(stream)
+        self._block.borrowers.add(stream := as_stream(stream))
+        if stream != _NO_WAITING:
+            with self._device.driver as driver:
+                driver.hold_back(stream)
         return self._capsule(**version)
 
     def __array__(self, *arguments: Any, **options: Any) -> NoReturn:

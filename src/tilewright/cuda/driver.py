@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 from tilewright.errors import DeviceError, UnsupportedError
@@ -26,6 +28,10 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     parameters: int  # the address of a pointer to each
+
+
+class _Caller(threading.local):
+    stream = LEGACY_STREAM
 
 
 class DeviceMemoryError(MemoryError, DeviceError):  # in the other order, Dask cannot unpickle it
@@ -65,9 +71,9 @@ def _start(api: Any) -> bool:
 
 
 class Driver:
-    """One GPU's primary context, which PyTorch and CuPy use too. All work is on one stream.
+    """One GPU's primary context, which PyTorch and CuPy use too. Use it inside `with driver`.
 
-    Call its methods inside `with driver`.
+    Its work runs in the order in which it is given, whichever streams that is on.
     """
 
     def __init__(self, ordinal: int) -> None:
@@ -85,7 +91,13 @@ class Driver:
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self.total_bytes = int(self._call("cuDeviceTotalMem", self._device))
         self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
-        self._stream = self._api.CUstream(LEGACY_STREAM)
+        self._caller, self._order = _Caller(), threading.Lock()
+        # The stream that has the last work, or None if the event stands for that.
+        self._latest: int | None = LEGACY_STREAM
+        with self:
+            self._event = self._call(
+                "cuEventCreate", int(self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            )
 
     def __enter__(self) -> Self:
         """Make the context current. Leaving restores the thread's own, and so its device."""
@@ -107,11 +119,11 @@ class Driver:
 
     def upload(self, address: int, source: Array) -> None:
         """Copy a dense array to the GPU. Like `download`, it returns once the copy is complete."""
-        self._call("cuMemcpyHtoDAsync", address, source.ctypes.data, source.nbytes, self._stream)
+        self._enqueue("cuMemcpyHtoDAsync", (address, source.ctypes.data, source.nbytes))
         self.finish()
 
     def download(self, target: Array, address: int) -> None:
-        self._call("cuMemcpyDtoHAsync", target.ctypes.data, address, target.nbytes, self._stream)
+        self._enqueue("cuMemcpyDtoHAsync", (target.ctypes.data, address, target.nbytes))
         self.finish()
 
     def load(self, ptx: bytes) -> tuple[Any, Any]:
@@ -125,8 +137,7 @@ class Driver:
     def launch(self, launch: Launch) -> None:
         """Start a kernel. Its parameters are copied."""
         kernel, blocks, threads, parameters = launch
-        shape = (blocks, 1, 1, threads, 1, 1)
-        self._call("cuLaunchKernel", kernel, *shape, 0, self._stream, parameters, 0)
+        self._enqueue("cuLaunchKernel", (kernel, blocks, 1, 1, threads, 1, 1, 0), (parameters, 0))
 
     def record(self, launch_all: Callable[[Callable[[Launch], object]], None]) -> Any:
         """A graph for `replay`, built node by node, since a capture would bar other threads."""
@@ -145,26 +156,74 @@ class Driver:
             self._call("cuGraphDestroy", graph)
 
     def replay(self, graph: Any) -> None:
-        self._call("cuGraphLaunch", graph, self._stream)
+        self._enqueue("cuGraphLaunch", (graph,))
 
     def discard(self, graph: Any) -> None:
         self._call("cuGraphExecDestroy", graph)
 
-    def finish(self, stream: int = LEGACY_STREAM) -> None:
-        """Wait for the work so far on our stream, or on another library's."""
+    def finish(self) -> None:
+        """Wait for all the work so far."""
+        with self._order:
+            self._continue_on(stream := self._caller.stream)
         self._call("cuStreamSynchronize", self._api.CUstream(stream))
 
-    def finish_all_streams(self) -> None:
-        self._call("cuCtxSynchronize")
+    @contextmanager
+    def working_on(self, streams: Sequence[int]) -> Iterator[None]:
+        """Put this thread's work on the first stream. The others take it as if it were on them."""
+        own, *others = streams
+        outer, self._caller.stream = self._caller.stream, own
+        try:
+            for stream in others:
+                self._come_after(stream)
+            yield
+        finally:
+            self._caller.stream = outer
+            with self._order:
+                self._leave(own)
+            for stream in others:
+                self.hold_back(stream)
 
     def hold_back(self, stream: int) -> None:
-        """Make another stream wait for the work so far, without waiting here."""
-        event = self._call("cuEventCreate", int(self._api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        try:
-            self._call("cuEventRecord", event, self._stream)
-            self._call("cuStreamWaitEvent", self._api.CUstream(stream), event, 0)
-        finally:
-            self._call("cuEventDestroy", event)  # the driver keeps it until it has happened
+        """Make a stream wait for the work so far, without waiting here."""
+        with self._order:
+            self._hold_back(stream)
+
+    def come_after(self, streams: Collection[int]) -> None:
+        """Keep later work behind what others have put on some streams, which may be gone."""
+        if not {LEGACY_STREAM, self._caller.stream}.issuperset(streams):
+            self._call("cuCtxSynchronize")
+            return
+        for stream in streams:
+            self._come_after(stream)
+
+    def _come_after(self, stream: int) -> None:
+        with self._order:
+            self._continue_on(stream)
+            if stream != self._caller.stream:
+                self._leave(stream)
+
+    def _enqueue(self, function: str, before: Sequence[Any], after: Sequence[Any] = ()) -> None:
+        """Call a function of the driver, with the caller's stream among its arguments."""
+        with self._order:
+            self._continue_on(stream := self._caller.stream)
+            self._call(function, *before, self._api.CUstream(stream), *after)
+
+    def _continue_on(self, stream: int) -> None:
+        self._hold_back(stream)
+        self._latest = stream
+
+    def _hold_back(self, stream: int) -> None:
+        if stream == self._latest:
+            return
+        if self._latest is not None:
+            self._call("cuEventRecord", self._event, self._api.CUstream(self._latest))
+        self._call("cuStreamWaitEvent", self._api.CUstream(stream), self._event, 0)
+
+    def _leave(self, stream: int) -> None:
+        """Let the event stand for a stream, which its owner may destroy once the call returns."""
+        if stream == self._latest != LEGACY_STREAM:
+            self._call("cuEventRecord", self._event, self._api.CUstream(stream))
+            self._latest = None
 
     def _count_devices(self) -> int:
         return int(self._call("cuDeviceGetCount")) if _start(self._api) else 0

@@ -17,6 +17,7 @@ from tilewright.cuda import (
     resize,
     statistics,
 )
+from tilewright.cuda.arrays import DeviceArray, upload
 from tilewright.cuda.composite import compose
 from tilewright.cuda.device import Device
 from tilewright.cuda.offers import Context, Offer
@@ -32,6 +33,7 @@ from tilewright.operations.convolution import (
     ConvTransposeBackward,
 )
 from tilewright.operations.elementwise import Elementwise, ElementwiseBackward
+from tilewright.operations.intake import Array
 from tilewright.operations.lookup import Lookup
 from tilewright.operations.matmul import MatrixProduct
 from tilewright.operations.operation import Operation
@@ -40,7 +42,8 @@ from tilewright.operations.pooling import Pooling
 from tilewright.operations.products import SumOfProducts
 from tilewright.operations.reduction import Reduction
 from tilewright.operations.resize import Resizing
-from tilewright.runtime.engine import Engine
+from tilewright.operations.specs import spec_of
+from tilewright.runtime.engine import DeviceEngine
 from tilewright.runtime.parts import (
     Part,
     in_float_copies,
@@ -64,12 +67,18 @@ _CANDIDATES: Mapping[Any, Callable[[Any, Context], Iterable[Offer | Declined]]] 
 }
 
 
-class CudaEngine(Engine):
+class CudaEngine(DeviceEngine):
     """Plans for one GPU. It starts the driver, and raises `UnsupportedError` if there is none."""
 
     def __init__(self, ordinal: int) -> None:
         self.device = Device(ordinal)
         self.name = self.device.driver.name
+
+    def upload(self, array: Array) -> DeviceArray:
+        return upload(self.device, array, spec_of("an array", array))
+
+    def download(self, copy: DeviceArray, target: Array) -> None:
+        copy._copy_to(target)
 
     def propose(
         self, operation: Operation, constant: frozenset[str]

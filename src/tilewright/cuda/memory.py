@@ -1,6 +1,6 @@
 """A pool of device memory, since the driver's own allocations are slow and wait for the GPU.
 
-All work is on one stream, so a block may be handed out again while its last kernel still runs.
+All work runs in order, so a block may be handed out again while its last kernel still runs.
 """
 
 from __future__ import annotations
@@ -19,16 +19,16 @@ class Block:
 
     def __init__(self, pool: Pool, address: int, size: int) -> None:
         self.pool, self.address, self.size = pool, address, size
-        self.is_on_other_streams = False
+        self.borrowers: set[int] = set()  # the streams on which other libraries use it
 
     def __del__(self) -> None:  # which may run at any point, so it takes no lock and calls nothing
-        self.pool.returned.append((self.address, self.size, self.is_on_other_streams))
+        self.pool.returned.append((self.address, self.size, self.borrowers))
 
 
 class Pool:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
-        self.returned: deque[tuple[int, int, bool]] = deque()
+        self.returned: deque[tuple[int, int, set[int]]] = deque()
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
         self._idle_bytes = 0
         self._lock = threading.RLock()
@@ -58,10 +58,10 @@ class Pool:
 
     def _collect(self) -> None:
         while self.returned:
-            address, size, is_on_other_streams = self.returned.popleft()
-            if is_on_other_streams:  # a borrower may let go of it with kernels still to run
+            address, size, borrowers = self.returned.popleft()
+            if borrowers:  # who may let go of it with kernels still to run
                 with self.driver:
-                    self.driver.finish_all_streams()
+                    self.driver.come_after(borrowers)
             self._idle[size].append(address)
             self._idle_bytes += size
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
 from tilewright.cuda.arrays import DeviceArray, copy_in, copy_out
@@ -56,20 +57,10 @@ def can_hold(tensor: Tensor) -> bool:
 
 def link(steps: Iterable[Step], crossing: Crossing) -> Iterator[Call]:
     """A call for each segment of some neighbouring steps."""
-    runs: list[list[Step]] = []
-    for step in steps:
-        if not runs or _ends_segment(runs[-1][-1], step):
-            runs.append([])
-        runs[-1].append(step)
+    runs = [list(run) for _, run in groupby(steps, lambda step: step.work.device)]
     for run, own in zip(runs, crossings(runs, crossing), strict=True):
         segment = Segment(run, own)
         yield Call(segment.run, [*segment.copied_in, *segment.copied_out])
-
-
-def _ends_segment(step: Step, following: Step) -> bool:
-    """A constant that is written must reach the host at once, since others may alias it."""
-    writes_constant = any(type(tensor.owner) is Constant for tensor in step.outputs)
-    return writes_constant or step.work.device is not following.work.device
 
 
 class _Use(NamedTuple):

@@ -25,9 +25,8 @@ from tilewright.operations.pytorch import (
     plain_float_type,
 )
 
-# All of Tilewright's work is on CUDA's legacy default stream. This is both DLPack's number for it
-# and the driver's handle.
-LEGACY_STREAM = 1
+# CUDA's default streams. These are both DLPack's numbers for them and the driver's handles.
+LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 
 
 class DeviceView:
@@ -43,22 +42,22 @@ class DeviceView:
         owner: object,
         is_writable: bool = True,
         stream: int | None = None,
+        may_be_reused: bool = False,
     ) -> None:
         self.shape, self.strides, self.dtype = shape, strides, dtype  # the strides are in bytes
         self._ordinal, self._address = ordinal, address
         self._owner, self._is_writable = owner, is_writable
-        self._stream = stream  # a stream other than ours with work pending on the array
-        self._lenders_stream: int | None = None  # the one on which it will next be used, if known
+        self._stream = stream  # on which its values become ready; None for Tilewright's own
+        # Whether its lender may, once the call returns, touch the memory from some other stream.
+        self._may_be_reused = may_be_reused
 
     @property
     def device(self) -> str:
         """The name of the array's engine, such as "cuda:0"."""
         return f"cuda:{self._ordinal}"
 
-    def _overlaps(self, other: DeviceView, *, exactly: bool = False) -> bool:
-        """Whether two arrays share an element or, by default, a range of addresses."""
-        test: Any = np.shares_memory if exactly else np.may_share_memory
-        return bool(test(self._stand_in(), other._stand_in()))
+    def _may_overlap(self, other: DeviceView) -> bool:
+        return np.may_share_memory(self._stand_in(), other._stand_in())
 
     def _capsule(self, **options: Any) -> Any:
         capsule = self._stand_in().__dlpack__(**options)
@@ -80,6 +79,11 @@ class DeviceView:
 
     def __repr__(self) -> str:
         return f"<{self.dtype} array of shape {self.shape} on {self.device}>"
+
+
+def as_stream(handle: int | None) -> int:
+    """A stream that any thread can name. A thread's own default one is ordered with the legacy."""
+    return LEGACY_STREAM if not handle or handle == _PER_THREAD_STREAM else handle
 
 
 def gpu_of(value: Any) -> int | None:
@@ -136,34 +140,32 @@ def _array_interface(value: Any) -> Any:
 
 
 def _view_of_plain_tensor(value: Any) -> DeviceView | None:
-    """A view of a tensor of floats on PyTorch's default stream, without the cost of DLPack."""
+    """A view of a tensor of floats, without the cost of DLPack."""
     if (dtype := plain_float_type(value)) is None or not value.is_cuda:
         return None
     address, size = value.data_ptr(), dtype.itemsize
-    if current_stream(ordinal := value.get_device()) or address % size:
+    if address % size:
         return None
     strides = tuple([stride * size for stride in value.stride()])
-    view = DeviceView(ordinal, address, tuple(value.shape), strides, dtype, value)
-    view._lenders_stream = LEGACY_STREAM
-    return view
+    stream = as_stream(current_stream(ordinal := value.get_device()))
+    return DeviceView(ordinal, address, tuple(value.shape), strides, dtype, value, True, stream)
 
 
 def _view_by_dlpack(value: Any) -> DeviceView:
-    imported = Imported(value, LEGACY_STREAM)
+    current = _current_stream_of(value)
+    imported = Imported(value, stream := as_stream(current))
     _check_alignment(array := imported.array)
-    place = array.ctypes.data, array.shape, array.strides
-    view = DeviceView(imported.device, *place, array.dtype, imported, imported.is_writable)
-    if not is_negated(value):  # or else it is a copy, which dies with the view
-        view._lenders_stream = _stream_of(value, imported.device)
-    return view
+    place = imported.device, array.ctypes.data, array.shape, array.strides
+    may_be_reused = current is None or is_negated(value)  # whose copy dies with the view
+    return DeviceView(*place, array.dtype, imported, imported.is_writable, stream, may_be_reused)
 
 
-def _stream_of(value: Any, ordinal: int) -> int | None:
+def _current_stream_of(value: Any) -> int | None:
     """The stream that orders both the work and the memory of an array's library, if it has one."""
     if is_on_gpu(value):
-        return current_stream(ordinal) or LEGACY_STREAM
+        return current_stream(value.get_device())
     if isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
-        return sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr or LEGACY_STREAM
+        return int(sys.modules["cupy"].cuda.get_current_stream(gpu_of(value)).ptr)
     return None
 
 
@@ -180,8 +182,7 @@ def _view_by_interface(value: Any, interface: dict[str, Any]) -> DeviceView:
     stand_in = np.asarray(SimpleNamespace(__array_interface__=layout))
     _check_alignment(stand_in)
     ordinal, place = _gpu_at(address), (address, stand_in.shape, stand_in.strides)
-    other_stream = None if stream == LEGACY_STREAM else stream
-    return DeviceView(ordinal, *place, dtype, value, not is_read_only, other_stream)
+    return DeviceView(ordinal, *place, dtype, value, not is_read_only, as_stream(stream), True)
 
 
 def _check_alignment(stand_in: NDArray[Any]) -> None:

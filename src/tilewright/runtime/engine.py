@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from typing import Any
 
 from tilewright.errors import UnsupportedError
 from tilewright.language.llvm import lock
+from tilewright.operations.device_arrays import DeviceView
+from tilewright.operations.intake import Array
 from tilewright.operations.operation import Operation
 from tilewright.runtime.plan import Declined, Plan, Proposal
 
@@ -38,3 +41,15 @@ class Engine(ABC):
             )
         proposals.sort(key=lambda proposal: proposal.cost)
         return [Plan(operation, self.name, constant, proposal, declined) for proposal in proposals]
+
+
+class DeviceEngine(Engine):
+    """An engine that computes in memory of its own."""
+
+    @abstractmethod
+    def upload(self, array: Array) -> DeviceView:
+        """A dense copy of one of the host's arrays."""
+
+    @abstractmethod
+    def download(self, copy: Any, target: Array) -> None:
+        """Fill one of the host's arrays from what `upload` returned."""

@@ -41,8 +41,10 @@ def are_separate(targets: Sequence[Array], inputs: Iterable[object]) -> bool:
 
 
 def may_overlap(a: Array, b: Array) -> bool:
-    """Whether the ranges of bytes that two arrays span meet."""
+    """Whether the ranges of bytes that two arrays span meet, or the system cannot rule it out."""
     if a.base is not None and b.base is not None:
+        if not _LISTS_MAPPINGS and _may_map_one_file(a, b):
+            return True
         a, b = _in_one_space(a, b)
     return np.may_share_memory(a, b)
 
@@ -63,9 +65,9 @@ def is_same_view(a: Array, b: Array) -> bool:
 
 def _in_one_space(a: Array, b: Array) -> tuple[Array, Array]:
     """The arrays or, if they are two mappings of one file, stand-ins that lie as they do there."""
-    if (whole_b := _whole(b)).base is None:
+    if (whole_b := allocation_of(b)).base is None:
         return a, b
-    whole_a = _whole(a)
+    whole_a = allocation_of(a)
     owners = _owner(whole_a), _owner(whole_b)
     if whole_a.base is None or owners[0] is owners[1] or mmap.mmap not in map(type, owners):
         return a, b
@@ -75,7 +77,15 @@ def _in_one_space(a: Array, b: Array) -> tuple[Array, Array]:
     return _stand_in(a, place_a), _stand_in(b, place_b)
 
 
-def _whole(array: Array) -> Array:
+def _may_map_one_file(a: Array, b: Array) -> bool:
+    """Whether the arrays lie in two mappings, of which one has no name to tell its file by."""
+    wholes = allocation_of(a), allocation_of(b)
+    first, second = map(_owner, wholes)
+    are_two = first is not second and type(first) is type(second) is mmap.mmap
+    return are_two and None in map(_named_place, (a, b), wholes)
+
+
+def allocation_of(array: Array) -> Array:
     """The first array of the chain of views that ends in this one."""
     lender: Any = array.base
     while lender is not None:

@@ -95,8 +95,7 @@ class Primitive:
             return self._bundle(list(given))
         given = each_out(self.operation.name, out, len(self._allocators))
         targets = list(map(self._target, self.operation.outputs, given, self._allocators))
-        if len(targets) > 1 and any(starmap(overlap, combinations(targets, 2))):
-            raise ArgumentError(f"{self.operation.name}: the arrays of out overlap each other")
+        self._require_apart(targets)
         outputs, results = [], []
         for i, (name, target) in enumerate(zip(self.operation.outputs, targets, strict=True)):
             is_usable = self._fits[name](target) and self._is_clear(target, i, inputs)
@@ -108,6 +107,10 @@ class Primitive:
             if output is not target:
                 target[...] = output
         return self._bundle(results)
+
+    def _require_apart(self, targets: Iterable[Array]) -> None:
+        if any(starmap(overlap, combinations(targets, 2))):
+            raise ArgumentError(f"{self.operation.name}: the arrays of out overlap each other")
 
     def _are_ready(self, targets: tuple[Any, ...], inputs: Collection[Any]) -> bool:
         """A quick test of whether the kernel can write straight to these arrays."""

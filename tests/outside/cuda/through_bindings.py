@@ -50,7 +50,6 @@ SIGNATURES = {
     "cuEventCreate": ([HANDLE], [c_uint]),
     "cuEventRecord": ([], [HANDLE, HANDLE]),
     "cuStreamWaitEvent": ([], [HANDLE, HANDLE, c_uint]),
-    "cuEventDestroy": ([], [HANDLE]),
 }
 CALLED = set()
 

@@ -6,14 +6,14 @@ late as it may be, so a missing wait shows as missing results.
 
 import ctypes
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from enum import IntEnum
 from functools import partial, wraps
 from itertools import count
 
 from tests.support.guards import guarded_bytes
 
-LEGACY = 1
+LEGACY, PER_THREAD = 1, 2
 
 
 class CUresult(IntEnum):
@@ -89,6 +89,26 @@ def _call(needs_context=True):
     return decorate
 
 
+class Wait(partial):
+    """An entry of a stream that does another's work up to an event."""
+
+
+class Stream:
+    """A queue of work. No stream waits for another unasked, as if none were a blocking one."""
+
+    def __init__(self):
+        self.pending, self.done, self.is_destroyed = deque(), 0, False
+
+    def end(self):
+        """A function that does the work so far."""
+        return partial(self._run_to, self.done + len(self.pending))
+
+    def _run_to(self, count):
+        while self.done < count:
+            self.done += 1
+            self.pending.popleft()()
+
+
 class MockDriver:
     CUdevice_attribute, CUevent_flags, CUstream = CUdevice_attribute, CUevent_flags, int
     CUpointer_attribute = CUpointer_attribute
@@ -104,10 +124,8 @@ class MockDriver:
         self.failures = {}  # a status for each function that is to fail
         self.is_reversed = False  # the order of threads, and which end of a block has its guard
         self.allocations, self.modules, self.events, self.graphs = {}, {}, {}, {}
-        self.pending = deque()  # the legacy stream's work
+        self.streams = defaultdict(Stream)
         self.foreign = {}  # the GPU of each range of addresses that another library allocated
-        self.foreign_work = {}  # what is pending on each of that library's streams
-        self._done, self._awaited = 0, {}
         self._is_started, self._handles = False, count(1 << 20)
         self._lock, self._thread = threading.RLock(), threading.local()
 
@@ -116,12 +134,15 @@ class MockDriver:
         """The calling thread's stack of them. A context's handle is its device's number + 1."""
         return vars(self._thread).setdefault("contexts", [])
 
+    @property
+    def pending(self):
+        """Whether any kernel or copy has yet to run. A stream's waits do not count."""
+        return any(type(work) is not Wait for s in self.streams.values() for work in s.pending)
+
     def finish(self, stream=LEGACY):
         """Do the work that a stream comes after."""
         with self._lock:
-            while self.pending and (stream == LEGACY or self._done < self._awaited.get(stream, 0)):
-                self._done += 1
-                self.pending.popleft()()
+            self.streams[LEGACY if stream == PER_THREAD else stream].end()()
 
     @_call(needs_context=False)
     def cuInit(self, flags):
@@ -161,13 +182,12 @@ class MockDriver:
 
     @_call()
     def cuCtxSynchronize(self):
-        self.finish()
+        for stream in list(self.streams):
+            self.finish(stream)
 
     @_call()
     def cuStreamSynchronize(self, stream):
-        self.finish(stream)
-        for work in self.foreign_work.pop(stream, ()):
-            work()
+        self._stream(stream).end()()
 
     @_call(needs_context=False)
     def cuPointerGetAttribute(self, attribute, address):
@@ -262,22 +282,18 @@ class MockDriver:
 
     @_call()
     def cuEventCreate(self, flags):
-        self.events[handle := next(self._handles)] = 0
+        self.events[handle := next(self._handles)] = lambda: None
         return handle
 
     @_call()
     def cuEventRecord(self, event, stream):
-        _require(event in self.events and stream == LEGACY, "INVALID_HANDLE")
-        self.events[event] = self._done + len(self.pending)
+        _require(event in self.events, "INVALID_HANDLE")
+        self.events[event] = self._stream(stream).end()
 
     @_call()
     def cuStreamWaitEvent(self, stream, event, flags):
         _require(event in self.events and flags == 0, "INVALID_HANDLE")
-        self._awaited[stream] = self.events[event]
-
-    @_call()
-    def cuEventDestroy(self, event):
-        _require(self.events.pop(event, None) is not None, "INVALID_HANDLE")
+        self._stream(stream).pending.append(Wait(self.events[event]))
 
     def _launch(self, function, shape, shared_bytes, parameters):
         context, ptx = self.modules.get(function, (None, None))
@@ -296,5 +312,9 @@ class MockDriver:
         _require(any(start <= address <= start + len(block) - size for start, block in blocks))
 
     def _enqueue(self, stream, work, *arguments):
-        assert stream == LEGACY
-        self.pending.append(partial(work, *arguments))
+        self._stream(stream).pending.append(partial(work, *arguments))
+
+    def _stream(self, handle):
+        assert handle != PER_THREAD, "it means another stream on each thread"
+        assert not self.streams[handle].is_destroyed
+        return self.streams[handle]

@@ -73,6 +73,18 @@ def real_gpu():
         pytest.skip(str(error))
 
 
+@contextmanager
+def counting_copies(engine):
+    """Yields a list, which at the end holds the numbers of copies to a GPU and from it."""
+    own, counts = engine.device.driver, []
+    with (
+        mock.patch.object(own, "upload", wraps=own.upload) as upload,
+        mock.patch.object(own, "download", wraps=own.download) as download,
+    ):
+        yield counts
+    counts += upload.call_count, download.call_count
+
+
 class AsTheyLie:
     """An engine for the checks in `tests.support`, whose arrays keep their strides on the GPU.
 

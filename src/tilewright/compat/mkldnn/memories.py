@@ -25,6 +25,7 @@ from tilewright.operations.pytorch import mark_written
 from tilewright.operations.specs import Shape, TensorSpec, as_shape
 from tilewright.planning import saving
 from tilewright.runtime.arrays import aligned_bytes
+from tilewright.runtime.residence import recall
 
 _MOST_DIMS = 6
 _ALLOCATE: Any = object()
@@ -202,7 +203,7 @@ class memory(Copyable):
 
     def get_data_handle(self) -> Array | None:
         """The data itself, as a C array with the format's axes: (N, H, W, C) for nhwc."""
-        self._settle()
+        self._bring_to_host()
         self._version = None
         return None if self._bytes is None else self._typed(self._bytes)
 
@@ -212,6 +213,11 @@ class memory(Copyable):
         self._bytes = None if handle is None else _bytes_of(handle, self._pd._desc._whole)
         self._lender = handle
         self._version = self._deferred = None
+
+    @property
+    def _is_private(self) -> bool:
+        """Whether only primitives have seen its bytes, which may then stay on a GPU."""
+        return self._version is not None
 
     def _to_read(self, name: str) -> Array:
         self._settle()
@@ -237,8 +243,14 @@ class memory(Copyable):
 
     def _settle(self) -> None:
         if self._deferred is not None and self._bytes is not None:
+            recall(self._bytes)
             self._deferred.write(self._logical(self._bytes))
             self._deferred = None
+
+    def _bring_to_host(self) -> None:
+        self._settle()
+        if self._bytes is not None and self._is_private:
+            recall(self._bytes)
 
     def _typed(self, contents: Array) -> Array:
         return np.ndarray(self._pd._desc._shape, self._pd._desc._dtype, contents)
@@ -246,6 +258,10 @@ class memory(Copyable):
     def _logical(self, contents: Array) -> Array:
         """The contents with their axes in logical order, for a format without blocks."""
         return self._typed(contents).transpose(np.argsort(self._pd._desc._layout.order))
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._bring_to_host()
+        return vars(self)
 
     def __copy__(self) -> memory:
         """As in C++, a copy is the same memory."""

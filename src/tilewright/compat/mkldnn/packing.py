@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from tilewright.compat.mkldnn.primitives import primitive
 from tilewright.compat.mkldnn.translation import Placed
 from tilewright.operations.intake import Array
+from tilewright.runtime.engine import DeviceEngine
 from tilewright.runtime.primitive import Primitive
 from tilewright.runtime.routine import Prepared
 
@@ -31,7 +32,8 @@ class ReadsWeights(primitive):
 
     def _pack(self) -> Prepared | None:
         """The weights from where the last run read them, if the kernel packs them at all."""
-        if (name := self._main._input_names[_WEIGHTS]) not in self._main._routine.prepares:
+        name, is_lodged = self._main._input_names[_WEIGHTS], isinstance(self._engine, DeviceEngine)
+        if is_lodged or name not in self._main._routine.prepares:
             return None
         place = self._translation.main.inputs[_WEIGHTS]
         packed: Prepared = self._main.prepare(name, place.view(self._own | self._bound))

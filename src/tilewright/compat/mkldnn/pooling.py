@@ -18,6 +18,7 @@ from tilewright.errors import ArgumentError
 from tilewright.operations.intake import Array
 from tilewright.operations.pooling import Pool, PoolBackward
 from tilewright.operations.specs import Shape, TensorSpec
+from tilewright.runtime.residence import recall
 
 _INDICES = "indices"
 
@@ -191,6 +192,8 @@ class pooling_backward(primitive):
         found, windows = workspace._deferred, self._desc._windows
         if isinstance(found, Maxima) and found.windows == windows:
             return buffers | {_INDICES: found.buffer}
-        stored = workspace._logical(workspace._to_read("workspace"))
+        workspace._bring_to_host()
+        stored = workspace._logical(workspace._present("workspace"))
+        recall(self._own[_INDICES])
         self._translation.main.inputs[1].view(self._own)[...] = windows.to_planes(stored)
         return buffers | {_INDICES: self._own[_INDICES]}

@@ -18,6 +18,7 @@ from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer, show
 from tilewright.planning.plans import primitive_for
 from tilewright.runtime.primitive import Primitive
+from tilewright.runtime.residence import lodge
 from tilewright.runtime.routine import Prepared
 from tilewright.runtime.sequence import Sequence
 from tilewright.runtime.steps import Constant, Step
@@ -51,13 +52,9 @@ class primitive(Copyable):
         for name in self._outputs:
             if self._memories[name]._bytes is not None:
                 self._memories[name]._to_write(name)
-        self._main, on = state.plan.compile(), state.engine._engine
+        self._main, self._engine = state.plan.compile(), state.engine._engine
         self._compiled: list[tuple[Primitive, Placed]] = [
-            (
-                self._main if step is self._translation.main else primitive_for(step.operation, on),
-                step,
-            )
-            for step in self._translation.steps
+            (self._compile(step), step) for step in self._translation.steps
         ]
         self._own = self._translation.new_buffers()
         read = {place.buffer for _, placed in self._compiled for place in placed.inputs}
@@ -69,8 +66,15 @@ class primitive(Copyable):
         """What the constructor with so many memories computes, and its tensors in their order."""
         return state.translation, state.translation.tensors
 
+    def _compile(self, step: Placed) -> Primitive:
+        is_main = step is self._translation.main
+        return self._main if is_main else primitive_for(step.operation, self._engine)
+
     def _run(self) -> None:
         buffers = self._buffers()
+        for name, buffer in (self._own | buffers).items():
+            if name not in self._memories or self._memories[name]._is_private:
+                lodge(buffer, self._engine)
         if all(map(is_, buffers.values(), map(self._bound.get, buffers))):
             self._sequence = self._sequence or Sequence(self._steps(self._own | buffers))
             self._sequence.run()
@@ -86,8 +90,8 @@ class primitive(Copyable):
 
     def _call_each(self, buffers: Mapping[str, Array]) -> None:
         for compiled, placed in self._needed():
-            outputs = tuple(place.view(buffers) for place in placed.outputs)
-            compiled(*self._inputs(placed, buffers), out=outputs)
+            outputs = [place.view(buffers) for place in placed.outputs]
+            compiled._run_checked(*self._inputs(placed, buffers), *outputs)
 
     def _steps(self, buffers: Mapping[str, Array]) -> Iterator[Step]:
         for compiled, placed in self._needed():

@@ -14,6 +14,7 @@ import numpy as np
 from tilewright.compat.mkldnn.enums import data_type
 from tilewright.operations.intake import Array
 from tilewright.operations.specs import Shape
+from tilewright.runtime.residence import recall
 
 _EMPTY = -1  # 255 as a byte
 
@@ -56,4 +57,5 @@ class Maxima(NamedTuple):
     indices: Array  # a view of the buffer
 
     def write(self, array: Array) -> None:
+        recall(self.buffer)
         np.copyto(array, self.windows.to_windows(self.indices), casting="unsafe")

@@ -16,7 +16,9 @@ from tilewright.operations.intake import Array, as_array
 from tilewright.operations.parameters import integer, show
 from tilewright.operations.specs import TensorSpec
 from tilewright.planning.lookup import EngineLike
+from tilewright.runtime.engine import DeviceEngine
 from tilewright.runtime.primitive import mark_all_written
+from tilewright.runtime.sequence import Sequence
 
 T = TypeVar("T")
 
@@ -130,7 +132,7 @@ class MTLCommandBuffer:
         self.status = MTLCommandBufferStatus.committed
         try:
             mark_all_written(self._written)
-            sequence_of(tuple(self._recordings)).run(*self._arguments)
+            self._run(sequence_of(tuple(self._recordings)))
             self.status = MTLCommandBufferStatus.completed
         except BaseException as error:
             self.status, self.error = MTLCommandBufferStatus.error, error
@@ -144,12 +146,19 @@ class MTLCommandBuffer:
         if self.status < MTLCommandBufferStatus.committed:
             raise ArgumentError("wait_until_completed would wait for ever: call commit() first")
 
+    def _run(self, sequence: Sequence) -> None:
+        if isinstance(self.device._engine, DeviceEngine):
+            arena, layout = self._own_heap().arena(sequence.arena.size), sequence.layout
+            sequence.run_on(sequence.placed_in(arena, layout), layout, self._arguments)
+        else:
+            sequence.run(*self._arguments)
+
     def _own_heap(self) -> Heap:
         if self._heap is None:
             try:
                 self._heap = self.command_queue._spare_heaps.pop()
             except IndexError:
-                self._heap = Heap()
+                self._heap = Heap(self.device._engine)
         return self._heap
 
     def _let_go(self) -> None:

@@ -176,9 +176,7 @@ class Encoder:
         samples = (
             [Constant(np.asarray(array)) for array in side] for side in (inputs.values(), outputs)
         )
-        # A GPU's steps would keep an argument there, unaware that a later one is the same array.
-        is_direct = primitive.plan.engine == "cpu" and needs_no_copy(primitive, *samples)
-        needs_checks = self._may_overlap or not is_direct
+        needs_checks = self._may_overlap or not needs_no_copy(primitive, *samples)
         places = {name: array.place for name, array in inputs.items()}
         for name in () if needs_checks else {*constant} - {*primitive._routine.prepares}:
             places[name] = places[name].then(attrgetter("_snapshot"))

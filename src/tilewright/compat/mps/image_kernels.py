@@ -31,6 +31,7 @@ from tilewright.operations.intake import Array
 from tilewright.operations.parameters import integer, show
 from tilewright.operations.specs import Shape
 from tilewright.planning.plans import primitives
+from tilewright.runtime.residence import lodge
 
 
 def _channel_offset(name: str, value: Any) -> int:
@@ -129,7 +130,10 @@ class ImageKernel(MPSKernel):
             name = f"{type(self).__name__}: the destination"
             destination = MPSImage._of(name, result, is_result=True)
             target = destination._to_write(name, command_buffer)
-            self._record(command_buffer, self._add_whole, [target], [*pixels, *self._constants()])
+            for constant in (constants := self._constants()):
+                if isinstance(constant, np.ndarray):
+                    lodge(constant, self._device._engine)
+            self._record(command_buffer, self._add_whole, [target], [*pixels, *constants])
         return destination
 
     def _add_whole(self, encoder: Encoder, destination: Array, *arrays: Any) -> None:
