@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import re
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -29,6 +31,7 @@ def main(arguments: Sequence[str]) -> int:
         isa=options.isa,
         rounds=options.rounds,
         budget=options.budget / 1e3,
+        deadline=time.monotonic() + 60 * options.minutes,
         only=options.only,
         sides=options.sides,
         directions=options.direction,
@@ -68,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--isa", choices=ISA_CAPS, help="hold every side to this instruction set")
     add("--rounds", type=_positive, default=Settings.rounds, help="turns of each side at a case")
     add("--budget", type=float, default=Settings.budget * 1e3, metavar="MS", help="of one turn")
+    add("--minutes", type=float, default=math.inf, help="begin no comparison's case after so long")
     add("--only", type=_pattern, default="", metavar="PATTERN", help="regex for the cases' labels")
     add("--sides", type=_names, default=(), metavar="A,B", help="such as tilewright,onednn")
     add("--direction", type=_names, default=(), metavar="A,B", help="such as forward")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -59,7 +60,7 @@ def selected(cases: Sequence[AnyCase], settings: Settings) -> list[AnyCase]:
 def measure(
     cases: Sequence[Case], sides: Sequence[Side], settings: Settings
 ) -> tuple[list[Row], dict[str, str]]:
-    """A row for each case, and the version of each side that took part."""
+    """A row for each case that there is time for, and the version of each side that took part."""
     workers, versions, rows = {}, {}, []
     wanted = [side for side in sides if not settings.sides or side.name in settings.sides]
     if not wanted:
@@ -74,6 +75,9 @@ def measure(
             except Unavailable as reason:
                 print(f"{side.name} is skipped: {reason}", flush=True)
         for number, case in enumerate(cases if workers else [], start=1):
+            if time.monotonic() > settings.deadline:
+                print(f"Time is up after {len(rows)} of {len(cases)} cases.", flush=True)
+                break
             earlier = settings.earlier.get(case.label, {})
             reused = {
                 side.name: replace(earlier[side.name], reused=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ class Settings:
     isa: str | None = None
     rounds: int = 3
     budget: float = 0.04  # seconds for one side's turn at one case
+    deadline: float = math.inf  # by `time.monotonic`, after which no case is begun
     only: str = ""  # a regular expression, sought in the cases' labels
     sides: tuple[str, ...] = ()  # none means all, as for the directions
     directions: tuple[str, ...] = ()

@@ -48,6 +48,12 @@ def test_sides_are_timed_and_a_missing_one_is_named(capsys):
     assert "absent is skipped" in capsys.readouterr().out
 
 
+def test_no_case_is_begun_after_the_deadline(capsys):
+    report = Comparison("tiny", lambda: [TINY], [TILEWRIGHT]).run(replace(QUICK, deadline=0))
+
+    assert not report.rows and "Time is up after 0 of 1 cases" in capsys.readouterr().out
+
+
 def test_a_wrong_result_or_a_crash_gets_no_time_and_the_run_goes_on():
     report = Comparison("tiny", lambda: in_all_directions([TINY]), (WRONG, CRASHING)).run(QUICK)
 

@@ -52,3 +52,13 @@ def test_the_report_gives_each_part_its_own_rows():
         figures = cuda.SUITE.run(Settings(threads=1)).figures
     assert figures["float32 convolutions: geometric mean over pytorch"] == pytest.approx(2)
     assert figures["float16 convolutions: minimum over pytorch"] == pytest.approx(3)
+
+
+def test_a_run_that_is_cut_short_reports_a_sample_of_every_part():
+    def measure(cases, sides, settings):
+        times = {"tilewright": Measurement(1.0), "pytorch": Measurement(2.0)}
+        return [Row(c.label, c.group, "", 1, 0, times) for c in cases[:6]], dict.fromkeys(times, "")
+
+    with mock.patch.object(cuda, "measure", measure):
+        figures = cuda.SUITE.run(Settings(threads=1)).figures
+    assert {name.partition(":")[0] for name in figures} == set(cuda._PARTS)
