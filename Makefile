@@ -6,7 +6,7 @@ VENV ?= .venv
 WORKERS ?= auto
 BIN := $(VENV)/bin
 
-.PHONY: demo transformer deblur test test-slow soak release bench gpu-report api lint
+.PHONY: demo transformer deblur test test-slow test-windows soak release bench gpu-report api lint
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/train.py $(ARGS)
@@ -17,11 +17,16 @@ transformer: $(VENV)/has-demo
 deblur: $(VENV)/has-demo
 	$(BIN)/python examples/deblur.py $(ARGS)
 
-test: MARKS = not slow
-test-slow: MARKS = slow
-test test-slow: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n $(WORKERS) --maxprocesses 8 -m "$(MARKS)" \
-		--ignore tests/outside --ignore tests/release $(ARGS)
+PYTEST = -m pytest -q -n $(WORKERS) --maxprocesses 8 --ignore tests/outside --ignore tests/release
+
+test: $(VENV)/has-test
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/has-test
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+test-windows: | $(BIN)/pip
+	VENV=$(VENV) .ci/windows-python $(PYTEST) $(ARGS)
 
 soak: $(VENV)/has-test $(VENV)/has-onnx $(VENV)/has-bfloat16
 	$(BIN)/python -m tests.soak $(ARGS)
@@ -33,10 +38,11 @@ bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # This installs nothing: $(PYTHON) must have pytest-xdist, Hypothesis, timm and a PyTorch for CUDA.
+# Its limits add up to eight minutes.
 gpu-report:
 	export PYTHONPATH=src PYTHONUNBUFFERED=1; { \
-		$(PYTHON) -m pytest -q -n $(WORKERS) -m gpu tests/cuda tests/outside/cuda; \
-		$(PYTHON) -m benchmarks cuda --rounds 2 --budget 5 $(ARGS); \
+		timeout -s INT -k 10 170 $(PYTHON) -m pytest -q -n $(WORKERS) -m gpu tests/cuda tests/outside/cuda; \
+		timeout 295 $(PYTHON) -m benchmarks cuda --rounds 2 --budget 5 --minutes 4 $(ARGS); \
 	} 2>&1 | tee gpu-report.txt
 
 api:

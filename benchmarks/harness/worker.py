@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import os
 import pickle
-import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +20,7 @@ from benchmarks.harness.settings import Settings
 from benchmarks.harness.suite import Case, Side, Trial, Unavailable
 
 CHECKOUT = Path(__file__).parents[2]
+_TIMED_OUT = 124  # an exit status
 
 
 class Failure(Exception):
@@ -56,7 +57,7 @@ class Worker:
         except (EOFError, BrokenPipeError):
             status = process.wait()
             self.close()
-            if status == -signal.SIGALRM:
+            if status == _TIMED_OUT:
                 raise Stopped("it ran past its time limit") from None
             raise Failure(f"its process ended with status {status}") from None
         if isinstance(answer, Exception):
@@ -109,11 +110,11 @@ def time_once(run: Callable[[], object]) -> float:
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
     """End this worker's process if the block takes longer. Nothing gentler stops a kernel."""
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    (timer := threading.Timer(seconds, os._exit, [_TIMED_OUT])).start()
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        timer.cancel()
 
 
 def serve() -> None:

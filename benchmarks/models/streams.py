@@ -9,7 +9,6 @@ import importlib
 import itertools
 import random
 import re
-import resource
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -117,6 +116,8 @@ def take_turn(runs: int) -> Turn:
 
 def _peak_bytes() -> int:
     if sys.platform == "darwin":
+        import resource
+
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # On Linux, getrusage would count the peak of the process that started this one.
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import mmap
 import random
 import re
-import resource
 import subprocess
 import sys
 import time
@@ -220,8 +220,10 @@ def _memory_over_shapes() -> Figures:
 
 def _resident_bytes() -> int:
     if sys.platform == "darwin":  # it tells only the peak
+        import resource
+
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 def _ones(*shape: int) -> Any:

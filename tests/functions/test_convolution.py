@@ -1,7 +1,6 @@
 """Convolutions that other libraries have got wrong."""
 
 import contextlib
-import mmap
 import tracemalloc
 
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 import tilewright as tw
 from tests.functions.test_inputs import OnlyDLPack
 from tests.support.checks import assert_matches_reference, relative_error, small_integers
+from tests.support.guards import untouched_bytes
 from tests.support.problems import three_directions
 from tilewright import TensorSpec, reference
 from tilewright.cpu.engine import CpuEngine
@@ -123,7 +123,7 @@ def test_every_channel_count(groups, cpu, rng):
 def test_offsets_past_two_to_the_31_bytes(order, rng):
     """Only a few rows of x hold data, so its other pages are never really allocated."""
     spec, window = TensorSpec((1, 16, 8401, 4400), order=order), {"stride": (8, 1)}
-    x = view_as(spec, np.frombuffer(mmap.mmap(-1, spec.nbytes, access=mmap.ACCESS_COPY), np.uint8))
+    x = view_as(spec, untouched_bytes(spec.nbytes))
     w, rows = small_integers(rng, TensorSpec((16, 16, 1, 2))), np.array([0, 4000, 8400])
     x[:, :, rows] = sample = small_integers(rng, TensorSpec((1, 16, len(rows), 4400)))
     assert x.nbytes > 2**31

@@ -120,6 +120,7 @@ def test_a_save_that_fails_leaves_the_old_file_and_nothing_else(failure, tmp_pat
     assert path.read_bytes() == b"old"
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX files")
 def test_saving_keeps_a_link_and_the_permissions(tmp_path):
     (target := tmp_path / "target").touch(0o600)
     (link := tmp_path / "link").symlink_to(target)
@@ -138,8 +139,9 @@ def test_saving_where_no_file_can_be(name, tmp_path):
 
 
 def test_what_is_no_file_is_refused(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    for path in (tmp_path, tmp_path / "pipe"):
+    if os.name != "nt":
+        os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path, *tmp_path.iterdir()):
         with pytest.raises(tw.FormatError, match="not a file"):
             tw.load_model(path)
     with pytest.raises(FileNotFoundError):

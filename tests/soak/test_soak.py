@@ -1,11 +1,10 @@
 """The soak notices what it is there to notice."""
 
-import ctypes
-import os
 from collections import defaultdict
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
 import tilewright as tw
 from tests.soak import magnitudes
@@ -17,12 +16,10 @@ from tilewright import reference
 
 
 def read_past_the_end_on_seed_1(seed):
-    memory = guarded_bytes(8)
-    ctypes.string_at(memory.ctypes.data, 8 + (seed == 1))
+    as_strided(guarded_bytes(8), (8 + (seed == 1),)).tobytes()
     return {"cases": 1}, None
 
 
-@pytest.mark.skipif(os.name == "nt", reason="there are no guard pages")
 def test_a_crash_is_reported_with_its_seed_and_the_run_goes_on():
     failures = {seed: text for seed, _, text in outcomes(read_past_the_end_on_seed_1, range(3))}
 

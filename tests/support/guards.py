@@ -11,15 +11,12 @@ from tilewright.runtime.arrays import view_as
 
 def guarded_bytes(size, at_end=True):
     """`size` bytes that end, or else start, at a guard page. All their bits are set: NaN."""
-    if sys.platform == "win32":
-        return np.full(size, 255, np.uint8)
     page = mmap.PAGESIZE
     inner = size + -size % page
-    whole = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    whole = untouched_bytes(inner + 2 * page)
     whole[:] = 255
-    protect = ctypes.CDLL(None).mprotect
     for start in (0, page + inner):
-        assert protect(ctypes.c_void_p(whole.ctypes.data + start), ctypes.c_size_t(page), 0) == 0
+        _forbid(ctypes.c_void_p(whole.ctypes.data + start), ctypes.c_size_t(page))
     start = page + (inner - size if at_end else 0)
     return whole[start : start + size]
 
@@ -30,3 +27,17 @@ def guarded(spec, values=None, at_end=True):
     if values is not None:
         array[...] = values
     return array
+
+
+def untouched_bytes(size):
+    """Pages that take no room until they are written, and that do not pass for a mapped file."""
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    return np.frombuffer((ctypes.c_uint8 * size).from_buffer(pages), np.uint8)
+
+
+def _forbid(address, size):
+    if sys.platform == "win32":
+        no_access, earlier = 1, ctypes.byref(ctypes.c_ulong())
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, earlier)
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from functools import cache
-
+from tilewright.cpu.machine.memory import installed_bytes
 from tilewright.errors import FormatError, ShapeError
-from tilewright.operations.specs import LARGEST_BYTES
 
 MOST_LAYERS = 100_000  # with those of subgraphs, and of each use of a function
 DEEPEST_NESTING = 24  # of subgraphs and functions within each other
@@ -25,11 +22,3 @@ def require_memory(what: str, size: int) -> None:
 def require_shallow(depth: int) -> None:
     if depth > DEEPEST_NESTING:
         raise FormatError(f"its subgraphs and functions nest over {DEEPEST_NESTING} deep")
-
-
-@cache
-def installed_bytes() -> int:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return LARGEST_BYTES

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import mmap
+import os
+import sys
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from functools import lru_cache
@@ -15,7 +17,7 @@ import numpy as np
 from tilewright.operations.intake import Array
 
 _MAPPINGS = Path("/proc/self/maps")
-_LISTS_MAPPINGS = _MAPPINGS.exists()
+_LISTS_MAPPINGS = sys.platform == "linux" and _MAPPINGS.exists()
 _FILE_START = 1 << 40  # the address that stands for the start of every file
 
 
@@ -124,10 +126,15 @@ def _listed_place(address: int, lifetime: Hashable) -> _Place | None:
 
 def _named_place(array: Array, whole: Array) -> _Place | None:
     """An array's place, by the name of the file that an `np.memmap` was opened on."""
-    if not (isinstance(whole, np.memmap) and whole.filename and Path(whole.filename).exists()):
+    if not (isinstance(whole, np.memmap) and whole.filename):
         return None
-    status, offset = Path(whole.filename).stat(), array.ctypes.data - whole.ctypes.data
-    return _Place((status.st_dev, status.st_ino), whole.offset + offset)
+    try:
+        with Path(whole.filename).open("rb") as file:  # `stat` may not identify a file in use
+            status = os.fstat(file.fileno())
+    except OSError:
+        return None
+    offset = whole.offset + array.ctypes.data - whole.ctypes.data
+    return _Place((status.st_dev, status.st_ino), offset) if status.st_ino else None
 
 
 def _stand_in(array: Array, place: _Place) -> Array:

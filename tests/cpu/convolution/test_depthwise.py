@@ -1,7 +1,5 @@
 """Depthwise layers and small groups, exactly, at the edges of vectors, tiles and boxes."""
 
-import mmap
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -18,7 +16,7 @@ from tests.support.convolutions import (
     layer,
     plans_named,
 )
-from tests.support.guards import guarded_bytes
+from tests.support.guards import guarded_bytes, untouched_bytes
 from tests.support.layouts import specs
 from tests.support.problems import three_directions
 from tests.support.threads import same_at_any_thread_count
@@ -299,10 +297,7 @@ def test_offsets_past_two_to_the_31_bytes(rng):
     """The arrays are a few pixels that lie far apart, so most pages are never allocated."""
     case = depthwise(19, (3, 9), (3, 3), padding=1, batch=1)
     spec = tw.TensorSpec(case.x, strides=(0, 1, 32, (1 << 26) + 128))
-    spread, result = (
-        view_as(spec, np.frombuffer(mmap.mmap(-1, 4 * spec.span, access=mmap.ACCESS_COPY), "u1"))
-        for _ in range(2)
-    )
+    spread, result = (view_as(spec, untouched_bytes(4 * spec.span)) for _ in range(2))
     assert 4 * spec.span > 2**31
     spread[...], w = small_integers(rng, spec), small_integers(rng, tw.TensorSpec(case.w))
     for operation, arrays, out in [

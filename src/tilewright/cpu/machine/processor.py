@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import struct
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ def chosen_target() -> Target:
 
 @cache
 def host_caches() -> Caches:
-    sizes = _darwin_caches() if sys.platform == "darwin" else _linux_caches()
+    sizes = _darwin_caches() if sys.platform == "darwin" else _windows_caches() or _linux_caches()
     return Caches(*(sizes.get(level) or usual for level, usual in enumerate(Caches(), start=1)))
 
 
@@ -69,4 +70,19 @@ def _darwin_caches() -> dict[int, int]:
         1: read("hw.l1dcachesize"),
         2: read("hw.l2cachesize") // sharers,
         3: read("hw.l3cachesize"),
+    }
+
+
+def _windows_caches() -> dict[int, int]:
+    if sys.platform != "win32":
+        return {}
+    query, length = ctypes.windll.kernel32.GetLogicalProcessorInformation, ctypes.c_ulong()
+    query(None, ctypes.byref(length))
+    query(records := ctypes.create_string_buffer(length.value), ctypes.byref(length))
+    # Each is a SYSTEM_LOGICAL_PROCESSOR_INFORMATION. The first core's caches count, as on Linux.
+    cache_relation, instructions = 2, 1
+    return {
+        level: size
+        for cores, relation, level, size, kind in struct.iter_unpack("<QI4xB3xII4x", records)
+        if cores & 1 and relation == cache_relation and kind != instructions
     }

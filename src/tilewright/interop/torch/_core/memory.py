@@ -20,7 +20,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor, UntypedStorage
 
-from tilewright.graph.limits import installed_bytes
+from tilewright.cpu.machine.memory import installed_bytes
 
 _LEAST_RECYCLED_BYTES = 256 << 10  # `malloc` itself reuses what is smaller
 _LEAST_HUGE_BYTES = 4 << 20  # as in NumPy
