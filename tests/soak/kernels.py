@@ -40,12 +40,12 @@ def operation_case(rng, tally):
 
 
 def check_operation(rng, tally, operation):
-    """Every plan against the reference, then the other ways to run the cheapest against it."""
+    """The plans against the reference, then the other ways to run the cheapest against it."""
     operation = operation._settled()
     arrays = random_inputs(rng, operation)
     with random_engine(rng, tally) as engine:
         tally.note(operation)
-        plans = [plan for plan in engine.plans(operation) if plan.name != "reference"]
+        plans = _sampled(rng, [p for p in engine.plans(operation) if p.name != "reference"])
         if not plans:
             tally["operations with no kernel"] += 1
             return
@@ -77,13 +77,13 @@ def filter_case(rng, tally):
 
 
 def contract_case(rng, tally):
-    """Every plan of a convolution, on data and weights that are hard for the fast paths."""
+    """The plans of a convolution, on data and weights that are hard for the fast paths."""
     operation = random_convolution(rng)._settled()
     arrays = hard_inputs(rng, operation)
     with random_engine(rng, tally) as engine, always_in_passes():
         tally.note(operation)
         contract = Contract(operation, arrays)
-        for plan in kernel_plans(operation, engine)[::-1]:
+        for plan in _sampled(rng, kernel_plans(operation, engine))[::-1]:
             tally.note(plan.name)
             contract.check(result := run_guarded(plan, *arrays)[0], plan)
             tally[f"contracts kept by {plan.algorithm}"] += 1
@@ -121,6 +121,13 @@ def _emulates():
     folder = _forever.enter_context(tempfile.TemporaryDirectory(prefix="tilewright-soak-"))
     _forever.enter_context(emulated_engine(Path(folder)))
     return True
+
+
+def _sampled(rng, plans):
+    """All but some of Winograd's later tiles, which would take half of the soak to compile."""
+    tiles = [plan for plan in plans[1:] if plan.algorithm == "winograd"]
+    kept = pick(rng, *tiles) if tiles else None
+    return [plan for plan in plans if plan is kept or not any(plan is tile for tile in tiles)]
 
 
 def _bits(array):
