@@ -3,6 +3,7 @@ import re
 import pytest
 
 from tests.support.manual import PAGES, each_page_with_code, run_page
+from tests.support.outside import CHECKOUT
 
 
 @each_page_with_code
@@ -15,9 +16,23 @@ def test_the_code_of_a_page_runs(page, tmp_path):
     assert process.returncode == 0, process.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files_that_exist(page):
-    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!\w+:)([^)#]+)", prose)
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
 
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.+)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, CHECKOUT / "CHANGELOG.md", CHECKOUT / "benchmarks/README.md"],
+    ids=lambda page: page.relative_to(CHECKOUT).as_posix(),
+)
+def test_links_lead_to_files_and_headings_that_exist(page):
+    prose = re.sub(r"`[^`]*`", "", prose_of(page))
+    for file, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"

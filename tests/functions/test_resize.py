@@ -114,7 +114,7 @@ def test_operations_survive_saving_and_pickling(rng):
     ],
 )
 def test_the_manual_has_each_convention_right(row, field):
-    page = (CHECKOUT / "docs" / "conventions.md").read_text(encoding="utf-8")
+    page = (CHECKOUT / "docs" / "resize.md").read_text(encoding="utf-8")
     cells = " | ".join(str(getattr(rules, field)) for rules in CONVENTIONS.values())
 
     assert f"| {row} | {cells.replace('None', 'containing')} |" in page

@@ -44,7 +44,7 @@ def test_a_last_window_past_the_data_is_dropped_by_convention(convention, under_
 
 
 def test_the_manual_has_each_convention_right():
-    page = (CHECKOUT / "docs" / "conventions.md").read_text(encoding="utf-8")
+    page = (CHECKOUT / "docs" / "pooling.md").read_text(encoding="utf-8")
     systems = " | ".join(f'`"{name}"`' for name in CONVENTIONS)
     assert f"| no convention | {systems} |" in page
     words = {None: "-inf", float(np.finfo(np.float32).min): "float32's lowest"}

@@ -12,7 +12,7 @@ from tilewright.operations.windows import PADDING_MODES
 ndimage, signal = require_module("scipy.ndimage"), require_module("scipy.signal")
 NAMES = {
     ours.strip('`"'): row["`scipy.ndimage`"].strip('`"')
-    for ours, row in table_in("docs/imaging.md", "`padding_mode`").items()
+    for ours, row in table_in("docs/usage.md", "`padding_mode`").items()
 }
 SHAPES = [
     ((300,), (9,)),

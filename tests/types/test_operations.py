@@ -118,11 +118,19 @@ def result_type(operation):
     return "same" if is_same else str(result.dtype)
 
 
+def row_of(name, table):
+    function, _, kinds = name.partition(", ")
+    label = f"`{function}`" + (f", {kinds}" if function in ("pool", "reduce") else "")
+    rows = [row for first, row in table.items() if label in first]
+    assert len(rows) == 1 or (not rows and "backward" in name), name
+    return rows[0] if rows else table["`attention`, and every other gradient"]
+
+
 def test_the_manuals_table_is_true():
     dtype_named("bfloat16")
     table = table_in("docs/types.md", "Operation")
-    assert [row.replace("`", "") for row in table] == list(OPERATIONS)
-    for name, row in zip(OPERATIONS, table.values(), strict=True):
+    for name in OPERATIONS:
+        row = row_of(name, table)
         assert list(row) == [*COLUMNS, "`quantize=`"]
         assert row["`quantize=`"] == ("yes" if takes_quantize(name) else "no"), name
         for column, type_names in COLUMNS.items():

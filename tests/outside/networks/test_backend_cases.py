@@ -107,6 +107,6 @@ def test_enough_cases_cover_the_primitives(cases):
 
 
 def test_the_manual_lists_every_operator():
-    words = set(re.findall(r"\w+", (CHECKOUT / "docs/networks.md").read_text(encoding="utf-8")))
+    words = set(re.findall(r"\w+", (CHECKOUT / "docs/onnx.md").read_text(encoding="utf-8")))
 
     assert words >= OPERATORS

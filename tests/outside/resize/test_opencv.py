@@ -25,7 +25,7 @@ FLAGS = {
 def test_random_images(flag, dtype, rng):
     for number in range(PROBLEMS):
         before, after = random_sizes(rng, 2, 70)
-        if flag == "INTER_AREA":  # see docs/conventions.md for how it enlarges by other factors
+        if flag == "INTER_AREA":  # see docs/resize.md for how it enlarges by other factors
             after, before = np.sort([before, after], 0).tolist()
             after = pick(rng, after, after, [2 * before[0], 4 * before[1]])
         x = any_values(rng, tw.TensorSpec((*before, pick(rng, 2, 3, 4)), dtype))

@@ -15,8 +15,8 @@ torch = require_module("torch")
 signal, ndimage = map(require_module, ("scipy.signal", "scipy.ndimage"))
 
 
-def calls(corner):
-    for theirs, row in table_in("docs/coming-from.md", corner).items():
+def calls(corner, page="coming-from"):
+    for theirs, row in table_in(f"docs/{page}.md", corner).items():
         (ours,) = row.values()
         if theirs.startswith("`") and ours.startswith("`tw."):
             yield theirs.split("`")[1], ours.split("`")[1]
@@ -50,7 +50,7 @@ def test_pytorch(theirs, ours):
     np.testing.assert_allclose(actual, expected[::-1] if "var_mean" in theirs else expected)
 
 
-@pytest.mark.parametrize(("theirs", "ours"), list(calls("SciPy")))
+@pytest.mark.parametrize(("theirs", "ours"), list(calls("`scipy`", "imaging")))
 def test_scipy(theirs, ours, rng):
     names = {"x": rng.random((9, 8)), "w": rng.random((3, 5)), "np": np}
 
