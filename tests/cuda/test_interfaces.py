@@ -11,6 +11,7 @@ import pytest
 import tilewright as tw
 import tilewright.compat.armnn as ann
 import tilewright.compat.mkldnn as dnn
+from tests.compat.mps import test_batch_normalization
 from tests.support.armnn_networks import Layer, Typed, build, dot_of, execute, optimize
 from tests.support.gpu.machines import counting_copies
 from tests.support.mkldnn import submit
@@ -107,6 +108,12 @@ def test_an_mps_network_copies_only_its_first_image_and_its_last(gpu, rng):
         with counting_copies(gpu.engine) as copies:
             np.testing.assert_allclose(on_gpu(pixels), on_cpu(pixels), 1e-4, 1e-6)
     assert copies == [1, 1]
+
+
+def test_the_statistics_in_an_mps_state_reach_the_host(gpu, rng):
+    device = mps.MTLDevice("cuda")
+    commands = device.make_command_queue().make_command_buffer()
+    test_batch_normalization.test_a_training_step(3, device, commands, rng)
 
 
 class TrainingStep:

@@ -131,7 +131,7 @@ class ImageKernel(MPSKernel):
             destination = MPSImage._of(name, result, is_result=True)
             target = destination._to_write(name, command_buffer)
             for constant in (constants := self._constants()):
-                if isinstance(constant, np.ndarray):
+                if isinstance(constant, np.ndarray) and not constant.flags.writeable:  # its own
                     lodge(constant, self._device._engine)
             self._record(command_buffer, self._add_whole, [target], [*pixels, *constants])
         return destination
