@@ -23,7 +23,12 @@ from tilewright.reference import post_ops, resize
 _ROUNDINGS = {"direct": 16, "paired": 16, "winograd": 128, "fft": 128}
 # Statistics keep one running sum in float64, which float32 data hides and float64 data does not.
 _UNBLOCKED = 256
-_NUDGES = ((1,), (-1,), (1, -1), (-1, 1))
+_HEADROOM = (
+    1024  # terms so near the largest float may overflow on the way to a result that does not
+)
+# For each post-op in turn. 0 only rounds, which may hit a pole. None draws for each element, since
+# equal signs cancel in a sum over elements, as roundings do not.
+_NUDGES = ((1,), (-1,), (1, -1), (-1, 1), (0,), (None,))
 
 
 class Bounds:
@@ -92,6 +97,7 @@ class Bounds:
             if wanted.dtype.kind != "f":
                 yield wanted, wanted, is_open
                 continue
+            is_open |= self._magnitudes[i] > np.finfo(operation.compute_type).max / _HEADROOM
             slack = error * np.maximum(abs(wanted), self._magnitudes[i])
             for other in (results[i] for results in nudged):
                 is_same = (other == wanted) | np.isnan(other) & np.isnan(wanted)
@@ -106,11 +112,15 @@ class Bounds:
     def _nudged(self, signs, error):
         """The results if each post-op's input is off by the error, in a kernel's range."""
         chain, compute_type = post_ops._chain, self._operation.compute_type
-        first = self._before_post_ops
+        first, pass_back = self._before_post_ops, post_ops._passed_back
 
-        def off(function, step):
+        def off(function, sign):
             def call(x, *parameters):
-                x = np.where(np.isfinite(x), x + step * np.maximum(abs(x), first), x)
+                way = (
+                    np.random.default_rng(0).choice([-1, 1], np.shape(x)) if sign is None else sign
+                )
+                x = np.where(np.isfinite(x), x + way * error * np.maximum(abs(x), first), x)
+                x = x.astype(compute_type).astype(x.dtype) if sign == 0 else x
                 y = np.asarray(function(x, *parameters))
                 return _within_range(y, compute_type) if y.dtype.kind == "f" else y
 
@@ -118,11 +128,17 @@ class Bounds:
 
         def nudged_chain(*arguments):
             return [
-                (type(parts)(*(off(part, sign * error) for part in parts)), parameters)
+                (type(parts)(*(off(part, sign) for part in parts)), parameters)
                 for (parts, parameters), sign in zip(chain(*arguments), cycle(signs))
             ]
 
-        with mock.patch.object(post_ops, "_chain", nudged_chain):
+        def passed_back(definition, dy, x, *parameters):
+            """An overflow on the way back leaves open whatever it reaches."""
+            dx = pass_back(definition, dy, x, *parameters)
+            overflows = np.isfinite(dy) & np.isfinite(x) & np.isinf(dx.astype(compute_type))
+            return np.where(overflows, np.nan, dx)
+
+        with mock.patch.multiple(post_ops, _chain=nudged_chain, _passed_back=passed_back):
             return self._evaluate()
 
 
