@@ -26,9 +26,7 @@ _UNBLOCKED = 256
 _HEADROOM = (
     1024  # terms so near the largest float may overflow on the way to a result that does not
 )
-# For each post-op in turn. 0 only rounds, which may hit a pole. None draws for each element, since
-# equal signs cancel in a sum over elements, as roundings do not.
-_NUDGES = ((1,), (-1,), (1, -1), (-1, 1), (0,), (None,))
+_NUDGES = ((1,), (-1,), (1, -1), (-1, 1), (0,))  # 0 only rounds, which may hit a pole exactly
 
 
 class Bounds:
@@ -116,11 +114,8 @@ class Bounds:
 
         def off(function, sign):
             def call(x, *parameters):
-                way = (
-                    np.random.default_rng(0).choice([-1, 1], np.shape(x)) if sign is None else sign
-                )
-                x = np.where(np.isfinite(x), x + way * error * np.maximum(abs(x), first), x)
-                x = x.astype(compute_type).astype(x.dtype) if sign == 0 else x
+                x = np.where(np.isfinite(x), x + sign * error * np.maximum(abs(x), first), x)
+                x = x.astype(compute_type).astype(x.dtype) if not sign else x
                 y = np.asarray(function(x, *parameters))
                 return _within_range(y, compute_type) if y.dtype.kind == "f" else y
 

@@ -56,7 +56,13 @@ def _sample_norm(operation, inputs):
     if "dy" not in inputs:
         return sums
     *_, y = normalization._normalize_samples(operation, inputs)
-    dy = _size(post_ops_gradient(inputs["dy"], y, operation.post_ops, inputs)).reshape(shape)
+    # A steep post-op magnifies the rounding of each term's y, even where the terms then cancel.
+    step = np.finfo(operation.compute_type).eps
+    dy, nudged = (
+        post_ops_gradient(inputs["dy"], at, operation.post_ops, inputs)
+        for at in (y, y + step * sums["y"])
+    )
+    dy = (_size(dy) + _size(nudged - dy) / step).reshape(shape)
     others = tuple(set(range(len(shape))) - set(operation.channel_axes))
     dx = (dy * scale + average(dy * scale) + z * average(dy * scale * z)) / deviation
     return sums | {"dx": dx, "dscale": np.sum(dy * z, others), "dshift": np.sum(dy, others)}
