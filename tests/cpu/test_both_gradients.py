@@ -81,3 +81,14 @@ def test_one_pass_has_the_bits_of_two_calls_on_any_threads(w, groups, kernel, rn
 def test_a_dy_of_the_wrong_shape_is_named():
     with pytest.raises(tw.ShapeError, match=r"^conv_backward: dy has shape \(1, 4, 8\)"):
         tw.conv_backward(np.ones((1, 4, 8)), np.ones((1, 3, 8)), np.ones((4, 3, 3)))
+
+
+def test_bytes_whose_sums_could_overflow_int32_are_summed_in_floats():
+    filters = 70_000
+    dy, x = (tw.Quantized(np.full((1, n, 2), 255, np.uint8), 1) for n in (filters, 1))
+    w = tw.Quantized(np.full((filters, 1, 1), -128, np.int8), 1)
+
+    dx, dw = tw.conv_backward(dy, x, w)
+
+    np.testing.assert_allclose(dx, filters * 255 * -128, rtol=1e-4)
+    np.testing.assert_array_equal(dw, 2 * 255**2)

@@ -65,8 +65,7 @@ class Bounds:
         if measured := magnitudes.by_formula(self._operation, arrays):
             return measured
         sizes = self._largest_sums()
-        is_backward = self._operation.name in ("elementwise_backward", "batch_norm_backward")
-        return sizes, 1 if is_backward else sizes[0]
+        return sizes, 1 if self._operation.name == "elementwise_backward" else sizes[0]
 
     def _largest_sums(self):
         """For each result, the largest sum of magnitudes before any post-op."""
@@ -77,9 +76,8 @@ class Bounds:
                 unsigned = self._evaluate()
         sizes = [max(map(_largest, pair)) for pair in zip(signed, unsigned, strict=True)]
         if isinstance(operation, Normalization):  # whose terms have signs all the same
-            terms = math.sqrt(operation.count) if isinstance(operation, tw.BatchNormBackward) else 1
             first, *others = (max(size, 1) / math.sqrt(operation.epsilon or 1) for size in sizes)
-            return [first, *(max(size, terms) for size in others)]
+            return [first, *(max(size, 1) for size in others)]
         return sizes
 
     def _find(self, roundings):

@@ -51,21 +51,37 @@ def _sample_norm(operation, inputs):
         sums = {"mean": average(_size(inputs["x"])), "variance": average(_size(inputs["x"]) ** 2)}
         *_, variance = normalization.samples_forward(operation, inputs)
         inputs = inputs | {"mean": sums["mean"], "variance": variance}
-    sizes = {name: -abs(array) if name == "mean" else abs(array) for name, array in inputs.items()}
+    sizes = _without_cancelling(inputs)
     z, deviation, scale, sums["y"] = map(_size, normalization._normalize_samples(operation, sizes))
     if "dy" not in inputs:
         return sums
     *_, y = normalization._normalize_samples(operation, inputs)
-    # A steep post-op magnifies the rounding of each term's y, even where the terms then cancel.
-    step = np.finfo(operation.compute_type).eps
-    dy, nudged = (
-        post_ops_gradient(inputs["dy"], at, operation.post_ops, inputs)
-        for at in (y, y + step * sums["y"])
-    )
-    dy = (_size(dy) + _size(nudged - dy) / step).reshape(shape)
+    dy = _passed_back(operation, inputs, y, sums["y"]).reshape(shape)
     others = tuple(set(range(len(shape))) - set(operation.channel_axes))
     dx = (dy * scale + average(dy * scale) + z * average(dy * scale * z)) / deviation
     return sums | {"dx": dx, "dscale": np.sum(dy * z, others), "dshift": np.sum(dy, others)}
+
+
+def _batch_norm_gradient(operation, inputs):
+    z, slope, size = map(_size, normalization._normalize(operation, _without_cancelling(inputs)))
+    dy = _passed_back(operation, inputs, normalization._normalize(operation, inputs)[2], size)
+    dscale, dshift = (np.sum(terms, operation.axes, keepdims=True) for terms in (dy * z, dy))
+    dx = slope * (dy + operation.training * (dshift + z * dscale) / operation.count)
+    return {"y": size, "dx": dx, "dscale": dscale, "dshift": dshift}
+
+
+def _without_cancelling(inputs):
+    return {name: -abs(array) if name == "mean" else abs(array) for name, array in inputs.items()}
+
+
+def _passed_back(operation, inputs, y, size):
+    """A steep post-op magnifies the rounding of each term's y, even where the terms then cancel."""
+    step = np.finfo(operation.compute_type).eps
+    dy, nudged = (
+        post_ops_gradient(inputs["dy"], at, operation.post_ops, inputs)
+        for at in (y, y + step * size)
+    )
+    return _size(dy) + _size(nudged - dy) / step
 
 
 def _attention(operation, inputs):
@@ -119,6 +135,7 @@ _FORMULAS = {
     **dict.fromkeys(["group_norm", "group_norm_backward"], _sample_norm),
     **dict.fromkeys(["layer_norm", "layer_norm_backward"], _sample_norm),
     **dict.fromkeys(["softmax", "softmax_backward"], _softmax),
+    "batch_norm_backward": _batch_norm_gradient,
     "conv_backward": _both_gradients,
     "conv_transpose_backward": _transpose_gradient,
 }
