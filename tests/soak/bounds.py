@@ -72,7 +72,10 @@ class Bounds:
         operation, decode = self._operation, reference.decode
         with mock.patch.object(post_ops, "_chain", lambda *_: []):
             signed = self._evaluate()
-            with mock.patch.object(reference, "decode", lambda *given: abs(decode(*given))):
+            with (
+                mock.patch.object(reference, "decode", lambda *given: abs(decode(*given))),
+                mock.patch.object(resize, "_taps", partial(magnitudes.of_taps, resize._taps)),
+            ):
                 unsigned = self._evaluate()
         sizes = [max(map(_largest, pair)) for pair in zip(signed, unsigned, strict=True)]
         if isinstance(operation, Normalization):  # whose terms have signs all the same

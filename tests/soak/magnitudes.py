@@ -4,6 +4,9 @@ These are the operations for which the reference does not give that when it is r
 since they subtract or are not linear. Numbers that are not finite count as 0.
 """
 
+from itertools import groupby
+from operator import itemgetter
+
 import numpy as np
 
 from tilewright import reference
@@ -23,6 +26,14 @@ def by_formula(operation, arrays):
         sums = formula(operation, inputs)
     results = [_size(sums[name]).reshape(spec.shape) for name, spec in operation.outputs.items()]
     return results, _size(sums.get("y", 0))
+
+
+def of_taps(taps, *arguments):
+    """A resize's weights. Where they cancel, dividing by their sum magnifies their rounding."""
+    for _, group in groupby(taps(*arguments), itemgetter(0)):
+        own = list(group)
+        gain = sum(abs(weight) for *_, weight in own)
+        yield from ((output, source, gain * abs(weight)) for output, source, weight in own)
 
 
 def _size(array):

@@ -126,8 +126,9 @@ def _steps(part: Part, routine: Routine, tensors: Mapping[str, Tensor]) -> Itera
         tensor = tensors[name := part.renamed.get(own, own)]
         if tensor.is_prepared and own not in routine.prepares:
             tensor = Derived(tensor, attrgetter("_snapshot"))
-        if part.takes_views:
-            spec = part.operation._specs[own]
+        spec = part.operation._specs[own]
+        # A part may pass off its bytes as another type, which one that runs on NumPy would believe.
+        if part.takes_views or (type(tensor) is Temporary and tensor.spec.dtype != spec.dtype):
             if tensor.is_prepared:
                 return Derived(tensor, partial(_prepared_view, spec), is_prepared=True)
             return View(tensor, 0, spec)

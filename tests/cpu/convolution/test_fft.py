@@ -92,6 +92,17 @@ def test_other_types_are_converted_a_block_at_a_time(dtype, rng):
     check(operation, rng, any_values)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_signed_integers_keep_their_sign_through_a_padded_copy(dtype, order, rng):
+    x, w = tw.TensorSpec((3, 1, 9, 11), dtype, order), tw.TensorSpec((1, 1, 5, 5))
+    plans = tw.plans(tw.Conv(x, w, padding=2, padding_mode="edge", algorithm="fft"))
+
+    assert any("pad, conv" in str(plan) for plan in plans)
+    for plan in plans:
+        assert_matches_reference(plan, any_values(rng, x), normal(rng, w), error=1e-5)
+
+
 def test_halves_are_rounded_only_after_the_post_ops(rng):
     x, w = Spec((30, 50), "float16"), Spec((7, 7))
 
