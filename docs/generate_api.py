@@ -24,6 +24,8 @@ _WIDTH = 100
 _NOT_CONSTRUCTED = ("Plan", "PreparedModel", "Primitive", "Profile")
 # Modules of many small things, which get a row each.
 _TABULATED = ("tilewright.post", "tilewright.graph.layers")
+# The modules whose pages have other names.
+_TOPICS = {"ndimage": "imaging", "onnx_backend": "onnx", "onnxruntime": "onnx"}
 _HOMES: dict[ast.AST, str] = {}  # the module of each definition that has been read
 _INTRODUCTION = """\
 # API reference
@@ -108,9 +110,10 @@ def _module(module: str) -> Iterator[str]:
 
 
 def _overview(module: str) -> Iterator[str]:
-    """Its docstring, and a link to the page of the manual that has its name."""
+    """Its docstring, and a link to its page of the manual."""
     yield from _prose(_tree(module))
-    if (topic := PAGE.with_stem(module.rpartition(".")[2])).exists():
+    name = module.rpartition(".")[2]
+    if (topic := PAGE.with_stem(_TOPICS.get(name, name))).exists():
         yield f"See [{topic.name}]({topic.name})."
 
 

@@ -37,7 +37,7 @@ def loads_case(rng, tally):
             continue
         tally["loads took"] += 1
         assert tw.dumps(tw.loads(saved := tw.dumps(value))) == saved
-        if isinstance(value, tw.Operation) and _is_quick(value):
+        if isinstance(value, tw.Operation) and _is_quick(value) and _is_served(value):
             survivors.append(value)
     if survivors:
         check_operation(rng, tally, pick(rng, *survivors))
@@ -86,6 +86,14 @@ def _damaged_text(rng, text):
     for _ in range(pick(rng, 1, 1, 1, 2)):
         change_a_value(rng, document)
     return json.dumps(document)
+
+
+def _is_served(operation):
+    """Damage may change the types under an algorithm that was asked for by name."""
+    try:
+        return operation.algorithm == "auto" or bool(tw.plans(operation))
+    except tw.UnsupportedError:
+        return False
 
 
 def _is_quick(operation):
