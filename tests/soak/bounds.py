@@ -23,9 +23,8 @@ from tilewright.reference import post_ops, resize
 _ROUNDINGS = {"direct": 16, "paired": 16, "winograd": 128, "fft": 128}
 # Statistics keep one running sum in float64, which float32 data hides and float64 data does not.
 _UNBLOCKED = 256
-_HEADROOM = (
-    1024  # terms so near the largest float may overflow on the way to a result that does not
-)
+# Terms so near the largest float may overflow on the way to a result that does not.
+_HEADROOM = 1024
 _NUDGES = ((1,), (-1,), (1, -1), (-1, 1), (0,))  # 0 only rounds, which may hit a pole exactly
 
 

@@ -32,13 +32,14 @@ _MOST_TAPS = 64  # and phases; with more, arithmetic is the limit
 
 
 def propose(operation: ConvBackward, context: Context) -> Iterator[Proposal | Declined]:
+    parts = []
     try:
         parts = of_both_gradients(operation)
         yield from compose(operation, context, parts, parts[-1])
     except UnsupportedError as error:  # a part lacks the algorithm, or its int32 sums overflow
         yield Declined("two convolutions", str(error), operation.algorithm)
-    if _may_share(operation):
-        both: list[Any] = [part.operation for part in reversed(of_both_gradients(operation))]
+    if parts and _may_share(operation):
+        both: list[Any] = [part.operation for part in reversed(parts)]
         problems = [as_problem(each, context.machine, context.constant) for each in both]
         if problems[0].cells == problems[1].cells:
             yield from _in_one_pass(operation, *problems)
